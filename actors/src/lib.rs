@@ -1,0 +1,1 @@
+//! Jumar's scheduler, block manager, streams and prefetcher.

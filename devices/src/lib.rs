@@ -1,0 +1,1 @@
+//! Jumar's ops, plans and devices: CPUs and Ascend NPUs.

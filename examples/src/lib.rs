@@ -1,0 +1,1 @@
+//! Short programs on Jumar's public API.

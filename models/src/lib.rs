@@ -1,0 +1,1 @@
+//! Jumar's model architectures, configs and checkpoint formats.

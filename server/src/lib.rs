@@ -1,0 +1,1 @@
+//! An OpenAI-compatible inference server for Ascend NPUs and CPUs.

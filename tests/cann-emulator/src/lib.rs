@@ -1,0 +1,1 @@
+//! A strict host emulator of the CANN calls that Jumar makes.

@@ -1,0 +1,1 @@
+//! Jumar's simulation, end-to-end tests and fixtures.
