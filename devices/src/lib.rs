@@ -1,1 +1,23 @@
-//! Jumar's ops, plans and devices: CPUs and Ascend NPUs.
+//! The vocabulary in which a model is described ([`Op`], [`Graph`], [`Plan`]), the [`Device`] trait, and the back
+//! ends that implement it. Nothing here knows of requests or of model names.
+
+mod device;
+mod error;
+mod graph;
+mod ids;
+mod op;
+mod plan;
+pub mod sampling;
+mod step;
+mod topology;
+mod weight;
+
+pub use device::*;
+pub use error::*;
+pub use graph::*;
+pub use ids::*;
+pub use op::*;
+pub use plan::*;
+pub use step::*;
+pub use topology::*;
+pub use weight::*;

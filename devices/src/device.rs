@@ -1,0 +1,139 @@
+//! The seam between the engine and a back end.
+
+use std::sync::Arc;
+
+use crate::{
+    EventId, Extent, PlanId, Program, Rank, Result, SegmentId, Shape, Step, StepOutput, Stream, ValueId, WeightId,
+    WeightSource,
+};
+
+/// A kind of hardware, set up for one [`Topology`](crate::Topology). It holds what its ranks share.
+pub trait Backend: Send + Sync {
+    /// A few words for the start-up log, such as `CPU, 2 threads, AVX2`.
+    fn describe(&self) -> String;
+
+    /// What the compiler and the scheduler need to know.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// Takes a rank's device. Every local rank calls this at once, each on the thread that will drive the device.
+    fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>>;
+
+    /// Makes ranks that wait for a peer give up, after that peer has failed.
+    fn abort(&self) {}
+}
+
+/// A notice board through which ranks, on this host and on others, find one another.
+pub trait Rendezvous: Send + Sync {
+    /// Puts up a notice for all ranks.
+    fn publish(&self, key: &str, notice: Vec<u8>);
+
+    /// Waits for a notice, and fails if it does not come in time.
+    fn fetch(&self, key: &str) -> Result<Vec<u8>>;
+}
+
+/// Receives the result of every step of one device, in order, on a thread of the device's choosing.
+pub type Completion = Box<dyn Fn(Result<StepOutput>) + Send + Sync>;
+
+/// One rank's memory and queues. The set-up calls come in the order in which they stand here, and may block.
+pub trait Device {
+    /// The memory that is left for this rank. May be asked at any time.
+    fn memory(&self) -> Result<Memory>;
+
+    /// Refuses a program that the device cannot run, or else allocates its arena and events.
+    fn install(&mut self, program: Arc<Program>, block_size: usize, completion: Completion) -> Result<()>;
+
+    /// Reads one weight of the program and stores it in the device's own layout.
+    fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()>;
+
+    /// Allocates a pool of `blocks`, for sequences of up to `max_length` tokens. Blocks for padding come on top.
+    fn allocate_cache(&mut self, blocks: usize, max_length: usize) -> Result<()>;
+
+    /// Queues work and returns without waiting for it. At most two steps are in flight.
+    fn submit(&mut self, command: Command) -> Result<()>;
+
+    /// The numbers in a value of floats after a step of that extent has completed. For self-checks only.
+    fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>>;
+}
+
+/// What the stream actors ask of a device.
+///
+/// A step is `Begin`, then its plan, then `End`. The plan is either one `Replay`, or a walk: each segment's `Wait`s,
+/// its `Run` (or `Prefetch`es) and its `Record`, with the streams interleaved in any order in which every record
+/// precedes its waits. A recording is a walk between `BeginRecording` and `EndRecording`, and runs nothing.
+#[derive(Clone, Debug)]
+pub enum Command {
+    /// Puts a step's inputs in place, on the main stream.
+    Begin { step: Arc<Step>, shape: Shape },
+    /// Queues the ops of a segment of the current plan on its stream.
+    Run(SegmentId),
+    /// Queues, as part of a segment of the prefetch stream, the warming of the first `bytes` of a weight.
+    Prefetch { segment: SegmentId, weight: WeightId, bytes: usize },
+    /// Makes `event` stand for all that has been queued on `stream` so far.
+    Record { stream: Stream, event: EventId },
+    /// Holds `stream` back until the latest record of `event` has been reached.
+    Wait { stream: Stream, event: EventId },
+    /// Queues again what was recorded for this shape.
+    Replay(Shape),
+    /// Samples after the main stream's work, and then calls the [`Completion`].
+    End,
+    /// Starts a recording.
+    BeginRecording(Shape),
+    /// Ends it. Whatever went wrong with it is reported here, as [`Error::Recording`](crate::Error::Recording).
+    EndRecording,
+}
+
+/// A rank's share of its device's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    /// Bytes that can still be used.
+    pub free: usize,
+    /// Bytes in all.
+    pub total: usize,
+}
+
+/// What differs between devices, as data for the passes and the scheduler.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// The size of an activation.
+    pub float_bytes: usize,
+    /// Values start at multiples of this in the arena.
+    pub alignment: usize,
+    /// Spare bytes that must follow each value.
+    pub guard_bytes: usize,
+    /// The fused ops that gain on this device.
+    pub fusions: Fusions,
+    /// The size of the cache that a prefetch fills; zero where there is no prefetch.
+    pub cache_bytes: usize,
+    /// Whether the alternate stream and the prefetch gain in recorded steps.
+    pub side_streams_pay: bool,
+    /// A recording runs exactly the rows that it was made for. Otherwise it also fits any smaller step, unpadded.
+    pub fixed_shapes: bool,
+    /// How many pieces all recordings of steps with prefill may have together, if bounded. Each takes `layers + 1`.
+    pub piece_budget: Option<usize>,
+    /// A step may be queued before the one that samples its inputs has ended: see [`Span::pending`](crate::Span).
+    pub chains_steps: bool,
+    /// Whether speculative drafts can be verified.
+    pub drafts: bool,
+    /// The memory is the host's, shared with other programs, and costs nothing until it is touched.
+    pub host_memory: bool,
+    /// Tokens in a KV block, unless the user says otherwise.
+    pub block_size: usize,
+    /// Tokens in a step, unless the user says otherwise.
+    pub step_tokens: usize,
+}
+
+/// Which fused ops a plan may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fusions {
+    /// [`Op::AddRmsNorm`](crate::Op::AddRmsNorm).
+    pub add_norm: bool,
+    /// [`Op::NormRopeKvWrite`](crate::Op::NormRopeKvWrite).
+    pub norm_rope_kv_write: bool,
+    /// [`Op::MatmulSwiGlu`](crate::Op::MatmulSwiGlu) and its grouped form.
+    pub matmul_swiglu: bool,
+}
+
+impl Fusions {
+    /// Every fusion.
+    pub const ALL: Self = Self { add_norm: true, norm_rope_kv_write: true, matmul_swiglu: true };
+}

@@ -1,0 +1,131 @@
+//! A graph made ready to run: ops placed on streams, ordered by events, with their values placed in an arena.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::{EventId, Extent, Geometry, Node, PlanId, SegmentId, Value, ValueId, Weight};
+
+/// All that one rank runs. Its plans share the weights, the KV cache and one arena.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Program {
+    /// This rank's slice of every weight.
+    pub weights: Vec<Weight>,
+    /// This rank's heads.
+    pub geometry: Geometry,
+    /// The ways to run a step.
+    pub plans: Vec<Plan>,
+    /// The largest step, which the arena is laid out for.
+    pub max_extent: Extent,
+    /// The most spans in a step.
+    pub max_spans: usize,
+}
+
+impl Program {
+    /// The plan that `id` names.
+    pub fn plan(&self, id: PlanId) -> &Plan {
+        &self.plans[id.index()]
+    }
+
+    /// The size of the arena that serves every plan.
+    pub fn arena_bytes(&self) -> usize {
+        self.plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0)
+    }
+
+    /// How many events serve every plan.
+    pub fn events(&self) -> usize {
+        self.plans.iter().map(|plan| plan.events).max().unwrap_or(0)
+    }
+}
+
+/// One way to run a step.
+///
+/// A side stream starts by waiting for the main stream, and the main stream ends after waiting for every side
+/// stream, so a step's inputs and results need ordering on the main stream alone. Collectives keep to it too.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    /// For people who read plans and traces.
+    pub name: String,
+    /// What the ops read and write.
+    pub values: Vec<Value>,
+    /// Each value's first byte in the arena.
+    pub offsets: Vec<usize>,
+    /// The ops, segment after segment.
+    pub nodes: Vec<Node>,
+    /// In an order that could run on one stream: every record comes before its waits.
+    pub segments: Vec<Segment>,
+    /// Event ids are below this.
+    pub events: usize,
+    /// What the samplers read after the last segment.
+    pub logits: ValueId,
+    /// The end of the highest value.
+    pub arena_bytes: usize,
+    /// A step's rows are padded to a multiple of this.
+    pub row_multiple: usize,
+}
+
+impl Plan {
+    /// The value that `id` names.
+    pub fn value(&self, id: ValueId) -> &Value {
+        &self.values[id.index()]
+    }
+
+    /// The segment that `id` names.
+    pub fn segment(&self, id: SegmentId) -> &Segment {
+        &self.segments[id.index()]
+    }
+
+    /// The ops of a segment.
+    pub fn nodes_of(&self, id: SegmentId) -> &[Node] {
+        &self.nodes[self.segment(id).nodes.clone()]
+    }
+}
+
+/// What one stream does between two events: wait, run some ops (perhaps none), record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// Where it runs.
+    pub stream: Stream,
+    /// Events of other streams that come first.
+    pub waits: Vec<EventId>,
+    /// Its part of [`Plan::nodes`].
+    pub nodes: Range<usize>,
+    /// The event that marks its end.
+    pub record: Option<EventId>,
+}
+
+/// One of a device's queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Stream {
+    /// Runs most of the model, and all collectives.
+    Main,
+    /// Norms the queries while the main stream norms the keys.
+    Alternate,
+    /// Holds only [`Op::Prefetch`](crate::Op::Prefetch).
+    Prefetch,
+}
+
+impl Stream {
+    /// All of them, in the order of `stream as usize`.
+    pub const ALL: [Stream; 3] = [Stream::Main, Stream::Alternate, Stream::Prefetch];
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Stream::Main => "main",
+            Stream::Alternate => "alternate",
+            Stream::Prefetch => "prefetch",
+        })
+    }
+}
+
+/// How a step is run: by which plan, and padded to how many rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Shape {
+    /// The plan.
+    pub plan: PlanId,
+    /// Token rows, padding included.
+    pub rows: usize,
+    /// Every span has exactly one row, on every rank that takes part.
+    pub decode: bool,
+}

@@ -1,0 +1,113 @@
+//! The inputs and results of one forward pass over many sequences.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use crate::sampling::{Logits, SampleError, Sampled, Sampler};
+use crate::{BlockId, SegmentId, TokenId};
+
+/// What differs from one step to the next. It may be empty, when a replica only lends its experts to the others.
+///
+/// A [`Shape`](crate::Shape) may have more rows than the step has tokens. The rest are padding: they hold finite
+/// numbers of no meaning, and never read or write a block of the pool.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    /// A token per row, span after span.
+    pub tokens: Vec<TokenId>,
+    /// The sequences, those with one row first.
+    pub spans: Vec<Span>,
+    /// The spans' block tables, end to end.
+    pub blocks: Vec<BlockId>,
+    /// Whether to fill in [`StepOutput::timeline`].
+    pub timed: bool,
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug)]
+pub struct Span {
+    /// Its part of [`Step::tokens`]; never empty.
+    pub rows: Range<usize>,
+    /// The position of its first row. The cache holds all positions before it.
+    pub position: usize,
+    /// Its part of [`Step::blocks`], which covers positions `0..self.end()`.
+    pub blocks: Range<usize>,
+    /// How many of its last rows need logits.
+    pub outputs: usize,
+    /// The first row's token was still being sampled when the step was built, and `sampler` has it by the time the
+    /// step starts. Only a device with [`chains_steps`](crate::Capabilities::chains_steps) sees this set.
+    pub pending: bool,
+    /// Turns the sequence's logits into tokens.
+    pub sampler: Sampler,
+}
+
+impl Span {
+    /// The sequence's length once this step has run.
+    pub fn end(&self) -> usize {
+        self.position + self.rows.len()
+    }
+
+    /// The rows that need logits.
+    pub fn output_rows(&self) -> Range<usize> {
+        self.rows.end - self.outputs..self.rows.end
+    }
+}
+
+impl Step {
+    /// How many rows need logits.
+    pub fn outputs(&self) -> usize {
+        self.spans.iter().map(|span| span.outputs).sum()
+    }
+
+    /// The block table of a span.
+    pub fn table(&self, span: &Span) -> &[BlockId] {
+        &self.blocks[span.blocks.clone()]
+    }
+
+    /// Every row's token, once the step before has been sampled.
+    pub fn resolved_tokens(&self) -> impl Iterator<Item = TokenId> + '_ {
+        self.spans.iter().flat_map(|span| {
+            // A sampler that failed has no token. Its sequence is over, and this row's result will be dropped.
+            let first = span.pending.then(|| span.sampler.token(span.position).unwrap_or(0));
+            first.into_iter().chain(self.tokens[span.rows.clone()].iter().copied().skip(usize::from(span.pending)))
+        })
+    }
+
+    /// Every row's position.
+    pub fn positions(&self) -> impl Iterator<Item = usize> + '_ {
+        self.spans.iter().flat_map(|span| span.position..span.end())
+    }
+
+    /// Every row's place in the cache: `block * block_size + position % block_size`.
+    pub fn slots(&self, block_size: usize) -> impl Iterator<Item = usize> + '_ {
+        self.spans.iter().flat_map(move |span| {
+            let table = self.table(span);
+            (span.position..span.end()).map(move |at| table[at / block_size].index() * block_size + at % block_size)
+        })
+    }
+
+    /// Samples from a span's output rows, given in order, and stops after a token that refutes the next row's draft.
+    pub fn sample<'a>(&self, span: &Span, logits: impl IntoIterator<Item = Logits<'a>>) -> SpanOutput {
+        let mut tokens = Vec::with_capacity(span.outputs);
+        for (row, logits) in span.output_rows().zip(logits) {
+            let sampled = span.sampler.sample(span.position + (row - span.rows.start) + 1, logits)?;
+            let refuted = row + 1 < span.rows.end && self.tokens[row + 1] != sampled.token;
+            tokens.push(sampled);
+            if refuted {
+                break;
+            }
+        }
+        Ok(tokens)
+    }
+}
+
+/// What [`Step::sample`] gives for one span.
+pub type SpanOutput = Result<Vec<Sampled>, SampleError>;
+
+/// The results of a step.
+#[derive(Clone, Debug, Default)]
+pub struct StepOutput {
+    /// One for each span on the rank that samples (shard 0), and none on the others.
+    pub spans: Vec<SpanOutput>,
+    /// When the segments ran, if the step is `timed` and the device can tell.
+    pub timeline: Vec<(SegmentId, Range<Instant>)>,
+}

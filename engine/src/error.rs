@@ -1,0 +1,36 @@
+//! The one error type of the public API.
+
+/// The result of a call to the engine.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why the engine could not start, or could not serve a request.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model, the device or the settings kept the engine from starting.
+    #[error("{0}")]
+    Startup(String),
+    /// The request is at fault.
+    #[error("{message}")]
+    InvalidRequest {
+        /// The field at fault, as OpenAI's API names it.
+        field: &'static str,
+        /// What is wrong with it.
+        message: String,
+    },
+    /// Too many requests are waiting; try again later.
+    #[error("{0}")]
+    Overloaded(String),
+    /// This request failed while it ran. The engine goes on.
+    #[error("{0}")]
+    Generation(String),
+    /// The engine has stopped, and serves nothing more.
+    #[error("{0}")]
+    Stopped(String),
+}
+
+impl From<jumar_devices::Error> for Error {
+    fn from(error: jumar_devices::Error) -> Self {
+        Error::Startup(error.to_string())
+    }
+}

@@ -1,0 +1,297 @@
+//! How an engine runs its model. The defaults suit one device; a `None` leaves the choice to the engine.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// The settings of the devices, the plans and the scheduler.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Where the model runs.
+    pub device: DeviceSettings,
+    /// How a step is run.
+    pub execution: ExecutionSettings,
+    /// The KV cache.
+    pub cache: CacheSettings,
+    /// What goes into a step.
+    pub scheduling: SchedulingSettings,
+    /// How the model is spread over devices and hosts.
+    pub parallel: ParallelSettings,
+}
+
+/// A feature that the engine can decide on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Switch {
+    /// On where it gains.
+    #[default]
+    Auto,
+    /// Always.
+    On,
+    /// Never.
+    Off,
+}
+
+/// A kind of device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// An NPU if there is one, else the CPU.
+    #[default]
+    Auto,
+    /// The host's cores.
+    Cpu,
+    /// Ascend NPUs, through CANN.
+    Ascend,
+}
+
+/// How an NPU stores its weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightLayout {
+    /// NZ where the device or the weight's type needs it.
+    #[default]
+    Auto,
+    /// Row-major.
+    Nd,
+    /// The cube unit's tiles.
+    Nz,
+}
+
+/// The 16-bit type of an NPU's activations. The CPU computes in f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ActivationType {
+    /// The checkpoint's, where the device has it.
+    #[default]
+    Auto,
+    /// IEEE half precision.
+    Float16,
+    /// bfloat16.
+    BFloat16,
+}
+
+/// Where the model runs.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct DeviceSettings {
+    /// The kind of device.
+    pub kind: DeviceKind,
+    /// CPU workers over all ranks. By default, the cores that the affinity mask and the cgroup allow.
+    pub threads: Option<usize>,
+    /// A CANN folder, or one library with all its symbols. By default, the usual places are searched.
+    pub cann_library: Option<PathBuf>,
+    /// How an NPU stores its weights.
+    pub weight_layout: WeightLayout,
+    /// The type of an NPU's activations.
+    pub activation_type: ActivationType,
+    /// Keeps each rank's thread and memory on one NUMA node.
+    pub cpu_binding: Switch,
+}
+
+/// Which steps are fused and recorded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExecutionMode {
+    /// None: an unfused plan is handed over segment by segment.
+    Eager,
+    /// Decode steps.
+    DecodeOnly,
+    /// All steps.
+    #[default]
+    Full,
+}
+
+/// How a step is run.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ExecutionSettings {
+    /// Which steps are fused and recorded.
+    pub mode: ExecutionMode,
+    /// The batch sizes for which decode steps are recorded.
+    pub batch_buckets: Option<Vec<usize>>,
+    /// Norms Q and K on two streams.
+    pub multi_stream: Switch,
+    /// Warms the next weights on a stream of their own in decode steps.
+    pub prefetch: Switch,
+    /// The most bytes that are warm at once. By default, a share of the device's cache.
+    pub prefetch_bytes: Option<usize>,
+    /// Steps with more tokens do not prefetch.
+    pub prefetch_max_tokens: usize,
+    /// A step that takes longer stops the engine. By default 2 minutes on an NPU and 30 on a CPU.
+    pub step_timeout: Option<Duration>,
+    /// Where to write a Chrome trace of the first steps.
+    pub trace: Option<PathBuf>,
+}
+
+impl Default for ExecutionSettings {
+    fn default() -> Self {
+        Self {
+            mode: ExecutionMode::default(),
+            batch_buckets: None,
+            multi_stream: Switch::Auto,
+            prefetch: Switch::Auto,
+            prefetch_bytes: None,
+            prefetch_max_tokens: 500,
+            step_timeout: None,
+            trace: None,
+        }
+    }
+}
+
+/// The KV cache.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct CacheSettings {
+    /// The most tokens of a prompt and its reply. By default the model's own limit, cut to what the pool holds.
+    pub max_model_len: Option<usize>,
+    /// Tokens in a block.
+    pub block_size: Option<usize>,
+    /// Blocks in each replica's pool. It wins over `bytes`.
+    pub blocks: Option<usize>,
+    /// The size of the pool on each rank. It wins over `memory_utilization`.
+    pub bytes: Option<usize>,
+    /// The share of an NPU's memory that the engine may fill, weights included.
+    pub memory_utilization: f64,
+    /// Reuses the blocks of earlier prompts that began the same way.
+    pub prefix_caching: bool,
+}
+
+impl Default for CacheSettings {
+    fn default() -> Self {
+        Self {
+            max_model_len: None,
+            block_size: None,
+            blocks: None,
+            bytes: None,
+            memory_utilization: 0.9,
+            prefix_caching: true,
+        }
+    }
+}
+
+/// What goes into a step, and how much may wait for one.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SchedulingSettings {
+    /// The most sequences in a step.
+    pub max_sequences: usize,
+    /// The most tokens in a step.
+    pub max_step_tokens: Option<usize>,
+    /// Builds the next step while this one runs.
+    pub asynchronous: bool,
+    /// Speculative decoding.
+    pub speculation: Option<PromptLookup>,
+    /// A request is refused while this many sequences are waiting.
+    pub max_waiting: usize,
+    /// A request fails when its caller has left this many tokens unread.
+    pub max_buffered_tokens: usize,
+}
+
+impl Default for SchedulingSettings {
+    fn default() -> Self {
+        Self {
+            max_sequences: 256,
+            max_step_tokens: None,
+            asynchronous: true,
+            speculation: None,
+            max_waiting: 16_384,
+            max_buffered_tokens: 65_536,
+        }
+    }
+}
+
+/// Speculative decoding that drafts what followed the sequence's last tokens when they stood there before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PromptLookup {
+    /// The most tokens in a draft.
+    pub draft_tokens: usize,
+    /// The fewest last tokens that must match.
+    pub min_match: usize,
+    /// The most last tokens that are compared.
+    pub max_match: usize,
+}
+
+impl Default for PromptLookup {
+    fn default() -> Self {
+        Self { draft_tokens: 3, min_match: 2, max_match: 5 }
+    }
+}
+
+/// How the model is spread over devices and hosts.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ParallelSettings {
+    /// Ranks over which each replica is split.
+    pub tensor_parallel: usize,
+    /// Replicas, on all hosts together.
+    pub data_parallel: usize,
+    /// Deals whole experts to all ranks of all replicas.
+    pub expert_parallel: bool,
+    /// Turns each all-reduce into a reduce-scatter and an all-gather, with the norm between them.
+    pub flashcomm: Switch,
+    /// With [`Switch::Auto`], steps with more tokens than this use FlashComm.
+    pub flashcomm_threshold: usize,
+    /// The other hosts, if there are any.
+    pub cluster: Option<Cluster>,
+}
+
+impl Default for ParallelSettings {
+    fn default() -> Self {
+        Self {
+            tensor_parallel: 1,
+            data_parallel: 1,
+            expert_parallel: false,
+            flashcomm: Switch::Auto,
+            flashcomm_threshold: 1000,
+            cluster: None,
+        }
+    }
+}
+
+/// This host's place among several. The host with replica 0 leads: it takes the requests, and the others join it.
+#[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cluster {
+    /// The leader's host name or address. It listens there and nowhere else.
+    pub address: String,
+    /// The port of the control link.
+    pub port: u16,
+    /// This host's first replica.
+    pub first_replica: usize,
+    /// How many replicas this host runs.
+    pub local_replicas: usize,
+    /// A secret that every host must know.
+    pub key: Option<String>,
+    /// How long to wait for the other hosts to arrive.
+    pub join_timeout: Duration,
+    /// A host that is silent for this long is taken for dead.
+    pub silence_timeout: Duration,
+}
+
+impl Cluster {
+    /// The leader of a cluster at `address`, with one replica.
+    pub fn new(address: impl Into<String>, port: u16) -> Self {
+        Self {
+            address: address.into(),
+            port,
+            first_replica: 0,
+            local_replicas: 1,
+            key: None,
+            join_timeout: Duration::from_secs(600),
+            silence_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+impl std::fmt::Debug for Cluster {
+    /// Leaves out the key.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Cluster")
+            .field("address", &self.address)
+            .field("port", &self.port)
+            .field("first_replica", &self.first_replica)
+            .field("local_replicas", &self.local_replicas)
+            .finish_non_exhaustive()
+    }
+}
