@@ -1,7 +1,17 @@
 //! Inference for Qwen3 dense and MoE models on Ascend NPUs and CPUs.
 
+#[allow(dead_code)]
+mod api;
+#[allow(dead_code)]
+mod builder;
+mod engine;
 mod error;
 mod settings;
 
+pub use api::*;
+pub use builder::EngineBuilder;
+pub use engine::*;
 pub use error::{Error, Result};
+pub use jumar_actors::Stats;
+pub use jumar_devices::TokenId;
 pub use settings::*;

@@ -1,0 +1,13 @@
+//! The plain data of the public API: what a caller asks for, and what comes back.
+
+mod chat;
+mod event;
+mod options;
+mod request;
+mod response;
+
+pub use chat::*;
+pub use event::*;
+pub use options::*;
+pub use request::*;
+pub use response::*;

@@ -1,0 +1,103 @@
+//! What an [`EngineBuilder`](crate::EngineBuilder) takes beside [`Settings`](crate::Settings).
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+/// How a checkpoint is found and read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// The branch, tag or commit of a hub id.
+    pub revision: Option<String>,
+    /// Downloads from ModelScope in place of Hugging Face.
+    pub modelscope: bool,
+    /// Members that replace those of `config.json`.
+    pub config_overrides: Map<String, Value>,
+    /// `w8a8` or `w4a8` to quantise while loading, or the name of the checkpoint's own scheme, such as `ascend`.
+    pub quantization: Option<String>,
+    /// Makes up random weights, to measure speed without a checkpoint.
+    pub dummy_weights: bool,
+    /// A folder with the tokenizer and chat template to use in place of the checkpoint's.
+    pub tokenizer: Option<PathBuf>,
+}
+
+/// Where the sampling options that a request leaves out come from. End tokens are always the checkpoint's.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GenerationConfig {
+    /// The checkpoint's `generation_config.json`.
+    #[default]
+    Checkpoint,
+    /// The `generation_config.json` in this folder.
+    Folder(PathBuf),
+    /// Nowhere: the temperature is 1, and nothing is filtered or penalised.
+    Neutral,
+}
+
+/// How the thoughts in a chat's reply are told from its text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReasoningParser {
+    /// As the chat template suggests when a chat has tools, and otherwise not at all.
+    #[default]
+    Auto,
+    /// Not at all: thoughts and their tags stay in the text.
+    Off,
+    /// Thoughts stand between `<think>` and `</think>`. A reply without them is all text.
+    Qwen3,
+}
+
+/// How the calls in a chat's reply are written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolParser {
+    /// As the chat template suggests.
+    #[default]
+    Auto,
+    /// A JSON object with `name` and `arguments`, inside `<tool_call>`.
+    Hermes,
+    /// Qwen3-Coder's `<function=…>` and `<parameter=…>`, inside `<tool_call>`.
+    Qwen3Xml,
+}
+
+/// The most that one request may ask for. Past a limit it is refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Requests submitted together.
+    pub prompts: usize,
+    /// Choices of all the requests submitted together.
+    pub choices: usize,
+    /// Alternatives with each log-probability.
+    pub logprobs: usize,
+    /// Stop strings, and likewise bad words.
+    pub stop_strings: usize,
+    /// Bytes of one stop string or bad word.
+    pub stop_string_bytes: usize,
+    /// Instructions that the chat template may run.
+    pub template_fuel: u64,
+    /// Bytes that the chat template may write.
+    pub template_bytes: usize,
+    /// Bytes of a schema, regular expression or grammar.
+    pub grammar_bytes: usize,
+    /// The time to compile one.
+    pub grammar_time: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            prompts: 1024,
+            choices: 16_384,
+            logprobs: 20,
+            stop_strings: 256,
+            stop_string_bytes: 1024,
+            template_fuel: 10_000_000,
+            template_bytes: 16 << 20,
+            grammar_bytes: 1 << 20,
+            grammar_time: Duration::from_secs(10),
+        }
+    }
+}
