@@ -1,0 +1,4 @@
+//! The CPU back end.
+
+pub mod memory;
+pub mod simd;
