@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{EventId, Extent, Geometry, Node, PlanId, SegmentId, Value, ValueId, Weight};
+use crate::{Capabilities, EventId, Extent, Geometry, Graph, Node, PlanId, SegmentId, Value, ValueId, Weight};
 
 /// All that one rank runs. Its plans share the weights, the KV cache and one arena.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,6 +64,30 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The graph as one segment of the main stream, in which every value keeps memory of its own.
+    pub fn sequential(name: &str, graph: &Graph, max_extent: Extent, device: &Capabilities) -> Self {
+        let mut arena_bytes = 0;
+        let place = |value: &Value| {
+            let bytes = value.bytes(max_extent, device.float_bytes) + device.guard_bytes;
+            let offset = arena_bytes;
+            arena_bytes += bytes.next_multiple_of(device.alignment);
+            offset
+        };
+        let offsets = graph.values.iter().map(place).collect();
+        let segment = Segment { stream: Stream::Main, waits: Vec::new(), nodes: 0..graph.nodes.len(), record: None };
+        Self {
+            name: name.to_owned(),
+            values: graph.values.clone(),
+            offsets,
+            nodes: graph.nodes.clone(),
+            segments: vec![segment],
+            events: 0,
+            logits: graph.logits,
+            arena_bytes,
+            row_multiple: graph.values.iter().map(|value| value.rows.over).max().unwrap_or(1),
+        }
+    }
+
     /// The value that `id` names.
     pub fn value(&self, id: ValueId) -> &Value {
         &self.values[id.index()]

@@ -3,6 +3,7 @@
 //! A device reads a weight in slabs of rows and repacks each at once, so no second copy of the model ever exists.
 //! It never learns which checkpoint format a slab came from.
 
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -214,6 +215,23 @@ impl Encoding {
     /// Scales in a row of `columns`.
     pub fn groups(self, columns: usize) -> usize {
         self.group_columns(columns).map_or(0, |group| columns.div_ceil(group))
+    }
+}
+
+impl fmt::Display for Encoding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let group = match *self {
+            Encoding::Float(dtype) => return f.write_str(&format!("{dtype:?}").to_lowercase()),
+            Encoding::Fp8 { group } => f.write_str("fp8").map(|()| group)?,
+            Encoding::Integer { bits, group, zero_points, input } => {
+                let kind = if input == InputScale::Dynamic { "" } else { "static " };
+                write!(f, "{kind}{}int{bits}", if zero_points { "asymmetric " } else { "" }).map(|()| group)?
+            }
+        };
+        match group {
+            Grouping::Row => Ok(()),
+            Grouping::Columns(columns) => write!(f, " in groups of {columns}"),
+        }
     }
 }
 

@@ -1,0 +1,269 @@
+//! A small graph for each op.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+
+use super::Spec;
+use crate::reference::MemoryWeights;
+use crate::{
+    Capabilities, Collective, Element, Encoding, Extent, Fusions, Geometry, Graph, Group, Node, Norm, Op, Plan,
+    Program, Rank, Role, Rope, Rows, Slab, Tensor, Topology, Value, ValueId, Weight, WeightId,
+};
+
+const EXPERTS: usize = 8;
+const CHOSEN: usize = 3;
+
+pub(super) struct Case {
+    pub(super) name: String,
+    pub(super) checked: Vec<ValueId>,
+    graph: Graph,
+}
+
+/// The cases of one rank. They share a list of weights, so that one program holds them all.
+pub(super) struct Cases {
+    pub(super) list: Vec<Case>,
+    pub(super) source: MemoryWeights,
+    weights: Vec<Weight>,
+    spec: Spec,
+    rng: Rng,
+    /// The case that is being built.
+    graph: Graph,
+}
+
+impl Cases {
+    pub(super) fn new(spec: &Spec, fusions: Fusions, topology: &Topology, rank: Rank) -> Self {
+        let pairs = spec.head_dim / 2;
+        let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
+        let geometry = Geometry {
+            layers: 2,
+            query_heads: spec.query_heads,
+            kv_heads: spec.kv_heads,
+            head_dim: spec.head_dim,
+            vocab_size: spec.hidden,
+            rope: Rope { frequencies, scale: 1.125 },
+            dtype: spec.dtype,
+        };
+        let mut cases = Self {
+            list: Vec::new(),
+            source: MemoryWeights::default(),
+            weights: Vec::new(),
+            spec: spec.clone(),
+            rng: Rng::with_seed((rank.replica * topology.shards + rank.shard) as u64),
+            graph: Graph::new(geometry),
+        };
+        cases.rows(fusions);
+        cases.attention(fusions);
+        for &encoding in [Encoding::Float(spec.dtype)].iter().chain(&spec.encodings) {
+            cases.matmuls(encoding, fusions);
+            if spec.experts {
+                cases.experts(encoding, 0..EXPERTS, true, false);
+            }
+            if spec.experts && fusions.matmul_swiglu {
+                cases.experts(encoding, 0..EXPERTS, true, true);
+            }
+        }
+        if spec.experts {
+            let held = if spec.expert_ranges { 2..5 } else { 0..EXPERTS };
+            cases.experts(Encoding::Float(spec.dtype), held, false, false);
+        }
+        if topology.shards > 1 {
+            cases.collectives(Group::Shards, topology.shards);
+        }
+        if topology.replicas_share_experts() {
+            cases.collectives(Group::Replicas, topology.replicas);
+        }
+        cases
+    }
+
+    pub(super) fn program(&self, max_extent: Extent, device: &Capabilities) -> Program {
+        Program {
+            weights: self.weights.clone(),
+            geometry: self.graph.geometry.clone(),
+            plans: self.list.iter().map(|case| Plan::sequential(&case.name, &case.graph, max_extent, device)).collect(),
+            max_extent,
+            max_spans: max_extent.outputs,
+        }
+    }
+
+    fn rows(&mut self, fusions: Fusions) {
+        let Spec { hidden, inner, head_dim, .. } = self.spec;
+        let x = self.input(hidden);
+        let out = self.graph.add_value(Value::floats("selected", Rows::OUTPUTS, hidden));
+        self.finish("embed, select, sampling", Op::Select { x, out }, &[x, out]);
+
+        let (table, out) = (self.plain(Role::Table, &[hidden / 4], hidden), self.value(hidden));
+        self.finish("embed of a split vocabulary", Op::Embed { table, first_token: hidden as u32 / 4, out }, &[out]);
+
+        for (name, width, run) in [("rms_norm", hidden, hidden), ("rms_norm of heads", 2 * head_dim, head_dim)] {
+            let (x, norm, out) = (self.input(width), self.norm(run), self.value(width));
+            self.finish(name, Op::RmsNorm { x, norm, out }, &[out]);
+        }
+
+        let (a, b, out) = (self.input(hidden), self.input(hidden), self.value(hidden));
+        self.finish("add", Op::Add { a, b, out }, &[out]);
+
+        let (x, out) = (self.input(2 * inner), self.value(inner));
+        self.finish("swiglu", Op::SwiGlu { x, out }, &[out]);
+
+        if fusions.add_norm {
+            let (a, b, norm) = (self.input(hidden), self.input(hidden), self.norm(hidden));
+            let (sum, out) = (self.value(hidden), self.value(hidden));
+            self.finish("add_rms_norm", Op::AddRmsNorm { a, b, norm, sum, out }, &[sum, out]);
+        }
+    }
+
+    fn attention(&mut self, fusions: Fusions) {
+        let widths = self.qkv_widths();
+        let (q, k) = (self.input(widths[0]), self.input(widths[1]));
+        self.finish("rope", Op::Rope { q, k }, &[q, k]);
+
+        let ([q, k, v], out) = (widths.map(|width| self.input(width)), self.value(widths[0]));
+        self.push(Op::KvWrite { k, v, layer: 1 });
+        self.finish("kv_write, attention", Op::Attention { q, layer: 1, out }, &[out]);
+
+        for (name, normed) in [("norm_rope_kv_write", true), ("norm_rope_kv_write without norms", false)] {
+            if fusions.norm_rope_kv_write {
+                let ([q, k, v], out) = (widths.map(|width| self.input(width)), self.value(widths[0]));
+                let norms = normed.then(|| [(); 2].map(|()| self.norm(self.spec.head_dim)));
+                self.push(Op::NormRopeKvWrite { q, k, v, norms, layer: 0 });
+                self.finish(name, Op::Attention { q, layer: 0, out }, &[q, out]);
+            }
+        }
+    }
+
+    fn matmuls(&mut self, encoding: Encoding, fusions: Fusions) {
+        let (Spec { hidden, inner, .. }, widths) = (self.spec.clone(), self.qkv_widths());
+        let (x, weight) = (self.input(hidden), self.weight(Role::Linear, encoding, 1, &widths, hidden));
+        let (bias, outs) = (Some(self.plain(Role::Vector, &widths, 1)), widths.map(|width| self.value(width)));
+        let op = Op::Matmul { x, weight, bias, outs: outs.to_vec() };
+        self.finish(&format!("matmul into parts, with a bias ({encoding})"), op, &outs);
+
+        let (x, weight) = (self.input(hidden), self.weight(Role::Linear, encoding, 1, &[inner; 2], hidden));
+        let out = self.value(2 * inner);
+        self.finish(&format!("matmul ({encoding})"), Op::Matmul { x, weight, bias: None, outs: vec![out] }, &[out]);
+
+        if fusions.matmul_swiglu {
+            let (x, out) = (self.input(hidden), self.value(inner));
+            self.finish(&format!("matmul_swiglu ({encoding})"), Op::MatmulSwiGlu { x, weight, out }, &[out]);
+        }
+
+        let weight = self.weight(Role::TiedTable, encoding, 1, &[hidden], hidden);
+        let (x, out) = (self.value(hidden), self.value(hidden));
+        self.push(Op::Embed { table: weight, first_token: 0, out: x });
+        let op = Op::Matmul { x, weight, bias: None, outs: vec![out] };
+        self.finish(&format!("embed and matmul of a tied table ({encoding})"), op, &[x, out]);
+    }
+
+    fn experts(&mut self, encoding: Encoding, held: Range<usize>, renormalise: bool, fused: bool) {
+        let Spec { hidden, inner, dtype, .. } = self.spec;
+        let (x, logits) = (self.input(hidden), self.input(EXPERTS));
+        // Well apart, so that rounding cannot change which experts are chosen.
+        let mut scores: Vec<f32> = (0..hidden * EXPERTS).map(|at| (at % EXPERTS) as f32 / 4.0).collect();
+        scores.chunks_mut(EXPERTS).for_each(|row| self.rng.shuffle(row));
+        let table = self.weights[self.weights.len() - 1].parts[0].name.clone();
+        self.source.insert(table, Slab::from_f32(&scores, EXPERTS, dtype));
+
+        let mut value = |rows, width, element| self.graph.add_value(Value { name: "routing", rows, width, element });
+        let [experts, places] = [(); 2].map(|()| value(Rows::TOKENS, CHOSEN, Element::Index));
+        let weights = value(Rows::TOKENS, CHOSEN, Element::Float);
+        let counts = value(Rows::ONE, held.len(), Element::Count);
+        let [sorted, both, gated, results] =
+            [hidden, 2 * inner, inner, hidden].map(|width| value(Rows::TOKENS.times(CHOSEN), width, Element::Float));
+        let gate_up = self.weight(Role::Expert, encoding, held.len(), &[inner; 2], hidden);
+        let down = self.weight(Role::Expert, encoding, held.len(), &[hidden], inner);
+
+        self.push(Op::Route { logits, renormalise, experts, weights });
+        self.push(Op::Dispatch { x, experts, held: held.clone(), out: sorted, places, counts });
+        if fused {
+            self.push(Op::GroupedMatmulSwiGlu { x: sorted, counts, weight: gate_up, out: gated });
+        } else {
+            self.push(Op::GroupedMatmul { x: sorted, counts, weight: gate_up, out: both });
+            self.push(Op::SwiGlu { x: both, out: gated });
+        }
+        self.push(Op::GroupedMatmul { x: gated, counts, weight: down, out: results });
+        let out = self.value(hidden);
+        let name = match (renormalise, fused) {
+            (false, _) => format!("route without renormalising, dispatch to experts {held:?}"),
+            (true, false) => format!("route, dispatch, grouped_matmul, combine ({encoding})"),
+            (true, true) => format!("grouped_matmul_swiglu ({encoding})"),
+        };
+        self.finish(&name, Op::Combine { x: results, places, weights, out }, &[weights, out]);
+    }
+
+    /// The shards use every kind; the replicas only gather rows and scatter them again.
+    fn collectives(&mut self, group: Group, ranks: usize) {
+        let hidden = self.spec.hidden;
+        let exchange = |kind, x, out| Op::Collective { kind, group, x, out };
+        let (x, out) = (self.input(hidden), self.value(hidden));
+        if group == Group::Replicas {
+            let all = self.graph.add_value(Value::floats("all", Rows::TOKENS.times(ranks), hidden));
+            self.push(exchange(Collective::AllGather, x, all));
+            let op = exchange(Collective::ReduceScatter, all, out);
+            return self.finish("all_gather, reduce_scatter over replicas", op, &[out]);
+        }
+        let slice = self.graph.add_value(Value::floats("slice", Rows::TOKENS.over(ranks), hidden));
+        self.push(exchange(Collective::ReduceScatter, x, slice));
+        self.finish("reduce_scatter, all_gather", exchange(Collective::AllGather, slice, out), &[out]);
+
+        let (x, out) = (self.input(hidden), self.value(hidden));
+        self.finish("all_reduce", exchange(Collective::AllReduce, x, out), &[out]);
+
+        let (x, out) = (self.input(hidden), self.value(hidden * ranks));
+        self.finish("all_gather_columns", exchange(Collective::AllGatherColumns, x, out), &[out]);
+    }
+
+    fn qkv_widths(&self) -> [usize; 3] {
+        [self.spec.query_heads, self.spec.kv_heads, self.spec.kv_heads].map(|heads| heads * self.spec.head_dim)
+    }
+
+    fn value(&mut self, width: usize) -> ValueId {
+        self.graph.add_value(Value::floats("x", Rows::TOKENS, width))
+    }
+
+    /// Random rows, a different one for each token.
+    fn input(&mut self, width: usize) -> ValueId {
+        let (table, out) = (self.plain(Role::Table, &[self.spec.hidden], width), self.value(width));
+        self.push(Op::Embed { table, first_token: 0, out });
+        out
+    }
+
+    fn norm(&mut self, width: usize) -> Norm {
+        Norm { gain: self.plain(Role::Vector, &[width], 1), epsilon: 0.125 }
+    }
+
+    fn plain(&mut self, role: Role, heights: &[usize], columns: usize) -> WeightId {
+        self.weight(role, Encoding::Float(self.spec.dtype), 1, heights, columns)
+    }
+
+    fn weight(
+        &mut self,
+        role: Role,
+        encoding: Encoding,
+        matrices: usize,
+        heights: &[usize],
+        columns: usize,
+    ) -> WeightId {
+        let id = WeightId::new(self.weights.len());
+        let part = |(part, rows)| Tensor::whole(format!("self-check.{}.{part}", id.0), role, [rows, columns]);
+        let parts: Vec<_> = heights.repeat(matrices).into_iter().enumerate().map(part).collect();
+        parts.iter().for_each(|tensor| self.source.insert_random(tensor, encoding, &mut self.rng));
+        self.weights.push(Weight { name: "self-check", parts, matrices });
+        id
+    }
+
+    fn push(&mut self, op: Op) {
+        self.graph.nodes.push(Node { op, layer: None });
+    }
+
+    /// Ends the case with `last`, and with the logits that every plan must have.
+    fn finish(&mut self, name: &str, last: Op, checked: &[ValueId]) {
+        self.push(last);
+        let x = self.input(self.spec.hidden);
+        self.graph.logits = self.graph.add_value(Value::floats("logits", Rows::OUTPUTS, self.spec.hidden));
+        self.push(Op::Select { x, out: self.graph.logits });
+        let next = Graph::new(self.graph.geometry.clone());
+        let graph = std::mem::replace(&mut self.graph, next);
+        self.list.push(Case { name: name.to_owned(), checked: checked.to_vec(), graph });
+    }
+}

@@ -1,0 +1,279 @@
+//! The one check that holds every device, and every SIMD level, to the reference.
+//!
+//! Each case is a plan of a few ops whose inputs are rows of an embedding table, so it needs nothing of a device
+//! beyond what serving needs. It runs a prefill, a mixed and a decode step on both devices, and compares row by row.
+
+mod cases;
+mod rig;
+
+use std::iter::zip;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::cases::Cases;
+pub use self::rig::Rig;
+use crate::reference::Reference;
+use crate::sampling::{Params, Sampler};
+use crate::{
+    Backend, BlockId, DType, Encoding, Error, Extent, Notices, PlanId, Rank, Result, Shape, Span, Step, TokenId,
+    Topology,
+};
+
+/// The dimensions and weights to check with.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    /// The width of the residual stream, and the size of the vocabulary.
+    pub hidden: usize,
+    /// The width within an MLP or an expert.
+    pub inner: usize,
+    /// Query heads.
+    pub query_heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Columns of a head.
+    pub head_dim: usize,
+    /// The type of the model and of its plain weights.
+    pub dtype: DType,
+    /// Further encodings to check the matmuls with.
+    pub encodings: Vec<Encoding>,
+    /// Tokens in a block; by default the device's.
+    pub block_size: Option<usize>,
+    /// Replays recordings instead of walking the plans.
+    pub recorded: bool,
+    /// Checks the routing and the grouped matmuls.
+    pub experts: bool,
+    /// Also checks them with only some of the experts held.
+    pub expert_ranges: bool,
+}
+
+impl Default for Spec {
+    fn default() -> Self {
+        Self {
+            hidden: 256,
+            inner: 128,
+            query_heads: 4,
+            kv_heads: 2,
+            head_dim: 128,
+            dtype: DType::BF16,
+            encodings: Vec::new(),
+            block_size: None,
+            recorded: false,
+            experts: true,
+            expert_ranges: true,
+        }
+    }
+}
+
+/// How one case went.
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    /// The ops that it checks.
+    pub case: String,
+    /// The distance of the worst row from the reference's, as a share of that row's length; or why it did not run.
+    pub error: Result<f32>,
+}
+
+impl Outcome {
+    /// Rounding to bf16 or int8 stays well below this, and one wrong number in a row of 256 lands above it.
+    pub const TOLERANCE: f32 = 0.03;
+
+    /// Whether the device agreed with the reference.
+    pub fn passed(&self) -> bool {
+        matches!(self.error, Ok(error) if error <= Self::TOLERANCE)
+    }
+}
+
+/// Runs every case on each rank of `topology`, collectives included if there are several, and gives the worst results.
+pub fn check(backend: &dyn Backend, topology: &Topology, spec: &Spec) -> Result<Vec<Outcome>> {
+    let (reference, notices) = (Reference::new(topology), Notices::new(Duration::from_secs(120)));
+    let give_up = |error: &Error| {
+        notices.close(&error.to_string());
+        reference.abort();
+        backend.abort();
+    };
+    let on_rank = |rank| {
+        let outcomes = check_rank([backend, &reference], &notices, topology, rank, spec).inspect_err(give_up)?;
+        outcomes.iter().filter_map(|outcome| outcome.error.as_ref().err()).for_each(give_up);
+        Ok(outcomes)
+    };
+    let ranks: Result<Vec<Vec<Outcome>>> = std::thread::scope(|scope| {
+        let threads: Vec<_> = topology.local_ranks().map(|rank| scope.spawn(move || on_rank(rank))).collect();
+        let panicked = |_| Err(Error::Fault("a device's self-check panicked".to_owned()));
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(panicked)).collect()
+    });
+    let badness = |outcome: &Outcome| outcome.error.clone().unwrap_or(f32::INFINITY);
+    let worse = |(a, b)| if badness(&b) > badness(&a) { b } else { a };
+    Ok(ranks?.into_iter().reduce(|worst, rank| zip(worst, rank).map(worse).collect()).unwrap_or_default())
+}
+
+/// Stops after a case that fails to run, since the device cannot be trusted after that.
+fn check_rank(
+    [backend, reference]: [&dyn Backend; 2],
+    notices: &Notices,
+    topology: &Topology,
+    rank: Rank,
+    spec: &Spec,
+) -> Result<Vec<Outcome>> {
+    let block_size = spec.block_size.unwrap_or(backend.capabilities().block_size);
+    let steps = steps(block_size, spec.hidden);
+    let bucket = |step: &Step| (step.tokens.len() + 1).next_multiple_of(8 * topology.shards);
+    let max_extent = Extent { rows: steps.iter().map(bucket).max().unwrap_or(0), outputs: 8 * topology.shards };
+    let cases = Cases::new(spec, backend.capabilities().fusions, topology, rank);
+    let rig = |backend: &dyn Backend| {
+        let program = cases.program(max_extent, backend.capabilities());
+        Rig::new(backend.open(rank, notices)?, program, &cases.source, block_size, BLOCKS)
+    };
+    let (mut device, mut oracle) = (rig(backend)?, rig(reference)?);
+
+    let mut run = |plan: PlanId, step: &Step| -> Result<f32> {
+        let decode = step.tokens.len() == step.spans.len();
+        let recording = spec.recorded.then_some(Shape { plan, rows: bucket(step), decode });
+        let exact = step.tokens.len().next_multiple_of(device.program().plan(plan).row_multiple);
+        let rows = if spec.recorded && backend.capabilities().fixed_shapes { bucket(step) } else { exact };
+        let shape = Shape { plan, rows, decode };
+        recording.map_or(Ok(()), |recording| device.record(recording))?;
+        let sampled = device.run(with_new_samplers(step), shape, recording)?;
+        oracle.run(with_new_samplers(step), shape, None)?;
+
+        let extent = Extent { rows: step.tokens.len(), outputs: step.outputs() };
+        let mut worst: f32 = 0.0;
+        for &value in &cases.list[plan.index()].checked {
+            let rows = zip(device.rows(plan, value, extent)?, oracle.rows(plan, value, extent)?);
+            worst = rows.map(|(found, wanted)| distance(&found, &wanted)).fold(worst, f32::max);
+        }
+        let logits = oracle.rows(plan, oracle.program().plan(plan).logits, extent)?;
+        for (output, row) in zip(sampled.spans, logits) {
+            let token = output.map_err(|error| Error::Fault(error.to_string()))?.first().map(|first| first.token);
+            let chosen = token.and_then(|token| row.get(token as usize));
+            if chosen.is_none_or(|chosen| row.iter().any(|other| other > chosen)) {
+                return Err(Error::Fault("greedy sampling did not choose the largest logit".to_owned()));
+            }
+        }
+        Ok(worst)
+    };
+    let mut outcomes = Vec::new();
+    for (index, case) in cases.list.iter().enumerate() {
+        let error = steps.iter().try_fold(0f32, |worst, step| Ok(worst.max(run(PlanId::new(index), step)?)));
+        let broken = error.is_err();
+        outcomes.push(Outcome { case: case.name.clone(), error });
+        if broken {
+            break;
+        }
+    }
+    Ok(outcomes)
+}
+
+fn distance(found: &[f32], wanted: &[f32]) -> f32 {
+    let off: f32 = zip(found, wanted).map(|(a, b)| (a - b).powi(2)).sum();
+    let length: f32 = wanted.iter().map(|x| x * x).sum();
+    if off.is_nan() { f32::INFINITY } else { (off / length.max(1e-6)).sqrt() }
+}
+
+const BLOCKS: usize = 8;
+
+/// A prefill across a block's edge, a step that mixes decodes with a second chunk, and a decode step.
+/// The block tables are out of order, as they are in a pool that has been used.
+fn steps(block_size: usize, vocab_size: usize) -> [Step; 3] {
+    const TABLES: [[u32; 2]; 4] = [[5, 2], [0, 7], [3, 1], [6, 4]];
+    let step = |spans: &[(usize, usize, usize)]| {
+        let mut step = Step::default();
+        for &(sequence, position, length) in spans {
+            let end = position + length;
+            let prompt: Arc<[TokenId]> = (0..end).map(|at| ((at * 37 + sequence * 11) % vocab_size) as u32).collect();
+            let (first_row, first_block) = (step.tokens.len(), step.blocks.len());
+            step.tokens.extend(&prompt[position..]);
+            step.blocks.extend(TABLES[sequence][..end.div_ceil(block_size)].iter().map(|&block| BlockId(block)));
+            step.spans.push(Span {
+                rows: first_row..step.tokens.len(),
+                position,
+                blocks: first_block..step.blocks.len(),
+                outputs: 1,
+                pending: false,
+                sampler: Sampler::new(prompt, Params::default(), None),
+            });
+        }
+        step
+    };
+    [
+        step(&[(0, 0, 1), (1, 0, block_size + 2), (2, 0, 5)]),
+        step(&[(0, 1, 1), (2, 5, 1), (1, block_size + 2, 4), (3, 0, 3)]),
+        step(&[(3, 3, 1), (1, block_size + 6, 1), (2, 6, 1)]),
+    ]
+}
+
+/// Samplers remember their tokens, so each run needs its own.
+fn with_new_samplers(step: &Step) -> Step {
+    let mut step = step.clone();
+    for span in &mut step.spans {
+        span.sampler = Sampler::new(span.sampler.prompt().clone(), Params::default(), None);
+    }
+    step
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        Capabilities, Command, Completion, Device, Memory, Op, Program, Rendezvous, ValueId, WeightId, WeightSource,
+    };
+
+    /// The reference, but for a rope that leaves the keys alone.
+    struct Crooked(Reference);
+    struct CrookedDevice(Box<dyn Device>);
+
+    impl Backend for Crooked {
+        fn describe(&self) -> String {
+            self.0.describe()
+        }
+        fn capabilities(&self) -> &Capabilities {
+            self.0.capabilities()
+        }
+        fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>> {
+            Ok(Box::new(CrookedDevice(self.0.open(rank, rendezvous)?)))
+        }
+    }
+
+    impl Device for CrookedDevice {
+        fn install(&mut self, program: Arc<Program>, block_size: usize, completion: Completion) -> Result<()> {
+            let mut program = Program::clone(&program);
+            for node in program.plans.iter_mut().flat_map(|plan| &mut plan.nodes) {
+                if let Op::Rope { q, k } = &mut node.op {
+                    *k = *q;
+                }
+            }
+            self.0.install(Arc::new(program), block_size, completion)
+        }
+        fn memory(&self) -> Result<Memory> {
+            self.0.memory()
+        }
+        fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()> {
+            self.0.load_weight(weight, source)
+        }
+        fn allocate_cache(&mut self, blocks: usize, max_length: usize) -> Result<()> {
+            self.0.allocate_cache(blocks, max_length)
+        }
+        fn submit(&mut self, command: Command) -> Result<()> {
+            self.0.submit(command)
+        }
+        fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
+            self.0.read_value(plan, value, extent)
+        }
+    }
+
+    fn failures(backend: &dyn Backend, topology: &Topology) -> Vec<String> {
+        let spec = Spec { hidden: 32, inner: 16, head_dim: 8, recorded: true, ..Spec::default() };
+        let outcomes = check(backend, topology, &spec).unwrap();
+        outcomes.into_iter().filter(|outcome| !outcome.passed()).map(|outcome| outcome.case).collect()
+    }
+
+    #[test]
+    fn a_wrong_op_fails_its_own_case_and_no_other() {
+        assert_eq!(failures(&Crooked(Reference::new(&Topology::SINGLE)), &Topology::SINGLE), ["rope"]);
+    }
+
+    #[test]
+    fn collectives_run_on_a_grid_of_ranks() {
+        let grid = Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2 };
+        assert_eq!(failures(&Reference::new(&grid), &grid), [""; 0]);
+    }
+}

@@ -1,0 +1,100 @@
+//! Drives one device step by step, without actors.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use crate::{
+    Command, Device, Error, Extent, Op, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, Stream, ValueId,
+    WeightId, WeightSource,
+};
+
+/// Far above any step that a check runs, even on an emulated processor.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// A device with a program loaded, for checks and benchmarks.
+pub struct Rig {
+    device: Box<dyn Device>,
+    program: Arc<Program>,
+    results: mpsc::Receiver<Result<StepOutput>>,
+}
+
+impl Rig {
+    /// Installs `program`, loads its weights, and allocates a pool that one sequence may fill.
+    pub fn new(
+        mut device: Box<dyn Device>,
+        program: Program,
+        source: &dyn WeightSource,
+        block_size: usize,
+        blocks: usize,
+    ) -> Result<Self> {
+        let (program, (sender, results)) = (Arc::new(program), mpsc::channel());
+        device.install(program.clone(), block_size, Box::new(move |result| drop(sender.send(result))))?;
+        (0..program.weights.len()).try_for_each(|weight| device.load_weight(WeightId::new(weight), source))?;
+        device.allocate_cache(blocks, blocks * block_size)?;
+        Ok(Self { device, program, results })
+    }
+
+    /// What it runs.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// Records a shape.
+    pub fn record(&mut self, shape: Shape) -> Result<()> {
+        self.device.submit(Command::BeginRecording(shape))?;
+        self.walk(shape.plan, self.in_order(shape.plan))?;
+        self.device.submit(Command::EndRecording)
+    }
+
+    /// Runs a step, by a replay or else by a walk, and waits for it.
+    pub fn run(&mut self, step: Step, shape: Shape, replay: Option<Shape>) -> Result<StepOutput> {
+        let Some(recording) = replay else { return self.run_in_order(step, shape, self.in_order(shape.plan)) };
+        self.device.submit(Command::Begin { step: Arc::new(step), shape })?;
+        self.device.submit(Command::Replay(recording))?;
+        self.finish()
+    }
+
+    /// Runs a step by walking its segments in the given order, and waits for it.
+    pub fn run_in_order(&mut self, step: Step, shape: Shape, order: Vec<SegmentId>) -> Result<StepOutput> {
+        self.device.submit(Command::Begin { step: Arc::new(step), shape })?;
+        self.walk(shape.plan, order)?;
+        self.finish()
+    }
+
+    /// The rows of a value after the last step.
+    pub fn rows(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<Vec<f32>>> {
+        let numbers = self.device.read_value(plan, value, extent)?;
+        let value = self.program.plan(plan).value(value);
+        if numbers.len() != value.rows.count(extent) * value.width {
+            return Err(Error::Fault(format!("the device gave {} numbers for {value:?}", numbers.len())));
+        }
+        Ok(numbers.chunks(value.width).map(<[f32]>::to_vec).collect())
+    }
+
+    fn in_order(&self, plan: PlanId) -> Vec<SegmentId> {
+        (0..self.program.plan(plan).segments.len()).map(SegmentId::new).collect()
+    }
+
+    fn walk(&mut self, plan: PlanId, order: Vec<SegmentId>) -> Result<()> {
+        let plan = self.program.plan(plan);
+        for id in order {
+            let (segment, stream) = (plan.segment(id), plan.segment(id).stream);
+            segment.waits.iter().try_for_each(|&event| self.device.submit(Command::Wait { stream, event }))?;
+            if stream != Stream::Prefetch {
+                self.device.submit(Command::Run(id))?;
+            }
+            for node in plan.nodes_of(id) {
+                if let Op::Prefetch { weight } = node.op {
+                    self.device.submit(Command::Prefetch { segment: id, weight, bytes: 1 << 16 })?;
+                }
+            }
+            segment.record.map_or(Ok(()), |event| self.device.submit(Command::Record { stream, event }))?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<StepOutput> {
+        self.device.submit(Command::End)?;
+        self.results.recv_timeout(PATIENCE).map_err(|_| Error::Fault("a step never completed".to_owned()))?
+    }
+}

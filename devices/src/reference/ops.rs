@@ -1,0 +1,270 @@
+//! What each op means.
+
+use std::collections::BTreeMap;
+use std::iter::{repeat, zip};
+use std::ops::Range;
+
+use super::exchange::Exchange;
+use crate::{Collective, Error, Extent, Norm, Op, Plan, Program, Rank, Result, Step, ValueId, WeightId};
+
+/// Rows of numbers. Indices and counts are small, so f32 holds them exactly too.
+pub(super) type Matrix = Vec<Vec<f32>>;
+
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) arena: Vec<f32>,
+    pub(super) weights: Vec<Vec<f32>>,
+    /// The keys and the values at each (layer, slot).
+    cache: BTreeMap<(usize, usize), [Vec<f32>; 2]>,
+    block_size: usize,
+}
+
+impl State {
+    pub(super) fn new(program: &Program, block_size: usize) -> Self {
+        let arena = vec![f32::NAN; program.arena_bytes().div_ceil(size_of::<f32>())];
+        Self { arena, weights: vec![Vec::new(); program.weights.len()], cache: BTreeMap::new(), block_size }
+    }
+}
+
+/// Where a value's numbers stand in the arena.
+pub(super) fn place(plan: &Plan, id: ValueId, extent: Extent) -> Range<usize> {
+    let (value, start) = (plan.value(id), plan.offsets[id.index()] / size_of::<f32>());
+    start..start + value.rows.count(extent) * value.width
+}
+
+pub(super) struct Context<'a> {
+    pub(super) state: &'a mut State,
+    pub(super) program: &'a Program,
+    pub(super) plan: &'a Plan,
+    pub(super) step: &'a Step,
+    pub(super) extent: Extent,
+    pub(super) rank: Rank,
+    pub(super) exchange: &'a Exchange,
+}
+
+impl Context<'_> {
+    pub(super) fn run(&mut self, op: &Op) -> Result<()> {
+        match *op {
+            Op::Embed { table, first_token, out } => {
+                let rows = self.step.resolved_tokens().map(|token| {
+                    let row = token.checked_sub(first_token).and_then(|row| self.rows(table, 0).nth(row as usize));
+                    row.map_or_else(|| vec![0.0; self.plan.value(out).width], <[f32]>::to_vec)
+                });
+                self.write(out, rows.collect());
+            }
+            Op::RmsNorm { x, norm, out } => self.write(out, self.norm(self.read(x), norm)),
+            Op::Add { a, b, out } => self.write(out, sum(&[self.read(a), self.read(b)])),
+            Op::Matmul { x, weight, bias, ref outs } => {
+                let mut product: Matrix = self.read(x).iter().map(|row| self.project(row, weight, 0)).collect();
+                if let Some(bias) = bias {
+                    product.iter_mut().for_each(|row| accumulate(row, 1.0, &self.state.weights[bias.index()]));
+                }
+                for &out in outs {
+                    let width = self.plan.value(out).width;
+                    self.write(out, product.iter_mut().map(|row| row.drain(..width).collect()).collect());
+                }
+            }
+            Op::Rope { q, k } => {
+                self.write(q, self.rotate(self.read(q)));
+                self.write(k, self.rotate(self.read(k)));
+            }
+            Op::KvWrite { k, v, layer } => {
+                for (slot, (k, v)) in zip(self.step.slots(self.state.block_size), zip(self.read(k), self.read(v))) {
+                    self.state.cache.insert((layer, slot), [k, v]);
+                }
+            }
+            Op::Attention { q, layer, out } => self.write(out, self.attend(&self.read(q), layer)?),
+            Op::SwiGlu { x, out } => self.write(out, swiglu(&self.read(x))),
+            Op::Select { x, out } => {
+                let (x, wanted) = (self.read(x), self.step.spans.iter().flat_map(|span| span.output_rows()));
+                self.write(out, wanted.map(|row| x[row].clone()).collect());
+            }
+            Op::Route { logits, renormalise, experts, weights } => {
+                let count = self.plan.value(experts).width;
+                let (chosen, shares) = self.read(logits).iter().map(|row| route(row, count, renormalise)).unzip();
+                self.write(experts, chosen);
+                self.write(weights, shares);
+            }
+            Op::Dispatch { x, experts, ref held, out, places, counts } => {
+                let [rows, row_of_choice, rows_of_expert] = dispatch(&self.read(x), &self.read(experts), held.clone());
+                self.write(out, rows);
+                self.write(places, row_of_choice);
+                self.write(counts, rows_of_expert);
+            }
+            Op::GroupedMatmul { x, counts, weight, out } => self.write(out, self.grouped(x, counts, weight)),
+            Op::Combine { x, places, weights, out } => {
+                let x = self.read(x);
+                let rows = zip(self.read(places), self.read(weights)).map(|(places, weights)| {
+                    let mut row = vec![0.0; self.plan.value(out).width];
+                    for (place, weight) in zip(places, weights).filter(|&(place, _)| place >= 0.0) {
+                        accumulate(&mut row, weight, &x[place as usize]);
+                    }
+                    row
+                });
+                self.write(out, rows.collect());
+            }
+            Op::Collective { kind, group, x, out } => {
+                let all = self.exchange.share(self.rank, group, &self.read(x))?;
+                self.write(out, collect(kind, &all, self.rank.within(group)));
+            }
+            Op::Prefetch { .. } => {}
+            Op::AddRmsNorm { a, b, norm, sum, out } => {
+                self.run(&Op::Add { a, b, out: sum })?;
+                self.run(&Op::RmsNorm { x: sum, norm, out })?;
+            }
+            Op::NormRopeKvWrite { q, k, v, norms, layer } => {
+                for (x, norm) in zip([q, k], norms.into_iter().flatten()) {
+                    self.run(&Op::RmsNorm { x, norm, out: x })?;
+                }
+                self.run(&Op::Rope { q, k })?;
+                self.run(&Op::KvWrite { k, v, layer })?;
+            }
+            Op::MatmulSwiGlu { x, weight, out } => {
+                let product: Matrix = self.read(x).iter().map(|row| self.project(row, weight, 0)).collect();
+                self.write(out, swiglu(&product));
+            }
+            Op::GroupedMatmulSwiGlu { x, counts, weight, out } => {
+                self.write(out, swiglu(&self.grouped(x, counts, weight)));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn read(&self, id: ValueId) -> Matrix {
+        let numbers = &self.state.arena[place(self.plan, id, self.extent)];
+        numbers.chunks(self.plan.value(id).width).map(<[f32]>::to_vec).collect()
+    }
+
+    /// Rows that are left out are padding or unspecified, and become zeros.
+    fn write(&mut self, id: ValueId, rows: Matrix) {
+        assert!(rows.iter().all(|row| row.len() == self.plan.value(id).width), "{:?}", self.plan.value(id));
+        let numbers = &mut self.state.arena[place(self.plan, id, self.extent)];
+        zip(numbers, rows.into_iter().flatten().chain(repeat(0.0))).for_each(|(to, from)| *to = from);
+    }
+
+    fn rows(&self, id: WeightId, matrix: usize) -> impl Iterator<Item = &[f32]> {
+        let weight = &self.program.weights[id.index()];
+        self.state.weights[id.index()].chunks(weight.columns()).skip(matrix * weight.rows()).take(weight.rows())
+    }
+
+    fn project(&self, row: &[f32], weight: WeightId, matrix: usize) -> Vec<f32> {
+        self.rows(weight, matrix).map(|weights| dot(row, weights)).collect()
+    }
+
+    fn grouped(&self, x: ValueId, counts: ValueId, weight: WeightId) -> Matrix {
+        let counts = self.read(counts).concat();
+        let experts = counts.iter().enumerate().flat_map(|(expert, &count)| vec![expert; count as usize]);
+        zip(self.read(x), experts).map(|(row, expert)| self.project(&row, weight, expert)).collect()
+    }
+
+    fn norm(&self, mut x: Matrix, norm: Norm) -> Matrix {
+        let gain = &self.state.weights[norm.gain.index()];
+        for run in x.iter_mut().flat_map(|row| row.chunks_mut(gain.len())) {
+            let root_mean_square = (dot(run, run) / gain.len() as f32 + norm.epsilon).sqrt();
+            zip(run, gain).for_each(|(x, gain)| *x = *x / root_mean_square * gain);
+        }
+        x
+    }
+
+    fn rotate(&self, mut x: Matrix) -> Matrix {
+        let geometry = &self.program.geometry;
+        for (row, position) in zip(&mut x, self.step.positions()) {
+            for head in row.chunks_mut(geometry.head_dim) {
+                let (first, second) = head.split_at_mut(geometry.head_dim / 2);
+                for ((a, b), (cos, sin)) in zip(first, second).zip(geometry.rope.at(position)) {
+                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
+            }
+        }
+        x
+    }
+
+    fn attend(&self, q: &Matrix, layer: usize) -> Result<Matrix> {
+        let (geometry, block_size) = (&self.program.geometry, self.state.block_size);
+        let (size, heads_per_kv) = (geometry.head_dim, geometry.query_heads / geometry.kv_heads);
+        let mut out = Matrix::new();
+        for span in &self.step.spans {
+            let slot = |at: usize| self.step.table(span)[at / block_size].index() * block_size + at % block_size;
+            let history: Option<Vec<_>> = (0..span.end()).map(|at| self.state.cache.get(&(layer, slot(at)))).collect();
+            let history = history.ok_or_else(|| Error::Fault("attention read a slot that was never written".into()))?;
+            for (row, position) in zip(span.rows.clone(), span.position..) {
+                let heads = q[row].chunks(size).enumerate().flat_map(|(head, query)| {
+                    let columns = head / heads_per_kv * size..(head / heads_per_kv + 1) * size;
+                    let score = |[k, _]: &&[Vec<f32>; 2]| dot(query, &k[columns.clone()]) / (size as f32).sqrt();
+                    let shares = softmax(&history[..=position].iter().map(score).collect::<Vec<_>>());
+                    let mut mix = vec![0.0; size];
+                    zip(shares, &history).for_each(|(share, [_, v])| accumulate(&mut mix, share, &v[columns.clone()]));
+                    mix
+                });
+                out.push(heads.collect());
+            }
+        }
+        Ok(out)
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    zip(a, b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
+}
+
+fn accumulate(total: &mut [f32], factor: f32, row: &[f32]) {
+    zip(total, row).for_each(|(total, x)| *total += factor * x);
+}
+
+fn sum(terms: &[Matrix]) -> Matrix {
+    let mut total = terms[0].clone();
+    for term in &terms[1..] {
+        zip(&mut total, term).for_each(|(total, row)| accumulate(total, 1.0, row));
+    }
+    total
+}
+
+fn softmax(row: &[f32]) -> Vec<f32> {
+    let largest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let total: f32 = row.iter().map(|x| (x - largest).exp()).sum();
+    row.iter().map(|x| (x - largest).exp() / total).collect()
+}
+
+fn swiglu(x: &Matrix) -> Matrix {
+    let gated = |(gate, up): (&f32, &f32)| gate / (1.0 + (-gate).exp()) * up;
+    x.iter().map(|row| zip(row, &row[row.len() / 2..]).map(gated).collect()).collect()
+}
+
+fn route(logits: &[f32], count: usize, renormalise: bool) -> (Vec<f32>, Vec<f32>) {
+    let mut ranked: Vec<_> = softmax(logits).into_iter().enumerate().collect();
+    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+    ranked.truncate(count);
+    let total = if renormalise { ranked.iter().map(|(_, share)| share).sum() } else { 1.0 };
+    ranked.iter().map(|&(expert, share)| (expert as f32, share / total)).unzip()
+}
+
+fn dispatch(x: &Matrix, experts: &Matrix, held: Range<usize>) -> [Matrix; 3] {
+    let (mut rows, mut counts) = (Matrix::new(), Vec::new());
+    let mut places: Matrix = experts.iter().map(|choices| vec![-1.0; choices.len()]).collect();
+    for expert in held {
+        let first = rows.len();
+        for (token, choices) in experts.iter().enumerate() {
+            if let Some(choice) = choices.iter().position(|&chosen| chosen == expert as f32) {
+                places[token][choice] = rows.len() as f32;
+                rows.push(x[token].clone());
+            }
+        }
+        counts.push((rows.len() - first) as f32);
+    }
+    [rows, places, vec![counts]]
+}
+
+fn collect(kind: Collective, all: &[Matrix], rank: usize) -> Matrix {
+    let rows = all[0].len();
+    match kind {
+        Collective::AllReduce => sum(all),
+        Collective::ReduceScatter => {
+            sum(all).into_iter().skip(rank * rows / all.len()).take(rows / all.len()).collect()
+        }
+        Collective::AllGather => all.concat(),
+        Collective::AllGatherColumns => {
+            (0..rows).map(|row| all.iter().flat_map(|matrix| matrix[row].clone()).collect()).collect()
+        }
+    }
+}

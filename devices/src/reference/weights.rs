@@ -1,0 +1,95 @@
+//! Weights in memory, for checks that need no checkpoint.
+
+use std::collections::BTreeMap;
+use std::iter::repeat_with;
+use std::ops::Range;
+use std::sync::Arc;
+
+use fastrand::Rng;
+
+use crate::{DType, Encoding, Error, Result, Role, Slab, Tensor, Weight, WeightSource, fp8_to_f32};
+
+/// Whole tensors by name.
+#[derive(Clone, Debug, Default)]
+pub struct MemoryWeights(BTreeMap<Arc<str>, Slab>);
+
+impl MemoryWeights {
+    /// Random numbers of a sensible size for every tensor of `weights`.
+    pub fn random(weights: &[Weight], dtype: DType, seed: u64) -> Self {
+        let (mut source, mut rng) = (Self::default(), Rng::with_seed(seed));
+        for tensor in weights.iter().flat_map(|weight| &weight.parts) {
+            source.insert_random(tensor, Encoding::Float(dtype), &mut rng);
+        }
+        source
+    }
+
+    /// Adds or replaces a tensor.
+    pub fn insert(&mut self, name: Arc<str>, slab: Slab) {
+        self.0.insert(name, slab);
+    }
+
+    /// Adds or replaces a tensor with random numbers that keep a matmul's outputs about as large as its inputs.
+    /// Floats are exact in every [`DType`].
+    pub fn insert_random(&mut self, tensor: &Tensor, encoding: Encoding, rng: &mut Rng) {
+        let [rows, columns] = tensor.shape;
+        let size = match tensor.role {
+            Role::Vector | Role::Table => 2.0,
+            _ => 2.0 / columns.isqrt().next_power_of_two() as f32,
+        };
+        let (data, largest): (Vec<u8>, f32) = match encoding {
+            Encoding::Float(dtype) => {
+                let numbers: Vec<f32> = draw(rows * columns, || f32::from(rng.i8(..)) / 128.0 * size);
+                return self.insert(tensor.name.clone(), Slab::from_f32(&numbers, columns, dtype));
+            }
+            Encoding::Integer { bits, .. } => {
+                (draw(rows * columns, || (rng.i8(..) >> (8 - bits)).cast_unsigned()), f32::from(1u8 << (bits - 1)))
+            }
+            Encoding::Fp8 { .. } => {
+                (draw(rows * columns, || rng.u8(..0x7f) | rng.u8(..) & 0x80), fp8_to_f32(0x7e) / 2.0)
+            }
+        };
+        let groups = rows * encoding.groups(columns);
+        let scales = draw(groups, || f32::from(rng.u8(8..=16)) / 16.0 * size / largest);
+        let zero_points = match encoding {
+            Encoding::Integer { zero_points: true, .. } => draw(groups, || rng.i8(-3..=3)),
+            _ => Vec::new(),
+        };
+        self.insert(tensor.name.clone(), Slab { encoding, rows, columns, data, scales, zero_points });
+    }
+
+    fn find(&self, tensor: &Tensor) -> Result<&Slab> {
+        let fits = |slab: &&Slab| [slab.rows, slab.columns] == tensor.shape;
+        let missing = || Error::Checkpoint(format!("there is no tensor {} of shape {:?}", tensor.name, tensor.shape));
+        self.0.get(&tensor.name).filter(fits).ok_or_else(missing)
+    }
+}
+
+impl WeightSource for MemoryWeights {
+    fn encoding(&self, tensor: &Tensor) -> Result<Encoding> {
+        Ok(self.find(tensor)?.encoding)
+    }
+
+    fn read(&self, tensor: &Tensor) -> Result<Slab> {
+        let (whole, Tensor { rows, columns, .. }) = (self.find(tensor)?, tensor);
+        let bytes = whole.encoding.bits().div_ceil(8);
+        let group = whole.encoding.group_columns(whole.columns).unwrap_or(whole.columns);
+        let groups = columns.start / group..columns.end.div_ceil(group);
+        Ok(Slab {
+            encoding: whole.encoding,
+            rows: rows.len(),
+            columns: columns.len(),
+            data: cut(&whole.data, whole.rows, rows, &(columns.start * bytes..columns.end * bytes)),
+            scales: cut(&whole.scales, whole.rows, rows, &groups),
+            zero_points: cut(&whole.zero_points, whole.rows, rows, &groups),
+        })
+    }
+}
+
+fn draw<T>(count: usize, number: impl FnMut() -> T) -> Vec<T> {
+    repeat_with(number).take(count).collect()
+}
+
+fn cut<T: Copy>(matrix: &[T], height: usize, rows: &Range<usize>, columns: &Range<usize>) -> Vec<T> {
+    let wanted = matrix.chunks((matrix.len() / height).max(1)).skip(rows.start).take(rows.len());
+    wanted.flat_map(|row| &row[columns.clone()]).copied().collect()
+}
