@@ -1,1 +1,18 @@
 //! Jumar's model architectures, configs and checkpoint formats.
+//!
+//! [`Model::open`] finds a model and reads its config. From the config alone comes a [`Graph`](jumar_devices::Graph),
+//! and from the checkpoint a [`WeightSource`](jumar_devices::WeightSource) that answers for every tensor the graph
+//! names. Nothing here knows of streams, threads or devices.
+
+mod builder;
+mod checkpoint;
+mod config;
+mod decoder;
+mod dummy;
+mod error;
+mod json;
+mod model;
+
+pub use error::{Error, Result};
+pub use json::{read_json, read_text};
+pub use model::{Model, OpenOptions};

@@ -1,0 +1,77 @@
+//! Which files of a folder make up its checkpoint.
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path};
+
+use crate::error::At;
+use crate::json::{self, Fields, Object, required};
+use crate::{Error, Result};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// The weight files and the index among the `names` of a folder, less those of other copies of the model.
+pub(crate) fn candidates<'a>(names: &[&'a str]) -> (Vec<&'a str>, Option<&'a str>) {
+    // ModelSlim copies the original's index next to its own files. macOS leaves `._` twins in archives.
+    let slim = |name: &str| name.starts_with("quant_model_weight");
+    let is_slim = names.iter().any(|name| slim(name) && name.ends_with(".safetensors"));
+    let own = |name: &&str| !name.starts_with('.') && !name.contains('/') && (slim(name) || !is_slim);
+    let ending = |end| names.iter().copied().filter(own).filter(move |name| name.ends_with(end));
+    let index = ending(".safetensors.index.json").min_by_key(|&name| (name != INDEX, name));
+    let mut files: Vec<_> = ending(".safetensors").collect();
+    if files.contains(&SINGLE) {
+        files = vec![SINGLE];
+    }
+    files.sort_unstable();
+    (files, index)
+}
+
+/// The names of the checkpoint's files, none of which leads out of `folder` other than by the user's own links.
+pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
+    let entries = folder.read_dir().at(folder)?.flatten();
+    let names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let (files, index) = candidates(&names.iter().map(String::as_str).collect::<Vec<_>>());
+    if let Some(index) = index {
+        let shards = indexed(&folder.join(index))?;
+        // Saving a model whole over its shards leaves their index behind.
+        if files != [SINGLE] || shards.iter().any(|shard| folder.join(shard).exists()) {
+            return Ok(shards);
+        }
+    }
+    if files.is_empty() {
+        return Err(Error::at(folder, no_weights(&names)));
+    }
+    Ok(files.into_iter().map(String::from).collect())
+}
+
+/// The files that an index names.
+pub(crate) fn indexed(path: &Path) -> Result<Vec<String>> {
+    let index: Object = json::read_json(path)?;
+    let map = Fields(&index).object("weight_map").and_then(|map| required("weight_map", map)).at(path)?;
+    let mut shards = BTreeSet::new();
+    for (tensor, file) in map.0 {
+        let Some(file) = file.as_str().filter(|file| stays_inside(file)) else {
+            return Err(Error::at(path, format_args!("puts `{tensor}` in {file}, which is not a file in its folder")));
+        };
+        shards.insert(file.trim_start_matches("./"));
+    }
+    Ok(shards.into_iter().map(String::from).collect())
+}
+
+/// Whether `name`, joined to a folder, names something below that folder.
+pub(crate) fn stays_inside(name: &str) -> bool {
+    let parts = || Path::new(name).components().filter(|part| *part != Component::CurDir);
+    parts().next().is_some() && parts().all(|part| matches!(part, Component::Normal(_))) && !name.contains(['\\', '\0'])
+}
+
+/// What to tell someone whose folder has only these `names`.
+pub(crate) fn no_weights(names: &[String]) -> &'static str {
+    let has = |end| names.iter().any(|name| name.ends_with(end));
+    if has(".gguf") {
+        "holds GGUF weights, which Jumar does not read; use the model's safetensors checkpoint"
+    } else if has(".bin") || has(".pt") || has(".pth") {
+        "holds PyTorch pickles, which Jumar does not read; save the model as safetensors with transformers"
+    } else {
+        "holds no *.safetensors file; download the weights, or pass --load-format dummy for random ones"
+    }
+}
