@@ -1,0 +1,66 @@
+//! Masks, biases and penalties. Minus infinity stays minus infinity, and every other logit stays finite.
+
+use super::{Params, row};
+use crate::TokenId;
+use crate::cpu::simd::Level;
+
+/// The distinct tokens of a sequence in ascending order, each with the number of times that it was generated.
+pub(super) struct Seen(Vec<(TokenId, u32)>);
+
+impl Seen {
+    pub(super) fn new(prompt: &[TokenId]) -> Self {
+        let mut tokens = prompt.to_vec();
+        tokens.sort_unstable();
+        tokens.dedup();
+        Self(tokens.into_iter().map(|token| (token, 0)).collect())
+    }
+
+    pub(super) fn add(&mut self, token: TokenId) {
+        match self.0.binary_search_by_key(&token, |&(seen, _)| seen) {
+            Ok(at) => self.0[at].1 += 1,
+            Err(at) => self.0.insert(at, (token, 1)),
+        }
+    }
+
+    pub(super) fn penalise(&self, params: &Params, row: &mut [f32]) {
+        for &(token, count) in &self.0 {
+            let Some(logit) = row.get_mut(token as usize).filter(|logit| logit.is_finite()) else { continue };
+            let scaled = if *logit > 0.0 { *logit / params.repetition_penalty } else { *logit * params.repetition_penalty };
+            *logit = scaled.clamp(f32::MIN, f32::MAX);
+            if count > 0 {
+                *logit -= params.frequency_penalty * count as f32 + params.presence_penalty;
+            }
+        }
+    }
+}
+
+/// Masks all but the allowed tokens, and adds the biases.
+pub(super) fn restrict_and_bias(params: &Params, row: &mut [f32]) {
+    if let Some(allowed) = &params.allowed_tokens {
+        let (mut next, length) = (0, row.len());
+        for token in allowed.iter().map(|&token| token as usize).take_while(|&token| token < length) {
+            row[next.min(token)..token].fill(f32::NEG_INFINITY);
+            next = token + 1;
+        }
+        row[next..].fill(f32::NEG_INFINITY);
+    }
+    for &(token, bias) in params.logit_bias.iter() {
+        if let Some(logit) = row.get_mut(token as usize) {
+            *logit += bias;
+        }
+    }
+}
+
+/// Masks the tokens that may not follow `output`, and gives the likeliest of the rest with its logit.
+pub(super) fn ban(level: Level, params: &Params, output: &[TokenId], row: &mut [f32]) -> Option<(TokenId, f32)> {
+    let mut mask = |token: TokenId| Some((token, std::mem::replace(row.get_mut(token as usize)?, f32::NEG_INFINITY)));
+    for token in params.bad_endings(output) {
+        mask(token);
+    }
+    let stops = params.early_stops(output).iter().filter_map(|&token| mask(token));
+    let likeliest_stop = stops.filter(|(_, logit)| logit.is_finite()).min_by(row::likeliest_first);
+    row::peak(level, row).or_else(|| {
+        // A grammar that is complete allows nothing else, and it wins over `min_tokens`.
+        likeliest_stop.inspect(|&(token, logit)| row[token as usize] = logit)
+    })
+}
