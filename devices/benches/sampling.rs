@@ -22,6 +22,8 @@ fn sample(bencher: Bencher, name: &str) {
     let mut rng = fastrand::Rng::with_seed(1);
     let row: Vec<f32> = (0..151_936).map(|_| (0..12).map(|_| rng.f32() - 0.5).sum::<f32>() * 3.0).collect();
     bencher
-        .with_inputs(|| (Sampler::new(Arc::new([0]), Params { seed: rng.u64(..), ..params.clone() }, None), row.clone()))
+        .with_inputs(|| {
+            (Sampler::new(Arc::new([0]), Params { seed: rng.u64(..), ..params.clone() }, None), row.clone())
+        })
         .bench_local_refs(|(sampler, row)| sampler.sample(1, Logits::Full(row)));
 }

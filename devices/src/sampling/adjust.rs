@@ -25,7 +25,8 @@ impl Seen {
     pub(super) fn penalise(&self, params: &Params, row: &mut [f32]) {
         for &(token, count) in &self.0 {
             let Some(logit) = row.get_mut(token as usize).filter(|logit| logit.is_finite()) else { continue };
-            let scaled = if *logit > 0.0 { *logit / params.repetition_penalty } else { *logit * params.repetition_penalty };
+            let scaled =
+                if *logit > 0.0 { *logit / params.repetition_penalty } else { *logit * params.repetition_penalty };
             *logit = scaled.clamp(f32::MIN, f32::MAX);
             if count > 0 {
                 *logit -= params.frequency_penalty * count as f32 + params.presence_penalty;
