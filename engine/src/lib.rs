@@ -4,6 +4,7 @@
 mod api;
 #[allow(dead_code)]
 mod builder;
+mod compile;
 mod engine;
 mod error;
 mod settings;
@@ -11,7 +12,14 @@ mod settings;
 pub use api::*;
 pub use builder::EngineBuilder;
 pub use engine::*;
+pub use compile::{Target, describe};
 pub use error::{Error, Result};
 pub use jumar_actors::Stats;
 pub use jumar_devices::TokenId;
 pub use settings::*;
+
+/// What the simulation and the benchmarks need. It is no part of the API.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::compile::{Compiler, check_collectives};
+}

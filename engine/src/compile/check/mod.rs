@@ -1,0 +1,107 @@
+//! Proves a finished plan sound, from the plan alone. It shares no code with the passes.
+//!
+//! A sound plan gives the same result in every order that its events allow, step after step, and cannot hang.
+
+mod hazards;
+mod timeline;
+
+use jumar_devices::{Capabilities, Extent, Group, Node, Op, Plan, Program, Resource, RowBase, Stream};
+
+use self::timeline::Timeline;
+use crate::{Error, Result};
+
+/// Why a plan is unsound.
+pub type Flaw = String;
+
+/// Checks a plan that is laid out for `extent`. With `cut_at_attention`, a device may cut a recording of it at each
+/// attention, so no side stream may be at work there.
+pub fn check(plan: &Plan, capabilities: &Capabilities, extent: Extent, cut_at_attention: bool) -> Result<(), Flaw> {
+    check_form(plan)?;
+    let timeline = Timeline::of(plan)?;
+    hazards::check(plan, &timeline, capabilities, extent)?;
+    timeline.check_forks_and_joins(plan, cut_at_attention)
+}
+
+/// Checks that all these ranks run the same collectives on the same shapes, in the same order.
+pub fn check_collectives(programs: &[Program]) -> Result<()> {
+    let disagree = |rank: usize, what: String| {
+        Error::Startup(format!("ranks 0 and {rank} disagree on {what}. This is a bug in Jumar; please report it"))
+    };
+    for (rank, program) in programs.iter().enumerate().skip(1) {
+        if (program.plans.len(), program.max_extent) != (programs[0].plans.len(), programs[0].max_extent) {
+            return Err(disagree(rank, "their plans or the size of a step".into()));
+        }
+        for (first, plan) in programs[0].plans.iter().zip(&program.plans) {
+            let (expected, found) = (collectives(first), collectives(plan));
+            if let Some(at) = (0..expected.len().max(found.len())).find(|&at| expected.get(at) != found.get(at)) {
+                let (name, expected, found) = (&plan.name, expected.get(at), found.get(at));
+                return Err(disagree(rank, format!("collective {at} of `{name}`: {expected:?} against {found:?}")));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// All that the peers of each collective can notice of it.
+fn collectives(plan: &Plan) -> Vec<impl PartialEq + std::fmt::Debug + use<>> {
+    let signature = |node: &Node| match node.op {
+        Op::Collective { kind, group, x, .. } => {
+            let x = plan.value(x);
+            Some((kind, group, x.rows, x.width, x.element))
+        }
+        _ => None,
+    };
+    plan.nodes.iter().filter_map(signature).collect()
+}
+
+/// What the other checks rely on: ids are in range, and each op is in one segment, on a stream that may run it.
+fn check_form(plan: &Plan) -> Result<(), Flaw> {
+    let mut next = 0;
+    for (index, segment) in plan.segments.iter().enumerate() {
+        if segment.nodes.start != next || !(next..=plan.nodes.len()).contains(&segment.nodes.end) {
+            return Err(format!("segment {index} does not go on from op {next}"));
+        }
+        next = segment.nodes.end;
+        segment.nodes.clone().try_for_each(|node| check_node(plan, node, segment.stream))?;
+    }
+    if next < plan.nodes.len() {
+        return Err(format!("{} is in no segment", name_op(plan, next)));
+    }
+    if plan.offsets.len() != plan.values.len() || plan.logits.index() >= plan.values.len() {
+        return Err("its values, offsets and logits do not match".into());
+    }
+    match plan.values.iter().find(|value| !plan.row_multiple.is_multiple_of(value.rows.over)) {
+        Some(value) => {
+            Err(format!("rows padded to a multiple of {} can't be sliced for `{}`", plan.row_multiple, value.name))
+        }
+        None => Ok(()),
+    }
+}
+
+fn check_node(plan: &Plan, node: usize, stream: Stream) -> Result<(), Flaw> {
+    let op = &plan.nodes[node].op;
+    let unknown = |resource| matches!(resource, Resource::Value(value) if value.index() >= plan.values.len());
+    if op.accesses().into_iter().any(|(resource, _)| unknown(resource)) {
+        return Err(format!("{} names a value that does not exist", name_op(plan, node)));
+    }
+    let allowed = match op {
+        Op::Prefetch { .. } => stream == Stream::Prefetch,
+        Op::Collective { .. } => stream == Stream::Main,
+        _ => stream != Stream::Prefetch,
+    };
+    match *op {
+        _ if !allowed => Err(format!("{} may not run on the {stream} stream", name_op(plan, node))),
+        Op::Collective { group: Group::Replicas, x, .. } if plan.value(x).rows.base == RowBase::Outputs => {
+            Err(format!("{} exchanges rows whose number differs between replicas", name_op(plan, node)))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn name_op(plan: &Plan, node: usize) -> String {
+    let Node { op, layer } = &plan.nodes[node];
+    match layer {
+        Some(layer) => format!("{} (op {node}, layer {layer})", op.name()),
+        None => format!("{} (op {node})", op.name()),
+    }
+}

@@ -1,0 +1,112 @@
+//! From a model's [`Graph`] to each rank's [`Program`].
+//!
+//! A rank's graph is sharded once. Each plan that a route needs is then made by small passes, in this order:
+//!
+//! | Pass | What it does |
+//! |---|---|
+//! | `sink` | Picks the rows that need logits before the last layer's projections, instead of after them |
+//! | `flashcomm` | Splits each all-reduce, so that the norm between its halves runs on a slice of the tokens |
+//! | `fuse` | Joins the ops for which the device has one kernel |
+//! | `streams` | Forks the queries' norm, and adds prefetches |
+//! | `events` | Cuts the streams into segments, ordered as the dataflow demands |
+//! | `memory` | Lets values share the arena where one is finished before the other begins |
+//!
+//! The passes go by dataflow, roles and layer numbers, never by names. [`check`] trusts none of them.
+
+mod check;
+mod dataflow;
+mod describe;
+mod events;
+mod flashcomm;
+mod fuse;
+mod memory;
+mod routes;
+mod shard;
+mod sink;
+mod sizes;
+mod streams;
+
+use jumar_actors::Routes;
+use jumar_devices::{Capabilities, Graph, Plan, Program, Rank, Topology, Weight};
+
+pub use self::check::check_collectives;
+use self::dataflow::Dataflow;
+pub use self::describe::{Target, describe};
+use self::routes::{Recipe, Routing};
+use crate::{Error, Result, Settings};
+
+/// Compiles one model for one kind of device and one layout of ranks.
+#[derive(Debug)]
+pub struct Compiler<'a> {
+    graph: &'a Graph,
+    capabilities: Capabilities,
+    topology: Topology,
+    routing: Routing,
+}
+
+impl<'a> Compiler<'a> {
+    /// Refuses a layout over which the model cannot be split, and limits that leave no room for a step.
+    pub fn new(
+        graph: &'a Graph,
+        capabilities: &Capabilities,
+        topology: &Topology,
+        settings: &Settings,
+    ) -> Result<Self> {
+        sizes::check(graph, topology)?;
+        let routing = Routing::new(graph.geometry.layers, capabilities, topology.shards, settings)?;
+        Ok(Self { graph, capabilities: capabilities.clone(), topology: topology.clone(), routing })
+    }
+
+    /// Which plan runs which step, on every rank.
+    pub fn routes(&self) -> Routes {
+        self.routing.routes.clone()
+    }
+
+    /// All that `rank` runs. Every plan in it has passed the checker.
+    pub fn compile(&self, rank: Rank) -> Result<Program> {
+        let shard::Shard { flow, weights, geometry } = shard::shard(self.graph, &self.topology, rank);
+        let Routing { recipes, max_extent, max_spans, .. } = &self.routing;
+        let mut plans = Vec::with_capacity(recipes.len());
+        for recipe in recipes {
+            let plan = self.plan(flow.clone(), &weights, recipe);
+            check::check(&plan, &self.capabilities, *max_extent, !recipe.decode).map_err(|flaw| {
+                Error::Startup(format!(
+                    "the plan `{}` of {rank} is unsound: {flaw}. This is a bug in Jumar; please report it",
+                    plan.name
+                ))
+            })?;
+            plans.push(plan);
+        }
+        Ok(Program { weights, geometry, plans, max_extent: *max_extent, max_spans: *max_spans })
+    }
+
+    fn plan(&self, mut flow: Dataflow, weights: &[Weight], recipe: &Recipe) -> Plan {
+        if !recipe.decode {
+            sink::sink_select(&mut flow);
+        }
+        if recipe.flashcomm {
+            flashcomm::slice_tokens(&mut flow, self.topology.shards);
+        }
+        if recipe.fused {
+            fuse::fuse(&mut flow, weights, self.capabilities.fusions, recipe.fork);
+        }
+        flow.drop_unused_values();
+        if recipe.prefetch {
+            streams::add_prefetches(&mut flow, weights);
+        }
+        let streams = streams::place(&flow, recipe.fork);
+        let order = events::order(&flow, &streams);
+        let arena = memory::assign(&flow, &streams, &order.clocks, &self.capabilities, self.routing.max_extent);
+        Plan {
+            name: recipe.to_string(),
+            nodes: order.nodes.iter().map(|&node| flow.nodes[node].clone()).collect(),
+            values: flow.values,
+            offsets: arena.offsets,
+            segments: order.segments,
+            events: order.events,
+            logits: flow.logits,
+            arena_bytes: arena.bytes,
+            row_multiple: recipe.row_multiple(self.topology.shards),
+        }
+    }
+}
