@@ -1,1 +1,3 @@
 //! Jumar's simulation, end-to-end tests and fixtures.
+
+pub mod fixtures;

@@ -1,0 +1,3 @@
+//! The tests that span crates, in one binary so that it is linked once.
+
+mod models;

@@ -1,0 +1,74 @@
+//! Unquantised checkpoints.
+
+use jumar_models::OpenOptions;
+use jumar_tests::fixtures::{self, Expected};
+use serde_json::json;
+
+use super::{open, overriding, reference_rows, reference_scores};
+
+/// The reference and transformers both compute in f32, so they differ only in the order of their sums.
+#[track_caller]
+fn assert_exact(model: &jumar_models::Model, name: &str) {
+    let expected = Expected::of(name);
+    let errors = expected.errors(&reference_scores(model, &expected.prompt));
+    assert!(errors.p95 < 1e-4, "{name}: {errors:?}");
+}
+
+fn all() -> Vec<String> {
+    [vec!["qwen3".into(), "qwen3-moe".into()], fixtures::group("forms")].concat()
+}
+
+#[test]
+fn every_form_gives_the_numbers_of_transformers_on_the_reference() {
+    for name in all() {
+        assert_exact(&open(&fixtures::path(&name), &OpenOptions::default()).unwrap(), &name);
+    }
+}
+
+#[test]
+fn the_spelling_of_transformers_4_gives_the_same_graph() {
+    for name in all() {
+        let folder = fixtures::copy(&name);
+        fixtures::edit_json(&folder.path().join("config.json"), |config| {
+            let mut rope = config.remove("rope_parameters").unwrap().as_object().unwrap().clone();
+            config.insert("rope_theta".into(), rope.remove("rope_theta").unwrap());
+            let kind = rope.remove("rope_type").unwrap();
+            rope.insert("type".into(), kind.clone());
+            config.insert("rope_scaling".into(), if kind == "default" { json!(null) } else { rope.into() });
+            for (new, old) in [("dtype", "torch_dtype"), ("num_local_experts", "num_experts")] {
+                config.remove(new).and_then(|value| config.insert(old.into(), value));
+            }
+        });
+        let graph = |folder| open(folder, &OpenOptions::default()).unwrap().graph();
+        assert!(graph(folder.path()) == graph(&fixtures::path(&name)), "{name}");
+    }
+}
+
+#[test]
+fn yarn_from_an_override_keeps_the_theta_of_the_checkpoint() {
+    let (name, yarn) =
+        ("forms/qwen3-yarn", json!({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}));
+    let folder = fixtures::copy(name);
+    fixtures::edit_json(&folder.path().join("config.json"), |config| {
+        config["rope_parameters"] = json!({"rope_type": "default", "rope_theta": 500.0});
+        config["max_position_embeddings"] = json!(640);
+    });
+    for key in ["rope_parameters", "rope_scaling"] {
+        let model = open(folder.path(), &overriding(json!({key: yarn}))).unwrap();
+        assert_exact(&model, name);
+        assert_eq!(model.context(), 2048);
+    }
+}
+
+#[test]
+fn dummy_weights_spread_tokens_over_the_experts_of_a_deep_model() {
+    let deep = json!({"num_hidden_layers": 24, "num_experts": 16, "head_dim": 16, "tie_word_embeddings": true});
+    let model = open(&fixtures::path("qwen3-moe"), &OpenOptions { dummy_weights: true, ..overriding(deep) }).unwrap();
+    let prompt: Vec<u32> = (0..128).collect();
+    let counts = &reference_rows(&model, &prompt, "counts")[0];
+    assert!(counts.iter().all(|count| (4.0..=32.0).contains(count)), "16 each would be even: {counts:?}");
+
+    let logits = reference_rows(&model, &prompt, "logits");
+    let repeats = logits.iter().enumerate().filter(|(token, row)| row.iter().all(|&logit| logit <= row[*token]));
+    assert!(repeats.count() < 16, "a sequence that repeats one token would stay with the same experts");
+}

@@ -1,0 +1,53 @@
+//! Checkpoints in every form give the numbers of transformers, and bad ones are refused by name.
+
+mod forms;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jumar_devices::conformance::Rig;
+use jumar_devices::reference::Reference;
+use jumar_devices::sampling::{Params, Sampler};
+use jumar_devices::{Backend, BlockId, Extent, Notices, Plan, PlanId, Program, Shape, Span, Step, Topology};
+use jumar_models::{Model, OpenOptions};
+use serde_json::Value;
+
+fn open(folder: &Path, options: &OpenOptions) -> jumar_models::Result<Model> {
+    Model::open(folder.to_str().unwrap(), options)
+}
+
+fn overriding(overrides: Value) -> OpenOptions {
+    OpenOptions { hf_overrides: overrides.as_object().unwrap().clone(), ..OpenOptions::default() }
+}
+
+/// Runs `prompt` on the reference device, and gives the rows of the last value that is called `name`.
+fn reference_rows(model: &Model, prompt: &[u32], name: &str) -> Vec<Vec<f32>> {
+    let (graph, topology, rows) = (model.graph(), Topology::SINGLE, prompt.len());
+    let (backend, extent) = (Reference::new(&topology), Extent { rows, outputs: rows });
+    let plan = Plan::sequential("whole", &graph, extent, backend.capabilities());
+    let value = jumar_devices::ValueId::new(graph.values.iter().rposition(|value| value.name == name).unwrap());
+    let program = Program {
+        weights: graph.weights,
+        geometry: graph.geometry,
+        plans: vec![plan],
+        max_extent: extent,
+        max_spans: 1,
+    };
+    let device = backend.open(topology.local_ranks().next().unwrap(), &Notices::new(Duration::ZERO)).unwrap();
+    let mut rig = Rig::new(device, program, &*model.weights().unwrap(), rows, 1).unwrap();
+
+    let sampler = Sampler::new(Arc::from(prompt), Params::default(), None);
+    let span = Span { rows: 0..rows, position: 0, blocks: 0..1, outputs: rows, pending: false, sampler };
+    let step = Step { tokens: prompt.to_vec(), spans: vec![span], blocks: vec![BlockId(0)], timed: false };
+    rig.run(step, Shape { plan: PlanId(0), rows, decode: false }, None).unwrap();
+    rig.rows(PlanId(0), value, extent).unwrap()
+}
+
+/// The log-probability of each token after the first, on the reference device.
+fn reference_scores(model: &Model, prompt: &[u32]) -> Vec<f32> {
+    let score = |(logits, &token): (Vec<f32>, &u32)| {
+        logits[token as usize] - logits.iter().map(|logit| logit.exp()).sum::<f32>().ln()
+    };
+    reference_rows(model, prompt, "logits").into_iter().zip(&prompt[1..]).map(score).collect()
+}
