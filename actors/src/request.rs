@@ -118,3 +118,12 @@ pub struct Stats {
     /// Those of them that were right.
     pub accepted_tokens: u64,
 }
+
+impl Stats {
+    pub(crate) fn count_step(&mut self, tokens: usize) {
+        let bucket = (tokens.next_power_of_two().ilog2() as usize).min(self.steps_by_tokens.len() - 1);
+        self.steps += 1;
+        self.steps_by_tokens[bucket] += 1;
+        self.step_tokens += tokens as u64;
+    }
+}

@@ -1,0 +1,54 @@
+//! Keeps replicas that share their experts on the same step, in the same shape.
+//!
+//! A replica with a step to run tells the others its [`Intent`] for the next round. Each of them answers with its own,
+//! an empty step's if it has no work, and all launch when they have heard all. With no work there are no messages.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Demand;
+
+/// What one replica will run in a round.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Intent {
+    /// Who speaks.
+    pub replica: usize,
+    /// The number of the step, which is the same on all replicas.
+    pub round: u64,
+    /// What its step needs.
+    pub demand: Demand,
+}
+
+pub(super) struct Lockstep {
+    /// How many step together, this one included.
+    replicas: usize,
+    /// By round and replica. A peer is at most one round ahead.
+    heard: BTreeMap<u64, BTreeMap<usize, Demand>>,
+}
+
+impl Lockstep {
+    pub(super) fn new(replicas: usize) -> Self {
+        Self { replicas, heard: BTreeMap::new() }
+    }
+
+    pub(super) fn hear(&mut self, intent: Intent) {
+        self.heard.entry(intent.round).or_default().insert(intent.replica, intent.demand);
+    }
+
+    /// Whether a peer waits for an answer.
+    pub(super) fn is_open(&self, round: u64) -> bool {
+        self.heard.contains_key(&round)
+    }
+
+    /// Ends the round if all have spoken, with a demand that serves them all.
+    pub(super) fn close(&mut self, round: u64) -> Option<Demand> {
+        let complete = self.heard.get(&round)?.len() == self.replicas;
+        complete.then(|| self.heard.remove(&round))??.into_values().reduce(Demand::max)
+    }
+
+    pub(super) fn silent(&self, round: u64) -> Vec<usize> {
+        let has_spoken = |replica: &usize| self.heard.get(&round).is_some_and(|heard| heard.contains_key(replica));
+        (0..self.replicas).filter(|replica| !has_spoken(replica)).collect()
+    }
+}

@@ -1,0 +1,208 @@
+//! The actor that feeds one of a device's queues.
+//!
+//! A step is either replayed by one command, or *walked*: each stream queues its own segments of the plan, and stops
+//! at a wait until it hears that the event's record has been queued. On an NPU, a wait that is queued before its
+//! record succeeds and orders nothing, so that message is what makes the event mean something.
+//!
+//! The main stream leads. It numbers the walks, and since every plan ends by joining the side streams, it starts one
+//! only when all streams have queued the one before.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use jumar_devices::{Command, EventId, Plan, PlanId, Program, SegmentId, Shape, Step, Stream};
+
+use crate::prefetcher::Warming;
+use crate::{Launch, Machine, Time};
+
+/// One pass over a plan's segments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Walk {
+    /// Counted from 1.
+    pub number: u64,
+    /// What is walked.
+    pub shape: Shape,
+}
+
+/// Work for the main stream.
+#[derive(Clone, Debug)]
+pub enum Job {
+    /// Run a step.
+    Step(Arc<Step>, Launch),
+    /// Record a shape for later replays.
+    Record(Shape),
+}
+
+/// What a stream can be told.
+#[derive(Clone, Debug)]
+pub enum Message {
+    /// To the main stream.
+    Job(Job),
+    /// From a peer: the record is queued, so a wait may be. It does not say that the work has finished.
+    EventRecorded(Walk, EventId),
+    /// From the Prefetcher to the prefetch stream: what to warm in this walk.
+    Warm(Walk, Arc<[Warming]>),
+}
+
+/// What a stream asks for.
+#[derive(Clone, Debug)]
+pub enum Effect {
+    /// Queue this on the device.
+    Submit(Command),
+    /// Tell another stream of the rank.
+    Tell(Stream, Message),
+    /// Tell the Prefetcher that a walk with prefetches has begun.
+    Announce(Walk),
+}
+
+/// The state of one stream.
+pub struct StreamActor {
+    stream: Stream,
+    program: Arc<Program>,
+    /// By plan.
+    parts: Vec<Part>,
+    /// By event: the latest walk in which its record is known to be queued.
+    recorded: Vec<u64>,
+    /// The number of the latest walk that has begun here.
+    walks: u64,
+    cursor: Option<Cursor>,
+    /// Main stream only. The scheduler keeps it to two steps.
+    jobs: VecDeque<Job>,
+    /// Prefetch stream only: the number of a walk, and what to warm in it.
+    warming: (u64, Arc<[Warming]>),
+}
+
+/// This stream's part in a plan.
+struct Part {
+    /// Each of its segments, with the streams that wait for that segment's record.
+    segments: Vec<(SegmentId, Vec<Stream>)>,
+    plan_prefetches: bool,
+}
+
+struct Cursor {
+    walk: Walk,
+    /// Into [`Part::segments`].
+    next: usize,
+    /// What the main stream submits after its last segment.
+    closing: Option<Command>,
+}
+
+impl StreamActor {
+    /// The actor of `stream`, for a rank that runs `program`.
+    pub fn new(stream: Stream, program: Arc<Program>) -> Self {
+        Self {
+            stream,
+            parts: program.plans.iter().map(|plan| Part::new(plan, stream)).collect(),
+            recorded: vec![0; program.events()],
+            program,
+            walks: 0,
+            cursor: None,
+            jobs: VecDeque::new(),
+            warming: (0, Arc::new([])),
+        }
+    }
+
+    fn start(&mut self, job: Job, effects: &mut Vec<Effect>) {
+        let (shape, opening, closing, replay) = match job {
+            Job::Step(step, Launch { shape, replay }) => (shape, Command::Begin { step, shape }, Command::End, replay),
+            Job::Record(shape) => (shape, Command::BeginRecording(shape), Command::EndRecording, None),
+        };
+        effects.push(Effect::Submit(opening));
+        if let Some(recording) = replay {
+            return effects.extend([Command::Replay(recording), closing].map(Effect::Submit));
+        }
+        let walk = Walk { number: self.walks + 1, shape };
+        if self.part(shape.plan).plan_prefetches {
+            effects.push(Effect::Announce(walk));
+        }
+        self.join(walk, Some(closing));
+    }
+
+    /// A side stream joins a walk with the first message that mentions it.
+    fn join(&mut self, walk: Walk, closing: Option<Command>) {
+        if walk.number > self.walks {
+            assert!(self.cursor.is_none(), "walk {} began before the {} stream was done", walk.number, self.stream);
+            self.walks = walk.number;
+            self.cursor = Some(Cursor { walk, next: 0, closing });
+        }
+    }
+
+    /// Queues segments until one has to wait for a message. Returns whether the stream is free for another walk.
+    fn advance(&mut self, effects: &mut Vec<Effect>) -> bool {
+        let Some(Cursor { walk, next, closing }) = &mut self.cursor else { return true };
+        let (stream, plan) = (self.stream, self.program.plan(walk.shape.plan));
+        if stream == Stream::Prefetch && self.warming.0 != walk.number {
+            return false;
+        }
+        for &(id, ref listeners) in &self.parts[walk.shape.plan.index()].segments[*next..] {
+            let segment = plan.segment(id);
+            if segment.waits.iter().any(|event| self.recorded[event.index()] != walk.number) {
+                return false;
+            }
+            effects.extend(segment.waits.iter().map(|&event| Effect::Submit(Command::Wait { stream, event })));
+            if stream == Stream::Prefetch {
+                let from = self.warming.1.partition_point(|warming| warming.segment < id);
+                let here = self.warming.1[from..].iter().take_while(|warming| warming.segment == id);
+                effects.extend(here.map(|&Warming { segment, weight, bytes }| {
+                    Effect::Submit(Command::Prefetch { segment, weight, bytes })
+                }));
+            } else if !segment.nodes.is_empty() {
+                effects.push(Effect::Submit(Command::Run(id)));
+            }
+            if let Some(event) = segment.record {
+                effects.push(Effect::Submit(Command::Record { stream, event }));
+                effects.extend(listeners.iter().map(|&peer| Effect::Tell(peer, Message::EventRecorded(*walk, event))));
+            }
+            *next += 1;
+        }
+        effects.extend(closing.take().map(Effect::Submit));
+        self.cursor = None;
+        true
+    }
+
+    fn part(&self, plan: PlanId) -> &Part {
+        &self.parts[plan.index()]
+    }
+}
+
+impl Machine for StreamActor {
+    type Message = Message;
+    type Effect = Effect;
+
+    fn handle(&mut self, message: Message, _: Time, effects: &mut Vec<Effect>) {
+        match message {
+            Message::Job(job) => self.jobs.push_back(job),
+            Message::EventRecorded(walk, event) => {
+                self.recorded[event.index()] = walk.number;
+                self.join(walk, None);
+            }
+            Message::Warm(walk, warming) => {
+                self.warming = (walk.number, warming);
+                self.join(walk, None);
+            }
+        }
+        while self.advance(effects) {
+            let Some(job) = self.jobs.pop_front() else { break };
+            self.start(job, effects);
+        }
+    }
+}
+
+impl Part {
+    fn new(plan: &Plan, stream: Stream) -> Self {
+        let mut listeners = vec![Vec::new(); plan.events];
+        for segment in &plan.segments {
+            for event in &segment.waits {
+                if !listeners[event.index()].contains(&segment.stream) {
+                    listeners[event.index()].push(segment.stream);
+                }
+            }
+        }
+        let own = plan.segments.iter().enumerate().filter(|(_, segment)| segment.stream == stream);
+        let segments = own.map(|(index, segment)| {
+            (SegmentId::new(index), segment.record.map(|event| listeners[event.index()].clone()).unwrap_or_default())
+        });
+        let plan_prefetches = plan.segments.iter().any(|segment| segment.stream == Stream::Prefetch);
+        Self { segments: segments.collect(), plan_prefetches }
+    }
+}
