@@ -25,6 +25,8 @@ mod shard;
 mod sink;
 mod sizes;
 mod streams;
+#[cfg(test)]
+mod tests;
 
 use jumar_actors::Routes;
 use jumar_devices::{Capabilities, Graph, Plan, Program, Rank, Topology, Weight};
