@@ -17,6 +17,8 @@ pub(crate) mod x86;
 use std::fmt;
 use std::sync::LazyLock;
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use vector::intrinsics;
 pub use vector::{MAX_LANES, Vector};
 
 use crate::{Error, Result};

@@ -176,4 +176,4 @@ macro_rules! intrinsics {
 }
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub(super) use {intrinsics, operators};
+pub(crate) use {intrinsics, operators};

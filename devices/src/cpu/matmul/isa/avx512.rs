@@ -1,0 +1,79 @@
+//! AVX-512, with VNNI and BF16. Eight rows make sixteen independent sums, enough to hide any latency, and their
+//! addresses still fit the general registers.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni};
+use super::{Kernels, kernel};
+use crate::cpu::simd::intrinsics;
+use crate::cpu::simd::x86::Avx512;
+
+macro_rules! eight_rows {
+    ($step:ty, $features:literal) => {
+        kernel!($step, $features, [1 x 2, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1])
+    };
+}
+
+pub(super) const PLAIN: Kernels = Kernels {
+    f32: eight_rows!(Floats<Avx512, F32>, "avx512bw,avx512dq,avx512vl"),
+    f16: eight_rows!(Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl"),
+    bf16: eight_rows!(Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl"),
+    fp8: eight_rows!(Floats<Avx512, Fp8>, "avx512bw,avx512dq,avx512vl"),
+    int8: eight_rows!(Integers<Quads<Avx512>, 8>, "avx512bw,avx512dq,avx512vl"),
+    int4: eight_rows!(Integers<Shorts<Avx512>, 4>, "avx512bw,avx512dq,avx512vl"),
+};
+
+pub(super) const VNNI: Kernels = Kernels {
+    int8: eight_rows!(Integers<Vnni<Avx512>, 8>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    int4: eight_rows!(Integers<Vnni<Avx512>, 4>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    ..PLAIN
+};
+
+pub(super) const BF16: Kernels =
+    Kernels { bf16: eight_rows!(Bf16Pairs<Avx512>, "avx512bw,avx512dq,avx512vl,avx512bf16"), ..VNNI };
+
+impl Lanes for Avx512 {
+    type Int = __m512i;
+
+    intrinsics! {
+        fn splat_int(x: i32) -> __m512i { _mm512_set1_epi32(x) }
+        unsafe fn read_int(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        fn nibbles(bytes: __m512i) -> [__m512i; 2] {
+            let low = _mm512_set1_epi8(0xf);
+            [_mm512_and_si512(bytes, low), _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), low)]
+        }
+        fn split_bf16(pairs: __m512i) -> [Self; 2] {
+            let high = _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff));
+            [Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs))), Self(_mm512_castsi512_ps(high))]
+        }
+        unsafe fn read_fp8(from: *const u8) -> [Self; 2] {
+            let shifted = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
+            let halves = _mm512_and_si512(shifted, _mm512_set1_epi16(!0x4000));
+            let (low, high) = (_mm512_castsi512_si256(halves), _mm512_extracti64x4_epi64::<1>(halves));
+            [Self(_mm512_cvtph_ps(low)), Self(_mm512_cvtph_ps(high))]
+        }
+        fn from_int(x: __m512i) -> Self { Self(_mm512_cvtepi32_ps(x)) }
+    }
+}
+
+impl Instructions for Avx512 {
+    intrinsics! {
+        fn pmaddubsw(unsigned: __m512i, signed: __m512i) -> __m512i { _mm512_maddubs_epi16(unsigned, signed) }
+        fn pmaddwd(a: __m512i, b: __m512i) -> __m512i { _mm512_madd_epi16(a, b) }
+        fn paddw(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi16(a, b) }
+        fn paddd(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn pdpbusd(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sum, unsigned, signed)
+        }
+    }
+}
+
+impl Bf16Instructions for Avx512 {
+    intrinsics! {
+        fn dpbf16ps(sum: Self, a: __m512i, b: __m512i) -> Self {
+            Self(_mm512_dpbf16_ps(sum.0, transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b)))
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Each instruction set's few intrinsics, and its table of compiled kernels.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+#[cfg(test)]
+pub(super) mod stand_in;
+#[cfg(any(test, target_arch = "x86_64"))]
+mod x86_steps;
+
+use super::kernel::TileFn;
+use super::layout::Kind;
+use crate::cpu::simd::Level;
+use crate::{DType, Encoding};
+
+/// The compiled code for one kind of weight.
+#[derive(Clone, Copy)]
+pub(super) struct Kernel {
+    pub kind: Kind,
+    /// Outputs in a panel.
+    pub width: usize,
+    /// For one row, two rows, and so on to the most that the registers hold.
+    pub tiles: &'static [TileFn],
+}
+
+/// The kernels of one level.
+#[derive(Clone, Copy)]
+pub(super) struct Kernels {
+    f32: Kernel,
+    f16: Kernel,
+    bf16: Kernel,
+    fp8: Kernel,
+    int8: Kernel,
+    int4: Kernel,
+}
+
+impl Kernels {
+    pub fn for_encoding(&self, encoding: Encoding) -> Option<Kernel> {
+        match encoding {
+            Encoding::Float(DType::F32) => Some(self.f32),
+            Encoding::Float(DType::F16) => Some(self.f16),
+            Encoding::Float(DType::BF16) => Some(self.bf16),
+            Encoding::Fp8 { .. } => Some(self.fp8),
+            Encoding::Integer { bits: 8, .. } => Some(self.int8),
+            Encoding::Integer { bits: 4, .. } => Some(self.int4),
+            Encoding::Integer { .. } => None,
+        }
+    }
+}
+
+pub(super) fn kernels(level: Level) -> Kernels {
+    match level {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2 => avx2::PLAIN,
+        #[cfg(target_arch = "x86_64")]
+        Level::AvxVnni => avx2::VNNI,
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512 => avx512::PLAIN,
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512Vnni => avx512::VNNI,
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512Bf16 => avx512::BF16,
+        #[cfg(target_arch = "aarch64")]
+        Level::Neon => neon::PLAIN,
+        #[cfg(target_arch = "aarch64")]
+        Level::NeonDotprod => neon::DOTPROD,
+        #[cfg(test)]
+        Level::Portable16 => stand_in::BF16,
+        _ => portable::KERNELS,
+    }
+}
+
+/// Compiles a [`Kernel`] from a step, with `features` enabled, for each `rows x streams` that is listed.
+macro_rules! kernel {
+    ($step:ty, $($features:literal,)? [$($rows:literal x $streams:literal),*]) => {{
+        use $crate::cpu::matmul::kernel::{Step, Tile, multiply};
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn tile<const ROWS: usize, const STREAMS: usize>(tile: &Tile) {
+            // SAFETY: the caller meets the conditions of `multiply`.
+            unsafe { multiply::<$step, ROWS, STREAMS>(tile) }
+        }
+        $crate::cpu::matmul::isa::Kernel {
+            kind: <$step>::KIND,
+            width: 2 * <<$step as Step>::Vector as $crate::cpu::simd::Vector>::LANES,
+            tiles: &[$(tile::<$rows, $streams>),*],
+        }
+    }};
+}
+use kernel;

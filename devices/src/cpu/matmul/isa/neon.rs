@@ -1,0 +1,100 @@
+//! NEON, with and without the int8 dot product.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use super::super::steps::{Bf16, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::{Kernels, kernel};
+use crate::cpu::simd::neon::Neon;
+use crate::cpu::simd::{Vector, intrinsics};
+
+macro_rules! eight_rows {
+    ($step:ty $(, $features:literal)?) => {
+        kernel!($step, $($features,)? [1 x 4, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1])
+    };
+}
+
+pub(super) const PLAIN: Kernels = Kernels {
+    f32: eight_rows!(Floats<Neon, F32>),
+    f16: eight_rows!(Floats<Neon, F16>),
+    bf16: eight_rows!(Floats<Neon, Bf16>),
+    fp8: eight_rows!(Floats<Neon, Fp8>),
+    int8: eight_rows!(Integers<Widening, 8>),
+    int4: eight_rows!(Integers<Widening, 4>),
+};
+
+pub(super) const DOTPROD: Kernels = Kernels {
+    int8: eight_rows!(Integers<Sdot, 8>, "dotprod"),
+    int4: eight_rows!(Integers<Sdot, 4>, "dotprod"),
+    ..PLAIN
+};
+
+impl Lanes for Neon {
+    type Int = int32x4_t;
+
+    intrinsics! {
+        fn splat_int(x: i32) -> int32x4_t { vdupq_n_s32(x) }
+        unsafe fn read_int(from: *const u8) -> int32x4_t { vreinterpretq_s32_u8(vld1q_u8(from)) }
+        fn nibbles(bytes: int32x4_t) -> [int32x4_t; 2] {
+            let bytes = vreinterpretq_u8_s32(bytes);
+            [vreinterpretq_s32_u8(vandq_u8(bytes, vdupq_n_u8(0xf))), vreinterpretq_s32_u8(vshrq_n_u8::<4>(bytes))]
+        }
+        fn split_bf16(pairs: int32x4_t) -> [Self; 2] {
+            let high = vandq_s32(pairs, vdupq_n_s32(!0xffff));
+            [Self(vreinterpretq_f32_s32(vshlq_n_s32::<16>(pairs))), Self(vreinterpretq_f32_s32(high))]
+        }
+        unsafe fn read_fp8(from: *const u8) -> [Self; 2] {
+            let halves = vandq_s16(vshll_n_s8::<7>(vld1_s8(from.cast())), vdupq_n_s16(!0x4000));
+            let halves = (&raw const halves).cast();
+            [Self::read_f16(halves), Self::read_f16(halves.add(4))]
+        }
+        fn from_int(x: int32x4_t) -> Self { Self(vcvtq_f32_s32(x)) }
+    }
+}
+
+/// Widening products. Two of them fit 16 bits, since the input is never -128.
+struct Widening;
+
+impl Dot for Widening {
+    type Vector = Neon;
+
+    const SIGNED: bool = true;
+
+    intrinsics! {
+        fn dot(sum: int32x4_t, weights: [int32x4_t; 2], x: [int32x4_t; 2]) -> int32x4_t {
+            let (w0, w1) = (vreinterpretq_s8_s32(weights[0]), vreinterpretq_s8_s32(weights[1]));
+            let (x0, x1) = (vreinterpretq_s8_s32(x[0]), vreinterpretq_s8_s32(x[1]));
+            let low = vmlal_s8(vmull_s8(vget_low_s8(w0), vget_low_s8(x0)), vget_low_s8(w1), vget_low_s8(x1));
+            let high = vmlal_high_s8(vmull_high_s8(w0, x0), w1, x1);
+            // Each lane's four sums are split between two of `low` or `high`'s lanes; gather them as evens and odds.
+            let (low, high) = (vreinterpretq_s32_s16(low), vreinterpretq_s32_s16(high));
+            let sum = vpadalq_s16(sum, vreinterpretq_s16_s32(vuzp1q_s32(low, high)));
+            vpadalq_s16(sum, vreinterpretq_s16_s32(vuzp2q_s32(low, high)))
+        }
+    }
+}
+
+/// The dot product, whose intrinsic is not yet stable.
+struct Sdot;
+
+impl Dot for Sdot {
+    type Vector = Neon;
+
+    const SIGNED: bool = true;
+
+    intrinsics! {
+        fn dot(sum: int32x4_t, weights: [int32x4_t; 2], x: [int32x4_t; 2]) -> int32x4_t {
+            sdot(sdot(sum, weights[0], x[0]), weights[1], x[1])
+        }
+    }
+}
+
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: the feature is enabled, and the instruction touches only these registers.
+    unsafe {
+        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+    }
+    sum
+}

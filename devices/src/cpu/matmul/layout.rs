@@ -1,0 +1,207 @@
+//! Where each number lies in a packed panel and in a prepared row of input.
+//!
+//! The columns of a weight fall into *groups* that share a scale, and each group into *blocks* of one length, padded
+//! with zeros. Quantised input has a scale for each block, so a block never straddles two groups.
+//!
+//! ```text
+//! float panel:    block, block, ...
+//! scaled panel:   (scales, [zero points], block, block, ...) for each group, then a last factor for each output
+//! block:          a cell for each output, then the next cell for each output, ...
+//! float input:    block, block, ...
+//! scaled input:   header, block, header, block, ...
+//! ```
+//!
+//! A *cell* is what one lane takes from one load: a float, two bf16, four int8 or eight int4.
+
+use std::ops::Range;
+
+use crate::Encoding;
+
+/// The length of every block is a multiple of this.
+pub(super) const BLOCK_UNIT: usize = 8;
+
+/// The longest block of any kind.
+pub(super) const MAX_BLOCK: usize = 128;
+
+/// The longest block of quantised input. Sums of [`Arithmetic::Shorts`] would overflow in a longer one.
+const INTEGER_BLOCK: usize = 64;
+
+/// Integer groups shorter than this have 16-bit scales, since 32 would be a large share of the bytes.
+const LONG_GROUP: usize = 128;
+
+/// The form of a kernel's weights and input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    F32,
+    F16,
+    /// The panel's two vectors are interleaved, so that a shift yields one and a mask the other.
+    Bf16,
+    /// A cell is two bf16, and the input is rounded to bf16.
+    #[cfg(any(test, target_arch = "x86_64"))]
+    Bf16Pairs,
+    Fp8,
+    /// Weights are stored with `offset` added, for instructions that want one side unsigned.
+    Integer {
+        bits: usize,
+        offset: u8,
+        arithmetic: Arithmetic,
+    },
+}
+
+/// How a kernel sums products of bytes, which decides how its input is quantised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Arithmetic {
+    /// In 32 bits.
+    Exact,
+    /// For int4: in two 16-bit halves of each lane for a whole block, with wrap-around.
+    #[cfg(any(test, target_arch = "x86_64"))]
+    Shorts,
+    /// For int8: four products in 16 bits, then in 32. The input's scale leaves room for that.
+    #[cfg(any(test, target_arch = "x86_64"))]
+    Quads,
+}
+
+impl Kind {
+    pub const fn weight_bits(self) -> usize {
+        match self {
+            Kind::F32 => 32,
+            Kind::Fp8 => 8,
+            Kind::Integer { bits, .. } => bits,
+            _ => 16,
+        }
+    }
+
+    pub const fn cell_bytes(self) -> usize {
+        match self {
+            Kind::Fp8 => 1,
+            Kind::F16 | Kind::Bf16 => 2,
+            _ => 4,
+        }
+    }
+
+    /// The size of one number of prepared input.
+    pub const fn input_bytes(self) -> usize {
+        match self {
+            Kind::Integer { .. } => 1,
+            #[cfg(any(test, target_arch = "x86_64"))]
+            Kind::Bf16Pairs => 2,
+            _ => 4,
+        }
+    }
+
+    pub const fn is_scaled(self) -> bool {
+        matches!(self, Kind::Fp8 | Kind::Integer { .. })
+    }
+}
+
+/// What precedes each block of a scaled kernel's input.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(super) struct Header {
+    /// Multiplies the block's sum.
+    pub scale: f32,
+    /// What each lane of the sum starts from, to cancel the weights' offset.
+    pub start: i32,
+    /// The negated sum of the block's integers, for zero points.
+    pub minus_total: f32,
+}
+
+/// The geometry of one part of a weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Layout {
+    pub kind: Kind,
+    /// Outputs in a panel.
+    pub width: usize,
+    pub columns: usize,
+    /// Columns in a group, and how many groups there are.
+    pub group: usize,
+    pub groups: usize,
+    /// Columns in a block, padding included, and how many blocks there are.
+    pub block: usize,
+    pub blocks: usize,
+    /// The last group may have fewer.
+    pub blocks_per_group: usize,
+    /// Whether scales are f16, relative to the output's last factor, rather than f32.
+    pub narrow_scales: bool,
+    /// Whether there are zero points, which are f16.
+    pub zero_points: bool,
+}
+
+/// One block of a [`Layout`].
+pub(super) struct Block {
+    pub group: usize,
+    pub columns: Range<usize>,
+    /// Where it starts in a panel.
+    pub at: usize,
+}
+
+impl Layout {
+    pub fn new(kind: Kind, width: usize, encoding: Encoding, columns: usize) -> Self {
+        let integer = matches!(kind, Kind::Integer { .. });
+        let group = encoding.group_columns(columns).unwrap_or(columns).min(columns);
+        let groups = columns.div_ceil(group);
+        let longest = if integer { INTEGER_BLOCK } else { MAX_BLOCK };
+        let block = group.div_ceil(group.div_ceil(longest)).next_multiple_of(BLOCK_UNIT);
+        let blocks_per_group = group.div_ceil(block);
+        let blocks = (groups - 1) * blocks_per_group + (columns - (groups - 1) * group).div_ceil(block);
+        let narrow_scales = integer && groups > 1 && group < LONG_GROUP;
+        let zero_points = matches!(encoding, Encoding::Integer { zero_points: true, .. });
+        Self { kind, width, columns, group, groups, block, blocks, blocks_per_group, narrow_scales, zero_points }
+    }
+
+    pub fn panel_bytes(&self) -> usize {
+        self.factors_at() + if self.kind.is_scaled() { 4 * self.width } else { 0 }
+    }
+
+    pub fn input_bytes(&self) -> usize {
+        self.blocks * self.input_block_bytes()
+    }
+
+    pub fn input_block_bytes(&self) -> usize {
+        self.block * self.kind.input_bytes() + if self.kind.is_scaled() { size_of::<Header>() } else { 0 }
+    }
+
+    pub fn block_bytes(&self) -> usize {
+        self.block * self.kind.weight_bits() / 8 * self.width
+    }
+
+    pub fn scales_at(&self, group: usize) -> usize {
+        group * (self.group_header_bytes() + self.blocks_per_group * self.block_bytes())
+    }
+
+    pub fn zero_points_at(&self, group: usize) -> usize {
+        self.scales_at(group) + self.scale_bytes() * self.width
+    }
+
+    pub fn factors_at(&self) -> usize {
+        self.groups * self.group_header_bytes() + self.blocks * self.block_bytes()
+    }
+
+    /// Where in a block an output's first cell lies.
+    pub fn first_cell(&self, output: usize) -> usize {
+        let lanes = self.width / 2;
+        let place = if self.kind == Kind::Bf16 { output % lanes * 2 + output / lanes } else { output };
+        place * self.kind.cell_bytes()
+    }
+
+    pub fn each_block(&self) -> impl Iterator<Item = Block> {
+        let (mut group, mut start, mut at) = (0, 0, self.group_header_bytes());
+        (0..self.blocks).map(move |_| {
+            let group_end = self.columns.min((group + 1) * self.group);
+            let block = Block { group, columns: start..group_end.min(start + self.block), at };
+            (start, at) = (block.columns.end, at + self.block_bytes());
+            if start == group_end {
+                (group, at) = (group + 1, at + self.group_header_bytes());
+            }
+            block
+        })
+    }
+
+    fn scale_bytes(&self) -> usize {
+        if self.narrow_scales { 2 } else { 4 }
+    }
+
+    fn group_header_bytes(&self) -> usize {
+        if self.kind.is_scaled() { (self.scale_bytes() + 2 * usize::from(self.zero_points)) * self.width } else { 0 }
+    }
+}

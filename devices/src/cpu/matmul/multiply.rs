@@ -1,0 +1,176 @@
+//! Cuts a product into tiles that suit the caches, and finishes each tile's outputs.
+//!
+//! A block of input rows stays in L2 while short runs of panels pass by. Each tile of rows prefetches its share of the
+//! next run, so that memory streams evenly all through the arithmetic, whether there is one tile or fifty.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::slice;
+
+use super::kernel::Tile;
+use super::{Matrix, Part};
+use crate::cpu::simd::{Vector, dispatch};
+
+/// The input that is kept in L2: half of a small one.
+const BLOCK_BYTES: usize = 256 << 10;
+
+/// Tiles in a block however long the rows are, or streaming the weights would become the limit.
+const MIN_BLOCK_TILES: usize = 8;
+
+/// The weights that all of a block's tiles take turns on.
+const RUN_BYTES: usize = 32 << 10;
+
+/// How far a lone tile prefetches ahead of its own reads.
+const PREFETCH_DISTANCE: usize = 1 << 10;
+
+/// Outputs of one call of a kernel.
+const TILE_OUTPUTS: usize = 2048;
+
+/// Which panels to multiply by.
+#[derive(Clone, Debug)]
+pub struct Product<'a> {
+    /// The expert, or else zero.
+    pub matrix: usize,
+    /// The part of that matrix.
+    pub part: usize,
+    /// Panels of that part.
+    pub panels: Range<usize>,
+    /// What becomes of the sums.
+    pub epilogue: Epilogue<'a>,
+}
+
+/// What happens to sums on their way out.
+#[derive(Clone, Copy, Debug)]
+pub enum Epilogue<'a> {
+    /// Nothing.
+    None,
+    /// Adds a number for each of the part's outputs.
+    Bias(&'a [f32]),
+    /// `silu(this part's sums) * the next part's`.
+    SwiGlu,
+}
+
+#[repr(align(64))]
+struct Sums([MaybeUninit<f32>; TILE_OUTPUTS]);
+
+/// One tile's place in the product.
+struct Place {
+    rows: Range<usize>,
+    panels: Range<usize>,
+    /// The first panel of the run that comes next.
+    next_panel: usize,
+    /// Which of the block's tiles it is, and how many there are.
+    index: usize,
+    tiles: usize,
+}
+
+impl Matrix {
+    /// Multiplies every prepared row of `inputs` by some panels. Output `column` of the part goes to
+    /// `out[row * stride + column]`.
+    ///
+    /// # Safety
+    /// Those places are valid for the panels' outputs, and nobody else uses them meanwhile.
+    pub unsafe fn multiply(&self, product: &Product, inputs: &[u8], out: *mut f32, stride: usize) {
+        let part = self.part(product.matrix, product.part);
+        let up = matches!(product.epilogue, Epilogue::SwiGlu).then(|| self.part(product.matrix, product.part + 1));
+        let width = part.layout.width;
+        assert!(product.panels.end <= part.outputs().div_ceil(width) && inputs.len().is_multiple_of(self.input_bytes));
+        assert!(up.is_none_or(|up| up.outputs() == part.outputs()));
+
+        let (mut sums, mut up_sums) = (Sums([MaybeUninit::uninit(); _]), Sums([MaybeUninit::uninit(); _]));
+        let tile_rows = part.tiles.len().min(up.unwrap_or(part).tiles.len());
+        self.for_each_tile(part, product.panels.clone(), inputs.len() / self.input_bytes, tile_rows, |place| {
+            let sums = self.sum(part, place, inputs, &mut sums);
+            let up_sums = up.map_or(sums, |up| self.sum(up, place, inputs, &mut up_sums));
+            let columns = place.panels.start * width..part.outputs().min(place.panels.end * width);
+            let finish = Finish { epilogue: product.epilogue, sums, up_sums, columns, rows: place.rows.clone() };
+            dispatch!(self.level, finish_tile(&finish, out, stride));
+        });
+    }
+
+    fn for_each_tile(
+        &self,
+        part: &Part,
+        panels: Range<usize>,
+        rows: usize,
+        tile_rows: usize,
+        mut visit: impl FnMut(&Place),
+    ) {
+        let tiles = rows.div_ceil(tile_rows);
+        let blocks = tiles.div_ceil((BLOCK_BYTES / (tile_rows * self.input_bytes)).max(MIN_BLOCK_TILES));
+        let most = TILE_OUTPUTS / (rows.clamp(1, tile_rows) * part.layout.width);
+        let run = if tiles == 1 { most / 4 * 4 } else { RUN_BYTES.div_ceil(part.layout.panel_bytes()).min(most) };
+        for block in 0..blocks {
+            let in_block = share(tiles, block, blocks);
+            for first in panels.clone().step_by(run) {
+                let end = panels.end.min(first + run);
+                let next_panel = if end == panels.end && block + 1 < blocks { panels.start } else { end };
+                for (index, tile) in in_block.clone().enumerate() {
+                    let rows = share(rows, tile, tiles);
+                    visit(&Place { rows, panels: first..end, next_panel, index, tiles: in_block.len() });
+                }
+            }
+        }
+    }
+
+    /// Runs the kernel, and returns `[rows, panels * width]`.
+    fn sum<'a>(&self, part: &Part, place: &Place, inputs: &[u8], sums: &'a mut Sums) -> &'a [f32] {
+        let (panel_bytes, panels) = (part.layout.panel_bytes(), place.panels.len());
+        let panel = |index: usize| self.memory.as_ptr().wrapping_add(part.bytes.start + index * panel_bytes);
+        let ahead_per_panel = panel_bytes.div_ceil(place.tiles);
+        let ahead = match place.tiles {
+            1 => panel(place.panels.start).wrapping_add(PREFETCH_DISTANCE),
+            _ => panel(place.next_panel).wrapping_add(place.index * panels * ahead_per_panel),
+        };
+        let sums = &mut sums.0[..place.rows.len() * panels * part.layout.width];
+        let tile = Tile {
+            layout: &part.layout,
+            weights: panel(place.panels.start),
+            panels,
+            x: inputs[place.rows.start * self.input_bytes + part.input..].as_ptr(),
+            x_stride: self.input_bytes,
+            out: sums.as_mut_ptr().cast(),
+            ahead,
+            ahead_per_panel,
+        };
+        // SAFETY: the kernel is the layout's own and the CPU has its level; `multiply` checked the panels and rows;
+        // and the kernel writes every one of `sums`.
+        unsafe {
+            part.tiles[place.rows.len() - 1](&tile);
+            sums.assume_init_ref()
+        }
+    }
+}
+
+/// The `index`-th of `shares` nearly equal parts of `0..total`.
+fn share(total: usize, index: usize, shares: usize) -> Range<usize> {
+    index * total / shares..(index + 1) * total / shares
+}
+
+/// A tile's sums and where they go.
+struct Finish<'a> {
+    epilogue: Epilogue<'a>,
+    sums: &'a [f32],
+    up_sums: &'a [f32],
+    rows: Range<usize>,
+    columns: Range<usize>,
+}
+
+#[inline(always)]
+fn finish_tile<V: Vector>(finish: &Finish, out: *mut f32, stride: usize) {
+    let Finish { epilogue, sums, up_sums, rows, columns } = finish;
+    let padded = sums.len() / rows.len();
+    for (row, (sums, up_sums)) in rows.clone().zip(sums.chunks(padded).zip(up_sums.chunks(padded))) {
+        // SAFETY: the caller of `multiply` vouches for these outputs.
+        let out = unsafe { slice::from_raw_parts_mut(out.add(row * stride + columns.start), columns.len()) };
+        for at in (0..out.len()).step_by(V::LANES) {
+            let sum = V::load(&sums[at..]);
+            let value = match epilogue {
+                Epilogue::None => sum,
+                Epilogue::Bias(bias) => sum + V::load_padded(&bias[columns.start + at..], 0.0),
+                Epilogue::SwiGlu => sum.silu() * V::load(&up_sums[at..]),
+            };
+            value.store_clipped(&mut out[at..]);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The [`Step`] of each kind of weight, over the few instructions that each instruction set supplies.
+
+use std::marker::PhantomData;
+
+use super::kernel::Step;
+use super::layout::{Arithmetic, BLOCK_UNIT, Kind};
+use crate::cpu::simd::Vector;
+
+/// What a [`Vector`] must add to serve every kind of weight.
+pub(super) trait Lanes: Vector {
+    /// A register of as many 32-bit lanes, which hold integers or their bytes.
+    type Int: Copy;
+
+    fn splat_int(x: i32) -> Self::Int;
+
+    /// # Safety
+    /// `from` is valid for reading a register.
+    unsafe fn read_int(from: *const u8) -> Self::Int;
+
+    /// The low and the high half of each byte.
+    fn nibbles(bytes: Self::Int) -> [Self::Int; 2];
+
+    /// The low and the high bf16 of each lane.
+    fn split_bf16(pairs: Self::Int) -> [Self; 2];
+
+    /// Two vectors of FP8, each number 256 times too small.
+    ///
+    /// # Safety
+    /// `from` is valid for reading them.
+    unsafe fn read_fp8(from: *const u8) -> [Self; 2];
+
+    fn from_int(x: Self::Int) -> Self;
+}
+
+/// How a panel's weights become f32.
+pub(super) trait Widen {
+    const KIND: Kind;
+
+    /// # Safety
+    /// `from` is valid for one column of a panel.
+    unsafe fn widen<V: Lanes>(from: *const u8) -> [V; 2];
+}
+
+macro_rules! widen {
+    ($($kind:ident($from:ident) $body:block)*) => {$(
+        pub(super) struct $kind;
+
+        impl Widen for $kind {
+            const KIND: Kind = Kind::$kind;
+
+            #[inline(always)]
+            unsafe fn widen<V: Lanes>($from: *const u8) -> [V; 2] {
+                // SAFETY: the caller vouches for two vectors of this kind.
+                unsafe { $body }
+            }
+        }
+    )*};
+}
+
+widen! {
+    F32(from) { [V::read(from.cast()), V::read(from.add(4 * V::LANES).cast())] }
+    F16(from) { [V::read_f16(from.cast()), V::read_f16(from.add(2 * V::LANES).cast())] }
+    Bf16(from) { V::split_bf16(V::read_int(from)) }
+    Fp8(from) { V::read_fp8(from) }
+}
+
+/// Weights that are widened in registers, times f32 input.
+pub(super) struct Floats<V, W>(PhantomData<(V, W)>);
+
+impl<V: Lanes, W: Widen> Step for Floats<V, W> {
+    type Vector = V;
+    type Weights = [V; 2];
+    type Sums = [V; 2];
+
+    const KIND: Kind = W::KIND;
+    const COLUMNS: usize = 1;
+    const UNROLL: usize = if W::KIND.weight_bits() * V::LANES <= 64 { 4 } else { 2 };
+
+    #[inline(always)]
+    fn start(_: i32) -> [V; 2] {
+        [V::zero(); 2]
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8) -> [V; 2] {
+        // SAFETY: a step is one column.
+        unsafe { W::widen(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn add(sums: [V; 2], weights: [V; 2], x: *const u8) -> [V; 2] {
+        // SAFETY: a step of input is one f32.
+        let x = V::splat(unsafe { x.cast::<f32>().read_unaligned() });
+        [weights[0].mul_add(x, sums[0]), weights[1].mul_add(x, sums[1])]
+    }
+
+    #[inline(always)]
+    fn finish(sums: [V; 2]) -> [V; 2] {
+        sums
+    }
+}
+
+/// A way to multiply bytes and sum them by lane.
+pub(super) trait Dot {
+    type Vector: Lanes;
+
+    const ARITHMETIC: Arithmetic = Arithmetic::Exact;
+    /// Whether it takes the weights as signed bytes. The input always is.
+    const SIGNED: bool = false;
+
+    /// Adds to each lane of `sum` the products of its eight weights and inputs.
+    fn dot(sum: Int<Self>, weights: [Int<Self>; 2], x: [Int<Self>; 2]) -> Int<Self>;
+
+    /// Each lane's sum as an i32.
+    #[inline(always)]
+    fn finish(sum: Int<Self>) -> Int<Self> {
+        sum
+    }
+}
+
+/// The integer register of a [`Dot`].
+pub(super) type Int<D> = <<D as Dot>::Vector as Lanes>::Int;
+
+/// Weights of `BITS` bits times int8 input.
+pub(super) struct Integers<D, const BITS: usize>(PhantomData<D>);
+
+impl<D: Dot, const BITS: usize> Step for Integers<D, BITS> {
+    type Vector = D::Vector;
+    /// For each half of the panel, the first four columns and the next four.
+    type Weights = [[Int<D>; 2]; 2];
+    type Sums = [Int<D>; 2];
+
+    const KIND: Kind = Kind::Integer {
+        bits: BITS,
+        offset: if BITS == 8 && D::SIGNED { 0 } else { 1 << (BITS - 1) },
+        arithmetic: D::ARITHMETIC,
+    };
+    const COLUMNS: usize = BLOCK_UNIT;
+    const UNROLL: usize = 1;
+
+    #[inline(always)]
+    fn start(start: i32) -> Self::Sums {
+        [D::Vector::splat_int(start); 2]
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8) -> Self::Weights {
+        let register = size_of::<Int<D>>();
+        // SAFETY: a step is two registers of int4, or four of int8.
+        unsafe {
+            let (left, right) = (D::Vector::read_int(from), D::Vector::read_int(from.add(register)));
+            if BITS == 4 {
+                return [D::Vector::nibbles(left), D::Vector::nibbles(right)];
+            }
+            [[left, D::Vector::read_int(from.add(2 * register))], [right, D::Vector::read_int(from.add(3 * register))]]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add(sums: Self::Sums, weights: Self::Weights, x: *const u8) -> Self::Sums {
+        // SAFETY: a step of input is eight bytes.
+        let (first, second) = unsafe { (x.cast::<i32>().read_unaligned(), x.cast::<i32>().add(1).read_unaligned()) };
+        let x = [D::Vector::splat_int(first), D::Vector::splat_int(second)];
+        [D::dot(sums[0], weights[0], x), D::dot(sums[1], weights[1], x)]
+    }
+
+    #[inline(always)]
+    fn finish(sums: Self::Sums) -> [D::Vector; 2] {
+        [D::Vector::from_int(D::finish(sums[0])), D::Vector::from_int(D::finish(sums[1]))]
+    }
+}

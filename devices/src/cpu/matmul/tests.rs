@@ -1,0 +1,223 @@
+//! Every level that this CPU has, and the stand-ins for AVX-512, against sums in f64.
+
+use super::layout::Kind;
+use super::*;
+use crate::cpu::simd::{Vector, dispatch};
+use crate::{DType, Grouping, InputScale, Role, Slab};
+
+/// Whole slabs, named by their index.
+struct Slabs(Vec<Slab>);
+
+impl Slabs {
+    fn weight(&self, matrices: usize) -> Weight {
+        let tensor =
+            |(index, slab): (usize, &Slab)| Tensor::whole(index.to_string(), Role::Linear, [slab.rows, slab.columns]);
+        Weight { name: "test", parts: self.0.iter().enumerate().map(tensor).collect(), matrices }
+    }
+
+    fn whole(&self, tensor: &Tensor) -> &Slab {
+        &self.0[tensor.name.parse::<usize>().unwrap()]
+    }
+
+    /// The weight, packed in every way there is.
+    fn packed(&self, matrices: usize) -> Vec<Matrix> {
+        let levels = Level::available().into_iter().map(|level| (level, isa::kernels(level)));
+        let pack = |(level, kernels)| {
+            let matrix = Matrix::with_kernels(level, kernels, &self.weight(matrices), self).unwrap();
+            // SAFETY: the tasks run one at a time.
+            (0..matrix.fill_tasks()).rev().for_each(|task| unsafe { matrix.fill(task, self) }.unwrap());
+            matrix
+        };
+        levels.chain([(Level::Portable16, isa::stand_in::PLAIN)]).map(pack).collect()
+    }
+}
+
+impl WeightSource for Slabs {
+    fn encoding(&self, tensor: &Tensor) -> Result<Encoding> {
+        Ok(self.whole(tensor).encoding)
+    }
+
+    fn read(&self, tensor: &Tensor) -> Result<Slab> {
+        fn cut<T: Clone>(all: &[T], tensor: &Tensor) -> Vec<T> {
+            let per_row = all.len() / tensor.shape[0];
+            all[tensor.rows.start * per_row..tensor.rows.end * per_row].to_vec()
+        }
+        let whole = self.whole(tensor);
+        let (data, scales) = (cut(&whole.data, tensor), cut(&whole.scales, tensor));
+        Ok(Slab { rows: tensor.rows.len(), data, scales, zero_points: cut(&whole.zero_points, tensor), ..*whole })
+    }
+}
+
+fn integer(bits: u8, group: Grouping, zero_points: bool) -> Encoding {
+    Encoding::Integer { bits, group, zero_points, input: InputScale::Dynamic }
+}
+
+fn encodings() -> Vec<Encoding> {
+    let mut all = [DType::F32, DType::F16, DType::BF16].map(Encoding::Float).to_vec();
+    for group in [3, 16, 32, 64, 100, 128].map(Grouping::Columns).into_iter().chain([Grouping::Row]) {
+        all.push(Encoding::Fp8 { group });
+        all.extend([(8, false), (8, true), (4, false), (4, true)].map(|(bits, zeros)| integer(bits, group, zeros)));
+    }
+    all
+}
+
+fn numbers(count: usize, rng: &mut fastrand::Rng) -> Vec<f32> {
+    (0..count).map(|_| 2.0 * rng.f32() - 1.0).collect()
+}
+
+fn slab(encoding: Encoding, rows: usize, columns: usize, rng: &mut fastrand::Rng) -> Slab {
+    let (count, groups) = (rows * columns, rows * encoding.groups(columns));
+    let (data, zero_points) = match encoding {
+        Encoding::Float(dtype) => return Slab::from_f32(&numbers(count, rng), columns, dtype),
+        Encoding::Fp8 { .. } => ((0..count).map(|_| rng.u8(..0x7f) | rng.u8(..) & 0x80).collect(), Vec::new()),
+        Encoding::Integer { bits, zero_points, .. } => {
+            let mut draw = |count| (0..count).map(|_| rng.i8(..) >> (8 - bits)).collect::<Vec<_>>();
+            (draw(count).into_iter().map(i8::cast_unsigned).collect(), draw(if zero_points { groups } else { 0 }))
+        }
+    };
+    let scales = numbers(groups, rng).iter().map(|x| half::bf16::from_f32(x * 1e-3).to_f32()).collect();
+    Slab { encoding, rows, columns, data, scales, zero_points }
+}
+
+/// All of a part's outputs, `step` panels at a time.
+fn multiply(matrix: &Matrix, (index, part): (usize, usize), epilogue: Epilogue, x: &[f32], step: usize) -> Vec<f32> {
+    const UNTOUCHED: f32 = 12345.0;
+    let x = x.chunks(matrix.parts[0].layout.columns);
+    let (mut prepared, stride) = (vec![0xff; x.len() * matrix.input_bytes()], matrix.outputs(part) + 1);
+    let mut out = vec![UNTOUCHED; x.len() * stride];
+    x.zip(prepared.chunks_mut(matrix.input_bytes())).for_each(|(x, prepared)| matrix.prepare(x, prepared));
+    for first in (0..matrix.panels(part)).step_by(step) {
+        let product = Product { matrix: index, part, panels: first..matrix.panels(part).min(first + step), epilogue };
+        // SAFETY: `out` has a row of `stride` for each input.
+        unsafe { matrix.multiply(&product, &prepared, out.as_mut_ptr(), stride) };
+    }
+    assert!(out.chunks(stride).all(|row| row[stride - 1] == UNTOUCHED));
+    out.chunks(stride).flat_map(|row| row[..stride - 1].to_vec()).collect()
+}
+
+fn plain(matrix: &Matrix, x: &[f32]) -> Vec<f32> {
+    multiply(matrix, (0, 0), Epilogue::None, x, 1 << 20)
+}
+
+/// Each output must be within `tolerance` of the root of its products' summed squares.
+fn assert_close(matrix: &Matrix, slab: &Slab, x: &[f32], found: &[f32], tolerance: f64) {
+    let weights = slab.to_f32();
+    let pairs = x.chunks(slab.columns).flat_map(|x| weights.chunks(slab.columns).map(move |w| (x, w)));
+    assert_eq!(found.len(), x.len() / slab.columns * slab.rows);
+    for ((x, w), &found) in pairs.zip(found) {
+        let exact: f64 = x.iter().zip(w).map(|(&x, &w)| f64::from(x) * f64::from(w)).sum();
+        let size = w.iter().map(|&w| f64::from(w).powi(2)).sum::<f64>().sqrt();
+        let layout = matrix.parts[0].layout;
+        assert!((f64::from(found) - exact).abs() <= tolerance * size, "{found} for {exact} with {layout:?}");
+    }
+}
+
+fn tolerance(kind: Kind) -> f64 {
+    match kind {
+        Kind::Integer { .. } => 0.03,
+        Kind::Bf16Pairs => 0.005,
+        _ => 1e-5,
+    }
+}
+
+#[test]
+fn every_encoding_and_shape_gives_the_product_and_its_own_rows() {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    for encoding in encodings() {
+        for (outputs, columns) in [(1, 1), (37, 70), (33, 256), (70, 333)] {
+            let (slabs, x) = (Slabs(vec![slab(encoding, outputs, columns, rng)]), numbers(3 * columns, rng));
+            let weights = slabs.0[0].to_f32();
+            for matrix in slabs.packed(1) {
+                assert_close(&matrix, &slabs.0[0], &x, &plain(&matrix, &x), tolerance(matrix.parts[0].layout.kind));
+                let mut row = vec![0.0; columns];
+                for (index, expected) in weights.chunks(columns).enumerate() {
+                    matrix.row(index, &mut row);
+                    assert_eq!(row, expected, "{encoding:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn no_bit_depends_on_the_other_rows_or_on_the_split_of_panels() {
+    let rng = &mut fastrand::Rng::with_seed(2);
+    let groups = |encoding: &Encoding| [None, Some(32), Some(128)].contains(&encoding.group_columns(200));
+    for encoding in encodings().into_iter().filter(groups) {
+        let (slabs, x) = (Slabs(vec![slab(encoding, 150, 200, rng)]), numbers(19 * 200, rng));
+        for matrix in slabs.packed(1) {
+            let alone: Vec<f32> = x.chunks(200).flat_map(|x| multiply(&matrix, (0, 0), Epilogue::None, x, 1)).collect();
+            for rows in (0..=9).chain([19]) {
+                let together = multiply(&matrix, (0, 0), Epilogue::None, &x[..rows * 200], 1 + rng.usize(..12));
+                assert_eq!(together, alone[..rows * 150], "{rows} rows with {:?}", matrix.parts[0].layout);
+            }
+        }
+    }
+}
+
+#[test]
+fn products_larger_than_a_block_a_run_or_a_slab_are_whole() {
+    let rng = &mut fastrand::Rng::with_seed(3);
+    for (rows, outputs, columns) in [(70, 40, 4100), (1, 4200, 40), (9, 4200, 8)] {
+        let slabs = Slabs(vec![slab(Encoding::Float(DType::BF16), outputs, columns, rng)]);
+        let x = numbers(rows * columns, rng);
+        for matrix in slabs.packed(1) {
+            assert_close(&matrix, &slabs.0[0], &x, &plain(&matrix, &x), tolerance(matrix.parts[0].layout.kind));
+        }
+    }
+}
+
+#[test]
+fn extreme_weights_and_inputs_overflow_no_short_sum() {
+    let rng = &mut fastrand::Rng::with_seed(4);
+    let mut x = [[1.0; 128], [-1.0; 128]].concat();
+    x.extend((0..128 * 40).map(|_| [1.0, 1.0, 0.51, 0.0, -1.0][rng.usize(..5)]));
+    for bits in [4, 8] {
+        let mut slab = slab(integer(bits, Grouping::Row, false), 2, 128, rng);
+        slab.data = [i8::MIN, i8::MAX].map(|extreme| [(extreme >> (8 - bits)).cast_unsigned(); 128]).concat();
+        let slabs = Slabs(vec![slab]);
+        for matrix in slabs.packed(1) {
+            assert_close(&matrix, &slabs.0[0], &x, &plain(&matrix, &x), 0.2);
+        }
+    }
+}
+
+#[test]
+fn a_nan_in_the_input_or_an_fp8_weight_reaches_the_output() {
+    let rng = &mut fastrand::Rng::with_seed(5);
+    for encoding in encodings() {
+        let mut x = [numbers(40, rng), vec![0.0; 40]].concat();
+        x[21] = f32::NAN;
+        for matrix in Slabs(vec![slab(encoding, 1, 40, rng)]).packed(1) {
+            assert!(matches!(plain(&matrix, &x)[..], [nan, 0.0] if nan.is_nan()), "{:?}", matrix.parts[0].layout);
+        }
+    }
+    let mut fp8 = slab(Encoding::Fp8 { group: Grouping::Row }, 2, 8, rng);
+    fp8.data[3] = 0xff;
+    for matrix in Slabs(vec![fp8]).packed(1) {
+        assert!(matches!(plain(&matrix, &[1.0; 8])[..], [nan, sound] if nan.is_nan() && sound.is_finite()));
+    }
+}
+
+#[test]
+fn epilogues_equal_the_separate_ops_even_when_experts_mix_encodings() {
+    #[inline(always)]
+    fn swiglu<V: Vector>(gate: f32, up: f32) -> f32 {
+        (V::splat(gate).silu() * V::splat(up)).to_array()[0]
+    }
+    let rng = &mut fastrand::Rng::with_seed(6);
+    let (bf16, int4) = (Encoding::Float(DType::BF16), integer(4, Grouping::Columns(32), true));
+    let slabs = Slabs([bf16, bf16, int4, bf16].map(|encoding| slab(encoding, 45, 96, rng)).to_vec());
+    let (x, bias) = (numbers(11 * 96, rng), numbers(45, rng));
+    for matrix in slabs.packed(2) {
+        for expert in 0..2 {
+            let [gate, up] = [0, 1].map(|part| multiply(&matrix, (expert, part), Epilogue::None, &x, 2));
+            assert_close(&matrix, &slabs.0[2 * expert], &x, &gate, 0.03);
+            assert_close(&matrix, &slabs.0[2 * expert + 1], &x, &up, 0.03);
+            let gated: Vec<f32> = gate.iter().zip(&up).map(|(&g, &u)| dispatch!(matrix.level, swiglu(g, u))).collect();
+            assert_eq!(multiply(&matrix, (expert, 0), Epilogue::SwiGlu, &x, 2), gated);
+            let biased: Vec<f32> = up.iter().zip(bias.iter().cycle()).map(|(up, bias)| up + bias).collect();
+            assert_eq!(multiply(&matrix, (expert, 1), Epilogue::Bias(&bias), &x, 2), biased);
+        }
+    }
+}
