@@ -10,9 +10,12 @@ mod config;
 mod decoder;
 mod dummy;
 mod error;
+mod hub;
 mod json;
 mod model;
+mod progress;
 
 pub use error::{Error, Result};
+pub use hub::locate;
 pub use json::{read_json, read_text};
 pub use model::{Model, OpenOptions};

@@ -11,7 +11,7 @@ use crate::config::{self, Config};
 use crate::dummy::Dummy;
 use crate::error::{At, bail};
 use crate::json::{self, Fields, Object};
-use crate::{Error, Result, decoder};
+use crate::{Error, Result, decoder, hub};
 
 /// How to find and read a model. The default takes the checkpoint as it is.
 #[derive(Clone, Default)]
@@ -30,7 +30,7 @@ pub struct OpenOptions {
     pub modelscope: bool,
     /// A cache to use in place of the hub's usual one.
     pub download_dir: Option<PathBuf>,
-    /// The hub's access token, in place of the one that the environment gives.
+    /// An access token for Hugging Face, in place of the one that the environment gives.
     pub token: Option<String>,
 }
 
@@ -48,7 +48,11 @@ pub struct Model {
 impl Model {
     /// Opens a folder or a hub id, which is downloaded unless a cache has it. It reads no weights.
     pub fn open(model: &str, options: &OpenOptions) -> Result<Self> {
-        let folder = PathBuf::from(model);
+        let check = |folder: &Path| Self::read(folder.into(), options).map(drop);
+        Self::read(hub::locate_checked(model, options, &check)?, options)
+    }
+
+    fn read(folder: PathBuf, options: &OpenOptions) -> Result<Self> {
         let path = folder.join("config.json");
         let blame = |error: Error| match options.hf_overrides.is_empty() {
             true => Error::at(&path, error),

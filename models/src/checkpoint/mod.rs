@@ -1,7 +1,7 @@
 //! A folder of safetensors files as a [`WeightSource`].
 
 mod plain;
-mod shards;
+pub(crate) mod shards;
 mod store;
 
 use std::path::Path;

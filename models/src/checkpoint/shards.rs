@@ -30,18 +30,29 @@ pub(crate) fn candidates<'a>(names: &[&'a str]) -> (Vec<&'a str>, Option<&'a str
 pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
     let entries = folder.read_dir().at(folder)?.flatten();
     let names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    let (files, index) = candidates(&names.iter().map(String::as_str).collect::<Vec<_>>());
-    if let Some(index) = index {
-        let shards = indexed(&folder.join(index))?;
-        // Saving a model whole over its shards leaves their index behind.
-        if files != [SINGLE] || shards.iter().any(|shard| folder.join(shard).exists()) {
-            return Ok(shards);
-        }
-    }
-    if files.is_empty() {
-        return Err(Error::at(folder, no_weights(&names)));
-    }
-    Ok(files.into_iter().map(String::from).collect())
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+    let (whole, index) = candidates(&names);
+    let indexed = index.map(|index| indexed(&folder.join(index))).transpose()?;
+    let files = choose(whole, indexed, |name| folder.join(name).symlink_metadata().is_ok());
+    if files.is_empty() { Err(Error::at(folder, no_weights(&names))) } else { Ok(files) }
+}
+
+/// The files of the index if there is one, unless the model was saved whole over its shards and left it behind.
+pub(crate) fn choose(found: Vec<&str>, indexed: Option<Vec<String>>, exists: impl Fn(&str) -> bool) -> Vec<String> {
+    let current = indexed.filter(|shards| found != [SINGLE] || shards.iter().any(|shard| exists(shard)));
+    current.unwrap_or_else(|| found.into_iter().flat_map(siblings).collect::<BTreeSet<_>>().into_iter().collect())
+}
+
+/// All the shards that `model-00001-of-00003.safetensors` speaks of; any other name stands alone.
+fn siblings(name: &str) -> Vec<String> {
+    let numbered = || {
+        let (start, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
+        let (stem, own) = start.rsplit_once('-')?;
+        let (count, digits) = (total.parse::<u16>().ok()?, own.len());
+        let shard = |index| format!("{stem}-{index:0digits$}-of-{total}.safetensors");
+        (1..=count).contains(&own.parse().ok()?).then(|| (1..=count).map(shard).collect())
+    };
+    numbered().unwrap_or_else(|| vec![name.into()])
 }
 
 /// The files that an index names.
@@ -65,7 +76,7 @@ pub(crate) fn stays_inside(name: &str) -> bool {
 }
 
 /// What to tell someone whose folder has only these `names`.
-pub(crate) fn no_weights(names: &[String]) -> &'static str {
+pub(crate) fn no_weights(names: &[&str]) -> &'static str {
     let has = |end| names.iter().any(|name| name.ends_with(end));
     if has(".gguf") {
         "holds GGUF weights, which Jumar does not read; use the model's safetensors checkpoint"

@@ -1,0 +1,334 @@
+//! Downloads from a hub on loopback that speaks both protocols and misbehaves on request.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::download::hex;
+use super::{Environment, locate_in};
+use crate::{Error, OpenOptions, Result};
+
+const MODEL: &str = "owner/tiny-0.1";
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const WEIGHTS: &str = "model.safetensors";
+
+#[derive(Default)]
+struct State {
+    files: BTreeMap<String, Vec<u8>>,
+    /// The head of every request, in lower case.
+    requests: Vec<String>,
+    /// Another server, which the weights are redirected to.
+    store: Option<String>,
+    /// The weights' connection breaks after this many bytes.
+    cut_after: Option<usize>,
+    /// The weights cannot be had beyond this offset.
+    refuse_from: Option<usize>,
+    ignores_ranges: bool,
+    corrupts: bool,
+    /// How many requests still get a 503.
+    busy: usize,
+}
+
+struct Mock {
+    address: String,
+    state: Arc<Mutex<State>>,
+    home: TempDir,
+}
+
+impl Mock {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        let small = ["config.json", "tokenizer.json", "tokenizer_config.json", "README.md", "onnx/model.safetensors"];
+        let mut files: BTreeMap<_, _> = small.map(|name| (name.to_owned(), name.as_bytes().to_vec())).into();
+        files.insert(WEIGHTS.into(), (0..50_000u32).map(|at| (at % 251) as u8).collect());
+        let state = Arc::new(Mutex::new(State { files, ..State::default() }));
+        let shared = state.clone();
+        std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| serve(stream, &shared)));
+        Self { address, state, home: TempDir::new().unwrap() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    fn environment(&self, variables: &[(&str, &str)]) -> Environment {
+        let home = self.home.path().to_str().unwrap();
+        let usual = [("HOME", home), ("HF_ENDPOINT", &self.address), ("MODELSCOPE_ENDPOINT", &self.address)];
+        Environment(usual.iter().chain(variables).map(|&(name, value)| (name.into(), value.into())).collect())
+    }
+
+    fn locate(&self, variables: &[(&str, &str)]) -> Result<PathBuf> {
+        locate_in(&self.environment(variables), MODEL, &OpenOptions::default(), &|_| Ok(()))
+    }
+
+    /// Downloads, and demands the weights whole.
+    #[track_caller]
+    fn download(&self, variables: &[(&str, &str)]) -> PathBuf {
+        let folder = self.locate(variables).unwrap();
+        assert!(fs::read(folder.join(WEIGHTS)).unwrap() == self.state().files[WEIGHTS]);
+        folder
+    }
+
+    #[track_caller]
+    fn refusal(&self, variables: &[(&str, &str)], words: &str) {
+        let error = self.locate(variables).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+
+    fn requests(&self, words: &[&str]) -> usize {
+        self.state().requests.iter().filter(|request| words.iter().all(|word| request.contains(word))).count()
+    }
+
+    fn repository(&self) -> PathBuf {
+        self.home.path().join(".cache/huggingface/hub/models--owner--tiny-0.1")
+    }
+
+    fn partial_weights(&self) -> PathBuf {
+        let blobs = self.repository().join("blobs");
+        fs::create_dir_all(&blobs).unwrap();
+        blobs.join(format!("{}.incomplete", sha256(&self.state().files[WEIGHTS])))
+    }
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex(digest(&SHA256, bytes).as_ref())
+}
+
+fn serve(mut stream: TcpStream, state: &Mutex<State>) {
+    let lines = BufReader::new(stream.try_clone().unwrap()).lines().map_while(Result::ok);
+    let request = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
+    state.lock().unwrap().requests.push(request.to_lowercase());
+    // As a proxy, it is its own far end.
+    if request.starts_with("CONNECT") {
+        drop(stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n"));
+        return serve(stream, state);
+    }
+    let mut state = state.lock().unwrap();
+    let (status, headers, body) = answer(&request, &mut state);
+    let cut = state.cut_after.filter(|_| request.contains(WEIGHTS)).unwrap_or(usize::MAX);
+    let sent = if request.starts_with("HEAD") { 0 } else { body.len().min(cut) };
+    let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
+    drop(stream.write_all(&[head.as_bytes(), &body[..sent]].concat()));
+}
+
+fn answer(request: &str, state: &mut State) -> (u16, String, Vec<u8>) {
+    let plain = |status, body: serde_json::Value| (status, String::new(), body.to_string().into_bytes());
+    let path = request.split(' ').nth(1).unwrap_or_default();
+    if state.busy > 0 {
+        state.busy -= 1;
+        return plain(503, json!({}));
+    } else if path.ends_with(&format!("/api/models/{MODEL}/revision/main")) {
+        let siblings: Vec<_> = state.files.keys().map(|name| json!({"rfilename": name})).collect();
+        return plain(200, json!({"sha": COMMIT, "siblings": siblings}));
+    } else if path == format!("/api/v1/models/{MODEL}/repo/files?Revision=master&Recursive=True") {
+        let entry = |(name, bytes): (_, &Vec<u8>)| json!({"Path": name, "Size": bytes.len(), "Sha256": sha256(bytes)});
+        return plain(200, json!({"Code": 200, "Data": {"Files": state.files.iter().map(entry).collect::<Vec<_>>()}}));
+    }
+
+    let routes = [format!("/{MODEL}/resolve/{COMMIT}/"), format!("/{MODEL}/repo?Revision=master&FilePath=")];
+    let name = routes.iter().find_map(|route| Some(path.split_once(route)?.1)).unwrap_or_default();
+    let Some(mut bytes) = state.files.get(name).cloned() else { return plain(404, json!({})) };
+    if name != WEIGHTS {
+        let object = [format!("blob {}\0", bytes.len()).as_bytes(), &bytes].concat();
+        return (200, format!("etag: W/\"{}\"\r\n", hex(digest(&SHA1_FOR_LEGACY_USE_ONLY, &object).as_ref())), bytes);
+    }
+    let headers = format!("x-linked-etag: \"{}\"\r\nx-linked-size: {}\r\n", sha256(&bytes), bytes.len());
+    if let Some(store) = &state.store {
+        return (302, format!("{headers}location: {store}{path}\r\n"), Vec::new());
+    }
+    bytes[40_000] ^= u8::from(state.corrupts);
+    let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.trim_end_matches('-').parse().ok());
+    match range.filter(|_| !state.ignores_ranges) {
+        Some(start) if state.refuse_from.is_some_and(|limit| start >= limit) => plain(500, json!({})),
+        Some(start) => {
+            let range = format!("content-range: bytes {start}-{}/{}\r\n", bytes.len() - 1, bytes.len());
+            (206, range, bytes.split_off(start))
+        }
+        None => (200, headers, bytes),
+    }
+}
+
+const BOTH_HUBS: [&[(&str, &str)]; 2] = [&[], &[("VLLM_USE_MODELSCOPE", "True")]];
+
+#[test]
+fn a_download_has_the_layout_of_huggingface_hub_and_only_the_files_needed() {
+    let hub = Mock::start();
+    let folder = hub.download(&[]);
+    assert_eq!(folder, hub.repository().join("snapshots").join(COMMIT));
+    assert_eq!(fs::read_to_string(hub.repository().join("refs/main")).unwrap(), COMMIT);
+    let blob = Path::new("../../blobs").join(sha256(&hub.state().files[WEIGHTS]));
+    assert_eq!(folder.join(WEIGHTS).read_link().unwrap(), blob);
+    assert_eq!(folder.read_dir().unwrap().count(), 4);
+}
+
+#[test]
+fn a_warm_start_asks_no_hub_whichever_cache_has_the_model() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        let folder = hub.download(variables);
+        hub.state().requests.clear();
+        assert!(BOTH_HUBS.iter().all(|variables| hub.download(variables) == folder));
+        assert_eq!(hub.requests(&[]), 0);
+    }
+}
+
+#[test]
+fn every_layout_of_the_modelscope_cache_is_found() {
+    let hub = Mock::start();
+    let mut folder = hub.download(BOTH_HUBS[1]);
+    let cache = hub.home.path().join(".cache/modelscope");
+    assert_eq!(folder, cache.join("models/owner--tiny-0.1/snapshots/master"));
+    for place in ["hub/models/owner/tiny-0___1", "models/owner/tiny-0___1", "hub/owner/tiny-0___1", "owner/tiny-0.1"] {
+        fs::create_dir_all(cache.join(place)).unwrap();
+        fs::rename(&folder, cache.join(place)).unwrap();
+        folder = hub.download(&[("HF_HUB_OFFLINE", "1")]);
+        assert_eq!(folder, cache.join(place));
+    }
+}
+
+#[test]
+fn a_connection_that_keeps_breaking_is_resumed_where_it_broke() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        hub.state().cut_after = Some(5_000);
+        hub.state().busy = 2;
+        hub.download(variables);
+        assert_eq!(hub.requests(&["get ", WEIGHTS]), 10);
+    }
+}
+
+#[test]
+fn a_download_that_was_cut_short_does_not_pass_for_whole_and_resumes() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        hub.state().cut_after = Some(20_000);
+        hub.state().refuse_from = Some(20_000);
+        hub.refusal(variables, "500");
+        hub.refusal(&[("HF_HUB_OFFLINE", "1")], "HF_HUB_OFFLINE");
+
+        let files = hub.state().files.clone();
+        *hub.state() = State { files, ..State::default() };
+        hub.download(variables);
+        assert_eq!((hub.requests(&["get ", WEIGHTS]), hub.requests(&["range: bytes=20000-"])), (1, 1));
+    }
+}
+
+#[test]
+fn a_damaged_stump_or_a_server_without_ranges_means_starting_over() {
+    for (stump, ignores_ranges) in [(100, false), (100, true), (60_000, false)] {
+        let hub = Mock::start();
+        fs::write(hub.partial_weights(), vec![7; stump]).unwrap();
+        hub.state().ignores_ranges = ignores_ranges;
+        hub.download(&[]);
+    }
+}
+
+#[test]
+fn a_server_that_always_breaks_off_and_has_no_ranges_is_given_up_on() {
+    let hub = Mock::start();
+    hub.state().cut_after = Some(5_000);
+    hub.state().ignores_ranges = true;
+    hub.refusal(&[], "broke off");
+}
+
+#[test]
+fn a_file_with_the_wrong_checksum_is_discarded() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        hub.state().corrupts = true;
+        hub.refusal(variables, "checksum");
+        hub.state().corrupts = false;
+        hub.download(variables);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_is_reported() {
+    let hub = Mock::start();
+    std::os::unix::fs::symlink("/dev/full", hub.partial_weights()).unwrap();
+    hub.refusal(&[], "the disk is full");
+}
+
+#[test]
+fn downloads_at_the_same_time_fetch_the_weights_once() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| hub.download(variables)))));
+        assert_eq!(hub.requests(&["get ", WEIGHTS]), 1);
+    }
+}
+
+#[test]
+fn a_token_goes_to_its_own_hub_and_not_along_a_redirect() {
+    for (variables, own, other) in [(BOTH_HUBS[0], "hf_secret", "ms_secret"), (BOTH_HUBS[1], "ms_secret", "hf_secret")]
+    {
+        let (hub, store) = (Mock::start(), Mock::start());
+        hub.state().store = Some(store.address.clone());
+        fs::write(hub.home.path().join("token"), "hf_secret\r\n").unwrap();
+        hub.download(&[variables, &[("HF_HOME", "~/"), ("MODELSCOPE_API_TOKEN", "ms_secret")]].concat());
+        assert_eq!((hub.requests(&[&format!("bearer {own}")]), hub.requests(&[other])), (hub.requests(&[]), 0));
+        assert_eq!((store.requests(&[]), store.requests(&["secret"])), (1, 0));
+    }
+}
+
+#[test]
+fn a_proxy_is_used_unless_the_host_is_exempt() {
+    let (hub, proxy) = (Mock::start(), Mock::start());
+    hub.download(&[("HTTP_PROXY", &proxy.address), ("HF_HUB_CACHE", "~/proxied")]);
+    assert!(hub.requests(&[]) == 0 && proxy.requests(&[WEIGHTS]) > 0);
+    proxy.state().requests.clear();
+    hub.download(&[("HTTP_PROXY", &proxy.address), ("no_proxy", "localhost, 127.0.0.1"), ("HF_HUB_CACHE", "~/exempt")]);
+    hub.download(&[("HTTPS_PROXY", &proxy.address), ("HF_HUB_CACHE", "~/other-scheme")]);
+    assert_eq!(proxy.requests(&[]), 0);
+}
+
+#[test]
+fn names_in_a_listing_or_an_index_cannot_leave_the_cache() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        let outside = hub.home.path().join("outside.safetensors");
+        for name in ["../quant.json", "../../../../../../outside.safetensors", outside.to_str().unwrap()] {
+            let index = json!({"weight_map": {"tensor": name}}).to_string();
+            hub.state().files.extend([(name.into(), vec![1]), ("model.safetensors.index.json".into(), index.into())]);
+            hub.refusal(variables, "not a file in its folder");
+            fs::remove_dir_all(hub.home.path().join(".cache")).unwrap();
+        }
+        hub.state().files.remove("model.safetensors.index.json");
+        hub.download(variables);
+        assert_eq!(hub.requests(&["outside"]) + hub.requests(&["quant"]), 0);
+    }
+}
+
+#[test]
+fn no_weights_are_downloaded_for_a_config_that_is_refused_or_for_dummy_weights() {
+    let hub = Mock::start();
+    let refused = locate_in(&hub.environment(&[]), MODEL, &OpenOptions::default(), &|_| Err(Error::new("no")));
+    assert_eq!(refused, Err(Error::new("no")));
+    let dummy = OpenOptions { dummy_weights: true, ..OpenOptions::default() };
+    assert!(locate_in(&hub.environment(&[]), MODEL, &dummy, &|_| Ok(())).unwrap().join("config.json").is_file());
+    assert_eq!(hub.requests(&[WEIGHTS]), 0);
+}
+
+#[test]
+fn a_name_that_is_nowhere_is_explained() {
+    let hub = Mock::start();
+    for (model, words) in [
+        ("owner/other", "404"),
+        ("./missing", "no folder"),
+        ("a/b/c", "no folder"),
+        ("owner/..", "no folder"),
+        ("model.gguf", "GGUF"),
+    ] {
+        let error = locate_in(&hub.environment(&[]), model, &OpenOptions::default(), &|_| Ok(())).unwrap_err();
+        assert!(error.to_string().contains(words), "{model}: {error}");
+    }
+}
