@@ -1,0 +1,83 @@
+//! Refusals and failures, in vLLM's shape. A client's mistake is never a 5xx, which a router would retry.
+
+use hyper::StatusCode;
+use hyper::header::{HeaderValue, RETRY_AFTER};
+use serde_json::{Value, json};
+
+use super::{Endpoint, Response};
+
+/// Why a request got no reply.
+#[derive(Debug, PartialEq, Eq)]
+pub struct ApiError {
+    status: StatusCode,
+    message: String,
+    /// The field at fault. Its name is ours, never the client's text.
+    param: Option<String>,
+}
+
+impl ApiError {
+    /// An error about no field in particular.
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), param: None }
+    }
+
+    /// 503.
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    /// 400 about `field`, which the message opens with.
+    pub(super) fn invalid(field: &str, complaint: impl std::fmt::Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, format!("{field} {complaint}")).about(field)
+    }
+
+    pub(super) fn about(self, field: &str) -> Self {
+        Self { param: Some(field.to_owned()), ..self }
+    }
+
+    pub(super) fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::NOT_FOUND => "NotFoundError",
+            StatusCode::TOO_MANY_REQUESTS => "RateLimitError",
+            StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailableError",
+            status if status.is_server_error() => "InternalServerError",
+            _ => "BadRequestError",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.status.as_u16()}})
+    }
+
+    /// The answer that tells of it.
+    pub fn response(self) -> Response {
+        let mut response = super::json(&self.body());
+        *response.status_mut() = self.status;
+        if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+
+    /// Leaves out the message, which may quote the request.
+    pub(super) fn log(&self, endpoint: Endpoint) {
+        tracing::info!(?endpoint, status = self.status.as_u16(), field = self.param.as_deref(), "refused");
+    }
+}
+
+impl From<jumar::Error> for ApiError {
+    fn from(error: jumar::Error) -> Self {
+        use jumar::Error;
+        match error {
+            Error::InvalidRequest { field, message } => Self::new(StatusCode::BAD_REQUEST, message).about(field),
+            Error::Overloaded(message) => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
+            Error::Stopped(message) => Self::unavailable(message),
+            error => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+        }
+    }
+}
+
+/// The start of a client's text, to quote in a message.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(100) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}

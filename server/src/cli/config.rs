@@ -1,0 +1,93 @@
+//! `--config FILE`: a YAML mapping from flags to values. The command line wins over it.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use clap::{ArgAction, Command};
+use serde_json::Value;
+use yaml_rust2::{Yaml, YamlLoader};
+
+use super::spelling::opposite;
+
+/// The file that the last `--config` among `words` names.
+pub fn named_in(words: &[OsString]) -> Option<PathBuf> {
+    let flags = words.iter().take_while(|word| *word != "--").enumerate();
+    let named = flags.filter_map(|(at, word)| match word.to_str()? {
+        "--config" => words.get(at + 1).map(PathBuf::from),
+        word => word.strip_prefix("--config=").map(PathBuf::from),
+    });
+    named.last()
+}
+
+/// The file's settings as words for `command`.
+pub fn read(path: &Path, command: &Command) -> Result<Vec<OsString>, String> {
+    read_text(path)
+        .and_then(|text| words(&text, command))
+        .map(|words| words.into_iter().map(OsString::from).collect())
+        .map_err(|cause| format!("--config {}: {cause}", path.display()))
+}
+
+/// Reads UTF-8 or, as PowerShell writes it, UTF-16 with a byte order mark.
+pub fn read_text(path: &Path) -> Result<String, String> {
+    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
+    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes.as_slice() {
+        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    };
+    text.ok_or_else(|| "the file is not UTF-8 text; save it as UTF-8".to_owned())
+}
+
+fn words(text: &str, command: &Command) -> Result<Vec<String>, String> {
+    let documents = YamlLoader::load_from_str(text).map_err(|error| format!("not valid YAML: {error}"))?;
+    let mut documents = documents.iter().filter(|document| !matches!(document, Yaml::Null | Yaml::BadValue));
+    let settings = match (documents.next(), documents.next()) {
+        (None, _) => return Ok(Vec::new()),
+        (Some(Yaml::Hash(settings)), None) => settings,
+        _ => return Err("expected one mapping, with lines such as `port: 8000`".to_owned()),
+    };
+    let mut words = Vec::new();
+    for (key, value) in settings.iter().filter(|(_, value)| !value.is_null()) {
+        let name = word(key).trim_start_matches('-').replace('_', "-");
+        let arg = command.get_arguments().find(|arg| arg.get_long() == Some(&name));
+        match (arg, value) {
+            _ if name == "config" => return Err("a config file cannot name another".to_owned()),
+            (Some(arg), _) if matches!(arg.get_action(), ArgAction::SetTrue) => {
+                let on = match word(value).to_lowercase().as_str() {
+                    "true" | "yes" | "on" | "1" => true,
+                    "false" | "no" | "off" | "0" => false,
+                    other => return Err(format!("`{name}` takes true or false, not `{other}`")),
+                };
+                words.push(format!("--{}", if on { name } else { opposite(&name) }));
+            }
+            (Some(arg), Yaml::Array(items)) if arg.get_num_args().is_some_and(|range| range.max_values() > 1) => {
+                words.extend(std::iter::once(format!("--{name}")).chain(items.iter().map(word)));
+            }
+            // clap refuses an unknown name, and suggests the nearest.
+            _ => words.push(format!("--{name}={}", word(value))),
+        }
+    }
+    Ok(words)
+}
+
+fn word(value: &Yaml) -> String {
+    match value {
+        Yaml::String(text) | Yaml::Real(text) => text.clone(),
+        _ => json(value).to_string(),
+    }
+}
+
+fn json(value: &Yaml) -> Value {
+    match value {
+        Yaml::String(text) => text.as_str().into(),
+        Yaml::Real(_) => value.as_f64().into(),
+        Yaml::Integer(number) => (*number).into(),
+        Yaml::Boolean(on) => (*on).into(),
+        Yaml::Array(items) => items.iter().map(json).collect(),
+        Yaml::Hash(entries) => entries.iter().map(|(key, value)| (word(key), json(value))).collect(),
+        Yaml::Null | Yaml::Alias(_) | Yaml::BadValue => Value::Null,
+    }
+}

@@ -1,0 +1,116 @@
+//! The command line. `jumar serve` takes the launch lines of `vllm serve`.
+
+mod config;
+mod foreign;
+mod model;
+mod server;
+mod settings;
+mod spelling;
+#[cfg(test)]
+mod tests;
+mod values;
+mod vllm;
+
+use std::ffi::OsString;
+
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+pub use model::{EngineArgs, Launch};
+pub use server::{CorsArgs, HttpLimits, List, ServerArgs};
+pub use settings::summary;
+pub use vllm::Environment;
+
+/// An inference server for Qwen3 dense and MoE models on Ascend NPUs and CPUs
+#[derive(Debug, Parser)]
+#[command(name = "jumar", version, args_override_self = true, max_term_width = 120)]
+pub struct Cli {
+    /// What to do.
+    #[command(subcommand)]
+    pub command: Command,
+    /// The least severe messages to log: error, warn, info or debug [default: VLLM_LOGGING_LEVEL, else info]
+    #[arg(long, global = true, value_name = "LEVEL", value_parser = log_level, help_heading = "Logs")]
+    pub log_level: Option<LevelFilter>,
+}
+
+/// What to do.
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Serve a model over OpenAI's HTTP API
+    #[command(after_help = "Flags may be spelled as for vLLM: --max_model_len=40K, -tp 2, --no-FLAG.")]
+    Serve(Box<ServeArgs>),
+    /// Chat with a model in the terminal
+    Chat(Box<ChatArgs>),
+    /// Print the script that completes jumar's flags in a shell
+    Completions {
+        /// Which shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// The flags of `jumar serve`.
+#[derive(Args, Debug)]
+pub struct ServeArgs {
+    /// The HTTP side.
+    #[command(flatten)]
+    pub server: ServerArgs,
+    /// The engine.
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+/// The flags of `jumar chat`.
+#[derive(Args, Debug)]
+pub struct ChatArgs {
+    /// Instructions for the whole conversation
+    #[arg(long, value_name = "TEXT")]
+    pub system_prompt: Option<String>,
+    /// Answer this one message, and exit
+    #[arg(long, value_name = "TEXT")]
+    pub quick: Option<String>,
+    /// From 0, which is greedy, to 2 [default: the checkpoint's]
+    #[arg(long)]
+    pub temperature: Option<f32>,
+    /// The most tokens of a reply [default: the rest of the context]
+    #[arg(long, value_name = "TOKENS", value_parser = values::count)]
+    pub max_tokens: Option<usize>,
+    /// The engine.
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+/// Reads a level under our name or Python's.
+pub fn log_level(text: &str) -> Result<LevelFilter, String> {
+    match text.to_lowercase().as_str() {
+        "warning" => Ok(LevelFilter::WARN),
+        "critical" => Ok(LevelFilter::ERROR),
+        level => level.parse().map_err(|_| "expected error, warn, info or debug".to_owned()),
+    }
+}
+
+/// Every command and flag.
+pub fn command() -> clap::Command {
+    Cli::command().mut_subcommands(|command| spelling::with_opposites(command).allow_negative_numbers(true))
+}
+
+/// Reads a command line, the program's name first.
+pub fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Error> {
+    let mut words = spelling::normalise(words);
+    let mut command = command();
+    // vLLM's `api_server --model X` has no subcommand.
+    let starts = |word: &OsString, prefix| word.to_string_lossy().starts_with(prefix);
+    if words.get(1).is_some_and(|word| starts(word, "-")) && words.iter().any(|word| starts(word, "--model")) {
+        words.insert(1, "serve".into());
+    }
+    if let Some(path) = config::named_in(&words)
+        && let Some((at, subcommand)) = (1..words.len()).find_map(|at| Some((at, command.find_subcommand(&words[at])?)))
+    {
+        let mut settings = config::read(&path, subcommand)
+            .map_err(|message| clap::Error::raw(ErrorKind::InvalidValue, message + "\n"))?;
+        // This ends a list of values, which would otherwise swallow the model.
+        settings.extend(["--config".into(), path.into()]);
+        words.splice(at + 1..at + 1, settings);
+    }
+    Cli::from_arg_matches(&command.try_get_matches_from_mut(words)?)
+}

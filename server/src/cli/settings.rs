@@ -1,0 +1,304 @@
+//! The flags behind [`jumar::Settings`].
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args};
+use jumar::{ActivationType, Cluster, DeviceKind, ExecutionMode, Settings, Switch, WeightLayout};
+
+use super::values::{self, CountOrAuto, SWITCH, count, name_of, one_of, size, timeout};
+
+const DEVICES: &[(&str, DeviceKind)] = &[
+    ("auto", DeviceKind::Auto),
+    ("cpu", DeviceKind::Cpu),
+    ("ascend", DeviceKind::Ascend),
+    ("npu", DeviceKind::Ascend),
+];
+const DTYPES: &[(&str, ActivationType)] = &[
+    ("auto", ActivationType::Auto),
+    ("bfloat16", ActivationType::BFloat16),
+    ("float16", ActivationType::Float16),
+    ("half", ActivationType::Float16),
+    ("float32", ActivationType::Auto),
+    ("float", ActivationType::Auto),
+];
+/// The names of a [`WeightLayout`].
+pub const LAYOUTS: &[(&str, WeightLayout)] =
+    &[("auto", WeightLayout::Auto), ("nd", WeightLayout::Nd), ("nz", WeightLayout::Nz)];
+/// The names of an [`ExecutionMode`].
+pub const MODES: &[(&str, ExecutionMode)] =
+    &[("eager", ExecutionMode::Eager), ("decode-only", ExecutionMode::DecodeOnly), ("full", ExecutionMode::Full)];
+
+/// vLLM's default port for the link between hosts.
+const RPC_PORT: u16 = 29_550;
+
+/// Where and how the model runs. A flag that is not given leaves its setting as it is.
+#[derive(Args, Debug)]
+pub struct SettingsArgs {
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    cache: CacheArgs,
+    #[command(flatten)]
+    scheduling: SchedulingArgs,
+    #[command(flatten)]
+    execution: ExecutionArgs,
+    #[command(flatten)]
+    parallel: ParallelArgs,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Device")]
+struct DeviceArgs {
+    /// Where the model runs; auto takes an NPU if there is one
+    #[arg(long, value_name = "KIND", value_parser = one_of(DEVICES), default_value = "auto")]
+    device: DeviceKind,
+    /// CPU workers over all ranks [default: the cores that affinity and the cgroup allow]
+    #[arg(long, value_name = "N", value_parser = count)]
+    threads: Option<usize>,
+    /// A CANN folder, or one library with all its symbols [default: search the usual places]
+    #[arg(long, value_name = "PATH")]
+    cann_library: Option<PathBuf>,
+    /// How an NPU stores its weights
+    #[arg(long, value_name = "LAYOUT", value_parser = one_of(LAYOUTS))]
+    weight_layout: Option<WeightLayout>,
+    /// The 16-bit type of an NPU's activations; float32 counts as auto, and the CPU always computes in it
+    #[arg(long, value_name = "TYPE", value_parser = one_of(DTYPES), default_value = "auto")]
+    dtype: ActivationType,
+    /// Keep each rank's thread and memory on one NUMA node
+    #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
+    cpu_binding: Option<Switch>,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "KV cache")]
+struct CacheArgs {
+    /// The most tokens of a prompt and its reply [default: the model's limit, cut to what the cache holds]
+    #[arg(long, value_name = "TOKENS", value_parser = values::count_or_auto)]
+    max_model_len: Option<CountOrAuto>,
+    /// Tokens in a block [default: the device's choice]
+    #[arg(long, value_name = "TOKENS", value_parser = count)]
+    block_size: Option<usize>,
+    /// The share of an NPU's memory to fill, weights included [default: 0.9]
+    #[arg(long, value_name = "SHARE", value_parser = values::share)]
+    gpu_memory_utilization: Option<f64>,
+    /// The size of the cache on each rank, such as 8G [default: from the free memory]
+    #[arg(long, value_name = "BYTES", value_parser = count)]
+    kv_cache_memory_bytes: Option<usize>,
+    /// The size of each replica's cache in blocks
+    #[arg(long, value_name = "N", value_parser = count)]
+    num_gpu_blocks_override: Option<usize>,
+    /// Do not reuse the blocks of earlier prompts
+    #[arg(long)]
+    no_enable_prefix_caching: bool,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Scheduling")]
+struct SchedulingArgs {
+    /// The most sequences in a step [default: 256]
+    #[arg(long, value_name = "N", value_parser = count)]
+    max_num_seqs: Option<usize>,
+    /// The most tokens in a step [default: the device's choice]
+    #[arg(long, value_name = "TOKENS", value_parser = count)]
+    max_num_batched_tokens: Option<usize>,
+    /// Do not build the next step while this one runs
+    #[arg(long)]
+    no_async_scheduling: bool,
+    /// Refuse requests with 429 while this many sequences wait [default: 16384]
+    #[arg(long, value_name = "N", value_parser = count)]
+    max_num_queued_reqs: Option<usize>,
+    /// End a request whose client has left this many tokens unread [default: 65536]
+    #[arg(long, value_name = "TOKENS", value_parser = count)]
+    max_buffered_tokens: Option<usize>,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Execution")]
+struct ExecutionArgs {
+    /// Which steps are fused and recorded [default: full]
+    #[arg(long, value_name = "MODE", value_parser = one_of(MODES))]
+    execution_mode: Option<ExecutionMode>,
+    /// The same as --execution-mode eager
+    #[arg(long)]
+    enforce_eager: bool,
+    /// The batch sizes for which decode steps are recorded
+    #[arg(long, alias = "cudagraph-capture-sizes", value_name = "N", value_parser = count, num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
+    batch_buckets: Option<Vec<usize>>,
+    /// Norm Q and K on two streams
+    #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
+    multi_stream: Option<Switch>,
+    /// Warm the next weights on a stream of their own in decode steps
+    #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
+    prefetch: Option<Switch>,
+    /// The most bytes that are warm at once [default: a share of the device's cache]
+    #[arg(long, value_name = "BYTES", value_parser = count)]
+    prefetch_bytes: Option<usize>,
+    /// Steps with more tokens do not prefetch [default: 500]
+    #[arg(long, value_name = "TOKENS", value_parser = size)]
+    prefetch_max_tokens: Option<usize>,
+    /// Stop if a step takes longer [default: 120 on an NPU, 1800 on a CPU]
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
+    step_timeout: Option<Duration>,
+    /// Write a Chrome trace of the first steps, which Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Several devices and hosts")]
+struct ParallelArgs {
+    /// Ranks over which each replica is split (-tp)
+    #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
+    tensor_parallel_size: usize,
+    /// Replicas, on all hosts together (-dp)
+    #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
+    data_parallel_size: usize,
+    /// Deal whole experts to all ranks of all replicas (-ep)
+    #[arg(long)]
+    enable_expert_parallel: bool,
+    /// Turn each all-reduce into a reduce-scatter, the norm and an all-gather
+    #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
+    flashcomm: Option<Switch>,
+    /// With --flashcomm auto, steps with more tokens use it [default: 1000]
+    #[arg(long, value_name = "TOKENS", value_parser = size)]
+    flashcomm_threshold: Option<usize>,
+    /// Replicas on this host. All hosts share the secret in JUMAR_CLUSTER_KEY [default: all]
+    #[arg(long, value_name = "N", value_parser = count)]
+    data_parallel_size_local: Option<usize>,
+    /// This host's first replica. The host with replica 0 leads, and takes the requests
+    #[arg(long, value_name = "N", value_parser = size, default_value = "0")]
+    data_parallel_start_rank: usize,
+    /// The leader's address, which it listens on for the other hosts
+    #[arg(long, value_name = "HOST")]
+    data_parallel_address: Option<String>,
+    /// The leader's port for the other hosts [default: 29550]
+    #[arg(long, value_name = "PORT")]
+    data_parallel_rpc_port: Option<u16>,
+    /// Join the leader, and serve no HTTP
+    #[arg(long)]
+    headless: bool,
+    /// Serve one replica on its own, behind a router
+    #[arg(long, value_name = "N", value_parser = size, conflicts_with = "headless")]
+    data_parallel_rank: Option<usize>,
+    /// How long to wait for the other hosts [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
+    cluster_join_timeout: Option<Duration>,
+    /// Take a host for dead after this much silence [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
+    cluster_silence_timeout: Option<Duration>,
+}
+
+/// Overwrites `setting` if its flag was given.
+pub fn set<T>(setting: &mut T, flag: Option<T>) {
+    if let Some(value) = flag {
+        *setting = value;
+    }
+}
+
+impl SettingsArgs {
+    /// Writes the flags over `settings`, and adds to `notes` what the user should know of them.
+    pub fn apply(&self, settings: &mut Settings, key: Option<String>, notes: &mut Vec<String>) -> Result<(), String> {
+        let Self { device, cache, scheduling, execution, parallel } = self;
+
+        settings.device.kind = device.device;
+        settings.device.threads = device.threads;
+        settings.device.cann_library.clone_from(&device.cann_library);
+        settings.device.activation_type = device.dtype;
+        set(&mut settings.device.weight_layout, device.weight_layout);
+        set(&mut settings.device.cpu_binding, device.cpu_binding);
+
+        settings.cache.max_model_len = cache.max_model_len.and_then(|length| length.0);
+        settings.cache.block_size = cache.block_size;
+        settings.cache.blocks = cache.num_gpu_blocks_override;
+        settings.cache.prefix_caching = !cache.no_enable_prefix_caching;
+        set(&mut settings.cache.bytes, cache.kv_cache_memory_bytes.map(Some));
+        set(&mut settings.cache.memory_utilization, cache.gpu_memory_utilization);
+
+        settings.scheduling.max_step_tokens = scheduling.max_num_batched_tokens;
+        settings.scheduling.asynchronous = !scheduling.no_async_scheduling;
+        set(&mut settings.scheduling.max_sequences, scheduling.max_num_seqs);
+        set(&mut settings.scheduling.max_waiting, scheduling.max_num_queued_reqs);
+        set(&mut settings.scheduling.max_buffered_tokens, scheduling.max_buffered_tokens);
+
+        let eager = execution.enforce_eager.then_some(ExecutionMode::Eager);
+        if eager.is_some() && execution.execution_mode.is_some_and(|mode| mode != ExecutionMode::Eager) {
+            return Err("--enforce-eager contradicts --execution-mode; leave one of them out".to_owned());
+        }
+        settings.execution.step_timeout = execution.step_timeout;
+        settings.execution.trace.clone_from(&execution.trace);
+        set(&mut settings.execution.mode, eager.or(execution.execution_mode));
+        set(&mut settings.execution.batch_buckets, execution.batch_buckets.clone().map(Some));
+        set(&mut settings.execution.multi_stream, execution.multi_stream);
+        set(&mut settings.execution.prefetch, execution.prefetch);
+        set(&mut settings.execution.prefetch_bytes, execution.prefetch_bytes.map(Some));
+        set(&mut settings.execution.prefetch_max_tokens, execution.prefetch_max_tokens);
+
+        settings.parallel.tensor_parallel = parallel.tensor_parallel_size;
+        settings.parallel.expert_parallel = parallel.enable_expert_parallel;
+        set(&mut settings.parallel.flashcomm, parallel.flashcomm);
+        set(&mut settings.parallel.flashcomm_threshold, parallel.flashcomm_threshold);
+        if let Some(rank) = parallel.data_parallel_rank {
+            notes.push(format!("--data-parallel-rank {rank}: this server is one replica, with all experts of its own"));
+        } else {
+            settings.parallel.data_parallel = parallel.data_parallel_size;
+            settings.parallel.cluster = parallel.cluster(key, notes)?;
+        }
+        Ok(())
+    }
+}
+
+impl ParallelArgs {
+    fn cluster(&self, key: Option<String>, notes: &mut Vec<String>) -> Result<Option<Cluster>, String> {
+        let (all, first) = (self.data_parallel_size, self.data_parallel_start_rank);
+        let local = self.data_parallel_size_local.unwrap_or(all.saturating_sub(first).max(1));
+        if first + local > all {
+            return Err(format!(
+                "{local} local replicas from --data-parallel-start-rank {first} do not fit in --data-parallel-size {all}"
+            ));
+        }
+        if self.headless && first == 0 {
+            return Err("--headless needs --data-parallel-start-rank above 0: replica 0 is on the leader".to_owned());
+        }
+        if local == all {
+            if self.data_parallel_address.is_some() || self.data_parallel_rpc_port.is_some() {
+                notes.push("--data-parallel-address and -rpc-port have no effect here: all replicas are local".into());
+            }
+            return Ok(None);
+        }
+        if first > 0 && !self.headless {
+            notes.push(format!("--data-parallel-start-rank {first} implies --headless: only the leader serves HTTP"));
+        }
+        let address = self.data_parallel_address.as_ref().ok_or_else(|| {
+            format!("this host has {local} of the {all} replicas, so it needs the leader's --data-parallel-address")
+        })?;
+        let mut cluster = Cluster::new(address, self.data_parallel_rpc_port.unwrap_or(RPC_PORT));
+        cluster.first_replica = first;
+        cluster.local_replicas = local;
+        cluster.key = key;
+        set(&mut cluster.join_timeout, self.cluster_join_timeout);
+        set(&mut cluster.silence_timeout, self.cluster_silence_timeout);
+        Ok(Some(cluster))
+    }
+}
+
+/// The settings that shape speed, as they stand after every flag and variable.
+pub fn summary(settings: &Settings) -> String {
+    let Settings { device, execution, cache, scheduling, parallel, .. } = settings;
+    let on = |on| if on { "on" } else { "off" };
+    let or_auto = |count: Option<usize>| count.map_or_else(|| "auto".to_owned(), |count| count.to_string());
+    [
+        format!("device {}", name_of(DEVICES, &device.kind)),
+        format!("tp {} x dp {}", parallel.tensor_parallel, parallel.data_parallel),
+        format!("expert parallelism {}", on(parallel.expert_parallel)),
+        format!("execution {}", name_of(MODES, &execution.mode)),
+        format!("context {}", or_auto(cache.max_model_len)),
+        format!("block size {}", or_auto(cache.block_size)),
+        format!("NPU memory share {}", cache.memory_utilization),
+        format!("sequences a step {}", scheduling.max_sequences),
+        format!("tokens a step {}", or_auto(scheduling.max_step_tokens)),
+        format!("prefix caching {}", on(cache.prefix_caching)),
+        format!("async scheduling {}", on(scheduling.asynchronous)),
+    ]
+    .join(", ")
+}

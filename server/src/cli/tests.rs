@@ -1,0 +1,189 @@
+//! Launch lines, and what they become.
+
+use jumar::{ExecutionMode, Switch, WeightLayout};
+
+use super::*;
+
+/// Splits a line as a shell does, for words in single quotes.
+fn words(line: &str) -> Vec<OsString> {
+    let pieces = line.split('\'').enumerate();
+    let words =
+        pieces.flat_map(|(at, piece)| if at % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() });
+    words.map(OsString::from).collect()
+}
+
+fn serve_args(line: &str) -> Result<ServeArgs, String> {
+    match parse(words(line)).map_err(|error| error.to_string())?.command {
+        Command::Serve(args) => Ok(*args),
+        other => panic!("not serve: {other:?}"),
+    }
+}
+
+fn launch_in(variables: &[(&str, &str)], flags: &str) -> Result<Launch, String> {
+    let environment = variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
+    serve_args(&format!("jumar serve {flags}"))?.engine.launch(&environment)
+}
+
+fn launch(flags: &str) -> Result<Launch, String> {
+    launch_in(&[], flags)
+}
+
+fn with_config(bytes: &[u8], flags: &str) -> Result<ServeArgs, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    serve_args(&format!("jumar serve {flags} --config '{}'", file.path().display()))
+}
+
+#[test]
+fn the_flags_are_consistent() {
+    command().debug_assert();
+}
+
+#[test]
+fn no_flags_give_the_engines_defaults() {
+    let launch = launch("m").unwrap();
+    assert_eq!((launch.settings, launch.notes), (jumar::Settings::default(), Vec::new()));
+}
+
+#[test]
+fn the_published_launch_line_is_understood() {
+    let Launch { model, settings, notes, .. } = launch(
+        r#"--model MODEL --tensor-parallel-size 8 --gpu-memory-utilization 0.9 --max-num-batched-tokens 32768
+        --max-num-seqs=200 --block-size 128 --max-model-len 6656 --trust-remote-code --disable-log-requests
+        --served-model-name qwen --no-enable-prefix-caching
+        --additional-config '{"xlite_graph_config": {"enabled": true, "full_mode": true}, "enable_cpu_binding": true}'
+        --compilation-config '{"cudagraph_capture_sizes":[1, 16, 200], "cudagraph_mode": "FULL_DECODE_ONLY"}'
+        --async-scheduling"#,
+    )
+    .unwrap();
+    assert_eq!((model.as_str(), settings.parallel.tensor_parallel), ("MODEL", 8));
+    assert_eq!((settings.scheduling.max_sequences, settings.scheduling.max_step_tokens), (200, Some(32_768)));
+    assert_eq!((settings.cache.prefix_caching, settings.scheduling.asynchronous), (false, true));
+    assert_eq!((settings.execution.mode, settings.device.cpu_binding), (ExecutionMode::Full, Switch::On));
+    assert_eq!(settings.execution.batch_buckets, Some(vec![1, 16, 200]));
+    assert!(notes.contains(&"--additional-config xlite_graph_config became --execution-mode full".to_owned()));
+    assert!(notes[0].starts_with("--trust-remote-code has no effect here"));
+}
+
+#[test]
+fn a_tutorials_launch_line_is_understood() {
+    let variables = [("VLLM_ASCEND_ENABLE_NZ", "2"), ("OMP_NUM_THREADS", "1"), ("JUMAR_CLUSTER_KEY", "secret")];
+    let Launch { settings, notes, .. } = launch_in(
+        &variables,
+        r#"m --host 0.0.0.0 --headless -tp 8 -dp=2 --data_parallel_size_local 1 --data-parallel-start-rank 1
+        --data-parallel-address 192.0.2.1 --data-parallel-rpc-port 13389 --enable_expert_parallel --seed 1024
+        --quantization ascend --max-model-len 40K --distributed-executor-backend mp --dtype float16 --swap-space 4
+        --speculative-config '{"method": "eagle3", "model": "draft", "num_speculative_tokens": 3}'"#,
+    )
+    .unwrap();
+    let cluster = settings.parallel.cluster.unwrap();
+    assert_eq!((cluster.first_replica, cluster.local_replicas, cluster.port), (1, 1, 13_389));
+    assert_eq!((cluster.key.as_deref(), settings.cache.max_model_len), (Some("secret"), Some(40_960)));
+    assert_eq!((settings.device.weight_layout, settings.device.threads), (WeightLayout::Nz, None));
+    assert_eq!(settings.scheduling.speculation, None);
+    for name in ["OMP_NUM_THREADS", "--swap-space", "--distributed-executor-backend", "--speculative-config"] {
+        assert_eq!(notes.iter().filter(|note| note.starts_with(&format!("{name} has no effect"))).count(), 1, "{name}");
+    }
+}
+
+#[test]
+fn our_flags_win_over_json_and_json_over_variables() {
+    let layout = |flags| launch_in(&[("VLLM_ASCEND_ENABLE_NZ", "2")], flags).unwrap().settings.device.weight_layout;
+    assert_eq!(layout("m --additional-config.weight_nz_mode 0"), WeightLayout::Nd);
+    assert_eq!(layout("m --weight-layout auto --additional-config.weight_nz_mode 0"), WeightLayout::Auto);
+}
+
+#[test]
+fn the_later_of_a_switch_and_its_opposite_wins() {
+    let caching = |flags| launch(flags).unwrap().settings.cache.prefix_caching;
+    assert!(caching("m --no-enable-prefix-caching --enable-prefix-caching"));
+    assert!(!caching("m --enable-prefix-caching --no-enable-prefix-caching"));
+}
+
+#[test]
+fn prompt_lookup_takes_either_bound_alone() {
+    let lookup = |members: &str| {
+        let launch = launch(&format!(r#"m --speculative-config '{{"method": "ngram", {members}}}'"#)).unwrap();
+        let lookup = launch.settings.scheduling.speculation.unwrap();
+        (lookup.draft_tokens, lookup.min_match, lookup.max_match)
+    };
+    assert_eq!(lookup(r#""num_speculative_tokens": 5, "prompt_lookup_max": 1"#), (5, 1, 1));
+    assert_eq!(lookup(r#""prompt_lookup_min": 8"#), (3, 8, 8));
+}
+
+#[test]
+fn a_line_without_a_subcommand_serves() {
+    assert_eq!(serve_args("jumar --port 1 --model m").unwrap().server.port, 1);
+    assert_eq!(serve_args("jumar --model m --served-model-name chat").unwrap().server.served_model_name, ["chat"]);
+}
+
+#[test]
+fn a_bad_line_is_told_why() {
+    for (flags, reason) in [
+        ("m --tensor-paralel-size 2", "--tensor-parallel-size"),
+        ("m --kv-transfer-config '{}'", "prefill and decode"),
+        ("m --load-format sharded_state", "original checkpoint"),
+        ("m -pp 2", "no pipeline parallelism"),
+        ("m --max-num-seqs 0", "at least 1"),
+        ("m --gpu-memory-utilization 90", "at most 1"),
+        ("m --additional-config '{a: 1}'", "JSON object"),
+        ("m --additional-config.enable_cpu_binding maybe", "enable_cpu_binding: expected true or false"),
+        ("m --enforce-eager --execution-mode full", "contradicts"),
+        ("m --api-key ''", "the key is empty"),
+        ("m -dp 2 --data-parallel-size-local 1", "--data-parallel-address"),
+        ("m -dp 2 --data-parallel-start-rank 2", "do not fit"),
+        ("m --headless", "--data-parallel-start-rank"),
+        ("m --chat-template missing.jinja", "missing.jinja"),
+        ("--port 1", "name a model"),
+    ] {
+        let error = launch(flags).unwrap_err();
+        assert!(error.contains(reason), "{flags}: {error}");
+    }
+}
+
+const CONFIG: &str = "model: other
+port: 9000
+max_model_len: 4K
+enable-prefix-caching: false
+enforce-eager: yes
+revision:
+additional-config:
+  enable_cpu_binding: false
+served-model-name: [one, 模型]
+";
+
+#[test]
+fn a_config_file_gives_the_same_settings_however_it_was_saved() {
+    let windows = format!("\u{feff}{}", CONFIG.replace('\n', "\r\n"));
+    let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [CONFIG.as_bytes(), windows.as_bytes(), &wide] {
+        let args = with_config(bytes, "").unwrap();
+        assert_eq!((args.server.port, args.server.served_model_name), (9000, vec!["one".into(), "模型".into()]));
+        let Launch { model, settings, .. } = args.engine.launch(&Environment::from_iter([])).unwrap();
+        assert_eq!((model.as_str(), settings.cache.max_model_len), ("other", Some(4096)));
+        assert_eq!((settings.cache.prefix_caching, settings.device.cpu_binding), (false, Switch::Off));
+        assert_eq!(settings.execution.mode, ExecutionMode::Eager);
+    }
+}
+
+#[test]
+fn the_command_line_wins_over_a_config_file() {
+    let args = with_config(CONFIG.as_bytes(), "m --port 1 --enable-prefix-caching --served-model-name two").unwrap();
+    assert_eq!((args.server.port, args.server.served_model_name), (1, vec!["two".to_owned()]));
+    let Launch { model, settings, .. } = args.engine.launch(&Environment::from_iter([])).unwrap();
+    assert_eq!((model.as_str(), settings.cache.prefix_caching), ("m", true));
+}
+
+#[test]
+fn a_bad_config_file_is_told_why() {
+    for (text, reason) in [
+        ("prot: 1", "--port"),
+        ("- port", "one mapping"),
+        ("port: [", "not valid YAML"),
+        ("headless: perhaps", "true or false"),
+        ("config: again.yaml", "cannot name another"),
+    ] {
+        let error = with_config(text.as_bytes(), "m").unwrap_err();
+        assert!(error.contains(reason), "{text}: {error}");
+    }
+}

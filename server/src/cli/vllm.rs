@@ -1,0 +1,231 @@
+//! Translates vLLM's and vllm-ascend's variables and JSON flags into [`Settings`], and notes what each became.
+//!
+//! The later of these wins: variables, `--compilation-config`, `--additional-config`, and last our own flags.
+
+use std::collections::BTreeMap;
+
+use clap::Args;
+use jumar::{ExecutionMode, PromptLookup, Settings, Switch, WeightLayout};
+use serde_json::Value;
+
+use super::foreign::is_vllm_variable;
+use super::settings::{LAYOUTS, MODES};
+use super::values::{self, Object, SWITCH, name_of, object};
+
+/// The process's variables. One that is empty counts as unset.
+pub struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    /// Those of this process.
+    pub fn current() -> Self {
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+    }
+
+    /// The value of `name`.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    /// Whether hub ids name models on ModelScope.
+    pub fn modelscope(&self) -> bool {
+        self.get("VLLM_USE_MODELSCOPE").is_some_and(|value| boolean(&value.into()) == Ok(true))
+    }
+}
+
+impl FromIterator<(String, String)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (String, String)>>(variables: I) -> Self {
+        Self(variables.into_iter().filter(|(_, value)| !value.is_empty()).collect())
+    }
+}
+
+/// vLLM's flags that take JSON.
+#[derive(Args, Debug)]
+#[command(next_help_heading = "vLLM's JSON settings")]
+pub struct VllmArgs {
+    /// Speculate by prompt lookup: '{"method": "ngram", "num_speculative_tokens": 3}', with prompt_lookup_min and prompt_lookup_max
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    speculative_config: Option<Object>,
+    /// cudagraph_mode and cudagraph_capture_sizes set the execution mode and the batch buckets
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    compilation_config: Option<Object>,
+    /// vllm-ascend's keys for xlite, CPU binding, NZ weights, prefetch and FlashComm set our own
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    additional_config: Option<Object>,
+}
+
+/// What a key became, as our own flag; none if it has no effect. An error says what value was expected.
+type Translation = Result<Option<String>, String>;
+
+impl VllmArgs {
+    /// Writes the variables and these flags over `settings`.
+    pub fn apply(
+        &self,
+        settings: &mut Settings,
+        variables: &Environment,
+        notes: &mut Vec<String>,
+    ) -> Result<(), String> {
+        let mut note = |source: String, translation: Translation| {
+            notes.push(match translation.map_err(|expected| format!("{source}: {expected}"))? {
+                Some(flag) => format!("{source} became {flag}"),
+                None => format!("{source} has no effect here"),
+            });
+            Ok::<(), String>(())
+        };
+        for (name, value) in variables.0.iter().filter(|(name, _)| is_vllm_variable(name)) {
+            // The first three are read where they apply.
+            if !matches!(name.as_str(), "VLLM_API_KEY" | "VLLM_USE_MODELSCOPE" | "VLLM_LOGGING_LEVEL") {
+                note(name.clone(), variable(name, value, settings))?;
+            }
+        }
+        for (key, value) in members(&self.compilation_config) {
+            note(format!("--compilation-config {key}"), compilation(key, value, settings))?;
+        }
+        for (key, value) in members(&self.additional_config) {
+            note(format!("--additional-config {key}"), additional(key, value, settings))?;
+        }
+        if let Some(config) = &self.speculative_config {
+            settings.scheduling.speculation =
+                speculation(config, notes).map_err(|cause| format!("--speculative-config: {cause}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn members(object: &Option<Object>) -> impl Iterator<Item = (&String, &Value)> {
+    object.iter().flatten().filter(|(_, value)| !value.is_null())
+}
+
+fn variable(name: &str, text: &str, settings: &mut Settings) -> Translation {
+    let value = Value::from(text);
+    match name {
+        "VLLM_ASCEND_ENABLE_NZ" => layout(&value, settings),
+        "VLLM_ASCEND_ENABLE_FLASHCOMM" | "VLLM_ASCEND_ENABLE_FLASHCOMM1" => flashcomm(&value, settings),
+        "VLLM_ASCEND_ENABLE_PREFETCH_MLP" => switch("prefetch", &value, &mut settings.execution.prefetch),
+        "VLLM_ASCEND_MLP_GATE_UP_PREFETCH_SIZE" | "VLLM_ASCEND_MLP_DOWN_PREFETCH_SIZE" => {
+            // The two are never warm together, so the budget is the larger.
+            let bytes = values::count(text)?.max(settings.execution.prefetch_bytes.unwrap_or(0));
+            settings.execution.prefetch_bytes = Some(bytes);
+            Ok(Some(format!("--prefetch-bytes {bytes}")))
+        }
+        "VLLM_CPU_KVCACHE_SPACE" => {
+            settings.cache.bytes = Some(values::count(&format!("{text}G"))?);
+            Ok(Some(format!("--kv-cache-memory-bytes {text}G")))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn compilation(key: &str, value: &Value, settings: &mut Settings) -> Translation {
+    match key {
+        "cudagraph_mode" => match value.as_str().map(str::to_uppercase).as_deref() {
+            Some("NONE") => mode(ExecutionMode::Eager, settings),
+            Some("FULL_DECODE_ONLY") => mode(ExecutionMode::DecodeOnly, settings),
+            Some("FULL" | "PIECEWISE" | "FULL_AND_PIECEWISE") => mode(ExecutionMode::Full, settings),
+            _ => Err(format!("expected NONE, PIECEWISE, FULL, FULL_DECODE_ONLY or FULL_AND_PIECEWISE, not {value}")),
+        },
+        "cudagraph_capture_sizes" => {
+            let sizes = value.as_array().ok_or_else(|| format!("expected a list of batch sizes, not {value}"))?;
+            let sizes = sizes.iter().map(count).collect::<Result<Vec<_>, _>>()?;
+            if sizes.is_empty() {
+                return Ok(None);
+            }
+            let listed = sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+            settings.execution.batch_buckets = Some(sizes);
+            Ok(Some(format!("--batch-buckets {listed}")))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn additional(key: &str, value: &Value, settings: &mut Settings) -> Translation {
+    let member = |name: &str| match value {
+        Value::Object(members) => members.get(name).filter(|value| !value.is_null()).map_or(Ok(false), boolean),
+        _ => Err(format!("expected an object, not {value}")),
+    };
+    match key {
+        "xlite_graph_config" if member("enabled")? => {
+            mode(if member("full_mode")? { ExecutionMode::Full } else { ExecutionMode::DecodeOnly }, settings)
+        }
+        "weight_prefetch_config" => switch("prefetch", &member("enabled")?.into(), &mut settings.execution.prefetch),
+        "enable_cpu_binding" => switch("cpu-binding", value, &mut settings.device.cpu_binding),
+        "enable_flashcomm1" => flashcomm(value, settings),
+        "weight_nz_mode" => layout(value, settings),
+        _ => Ok(None),
+    }
+}
+
+fn speculation(config: &Object, notes: &mut Vec<String>) -> Result<Option<PromptLookup>, String> {
+    let method = ["method", "model"].iter().find_map(|key| config.get(*key)?.as_str());
+    let method = method.ok_or("name a method, as in {\"method\": \"ngram\"}")?;
+    if !matches!(method, "ngram" | "[ngram]" | "ngram_gpu") {
+        notes.push(format!(
+            "--speculative-config has no effect here: the only method is ngram, so this runs without {method:?}"
+        ));
+        return Ok(None);
+    }
+    let mut lookup = PromptLookup::default();
+    let (mut min, mut max) = (None, None);
+    for (key, value) in config.iter().filter(|(_, value)| !value.is_null()) {
+        let count = || count(value).map_err(|expected| format!("{key}: {expected}"));
+        match key.as_str() {
+            "method" | "model" => {}
+            "num_speculative_tokens" => lookup.draft_tokens = count()?,
+            "prompt_lookup_min" => min = Some(count()?),
+            "prompt_lookup_max" => max = Some(count()?),
+            _ => notes.push(format!("--speculative-config {key} has no effect here")),
+        }
+    }
+    lookup.max_match = max.unwrap_or(lookup.max_match.max(min.unwrap_or(0)));
+    lookup.min_match = min.unwrap_or(lookup.min_match.min(lookup.max_match));
+    if lookup.min_match > lookup.max_match {
+        return Err("prompt_lookup_min is above prompt_lookup_max".to_owned());
+    }
+    notes.push(format!(
+        "--speculative-config became drafts of up to {} tokens, after a match of {} to {}",
+        lookup.draft_tokens, lookup.min_match, lookup.max_match
+    ));
+    Ok(Some(lookup))
+}
+
+fn mode(mode: ExecutionMode, settings: &mut Settings) -> Translation {
+    settings.execution.mode = mode;
+    Ok(Some(format!("--execution-mode {}", name_of(MODES, &mode))))
+}
+
+fn layout(value: &Value, settings: &mut Settings) -> Translation {
+    settings.device.weight_layout = match text(value).as_str() {
+        "0" => WeightLayout::Nd,
+        "1" => WeightLayout::Auto,
+        "2" => WeightLayout::Nz,
+        _ => return Err(format!("expected 0, 1 or 2, not {value}")),
+    };
+    Ok(Some(format!("--weight-layout {}", name_of(LAYOUTS, &settings.device.weight_layout))))
+}
+
+/// Switched on, vllm-ascend still keeps to a threshold of tokens, as our `auto` does.
+fn flashcomm(value: &Value, settings: &mut Settings) -> Translation {
+    settings.parallel.flashcomm = if boolean(value)? { Switch::Auto } else { Switch::Off };
+    Ok(Some(format!("--flashcomm {}", name_of(SWITCH, &settings.parallel.flashcomm))))
+}
+
+fn switch(flag: &str, value: &Value, setting: &mut Switch) -> Translation {
+    *setting = if boolean(value)? { Switch::On } else { Switch::Off };
+    Ok(Some(format!("--{flag} {}", name_of(SWITCH, setting))))
+}
+
+/// Launch lines write `true`, `"True"` and `1` alike, so values are read as text.
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
+}
+
+fn boolean(value: &Value) -> Result<bool, String> {
+    match text(value).to_lowercase().as_str() {
+        "true" | "1" | "yes" | "on" => Ok(true),
+        "false" | "0" | "no" | "off" => Ok(false),
+        _ => Err(format!("expected true or false, not {value}")),
+    }
+}
+
+fn count(value: &Value) -> Result<usize, String> {
+    values::count(&text(value)).map_err(|_| format!("expected a whole number above 0, not {value}"))
+}

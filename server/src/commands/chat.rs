@@ -1,0 +1,80 @@
+//! `jumar chat`: a conversation in the terminal. Replies go to standard output, and all else to standard error.
+
+use std::io::{BufRead, IsTerminal, Write, stderr, stdin, stdout};
+use std::time::Instant;
+
+use jumar::{Engine, Error, Event, Finish, Message, ReasoningParser, Request};
+
+use super::Outcome;
+use crate::cli::{ChatArgs, Launch};
+
+/// Answers each line of standard input, until it ends.
+pub fn run(launch: Launch, args: &ChatArgs) -> Outcome {
+    let engine = launch.builder.reasoning_parser(ReasoningParser::Qwen3).build()?;
+    let opening: Vec<Message> = args.system_prompt.iter().map(Message::system).collect();
+    let mut messages = opening.clone();
+    if let Some(message) = &args.quick {
+        messages.push(Message::user(message));
+        return reply(&engine, &messages, args).map(drop);
+    }
+    let interactive = stdin().is_terminal();
+    if interactive {
+        eprintln!("Chatting with {}. /clear starts anew; /exit or Ctrl-D leaves.", launch.model);
+    }
+    let mut lines = stdin().lock().split(b'\n');
+    loop {
+        if interactive {
+            eprint!("\n> ");
+        }
+        let Some(line) = lines.next().transpose()? else { return Ok(()) };
+        match String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim() {
+            "" => {}
+            "/exit" | "/quit" => return Ok(()),
+            "/clear" => messages.clone_from(&opening),
+            text => {
+                messages.push(Message::user(text));
+                match reply(&engine, &messages, args) {
+                    Ok(answer) => messages.push(answer),
+                    Err(error) if interactive && matches!(error.downcast_ref(), Some(Error::InvalidRequest { .. })) => {
+                        messages.pop();
+                        eprintln!("{error}\n/clear starts anew.");
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+}
+
+/// Prints the assistant's next turn as it comes, and returns it.
+fn reply(engine: &Engine, messages: &[Message], args: &ChatArgs) -> Outcome<Message> {
+    let mut request = Request::chat(messages.to_vec());
+    request.sampling.temperature = args.temperature;
+    request.stopping.max_tokens = args.max_tokens;
+    let (dim, plain) = if stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+    let (mut text, mut tokens, mut first, mut cut) = (String::new(), 0, None, false);
+    for event in engine.generate(request)? {
+        let Event::Delta(delta) = event? else { continue };
+        if !delta.reasoning.is_empty() {
+            write!(stderr(), "{dim}{}{plain}", printable(&delta.reasoning))?;
+        }
+        stdout().write_all(printable(&delta.text).as_bytes())?;
+        stdout().flush()?;
+        text += &delta.text;
+        tokens += delta.tokens.len();
+        first.get_or_insert_with(Instant::now);
+        cut = delta.finish == Some(Finish::Length);
+    }
+    writeln!(stdout())?;
+    if let Some(first) = first.filter(|_| tokens > 1) {
+        let rate = (tokens - 1) as f64 / first.elapsed().as_secs_f64();
+        let cut = if cut { ", cut at the limit" } else { "" };
+        writeln!(stderr(), "{dim}{tokens} tokens, {rate:.1} a second{cut}{plain}")?;
+    }
+    Ok(Message::assistant(text))
+}
+
+/// A model's text must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
+}

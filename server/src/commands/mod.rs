@@ -1,0 +1,56 @@
+//! Carries out each subcommand.
+
+mod chat;
+mod serve;
+
+use std::io::{IsTerminal, Write};
+
+use tracing::level_filters::LevelFilter;
+
+use crate::cli::{self, Cli, Command, EngineArgs, Environment, Launch};
+
+/// How a command ended. An error is one message for the user.
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// Runs a command to its end.
+pub fn run(cli: Cli, environment: &Environment) -> Outcome {
+    let level = cli.log_level.or_else(|| cli::log_level(environment.get("VLLM_LOGGING_LEVEL")?).ok());
+    tracing_subscriber::fmt()
+        .with_max_level(level.unwrap_or(LevelFilter::INFO))
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal() && environment.get("NO_COLOR").is_none())
+        .with_target(false)
+        // A full disk or a closed pipe loses the log, and nothing else.
+        .log_internal_errors(false)
+        .init();
+    match cli.command {
+        Command::Serve(mut args) => {
+            if args.server.api_key.is_empty() {
+                args.server.api_key.extend(environment.get("VLLM_API_KEY").map(|key| key.trim().to_owned()));
+            }
+            serve::run(launch(&args.engine, environment)?, args.server)
+        }
+        Command::Chat(args) => chat::run(launch(&args.engine, environment)?, &args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut cli::command(), "jumar", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+    }
+}
+
+fn launch(args: &EngineArgs, environment: &Environment) -> Outcome<Launch> {
+    let launch = args.launch(environment)?;
+    for note in &launch.notes {
+        tracing::warn!("{note}");
+    }
+    Ok(launch)
+}
+
+/// Writes to standard output. A reader that has left, as `head` does, is no error.
+fn print(text: &str) -> Outcome {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,10 @@
+//! Moves bytes: sockets, connections, routes, and the limits on each. Nothing here blocks an I/O thread.
+
+mod access;
+mod body;
+mod routes;
+mod server;
+mod socket;
+
+pub use server::Server;
+pub use socket::Socket;

@@ -1,0 +1,96 @@
+//! Which request goes where, and what it must pass on the way.
+
+use std::sync::Arc;
+
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, HeaderValue, WWW_AUTHENTICATE};
+use hyper::{Method, Request, StatusCode};
+use serde_json::json;
+
+use super::{access, body};
+use crate::api::{self, ApiError, Endpoint, Response, Service};
+
+#[derive(Clone, Copy)]
+enum Route {
+    Post(Endpoint),
+    Models,
+    TokenizerInfo,
+    Health,
+    Ping,
+    Metrics,
+    Load,
+    Version,
+}
+
+impl Route {
+    fn at(path: &str) -> Option<Self> {
+        Some(match path.trim_end_matches('/') {
+            "/v1/chat/completions" => Self::Post(Endpoint::Chat),
+            "/v1/completions" => Self::Post(Endpoint::Completions),
+            "/tokenize" => Self::Post(Endpoint::Tokenize),
+            "/detokenize" => Self::Post(Endpoint::Detokenize),
+            "/v1/models" => Self::Models,
+            "/tokenizer_info" => Self::TokenizerInfo,
+            "/health" => Self::Health,
+            "/ping" => Self::Ping,
+            "/metrics" => Self::Metrics,
+            "/load" => Self::Load,
+            "/version" => Self::Version,
+            _ => return None,
+        })
+    }
+
+    fn methods(self) -> &'static str {
+        match self {
+            Self::Post(_) => "POST",
+            Self::Ping => "GET, HEAD, POST",
+            _ => "GET, HEAD",
+        }
+    }
+
+    fn needs_key(self) -> bool {
+        matches!(self, Self::Post(_) | Self::Models | Self::TokenizerInfo)
+    }
+}
+
+/// Answers any request.
+pub async fn answer(service: &Arc<Service>, request: Request<Incoming>) -> Response {
+    let cors = access::cors_headers(request.headers(), &service.args.cors);
+    let mut response = route(service, request).await.unwrap_or_else(ApiError::response);
+    response.headers_mut().extend(cors);
+    response
+}
+
+async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    if head.method == Method::OPTIONS {
+        return Ok(api::empty());
+    }
+    let route = Route::at(head.uri.path()).ok_or_else(|| {
+        ApiError::new(StatusCode::NOT_FOUND, "no such route; /v1/chat/completions and /v1/completions generate")
+    })?;
+    if !route.methods().split(", ").any(|method| method == head.method) {
+        let message = format!("this route takes {}", route.methods());
+        let mut response = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message).response();
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static(route.methods()));
+        return Ok(response);
+    }
+    if route.needs_key() && !access::has_key(&head.headers, &service.args.api_key) {
+        let mut response = api::json(&json!({"error": "Unauthorized"}));
+        *response.status_mut() = StatusCode::UNAUTHORIZED;
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        return Ok(response);
+    }
+    Ok(match route {
+        Route::Post(endpoint) => {
+            let body = body::read(&head.headers, body, &service.args.limits).await?;
+            service.post(endpoint, head.headers, body).await?
+        }
+        Route::Models => api::json(&service.models()),
+        Route::TokenizerInfo => api::json(service.engine.tokenizer().config()),
+        Route::Health | Route::Ping => service.engine.health().map(|()| api::empty())?,
+        Route::Metrics => api::whole(crate::metrics::CONTENT_TYPE, service.metrics.encode().into()),
+        Route::Load => api::json(&json!({"server_load": service.metrics.live()})),
+        Route::Version => api::json(&json!({"version": env!("CARGO_PKG_VERSION")})),
+    })
+}

@@ -1,0 +1,5 @@
+//! The `jumar` command.
+
+fn main() -> std::process::ExitCode {
+    jumar_server::main()
+}

@@ -1,0 +1,87 @@
+//! Each replica's gauges and counters.
+
+use std::fmt;
+
+use jumar::{Engine, Settings, Stats};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
+
+/// A metric's name, its help, and how it is read.
+type Reading<T> = (&'static str, &'static str, fn(&Stats) -> T);
+
+const GAUGES: &[Reading<f64>] = &[
+    ("vllm:num_requests_running", "Sequences that hold blocks.", |stats| stats.running as f64),
+    ("vllm:num_requests_waiting", "Sequences in the queue.", |stats| stats.waiting as f64),
+    ("vllm:kv_cache_usage_perc", "The share of the KV cache that live sequences hold, from 0 to 1.", cache_usage),
+    ("vllm:gpu_cache_usage_perc", "The former name of kv_cache_usage_perc.", cache_usage),
+];
+
+const COUNTERS: &[Reading<u64>] = &[
+    ("vllm:prompt_tokens", "Prompt tokens processed.", |stats| stats.prompt_tokens),
+    ("vllm:prompt_tokens_cached", "Prompt tokens that came from the cache.", |stats| stats.prefix_hits),
+    ("vllm:generation_tokens", "Tokens generated.", |stats| stats.generated_tokens),
+    ("vllm:num_preemptions", "Times that a sequence gave up its blocks.", |stats| stats.preemptions),
+    ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", |stats| stats.prefix_queries),
+    ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.", |stats| stats.prefix_hits),
+    ("vllm:gpu_prefix_cache_queries", "The former name of prefix_cache_queries.", |stats| stats.prefix_queries),
+    ("vllm:gpu_prefix_cache_hits", "The former name of prefix_cache_hits.", |stats| stats.prefix_hits),
+    ("vllm:spec_decode_num_drafts", "Speculative drafts verified.", |stats| stats.drafts),
+    ("vllm:spec_decode_num_draft_tokens", "Tokens in those drafts.", |stats| stats.draft_tokens),
+    ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.", |stats| stats.accepted_tokens),
+];
+
+fn cache_usage(stats: &Stats) -> f64 {
+    stats.used_blocks as f64 / stats.total_blocks.max(1) as f64
+}
+
+/// Reads the engine at each scrape.
+#[derive(Debug)]
+pub struct EngineCollector {
+    engine: Engine,
+    /// The labels of `cache_config_info`.
+    cache_config: Vec<(&'static str, String)>,
+}
+
+impl EngineCollector {
+    /// The collector for an engine that was built with `settings`.
+    pub fn new(engine: &Engine, settings: &Settings) -> Self {
+        let cache_config = vec![
+            ("block_size", engine.info().block_size.to_string()),
+            ("num_gpu_blocks", engine.info().blocks.to_string()),
+            ("enable_prefix_caching", if settings.cache.prefix_caching { "True" } else { "False" }.to_owned()),
+            ("gpu_memory_utilization", settings.cache.memory_utilization.to_string()),
+        ];
+        Self { engine: engine.clone(), cache_config }
+    }
+}
+
+impl Collector for EngineCollector {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let replicas = self.engine.stats();
+        let mut each = |name, help, kind, labels: &[_], write: &dyn Fn(&Stats, MetricEncoder) -> fmt::Result| {
+            let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+            replicas.iter().enumerate().try_for_each(|(replica, stats)| {
+                write(stats, family.encode_family(&[&[("engine", replica.to_string())], labels].concat())?)
+            })
+        };
+        for (name, help, read) in GAUGES {
+            each(*name, *help, MetricType::Gauge, &[], &|stats, mut metric| metric.encode_gauge(&read(stats)))?;
+        }
+        for (name, help, read) in COUNTERS {
+            each(name, help, MetricType::Counter, &[], &|stats, mut metric| {
+                metric.encode_counter::<NoLabelSet, _, u64>(&read(stats), None)
+            })?;
+        }
+        let help = "The KV cache's settings, as labels.";
+        each("vllm:cache_config_info", help, MetricType::Gauge, &self.cache_config, &|_, mut metric| {
+            metric.encode_gauge(&1.0)
+        })?;
+        each("vllm:iteration_tokens_total", "Tokens in a step.", MetricType::Histogram, &[], &|stats, mut metric| {
+            let bounds = (0..stats.steps_by_tokens.len() - 1).map(|power| f64::from(1 << power)).chain([f64::INFINITY]);
+            let buckets: Vec<_> = bounds.zip(stats.steps_by_tokens).collect();
+            let steps = stats.steps_by_tokens.iter().sum();
+            metric.encode_histogram::<NoLabelSet>(stats.step_tokens as f64, steps, &buckets, None)
+        })
+    }
+}
