@@ -10,6 +10,7 @@ mod ids;
 mod notices;
 mod op;
 mod plan;
+pub mod quantize;
 pub mod reference;
 pub mod sampling;
 mod step;
