@@ -41,6 +41,8 @@ pub enum Update {
     Started {
         /// Prompt tokens that were found in the cache.
         cached_tokens: usize,
+        /// Where it runs.
+        replica: usize,
     },
     /// The next of the prompt's tokens, scored; the first token has no score. All come before any generated token.
     PromptScores(Vec<Sampled>),

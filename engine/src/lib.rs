@@ -7,6 +7,8 @@ mod builder;
 mod compile;
 mod engine;
 mod error;
+#[allow(dead_code)]
+mod runtime;
 mod settings;
 
 pub use api::*;
@@ -22,4 +24,5 @@ pub use settings::*;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::compile::{Compiler, check_collectives};
+    pub use crate::runtime::decode_for_fuzzing as decode_control_frames;
 }

@@ -197,7 +197,7 @@ impl Scheduler {
 
     fn take_grant(&mut self, grant: Grant) -> Phase {
         let starved = grant.starved;
-        self.queues.take_grant(grant);
+        self.queues.take_grant(grant, self.config.replica);
         match starved {
             // With no victim, the starved sequence is the least deserving, and sits out until blocks come free.
             Some(starved) if self.queues.has_victim_for(starved) => {

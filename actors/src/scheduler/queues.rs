@@ -74,7 +74,7 @@ impl Queues {
     }
 
     /// Passes over sequences that have ended since the request. Their release is on its way already.
-    pub(super) fn take_grant(&mut self, grant: Grant) {
+    pub(super) fn take_grant(&mut self, grant: Grant, replica: usize) {
         for (id, block) in grant.grown {
             if let Some(sequence) = self.keys.get(&id).and_then(|key| self.running.get_mut(key)) {
                 sequence.table.push(block);
@@ -85,7 +85,7 @@ impl Queues {
             let Some((key, mut sequence)) = waiting else { continue };
             (sequence.table, sequence.scheduled, sequence.written) = (table, cached_tokens, cached_tokens);
             if !std::mem::replace(&mut sequence.started, true) {
-                self.to_callers.push((id, Update::Started { cached_tokens }));
+                self.to_callers.push((id, Update::Started { cached_tokens, replica }));
                 if matches!(sequence.scope, Some(Scope::Salt(_))) {
                     self.totals.prefix_queries += sequence.prompt_len() as u64;
                     self.totals.prefix_hits += cached_tokens as u64;

@@ -1,0 +1,139 @@
+//! Several hosts as one engine.
+//!
+//! The host with replica 0 leads, and every other host keeps one TCP link to it. The links carry requests, tokens,
+//! the replicas' intents and the notices through which HCCL is set up, but never activations. The leader relays what
+//! must reach everyone. A link that closes or falls silent stops the engine on all hosts.
+
+mod handshake;
+mod link;
+mod wire;
+
+use std::net::{TcpListener, TcpStream};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jumar_devices::Graph;
+
+use self::handshake::{Handshake, Terms};
+pub(super) use self::link::Link;
+pub(super) use self::wire::Frame;
+pub use self::wire::decode_for_fuzzing;
+use super::Constraints;
+use super::rank::Assignment;
+use super::switchboard::Switchboard;
+use crate::{Cluster, Error, Result};
+
+/// How often a host looks for the others while the cluster forms.
+const POLL: Duration = Duration::from_millis(50);
+
+/// What all hosts must have in common, each under the name by which a difference is reported.
+pub(super) fn terms(board: &Switchboard, graph: &Graph, rank: &Assignment) -> Terms {
+    let (topology, settings) = (&board.topology, &board.settings);
+    let model = format!("{:?}", (&graph.geometry, &graph.weights, &graph.nodes, rank.context));
+    let plans: Vec<&str> = rank.program.plans.iter().map(|plan| plan.name.as_str()).collect();
+    let terms = [
+        ("the version of Jumar", env!("CARGO_PKG_VERSION").to_owned()),
+        ("the model's config", handshake::digest(&model)),
+        ("the kind of device", handshake::digest(&format!("{:?}", board.backend.capabilities()))),
+        ("--tensor-parallel-size", topology.shards.to_string()),
+        ("--data-parallel-size", topology.replicas.to_string()),
+        ("--enable-expert-parallel", topology.expert_parallel.to_string()),
+        ("--max-model-len", format!("{:?}", settings.cache.max_model_len)),
+        ("--block-size", format!("{:?}", settings.cache.block_size)),
+        ("--dtype", format!("{:?}", settings.device.activation_type)),
+        ("--max-num-seqs", rank.program.max_spans.to_string()),
+        ("--max-num-batched-tokens", rank.program.max_extent.rows.to_string()),
+        ("the execution mode, the streams or the buckets", handshake::digest(&format!("{plans:?} {:?}", rank.routes))),
+    ];
+    terms.map(|(name, value)| (name.to_owned(), value)).into()
+}
+
+/// Waits for the other hosts, or finds the leader, and starts the links.
+pub(super) fn join(board: &Arc<Switchboard>, cluster: &Cluster, terms: Terms, constraints: Constraints) -> Result<()> {
+    let local = board.topology.local_replicas.clone();
+    if local.len() == board.topology.replicas {
+        return Ok(());
+    }
+    if cluster.key.is_none() {
+        tracing::warn!(
+            "JUMAR_CLUSTER_KEY is not set, so whoever can reach the control link may join it and read prompts"
+        );
+    }
+    if cluster.silence_timeout.is_zero() {
+        return Err(Error::Startup("the time for which a host may be silent must be above 0".to_owned()));
+    }
+    let handshake = Handshake::new(cluster.key.as_deref(), terms);
+    let peers = match board.leads() {
+        true => gather(cluster, &handshake, local, board.topology.replicas)?,
+        false => vec![find_leader(cluster, &handshake, local)?],
+    };
+    link::start(board, peers, cluster.silence_timeout, constraints)
+        .map_err(|error| Error::Startup(format!("cannot start the control link: {error}")))
+}
+
+/// A host that has passed the handshake.
+struct Peer {
+    stream: TcpStream,
+    replicas: Range<usize>,
+}
+
+/// The leader's side. A caller that fails the handshake is turned away, and the wait goes on.
+fn gather(cluster: &Cluster, handshake: &Handshake, local: Range<usize>, replicas: usize) -> Result<Vec<Peer>> {
+    let Cluster { address, port, join_timeout, .. } = cluster;
+    let listener = TcpListener::bind((address.as_str(), *port))
+        .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
+        .map_err(|error| {
+            Error::Startup(format!(
+                "cannot listen for the other hosts on {address}:{port}: {error}; --data-parallel-address must be \
+                 this host's, and --data-parallel-rpc-port must be free"
+            ))
+        })?;
+    tracing::info!("Waiting on {address}:{port} for the hosts of replicas {} to {}", local.end, replicas - 1);
+    let (start, mut peers) = (Instant::now(), Vec::<Peer>::new());
+    let mut absent: Vec<usize> = (local.end..replicas).collect();
+    while !absent.is_empty() {
+        if start.elapsed() > *join_timeout {
+            let names = absent.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+            let reason = format!("replica {names} did not join {address}:{port} within {join_timeout:?}");
+            peers.iter_mut().for_each(|peer| _ = wire::write(&mut peer.stream, &Frame::Stop(Err(reason.clone()))));
+            return Err(Error::Startup(reason));
+        }
+        let Ok((mut stream, from)) = listener.accept() else {
+            // The hosts that are here already must not take the leader for dead.
+            peers.iter_mut().for_each(|peer| _ = wire::write(&mut peer.stream, &Frame::Ping));
+            std::thread::sleep(POLL);
+            continue;
+        };
+        match handshake.admit(&mut stream, &absent) {
+            Ok(replicas) => {
+                absent.retain(|replica| !replicas.contains(replica));
+                peers.push(Peer { stream, replicas });
+            }
+            Err(error) => {
+                tracing::warn!("Turned {from} away from the control link: {}", error.to_string().escape_debug())
+            }
+        }
+    }
+    Ok(peers)
+}
+
+fn find_leader(cluster: &Cluster, handshake: &Handshake, local: Range<usize>) -> Result<Peer> {
+    let (Cluster { address, port, join_timeout, .. }, start) = (cluster, Instant::now());
+    tracing::info!("Joining the leader at {address}:{port}");
+    let mut stream = loop {
+        match TcpStream::connect((address.as_str(), *port)) {
+            Ok(stream) => break stream,
+            Err(_) if start.elapsed() < *join_timeout => std::thread::sleep(POLL),
+            Err(error) => {
+                return Err(Error::Startup(format!(
+                    "the leader (replica 0) did not answer at {address}:{port} within {join_timeout:?}: {error}"
+                )));
+            }
+        }
+    };
+    handshake
+        .apply(&mut stream, local)
+        .map_err(|error| Error::Startup(format!("cannot join the leader at {address}:{port}: {error}")))?;
+    Ok(Peer { stream, replicas: 0..1 })
+}

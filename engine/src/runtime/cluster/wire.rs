@@ -1,0 +1,121 @@
+//! What goes over a control link: JSON values, each after its length in four big-endian bytes.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use jumar_actors::scheduler::Intent;
+use jumar_actors::{Failure, Request, SequenceId, Stats, Terms, Update};
+use jumar_devices::TokenId;
+use jumar_devices::sampling::{Params, Sampler};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::runtime::Constraints;
+use crate::runtime::switchboard::Outcome;
+
+/// From a host that has passed the handshake. Memory is taken only as the bytes arrive.
+pub(super) const FRAME_BYTES: u32 = u32::MAX;
+
+/// A message after the handshake.
+#[derive(Debug, Serialize, Deserialize)]
+pub(in crate::runtime) enum Frame {
+    /// Nothing to say, but alive.
+    Ping,
+    Notice(String, Vec<u8>),
+    Intent(Intent),
+    /// From the leader, for a replica.
+    Submit(usize, Vec<(SequenceId, Portable)>),
+    /// From the leader, for a replica.
+    Cancel(usize, SequenceId, Failure),
+    /// To the leader.
+    Updates(Vec<(SequenceId, Update)>),
+    /// To the leader, of a replica.
+    Stats(usize, Box<Stats>),
+    /// The last frame.
+    Stop(Outcome),
+}
+
+/// A [`Request`] that has not begun to sample.
+#[derive(Debug, Serialize, Deserialize)]
+pub(in crate::runtime) struct Portable {
+    prompt: Arc<[TokenId]>,
+    /// Each with the source of its constraint.
+    choices: Vec<(Params, Option<String>)>,
+    terms: Terms,
+}
+
+impl Portable {
+    pub(super) fn new(Request { choices, terms }: Request) -> Self {
+        Self {
+            prompt: choices.first().map(|sampler| sampler.prompt().clone()).unwrap_or_default(),
+            choices: choices.iter().map(|sampler| (sampler.params().clone(), sampler.constraint_source())).collect(),
+            terms,
+        }
+    }
+
+    pub(super) fn choices(&self) -> usize {
+        self.choices.len()
+    }
+
+    pub(super) fn restore(self, constraints: &Constraints) -> Result<Request> {
+        let choices = self.choices.into_iter().map(|(params, source)| {
+            Ok(Sampler::new(self.prompt.clone(), params, source.map(|source| constraints(&source)).transpose()?))
+        });
+        Ok(Request { choices: choices.collect::<Result<_>>()?, terms: self.terms })
+    }
+}
+
+pub(super) fn write(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut bytes = vec![0; size_of::<u32>()];
+    serde_json::to_writer(&mut bytes, message)?;
+    let length = u32::try_from(bytes.len() - size_of::<u32>()).map_err(io::Error::other)?;
+    bytes[..size_of::<u32>()].copy_from_slice(&length.to_be_bytes());
+    stream.write_all(&bytes)
+}
+
+pub(super) fn read<T: DeserializeOwned>(stream: &mut impl Read, most_bytes: u32) -> io::Result<T> {
+    let mut length = [0; size_of::<u32>()];
+    stream.read_exact(&mut length)?;
+    let length = u32::from_be_bytes(length);
+    if length > most_bytes {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it does not speak Jumar's control protocol"));
+    }
+    let mut bytes = Vec::new();
+    if stream.take(length.into()).read_to_end(&mut bytes)? < length as usize {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(serde_json::from_slice(&bytes)?)
+}
+
+/// Reads frames from `bytes` until one is bad, and counts them.
+pub fn decode_for_fuzzing(mut bytes: &[u8]) -> usize {
+    std::iter::from_fn(|| read::<Frame>(&mut bytes, FRAME_BYTES).ok()).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_crosses_the_link_unchanged() {
+        let params = Params { temperature: 0.7, seed: u64::MAX, logit_bias: [(3, -0.1)].into(), ..Params::default() };
+        let terms =
+            Terms { max_tokens: 9, stop_tokens: [2].into(), priority: i64::MIN, cache_salt: Some("é\n".into()) };
+        let request =
+            Request { choices: vec![Sampler::new([5, 6].into(), params.clone(), None)], terms: terms.clone() };
+        let mut bytes = Vec::new();
+        write(&mut bytes, &Portable::new(request)).unwrap();
+        let constraints: Constraints = Arc::new(|_| unreachable!());
+        let back = read::<Portable>(&mut &bytes[..], FRAME_BYTES).unwrap().restore(&constraints).unwrap();
+        assert_eq!((&**back.choices[0].prompt(), back.choices[0].params(), back.terms), (&[5, 6][..], &params, terms));
+    }
+
+    #[test]
+    fn a_cut_frame_is_never_taken_for_a_whole_one() {
+        let mut bytes = Vec::new();
+        write(&mut bytes, &Frame::Notice("key".into(), vec![1, 2, 3])).unwrap();
+        assert_eq!(decode_for_fuzzing(&bytes), 1);
+        assert!((0..bytes.len()).all(|cut| decode_for_fuzzing(&bytes[..cut]) == 0));
+    }
+}

@@ -1,0 +1,207 @@
+//! The running engine, in tokens: it starts the devices and the actors, and carries requests to them.
+//!
+//! The actix System lives on a thread of the engine's own, so callers may use any runtime or none. Each rank's streams
+//! and Prefetcher share an arbiter, and each replica's scheduler and BlockManager share another.
+
+mod backend;
+mod balancer;
+mod callers;
+mod cluster;
+mod pool;
+mod rank;
+mod replica;
+mod switchboard;
+mod system;
+mod trace;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use jumar_actors::scheduler::Message;
+use jumar_actors::{Failure, Request, SequenceId, Stats, Update};
+use jumar_devices::sampling::Constraint;
+use jumar_devices::{Backend, Graph, Topology, WeightSource};
+
+use self::balancer::Balancer;
+pub use self::cluster::decode_for_fuzzing;
+pub(crate) use self::pool::Layout;
+use self::rank::Assignment;
+use self::switchboard::Switchboard;
+use self::system::System;
+use crate::compile::{Compiler, check_collectives};
+use crate::{Error, ParallelSettings, Result, Settings};
+
+/// Builds a constraint again from its source, for a request that comes from another host.
+pub(crate) type Constraints = Arc<dyn Fn(&str) -> Result<Box<dyn Constraint>> + Send + Sync>;
+
+pub(crate) struct Runtime {
+    board: Arc<Switchboard>,
+    system: System,
+    layout: Layout,
+    balancer: Mutex<Balancer>,
+}
+
+impl Runtime {
+    /// Opens the devices and loads the model, whose own limit on a sequence's tokens is `context`. Blocks.
+    pub(crate) fn start(
+        graph: &Graph,
+        weights: Arc<dyn WeightSource>,
+        context: usize,
+        settings: &Settings,
+        constraints: Constraints,
+    ) -> Result<Self> {
+        let backend = backend::open_checked(graph, &*weights, settings)?;
+        Self::start_on(backend, graph, weights, context, settings, constraints)
+    }
+
+    fn start_on(
+        backend: Arc<dyn Backend>,
+        graph: &Graph,
+        weights: Arc<dyn WeightSource>,
+        context: usize,
+        settings: &Settings,
+        constraints: Constraints,
+    ) -> Result<Self> {
+        let (topology, capabilities) = (topology(&settings.parallel)?, backend.capabilities());
+        replica::check(settings, capabilities, &backend.describe())?;
+        pool::check(settings, context)?;
+        let compiler = Compiler::new(graph, capabilities, &topology, settings)?;
+        let programs = topology.local_ranks().map(|rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
+        check_collectives(&programs)?;
+        let ranks = topology
+            .local_ranks()
+            .zip(programs)
+            .map(|(rank, program)| Assignment::new(rank, program, compiler.routes(), weights.clone(), context));
+        let ranks = ranks.collect::<Result<Vec<_>>>()?;
+
+        let (board, mailboxes) = Switchboard::new(backend, topology, settings)?;
+        if let Some(cluster) = &settings.parallel.cluster {
+            cluster::join(&board, cluster, cluster::terms(&board, graph, &ranks[0]), constraints)?;
+        }
+        let (system, layout) = System::start(board.clone(), ranks, mailboxes)?;
+        let balancer = Mutex::new(Balancer::new(layout.replicas, layout.block_size, settings.cache.prefix_caching));
+        Ok(Self { board, system, layout, balancer })
+    }
+
+    /// Queues requests together, on `replica` or else wherever each fits best. Never blocks.
+    pub(crate) fn submit(&self, requests: Vec<Request>, replica: Option<usize>) -> Result<Ticket> {
+        let (board, replicas) = (&self.board, self.layout.replicas);
+        if let Some(replica) = replica.filter(|&replica| replica >= replicas) {
+            let message = format!("there is no replica {replica}; the data-parallel size is {replicas}");
+            return Err(Error::InvalidRequest { field: "data_parallel_rank", message });
+        }
+        if !board.leads() {
+            return Err(Error::Stopped("this host takes its requests from the cluster's leader".to_owned()));
+        }
+        let choices = requests.iter().map(|request| request.choices.len()).sum();
+        let (first, sender, updates) = board.callers.admit(choices)?;
+        let ticket = Ticket { updates, first, choices, board: board.clone() };
+
+        let (mut batches, mut choice) = (vec![Vec::new(); replicas], 0);
+        for request in requests {
+            let replica = replica.unwrap_or_else(|| {
+                let mut balancer = self.balancer.lock().unwrap_or_else(PoisonError::into_inner);
+                balancer.choose(&request, &board.callers.loads())
+            });
+            let (id, choices) = (ticket.id(choice), choice..choice + request.choices.len());
+            choice = choices.end;
+            choices.for_each(|choice| board.callers.enter(ticket.id(choice), choice, replica, sender.clone()));
+            batches[replica].push((id, request));
+        }
+        // After entering, so that a stop either is seen here or finds the callers and fails them.
+        if let Some(reason) = board.stop_reason() {
+            board.callers.fail_all(reason);
+            return Err(Error::Stopped(reason.to_owned()));
+        }
+        for (replica, batch) in batches.into_iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
+            board.tell(replica, Message::Submit(batch));
+        }
+        Ok(ticket)
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// By replica.
+    pub(crate) fn stats(&self) -> Vec<Stats> {
+        let mut stats = self.board.stats();
+        stats.iter_mut().for_each(|stats| stats.total_blocks = self.layout.blocks);
+        stats
+    }
+
+    /// Why the engine serves no more, if it has stopped.
+    pub(crate) fn failure(&self) -> Option<Error> {
+        self.board.stop_reason().map(|reason| Error::Stopped(reason.to_owned()))
+    }
+
+    /// Waits for the engine to stop: in order, or else with the failure that stopped it.
+    pub(crate) fn stopped(&self) -> impl Future<Output = Result<()>> + Send + 'static {
+        let board = self.board.clone();
+        async move { board.stopped().await.map_err(Error::Stopped) }
+    }
+
+    /// Fails the requests that are left, gives the devices back and writes the trace. Blocks for a bounded time.
+    pub(crate) fn shutdown(&self) {
+        self.board.stop(Ok(()));
+        self.system.join();
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.shutdown();
+    }
+}
+
+/// The sequences of one submission. Dropping it cancels those that have not ended.
+pub(crate) struct Ticket {
+    /// Each comes with its choice, counted over all the requests.
+    pub(crate) updates: flume::Receiver<(usize, Update)>,
+    first: SequenceId,
+    choices: usize,
+    board: Arc<Switchboard>,
+}
+
+impl Ticket {
+    /// Ends one choice. Updates that are on their way still arrive, up to a final one.
+    pub(crate) fn cancel(&self, choice: usize) {
+        if let Some(replica) = self.board.callers.replica_of(self.id(choice)) {
+            self.board.tell(replica, Message::Cancel(self.id(choice), Failure::Cancelled));
+        }
+    }
+
+    fn id(&self, choice: usize) -> SequenceId {
+        SequenceId(self.first.0 + choice as u64)
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        (0..self.choices).for_each(|choice| self.cancel(choice));
+    }
+}
+
+/// The grid of ranks that the settings ask for.
+pub(crate) fn topology(parallel: &ParallelSettings) -> Result<Topology> {
+    let ParallelSettings { tensor_parallel: shards, data_parallel: replicas, expert_parallel, .. } = *parallel;
+    if shards == 0 || replicas == 0 || shards.saturating_mul(replicas) > MOST_RANKS {
+        return Err(Error::Startup(format!(
+            "--tensor-parallel-size {shards} and --data-parallel-size {replicas} must make 1 to {MOST_RANKS} ranks"
+        )));
+    }
+    let local_replicas = parallel.cluster.as_ref().map_or(0..replicas, |cluster| {
+        cluster.first_replica..cluster.first_replica.saturating_add(cluster.local_replicas)
+    });
+    if local_replicas.is_empty() || local_replicas.end > replicas {
+        return Err(Error::Startup(format!(
+            "--data-parallel-start-rank {} and --data-parallel-size-local {} must name at least one of the \
+             {replicas} replicas of --data-parallel-size, and no others",
+            local_replicas.start,
+            local_replicas.len()
+        )));
+    }
+    Ok(Topology { shards, replicas, expert_parallel, local_replicas })
+}
+
+/// Well above the largest pod of NPUs. It turns a mistyped size into a message instead of a million threads.
+const MOST_RANKS: usize = 4096;

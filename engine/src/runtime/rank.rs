@@ -1,0 +1,230 @@
+//! Brings one rank up on its arbiter: the device, its stream actors and Prefetcher, the weights, the KV pool and the
+//! recordings. At each stage where ranks must agree, they all wait for one another, on every host.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+use indicatif::ProgressBar;
+use jumar_actors::prefetcher::{self, Budget, Prefetcher};
+use jumar_actors::shell::{self, Address, Mailbox};
+use jumar_actors::stream::{self, Job, StreamActor};
+use jumar_actors::{Routes, scheduler};
+use jumar_devices::{Command, Completion, Device, Program, Rank, Stream, Weight, WeightId, WeightSource};
+
+use super::pool::{self, Layout};
+use super::switchboard::Switchboard;
+use super::trace::Track;
+use crate::{Error, Result};
+
+/// Enough to keep a fast disk busy while the device repacks, and little enough to stay in a small page cache.
+const READ_AHEAD_BYTES: usize = 512 << 20;
+
+/// What one rank is to run.
+pub(super) struct Assignment {
+    pub(super) rank: Rank,
+    pub(super) program: Arc<Program>,
+    pub(super) routes: Routes,
+    /// The model's own limit on a sequence's tokens.
+    pub(super) context: usize,
+    source: Arc<dyn WeightSource>,
+    /// By weight, in bytes.
+    sizes: Vec<usize>,
+}
+
+/// A rank that can take steps.
+pub(super) struct Ready {
+    pub(super) main_stream: Address<StreamActor>,
+    pub(super) program: Arc<Program>,
+    /// Less the recordings that failed on any rank.
+    pub(super) routes: Routes,
+    pub(super) layout: Layout,
+}
+
+/// What the actors of one rank share. They all run on one thread.
+struct Wiring {
+    rank: Rank,
+    board: Arc<Switchboard>,
+    device: RefCell<Box<dyn Device>>,
+    /// By [`Stream`].
+    streams: [Address<StreamActor>; 3],
+    prefetcher: Address<Prefetcher>,
+    /// Tells the start that the weights are loaded, or how a recording went.
+    done: flume::Sender<jumar_devices::Result<()>>,
+}
+
+impl Assignment {
+    /// Finds every tensor in the checkpoint, so that a missing or misshapen one is named before anything is loaded.
+    pub(super) fn new(
+        rank: Rank,
+        program: Program,
+        routes: Routes,
+        source: Arc<dyn WeightSource>,
+        context: usize,
+    ) -> Result<Self> {
+        let sizes = program.weights.iter().map(|weight| size(weight, &*source)).collect::<Result<_>>()?;
+        Ok(Self { rank, program: Arc::new(program), routes, context, source, sizes })
+    }
+
+    pub(super) fn weight_bytes(&self) -> usize {
+        self.sizes.iter().sum()
+    }
+
+    pub(super) async fn start(self, board: Arc<Switchboard>, progress: ProgressBar) -> Result<Ready> {
+        let (rank, program, capabilities) = (self.rank, self.program.clone(), board.backend.capabilities());
+        let block_size = board.settings.cache.block_size.unwrap_or(capabilities.block_size);
+        let mut device = board.backend.open(rank, &*board)?;
+        pool::check_fit(self.weight_bytes(), &program, device.memory()?, capabilities)?;
+        device.install(program.clone(), block_size, completion(&board, rank, &program))?;
+
+        let (done, next_done) = flume::unbounded();
+        let wiring = self.start_actors(&board, device, done, progress)?;
+        let next_done = || async { next_done.recv_async().await.expect("the wiring holds the sender") };
+        wiring.prefetcher.send(prefetcher::Message::Load);
+        next_done().await?;
+
+        // Ranks may share their memory, so none measures it before all have loaded.
+        board.gather("the end of loading", rank, &())?;
+        let memory = wiring.device.borrow().memory()?;
+        let blocks = pool::blocks(&board.settings, &program, block_size, self.context, memory, capabilities)?;
+        let blocks = board.gather("the KV pool", rank, &blocks)?.into_iter().min().unwrap_or(blocks);
+        let layout = Layout::new(&*board.backend, &board.settings, block_size, blocks, self.context)?;
+        wiring.device.borrow_mut().allocate_cache(blocks, layout.max_model_len)?;
+
+        let (main_stream, mut routes) = (wiring.streams[Stream::Main as usize].clone(), self.routes);
+        let (recordings, mut failed) = (routes.recordings(), Vec::new());
+        for &shape in &recordings {
+            main_stream.send(stream::Message::Job(Job::Record(shape)));
+            let outcome = next_done().await;
+            failed.push(outcome.is_err());
+            if let Err(error) = outcome {
+                let kind = if shape.decode { "decode steps" } else { "steps with prefill" };
+                tracing::warn!("{kind} of up to {} tokens run uncaptured on {rank}: {error}", shape.rows);
+            }
+        }
+        for failed in board.gather("the recordings", rank, &failed)? {
+            recordings.iter().zip(failed).filter(|&(_, failed)| failed).for_each(|(&shape, _)| routes.forget(shape));
+        }
+        Ok(Ready { main_stream, program, routes, layout })
+    }
+
+    fn start_actors(
+        &self,
+        board: &Arc<Switchboard>,
+        device: Box<dyn Device>,
+        done: flume::Sender<jumar_devices::Result<()>>,
+        progress: ProgressBar,
+    ) -> Result<Rc<Wiring>> {
+        let (streams, (prefetcher, prefetcher_mailbox)) = (Stream::ALL.map(|_| shell::address()), shell::address());
+        let wiring = Rc::new(Wiring {
+            rank: self.rank,
+            board: board.clone(),
+            device: RefCell::new(device),
+            streams: streams.each_ref().map(|(address, _)| address.clone()),
+            prefetcher,
+            done,
+        });
+        for (stream, (_, mailbox)) in Stream::ALL.into_iter().zip(streams) {
+            let (actor, wiring) = (StreamActor::new(stream, self.program.clone()), wiring.clone());
+            mailbox.start(actor, board.host(self.rank, Track::StreamActor(stream)), move |effect| match effect {
+                stream::Effect::Submit(command) => wiring.submit(command),
+                stream::Effect::Tell(peer, message) => wiring.streams[peer as usize].send(message),
+                stream::Effect::Announce(walk) => wiring.prefetcher.send(prefetcher::Message::Walk(walk)),
+            });
+        }
+        self.start_prefetcher(wiring.clone(), prefetcher_mailbox, progress)?;
+        Ok(wiring)
+    }
+
+    fn start_prefetcher(&self, wiring: Rc<Wiring>, mailbox: Mailbox<Prefetcher>, progress: ProgressBar) -> Result<()> {
+        let (execution, capabilities) = (&wiring.board.settings.execution, wiring.board.backend.capabilities());
+        let budget = Budget {
+            // The rest of the cache is left to the activations and the KV blocks that the step is reading meanwhile.
+            cache_bytes: execution.prefetch_bytes.unwrap_or(capabilities.cache_bytes / 8),
+            max_rows: execution.prefetch_max_tokens,
+            read_ahead_bytes: READ_AHEAD_BYTES,
+        };
+        let actor = Prefetcher::new(&self.program, self.sizes.clone(), budget);
+        let mut loading = Some((self.start_reader(wiring.prefetcher.clone())?, self.source.clone()));
+        mailbox.start(actor, wiring.board.host(self.rank, Track::Prefetcher), move |effect| match (effect, &loading) {
+            (prefetcher::Effect::Warm(walk, warming), _) => {
+                wiring.streams[Stream::Prefetch as usize].send(stream::Message::Warm(walk, warming));
+            }
+            (prefetcher::Effect::PageIn(weight), Some((reader, _))) => _ = reader.send(weight),
+            (prefetcher::Effect::Repack(weight), Some((_, source))) => wiring.repack(weight, &**source),
+            (prefetcher::Effect::Progress(bytes), _) => progress.inc(bytes as u64),
+            (prefetcher::Effect::Loaded, _) => {
+                // This ends the reader's thread and closes the checkpoint's files.
+                loading = None;
+                _ = wiring.done.send(Ok(()));
+            }
+            (effect, None) => unreachable!("{effect:?} after the model was loaded"),
+        });
+        Ok(())
+    }
+
+    /// The thread that may wait for the disk.
+    fn start_reader(&self, prefetcher: Address<Prefetcher>) -> Result<flume::Sender<WeightId>> {
+        let (program, source, (sender, wanted)) = (self.program.clone(), self.source.clone(), flume::unbounded());
+        let read = move || {
+            for weight in wanted {
+                let parts = &program.weights[WeightId::index(weight)].parts;
+                parts.iter().for_each(|part| source.page_in(&part.stored(0..part.rows.len())));
+                prefetcher.send(prefetcher::Message::PagedIn(weight));
+            }
+        };
+        let thread = std::thread::Builder::new().name("jumar-reader".to_owned()).spawn(read);
+        thread.map_err(|error| Error::Startup(format!("cannot start a thread to read the checkpoint: {error}")))?;
+        Ok(sender)
+    }
+}
+
+impl Wiring {
+    fn submit(&self, command: Command) {
+        let ends_recording = matches!(command, Command::EndRecording);
+        let submit = |command| self.device.borrow_mut().submit(command);
+        let result = match &self.board.trace {
+            Some(trace) => trace.submit(self.rank, command, submit),
+            None => submit(command),
+        };
+        match result {
+            Ok(()) | Err(jumar_devices::Error::Recording(_)) if ends_recording => _ = self.done.send(result),
+            Ok(()) => {}
+            Err(error) => self.board.fail(self.rank, error),
+        }
+    }
+
+    fn repack(&self, weight: WeightId, source: &dyn WeightSource) {
+        if self.board.stop_reason().is_none() {
+            match self.device.borrow_mut().load_weight(weight, source) {
+                Ok(()) => self.prefetcher.send(prefetcher::Message::Repacked(weight)),
+                Err(error) => self.board.fail(self.rank, error),
+            }
+        }
+    }
+}
+
+/// Posts a step's end straight to the scheduler, from the device's thread.
+fn completion(board: &Arc<Switchboard>, rank: Rank, program: &Arc<Program>) -> Completion {
+    let (board, program) = (board.clone(), program.clone());
+    Box::new(move |result| {
+        match result {
+            Ok(output) => {
+                board.tell(rank.replica, scheduler::Message::Completed { shard: rank.shard, spans: output.spans });
+                board.trace.iter().for_each(|trace| trace.step(rank, &program, &output.timeline));
+            }
+            Err(error) => board.fail(rank, error),
+        }
+        board.steps_in_flight.fetch_sub(1, Release);
+    })
+}
+
+/// About what the weight takes on a device, with a 16-bit scale for each group.
+fn size(weight: &Weight, source: &dyn WeightSource) -> Result<usize> {
+    let parts = weight.parts.iter().map(|part| {
+        let (encoding, columns) = (source.encoding(&part.stored(0..part.rows.len()))?, part.columns.len());
+        Ok(part.rows.len() * ((columns * encoding.bits()).div_ceil(8) + 2 * encoding.groups(columns)))
+    });
+    parts.sum()
+}

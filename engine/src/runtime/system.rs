@@ -1,0 +1,121 @@
+//! The engine's own thread: it starts the arbiters, waits for the end, and takes them down in order.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::{Duration, Instant};
+
+use actix::Arbiter;
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use jumar_actors::scheduler::Scheduler;
+use jumar_actors::shell::{Mailbox, panic_text};
+
+use super::pool::Layout;
+use super::rank::{Assignment, Ready};
+use super::replica;
+use super::switchboard::Switchboard;
+use crate::{Error, Result};
+
+/// How long the steps in flight may take to end before the devices are given back.
+const DRAIN: Duration = Duration::from_secs(2);
+/// How long a shutdown waits in all. A device that has hung never lets its thread go, and is left to the process's end.
+const PATIENCE: Duration = Duration::from_secs(6);
+
+pub(super) struct System {
+    /// Disconnects when the thread ends.
+    alive: flume::Receiver<Result<Layout>>,
+    deadline: std::sync::OnceLock<Instant>,
+}
+
+impl System {
+    /// Returns once every rank of every host is ready.
+    pub(super) fn start(
+        board: Arc<Switchboard>,
+        ranks: Vec<Assignment>,
+        schedulers: Vec<Mailbox<Scheduler>>,
+    ) -> Result<(Self, Layout)> {
+        let (report, alive) = flume::bounded(1);
+        let thread = std::thread::Builder::new().name("jumar-engine".to_owned());
+        let run = move || actix::System::new().block_on(run(&board, ranks, schedulers, &report));
+        thread.spawn(run).map_err(|error| Error::Startup(format!("cannot start the engine's thread: {error}")))?;
+        let system = Self { alive, deadline: Default::default() };
+        let lost = || Err(Error::Startup("the engine's thread ended while starting".to_owned()));
+        let layout = system.alive.recv().unwrap_or_else(|_| lost()).inspect_err(|_| system.join())?;
+        Ok((system, layout))
+    }
+
+    /// Waits for the thread, after the engine has been stopped.
+    pub(super) fn join(&self) {
+        _ = self.alive.recv_deadline(*self.deadline.get_or_init(|| Instant::now() + PATIENCE));
+    }
+}
+
+async fn run(
+    board: &Arc<Switchboard>,
+    ranks: Vec<Assignment>,
+    schedulers: Vec<Mailbox<Scheduler>>,
+    report: &flume::Sender<Result<Layout>>,
+) {
+    let weight_bytes = ranks.iter().map(Assignment::weight_bytes).sum::<usize>() as u64;
+    let style = ProgressStyle::with_template("Loading weights {wide_bar} {bytes}/{total_bytes} ({eta})");
+    let progress = ProgressBar::new(weight_bytes).with_style(style.expect("the template is valid"));
+    let (rank_arbiters, starts): (Vec<_>, Vec<_>) = ranks.into_iter().map(|rank| spawn(board, rank, &progress)).unzip();
+    let started = tokio::select! {
+        biased;
+        outcome = board.stopped() => Err(outcome.err().unwrap_or_else(|| "the cluster was shut down".to_owned())),
+        ready = all_ready(starts) => Ok(ready),
+    };
+    progress.finish_and_clear();
+
+    let mut replica_arbiters = Vec::new();
+    _ = report.send(started.map_err(Error::Startup).map(|ready| {
+        let replicas = board.topology.local_replicas.clone().zip(ready.chunks(board.topology.shards));
+        for ((replica, shards), mailbox) in replicas.zip(schedulers) {
+            replica_arbiters.push(replica::start(board, replica, shards, mailbox));
+        }
+        ready[0].layout.log(HumanBytes(weight_bytes / ready.len() as u64), &ready[0].program, &board.settings);
+        ready[0].layout.clone()
+    }));
+
+    let in_order = board.stopped().await.is_ok();
+    stop(replica_arbiters);
+    let deadline = Instant::now() + DRAIN;
+    while in_order && board.steps_in_flight.load(Acquire) > 0 && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    board.trace.iter().for_each(|trace| trace.write());
+    board.links().iter().for_each(|link| link.flush(DRAIN));
+    board.backend.abort();
+    stop(rank_arbiters);
+}
+
+/// Starts a rank on an arbiter of its own. If it fails, it stops the engine and never reports.
+fn spawn(board: &Arc<Switchboard>, rank: Assignment, progress: &ProgressBar) -> (Arbiter, flume::Receiver<Ready>) {
+    let (arbiter, (sender, receiver)) = (Arbiter::new(), flume::bounded(1));
+    let (board, progress) = (board.clone(), progress.clone());
+    arbiter.spawn_fn(move || {
+        let (id, start) = (rank.rank, actix::spawn(rank.start(board.clone(), progress)));
+        actix::spawn(async move {
+            match start.await.map_err(tokio::task::JoinError::try_into_panic) {
+                Ok(Ok(ready)) => _ = sender.send(ready),
+                Ok(Err(error)) => board.fail(id, error),
+                Err(Ok(panic)) => board.fail(id, format!("the start panicked: {}", panic_text(&*panic))),
+                Err(Err(_cancelled)) => {}
+            }
+        });
+    });
+    (arbiter, receiver)
+}
+
+async fn all_ready(starts: Vec<flume::Receiver<Ready>>) -> Vec<Ready> {
+    let mut ready = Vec::new();
+    for start in starts {
+        let Ok(rank) = start.into_recv_async().await else { return std::future::pending().await };
+        ready.push(rank);
+    }
+    ready
+}
+
+fn stop(arbiters: Vec<Arbiter>) {
+    arbiters.iter().for_each(|arbiter| _ = arbiter.stop());
+    arbiters.into_iter().for_each(|arbiter| _ = arbiter.join());
+}
