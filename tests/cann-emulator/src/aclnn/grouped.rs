@@ -1,0 +1,252 @@
+//! Grouped products: consecutive rows, each run with its own expert's matrix.
+
+use super::descriptor::only;
+use super::prelude::*;
+use super::quant::dequantize;
+use super::weight::Weight;
+use crate::math::quantize;
+
+second_phase!(aclnnGroupedMatmulV5, aclnnGroupedMatmulWeightNz);
+second_phase!(aclnnQuantGroupedMatmulDequant, aclnnQuantGroupedMatmulDequantWeightNZ);
+
+struct Grouped {
+    x: Operand,
+    weight: Weight,
+    groups: Operand,
+    running_totals: bool,
+    /// Whether rows may be left over, and then stay unwritten.
+    spare_rows: bool,
+    out: Operand,
+    /// For int8: `[experts, outputs]` and `[rows]`.
+    scales: Option<Operand>,
+    row_scales: Option<Operand>,
+}
+
+impl Grouped {
+    fn new(
+        call: &mut Call,
+        x: Operand,
+        weight: Weight,
+        [groups, out]: [Handle; 2],
+        running_totals: bool,
+    ) -> Result<Self> {
+        let ([rows, inputs], experts) = (x.shape()?, weight.operand.dims[0]);
+        check!(inputs == weight.inputs, "x {:?} does not fit weight {:?}", x.dims, weight.operand.dims);
+        check!(experts <= 1024, "{experts} groups are more than 1024");
+        check!(inputs.max(weight.outputs) < 65536, "weight {:?} has a side above 65535", weight.operand.dims);
+        let on_310p = call.family.is_310p();
+        check!(!on_310p || weight.outputs.is_multiple_of(16), "on 310P, N must be a multiple of 16");
+        let groups = call.input("groupList", groups, &[I64])?.shaped(&[experts])?;
+        let dtypes = if x.dtype == I8 { HALVES } else { &[x.dtype] };
+        let out = call.output("out", out, dtypes)?.contiguous()?.shaped(&[rows, weight.outputs])?;
+        call.needs_scratch(0);
+        Ok(Self { x, weight, groups, running_totals, spare_rows: !on_310p, out, scales: None, row_scales: None })
+    }
+
+    fn run(&self, memory: &Memory) -> Result {
+        let (mut x, rows, Weight { inputs, outputs, .. }) = (memory.floats(&self.x), self.x.dims[0], &self.weight);
+        let row_scales = match &self.row_scales {
+            Some(scales) => memory.floats(scales),
+            None if self.x.dtype != self.weight.operand.dtype => x.chunks_mut(*inputs).map(quantize).collect(),
+            None => vec![1.0; rows],
+        };
+        let scales = self.scales.as_ref().map(|scales| memory.floats(scales));
+        let (groups, mut start, mut result) = (memory.integers(&self.groups), 0, Vec::new());
+        for (expert, &entry) in groups.iter().enumerate() {
+            let end = if self.running_totals { entry } else { entry.saturating_add(start as i64) };
+            let kind = if self.running_totals { "running totals" } else { "counts" };
+            require!(
+                (start as i64..=rows as i64).contains(&end),
+                CORE_FAULT,
+                "groupList {groups:?} is not {kind} of {rows} rows"
+            );
+            let end = end as usize;
+            if end > start {
+                let mut values = self.weight.apply(memory, expert, &x[start * inputs..end * inputs])?;
+                if let Some(scales) = &scales {
+                    dequantize(&mut values, &row_scales[start..], &scales[expert * outputs..][..*outputs]);
+                }
+                result.append(&mut values);
+            }
+            start = end;
+        }
+        require!(
+            self.spare_rows || start == rows,
+            CORE_FAULT,
+            "on 310P groups must cover all {rows} rows, not {start}"
+        );
+        memory.put_floats(&self.out, &result);
+        Ok(())
+    }
+}
+
+fn grouped(
+    call: &mut Call,
+    [x, weight, scale, row_scale, groups, out]: [Handle; 6],
+    modes: [i64; 4],
+) -> Result<Grouped> {
+    let [split_item, group_type, list_type, activation] = modes;
+    check!(matches!(split_item, 2 | 3), "splitItem is {split_item}; only one output (2 or 3) is emulated");
+    check!(group_type == 0, "groupType is {group_type}; only groups of rows (0) are emulated");
+    check!(matches!(list_type, 0 | 1), "groupListType is {list_type}; 0 and 1 are emulated");
+    check!(activation == 0, "actType is {activation}; only 0 is emulated");
+    let x = call.input("x", only("x", x)?, if call.family.is_310p() { &[F16] } else { &[F16, BF16, I8] })?;
+    let weight = Weight::take(call, "weight", only("weight", weight)?, &[x.dtype], 3, false)?;
+    let mut product = Grouped::new(call, x, weight, [groups, only("out", out)?], list_type == 0)?;
+    if product.x.dtype != I8 {
+        return call.absent(&named![scale, row_scale]).map(|()| product);
+    }
+    let dtypes: &[DType] = match (product.out.dtype, call.family) {
+        (BF16, Family::Ascend950) => &[BF16, F32],
+        (BF16, _) => &[BF16],
+        _ => &[F32],
+    };
+    let dims = [product.groups.count(), product.weight.outputs];
+    product.scales = Some(call.input("scale", only("scale", scale)?, dtypes)?.shaped(&dims)?);
+    if row_scale != Handle::NULL {
+        let row_scale = only("perTokenScale", row_scale)?;
+        product.row_scales = call.optional("perTokenScale", row_scale, &[F32], &product.x.dims[..1])?;
+    }
+    Ok(product)
+}
+
+/// Plans a grouped product, in 16 bits or int8. `list_type` 0 takes running totals, and 1 takes counts.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclnnGroupedMatmulV5GetWorkspaceSize(
+    x: Handle,
+    weight: Handle,
+    bias: Handle,
+    scale: Handle,
+    offset: Handle,
+    antiquant_scale: Handle,
+    antiquant_offset: Handle,
+    per_token_scale: Handle,
+    groups: Handle,
+    activation_input: Handle,
+    activation_scale: Handle,
+    activation_offset: Handle,
+    split_item: i64,
+    group_type: i64,
+    list_type: i64,
+    activation: i64,
+    _tuning: Handle,
+    out: Handle,
+    activation_out: Handle,
+    scale_out: Handle,
+    size: Out<u64>,
+    executor: Out<Handle>,
+) -> Status {
+    plan("aclnnGroupedMatmulV5GetWorkspaceSize", size, executor, |call| {
+        call.absent(&named![bias, offset, antiquant_scale, antiquant_offset, activation_input, activation_scale])?;
+        call.absent(&named![activation_offset, activation_out, scale_out])?;
+        let operands = [x, weight, scale, per_token_scale, groups, out];
+        let product = grouped(call, operands, [split_item, group_type, list_type, activation])?;
+        call.kernel(move |memory| product.run(memory))
+    })
+}
+
+/// [`aclnnGroupedMatmulV5GetWorkspaceSize`] for FRACTAL_NZ weights.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclnnGroupedMatmulWeightNzGetWorkspaceSize(
+    x: Handle,
+    weight: Handle,
+    bias: Handle,
+    scale: Handle,
+    offset: Handle,
+    antiquant_scale: Handle,
+    antiquant_offset: Handle,
+    per_token_scale: Handle,
+    groups: Handle,
+    activation_input: Handle,
+    activation_scale: Handle,
+    activation_offset: Handle,
+    split_item: i64,
+    group_type: i64,
+    list_type: i64,
+    activation: i64,
+    _tuning: Handle,
+    quant_group_size: i64,
+    out: Handle,
+    activation_out: Handle,
+    scale_out: Handle,
+    size: Out<u64>,
+    executor: Out<Handle>,
+) -> Status {
+    plan("aclnnGroupedMatmulWeightNzGetWorkspaceSize", size, executor, |call| {
+        call.absent(&named![bias, offset, antiquant_scale, antiquant_offset, activation_input, activation_scale])?;
+        call.absent(&named![activation_offset, activation_out, scale_out])?;
+        check!(quant_group_size == 0, "quantGroupSize is {quant_group_size}; only 0 is emulated");
+        let operands = [x, weight, scale, per_token_scale, groups, out];
+        let product = grouped(call, operands, [split_item, group_type, list_type, activation])?;
+        check!(product.weight.operand.nz, "weight must be FRACTAL_NZ");
+        let single = list_type == 1 && product.groups.count() == 1 && matches!(call.family, Family::A2 | Family::A3);
+        check!(!single, "a groupList of counts must have more than one entry");
+        call.kernel(move |memory| product.run(memory))
+    })
+}
+
+fn quantising(
+    call: &mut Call,
+    [x, weight, scale, groups, out]: [Handle; 5],
+    mode: Text,
+    transposed: bool,
+    nz: bool,
+) -> Result<Planned> {
+    call.offered(call.family.is_310p())?;
+    check!(mode.get().as_deref() == Some("pertoken"), "only xQuantMode \"pertoken\" is emulated");
+    check!(transposed, "transposeWeight must be true");
+    let x = call.input("x", x, &[F16])?;
+    let weight = Weight::take(call, "weight", weight, &[I8], 3, true)?;
+    check!(weight.operand.nz || !nz, "weight must be FRACTAL_NZ");
+    check!(weight.operand.is_contiguous(), "weight must be a contiguous [experts, N, K]");
+    check!(weight.inputs.is_multiple_of(16), "K is {}; it must be a multiple of 16", weight.inputs);
+    let scales = call.input("weightScale", scale, &[F32])?.shaped(&[weight.operand.dims[0], weight.outputs])?;
+    let product = Grouped { scales: Some(scales), ..Grouped::new(call, x, weight, [groups, out], true)? };
+    call.kernel(move |memory| product.run(memory))
+}
+
+/// Plans 310P's grouped int8 product, which quantises each fp16 row itself. `groups` holds running totals.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclnnQuantGroupedMatmulDequantGetWorkspaceSize(
+    x: Handle,
+    weight: Handle,
+    weight_scale: Handle,
+    groups: Handle,
+    bias: Handle,
+    x_scale: Handle,
+    x_offset: Handle,
+    smooth_scale: Handle,
+    mode: Text,
+    transposed: bool,
+    out: Handle,
+    size: Out<u64>,
+    executor: Out<Handle>,
+) -> Status {
+    plan("aclnnQuantGroupedMatmulDequantGetWorkspaceSize", size, executor, |call| {
+        call.absent(&named![bias, x_scale, x_offset, smooth_scale])?;
+        quantising(call, [x, weight, weight_scale, groups, out], mode, transposed, false)
+    })
+}
+
+/// [`aclnnQuantGroupedMatmulDequantGetWorkspaceSize`] for FRACTAL_NZ weights.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize(
+    x: Handle,
+    weight: Handle,
+    weight_scale: Handle,
+    groups: Handle,
+    bias: Handle,
+    x_scale: Handle,
+    x_offset: Handle,
+    smooth_scale: Handle,
+    mode: Text,
+    transposed: bool,
+    out: Handle,
+    size: Out<u64>,
+    executor: Out<Handle>,
+) -> Status {
+    plan("aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize", size, executor, |call| {
+        call.absent(&named![bias, x_scale, x_offset, smooth_scale])?;
+        quantising(call, [x, weight, weight_scale, groups, out], mode, transposed, true)
+    })
+}

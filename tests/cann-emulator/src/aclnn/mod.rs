@@ -1,0 +1,64 @@
+//! The aclnn operators.
+//!
+//! Each has two exports. The first checks its arguments against the operator's documentation and returns an
+//! executor, whose kernel is a closure. The second, the same for all, binds that to memory and hands it to a stream.
+//! A mode that the vendor documents but the emulator lacks is refused as "not emulated".
+
+/// Exports the second phase of each named operator.
+macro_rules! second_phase {
+    ($($name:ident),+) => {$(
+        /// Queues the work that the first phase planned.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $name(workspace: usize, size: u64, executor: Handle, stream: Handle) -> Status {
+            $crate::aclnn::executor::launch(stringify!($name), workspace, size, executor, stream)
+        }
+    )+};
+}
+
+/// Pairs each argument with its name.
+macro_rules! named {
+    ($($argument:ident),+) => { [$((stringify!($argument), $argument)),+] };
+}
+
+mod attention;
+mod descriptor;
+mod elementwise;
+mod executor;
+mod grouped;
+mod kv_cache;
+mod layer;
+mod matmul;
+mod moe;
+mod operand;
+mod quant;
+mod select;
+mod tensor;
+mod weight;
+
+pub use attention::*;
+pub use descriptor::*;
+pub use elementwise::*;
+pub use executor::*;
+pub use grouped::*;
+pub use kv_cache::*;
+pub use layer::*;
+pub use matmul::*;
+pub use moe::*;
+pub use quant::*;
+pub use select::*;
+pub use weight::*;
+
+pub(crate) use operand::{Memory, Operand};
+pub(crate) use tensor::Tensor;
+
+/// What every operator's module needs.
+mod prelude {
+    pub(super) use super::descriptor::{integers, optional_integers};
+    pub(super) use super::executor::{Call, Planned, plan};
+    pub(super) use super::{Memory, Operand};
+    pub(super) use crate::abi::{Handle, Out, Status, Text};
+    pub(super) use crate::error::Result;
+    pub(super) use crate::math::dtype::DType::{self, *};
+    pub(super) use crate::math::dtype::{ANY, FLOATS, HALVES, INDICES, NUMBERS};
+    pub(super) use crate::settings::Family;
+}

@@ -1,0 +1,88 @@
+//! What a tensor descriptor says: a strided view of device memory.
+
+use crate::error::Result;
+use crate::math::dtype::DType;
+use crate::runtime::{Access, Region};
+
+pub(crate) const FORMAT_ND: i32 = 2;
+pub(crate) const FORMAT_NZ: i32 = 29;
+
+#[derive(Clone)]
+pub(crate) struct Tensor {
+    pub dtype: DType,
+    pub dims: Vec<usize>,
+    /// In elements, as is `offset`.
+    pub strides: Vec<usize>,
+    pub offset: usize,
+    pub nz: bool,
+    pub storage: Vec<usize>,
+    pub data: usize,
+}
+
+impl Tensor {
+    pub fn packed(dtype: DType, dims: Vec<usize>, data: usize) -> Self {
+        let strides = (1..=dims.len()).map(|next| dims[next..].iter().product()).collect();
+        Self { dtype, strides, offset: 0, nz: false, storage: dims.clone(), dims, data }
+    }
+
+    /// Whether an `aclFormat` is FRACTAL_NZ. NCHW, NCDHW and NCL are row-major, like ND.
+    pub fn is_nz(format: i32) -> Result<bool> {
+        check!(matches!(format, 0 | FORMAT_ND | FORMAT_NZ | 30 | 47), "format {format} is not emulated");
+        Ok(format == FORMAT_NZ)
+    }
+
+    pub fn count(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    /// The length of the last dimension.
+    pub fn width(&self) -> usize {
+        self.dims.last().copied().unwrap_or(1)
+    }
+
+    /// Elements from the first of the view to just past its last.
+    pub fn extent(&self) -> usize {
+        match self.count() {
+            0 => 0,
+            _ if self.nz => self.storage.iter().product(),
+            _ => 1 + self.dims.iter().zip(&self.strides).map(|(dim, stride)| (dim - 1) * stride).sum::<usize>(),
+        }
+    }
+
+    /// How many leading dimensions are left once the contiguous ones at the end are merged, and that run's length.
+    fn split(&self) -> (usize, usize) {
+        let (mut outer, mut run) = (self.dims.len(), 1);
+        while outer > 0 && (self.dims[outer - 1] == 1 || self.strides[outer - 1] == run) {
+            outer -= 1;
+            run *= self.dims[outer];
+        }
+        (outer, run)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.split().0 == 0
+    }
+
+    /// Calls `visit` with the byte offset and length of each contiguous run, in row-major order.
+    pub fn for_each_run(&self, mut visit: impl FnMut(usize, usize)) {
+        let ((outer, run), size) = (self.split(), self.dtype.size());
+        for mut index in 0..self.count() / run.max(1) {
+            let mut offset = 0;
+            for (dim, stride) in self.dims[..outer].iter().zip(&self.strides[..outer]).rev() {
+                offset += index % dim * stride;
+                index /= dim;
+            }
+            visit(offset * size, run * size);
+        }
+    }
+
+    /// The bytes that the view covers when its first element is at `start`.
+    pub fn region(&self, start: usize, access: Access) -> Region {
+        let size = self.dtype.size();
+        let solid = Region::solid(start, self.extent() * size, access);
+        let axes = || self.dims.iter().zip(&self.strides).filter(|&(&dim, _)| dim > 1);
+        let Some(pitch) = axes().map(|(_, &stride)| stride).max().filter(|_| !self.nz) else { return solid };
+        let run = 1 + axes().filter(|&(_, &step)| step != pitch).map(|(dim, step)| (dim - 1) * step).sum::<usize>();
+        if run < pitch { Region { run: run * size, pitch: Some(pitch * size), ..solid } } else { solid }
+    }
+}

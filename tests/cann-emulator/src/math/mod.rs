@@ -1,0 +1,70 @@
+//! The arithmetic behind the operators, on host slices. Everything is computed in f32 and rounded once, when stored.
+
+pub mod attention;
+pub mod dtype;
+pub mod matrix;
+
+use std::cmp::Ordering;
+
+#[inline(always)]
+pub fn dot(left: &[f32], right: &[f32]) -> f32 {
+    // Independent sums, so that the loop vectorises.
+    const LANES: usize = 32;
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let mut sums = [0.0; LANES];
+    for (left, right) in left.iter().zip(right) {
+        for lane in 0..LANES {
+            sums[lane] += left[lane] * right[lane];
+        }
+    }
+    let folded: [f32; 8] = std::array::from_fn(|at| sums[at] + sums[at + 8] + sums[at + 16] + sums[at + 24]);
+    folded.iter().sum::<f32>() + left_rest.iter().zip(right_rest).map(|(a, b)| a * b).sum::<f32>()
+}
+
+#[inline(always)]
+pub fn add_scaled(sums: &mut [f32], scale: f32, values: &[f32]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += scale * value;
+    }
+}
+
+fn maximum(row: &[f32]) -> f32 {
+    row.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+pub fn log_sum_exp(row: &[f32]) -> f32 {
+    let max = Some(maximum(row)).filter(|max| max.is_finite()).unwrap_or(0.0);
+    max + row.iter().map(|value| f64::from((value - max).exp())).sum::<f64>().ln() as f32
+}
+
+pub fn softmax(row: &mut [f32]) {
+    let max = maximum(row);
+    row.iter_mut().for_each(|value| *value = (*value - max).exp());
+    let total = row.iter().map(|&value| f64::from(value)).sum::<f64>() as f32;
+    row.iter_mut().for_each(|value| *value /= total);
+}
+
+/// The positions of the `k` extreme values, in order. NaN counts as largest, so poison surfaces; ties go to the first.
+pub fn top(row: &[f32], k: usize, largest: bool) -> Vec<usize> {
+    let order = |a: &usize, b: &usize| -> Ordering {
+        let (x, y) = (row[*a], row[*b]);
+        let rising = x.partial_cmp(&y).unwrap_or_else(|| x.is_nan().cmp(&y.is_nan()));
+        (if largest { rising.reverse() } else { rising }).then(a.cmp(b))
+    };
+    let mut positions: Vec<usize> = (0..row.len()).collect();
+    if k < positions.len() {
+        positions.select_nth_unstable_by(k, order);
+        positions.truncate(k);
+    }
+    positions.sort_unstable_by(order);
+    positions
+}
+
+/// Scales a row to whole numbers within ±127, and returns the scale that undoes it.
+pub fn quantize(row: &mut [f32]) -> f32 {
+    let largest =
+        row.iter().fold(0.0, |max: f32, value| if value.is_nan() || value.abs() > max { value.abs() } else { max });
+    let inverse = if largest > 0.0 { 127.0 / largest } else { 0.0 };
+    row.iter_mut().for_each(|value| *value = (*value * inverse).round_ties_even());
+    largest / 127.0
+}

@@ -1,0 +1,287 @@
+//! Runs a device's queues: late, in a random order, and only as far as their waits allow.
+//!
+//! One worker serves all queues, and another takes over while it is inside a collective. Idle workers sleep.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::device::{Locked, State};
+use super::order::Clock;
+use super::{Device, Kernel, Kind, Region, Span};
+use crate::abi::{contain, lock};
+use crate::error::Result;
+use crate::settings::Trigger;
+
+/// How long an idle device ignores new work, unless the host waits for it.
+const DAWDLE_MICROS: std::ops::Range<u64> = 200..1000;
+/// A worker turns to another stream after about this many tasks.
+const BURST: u32 = 8;
+/// How many of a queue's past kernels the order check remembers: several steps of the deepest model.
+const HISTORY: usize = 8192;
+
+/// One record of an event, set when the stream passes it.
+pub(super) type Mark = Arc<OnceLock<(Clock, Instant)>>;
+
+/// The device-side state of an old-style event: set by a record, cleared by a reset.
+#[derive(Default)]
+pub(super) struct Flag {
+    pub set: Mutex<Option<Clock>>,
+    pub queued_records: AtomicU64,
+}
+
+/// One wait for a [`Flag`], which in a graph is passed once in every replay.
+pub(super) struct Gate {
+    pub flag: Arc<Flag>,
+    pub passes: AtomicU64,
+}
+
+/// A captured operator that an update can replace.
+pub(super) type Slot = Mutex<Arc<Kernel>>;
+
+#[derive(Clone)]
+pub(super) enum Task {
+    Run(Arc<Kernel>),
+    RunSlot(Arc<Slot>),
+    /// A record that the host can wait for.
+    Record(Mark),
+    /// A record within a replay.
+    Signal(Mark),
+    Wait(Mark),
+    SetFlag(Arc<Flag>),
+    WaitFlag(Arc<Gate>),
+    ResetFlag(Arc<Flag>),
+}
+
+impl Task {
+    fn kernel(&self) -> Option<Arc<Kernel>> {
+        match self {
+            Self::Run(kernel) => Some(kernel.clone()),
+            Self::RunSlot(slot) => Some(lock(slot).clone()),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    /// Each task, with what the host had seen when it was queued.
+    tasks: VecDeque<(Task, Arc<Clock>)>,
+    pub issued: u64,
+    pub finished: u64,
+    /// What is ordered before the next task.
+    pub clock: Clock,
+    pub stops_on_failure: bool,
+    running: Option<&'static str>,
+    history: VecDeque<(u64, Arc<Kernel>)>,
+}
+
+impl Queue {
+    fn is_ready(&self) -> bool {
+        self.running.is_none()
+            && self.tasks.front().is_some_and(|(task, _)| match task {
+                Task::Wait(mark) => mark.get().is_some(),
+                Task::WaitFlag(gate) => lock(&gate.flag.set).is_some(),
+                _ => true,
+            })
+    }
+
+    /// The kernels that have started and are not among the first `known` tasks.
+    fn started_after(&self, known: u64) -> impl Iterator<Item = &Arc<Kernel>> {
+        self.history.iter().rev().take_while(move |(tick, _)| *tick > known).map(|(_, kernel)| kernel)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Crew {
+    /// Workers that will look for a task without being woken.
+    awake: usize,
+    asleep: usize,
+    /// Wake-ups that no sleeper has taken yet.
+    calls: usize,
+    pub waiting_hosts: usize,
+}
+
+impl State {
+    pub fn new_queue(&mut self) -> usize {
+        self.spare_queues.pop().unwrap_or_else(|| {
+            self.queues.push(Queue::default());
+            self.queues.len() - 1
+        })
+    }
+
+    /// Queues a task; [`Device::wake`] must follow.
+    pub fn enqueue(&mut self, queue: usize, task: Task) {
+        if let Task::SetFlag(flag) = &task {
+            flag.queued_records.fetch_add(1, Ordering::Relaxed);
+        }
+        self.queues[queue].tasks.push_back((task, self.seen.clone()));
+        self.queues[queue].issued += 1;
+    }
+
+    /// A kernel that conflicts with `region`, and that the host has not seen finish.
+    pub fn unfinished_user(&self, region: &Region) -> Option<&'static str> {
+        self.queues.iter().enumerate().find_map(|(index, queue)| {
+            let queued = queue.tasks.iter().filter_map(|(task, _)| task.kernel());
+            let mut kernels = queue.started_after(self.seen.get(index)).cloned().chain(queued);
+            kernels.find(|kernel| kernel.conflicts(region)).map(|kernel| kernel.name)
+        })
+    }
+
+    /// Lets go of finished kernels, and so of the freed memory that they keep mapped.
+    pub fn forget_finished(&mut self) {
+        for (index, queue) in self.queues.iter_mut().enumerate() {
+            queue.history.retain(|(tick, _)| *tick > self.seen.get(index));
+        }
+    }
+
+    pub fn describe_queues(&self) -> String {
+        let places = self.queues.iter().filter_map(|queue| {
+            queue.running.or(queue.tasks.front().map(|(task, _)| match task {
+                Task::Wait(_) => "a wait for another stream",
+                Task::WaitFlag(_) => "a wait for an event that nobody has recorded",
+                _ => "work that is ready to run",
+            }))
+        });
+        places.collect::<Vec<_>>().join("; ")
+    }
+
+    /// Refuses a kernel whose memory is gone, or that races with one on another queue.
+    fn admit(&self, index: usize, kernel: &Kernel) -> Result {
+        require!(!kernel.spans.iter().any(Span::is_freed), CORE_FAULT, "its memory was freed after it was queued");
+        let clock = &self.queues[index].clock;
+        for (other, queue) in self.queues.iter().enumerate().filter(|&(other, _)| other != index) {
+            for earlier in queue.started_after(clock.get(other)) {
+                require!(
+                    !kernel.regions.iter().any(|region| earlier.conflicts(region)),
+                    CORE_FAULT,
+                    "race with {} on another stream: one writes what the other uses, and no wait orders them",
+                    earlier.name
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Device {
+    /// Makes sure that a worker will look at the queues.
+    pub(super) fn wake(self: &Arc<Self>, state: &mut State) {
+        let crew = &mut state.crew;
+        if crew.awake > 0 {
+            return;
+        }
+        crew.awake += 1;
+        if crew.asleep > 0 {
+            crew.asleep -= 1;
+            crew.calls += 1;
+            self.work.notify_one();
+        } else {
+            let device = self.clone();
+            std::thread::spawn(move || device.serve());
+        }
+    }
+
+    fn serve(self: Arc<Self>) {
+        let mut random = fastrand::Rng::with_seed(self.settings.seed.wrapping_add(self.id as u64));
+        let (mut state, mut queue) = (self.lock(), 0);
+        loop {
+            let delay = Duration::from_micros(random.u64(DAWDLE_MICROS));
+            let unwatched = |state: &mut State| !state.closed && state.crew.waiting_hosts == 0;
+            state = self.hurry.wait_timeout_while(state, delay, unwatched).unwrap_or_else(PoisonError::into_inner).0;
+            while !state.closed {
+                if !state.queues[queue].is_ready() || random.u32(..BURST) == 0 {
+                    let ready = (0..state.queues.len()).filter(|&index| state.queues[index].is_ready());
+                    let Some(next) = random.choice(ready.collect::<Vec<_>>()) else { break };
+                    queue = next;
+                }
+                state = self.step(state, queue);
+            }
+            if state.closed {
+                return;
+            }
+            state.crew.awake -= 1;
+            state.crew.asleep += 1;
+            let uncalled = |state: &mut State| !state.closed && state.crew.calls == 0;
+            state = self.work.wait_while(state, uncalled).unwrap_or_else(PoisonError::into_inner);
+            state.crew.calls = state.crew.calls.saturating_sub(1);
+        }
+    }
+
+    /// Runs the first task of a ready queue.
+    fn step<'a>(self: &'a Arc<Self>, mut state: Locked<'a>, index: usize) -> Locked<'a> {
+        let Some((task, seen)) = state.queues[index].tasks.pop_front() else { return state };
+        state.queues[index].clock.join(&seen);
+        if let Some(kernel) = task.kernel() {
+            state = self.run(state, index, kernel);
+            if state.closed || state.queues[index].running.is_some() {
+                return state;
+            }
+        }
+        let queue = &mut state.queues[index];
+        queue.finished += 1;
+        queue.clock.advance(index, queue.finished);
+        match &task {
+            Task::Run(_) | Task::RunSlot(_) => {}
+            Task::Record(mark) | Task::Signal(mark) => _ = mark.set((queue.clock.clone(), Instant::now())),
+            Task::Wait(mark) => mark.get().into_iter().for_each(|(clock, _)| queue.clock.join(clock)),
+            Task::SetFlag(flag) => {
+                *lock(&flag.set) = Some(queue.clock.clone());
+                flag.queued_records.fetch_sub(1, Ordering::Relaxed);
+            }
+            Task::WaitFlag(gate) => {
+                lock(&gate.flag.set).iter().for_each(|clock| queue.clock.join(clock));
+                gate.passes.fetch_add(1, Ordering::Relaxed);
+            }
+            Task::ResetFlag(flag) => *lock(&flag.set) = None,
+        }
+        if matches!(task, Task::Record(_)) || !queue.is_ready() || state.stopped {
+            self.progress.notify_all();
+        }
+        state
+    }
+
+    /// Runs a kernel with the lock released. One that hangs leaves its queue `running`.
+    fn run<'a>(self: &'a Arc<Self>, mut state: Locked<'a>, index: usize, kernel: Arc<Kernel>) -> Locked<'a> {
+        if state.stopped {
+            return state;
+        }
+        state.queues[index].running = Some(kernel.name);
+        let mut outcome = state.admit(index, &kernel);
+        if kernel.kind == Kind::Operator {
+            state.operators_run += 1;
+            if Trigger::strikes(self.settings.hang_launch, self.id, state.operators_run) {
+                return state;
+            }
+            if Trigger::strikes(self.settings.fail_launch, self.id, state.operators_run) {
+                outcome = Err(error!(CORE_FAULT, "AI Core exception injected by CANN_EMULATOR_FAIL_LAUNCH"));
+            }
+        }
+        if outcome.is_ok() {
+            let queue = &mut state.queues[index];
+            queue.history.push_back((queue.finished + 1, kernel.clone()));
+            if queue.history.len() > HISTORY {
+                queue.history.pop_front();
+            }
+            let blocks = usize::from(kernel.kind == Kind::Collective);
+            state.crew.awake -= blocks;
+            if blocks > 0 && state.queues.iter().any(Queue::is_ready) {
+                self.wake(&mut state);
+            }
+            drop(state);
+            outcome = contain(&kernel.run);
+            state = self.lock();
+            if state.closed {
+                return state;
+            }
+            state.crew.awake += blocks;
+        }
+        state.queues[index].running = None;
+        if let Err(fault) = outcome {
+            state.stopped |= state.queues[index].stops_on_failure;
+            state.fault.get_or_insert(fault.within(&format!("{} failed on device {}", kernel.name, self.id)));
+        }
+        state
+    }
+}
