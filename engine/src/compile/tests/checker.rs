@@ -162,7 +162,7 @@ fn a_malformed_plan_is_refused() {
     assert!(flaw(1, |plan| plan.segments[0].stream = Stream::Prefetch).contains("embed (op 0) may not run"));
     assert!(flaw(1, |plan| plan.segments[1].nodes.start += 1).contains("does not go on"));
     assert!(flaw(1, |plan| plan.nodes.push(plan.nodes[0].clone())).contains("in no segment"));
-    assert!(flaw(1, |plan| drop(plan.values.pop())).contains("does not exist"));
+    assert!(flaw(1, |plan| _ = plan.values.pop()).contains("does not exist"));
     assert!(flaw(1, |plan| plan.values[0].rows.over = 2).contains("can't be sliced"));
     assert!(flaw(1, |plan| plan.segments[1].record = Some(EventId(0))).contains("not free"));
 }
