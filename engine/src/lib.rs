@@ -24,5 +24,5 @@ pub use settings::*;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::compile::{Compiler, check_collectives};
-    pub use crate::runtime::decode_for_fuzzing as decode_control_frames;
+    pub use crate::runtime::{Runtime, decode_for_fuzzing as decode_control_frames};
 }

@@ -13,9 +13,11 @@ mod error;
 mod hub;
 mod json;
 mod model;
+mod random;
 mod progress;
 
 pub use error::{Error, Result};
 pub use hub::locate;
 pub use json::{read_json, read_text};
 pub use model::{Model, OpenOptions};
+pub use random::random_model;

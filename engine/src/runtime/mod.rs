@@ -33,7 +33,8 @@ use crate::{Error, ParallelSettings, Result, Settings};
 /// Builds a constraint again from its source, for a request that comes from another host.
 pub(crate) type Constraints = Arc<dyn Fn(&str) -> Result<Box<dyn Constraint>> + Send + Sync>;
 
-pub(crate) struct Runtime {
+/// A running engine. Dropping it shuts it down.
+pub struct Runtime {
     board: Arc<Switchboard>,
     system: System,
     layout: Layout,
@@ -53,7 +54,8 @@ impl Runtime {
         Self::start_on(backend, graph, weights, context, settings, constraints)
     }
 
-    fn start_on(
+    /// The same, on a back end that is open already.
+    pub fn start_on(
         backend: Arc<dyn Backend>,
         graph: &Graph,
         weights: Arc<dyn WeightSource>,
@@ -83,7 +85,7 @@ impl Runtime {
     }
 
     /// Queues requests together, on `replica` or else wherever each fits best. Never blocks.
-    pub(crate) fn submit(&self, requests: Vec<Request>, replica: Option<usize>) -> Result<Ticket> {
+    pub fn submit(&self, requests: Vec<Request>, replica: Option<usize>) -> Result<Ticket> {
         let (board, replicas) = (&self.board, self.layout.replicas);
         if let Some(replica) = replica.filter(|&replica| replica >= replicas) {
             let message = format!("there is no replica {replica}; the data-parallel size is {replicas}");
@@ -123,7 +125,7 @@ impl Runtime {
     }
 
     /// By replica.
-    pub(crate) fn stats(&self) -> Vec<Stats> {
+    pub fn stats(&self) -> Vec<Stats> {
         let mut stats = self.board.stats();
         stats.iter_mut().for_each(|stats| stats.total_blocks = self.layout.blocks);
         stats
@@ -154,9 +156,9 @@ impl Drop for Runtime {
 }
 
 /// The sequences of one submission. Dropping it cancels those that have not ended.
-pub(crate) struct Ticket {
+pub struct Ticket {
     /// Each comes with its choice, counted over all the requests.
-    pub(crate) updates: flume::Receiver<(usize, Update)>,
+    pub updates: flume::Receiver<(usize, Update)>,
     first: SequenceId,
     choices: usize,
     board: Arc<Switchboard>,
