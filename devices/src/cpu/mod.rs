@@ -1,5 +1,141 @@
 //! The CPU back end.
+//!
+//! A rank is a pool of workers with its own weights, arena and KV cache. The commands of a step become a schedule
+//! of phases, which the rank's first worker goes through, sharing each op with the others. Activations are `f32`.
+//!
+//! No bit of a sequence's logits depends on its company, its chunking, the plan's fusions and streams, the block size
+//! or the number of workers: work is only ever divided between outputs, never within a sum.
 
+mod arena;
+mod attention;
+mod device;
+mod exchange;
+mod executor;
+mod host;
+mod kernels;
 pub mod matmul;
 pub mod memory;
+mod ops;
+mod schedule;
 pub mod simd;
+#[cfg(test)]
+mod tests;
+mod warm;
+mod weights;
+mod workers;
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use self::device::CpuDevice;
+use self::exchange::{Meeting, Seat};
+use self::executor::Crew;
+use self::simd::Level;
+use crate::{Backend, Capabilities, Device, Error, Fusions, Rank, Rendezvous, Result, Topology};
+
+/// Above the CPUs of any host, and below where starting threads would exhaust one.
+const MAX_THREADS: usize = 4096;
+
+/// How to use the CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    /// Workers for all local ranks together; each rank gets at least one. By default, the cores that the affinity
+    /// mask and the cgroup's quota allow.
+    pub threads: Option<usize>,
+    /// True pins every worker to a core, and false leaves them all to the kernel. By default, several ranks on
+    /// several NUMA nodes each keep to their node.
+    pub bind: Option<bool>,
+}
+
+/// The host's cores and memory, shared among its ranks.
+pub struct Cpu {
+    level: Level,
+    topology: Topology,
+    capabilities: Capabilities,
+    /// For each local rank, the CPUs of each of its workers. None stands for any.
+    places: Vec<Vec<Vec<usize>>>,
+    /// For each local replica, where its shards meet.
+    shards: Vec<Arc<Meeting>>,
+    /// For each shard, where its replicas meet. Empty unless they share experts.
+    replicas: Vec<Arc<Meeting>>,
+}
+
+impl Cpu {
+    /// Uses the best instructions of this CPU, or those that `JUMAR_SIMD` names: see [`Level::chosen`].
+    pub fn new(options: Options, topology: &Topology) -> Result<Self> {
+        Self::at_level(Level::chosen()?, options, topology)
+    }
+
+    /// Uses the given instructions.
+    pub fn at_level(level: Level, options: Options, topology: &Topology) -> Result<Self> {
+        if !level.is_available() {
+            return Err(Error::Unsupported(format!("this CPU cannot run {level}")));
+        }
+        if topology.replicas_share_experts() && topology.local_replicas.len() < topology.replicas {
+            return Err(Error::Unsupported(
+                "replicas on several hosts cannot share their experts on the CPU, whose ranks meet in shared memory. \
+                 Drop --enable-expert-parallel, or run all replicas on one host"
+                    .into(),
+            ));
+        }
+        let threads = options.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Unsupported(format!("--threads is {threads}, and must be from 1 to {MAX_THREADS}")));
+        }
+        let sharing = if topology.replicas_share_experts() { topology.shards } else { 0 };
+        Ok(Self {
+            level,
+            topology: topology.clone(),
+            capabilities: capabilities(),
+            places: host::place(&host::nodes(), topology.local_ranks().count(), threads, options.bind),
+            shards: topology.local_replicas.clone().map(|_| Meeting::new(topology.shards)).collect(),
+            replicas: (0..sharing).map(|_| Meeting::new(topology.replicas)).collect(),
+        })
+    }
+}
+
+/// What any CPU back end on this host can do.
+pub fn capabilities() -> Capabilities {
+    Capabilities {
+        float_bytes: size_of::<f32>(),
+        alignment: arena::ALIGNMENT,
+        guard_bytes: 0,
+        fusions: Fusions::ALL,
+        cache_bytes: host::cache_bytes(),
+        side_streams_pay: false,
+        fixed_shapes: false,
+        piece_budget: None,
+        chains_steps: true,
+        drafts: true,
+        host_memory: true,
+        block_size: 32,
+        // Enough for each expert of a large MoE to see some tens of rows for every time that it is read.
+        step_tokens: 1024,
+    }
+}
+
+impl Backend for Cpu {
+    fn describe(&self) -> String {
+        let threads: usize = self.places.iter().map(Vec::len).sum();
+        format!("CPU, {threads} thread{}, {}", if threads == 1 { "" } else { "s" }, self.level)
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn open(&self, rank: Rank, _: &dyn Rendezvous) -> Result<Box<dyn Device>> {
+        let index = self.topology.local_index(rank);
+        let shards = Seat { meeting: self.shards[index / self.topology.shards].clone(), index: rank.shard };
+        let replicas = match self.replicas.get(rank.shard) {
+            Some(meeting) => Seat { meeting: meeting.clone(), index: rank.replica },
+            None => Seat { meeting: Meeting::new(1), index: 0 },
+        };
+        let crew = Crew::new(self.level, self.places[index].clone(), shards, replicas);
+        Ok(Box::new(CpuDevice::new(crew, self.places.len())))
+    }
+
+    fn abort(&self) {
+        self.shards.iter().chain(&self.replicas).for_each(|meeting| meeting.abandon());
+    }
+}

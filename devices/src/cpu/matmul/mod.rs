@@ -162,6 +162,11 @@ impl Matrix {
         self.parts[0].layout.width
     }
 
+    /// Parts of each matrix.
+    pub fn parts(&self) -> usize {
+        self.parts_per_matrix
+    }
+
     /// Outputs of a part.
     pub fn outputs(&self, part: usize) -> usize {
         self.part(0, part).outputs()

@@ -162,7 +162,7 @@ fn finish_tile<V: Vector>(finish: &Finish, out: *mut f32, stride: usize) {
     let padded = sums.len() / rows.len();
     for (row, (sums, up_sums)) in rows.clone().zip(sums.chunks(padded).zip(up_sums.chunks(padded))) {
         // SAFETY: the caller of `multiply` vouches for these outputs.
-        let out = unsafe { slice::from_raw_parts_mut(out.add(row * stride + columns.start), columns.len()) };
+        let out = unsafe { slice::from_raw_parts_mut(out.wrapping_add(row * stride + columns.start), columns.len()) };
         for at in (0..out.len()).step_by(V::LANES) {
             let sum = V::load(&sums[at..]);
             let value = match epilogue {

@@ -1,0 +1,284 @@
+//! Causal attention over the paged cache.
+//!
+//! Positions are cut into tiles at fixed multiples of [`TILE`]. Each tile gives a row a partial softmax that depends
+//! on nothing else, and the partials are merged in order. So prefill and decode, any chunking, any block size and any
+//! number of workers give the same bits. The query heads of a KV head are rows of the same matmul, which reads it once.
+
+mod cache;
+mod tile;
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use half::f16;
+
+pub(super) use self::cache::{Cache, Head};
+use self::tile::{Block, OVERREAD, Partial, ROWS, STRIP, Strips, TILE};
+use super::arena::Values;
+use super::simd::Level;
+use super::workers::Pool;
+use crate::{BlockId, Geometry, Step, ValueId};
+
+/// Query rows that pass over a tile together. Their queries and totals stay in a core's second-level cache.
+const MAX_QUERY_ROWS: usize = 96;
+/// Up to this many query rows, a long sequence may be split by tiles, at the cost of keeping every tile's partial.
+const MAX_SPLIT_ROWS: usize = 16;
+/// Tasks for each worker, so that all end at about the same time.
+const TASKS_PER_WORKER: usize = 4;
+
+/// How a step's attention is shared among the workers. Every layer does the same.
+pub(super) struct Division {
+    /// The costliest first. Each is a task for every KV head.
+    pieces: Vec<Piece>,
+    /// The tokens whose tiles are in several pieces.
+    splits: Vec<Piece>,
+    /// For each piece that is part of a split, and each KV head: `[tile][query row]` of [`Partial`]s.
+    kept: Vec<Mutex<Vec<f32>>>,
+}
+
+/// Consecutive tokens of a span, over some of their tiles.
+#[derive(Clone)]
+struct Piece {
+    span: usize,
+    rows: Range<usize>,
+    /// Of the first row.
+    position: usize,
+    tiles: Range<usize>,
+    /// Which parts of splits it is, or consists of; empty for a piece that covers all its tiles.
+    parts: Range<usize>,
+}
+
+impl Division {
+    pub(super) fn new(step: &Step, geometry: &Geometry, workers: usize) -> Self {
+        let group = geometry.query_heads / geometry.kv_heads;
+        let wanted = if workers == 1 { 1 } else { (TASKS_PER_WORKER * workers).div_ceil(geometry.kv_heads) };
+        let tokens = step.tokens.len().div_ceil(wanted).max(MAX_SPLIT_ROWS / group).min(MAX_QUERY_ROWS / group).max(1);
+        let mut whole = Vec::new();
+        for (index, span) in step.spans.iter().enumerate() {
+            for first in span.rows.clone().step_by(tokens) {
+                let (rows, position) =
+                    (first..span.rows.end.min(first + tokens), span.position + first - span.rows.start);
+                let tiles = 0..(position + rows.len()).div_ceil(TILE);
+                whole.push(Piece { span: index, rows, position, tiles, parts: 0..0 });
+            }
+        }
+
+        let cost = |piece: &Piece| piece.rows.len() * piece.tiles.len();
+        let share = whole.iter().map(cost).sum::<usize>().div_ceil(wanted);
+        let (mut pieces, mut splits, mut parts) = (Vec::new(), Vec::new(), 0);
+        for piece in whole {
+            let tiles = share.div_ceil(piece.rows.len());
+            if tiles >= piece.tiles.len() || piece.rows.len() * group > MAX_SPLIT_ROWS.max(group) {
+                pieces.push(piece);
+                continue;
+            }
+            let first_part = parts;
+            for first in piece.tiles.clone().step_by(tiles) {
+                let tiles = first..piece.tiles.end.min(first + tiles);
+                pieces.push(Piece { tiles, parts: parts..parts + 1, ..piece.clone() });
+                parts += 1;
+            }
+            splits.push(Piece { parts: first_part..parts, ..piece });
+        }
+        pieces.sort_by_key(|piece| Reverse(cost(piece)));
+        Self { pieces, splits, kept: (0..parts * geometry.kv_heads).map(|_| Mutex::default()).collect() }
+    }
+}
+
+/// One layer's attention in one step.
+pub(super) struct Attention<'a> {
+    pub(super) level: Level,
+    pub(super) geometry: &'a Geometry,
+    pub(super) cache: &'a Cache,
+    pub(super) division: &'a Division,
+    pub(super) step: &'a Step,
+    pub(super) values: Values<'a>,
+    pub(super) layer: usize,
+    pub(super) q: ValueId,
+    pub(super) out: ValueId,
+}
+
+/// A worker's buffers. A query row is one query head of one token, and tokens come one after another.
+#[derive(Default)]
+struct Scratch {
+    queries: Vec<f32>,
+    totals: Vec<f32>,
+    partials: Vec<f32>,
+    /// A tile, where blocks do not hold whole strips.
+    gathered: Vec<f16>,
+}
+
+thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+
+impl Attention<'_> {
+    /// # Safety
+    /// Nothing else uses `out`, or writes `q` or the cache, meanwhile.
+    pub(super) unsafe fn run(&self, pool: &Pool) {
+        let (heads, Division { pieces, splits, .. }) = (self.geometry.kv_heads, self.division);
+        // SAFETY: the caller's promise, and each task has rows and heads of its own.
+        pool.each(pieces.len() * heads, &|task| unsafe {
+            SCRATCH.with_borrow_mut(|scratch| self.attend(&pieces[task / heads], task % heads, scratch));
+        });
+        // SAFETY: as above.
+        pool.each(splits.len() * heads, &|task| unsafe {
+            SCRATCH.with_borrow_mut(|scratch| self.join(&splits[task / heads], task % heads, &mut scratch.totals));
+        });
+        let padding = self.step.tokens.len()..self.values.height(self.out);
+        // SAFETY: the caller's promise.
+        unsafe { self.values.rows_mut(self.out, padding) }.fill(0.0f32);
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], and no other worker has this piece and head.
+    unsafe fn attend(&self, piece: &Piece, kv_head: usize, scratch: &mut Scratch) {
+        let Scratch { queries, totals, partials, gathered } = scratch;
+        let (layout, rows) = (self.layout(), piece.rows.len() * self.group());
+        let (head, table) = (Head { layer: self.layer, index: kv_head }, self.step.table(&self.step.spans[piece.span]));
+        let end = piece.position + piece.rows.len();
+        self.load_queries(piece, kv_head, queries);
+        self.clear(totals, rows);
+        partials.resize(ROWS * layout.len(), 0.0);
+        let mut kept = piece.parts.clone().next().map(|part| self.kept(part, kv_head));
+        kept.iter_mut().for_each(|kept| kept.clear());
+
+        let mut next = self.strips(head, table, piece.tiles.start, end);
+        for tile in piece.tiles.clone() {
+            // SAFETY: nothing writes the cache.
+            let strips = next.unwrap_or_else(|| unsafe { self.gather(head, table, tile, end, gathered) });
+            // After the last tile comes the next head's first, which this worker or a neighbour is about to read.
+            next = match tile + 1 < piece.tiles.end {
+                true => self.strips(head, table, tile + 1, end),
+                false => self.strips(
+                    Head { index: (kv_head + 1) % self.geometry.kv_heads, ..head },
+                    table,
+                    piece.tiles.start,
+                    end,
+                ),
+            };
+            let mut ahead = next.as_ref();
+            let mut first = self.first_row_in(piece, tile);
+            while first < rows {
+                // Seven or eight rows are quicker as two blocks of four than as six and the rest.
+                let count = if matches!(rows - first, 7 | 8) { 4 } else { ROWS.min(rows - first) };
+                let visible: [usize; ROWS] = std::array::from_fn(|row| {
+                    TILE.min(piece.position + (first + row) / self.group() + 1 - tile * TILE)
+                });
+                let (queries, visible) = (&queries[first * layout.head_dim..], &visible[..count]);
+                // SAFETY: the strips are the cache's, which nothing writes, or were gathered with room to overread.
+                unsafe {
+                    Block { layout, queries, visible, strips: &strips, next: ahead.take() }.attend(self.level, partials)
+                };
+                let partials = &partials[..count * layout.len()];
+                match &mut kept {
+                    Some(kept) => kept.extend_from_slice(partials),
+                    None => self.merge(&mut totals[first * layout.len()..], partials),
+                }
+                first += count;
+            }
+        }
+        if kept.is_none() {
+            // SAFETY: passed on from the caller.
+            unsafe { self.finish(piece, kv_head, totals) };
+        }
+    }
+
+    /// Merges the partials that the parts of a split have kept.
+    ///
+    /// # Safety
+    /// As for [`Self::attend`].
+    unsafe fn join(&self, split: &Piece, kv_head: usize, totals: &mut Vec<f32>) {
+        self.clear(totals, split.rows.len() * self.group());
+        let mut tile = 0;
+        for part in split.parts.clone() {
+            let kept = self.kept(part, kv_head);
+            let mut partials = &kept[..];
+            while !partials.is_empty() {
+                let totals = &mut totals[self.first_row_in(split, tile) * self.layout().len()..];
+                let (now, later) = partials.split_at(totals.len());
+                self.merge(totals, now);
+                (partials, tile) = (later, tile + 1);
+            }
+        }
+        // SAFETY: passed on from the caller.
+        unsafe { self.finish(split, kv_head, totals) };
+    }
+
+    /// The query rows before this one lie before the tile, and attend to none of it.
+    fn first_row_in(&self, piece: &Piece, tile: usize) -> usize {
+        (tile * TILE).saturating_sub(piece.position) * self.group()
+    }
+
+    fn load_queries(&self, piece: &Piece, kv_head: usize, queries: &mut Vec<f32>) {
+        let (scale, width) = ((self.geometry.head_dim as f32).sqrt().recip(), self.group() * self.geometry.head_dim);
+        queries.clear();
+        for row in piece.rows.clone() {
+            queries.extend(self.values.row::<f32>(self.q, row)[kv_head * width..][..width].iter().map(|x| x * scale));
+        }
+        queries.resize(queries.len() + ROWS * self.geometry.head_dim, 0.0);
+    }
+
+    /// A tile of a sequence of `end` tokens, if the cache holds whole strips.
+    fn strips(&self, head: Head, table: &[BlockId], tile: usize, end: usize) -> Option<Strips> {
+        let (mut strips, last) = ([std::ptr::null(); _], (end - 1) / STRIP * STRIP);
+        for (index, strip) in strips.iter_mut().enumerate() {
+            *strip = self.cache.strip(head, table, last.min(tile * TILE + index * STRIP))?;
+        }
+        Some(strips)
+    }
+
+    /// Copies a tile into whole strips.
+    ///
+    /// # Safety
+    /// Nothing writes the cache meanwhile.
+    unsafe fn gather(&self, head: Head, table: &[BlockId], tile: usize, end: usize, to: &mut Vec<f16>) -> Strips {
+        let strip_len = 2 * STRIP * self.geometry.head_dim;
+        to.resize(TILE / STRIP * strip_len + OVERREAD, f16::ZERO);
+        for (first, strip) in (tile * TILE..end).step_by(STRIP).zip(to.chunks_exact_mut(strip_len)) {
+            // SAFETY: passed on from the caller.
+            unsafe { self.cache.gather(head, table, first..end.min(first + STRIP), strip) };
+        }
+        std::array::from_fn(|strip| to[strip * strip_len..].as_ptr())
+    }
+
+    fn clear(&self, totals: &mut Vec<f32>, rows: usize) {
+        let layout = self.layout();
+        totals.resize(rows * layout.len(), 0.0);
+        totals.chunks_exact_mut(layout.len()).for_each(|total| layout.clear(total));
+    }
+
+    fn merge(&self, totals: &mut [f32], partials: &[f32]) {
+        let layout = self.layout();
+        for (total, partial) in totals.chunks_exact_mut(layout.len()).zip(partials.chunks_exact(layout.len())) {
+            layout.merge(self.level, total, partial);
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::attend`].
+    unsafe fn finish(&self, piece: &Piece, kv_head: usize, totals: &[f32]) {
+        let (layout, width) = (self.layout(), self.group() * self.geometry.head_dim);
+        for (row, totals) in piece.rows.clone().zip(totals.chunks_exact(self.group() * layout.len())) {
+            let first = row * self.values.width(self.out) + kv_head * width;
+            // SAFETY: these are the columns of this KV head in a row of this piece.
+            let out = unsafe { self.values.part_mut(self.out, first..first + width) };
+            for (out, total) in out.chunks_exact_mut(layout.head_dim).zip(totals.chunks_exact(layout.len())) {
+                layout.finish(total, out);
+            }
+        }
+    }
+
+    fn kept(&self, part: usize, kv_head: usize) -> MutexGuard<'_, Vec<f32>> {
+        self.division.kept[part * self.geometry.kv_heads + kv_head].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn layout(&self) -> Partial {
+        Partial { head_dim: self.geometry.head_dim }
+    }
+
+    /// Query heads for each KV head.
+    fn group(&self) -> usize {
+        self.geometry.query_heads / self.geometry.kv_heads
+    }
+}

@@ -1,0 +1,115 @@
+//! Collectives between the ranks of one process, which read one another's arenas between two barriers.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::arena::Values;
+use super::kernels;
+use super::memory::Mapping;
+use super::simd::Level;
+use super::workers::{Barrier, Pool};
+use crate::{Collective, Error, Result, ValueId};
+
+/// Numbers that a worker takes at least: a few microseconds.
+const GRAIN: usize = 8192;
+
+/// What the ranks of a group share.
+pub(super) struct Meeting {
+    barrier: Barrier,
+    offers: Vec<Mutex<Option<Offer>>>,
+}
+
+/// A rank's input to a collective. It keeps the arena mapped, even if its rank fails and leaves.
+#[derive(Clone)]
+struct Offer {
+    kind: Collective,
+    arena: Arc<Mapping>,
+    offset: usize,
+    numbers: usize,
+}
+
+/// One rank's place in a [`Meeting`].
+#[derive(Clone)]
+pub(super) struct Seat {
+    pub(super) meeting: Arc<Meeting>,
+    pub(super) index: usize,
+}
+
+impl Meeting {
+    pub(super) fn new(ranks: usize) -> Arc<Self> {
+        Arc::new(Self { barrier: Barrier::new(ranks), offers: (0..ranks).map(|_| Mutex::new(None)).collect() })
+    }
+
+    /// Makes every rank that waits here, now or later, fail.
+    pub(super) fn abandon(&self) {
+        // A rank on its own never waits, and may be opened again.
+        if self.offers.len() > 1 {
+            self.barrier.abandon();
+        }
+    }
+}
+
+impl Seat {
+    /// Waits until every rank of the group has come this far.
+    pub(super) fn meet(&self) -> Result<()> {
+        let gone = || Error::Fault("another rank has failed or stopped, so this one gave up waiting for it".into());
+        self.meeting.barrier.wait().then_some(()).ok_or_else(gone)
+    }
+
+    /// Runs a collective from `x` into `out`.
+    ///
+    /// # Safety
+    /// Nothing else uses `out`, or writes `x`, meanwhile.
+    pub(super) unsafe fn exchange(
+        &self,
+        (pool, level): (&Pool, Level),
+        kind: Collective,
+        values: Values<'_>,
+        [x, out]: [ValueId; 2],
+    ) -> Result<()> {
+        let (numbers, offset) = (values.all::<f32>(x).len(), values.plan.offsets[x.index()]);
+        let offers = self.swap(Offer { kind, arena: values.arena.clone(), offset, numbers })?;
+        // SAFETY: each offer is a value within its arena, which it keeps mapped; and its rank leaves it alone
+        // until the barrier below.
+        let read = |offer: &Offer| unsafe {
+            std::slice::from_raw_parts(offer.arena.as_ptr().add(offer.offset).cast::<f32>(), numbers)
+        };
+        let inputs: Vec<&[f32]> = offers.iter().map(read).collect();
+
+        let outputs = values.height(out) * values.width(out);
+        // A gather takes this many numbers from each rank in turn.
+        let turn = if kind == Collective::AllGatherColumns { values.width(x) } else { numbers };
+        pool.split(outputs, GRAIN, &|run| {
+            // SAFETY: the caller has `out` to itself, and the pool gives these numbers to this worker alone.
+            let mut out = unsafe { values.part_mut::<f32>(out, run.clone()) };
+            match kind {
+                Collective::AllReduce => kernels::sum(level, &inputs, run.start, out),
+                Collective::ReduceScatter => kernels::sum(level, &inputs, self.index * outputs + run.start, out),
+                Collective::AllGather | Collective::AllGatherColumns => {
+                    while !out.is_empty() {
+                        let at = run.end - out.len();
+                        let (turns, within) = (at / turn, at % turn);
+                        let input = &inputs[turns % inputs.len()][turns / inputs.len() * turn..][within..turn];
+                        let (now, later) = out.split_at_mut(input.len().min(out.len()));
+                        now.copy_from_slice(&input[..now.len()]);
+                        out = later;
+                    }
+                }
+            }
+        });
+        self.meet()
+    }
+
+    /// Every rank's offer, in rank order.
+    fn swap(&self, mine: Offer) -> Result<Vec<Offer>> {
+        let slot = |index: usize| self.meeting.offers[index].lock().unwrap_or_else(PoisonError::into_inner);
+        let (kind, numbers) = (mine.kind, mine.numbers);
+        *slot(self.index) = Some(mine);
+        self.meet()?;
+        let matching = |index| {
+            slot(index).clone().filter(|offer| (offer.kind, offer.numbers) == (kind, numbers)).ok_or_else(|| {
+                Error::Fault(format!("rank {index} did not join rank {}'s {kind:?} of {numbers} numbers", self.index))
+            })
+        };
+        (0..self.meeting.offers.len()).map(matching).collect()
+    }
+}

@@ -1,0 +1,231 @@
+//! What a rank owns, and the loop that takes a step through its phases.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use super::arena::{self, Values};
+use super::attention::Cache;
+use super::exchange::Seat;
+use super::host;
+use super::memory::Mapping;
+use super::ops::{Frame, Inputs, Shortcuts, factors};
+use super::schedule::{Schedule, Scheduled};
+use super::simd::Level;
+use super::warm::{Warmer, Warming};
+use super::weights::Weights;
+use super::workers::{Chores, Pool};
+use crate::{
+    Error, Extent, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, ValueId, WeightId, WeightSource,
+};
+
+/// What all threads of a rank share.
+pub(super) struct Crew {
+    pub(super) level: Level,
+    pub(super) shards: Seat,
+    pub(super) replicas: Seat,
+    /// The CPUs of each worker.
+    places: Vec<Vec<usize>>,
+    warmer: Warmer,
+}
+
+impl Crew {
+    pub(super) fn new(level: Level, places: Vec<Vec<usize>>, shards: Seat, replicas: Seat) -> Arc<Self> {
+        Arc::new(Self { level, shards, replicas, places, warmer: Warmer::new() })
+    }
+
+    /// Keeps the calling thread to the CPUs of the rank's workers.
+    pub(super) fn join_node(&self) {
+        host::bind(&self.places.concat());
+    }
+
+    /// Tells the other ranks not to wait for this one any more.
+    pub(super) fn leave(&self) {
+        self.shards.meeting.abandon();
+        self.replicas.meeting.abandon();
+    }
+}
+
+impl Chores for Crew {
+    fn settle(&self, worker: usize) {
+        host::bind(&self.places[worker]);
+    }
+
+    fn idle(&self) -> bool {
+        self.warmer.warm()
+    }
+}
+
+/// A step that is ready to run.
+pub(super) struct Launch {
+    pub(super) step: Arc<Step>,
+    pub(super) shape: Shape,
+    pub(super) schedule: Arc<Schedule>,
+}
+
+pub(super) struct Executor {
+    crew: Arc<Crew>,
+    pool: Pool,
+    program: Arc<Program>,
+    /// For each plan.
+    shortcuts: Vec<Shortcuts>,
+    weights: Weights,
+    arena: Arc<Mapping>,
+    block_size: usize,
+    cache: Cache,
+    /// The input of the matmul at hand, in the form that its kernel reads.
+    prepared: Mapping,
+}
+
+impl Executor {
+    pub(super) fn new(crew: Arc<Crew>, program: Arc<Program>, block_size: usize) -> Result<Self> {
+        if block_size == 0 {
+            return Err(Error::Unsupported("--block-size must be at least 1; multiples of 16 are fastest".into()));
+        }
+        arena::check(&program)?;
+        Ok(Self {
+            pool: Pool::new(crew.places.len(), crew.clone())?,
+            shortcuts: program.plans.iter().map(Shortcuts::of).collect(),
+            weights: Weights::new(program.weights.len()),
+            arena: Arc::new(Mapping::huge(program.arena_bytes())?),
+            cache: Cache::new(&program.geometry, block_size, 0)?,
+            prepared: Mapping::new(0)?,
+            crew,
+            program,
+            block_size,
+        })
+    }
+
+    pub(super) fn load(&mut self, id: WeightId, source: &dyn WeightSource) -> Result<()> {
+        self.weights.load((&self.pool, self.crew.level), id, &self.program.weights[id.index()], source)
+    }
+
+    /// Maps the cache, and the room for prepared inputs, whose size depends on how the weights are encoded.
+    pub(super) fn allocate(&mut self, blocks: usize) -> Result<()> {
+        let mut prepared = 0;
+        for plan in &self.program.plans {
+            for (x, weight) in plan.nodes.iter().filter_map(|node| factors(&node.op)) {
+                let rows = plan.value(x).rows.count(self.program.max_extent);
+                prepared = prepared.max(rows * self.weights.matrix(weight).input_bytes());
+            }
+        }
+        self.prepared = Mapping::huge(prepared)?;
+        self.cache = Cache::new(&self.program.geometry, self.block_size, blocks)?;
+        Ok(())
+    }
+
+    pub(super) fn run(&mut self, Launch { step, shape, schedule }: &Launch) -> Result<StepOutput> {
+        let (extent, most) = (Extent { rows: shape.rows, outputs: step.outputs() }, self.program.max_extent);
+        if step.tokens.len() > extent.rows || extent.rows > most.rows || extent.outputs > most.outputs {
+            return Err(Error::Fault(format!(
+                "a step of {} tokens, as {extent:?}, exceeds {most:?}",
+                step.tokens.len()
+            )));
+        }
+        // Shard 0 comes here only after it has sampled the step before.
+        if step.spans.iter().any(|span| span.pending) {
+            self.crew.shards.meet()?;
+        }
+        let frame = self.frame(step, shape.plan, extent);
+        let timeline = Timeline(step.timed.then(Mutex::default));
+        let samples = self.crew.shards.index == 0;
+        let head = schedule.ops.last().filter(|last| samples && frame.can_shortlist(last.node));
+
+        self.run_phases(&frame, schedule, schedule.ops.len() - usize::from(head.is_some()), &timeline)?;
+        // SAFETY: every op before has ended, and `&mut self` keeps other steps away.
+        let spans = unsafe {
+            match head {
+                Some(head) => timeline.time(head.segment, || frame.sample_from_shortlists(&self.pool, head.node)),
+                None if samples => frame.sample(&self.pool),
+                None => Vec::new(),
+            }
+        };
+        Ok(StepOutput { spans, timeline: timeline.finish() })
+    }
+
+    pub(super) fn read(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
+        let step = Step::default();
+        let frame = self.frame(&step, plan, extent);
+        // SAFETY: `&mut self` keeps steps away.
+        unsafe { frame.materialise(&self.pool, value) }?;
+        Ok(frame.values.all(value).to_vec())
+    }
+
+    /// Runs the first `ops` of the schedule.
+    fn run_phases(&self, frame: &Frame<'_>, schedule: &Schedule, ops: usize, timeline: &Timeline) -> Result<()> {
+        let report = |segment, time| timeline.note(segment, time);
+        let mut warming = Warming::new(&self.crew.warmer, &report);
+        let mut prefetches = schedule.prefetches.iter().peekable();
+        for phase in schedule.ops[..ops].chunk_by(|a, b| a.phase == b.phase) {
+            while let Some(prefetch) = prefetches.next_if(|prefetch| prefetch.phase <= phase[0].phase) {
+                let bytes = self.weights.matrix(prefetch.weight).bytes(0);
+                warming.start(prefetch.weight, prefetch.segment, &bytes[..prefetch.bytes.min(bytes.len())]);
+            }
+            for (_, weight) in phase.iter().filter_map(|op| factors(frame.op(op.node))) {
+                warming.stop(|warmed| warmed == weight);
+            }
+            self.run_phase(frame, phase, timeline)?;
+        }
+        Ok(())
+    }
+
+    /// Ops that work row by row run side by side, as one job. Any other is large enough to have all workers in turn.
+    fn run_phase(&self, frame: &Frame<'_>, phase: &[Scheduled], timeline: &Timeline) -> Result<()> {
+        let together = || phase.iter().map(|op| Some((op, frame.row_work(op.node)?))).collect::<Option<Vec<_>>>();
+        let Some(ops) = (phase.len() > 1).then(together).flatten() else {
+            // SAFETY: these ops run one at a time, after all of the phase before.
+            let run = |op: &Scheduled| timeline.time(op.segment, || unsafe { frame.run(&self.pool, op.node) });
+            return phase.iter().try_for_each(run);
+        };
+        // Tasks take turns among the ops, so that neighbouring workers start on different streams.
+        let shares = ops.iter().map(|(_, work)| work.items.div_ceil(work.grain)).min().unwrap_or(1);
+        let shares = shares.clamp(1, 2 * self.pool.workers());
+        self.pool.each(shares * ops.len(), &|task| {
+            let ((op, work), share) = (&ops[task % ops.len()], task / ops.len());
+            let items = share * work.items / shares..(share + 1) * work.items / shares;
+            // SAFETY: no event orders the ops of a phase, so in a checked plan they do not conflict; and each task has
+            // items of its own.
+            timeline.time(op.segment, || unsafe { frame.run_rows(op.node, items) });
+        });
+        Ok(())
+    }
+
+    fn frame<'a>(&'a self, step: &'a Step, plan: PlanId, extent: Extent) -> Frame<'a> {
+        Frame {
+            crew: &self.crew,
+            geometry: &self.program.geometry,
+            weights: &self.weights,
+            cache: &self.cache,
+            prepared: &self.prepared,
+            shortcuts: &self.shortcuts[plan.index()],
+            values: Values { arena: &self.arena, plan: self.program.plan(plan), extent },
+            step,
+            inputs: Inputs::new(&self.pool, step, &self.program.geometry, self.block_size),
+        }
+    }
+}
+
+/// When each segment ran, if the step is timed.
+struct Timeline(Option<Mutex<BTreeMap<SegmentId, Range<Instant>>>>);
+
+impl Timeline {
+    fn time<T>(&self, segment: SegmentId, work: impl FnOnce() -> T) -> T {
+        let start = self.0.as_ref().map(|_| Instant::now());
+        let result = work();
+        start.inspect(|&start| self.note(segment, start..Instant::now()));
+        result
+    }
+
+    fn note(&self, segment: SegmentId, time: Range<Instant>) {
+        if let Some(segments) = &self.0 {
+            let mut segments = segments.lock().unwrap_or_else(PoisonError::into_inner);
+            let known = segments.entry(segment).or_insert(time.clone());
+            *known = known.start.min(time.start)..known.end.max(time.end);
+        }
+    }
+
+    fn finish(self) -> Vec<(SegmentId, Range<Instant>)> {
+        self.0.into_iter().flat_map(|segments| segments.into_inner().unwrap_or_else(PoisonError::into_inner)).collect()
+    }
+}

@@ -1,0 +1,134 @@
+//! The small vector kernels. Fused ops call the same ones as their unfused forms, so their bits agree.
+//!
+//! A row's tail goes through the same vector code as the rest, so no result depends on where a slice starts or ends.
+
+use std::iter::zip;
+
+use half::f16;
+
+use super::simd::{Level, MAX_LANES, Vector, dispatch};
+
+/// Defines `name(level, arguments)`, which runs a function that is generic over a [`Vector`].
+macro_rules! at_level {
+    ($($(#[$doc:meta])* fn $name:ident = $kernel:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {$(
+        $(#[$doc])*
+        pub(super) fn $name(level: Level, $($argument: $type),*) $(-> $result)? {
+            dispatch!(level, $kernel($($argument),*))
+        }
+    )*};
+}
+
+at_level! {
+    /// Norms every run of `x` that is as long as `gain`, in place.
+    fn rms_norm = rms_norm_with(x: &mut [f32], gain: &[f32], epsilon: f32);
+    /// `out[i] = Σ terms[_][first + i]`, in the terms' order.
+    fn sum = sum_with(terms: &[&[f32]], first: usize, out: &mut [f32]);
+    /// `total += factor * x`.
+    fn add_scaled = add_scaled_with(total: &mut [f32], factor: f32, x: &[f32]);
+    /// `out = silu(gate) * up`.
+    fn swiglu = swiglu_with(gate: &[f32], up: &[f32], out: &mut [f32]);
+    /// Rotates every head of `x` by `angles`, which are a head's cosines followed by its sines.
+    fn rope = rope_with(x: &mut [f32], angles: &[f32]);
+    /// `Σ exp(x - largest)`.
+    fn exp_sum = exp_sum_with(x: &[f32], largest: f32) -> f32;
+    /// Rounds to `f16`. What is too large becomes the largest `f16`, since an infinity would turn into NaN.
+    fn narrow = narrow_with(x: &[f32], out: &mut [f16]);
+}
+
+#[inline(always)]
+fn rms_norm_with<V: Vector>(x: &mut [f32], gain: &[f32], epsilon: f32) {
+    for run in x.chunks_exact_mut(gain.len()) {
+        // Two sums in turn, to halve the chain of dependent additions.
+        let mut squares = [V::zero(); 2];
+        for x in run.chunks(V::LANES) {
+            let x = V::load_padded(x, 0.0);
+            squares = [squares[1], x.mul_add(x, squares[0])];
+        }
+        let scale = V::splat(((squares[0] + squares[1]).sum() / gain.len() as f32 + epsilon).sqrt().recip());
+        for (x, gain) in zip(run.chunks_mut(V::LANES), gain.chunks(V::LANES)) {
+            (V::load_padded(x, 0.0) * scale * V::load_padded(gain, 0.0)).store_clipped(x);
+        }
+    }
+}
+
+#[inline(always)]
+fn sum_with<V: Vector>(terms: &[&[f32]], first: usize, out: &mut [f32]) {
+    for (index, out) in out.chunks_mut(V::LANES).enumerate() {
+        let at = first + index * V::LANES;
+        let mut total = V::load_padded(&terms[0][at..], 0.0);
+        for term in &terms[1..] {
+            total = total + V::load_padded(&term[at..], 0.0);
+        }
+        total.store_clipped(out);
+    }
+}
+
+#[inline(always)]
+fn add_scaled_with<V: Vector>(total: &mut [f32], factor: f32, x: &[f32]) {
+    for (total, x) in zip(total.chunks_mut(V::LANES), x.chunks(V::LANES)) {
+        V::load_padded(x, 0.0).mul_add(V::splat(factor), V::load_padded(total, 0.0)).store_clipped(total);
+    }
+}
+
+#[inline(always)]
+fn swiglu_with<V: Vector>(gate: &[f32], up: &[f32], out: &mut [f32]) {
+    for (out, (gate, up)) in zip(out.chunks_mut(V::LANES), zip(gate.chunks(V::LANES), up.chunks(V::LANES))) {
+        (V::load_padded(gate, 0.0).silu() * V::load_padded(up, 0.0)).store_clipped(out);
+    }
+}
+
+#[inline(always)]
+fn rope_with<V: Vector>(x: &mut [f32], angles: &[f32]) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    for head in x.chunks_exact_mut(angles.len()) {
+        let (first, second) = head.split_at_mut(cosines.len());
+        let pairs = zip(first.chunks_mut(V::LANES), second.chunks_mut(V::LANES));
+        for ((first, second), (cos, sin)) in pairs.zip(zip(cosines.chunks(V::LANES), sines.chunks(V::LANES))) {
+            let (a, b) = (V::load_padded(first, 0.0), V::load_padded(second, 0.0));
+            let (cos, sin) = (V::load_padded(cos, 0.0), V::load_padded(sin, 0.0));
+            (a * cos - b * sin).store_clipped(first);
+            (b * cos + a * sin).store_clipped(second);
+        }
+    }
+}
+
+#[inline(always)]
+fn exp_sum_with<V: Vector>(x: &[f32], largest: f32) -> f32 {
+    let mut total = V::zero();
+    for x in x.chunks(V::LANES) {
+        total = total + (V::load_padded(x, f32::NEG_INFINITY) - V::splat(largest)).exp();
+    }
+    total.sum()
+}
+
+#[inline(always)]
+fn narrow_with<V: Vector>(x: &[f32], out: &mut [f16]) {
+    let (lowest, highest) = (V::splat(f16::MIN.to_f32_const()), V::splat(f16::MAX.to_f32_const()));
+    for (x, out) in zip(x.chunks(V::LANES), out.chunks_mut(V::LANES)) {
+        let x = highest.min(lowest.max(V::load_padded(x, 0.0)));
+        if out.len() == V::LANES {
+            // SAFETY: `out` is as long as the vector.
+            unsafe { x.write_f16(out.as_mut_ptr()) };
+        } else {
+            let mut lanes = [f16::ZERO; MAX_LANES];
+            // SAFETY: no vector is longer than `lanes`.
+            unsafe { x.write_f16(lanes.as_mut_ptr()) };
+            out.copy_from_slice(&lanes[..out.len()]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_too_large_for_the_cache_saturate() {
+        for level in Level::available() {
+            let mut out = [f16::ZERO; 4];
+            narrow(level, &[1e9, f32::NEG_INFINITY, 0.5, f32::NAN], &mut out);
+            assert_eq!(out[..3], [f16::MAX, f16::MIN, f16::from_f32(0.5)]);
+            assert!(out[3].is_nan(), "a NaN must not pass for a number");
+        }
+    }
+}

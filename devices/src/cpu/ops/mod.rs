@@ -1,0 +1,157 @@
+//! The ops of one step, each shared among a rank's workers.
+
+mod experts;
+mod products;
+mod rows;
+mod sample;
+
+use std::sync::OnceLock;
+
+pub(super) use self::products::factors;
+use super::arena::Values;
+use super::attention::{Attention, Cache, Division};
+use super::executor::Crew;
+use super::memory::Mapping;
+use super::weights::Weights;
+use super::workers::Pool;
+use crate::{Access, Error, Geometry, Group, Op, Plan, Resource, Result, Step, TokenId, ValueId};
+
+/// All that the ops of a step work with.
+pub(super) struct Frame<'a> {
+    pub(super) crew: &'a Crew,
+    pub(super) geometry: &'a Geometry,
+    pub(super) weights: &'a Weights,
+    pub(super) cache: &'a Cache,
+    pub(super) prepared: &'a Mapping,
+    pub(super) shortcuts: &'a Shortcuts,
+    pub(super) values: Values<'a>,
+    pub(super) step: &'a Step,
+    pub(super) inputs: Inputs,
+}
+
+/// What follows from a step once, for all its layers. Each list has an entry per row, padding left out.
+pub(super) struct Inputs {
+    tokens: Vec<TokenId>,
+    slots: Vec<usize>,
+    /// The rope's cosines, then its sines.
+    angles: Vec<OnceLock<Vec<f32>>>,
+    /// The rows whose logits are wanted.
+    outputs: Vec<usize>,
+    division: Division,
+}
+
+impl Inputs {
+    pub(super) fn new(pool: &Pool, step: &Step, geometry: &Geometry, block_size: usize) -> Self {
+        let positions: Vec<usize> = step.positions().collect();
+        let angles: Vec<_> = positions.iter().map(|_| OnceLock::new()).collect();
+        pool.split(positions.len(), 4, &|rows| {
+            for row in rows {
+                let mut both = vec![0.0; geometry.head_dim];
+                for (pair, (cos, sin)) in geometry.rope.at(positions[row]).enumerate() {
+                    (both[pair], both[geometry.head_dim / 2 + pair]) = (cos, sin);
+                }
+                angles[row].get_or_init(|| both);
+            }
+        });
+        Self {
+            tokens: step.resolved_tokens().collect(),
+            slots: step.slots(block_size).collect(),
+            angles,
+            outputs: step.spans.iter().flat_map(|span| span.output_rows()).collect(),
+            division: Division::new(step, geometry, pool.workers()),
+        }
+    }
+}
+
+/// The large values of a plan that need not be stored.
+pub(super) struct Shortcuts {
+    /// Dispatches whose rows only the very next op reads, which can take them from where they are. In rising order.
+    uncopied: Vec<usize>,
+    /// The matmul that ends the plan with the logits, of which a sampler may need only the largest.
+    head: Option<usize>,
+}
+
+impl Shortcuts {
+    pub(super) fn of(plan: &Plan) -> Self {
+        let mut readers = vec![0; plan.values.len()];
+        for (resource, access) in plan.nodes.iter().flat_map(|node| node.op.accesses()) {
+            if let (Resource::Value(id), Access::Read | Access::Update) = (resource, access) {
+                readers[id.index()] += 1;
+            }
+        }
+        let feeds_next = |&node: &usize| match (&plan.nodes[node].op, &plan.nodes[node + 1].op) {
+            (Op::Dispatch { out, .. }, Op::GroupedMatmul { x, .. } | Op::GroupedMatmulSwiGlu { x, .. }) => {
+                out == x && readers[x.index()] == 1
+            }
+            _ => false,
+        };
+        // Within a segment, no other stream can be let loose on the rows between the two.
+        let followed =
+            plan.segments.iter().flat_map(|segment| segment.nodes.start..segment.nodes.end.saturating_sub(1));
+        let mut uncopied: Vec<usize> = followed.filter(feeds_next).collect();
+        uncopied.sort_unstable();
+
+        let is_head = |op: &Op| matches!(op, Op::Matmul { outs, bias: None, .. } if *outs == [plan.logits]);
+        let head = plan.nodes.iter().rposition(|node| is_head(&node.op)).filter(|_| readers[plan.logits.index()] == 0);
+        Self { uncopied, head }
+    }
+
+    fn is_uncopied(&self, node: usize) -> bool {
+        self.uncopied.binary_search(&node).is_ok()
+    }
+}
+
+impl Frame<'_> {
+    pub(super) fn op(&self, node: usize) -> &Op {
+        &self.values.plan.nodes[node].op
+    }
+
+    /// Runs an op on all workers.
+    ///
+    /// # Safety
+    /// No other op runs meanwhile.
+    pub(super) unsafe fn run(&self, pool: &Pool, node: usize) -> Result<()> {
+        let Self { crew, geometry, cache, values, step, .. } = *self;
+        // SAFETY: the op has everything to itself, and the pool gives each item to one worker.
+        unsafe {
+            match *self.op(node) {
+                Op::Attention { q, layer, out } => {
+                    let (level, division) = (crew.level, &self.inputs.division);
+                    Attention { level, geometry, cache, division, step, values, layer, q, out }.run(pool);
+                }
+                Op::Collective { kind, group, x, out } => {
+                    let seat = if group == Group::Shards { &crew.shards } else { &crew.replicas };
+                    seat.exchange((pool, crew.level), kind, values, [x, out])?;
+                }
+                Op::Dispatch { .. } => self.dispatch(pool, node),
+                ref op if factors(op).is_some() => self.multiply(pool, node),
+                _ => self.row_work(node).into_iter().for_each(|work| {
+                    pool.split(work.items, work.grain, &|items| self.run_rows(node, items));
+                }),
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes sure that `value` is in the arena, even if the last step took a shortcut past it.
+    ///
+    /// # Safety
+    /// No op runs meanwhile.
+    pub(super) unsafe fn materialise(&self, pool: &Pool, value: ValueId) -> Result<()> {
+        if let Some(head) = self.shortcuts.head.filter(|_| value == self.values.plan.logits) {
+            // SAFETY: passed on from the caller.
+            unsafe { self.multiply(pool, head) };
+        }
+        match self
+            .shortcuts
+            .uncopied
+            .iter()
+            .any(|&node| matches!(*self.op(node), Op::Dispatch { out, .. } if out == value))
+        {
+            true => {
+                Err(Error::Unsupported("the CPU does not store rows that are dispatched straight to a matmul".into()))
+            }
+            false => Ok(()),
+        }
+    }
+}

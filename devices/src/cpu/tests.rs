@@ -1,0 +1,51 @@
+//! The back end as a whole: against the reference, and against itself, bit for bit.
+
+use super::*;
+use crate::conformance::{self, Spec};
+use crate::{DType, Encoding, Grouping, InputScale};
+
+fn cpu(level: Level, threads: usize, topology: &Topology) -> Cpu {
+    Cpu::at_level(level, Options { threads: Some(threads), bind: None }, topology).unwrap()
+}
+
+fn assert_conforms(level: Level, threads: usize, topology: &Topology, spec: &Spec) {
+    for outcome in conformance::check(&cpu(level, threads, topology), topology, spec).unwrap() {
+        let rounds_inputs = outcome.case.contains("int8") || matches!(level, Level::Avx512Bf16 | Level::Portable16);
+        let tolerance = match outcome.case.contains("kv_write") {
+            _ if rounds_inputs => conformance::Outcome::TOLERANCE,
+            true => 2e-3,
+            false => 1e-5,
+        };
+        assert!(outcome.error.as_ref().is_ok_and(|&error| error < tolerance), "{level}: {outcome:?} with {spec:?}");
+    }
+}
+
+fn small() -> Spec {
+    Spec { hidden: 32, inner: 16, head_dim: 8, block_size: Some(16), ..Spec::default() }
+}
+
+#[test]
+fn every_level_agrees_with_the_reference() {
+    let int8 = Encoding::Integer { bits: 8, group: Grouping::Row, zero_points: false, input: InputScale::Dynamic };
+    let usual = Spec { hidden: 128, inner: 64, encodings: vec![int8], recorded: true, ..Spec::default() };
+    let odd = Spec { hidden: 44, inner: 27, query_heads: 7, kv_heads: 1, head_dim: 22, dtype: DType::F32, ..small() };
+    for level in Level::available() {
+        assert_conforms(level, 3, &Topology::SINGLE, &usual);
+        assert_conforms(level, 2, &Topology::SINGLE, &Spec { block_size: Some(12), ..odd.clone() });
+    }
+}
+
+#[test]
+fn collectives_agree_with_the_reference_on_more_ranks_than_cores() {
+    let grid = |shards, replicas| Topology { shards, replicas, expert_parallel: true, local_replicas: 0..replicas };
+    assert_conforms(Level::current(), 2, &grid(8, 2), &Spec { experts: false, ..small() });
+    assert_conforms(Level::current(), 6, &grid(3, 1), &Spec { hidden: 400, experts: false, ..small() });
+}
+
+#[test]
+fn what_the_cpu_cannot_do_is_refused_with_the_way_out() {
+    let refusal = |threads, topology| Cpu::new(Options { threads, bind: None }, &topology).err().unwrap().to_string();
+    let two_hosts = Topology { shards: 1, replicas: 2, expert_parallel: true, local_replicas: 1..2 };
+    assert!(refusal(None, two_hosts).contains("--enable-expert-parallel"));
+    assert!(refusal(Some(0), Topology::SINGLE).contains("--threads"));
+}

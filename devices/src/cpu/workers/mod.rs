@@ -1,0 +1,106 @@
+//! Threads, and how they wait for one another.
+//!
+//! loom checks the synchronisation under every interleaving:
+//!
+//! ```text
+//! RUSTFLAGS="--cfg loom" cargo test -p jumar-devices --lib interleaving
+//! ```
+
+mod barrier;
+mod bell;
+mod pool;
+
+#[cfg(not(all(test, loom)))]
+use std::{sync, thread};
+
+pub(super) use barrier::Barrier;
+#[cfg(all(test, loom))]
+use loom::{sync, thread};
+pub(super) use pool::{Chores, Pool};
+
+/// Keeps a much-written value on cache lines of its own. Two lines, since CPUs fetch them in pairs.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+#[cfg(all(test, loom))]
+mod interleavings {
+    use loom::cell::UnsafeCell;
+    use loom::sync::Arc;
+
+    use super::*;
+
+    /// A number that loom watches for unordered accesses.
+    #[derive(Default)]
+    struct Watched(UnsafeCell<usize>);
+
+    // SAFETY: loom fails the test if two accesses are not ordered.
+    unsafe impl Sync for Watched {}
+
+    impl Watched {
+        fn get(&self) -> usize {
+            // SAFETY: as above.
+            self.0.with(|number| unsafe { *number })
+        }
+
+        fn add(&self, amount: usize) {
+            // SAFETY: as above.
+            self.0.with_mut(|number| unsafe { *number += amount });
+        }
+    }
+
+    struct NoChores;
+    impl Chores for NoChores {}
+
+    fn check(preemptions: usize, model: fn()) {
+        let mut builder = loom::model::Builder::new();
+        builder.preemption_bound = Some(preemptions);
+        builder.check(model);
+    }
+
+    fn two_jobs(workers: usize) {
+        let pool = Pool::new(workers, std::sync::Arc::new(NoChores)).unwrap();
+        let [first, second] = [(); 2].map(|()| [Watched::default(), Watched::default()]);
+        pool.each(2, &|item| first[item].add(item + 1));
+        pool.each(2, &|item| second[item].add(first[1 - item].get()));
+        assert_eq!(second.each_ref().map(Watched::get), [2, 1]);
+    }
+
+    #[test]
+    fn each_item_runs_once_and_sees_the_job_before() {
+        check(4, || two_jobs(2));
+        check(2, || two_jobs(3));
+    }
+
+    #[test]
+    fn a_barrier_orders_what_comes_before_and_after_it() {
+        check(4, || {
+            let shared = Arc::new((Barrier::new(2), [Watched::default(), Watched::default()]));
+            let party = |me: usize, shared: Arc<(Barrier, [Watched; 2])>| {
+                let (barrier, numbers) = &*shared;
+                numbers[me].add(1);
+                assert!(barrier.wait());
+                assert_eq!(numbers[1 - me].get(), 1);
+                assert!(barrier.wait());
+                numbers[me].add(1);
+                // Leaving for good must not fail a peer that has yet to notice its release.
+                barrier.abandon();
+            };
+            let theirs = shared.clone();
+            let peer = thread::spawn(move || party(1, theirs));
+            party(0, shared);
+            peer.join().unwrap();
+        });
+    }
+
+    #[test]
+    fn an_abandoned_barrier_frees_its_waiter() {
+        check(4, || {
+            let barrier = Arc::new(Barrier::new(2));
+            let theirs = barrier.clone();
+            let peer = thread::spawn(move || theirs.wait());
+            barrier.abandon();
+            assert!(!peer.join().unwrap());
+        });
+    }
+}

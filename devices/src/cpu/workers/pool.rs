@@ -1,0 +1,211 @@
+//! The workers of one rank. The thread that owns the pool posts a job and works on it too; the helpers join in.
+//!
+//! Workers claim a job's items as they go, so a slow core takes fewer. The barrier after a job counts items, not
+//! workers: a helper that is asleep, or has lost its core between two jobs, holds up nobody.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::OnceLock;
+
+use super::bell::Bell;
+use super::sync::Arc;
+use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use super::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use super::{Apart, thread};
+use crate::{Error, Result};
+
+/// What workers do besides jobs.
+pub(in crate::cpu) trait Chores: Send + Sync {
+    /// Runs first on each helper's thread. Helpers count from 1.
+    fn settle(&self, _worker: usize) {}
+
+    /// Does about a microsecond's work in place of waiting, and says whether there was any.
+    fn idle(&self) -> bool {
+        false
+    }
+}
+
+/// Runs one job at a time. It is not `Sync`, so a job cannot post another.
+pub(in crate::cpu) struct Pool {
+    shared: Arc<Shared>,
+    helpers: Vec<thread::JoinHandle<()>>,
+    one_owner: PhantomData<Cell<()>>,
+}
+
+struct Shared {
+    workers: usize,
+    chores: std::sync::Arc<dyn Chores>,
+    offer: Apart<Offer>,
+    /// Items of the job that have not ended. The job stays alive while this is above zero.
+    unfinished: Apart<AtomicUsize>,
+    posted: Bell,
+    finished: Bell,
+}
+
+#[derive(Default)]
+struct Offer {
+    /// Whoever lowers this owns that many items of the current job, and only then may look at `job`.
+    unclaimed: AtomicUsize,
+    job: AtomicPtr<()>,
+    /// Bounds on a claim. A worker may see those of an earlier job, which costs only balance.
+    least: AtomicUsize,
+    most: AtomicUsize,
+    closed: AtomicBool,
+}
+
+struct Job<'a> {
+    items: usize,
+    work: &'a (dyn Fn(Range<usize>) + Sync),
+    panic: std::sync::Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Pool {
+    /// Starts `workers - 1` helpers.
+    pub(in crate::cpu) fn new(workers: usize, chores: std::sync::Arc<dyn Chores>) -> Result<Self> {
+        let (offer, unfinished, posted, finished) = Default::default();
+        let shared = Arc::new(Shared { workers, chores, offer, unfinished, posted, finished });
+        let mut pool = Self { shared, helpers: Vec::new(), one_owner: PhantomData };
+        for worker in 1..workers {
+            let shared = pool.shared.clone();
+            let helper = thread::Builder::new().name(format!("jumar-cpu-{worker}")).spawn(move || shared.help(worker));
+            pool.helpers.push(helper.map_err(|error| {
+                Error::Unavailable(format!("cannot start worker {worker} of {workers}: {error}. Lower --threads"))
+            })?);
+        }
+        Ok(pool)
+    }
+
+    /// How many threads work on a job.
+    pub(in crate::cpu) fn workers(&self) -> usize {
+        self.shared.workers
+    }
+
+    /// Covers `0..items` with disjoint runs: long ones first, for locality, then down to `grain` items, so that all
+    /// workers end together. A panic in `work` goes on in the caller, once every worker has let go of the job.
+    pub(in crate::cpu) fn split(&self, items: usize, grain: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+        self.run(items, grain.max(1), usize::MAX, work);
+    }
+
+    /// Hands out `0..items` one by one, in order: for items of uneven cost, the largest first.
+    pub(in crate::cpu) fn each(&self, items: usize, work: &(dyn Fn(usize) + Sync)) {
+        self.run(items, 1, 1, &|run| run.for_each(work));
+    }
+
+    /// [`Self::split`] for items that can fail. What is left after an error is skipped.
+    pub(in crate::cpu) fn try_split(&self, items: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+        let failure = OnceLock::new();
+        self.split(items, 1, &|run| {
+            if let Err(error) = run.take_while(|_| failure.get().is_none()).try_for_each(work) {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn run(&self, items: usize, least: usize, most: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+        if items == 0 {
+            return;
+        }
+        if items <= least || self.helpers.is_empty() {
+            return work(0..items);
+        }
+        let job = Job { items, work, panic: std::sync::Mutex::new(None) };
+        let (shared, offer) = (&*self.shared, &self.shared.offer.0);
+        shared.unfinished.0.store(items, Relaxed);
+        offer.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        offer.least.store(least, Relaxed);
+        offer.most.store(most, Relaxed);
+        offer.unclaimed.store(items, Release);
+        shared.posted.ring();
+        shared.work();
+        shared.finished.wait(|| shared.unfinished.0.load(Acquire) == 0, || shared.chores.idle());
+        if let Ok(Some(panic)) = job.panic.into_inner() {
+            resume_unwind(panic);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.offer.0.closed.store(true, Release);
+        self.shared.posted.ring();
+        self.helpers.drain(..).for_each(|helper| drop(helper.join()));
+    }
+}
+
+impl Shared {
+    fn help(&self, worker: usize) {
+        self.chores.settle(worker);
+        let offer = &self.offer.0;
+        while !offer.closed.load(Acquire) {
+            self.work();
+            self.posted.wait(|| offer.unclaimed.load(Relaxed) > 0 || offer.closed.load(Acquire), || self.chores.idle());
+        }
+    }
+
+    /// Works until nothing is left to claim.
+    fn work(&self) {
+        let offer = &self.offer.0;
+        let mut left = offer.unclaimed.load(Relaxed);
+        while left > 0 {
+            let share = left / (2 * self.workers);
+            let count = share.min(offer.most.load(Relaxed)).max(offer.least.load(Relaxed)).clamp(1, left);
+            if let Err(now) = offer.unclaimed.compare_exchange(left, left - count, Acquire, Relaxed) {
+                left = now;
+                continue;
+            }
+            // SAFETY: the claim synchronises with the posting of the job that it took items from, and `run` keeps
+            // that job alive, and posts no other, until they are counted as finished below.
+            let job = unsafe { &*offer.job.load(Relaxed).cast::<Job<'_>>() };
+            let first = job.items - left;
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(first..first + count)))
+                && let Ok(mut slot) = job.panic.lock()
+            {
+                slot.get_or_insert(panic);
+            }
+            if self.unfinished.0.fetch_sub(count, AcqRel) == count {
+                self.finished.ring();
+            }
+            left = offer.unclaimed.load(Relaxed);
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    struct NoChores;
+    impl Chores for NoChores {}
+
+    fn pool(workers: usize) -> Pool {
+        Pool::new(workers, Arc::new(NoChores)).unwrap()
+    }
+
+    #[test]
+    fn every_item_runs_exactly_once() {
+        let pool = pool(5);
+        for items in 0..200 {
+            let runs: Vec<_> = (0..items).map(|_| AtomicUsize::new(0)).collect();
+            pool.split(items, items % 7, &|run| run.for_each(|item| _ = runs[item].fetch_add(1, Relaxed)));
+            pool.each(items, &|item| _ = runs[item].fetch_add(1, Relaxed));
+            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 2));
+        }
+    }
+
+    #[test]
+    fn items_run_at_the_same_time_and_a_helpers_panic_reaches_the_owner() {
+        let (pool, owner, both) = (pool(2), thread::current().id(), std::sync::Barrier::new(2));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            pool.each(2, &|_| {
+                both.wait();
+                assert!(thread::current().id() == owner, "a helper fails");
+            });
+        }));
+        assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&"a helper fails"));
+        pool.each(2, &|_| _ = both.wait());
+    }
+}
