@@ -18,6 +18,7 @@ pub use compile::{Target, describe};
 pub use error::{Error, Result};
 pub use jumar_actors::Stats;
 pub use jumar_devices::TokenId;
+pub use runtime::{Diagnosis, doctor};
 pub use settings::*;
 
 /// What the simulation and the benchmarks need. It is no part of the API.

@@ -15,7 +15,7 @@ pub use self::rig::Rig;
 use crate::reference::Reference;
 use crate::sampling::{Params, Sampler};
 use crate::{
-    Backend, BlockId, DType, Encoding, Error, Extent, Notices, PlanId, Rank, Result, Shape, Span, Step, TokenId,
+    Backend, BlockId, DType, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Result, Shape, Span, Step, TokenId,
     Topology,
 };
 
@@ -44,6 +44,11 @@ pub struct Spec {
     pub experts: bool,
     /// Also checks them with only some of the experts held.
     pub expert_ranges: bool,
+}
+
+impl Spec {
+    /// A calibration that suits the cases' inputs, which stay within ±3.
+    pub const STATIC_INPUT: InputScale = InputScale::Static { scale: 1.0 / 32.0, offset: 3.0 };
 }
 
 impl Default for Spec {

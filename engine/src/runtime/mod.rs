@@ -7,6 +7,7 @@ mod backend;
 mod balancer;
 mod callers;
 mod cluster;
+mod doctor;
 mod pool;
 mod rank;
 mod replica;
@@ -23,6 +24,7 @@ use jumar_devices::{Backend, Graph, Topology, WeightSource};
 
 use self::balancer::Balancer;
 pub use self::cluster::decode_for_fuzzing;
+pub use self::doctor::{Diagnosis, doctor};
 pub(crate) use self::pool::Layout;
 use self::rank::Assignment;
 use self::switchboard::Switchboard;

@@ -1,0 +1,133 @@
+//! Small built-in models with random weights, run through the whole engine.
+
+use std::iter::zip;
+use std::sync::Arc;
+use std::time::Instant;
+
+use jumar_actors::{Request, Terms, Update};
+use jumar_devices::reference::Reference;
+use jumar_devices::sampling::{Params, Sampled, Sampler};
+use jumar_devices::{Backend, TokenId, Topology};
+use serde_json::{Value, json};
+
+use super::Diagnosis;
+use crate::runtime::{Runtime, backend};
+use crate::{Error, ExecutionMode, Result, Settings, Switch};
+
+const CONTEXT: usize = 256;
+const VOCABULARY: usize = 512;
+/// Sixteen-bit arithmetic stays below a third of this on these models, and a wrong op lands far above it.
+const TOLERANCE: f32 = 0.08;
+
+fn config(experts: bool, hidden: usize, layers: usize) -> Value {
+    let (architecture, model_type) =
+        if experts { ("Qwen3MoeForCausalLM", "qwen3_moe") } else { ("Qwen3ForCausalLM", "qwen3") };
+    json!({
+        "architectures": [architecture], "model_type": model_type, "torch_dtype": "bfloat16",
+        "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": 3 * hidden, "vocab_size": VOCABULARY,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "max_position_embeddings": CONTEXT,
+        "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": true,
+        "rope_theta": 1e6,
+    })
+}
+
+/// Generates on the device, in batches that mix prefill and decode, and has the reference score the same tokens.
+pub(super) fn compare(diagnosis: &mut Diagnosis, user: &Settings) {
+    let modes =
+        [("eager", ExecutionMode::Eager), ("decode-only", ExecutionMode::DecodeOnly), ("full", ExecutionMode::Full)];
+    diagnosis.heading("Models: the median distance of the worst sequence's log-probabilities from the reference's");
+    diagnosis.row("", modes.map(|(name, _)| name.to_owned()));
+    for (name, experts) in [("Qwen3", false), ("Qwen3-MoE", true)] {
+        let errors = modes.map(|(_, mode)| {
+            let mut settings = small(user);
+            settings.execution.mode = mode;
+            (settings.execution.multi_stream, settings.execution.prefetch) = (Switch::On, Switch::On);
+            distance(&config(experts, 128, 2), &settings).map_err(|error| error.to_string())
+        });
+        diagnosis.verdicts(name, errors.into(), TOLERANCE);
+    }
+}
+
+fn distance(config: &Value, settings: &Settings) -> Result<f32> {
+    let prompts = [3, 20, 124].map(prompt).to_vec();
+    let device = start(backend::open(&settings.device, &Topology::SINGLE)?, config, settings)?;
+    let replies = run(&device, &prompts, 12, Params { logprobs: Some(0), ..Params::default() })?;
+
+    let whole = zip(&prompts, &replies)
+        .map(|(prompt, reply)| prompt.iter().copied().chain(reply.iter().map(|sampled| sampled.token)).collect());
+    let reference = start(Arc::new(Reference::new(&Topology::SINGLE)), config, settings)?;
+    let scoring = Params { prompt_logprobs: Some(0), ..Params::default() };
+    let scores = run(&reference, &whole.collect::<Vec<_>>(), 1, scoring)?;
+
+    let logprob = |sampled: &Sampled| sampled.logprobs.as_ref().map_or(f32::INFINITY, |logprobs| logprobs.chosen);
+    let medians = zip(&prompts, zip(&replies, &scores)).map(|(prompt, (reply, scores))| {
+        let pairs = zip(reply, &scores[prompt.len() - 1..]);
+        let mut distances: Vec<f32> = pairs.map(|(found, wanted)| (logprob(found) - logprob(wanted)).abs()).collect();
+        distances.sort_by(f32::total_cmp);
+        distances[distances.len() / 2]
+    });
+    Ok(medians.max_by(f32::total_cmp).unwrap_or(f32::INFINITY))
+}
+
+pub(super) fn time_switches(diagnosis: &mut Diagnosis, user: &Settings) {
+    const STEPS: usize = 24;
+    diagnosis
+        .heading("Switches: a decode step of a dense model of 4 layers, the best of 3 runs (no guide on an emulator)");
+    diagnosis.row("", ["prefetch off", "prefetch on"].map(String::from));
+    let time = |multi_stream, prefetch| -> Result<String> {
+        let mut settings = small(user);
+        (settings.execution.multi_stream, settings.execution.prefetch) = (multi_stream, prefetch);
+        let runtime = start(backend::open(&settings.device, &Topology::SINGLE)?, &config(false, 512, 4), &settings)?;
+        let mut best = f64::INFINITY;
+        for _ in 0..3 {
+            let begun = Instant::now();
+            run(&runtime, &[prompt(1)], STEPS, Params::default())?;
+            best = best.min(begun.elapsed().as_secs_f64() / STEPS as f64);
+        }
+        Ok(format!("{:.0} µs", 1e6 * best))
+    };
+    for (name, multi_stream) in [("multi-stream off", Switch::Off), ("multi-stream on", Switch::On)] {
+        match [Switch::Off, Switch::On].map(|prefetch| time(multi_stream, prefetch)) {
+            [Ok(off), Ok(on)] => diagnosis.row(name, [off, on]),
+            [Err(error), _] | [_, Err(error)] => diagnosis.fail(format!("{name}: {error}")),
+        }
+    }
+}
+
+/// The user's device, with just enough room for these checks.
+fn small(user: &Settings) -> Settings {
+    let mut settings = Settings { device: user.device.clone(), ..Settings::default() };
+    settings.cache.block_size = user.cache.block_size;
+    settings.cache.bytes = Some(32 << 20);
+    settings.scheduling.max_sequences = 4;
+    settings.scheduling.max_step_tokens = Some(64);
+    settings
+}
+
+fn prompt(length: usize) -> Vec<TokenId> {
+    (0..length).map(|at| ((length + 97 * at) % VOCABULARY) as TokenId).collect()
+}
+
+fn start(backend: Arc<dyn Backend>, config: &Value, settings: &Settings) -> Result<Runtime> {
+    let (graph, weights) = jumar_models::random_model(config).map_err(|error| Error::Startup(error.to_string()))?;
+    let no_constraints = Arc::new(|_: &str| Err(Error::Generation("there are no other hosts".to_owned())));
+    Runtime::start_on(backend, &graph, weights, CONTEXT, settings, no_constraints)
+}
+
+/// For each prompt: its scores if `params` ask for them, and then what was generated.
+fn run(runtime: &Runtime, prompts: &[Vec<TokenId>], max_tokens: usize, params: Params) -> Result<Vec<Vec<Sampled>>> {
+    let requests = prompts.iter().map(|prompt| Request {
+        choices: vec![Sampler::new(prompt[..].into(), params.clone(), None)],
+        terms: Terms { max_tokens, stop_tokens: Arc::default(), priority: 0, cache_salt: None },
+    });
+    let (ticket, mut results) = (runtime.submit(requests.collect(), None)?, vec![Vec::new(); prompts.len()]);
+    for (choice, update) in &ticket.updates {
+        match update {
+            Update::Started { .. } => {}
+            Update::PromptScores(scores) => results[choice].extend(scores),
+            Update::Token(sampled, _) => results[choice].push(sampled),
+            Update::Failed(failure) => return Err(Error::Generation(failure.to_string())),
+        }
+    }
+    Ok(results)
+}
