@@ -5,6 +5,8 @@
 //! The scheduler releases a sequence only after the last step in flight that uses its blocks.
 
 mod pool;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

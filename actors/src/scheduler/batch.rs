@@ -45,6 +45,8 @@ pub(super) fn build(running: &mut BTreeMap<Key, Sequence>, config: &Config, numb
             let limit = speculation.draft_tokens.min(ahead).min(tokens).min(outputs);
             if limit > 0 && sequence.backoff.is_due() {
                 *draft = speculation.proposer.propose(&sequence.tokens, limit);
+                // Nothing may be sampled after a stop token: a grammar that has ended would fail the whole span.
+                draft.truncate(draft.iter().take_while(|token| !sequence.stops_at(**token)).count());
                 tokens -= draft.len();
                 outputs -= draft.len();
             }

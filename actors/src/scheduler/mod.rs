@@ -12,6 +12,8 @@ mod draft;
 mod lockstep;
 mod queues;
 mod sequence;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -81,6 +81,10 @@ impl Sequence {
         self.scheduled == self.tokens.len() && self.scheduled < self.horizon()
     }
 
+    pub(super) fn stops_at(&self, token: TokenId) -> bool {
+        self.terms.stop_tokens.contains(&token)
+    }
+
     pub(super) fn admission(&self, sequence: SequenceId) -> Admission {
         Admission { sequence, tokens: self.tokens.clone(), reusable: self.first_output(), scope: self.scope.clone() }
     }
@@ -95,7 +99,7 @@ impl Sequence {
         for sampled in results {
             Arc::make_mut(&mut self.tokens).push(sampled.token);
             self.reported += 1;
-            let stop = self.terms.stop_tokens.contains(&sampled.token).then_some(Finish::Stop);
+            let stop = self.stops_at(sampled.token).then_some(Finish::Stop);
             let finish = stop.or((self.tokens.len() > self.horizon()).then_some(Finish::Length));
             notify(Update::Token(sampled, finish));
             if finish.is_some() {

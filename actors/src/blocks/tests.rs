@@ -1,0 +1,77 @@
+//! Which blocks are kept, and who is let in.
+
+use super::*;
+
+const BLOCK_SIZE: usize = 2;
+
+fn admission(id: u64, tokens: &[TokenId]) -> Admission {
+    let (sequence, scope) = (SequenceId(id), Some(Scope::Salt(None)));
+    Admission { sequence, tokens: Arc::new(tokens.to_vec()), reusable: tokens.len(), scope }
+}
+
+/// The cached tokens of each that is admitted.
+fn admit(manager: &mut BlockManager, admit: Vec<Admission>, token_budget: usize) -> Vec<usize> {
+    let grant = manager.reserve(Reserve { grow: Vec::new(), admit, token_budget });
+    grant.admitted.iter().map(|admitted| admitted.cached_tokens).collect()
+}
+
+/// Runs a sequence from its admission to its release, and gives how many of its tokens were cached.
+fn serve(manager: &mut BlockManager, tokens: &[TokenId]) -> usize {
+    let cached = admit(manager, vec![admission(0, tokens)], 1)[0];
+    manager.publish(SequenceId(0), &tokens[cached..]);
+    manager.release(SequenceId(0));
+    cached
+}
+
+#[test]
+fn free_blocks_go_first_and_then_the_tail_of_the_least_recently_used_prefix() {
+    let mut manager = BlockManager::new(5, BLOCK_SIZE);
+    let (old, recent) = ([1, 1, 1, 1], [2, 2, 2, 2]);
+    assert_eq!([&recent, &old, &recent].map(|tokens| serve(&mut manager, tokens)), [0, 0, 4]);
+    assert_eq!(manager.audit(), Census { free: 1, cached: 4, held: 0 });
+    serve(&mut manager, &[3, 3, 3, 3]);
+    assert_eq!([&recent, &old].map(|tokens| serve(&mut manager, tokens)), [4, 2]);
+}
+
+#[test]
+fn equal_tokens_after_another_prefix_are_no_hit() {
+    let mut manager = BlockManager::new(8, BLOCK_SIZE);
+    serve(&mut manager, &[1, 1, 2, 2]);
+    serve(&mut manager, &[3, 3]);
+    assert_eq!([&[2, 2][..], &[3, 3, 2, 2]].map(|tokens| serve(&mut manager, tokens)), [0, 2]);
+}
+
+#[test]
+fn blocks_that_another_sequence_holds_cost_a_newcomer_nothing() {
+    let mut manager = BlockManager::new(3, BLOCK_SIZE);
+    admit(&mut manager, vec![admission(0, &[1, 1, 2, 2])], 9);
+    manager.publish(SequenceId(0), &[1, 1, 2, 2]);
+    assert_eq!(admit(&mut manager, vec![admission(1, &[1, 1, 2, 2, 3])], 9), [4]);
+    assert_eq!(manager.audit().held, 3);
+}
+
+#[test]
+fn admission_stops_once_the_tokens_to_compute_fill_the_step() {
+    let mut manager = BlockManager::new(20, BLOCK_SIZE);
+    serve(&mut manager, &[1, 1, 1, 1]);
+    let three_new_tokens_each = (0..4).map(|id| admission(id, &[1, 1, 1, 1, 2, 2, 2])).collect();
+    assert_eq!(admit(&mut manager, three_new_tokens_each, 6), [4, 4]);
+}
+
+#[test]
+fn admission_leaves_a_block_for_each_running_sequence_up_to_a_64th_of_the_pool() {
+    let admitted = |blocks_each: usize| {
+        let all = (0..200).map(|id| admission(id, &vec![1; blocks_each * BLOCK_SIZE])).collect();
+        admit(&mut BlockManager::new(192, BLOCK_SIZE), all, usize::MAX).len()
+    };
+    assert_eq!([1, 95, 96, 192].map(admitted), [189, 2, 1, 1]);
+}
+
+#[test]
+#[should_panic = "miscounts its holders"]
+fn the_audit_notices_a_block_without_an_owner() {
+    let mut manager = BlockManager::new(2, BLOCK_SIZE);
+    admit(&mut manager, vec![admission(0, &[1])], 1);
+    manager.leases.clear();
+    manager.audit();
+}
