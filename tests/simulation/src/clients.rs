@@ -1,0 +1,166 @@
+//! The callers. Each holds the engine to what its sequence would get alone, ended by exactly one final update.
+
+use jumar_actors::{Failure, Request, SequenceId, Stats, Update};
+use jumar_devices::TokenId;
+
+use crate::model::Solo;
+use crate::scenario::{Arrival, Habit, Scenario};
+use crate::tally::Tally;
+
+/// The sequences that have been submitted, by id.
+pub struct Clients<'a> {
+    scenario: &'a Scenario,
+    layers: usize,
+    clients: Vec<Client<'a>>,
+    /// A stop is on its way to the schedulers.
+    pub engine_stopped: bool,
+}
+
+struct Client<'a> {
+    arrival: &'a Arrival,
+    choice: usize,
+    solo: Solo,
+    /// Its scheduler has it.
+    queued: bool,
+    cached_tokens: Option<usize>,
+    scores: usize,
+    tokens: usize,
+    cancelled: Option<Failure>,
+    last: Option<Update>,
+}
+
+impl<'a> Clients<'a> {
+    pub fn new(scenario: &'a Scenario, layers: usize) -> Self {
+        Self { scenario, layers, clients: Vec::new(), engine_stopped: false }
+    }
+
+    /// The request to submit, with the id of its first choice.
+    pub fn arrive(&mut self, arrival: &'a Arrival) -> (SequenceId, Request) {
+        let first = SequenceId(self.clients.len() as u64);
+        self.clients.extend(arrival.request().choices.iter().enumerate().map(|(choice, sampler)| Client {
+            arrival,
+            choice,
+            solo: Solo::run(self.layers, sampler, &arrival.terms),
+            queued: false,
+            cached_tokens: None,
+            scores: 0,
+            tokens: 0,
+            cancelled: None,
+            last: None,
+        }));
+        (first, arrival.request())
+    }
+
+    pub fn queued(&mut self, first: SequenceId, choices: usize) {
+        self.clients[first.0 as usize..][..choices].iter_mut().for_each(|client| client.queued = true);
+    }
+
+    /// Notes that a sequence is being cancelled, perhaps too late, and gives its replica.
+    pub fn cancel(&mut self, id: SequenceId, failure: Failure) -> usize {
+        let client = &mut self.clients[id.0 as usize];
+        client.cancelled = Some(failure);
+        client.arrival.replica
+    }
+
+    pub fn has_ended(&self, id: SequenceId) -> bool {
+        self.clients[id.0 as usize].last.is_some()
+    }
+
+    /// Checks an update, and gives the reason for a cancel if it prompts one.
+    pub fn hear(&mut self, id: SequenceId, update: Update) -> Option<Failure> {
+        if let Update::Started { cached_tokens, .. } = update {
+            self.check_start(id, cached_tokens);
+        }
+        let client = &mut self.clients[id.0 as usize];
+        assert_eq!(client.last, None, "{id:?} heard {update:?} after its end");
+        let mut reaction = None;
+        match &update {
+            Update::Started { cached_tokens, replica } => {
+                assert_eq!(*replica, client.arrival.replica);
+                assert_eq!(client.cached_tokens.replace(*cached_tokens), None, "{id:?} started twice");
+            }
+            Update::PromptScores(scores) => {
+                let expected = client.solo.scores.get(client.scores..client.scores + scores.len());
+                assert!(client.cached_tokens.is_some() && !scores.is_empty(), "{id:?} got scores early, or none");
+                assert_eq!(Some(&scores[..]), expected, "{id:?} got other scores than alone");
+                client.scores += scores.len();
+            }
+            Update::Token(sampled, finish) => {
+                let Solo { scores, tokens, finish: last } = &client.solo;
+                assert!(client.cached_tokens.is_some() && client.scores == scores.len(), "{id:?} got a token early");
+                assert_eq!(Some(sampled), tokens.get(client.tokens), "{id:?} got another token than alone");
+                client.tokens += 1;
+                assert_eq!(*finish, last.filter(|_| client.tokens == tokens.len()), "{id:?} ends otherwise than alone");
+                reaction = match client.arrival.habits[client.choice] {
+                    Habit::StopsAfter(tokens) if tokens == client.tokens => Some(Failure::Cancelled),
+                    Habit::StallsAfter(tokens) if tokens == client.tokens => Some(Failure::Stalled),
+                    _ => None,
+                };
+            }
+            Update::Failed(failure) => {
+                let has_cause = match failure {
+                    Failure::Cancelled | Failure::Stalled => client.cancelled.as_ref() == Some(failure),
+                    Failure::Sampling(_) => client.solo.finish.is_none(),
+                    Failure::Engine(_) => self.engine_stopped,
+                };
+                assert!(has_cause, "{id:?} failed for no reason of its own: {failure}");
+            }
+        }
+        client.last = update.is_final().then_some(update);
+        reaction
+    }
+
+    /// Nobody jumps the queue, and nobody is given blocks of those with whom it may not share.
+    fn check_start(&self, id: SequenceId, cached_tokens: usize) {
+        let (index, own) = (id.0 as usize, self.clients[id.0 as usize].arrival);
+        let neighbours = || self.clients.iter().enumerate().filter(|(_, other)| other.arrival.replica == own.replica);
+        // The later choices of a request stand aside while the first computes their prompt.
+        for (earlier, other) in neighbours().filter(|(earlier, other)| *earlier < index && other.choice == 0) {
+            let waits = other.cached_tokens.is_none() && other.last.is_none();
+            assert!(!waits || other.arrival.terms.priority > own.terms.priority, "{id:?} overtook sequence {earlier}");
+        }
+        let may_share = |other: &Client| match self.scenario.prefix_caching {
+            true => other.arrival.terms.cache_salt == own.terms.cache_salt,
+            false => std::ptr::eq(other.arrival, own),
+        };
+        let common = |other: &Client| other.text().zip(own.prompt.iter()).take_while(|(a, b)| a == *b).count();
+        let shareable = neighbours().filter(|(_, other)| may_share(other)).map(|(_, other)| common(other)).max();
+        assert!(Some(cached_tokens) <= shareable, "{id:?} found {cached_tokens} tokens that are not its to share");
+    }
+
+    /// Holds a scheduler's figures to what its callers have seen.
+    pub fn check_stats(&self, replica: usize, stats: &Stats) {
+        let own = || self.clients.iter().filter(|client| client.arrival.replica == replica && client.queued);
+        let sum = |count: &dyn Fn(&Client) -> Option<usize>| own().filter_map(count).sum::<usize>() as u64;
+        let looked_up = |client: &Client| client.cached_tokens.filter(|_| self.scenario.prefix_caching);
+        let prefilled = |client: &Client| client.choice == 0 && client.tokens > 0;
+        assert_eq!(stats.running + stats.waiting, own().filter(|client| client.last.is_none()).count());
+        assert_eq!(stats.generated_tokens, sum(&|client| Some(client.tokens)));
+        assert_eq!(stats.prompt_tokens, sum(&|client| prefilled(client).then_some(client.arrival.prompt.len())));
+        assert_eq!(stats.prefix_queries, sum(&|client| looked_up(client).map(|_| client.arrival.prompt.len())));
+        assert_eq!(stats.prefix_hits, sum(&looked_up));
+    }
+
+    /// Once nothing more can happen, every sequence must have ended.
+    pub fn close(&self, tally: &mut Tally) {
+        for (id, client) in self.clients.iter().enumerate() {
+            let failure = match client.last.as_ref().unwrap_or_else(|| panic!("sequence {id} hangs")) {
+                Update::Failed(failure) => Some(failure),
+                _ => None,
+            };
+            tally.add("sequences finished", failure.is_none());
+            tally.add("sequences cancelled", matches!(failure, Some(Failure::Cancelled)));
+            tally.add("sequences cut off for stalling", matches!(failure, Some(Failure::Stalled)));
+            tally.add("sequences failed by their sampler", matches!(failure, Some(Failure::Sampling(_))));
+            tally.add("sequences failed by a stop", matches!(failure, Some(Failure::Engine(_))));
+            tally.add("tokens checked", (client.scores + client.tokens) as u64);
+        }
+    }
+}
+
+impl Client<'_> {
+    /// Its prompt, and the tokens that it has heard.
+    fn text(&self) -> impl Iterator<Item = TokenId> {
+        self.arrival.prompt.iter().copied().chain(self.solo.tokens[..self.tokens].iter().map(|sampled| sampled.token))
+    }
+}

@@ -1,0 +1,75 @@
+//! A model compiled for a device and a layout of ranks.
+
+use std::sync::{Arc, LazyLock};
+
+use fastrand::Rng;
+use jumar::internals::{Compiler, check_collectives};
+use jumar::{ExecutionMode, PromptLookup, Settings, Switch};
+use jumar_actors::Routes;
+use jumar_devices::reference::Reference;
+use jumar_devices::{Backend, Capabilities, Fusions, Graph, Program, Topology};
+use jumar_models::{Model, OpenOptions};
+
+pub static DENSE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3"));
+pub static MOE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3-moe"));
+
+fn fixture(name: &str) -> Graph {
+    let folder = format!("{}/../fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
+    let options = OpenOptions { config_only: true, ..OpenOptions::default() };
+    Model::open(&folder, &options).expect("the fixture opens").graph()
+}
+
+pub struct Deployment {
+    pub topology: Topology,
+    pub capabilities: Capabilities,
+    pub settings: Settings,
+    pub routes: Routes,
+    /// By rank, replica after replica.
+    pub programs: Vec<Arc<Program>>,
+}
+
+impl Deployment {
+    pub fn new(graph: &Graph, capabilities: Capabilities, topology: Topology, settings: Settings) -> Self {
+        let compiler = Compiler::new(graph, &capabilities, &topology, &settings).unwrap();
+        let programs: Vec<Program> = topology.local_ranks().map(|rank| compiler.compile(rank).unwrap()).collect();
+        check_collectives(&programs).unwrap();
+        let (routes, programs) = (compiler.routes(), programs.into_iter().map(Arc::new).collect());
+        Self { topology, capabilities, settings, routes, programs }
+    }
+
+    pub fn random(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(!seed);
+        let (shards, replicas) = pick(rng, [(1, 1), (1, 1), (1, 1), (2, 1), (4, 1), (1, 2), (1, 2), (1, 3), (2, 2)]);
+        let expert_parallel = rng.bool();
+        let graph = if expert_parallel || rng.bool() { &MOE } else { &DENSE };
+        let topology = Topology { shards, replicas, expert_parallel, local_replicas: 0..replicas };
+        let capabilities = Capabilities {
+            fusions: Fusions { add_norm: rng.bool(), norm_rope_kv_write: rng.bool(), matmul_swiglu: rng.bool() },
+            side_streams_pay: rng.bool(),
+            fixed_shapes: rng.bool(),
+            piece_budget: rng.bool().then(|| rng.usize(..8)),
+            // Only the rank that samples has a token in time.
+            chains_steps: shards == 1 && rng.u8(..4) > 0,
+            ..Reference::new(&topology).capabilities().clone()
+        };
+
+        let switch = |rng: &mut Rng| pick(rng, [Switch::Auto, Switch::On, Switch::Off]);
+        let mut settings = Settings::default();
+        settings.execution.mode = pick(rng, [ExecutionMode::Eager, ExecutionMode::DecodeOnly, ExecutionMode::Full]);
+        settings.execution.batch_buckets = rng.bool().then(|| vec![rng.usize(1..4), rng.usize(1..9)]);
+        settings.execution.multi_stream = switch(rng);
+        settings.execution.prefetch = switch(rng);
+        settings.parallel.flashcomm = switch(rng);
+        settings.parallel.flashcomm_threshold = rng.usize(..12);
+        settings.scheduling.max_sequences = pick(rng, [1, 2, 3, 5, 8, 16]);
+        settings.scheduling.max_step_tokens = Some(pick(rng, [1, 3, 7, 12, 20, 40, 100]));
+        let mut lookup = PromptLookup::default();
+        lookup.draft_tokens = rng.usize(1..6);
+        settings.scheduling.speculation = (rng.u8(..3) == 0).then_some(lookup);
+        Self::new(graph, capabilities, topology, settings)
+    }
+}
+
+pub fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
+    choices[rng.usize(..N)]
+}

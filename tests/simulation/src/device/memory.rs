@@ -1,0 +1,138 @@
+//! What each buffer and each cache slot of a device holds, and the ops on them.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use jumar_devices::sampling::Logits;
+use jumar_devices::{Access, Extent, Op, Plan, Program, Resource, Shape, Span, Step, TokenId, ValueId};
+
+use super::Completed;
+use crate::model::{Digest, embed, logits, mix};
+
+/// What a row that pads a step starts as.
+const PADDING: Digest = 0;
+
+pub struct Memory<'a> {
+    program: &'a Program,
+    float_bytes: usize,
+    block_size: usize,
+    /// By layer and slot.
+    cache: Vec<Vec<Option<Slot>>>,
+    /// The values that this step has written and that nothing has overwritten, with their bytes of the arena.
+    arena: Vec<(ValueId, Range<usize>, Rc<[Digest]>)>,
+    inputs: Option<Inputs<'a>>,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    key: Digest,
+    position: usize,
+    token: TokenId,
+}
+
+struct Inputs<'a> {
+    step: Arc<Step>,
+    plan: &'a Plan,
+    extent: Extent,
+    tokens: Vec<TokenId>,
+}
+
+impl<'a> Memory<'a> {
+    pub fn new(program: &'a Program, float_bytes: usize, blocks: usize, block_size: usize) -> Self {
+        let cache = vec![vec![None; blocks * block_size]; program.geometry.layers];
+        Self { program, float_bytes, block_size, cache, arena: Vec::new(), inputs: None }
+    }
+
+    /// Whether a slot has this token at this position, in every layer.
+    pub fn holds(&self, slot: usize, position: usize, token: TokenId) -> bool {
+        self.cache.iter().all(|layer| layer[slot].is_some_and(|slot| (slot.position, slot.token) == (position, token)))
+    }
+
+    pub fn has_step(&self) -> bool {
+        self.inputs.is_some()
+    }
+
+    pub fn begin(&mut self, step: Arc<Step>, shape: Shape) {
+        let (tokens, extent) = (step.resolved_tokens().collect(), Extent { rows: shape.rows, outputs: step.outputs() });
+        self.inputs = Some(Inputs { step, plan: self.program.plan(shape.plan), extent, tokens });
+    }
+
+    /// Ends the step, and samples from its logits if this rank `samples`.
+    pub fn end(&mut self, samples: bool) -> Completed {
+        let mut rows: Vec<_> = self.read(self.inputs().plan.logits).iter().copied().map(logits).collect();
+        let Inputs { step, .. } = self.inputs.take().expect("a step has begun");
+        self.arena.clear();
+        let mut rows = rows.iter_mut().map(|row| Logits::Full(row));
+        let sample = |span: &Span| step.sample(span, rows.by_ref().take(span.outputs).collect::<Vec<_>>());
+        let outputs = step.spans.iter().filter(|_| samples).map(sample).collect();
+        (step, outputs)
+    }
+
+    pub fn read(&self, value: ValueId) -> Rc<[Digest]> {
+        let found = self.arena.iter().find(|(held, ..)| *held == value);
+        let name = self.inputs().plan.value(value).name;
+        found.unwrap_or_else(|| panic!("`{name}` is read before it is written, or after it was overwritten")).2.clone()
+    }
+
+    pub fn write(&mut self, value: ValueId, rows: Rc<[Digest]>) {
+        let Inputs { plan, extent, .. } = *self.inputs();
+        let start = plan.offsets[value.index()];
+        let bytes = start..start + plan.value(value).bytes(extent, self.float_bytes);
+        self.arena.retain(|(_, other, _)| other.end <= bytes.start || bytes.end <= other.start);
+        self.arena.push((value, bytes, rows));
+    }
+
+    /// Adds and attention mix their inputs. Every other op hands on its first, a row for each token.
+    pub fn run(&mut self, op: &Op) {
+        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        for (resource, access) in op.accesses() {
+            match (resource, access) {
+                (Resource::Value(value), Access::Write) => outputs.push(value),
+                (Resource::Value(value), _) => inputs.push(self.read(value)),
+                (Resource::Cache(_), _) => {}
+            }
+        }
+        let Inputs { step, tokens, extent, .. } = self.inputs();
+        let rows: Rc<[Digest]> = match *op {
+            Op::Embed { .. } => (0..extent.rows).map(|row| tokens.get(row).map_or(PADDING, |&t| embed(t))).collect(),
+            Op::Add { .. } | Op::AddRmsNorm { .. } => {
+                inputs[0].iter().zip(&*inputs[1]).map(|(&a, &b)| mix(a, b)).collect()
+            }
+            Op::KvWrite { layer, .. } | Op::NormRopeKvWrite { layer, .. } => return self.store(layer, &inputs[0]),
+            Op::Attention { layer, .. } => self.attend(layer, &inputs[0]).into(),
+            Op::Select { .. } => step.spans.iter().flat_map(Span::output_rows).map(|row| inputs[0][row]).collect(),
+            _ => inputs.swap_remove(0),
+        };
+        outputs.into_iter().for_each(|value| self.write(value, rows.clone()));
+    }
+
+    fn store(&mut self, layer: usize, keys: &[Digest]) {
+        let Inputs { step, tokens, .. } = self.inputs.as_ref().expect("a step has begun");
+        for (row, (slot, position)) in step.slots(self.block_size).zip(step.positions()).enumerate() {
+            self.cache[layer][slot] = Some(Slot { key: keys[row], position, token: tokens[row] });
+        }
+    }
+
+    /// Mixes each query with whatever its block table leads to.
+    fn attend(&self, layer: usize, queries: &[Digest]) -> Vec<Digest> {
+        let (step, mut attended) = (&self.inputs().step, queries.to_vec());
+        for span in &step.spans {
+            let blocks = step.table(span).iter().map(|block| block.index() * self.block_size);
+            let mut slots = blocks.flat_map(|first| &self.cache[layer][first..first + self.block_size]);
+            let mut keys = 0;
+            for position in 0..span.end() {
+                let slot = slots.next().expect("a block table covers its span");
+                keys = mix(keys, slot.expect("attention reads only slots that were written").key);
+                if let Some(row) = position.checked_sub(span.position).map(|row| span.rows.start + row) {
+                    attended[row] = mix(queries[row], keys);
+                }
+            }
+        }
+        attended
+    }
+
+    fn inputs(&self) -> &Inputs<'a> {
+        self.inputs.as_ref().expect("a step has begun")
+    }
+}

@@ -1,0 +1,251 @@
+//! A device whose queues run late and at their own pace, ordered by nothing but events and collectives.
+//!
+//! It refuses whatever the [`Command`] protocol and the [`Step`] forbid. Its [`Memory`] refuses to read what was not
+//! written.
+
+mod memory;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use jumar_devices::{
+    Collective, Command, Group, Op, Program, Rank, SegmentId, Shape, SpanOutput, Step, Stream, Topology, ValueId,
+};
+
+pub use self::memory::Memory;
+use crate::deployment::Deployment;
+use crate::model::Digest;
+use crate::scenario::Scenario;
+
+pub struct Device<'a> {
+    deployment: &'a Deployment,
+    scenario: &'a Scenario,
+    program: &'a Program,
+    pub rank: Rank,
+    pub memory: Memory<'a>,
+    /// It is dead or paused: it still takes commands, and runs none.
+    pub frozen: bool,
+    queues: [VecDeque<Item<'a>>; Stream::ALL.len()],
+    /// The step or the recording that is being submitted.
+    open: Option<Submission>,
+    recordings: BTreeMap<Shape, Vec<Command>>,
+    /// For each record that was ever queued: it has been reached.
+    reached: Vec<bool>,
+    /// How many steps have been begun, and how many of them have run to their end.
+    begun: u64,
+    ended: u64,
+}
+
+struct Submission {
+    shape: Shape,
+    /// The commands so far, if this is a recording.
+    recording: Option<Vec<Command>>,
+    /// By event: its record, as an index into [`Device::reached`].
+    records: Vec<Option<usize>>,
+    /// By segment.
+    warmed_bytes: BTreeMap<SegmentId, usize>,
+}
+
+enum Item<'a> {
+    Begin(Arc<Step>, Shape),
+    /// An op of the step with this number; none for a prefetch.
+    Op(u64, Option<&'a Op>),
+    Record(usize),
+    Wait(usize),
+    End,
+}
+
+/// A step that has run to its end, and what the rank reports of it.
+pub type Completed = (Arc<Step>, Vec<SpanOutput>);
+
+impl<'a> Device<'a> {
+    pub fn new(deployment: &'a Deployment, scenario: &'a Scenario, rank: Rank) -> Self {
+        let program = &*deployment.programs[deployment.topology.local_index(rank)];
+        Self {
+            deployment,
+            scenario,
+            program,
+            rank,
+            memory: Memory::new(program, deployment.capabilities.float_bytes, scenario.blocks, scenario.block_size),
+            frozen: false,
+            queues: Default::default(),
+            open: None,
+            recordings: BTreeMap::new(),
+            reached: Vec::new(),
+            begun: 0,
+            ended: 0,
+        }
+    }
+
+    pub fn recordings(&self) -> usize {
+        self.recordings.len()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.open.is_none() && self.queues.iter().all(VecDeque::is_empty)
+    }
+
+    pub fn submit(&mut self, command: Command) {
+        match command {
+            Command::Begin { step, shape } => {
+                self.check_step(&step, shape);
+                self.start(shape, None);
+                self.begun += 1;
+                assert!(self.begun - self.ended <= 2, "more than two steps are in flight");
+                self.queues[Stream::Main as usize].push_back(Item::Begin(step, shape));
+            }
+            Command::BeginRecording(shape) => self.start(shape, Some(Vec::new())),
+            Command::End => {
+                assert!(self.open.take().is_some_and(|open| open.recording.is_none()), "no step is open");
+                self.queues[Stream::Main as usize].push_back(Item::End);
+            }
+            Command::EndRecording => {
+                let Submission { shape, recording, .. } = self.open.take().expect("a recording is open");
+                self.recordings.insert(shape, recording.expect("a recording is open"));
+            }
+            Command::Replay(recorded) => {
+                let shape = self.open.as_ref().expect("a step is open").shape;
+                let unpadded = !self.deployment.capabilities.fixed_shapes && shape.rows < recorded.rows;
+                let rows = if unpadded { recorded.rows } else { shape.rows };
+                assert_eq!(Shape { rows, ..shape }, recorded, "a step does not fit its recording");
+                let commands = self.recordings.get(&recorded).expect("what is replayed was recorded").clone();
+                commands.into_iter().for_each(|command| self.enqueue(command));
+            }
+            _ => match &mut self.open.as_mut().expect("a step or a recording is open").recording {
+                Some(commands) => commands.push(command),
+                None => self.enqueue(command),
+            },
+        }
+    }
+
+    fn start(&mut self, shape: Shape, recording: Option<Vec<Command>>) {
+        let records = vec![None; self.program.events()];
+        let earlier = self.open.replace(Submission { shape, recording, records, warmed_bytes: BTreeMap::new() });
+        assert!(earlier.is_none(), "a step began within another");
+    }
+
+    fn enqueue(&mut self, command: Command) {
+        let open = self.open.as_mut().expect("a step is open");
+        let plan = self.program.plan(open.shape.plan);
+        match command {
+            Command::Run(segment) => {
+                let ops = plan.nodes_of(segment).iter().map(|node| Item::Op(self.begun, Some(&node.op)));
+                self.queues[plan.segment(segment).stream as usize].extend(ops);
+            }
+            Command::Prefetch { segment, weight, bytes } => {
+                let (warmed, budget) = (open.warmed_bytes.entry(segment).or_default(), self.scenario.budget);
+                *warmed += bytes;
+                assert!(plan.nodes_of(segment).iter().any(|node| node.op == Op::Prefetch { weight }));
+                assert!(bytes > 0 && *warmed <= budget.cache_bytes, "a prefetch breaks its budget of bytes");
+                assert!(open.shape.decode && open.shape.rows <= budget.max_rows, "a large step prefetches");
+                self.queues[Stream::Prefetch as usize].push_back(Item::Op(self.begun, None));
+            }
+            Command::Record { stream, event } => {
+                open.records[event.index()] = Some(self.reached.len());
+                self.queues[stream as usize].push_back(Item::Record(self.reached.len()));
+                self.reached.push(false);
+            }
+            Command::Wait { stream, event } => {
+                let record =
+                    open.records[event.index()].expect("a wait that is queued before its record orders nothing");
+                self.queues[stream as usize].push_back(Item::Wait(record));
+            }
+            other => panic!("{other:?} is no part of a walk"),
+        }
+    }
+
+    fn check_step(&self, step: &Step, shape: Shape) {
+        let Program { max_extent, max_spans, .. } = *self.program;
+        assert!((step.tokens.len().max(1)..=max_extent.rows).contains(&shape.rows), "a step has the wrong rows");
+        assert!(shape.rows.is_multiple_of(self.program.plan(shape.plan).row_multiple), "rows cannot be sliced");
+        assert!(Some(step.tokens.len()) <= self.deployment.settings.scheduling.max_step_tokens, "too many tokens");
+        assert!(step.outputs() <= self.scenario.max_outputs && step.spans.len() <= max_spans, "too many outputs");
+        assert!(step.spans.is_sorted_by_key(|span| span.rows.len() > 1), "spans of one row come first");
+        let mut next_row = 0;
+        for span in &step.spans {
+            assert!(span.rows.start == next_row && span.outputs.max(1) <= span.rows.len(), "{span:?} is malformed");
+            assert!(!shape.decode || span.rows.len() == 1, "a decode plan is given a prompt");
+            assert!(!span.pending || self.deployment.capabilities.chains_steps, "this device cannot chain steps");
+            next_row = span.rows.end;
+        }
+        assert_eq!(next_row, step.tokens.len());
+    }
+
+    /// Whether a queue has something that it may do, unless that is a collective which lacks a peer.
+    fn is_unblocked(&self, stream: Stream) -> bool {
+        match self.queues[stream as usize].front() {
+            _ if self.frozen => false,
+            Some(Item::Wait(record)) => self.reached[*record],
+            front => front.is_some(),
+        }
+    }
+
+    /// The collective that the main queue has come to.
+    fn collective(&self) -> Option<(Collective, Group, ValueId, ValueId)> {
+        match self.queues[Stream::Main as usize].front()? {
+            Item::Op(_, Some(Op::Collective { kind, group, x, out })) if !self.frozen => {
+                Some((*kind, *group, *x, *out))
+            }
+            _ => None,
+        }
+    }
+
+    fn run_front(&mut self, stream: Stream) -> Option<Completed> {
+        match self.queues[stream as usize].pop_front()? {
+            Item::Begin(step, shape) => self.memory.begin(step, shape),
+            Item::Op(step, op) => {
+                assert!(step == self.ended + 1 && self.memory.has_step(), "the {stream} stream works outside its step");
+                op.into_iter().for_each(|op| self.memory.run(op));
+            }
+            Item::Record(record) => self.reached[record] = true,
+            Item::Wait(_) => {}
+            Item::End => {
+                self.ended += 1;
+                return Some(self.memory.end(self.rank.shard == 0));
+            }
+        }
+        None
+    }
+}
+
+/// The ranks of a collective that `rank` has come to on `stream`, in order.
+fn peers(devices: &[Device], rank: usize, stream: Stream) -> Option<impl Iterator<Item = usize> + Clone + use<>> {
+    let device = &devices[rank];
+    let (_, group, ..) = device.collective().filter(|_| stream == Stream::Main)?;
+    let topology: &Topology = &device.deployment.topology;
+    let stride = if group == Group::Shards { 1 } else { topology.shards };
+    let first = rank - device.rank.within(group) * stride;
+    Some((0..topology.size(group)).map(move |member| first + member * stride))
+}
+
+/// Whether a queue of a rank can do its next item.
+pub fn can_run(devices: &[Device], rank: usize, stream: Stream) -> bool {
+    let group = |peer: usize| devices[peer].collective().map(|(_, group, ..)| group);
+    devices[rank].is_unblocked(stream)
+        && peers(devices, rank, stream).is_none_or(|mut peers| peers.all(|peer| group(peer) == group(rank)))
+}
+
+/// Does the next item of a queue that [`can_run`]. A collective is done for all its ranks at once.
+pub fn run(devices: &mut [Device], rank: usize, stream: Stream) -> Option<Completed> {
+    let Some(peers) = peers(devices, rank, stream) else { return devices[rank].run_front(stream) };
+    let offer = |peer: usize| devices[peer].collective().map(|(kind, _, x, _)| (kind, devices[peer].memory.read(x)));
+    let offers: Vec<_> = peers.clone().filter_map(offer).collect();
+    let (kind, first) = &offers[0];
+    for (other, rows) in &offers {
+        assert!((other, rows.len()) == (kind, first.len()), "ranks disagree on a collective");
+        // A digest stands for a whole row, of which every rank has its own term or its own columns.
+        assert!(*kind == Collective::AllGather || rows == first, "ranks sum the rows of different tokens");
+    }
+    let share = first.len() / offers.len();
+    for (member, peer) in peers.enumerate() {
+        let rows: Vec<Digest> = match kind {
+            Collective::AllReduce | Collective::AllGatherColumns => first.to_vec(),
+            Collective::ReduceScatter => first[member * share..][..share].to_vec(),
+            Collective::AllGather => offers.iter().flat_map(|(_, rows)| rows.iter().copied()).collect(),
+        };
+        let (.., out) = devices[peer].collective().expect("every peer has arrived");
+        devices[peer].memory.write(out, rows.into());
+        devices[peer].queues[Stream::Main as usize].pop_front();
+    }
+    None
+}

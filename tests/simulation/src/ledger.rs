@@ -1,0 +1,134 @@
+//! A replica's blocks, kept from the messages alone, against which the BlockManager and the scheduler are checked.
+//!
+//! A device runs steps in order, which would hide a block that is freed or published a step early. The ledger doesn't.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use jumar_actors::blocks::{Census, Effect, Message};
+use jumar_actors::{SequenceId, Stats};
+use jumar_devices::{BlockId, Step};
+
+use crate::device::Device;
+
+pub struct Ledger {
+    block_size: usize,
+    /// Whether a position may be computed again, after a wrong draft.
+    speculative: bool,
+    leases: BTreeMap<SequenceId, Lease>,
+    /// By block.
+    holders: Vec<usize>,
+    reported_usage: usize,
+    /// Steps that have been launched, each with the number of ranks that have not finished it.
+    flights: VecDeque<(Arc<Step>, usize)>,
+    steps: u64,
+    step_tokens: u64,
+}
+
+struct Lease {
+    table: Vec<BlockId>,
+    /// Positions that were found in the cache or given to a step.
+    scheduled: usize,
+    /// Positions that were found in the cache or published.
+    published: usize,
+}
+
+impl Ledger {
+    pub fn new(blocks: usize, block_size: usize, speculative: bool) -> Self {
+        let (leases, flights) = (BTreeMap::new(), VecDeque::new());
+        let holders = vec![0; blocks];
+        Self { block_size, speculative, leases, holders, reported_usage: 0, flights, steps: 0, step_tokens: 0 }
+    }
+
+    /// The BlockManager of the replica with these devices is about to take `message`.
+    pub fn told(&mut self, message: &Message, devices: &[Device]) {
+        match message {
+            Message::Reserve(_) => {}
+            Message::Publish(id, tokens) => {
+                let lease = self.leases.get_mut(id).unwrap_or_else(|| panic!("{id:?} publishes without blocks"));
+                for (position, &token) in (lease.published..).zip(tokens) {
+                    let (block, offset) = (lease.table[position / self.block_size], position % self.block_size);
+                    let slot = block.index() * self.block_size + offset;
+                    let written = devices.iter().all(|device| device.memory.holds(slot, position, token));
+                    assert!(written, "{id:?} published position {position} before it was written");
+                }
+                lease.published += tokens.len();
+            }
+            Message::Release(id) => {
+                for block in self.leases.remove(id).into_iter().flat_map(|lease| lease.table) {
+                    self.holders[block.index()] -= 1;
+                    let in_use = self.flights.iter().any(|(step, _)| step.blocks.contains(&block));
+                    assert!(self.holders[block.index()] > 0 || !in_use, "{block:?} was freed under a step in flight");
+                }
+            }
+        }
+    }
+
+    pub fn answered(&mut self, effect: &Effect) {
+        let grant = match effect {
+            Effect::Usage(blocks) => return self.reported_usage = *blocks,
+            Effect::Grant(grant) => grant,
+        };
+        for admitted in &grant.admitted {
+            let (table, cached) = (admitted.table.clone(), admitted.cached_tokens);
+            for (index, &block) in table.iter().enumerate() {
+                self.hold(block, index < cached / self.block_size);
+            }
+            self.leases.insert(admitted.sequence, Lease { table, scheduled: cached, published: cached });
+        }
+        for &(id, block) in &grant.grown {
+            self.hold(block, false);
+            self.leases.get_mut(&id).expect("only a lease can grow").table.push(block);
+        }
+    }
+
+    fn hold(&mut self, block: BlockId, shared: bool) {
+        assert!(shared || self.holders[block.index()] == 0, "{block:?} was handed out while it is held");
+        self.holders[block.index()] += 1;
+    }
+
+    pub fn check_census(&self, census: Census) {
+        let held = self.holders.iter().filter(|&&holders| holders > 0).count();
+        assert_eq!(census.free + census.cached + census.held, self.holders.len(), "the blocks do not add up");
+        assert_eq!((census.held, self.reported_usage), (held, held), "the blocks in use are miscounted");
+    }
+
+    /// Each span must go on where its sequence stands, in blocks that are that sequence's alone.
+    pub fn launched(&mut self, step: &Arc<Step>, ranks: usize) {
+        for span in &step.spans {
+            let table = step.table(span);
+            let written = &table[span.position / self.block_size..span.end().div_ceil(self.block_size)];
+            assert!(
+                written.iter().all(|block| self.holders[block.index()] == 1),
+                "a span writes to blocks not its own"
+            );
+            let lease = self.leases.values_mut().find(|lease| lease.table.starts_with(table));
+            let lease = lease.expect("a span's blocks are one sequence's");
+            let redone = self.speculative && (lease.published..lease.scheduled).contains(&span.position);
+            assert!(span.position == lease.scheduled || redone, "a position was skipped, or computed twice");
+            lease.scheduled = span.end();
+        }
+        self.flights.push_back((step.clone(), ranks));
+        self.steps += 1;
+        self.step_tokens += step.tokens.len() as u64;
+    }
+
+    /// A rank has finished `step`.
+    pub fn completed(&mut self, step: &Arc<Step>) {
+        self.flights.retain_mut(|(flight, ranks)| {
+            *ranks -= usize::from(Arc::ptr_eq(flight, step));
+            *ranks > 0
+        });
+    }
+
+    pub fn check_stats(&self, stats: &Stats) {
+        assert_eq!((stats.steps, stats.step_tokens), (self.steps, self.step_tokens));
+        assert_eq!(stats.steps_by_tokens.iter().sum::<u64>(), self.steps);
+    }
+
+    /// When all work has ended in a sound engine, nothing may be left.
+    pub fn check_idle(&self) {
+        assert!(self.flights.is_empty(), "a step never completed");
+        assert!(self.leases.is_empty(), "{:?} never gave their blocks back", self.leases.keys());
+    }
+}

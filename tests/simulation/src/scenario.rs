@@ -1,0 +1,196 @@
+//! What a seed decides before the run: the pool, the requests, how their clients behave, and what breaks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use jumar_actors::prefetcher::Budget;
+use jumar_actors::{Request, Terms, Time};
+use jumar_devices::TokenId;
+use jumar_devices::sampling::{Constraint, Params, Sampler};
+
+use crate::deployment::{Deployment, pick};
+use crate::model::{Brittle, Solo, VOCABULARY};
+
+/// Far above any step that is merely slow, and below some of the pauses between requests.
+pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub struct Scenario {
+    /// For the delays.
+    pub seed: u64,
+    pub block_size: usize,
+    pub blocks: usize,
+    pub prefix_caching: bool,
+    pub asynchronous: bool,
+    /// Lowers the plans' own bound, which prompts as short as these would never reach.
+    pub max_outputs: usize,
+    /// Drafts come from the model itself, not from the prompt.
+    pub clairvoyant: bool,
+    pub budget: Budget,
+    /// The recording, if there are as many, that fails at start-up.
+    pub failed_recording: usize,
+    pub arrivals: Vec<Arrival>,
+    /// What breaks, once so many steps have been launched.
+    pub fault: Option<(u64, Fault)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// A rank reports an error, and the engine stops.
+    DeviceError { rank: usize },
+    /// A rank does nothing more, and says nothing.
+    DeadRank { rank: usize },
+    /// A rank stands still for a good part of the timeout.
+    PausedRank { rank: usize },
+    /// Nothing that a replica's scheduler tells the others reaches them.
+    SilentReplica { replica: usize },
+}
+
+/// One request.
+#[derive(Debug)]
+pub struct Arrival {
+    /// Since the one before. With none, and the same replica, the two are submitted together.
+    pub pause: Time,
+    pub replica: usize,
+    pub prompt: Arc<[TokenId]>,
+    pub params: Params,
+    pub terms: Terms,
+    /// After how many tokens its sampler fails.
+    pub brittle: Option<usize>,
+    /// One for each choice.
+    pub habits: Vec<Habit>,
+}
+
+/// What a client does with one sequence.
+#[derive(Clone, Copy, Debug)]
+pub enum Habit {
+    Reads,
+    /// Cancels so long after it has submitted.
+    Leaves(Time),
+    /// Cancels after so many tokens, as a stop string does.
+    StopsAfter(usize),
+    /// Reads nothing, so that its buffer overflows after so many tokens.
+    StallsAfter(usize),
+}
+
+impl Scenario {
+    pub fn random(seed: u64, deployment: &Deployment) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let mut traffic = Traffic::random(rng, deployment);
+        let arrivals: Vec<Arrival> = (0..rng.usize(1..=14)).map(|_| traffic.arrival(rng)).collect();
+
+        let block_size = pick(rng, [1, 2, 3, 4, 4, 8, 16]);
+        let longest = arrivals.iter().map(|arrival| arrival.prompt.len() + arrival.terms.max_tokens - 1).max();
+        let least_blocks = longest.unwrap_or(1).div_ceil(block_size);
+        let (rank, replica) = (rng.usize(..deployment.programs.len()), rng.usize(..deployment.topology.replicas));
+        let faults = [
+            Fault::DeviceError { rank },
+            Fault::DeadRank { rank },
+            Fault::PausedRank { rank },
+            Fault::SilentReplica { replica },
+        ];
+        let program = &deployment.programs[0];
+        Self {
+            seed: rng.u64(..),
+            block_size,
+            blocks: least_blocks * pick(rng, [1, 1, 1, 2, 3, 12]) + pick(rng, [0, 0, 1, 3]),
+            prefix_caching: rng.u8(..4) > 0,
+            asynchronous: rng.u8(..4) > 0,
+            max_outputs: program.max_extent.outputs.min(program.max_spans + pick(rng, [0, 2, 100])),
+            clairvoyant: rng.bool(),
+            budget: Budget {
+                cache_bytes: pick(rng, [0, 1 << 10, 1 << 17, 1 << 30]),
+                max_rows: pick(rng, [1, 4, 500]),
+                read_ahead_bytes: pick(rng, [0, 1 << 18, 1 << 30]),
+            },
+            failed_recording: rng.usize(..12),
+            arrivals,
+            fault: (rng.u8(..4) == 0).then(|| (rng.u64(1..40), pick(rng, faults))),
+        }
+    }
+}
+
+impl Arrival {
+    /// The request, with samplers that nothing has used yet.
+    pub fn request(&self) -> Request {
+        let sampler = |choice: usize| {
+            let params = Params { seed: self.params.seed + choice as u64, ..self.params.clone() };
+            let constraint = self.brittle.map(|tokens| Box::new(Brittle(tokens)) as Box<dyn Constraint>);
+            Sampler::new(self.prompt.clone(), params, constraint)
+        };
+        Request { choices: (0..self.habits.len()).map(sampler).collect(), terms: self.terms.clone() }
+    }
+}
+
+/// Makes requests. A run has only some of the kinds of trouble, so that one kind does not always hide another.
+struct Traffic {
+    layers: usize,
+    replicas: usize,
+    longest_pause_micros: u64,
+    longest_reply: usize,
+    unruly: bool,
+    prioritised: bool,
+    /// Earlier prompts with their replies, from which later prompts take their beginnings.
+    conversations: Vec<Vec<TokenId>>,
+}
+
+impl Traffic {
+    fn random(rng: &mut Rng, deployment: &Deployment) -> Self {
+        Self {
+            layers: deployment.programs[0].geometry.layers,
+            replicas: deployment.topology.replicas,
+            longest_pause_micros: pick(rng, [0, 200, 2_000, 20_000]),
+            longest_reply: pick(rng, [4, 16, 30]),
+            unruly: rng.bool(),
+            prioritised: rng.u8(..3) == 0,
+            conversations: Vec::new(),
+        }
+    }
+
+    fn arrival(&mut self, rng: &mut Rng) -> Arrival {
+        let one_in = |rng: &mut Rng, n: u8| rng.u8(..n) == 0;
+        let token = |rng: &mut Rng| rng.u32(..VOCABULARY as u32);
+        let mut prompt = match rng.choice(&self.conversations).filter(|_| !one_in(rng, 3)) {
+            Some(earlier) => earlier[..rng.usize(1..earlier.len() * 2).min(earlier.len()).min(40)].to_vec(),
+            None => vec![token(rng)],
+        };
+        let most = pick(rng, [0, 3, 20]);
+        prompt.extend((0..rng.usize(..=most)).map(|_| token(rng)));
+
+        let arrival = Arrival {
+            pause: match one_in(rng, 20) {
+                true => STEP_TIMEOUT.mul_f64(2.0 * rng.f64()),
+                false => Duration::from_micros(rng.u64(..=self.longest_pause_micros)),
+            },
+            replica: rng.usize(..self.replicas),
+            prompt: prompt.as_slice().into(),
+            params: Params {
+                temperature: pick(rng, [0.0, 0.0, 1.0]),
+                seed: rng.u32(..).into(),
+                logprobs: rng.bool().then_some(0),
+                prompt_logprobs: one_in(rng, 6).then_some(0),
+                ..Params::default()
+            },
+            terms: Terms {
+                max_tokens: rng.usize(1..=self.longest_reply),
+                stop_tokens: one_in(rng, 3).then(|| token(rng)).into_iter().collect(),
+                priority: if self.prioritised { rng.i64(-1..=1) } else { 0 },
+                cache_salt: one_in(rng, 5).then(|| pick(rng, ["a", "b"]).into()),
+            },
+            brittle: one_in(rng, 10).then(|| rng.usize(..8)),
+            habits: (0..pick(rng, [1, 1, 1, 1, 2, 3])).map(|_| self.habit(rng)).collect(),
+        };
+        let reply = Solo::run(self.layers, &arrival.request().choices[0], &arrival.terms).tokens;
+        prompt.extend(reply.iter().map(|sampled| sampled.token));
+        self.conversations.push(prompt);
+        arrival
+    }
+
+    fn habit(&self, rng: &mut Rng) -> Habit {
+        let longest = pick(rng, [100, 2_000, 20_000]);
+        let (patience, tokens) = (Duration::from_micros(rng.u64(..longest)), rng.usize(1..8));
+        let unruly = [Habit::Leaves(patience), Habit::StopsAfter(tokens), Habit::StallsAfter(tokens)];
+        if self.unruly && rng.bool() { pick(rng, unruly) } else { Habit::Reads }
+    }
+}

@@ -1,0 +1,134 @@
+//! A replica's scheduler and BlockManager.
+
+use std::sync::Arc;
+
+use jumar_actors::blocks::{self, BlockManager};
+use jumar_actors::scheduler::{Config, Effect, Message, PromptLookup, Proposer, Scheduler, Speculation};
+use jumar_actors::stream::{self, Job};
+use jumar_actors::{Launch, Routes, Stats};
+use jumar_devices::{Extent, Step, Stream};
+
+use super::{World, effects_of};
+use crate::deployment::Deployment;
+use crate::ledger::Ledger;
+use crate::model::Clairvoyant;
+use crate::network::{Event, Link};
+use crate::scenario::{Fault, STEP_TIMEOUT, Scenario};
+use crate::tally::Tally;
+
+pub struct Replica {
+    scheduler: Scheduler,
+    blocks: BlockManager,
+    pub ledger: Ledger,
+    /// As the scheduler last reported them.
+    stats: Stats,
+}
+
+impl Replica {
+    pub fn new(replica: usize, deployment: &Deployment, scenario: &Scenario, routes: &Routes) -> Self {
+        let Deployment { topology, capabilities, settings, programs, .. } = deployment;
+        let proposer: Arc<dyn Proposer> = match scenario.clairvoyant {
+            true => Arc::new(Clairvoyant { layers: programs[0].geometry.layers }),
+            false => Arc::new(PromptLookup { min_match: 1, max_match: 3 }),
+        };
+        let speculation = settings.scheduling.speculation;
+        let rows = settings.scheduling.max_step_tokens.unwrap_or(capabilities.step_tokens);
+        let config = Config {
+            replica,
+            shards: topology.shards,
+            lockstep_replicas: if topology.replicas_share_experts() { topology.replicas } else { 1 },
+            routes: routes.clone(),
+            max_extent: Extent { rows, outputs: scenario.max_outputs },
+            max_running: programs[0].max_spans,
+            block_size: scenario.block_size,
+            prefix_caching: scenario.prefix_caching,
+            asynchronous: scenario.asynchronous,
+            chains_steps: capabilities.chains_steps,
+            speculation: speculation.map(|lookup| Speculation { proposer, draft_tokens: lookup.draft_tokens }),
+            step_timeout: STEP_TIMEOUT,
+            timed_steps: 0,
+        };
+        Self {
+            scheduler: Scheduler::new(config),
+            blocks: BlockManager::new(scenario.blocks, scenario.block_size),
+            ledger: Ledger::new(scenario.blocks, scenario.block_size, speculation.is_some()),
+            stats: Stats::default(),
+        }
+    }
+
+    pub fn count(&self, tally: &mut Tally) {
+        tally.add("preemptions", self.stats.preemptions);
+        tally.add("prompt tokens found in the cache", self.stats.prefix_hits);
+        tally.add("draft tokens accepted", self.stats.accepted_tokens);
+        tally.add("draft tokens refuted", self.stats.draft_tokens - self.stats.accepted_tokens);
+    }
+}
+
+impl World<'_> {
+    pub(super) fn tell_scheduler(&mut self, replica: usize, message: Message) {
+        let mut cancelled = None;
+        match &message {
+            Message::Submit(requests) => {
+                requests.iter().for_each(|(first, request)| self.clients.queued(*first, request.choices.len()));
+            }
+            Message::Cancel(id, _) => cancelled = Some(*id),
+            _ => {}
+        }
+        for effect in effects_of(&mut self.replicas[replica].scheduler, message, self.network.now) {
+            self.perform(replica, effect);
+        }
+        assert!(cancelled.is_none_or(|id| self.clients.has_ended(id)), "{cancelled:?} outlives its cancel");
+        let Replica { ledger, stats, .. } = &self.replicas[replica];
+        ledger.check_stats(stats);
+        self.clients.check_stats(replica, stats);
+    }
+
+    fn perform(&mut self, replica: usize, effect: Effect) {
+        match effect {
+            Effect::Blocks(message) => self.network.send(Link::ToBlocks { replica }, Event::Blocks(replica, message)),
+            Effect::Launch(step, launch) => self.launch(replica, &step, launch),
+            Effect::Announce(intent) => {
+                let silent = matches!(self.fault, Some(Fault::SilentReplica { replica: silent }) if silent == replica);
+                for to in (0..self.replicas.len()).filter(|&to| to != replica && !silent) {
+                    self.network.send(Link::Peers { from: replica, to }, Event::Scheduler(to, Message::Intent(intent)));
+                }
+            }
+            Effect::Alarm(time) => self.network.at(time, Event::Scheduler(replica, Message::Alarm)),
+            Effect::Report(stats) => self.replicas[replica].stats = *stats,
+            Effect::Notify(updates) => {
+                for (id, update) in updates {
+                    if let Some(failure) = self.clients.hear(id, update) {
+                        self.network.post(Event::Cancel(id, failure));
+                    }
+                }
+            }
+            Effect::Halt(reason) => self.halt(&reason),
+        }
+    }
+
+    fn launch(&mut self, replica: usize, step: &Arc<Step>, launch: Launch) {
+        let shards = self.deployment.topology.shards;
+        self.replicas[replica].ledger.launched(step, shards);
+        for rank in replica * shards..(replica + 1) * shards {
+            let job = stream::Message::Job(Job::Step(step.clone(), launch));
+            self.network.send(Link::Jobs { rank }, Event::Stream(rank, Stream::Main, job));
+        }
+        self.tally.add("steps replayed", launch.replay.is_some());
+        self.tally.add("steps padded", launch.shape.rows > step.tokens.len());
+        self.tally.add("steps that only lend experts", step.spans.is_empty());
+        self.tally.add("steps launched before their tokens", step.spans.iter().any(|span| span.pending));
+        self.count_step();
+    }
+
+    pub(super) fn tell_blocks(&mut self, replica: usize, message: blocks::Message) {
+        let (Replica { blocks, ledger, .. }, shards) = (&mut self.replicas[replica], self.deployment.topology.shards);
+        ledger.told(&message, &self.devices[replica * shards..][..shards]);
+        for effect in effects_of(blocks, message, self.network.now) {
+            ledger.answered(&effect);
+            if let blocks::Effect::Grant(grant) = effect {
+                self.network.send(Link::FromBlocks { replica }, Event::Scheduler(replica, Message::Granted(grant)));
+            }
+        }
+        ledger.check_census(blocks.audit());
+    }
+}
