@@ -15,8 +15,8 @@ pub use self::rig::Rig;
 use crate::reference::Reference;
 use crate::sampling::{Params, Sampler};
 use crate::{
-    Backend, BlockId, DType, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Result, Shape, Span, Step, TokenId,
-    Topology,
+    Backend, BlockId, DType, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Result, Shape, Span, Step,
+    TokenId, Topology,
 };
 
 /// The dimensions and weights to check with.

@@ -1,5 +1,9 @@
 //! The back end as a whole: against the reference, and against itself, bit for bit.
 
+mod bits;
+mod model;
+mod steps;
+
 use super::*;
 use crate::conformance::{self, Spec};
 use crate::{DType, Encoding, Grouping, InputScale};

@@ -1,0 +1,115 @@
+//! No bit of a sequence's logits depends on how, or beside what, it is computed.
+
+use super::cpu;
+use super::model::*;
+use crate::conformance::Rig;
+use crate::cpu::simd::Level;
+use crate::reference::Reference;
+use crate::sampling::Params;
+use crate::{Backend, Extent, PlanId, Step, Topology};
+
+/// Over three tiles.
+const LENGTH: usize = 300;
+/// A token that the sequence under test does not have.
+const POISON: usize = 1;
+
+/// A way to run the sequence.
+#[derive(Clone, Copy, Debug)]
+struct Way {
+    plan: PlanId,
+    threads: usize,
+    block_size: usize,
+    /// The sizes of its chunks, over and over.
+    chunks: &'static [usize],
+    /// Rows of another sequence that come before it in each step.
+    company: usize,
+    padding: usize,
+}
+
+const ALONE: Way = Way { plan: PLAIN, threads: 1, block_size: 32, chunks: &[LENGTH], company: 0, padding: 0 };
+
+fn logits(rig: &mut Rig, way: Way) -> Vec<Vec<f32>> {
+    let blocks = LENGTH.div_ceil(way.block_size);
+    let sequence = Sequence::new((0..LENGTH).map(|at| 2 + at * 37 % 499), 0..blocks, Params::default());
+    let other = Sequence::new(500..500 + LENGTH, blocks..2 * blocks, Params::default());
+    let (mut rows, mut chunks) = (Vec::new(), way.chunks.iter().cycle());
+    while rows.len() < LENGTH {
+        let mut step = Step::default();
+        if way.company > 0 {
+            other.add_to(&mut step, 0..way.company);
+        }
+        sequence.add_to(&mut step, rows.len()..LENGTH.min(rows.len() + chunks.next().unwrap()));
+        let shape = shape(way.plan, &step, way.padding);
+        let extent = Extent { rows: shape.rows, outputs: step.outputs() };
+        rig.run(step, shape, None).unwrap();
+        let logits = rig.program().plan(way.plan).logits;
+        rows.extend(rig.rows(way.plan, logits, extent).unwrap().split_off(way.company));
+    }
+    rows
+}
+
+fn first_difference(a: &[Vec<f32>], b: &[Vec<f32>]) -> Option<usize> {
+    a.iter().zip(b).position(|(a, b)| a.iter().zip(b).any(|(a, b)| a.to_bits() != b.to_bits()))
+}
+
+fn assert_same_bits(ways: &[Way]) {
+    let model = Model::new();
+    for level in Level::available() {
+        let run = |way: Way| logits(&mut model.rig(&cpu(level, way.threads, &Topology::SINGLE), way.block_size), way);
+        let alone = run(ALONE);
+        ways.iter().for_each(|&way| assert_eq!(first_difference(&alone, &run(way)), None, "{level}: {way:?}"));
+    }
+}
+
+#[test]
+fn a_sequence_of_several_tiles_agrees_with_the_reference() {
+    let model = Model::new();
+    let run = |backend: &dyn Backend| logits(&mut model.rig(backend, ALONE.block_size), ALONE);
+    let (found, wanted) = (run(&cpu(Level::current(), 2, &Topology::SINGLE)), run(&Reference::new(&Topology::SINGLE)));
+    let error = |(a, b): (&Vec<f32>, &Vec<f32>)| a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+    // Rounding may tip the odd row to another expert.
+    let wrong = found.iter().zip(&wanted).map(error).filter(|&error| error > 0.1).count();
+    assert!(wrong <= 6 && found.concat().iter().all(|logit| logit.is_finite()), "{wrong} rows are wrong");
+}
+
+#[test]
+fn chunking_changes_no_bit() {
+    assert_same_bits(&[Way { chunks: &[1], ..ALONE }, Way { chunks: &[125, 5, 2, 121, 3, 1, 16], ..ALONE }]);
+}
+
+#[test]
+fn threads_change_no_bit_even_when_they_split_a_sequence() {
+    let chunks = &[126, 4, 1, 1, 122, 5, 1, 1, 30, 1, 2];
+    assert_same_bits(&[2, 7].map(|threads| Way { threads, chunks, ..ALONE }));
+}
+
+#[test]
+fn block_size_changes_no_bit() {
+    assert_same_bits(&[1, 12, 16, 48, 256].map(|block_size| Way { block_size, chunks: &[77, 1], ..ALONE }));
+}
+
+#[test]
+fn company_and_padding_change_no_bit() {
+    assert_same_bits(&[Way { company: 33, padding: 3, threads: 3, chunks: &[1, 100], ..ALONE }]);
+}
+
+#[test]
+fn fusions_and_streams_change_no_bit() {
+    assert_same_bits(&[FUSED, FORKED].map(|plan| Way { plan, threads: 3, chunks: &[1, 100], ..ALONE }));
+}
+
+#[test]
+fn nan_left_in_reused_blocks_never_leaks() {
+    let mut model = Model::new();
+    model.edit("table", |table| table[POISON * table.len() / VOCAB] = f32::NAN);
+    for (level, block_size) in Level::available().into_iter().flat_map(|level| [(level, 32), (level, 8)]) {
+        let way = Way { block_size, chunks: &[1, 1, 70], ..ALONE };
+        let mut rig = model.rig(&cpu(level, 2, &Topology::SINGLE), block_size);
+        let clean = logits(&mut rig, way);
+
+        let poisoned = Sequence::new([POISON; 384].into_iter(), 0..384 / block_size, Params::default()).step(0..384);
+        let shape = shape(PLAIN, &poisoned, 0);
+        assert!(rig.run(poisoned, shape, None).unwrap().spans[0].is_err(), "NaN logits must fail their sequence");
+        assert_eq!(first_difference(&clean, &logits(&mut rig, way)), None, "{level}");
+    }
+}
