@@ -91,6 +91,6 @@ impl EngineBuilder {
 
     /// Downloads the model if need be, loads it and starts the engine's threads. It blocks until the engine is ready.
     pub fn build(self) -> Result<Engine> {
-        Engine::start(self)
+        crate::start::start(self)
     }
 }

@@ -1,17 +1,22 @@
-//! The engine's public handle. Its signatures are final; it cannot start until it is joined to the runtime.
-#![allow(dead_code, unused_variables)]
+//! The engine's public handle, which joins the text layer to the runtime.
 
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::Arc;
 
-use crate::*;
+use crate::prepare::Preparer;
+use crate::runtime::Runtime;
+use crate::{EngineBuilder, Error, Generation, Limits, Prepared, Request, Result, Stats, TokenId, Tokenizer};
 
-#[derive(Clone, Debug)]
-enum Never {}
+/// A running model. Clones share it, and it stops when the last clone and the last [`Generation`] are dropped.
+///
+/// It has threads of its own, so it works inside any async runtime and without one. Methods that block say so; async
+/// callers run those off their executor, as with tokio's `spawn_blocking`.
+#[derive(Clone)]
+pub struct Engine(Arc<Shared>);
 
-/// A running model. Clones share it, and it stops when the last is dropped.
-#[derive(Clone, Debug)]
-pub struct Engine(Never);
+struct Shared {
+    runtime: Runtime,
+    preparer: Preparer,
+}
 
 /// What an engine has loaded, and where.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,142 +43,98 @@ impl Engine {
     pub fn builder(model: impl Into<String>) -> EngineBuilder {
         EngineBuilder::new(model.into())
     }
-    /// Starts an engine with the defaults.
+
+    /// Starts an engine for a folder or a hub id, with the defaults. It blocks until the engine is ready.
     pub fn load(model: impl Into<String>) -> Result<Self> {
         Self::builder(model).build()
     }
-    pub(crate) fn start(builder: EngineBuilder) -> Result<Self> {
-        Err(Error::Startup("this build has no runtime".into()))
+
+    pub(crate) fn new(runtime: Runtime, preparer: Preparer) -> Self {
+        Self(Arc::new(Shared { runtime, preparer }))
     }
-    /// Prepares and submits one request.
+
+    /// Prepares one request and submits it. It blocks as [`Self::prepare`] does, and does not wait for the reply.
     pub fn generate(&self, request: impl Into<Request>) -> Result<Generation> {
-        match self.0 {}
+        self.submit([self.prepare(request)?])
     }
-    /// Checks, renders, tokenises and compiles a request. Blocks.
+
+    /// Checks a request, renders and tokenises its prompt, and compiles its grammar. It blocks, for a time that grows
+    /// with the prompt and the grammar. An error names the field at fault.
     pub fn prepare(&self, request: impl Into<Request>) -> Result<Prepared> {
-        match self.0 {}
+        self.0.preparer.prepare(request.into())
     }
-    /// Queues requests together. Never blocks.
+
+    /// Queues requests together, all or none. It never blocks.
     pub fn submit(&self, requests: impl IntoIterator<Item = Prepared>) -> Result<Generation> {
-        match self.0 {}
+        let requests: Vec<Prepared> = requests.into_iter().collect();
+        let Preparer { limits, tokenizer, .. } = &self.0.preparer;
+        if !(1..=limits.prompts).contains(&requests.len()) {
+            let problem = format!("must be given from 1 to {} times, not {}", limits.prompts, requests.len());
+            return Err(Error::invalid("prompt", problem));
+        }
+        let choices = requests.iter().map(Prepared::choices).fold(0, usize::saturating_add);
+        if choices > limits.choices {
+            let problem = format!("adds up to {choices} choices over all prompts, and the limit is {}", limits.choices);
+            return Err(Error::invalid("n", problem));
+        }
+        if requests.iter().any(|request| !Arc::ptr_eq(&request.tokenizer, tokenizer)) {
+            return Err(Error::invalid("prompt", "was prepared by another engine"));
+        }
+        let replica = requests[0].replica;
+        if requests.iter().any(|request| request.replica != replica) {
+            return Err(Error::invalid(
+                "data_parallel_rank",
+                "must be the same for requests that are submitted together",
+            ));
+        }
+        let ticket = self.0.runtime.submit(requests.iter().map(Prepared::for_scheduler).collect(), replica)?;
+        Ok(Generation::new(self.clone(), ticket, requests))
     }
-    /// The tokens of a request's prompt, however long. Blocks.
+
+    /// The tokens of a request's prompt, uncut, whether or not they fit the context. It blocks.
     pub fn tokenize(&self, request: impl Into<Request>) -> Result<Vec<TokenId>> {
-        match self.0 {}
+        self.0.preparer.tokenize(&request.into())
     }
-    /// The tokenizer.
+
+    /// The model's tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
-        match self.0 {}
+        &self.0.preparer.tokenizer
     }
-    /// What was loaded.
+
+    /// What was loaded, and where.
     pub fn info(&self) -> &EngineInfo {
-        match self.0 {}
+        &self.0.preparer.info
     }
-    /// The limits.
+
+    /// The most that one request may ask for.
     pub fn limits(&self) -> &Limits {
-        match self.0 {}
+        &self.0.preparer.limits
     }
-    /// Each replica's load and totals.
+
+    /// Each replica's load now, and its totals since the start.
     pub fn stats(&self) -> Vec<Stats> {
-        match self.0 {}
+        self.0.runtime.stats()
     }
-    /// An error once the engine has stopped.
+
+    /// `Ok` while the engine serves, and afterwards the reason why it does not.
     pub fn health(&self) -> Result<()> {
-        match self.0 {}
+        self.0.runtime.failure().map_or(Ok(()), Err)
     }
-    /// Waits for the engine to end: `Ok` after a shutdown, and the cause after a failure.
+
+    /// Waits for the engine to end: `Ok` after [`Self::shutdown`], and the cause after a failure. This is all that
+    /// a host does which is not the leader of its [`Cluster`](crate::Cluster).
     pub async fn stopped(&self) -> Result<()> {
-        match self.0 {}
+        self.0.runtime.stopped().await
     }
-    /// Fails what is left and stops the threads. Blocks.
+
+    /// Fails the requests that are left and stops the engine, for every clone. It blocks until the threads have ended.
     pub fn shutdown(&self) {
-        match self.0 {}
+        self.0.runtime.shutdown();
     }
 }
 
-/// A request that has been checked, and can be submitted.
-#[derive(Debug)]
-pub struct Prepared(Never);
-
-impl Prepared {
-    /// The prompt's tokens, after any truncation.
-    pub fn prompt_tokens(&self) -> &[TokenId] {
-        match self.0 {}
-    }
-    /// The most tokens of one reply.
-    pub fn max_tokens(&self) -> usize {
-        match self.0 {}
-    }
-}
-
-/// Replies under way. Dropping it cancels them. An error is its last item.
-#[derive(Debug)]
-pub struct Generation(Never);
-
-impl Generation {
-    /// The tokens taken by the events that have been read.
-    pub fn usage(&self) -> Usage {
-        match self.0 {}
-    }
-    /// Blocks for the whole result.
-    pub fn wait(self) -> Result<Response> {
-        match self.0 {}
-    }
-    /// Waits for the whole result.
-    pub async fn response(self) -> Result<Response> {
-        match self.0 {}
-    }
-}
-
-impl futures_core::Stream for Generation {
-    type Item = Result<Event>;
-    fn poll_next(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        match self.0 {}
-    }
-}
-
-impl IntoIterator for Generation {
-    type Item = Result<Event>;
-    type IntoIter = Events;
-    fn into_iter(self) -> Events {
-        match self.0 {}
-    }
-}
-
-/// The events of a [`Generation`], each of which is waited for by blocking.
-#[derive(Debug)]
-pub struct Events(Never);
-
-impl Iterator for Events {
-    type Item = Result<Event>;
-    fn next(&mut self) -> Option<Self::Item> {
-        match self.0 {}
-    }
-}
-
-/// Turns text into tokens and back.
-#[derive(Debug)]
-pub struct Tokenizer(Never);
-
-impl Tokenizer {
-    /// The tokens of `text`.
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
-        match self.0 {}
-    }
-    /// The text of `tokens`. An id that the tokenizer lacks gives none.
-    pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> String {
-        match self.0 {}
-    }
-    /// A token's true bytes, which may be part of a character.
-    pub fn bytes(&self, token: TokenId) -> &[u8] {
-        match self.0 {}
-    }
-    /// A token as the vocabulary spells it, such as `Ġthe`.
-    pub fn spelling(&self, token: TokenId) -> Option<String> {
-        match self.0 {}
-    }
-    /// The members of `tokenizer_config.json`, with special tokens as strings and the chat template in use.
-    pub fn config(&self) -> &serde_json::Map<String, serde_json::Value> {
-        match self.0 {}
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Engine").field(self.info()).finish()
     }
 }

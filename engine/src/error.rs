@@ -34,3 +34,16 @@ impl From<jumar_devices::Error> for Error {
         Error::Startup(error.to_string())
     }
 }
+
+impl From<jumar_models::Error> for Error {
+    fn from(error: jumar_models::Error) -> Self {
+        Error::Startup(error.to_string())
+    }
+}
+
+impl Error {
+    /// `complaint` goes on from the field's name, as in "must not be empty".
+    pub(crate) fn invalid(field: &'static str, complaint: impl std::fmt::Display) -> Self {
+        Error::InvalidRequest { field, message: format!("`{field}` {complaint}") }
+    }
+}

@@ -1,19 +1,41 @@
 //! Inference for Qwen3 dense and MoE models on Ascend NPUs and CPUs.
+//!
+//! ```no_run
+//! use jumar::{Engine, Message, Request};
+//!
+//! let engine = Engine::load("Qwen/Qwen3-0.6B")?;
+//! let request = Request::chat([Message::user("Why is the sky blue?")]).max_tokens(500);
+//! for event in engine.generate(request)? {
+//!     print!("{}", event?.text());
+//! }
+//! # Ok::<(), jumar::Error>(())
+//! ```
+//!
+//! An [`Engine`] turns a [`Request`] into a [`Generation`], which is an async stream of [`Event`]s, a blocking
+//! iterator over them, or a way to wait for the whole [`Response`]. Dropping it cancels the request.
 
-#[allow(dead_code)]
+#![warn(missing_docs)]
+
 mod api;
-#[allow(dead_code)]
 mod builder;
 mod compile;
 mod engine;
 mod error;
-#[allow(dead_code)]
+mod generation;
+mod grammar;
+mod prepare;
+mod reply;
 mod runtime;
 mod settings;
+mod start;
+mod text;
 
 pub use api::*;
 pub use builder::EngineBuilder;
-pub use engine::*;
+pub use engine::{Engine, EngineInfo};
+pub use generation::{Events, Generation};
+pub use prepare::Prepared;
+pub use text::Tokenizer;
 pub use compile::{Target, describe};
 pub use error::{Error, Result};
 pub use jumar_actors::Stats;

@@ -15,6 +15,8 @@ pub enum Event {
         choice: usize,
         /// Prompt tokens that were found in the prefix cache.
         cached_tokens: usize,
+        /// The replica that runs it.
+        replica: usize,
     },
     /// Its prompt has been scored.
     #[non_exhaustive]

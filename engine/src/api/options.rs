@@ -19,8 +19,28 @@ pub struct LoadOptions {
     pub quantization: Option<String>,
     /// Makes up random weights, to measure speed without a checkpoint.
     pub dummy_weights: bool,
-    /// A folder with the tokenizer and chat template to use in place of the checkpoint's.
+    /// A folder or hub id with the tokenizer and chat template to use in place of the checkpoint's.
     pub tokenizer: Option<PathBuf>,
+    /// A cache to download into, in place of the hub's usual one.
+    pub download_dir: Option<PathBuf>,
+    /// The hub's access token, in place of the one that the environment gives.
+    pub hub_token: Option<Secret>,
+}
+
+/// A text that is never printed. Make one with `.into()`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub(crate) String);
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secret(..)")
+    }
 }
 
 /// Where the sampling options that a request leaves out come from. End tokens are always the checkpoint's.
@@ -76,6 +96,8 @@ pub struct Limits {
     pub stop_strings: usize,
     /// Bytes of one stop string or bad word.
     pub stop_string_bytes: usize,
+    /// Bytes of a prompt's text, after the chat template.
+    pub prompt_bytes: usize,
     /// Instructions that the chat template may run.
     pub template_fuel: u64,
     /// Bytes that the chat template may write.
@@ -94,6 +116,7 @@ impl Default for Limits {
             logprobs: 20,
             stop_strings: 256,
             stop_string_bytes: 1024,
+            prompt_bytes: 8 << 20,
             template_fuel: 10_000_000,
             template_bytes: 16 << 20,
             grammar_bytes: 1 << 20,

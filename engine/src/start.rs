@@ -1,0 +1,137 @@
+//! Starts an engine. The tokenizer is parsed on a thread of its own while the weights load.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+
+use jumar_models::{Model, OpenOptions};
+
+use crate::grammar::Grammars;
+use crate::prepare::{Defaults, Preparer};
+use crate::runtime::Runtime;
+use crate::text::{ChatTemplates, TokenizerFiles};
+use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, LoadOptions, Result, TokenId, Tokenizer};
+
+/// What has to wait for the tokenizer.
+#[derive(Clone)]
+struct Text {
+    tokenizer: Arc<Tokenizer>,
+    grammars: Arc<Grammars>,
+    end_tokens: Vec<TokenId>,
+}
+
+pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
+    let EngineBuilder { load, settings, limits, .. } = &builder;
+    let model = Model::open(&builder.model, &load.for_model())?;
+    let defaults = Defaults::read(&model, &builder.generation_config, &builder.generation_overrides)?;
+    let (files, templates) = read_text_files(&builder, &model)?;
+
+    // The runtime needs grammars only for requests from another host, and those come after the start.
+    let text = Arc::new(OnceLock::<Result<Text>>::new());
+    let constraints = {
+        let text = text.clone();
+        Arc::new(move |source: &str| text.wait().clone()?.grammars.rebuild(source))
+    };
+    let runtime = std::thread::scope(|scope| {
+        let parse = || drop(text.set(Text::new(files, &model, limits)));
+        let thread = std::thread::Builder::new().name("jumar-tokenizer".into()).spawn_scoped(scope, parse);
+        thread.map_err(|error| Error::Startup(format!("no thread could be started: {error}")))?;
+        Runtime::start(&model.graph(), model.weights()?, model.context(), settings, constraints)
+    })?;
+    let Text { tokenizer, grammars, end_tokens } = text.wait().clone()?;
+
+    let layout = runtime.layout();
+    let info = EngineInfo {
+        model: builder.model,
+        device: layout.device.clone(),
+        max_model_len: layout.max_model_len,
+        vocabulary: model.vocab_size(),
+        block_size: layout.block_size,
+        blocks: layout.blocks,
+        replicas: layout.replicas,
+    };
+    // Requests take consecutive seeds, so the runs of neighbouring engine seeds are set far apart.
+    let seed = builder.seed.map_or_else(|| RandomState::new().hash_one(()), |seed| seed.rotate_left(32));
+    let preparer = Preparer {
+        info,
+        limits: builder.limits,
+        tokenizer,
+        templates,
+        grammars,
+        defaults,
+        end_tokens,
+        reasoning_parser: builder.reasoning_parser,
+        tool_parser: builder.tool_parser,
+        next_seed: AtomicU64::new(seed),
+    };
+    Ok(Engine::new(runtime, preparer))
+}
+
+fn read_text_files(builder: &EngineBuilder, model: &Model) -> Result<(TokenizerFiles, ChatTemplates)> {
+    let load = &builder.load;
+    let absent = |name: &&str| !model.folder().join(name).exists();
+    let mut files = match load.tokenizer {
+        Some(_) => TokenizerFiles::read(&load.locate_tokenizer(&builder.model)?)?,
+        None if load.dummy_weights && ["tokenizer.json", "vocab.json"].iter().all(absent) => {
+            TokenizerFiles::bytes_only()
+        }
+        None => TokenizerFiles::read(model.folder())?,
+    };
+    if let Some(template) = &builder.chat_template {
+        files.config.insert("chat_template".into(), template.as_str().into());
+    }
+    let templates = ChatTemplates::new(&files.config, builder.template_arguments.clone(), &builder.limits);
+    match (templates.problem(), &builder.chat_template) {
+        (Some(problem), Some(_)) => return Err(Error::Startup(format!("the chat template is unusable: {problem}"))),
+        (Some(problem), None) => tracing::warn!("chats will be refused: {}", problem.escape_debug()),
+        (None, _) => {}
+    }
+    Ok((files, templates))
+}
+
+impl Text {
+    fn new(files: TokenizerFiles, model: &Model, limits: &Limits) -> Result<Self> {
+        let tokenizer = Arc::new(Tokenizer::new(files)?);
+        return_free_memory();
+        let own = tokenizer.end_token().filter(|&token| (token as usize) < model.vocab_size());
+        let others = model.end_tokens().iter().copied().filter(|&token| Some(token) != own);
+        let end_tokens: Vec<TokenId> = own.into_iter().chain(others).collect();
+        let grammars = Grammars::new(tokenizer.clone(), model.vocab_size(), end_tokens.clone(), limits.clone());
+        Ok(Self { tokenizer, grammars: Arc::new(grammars), end_tokens })
+    }
+}
+
+/// Parsing a vocabulary frees a million small strings, whose pages glibc would otherwise keep.
+fn return_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the call has no preconditions, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+impl LoadOptions {
+    pub(crate) fn for_model(&self) -> OpenOptions {
+        OpenOptions {
+            revision: self.revision.clone(),
+            hf_overrides: self.config_overrides.clone(),
+            quantization: self.quantization.clone(),
+            dummy_weights: self.dummy_weights,
+            config_only: false,
+            modelscope: self.modelscope,
+            download_dir: self.download_dir.clone(),
+            token: self.hub_token.clone().map(|token| token.0),
+        }
+    }
+
+    /// The folder that holds the tokenizer of `model`, downloaded without the weights if need be.
+    pub(crate) fn locate_tokenizer(&self, model: &str) -> Result<PathBuf> {
+        let options = OpenOptions { config_only: true, ..self.for_model() };
+        match &self.tokenizer {
+            Some(folder) if folder.is_dir() => Ok(folder.clone()),
+            Some(id) => Ok(jumar_models::locate(&id.to_string_lossy(), &OpenOptions { revision: None, ..options })?),
+            None => Ok(jumar_models::locate(model, &options)?),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The public face of a checkpoint's tokenizer.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use serde_json::{Map, Value};
+
+use super::TokenizerFiles;
+use super::vocabulary::Vocabulary;
+use crate::{Error, LoadOptions, Result, TokenId};
+
+/// Turns text into tokens and back. An [`Engine`](crate::Engine) has one, and one can be opened alone.
+pub struct Tokenizer {
+    encoder: tokenizers::Tokenizer,
+    vocabulary: Vocabulary,
+    config: Map<String, Value>,
+}
+
+impl Tokenizer {
+    /// Opens the tokenizer of a folder or a hub id, without its weights.
+    pub fn open(model: &str, options: &LoadOptions) -> Result<Self> {
+        Self::new(TokenizerFiles::read(&options.locate_tokenizer(model)?)?)
+    }
+
+    pub(crate) fn new(files: TokenizerFiles) -> Result<Self> {
+        // The library panics on some malformed files.
+        let encoder = catch_unwind(|| files.parse()).unwrap_or_else(|_| Err(files.blame("it is malformed")))?;
+        let mut vocabulary = Vocabulary::new(&encoder).map_err(|problem| files.blame(problem))?;
+        for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
+            if let Some(id) = files.config.get(name).and_then(|token| encoder.token_to_id(token.as_str()?)) {
+                vocabulary.special[id as usize] = true;
+            }
+        }
+        Ok(Self { encoder, vocabulary, config: files.config })
+    }
+
+    /// The tokens of `text`, between the tokenizer's opening and closing tokens if `add_special_tokens`.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
+        let encoding = catch_unwind(AssertUnwindSafe(|| self.encoder.encode_fast(text, add_special_tokens)));
+        match encoding.unwrap_or_else(|_| Err("the tokenizer is malformed".into())) {
+            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Err(error) => Err(Error::invalid("prompt", format_args!("cannot be tokenised: {error}"))),
+        }
+    }
+
+    /// The text of `tokens`. An id that the tokenizer lacks gives none, and bytes that are no character give `�`.
+    pub fn decode(&self, tokens: &[TokenId], skip_special_tokens: bool) -> String {
+        let shown = tokens.iter().filter(|&&token| !(skip_special_tokens && self.is_special(token)));
+        let bytes: Vec<u8> = shown.flat_map(|&token| self.bytes(token)).copied().collect();
+        String::from_utf8_lossy(self.trim_first_space(&bytes)).into_owned()
+    }
+
+    /// A token's true bytes, which may be part of a character. An id that the tokenizer lacks has none.
+    pub fn bytes(&self, token: TokenId) -> &[u8] {
+        self.vocabulary.bytes(token)
+    }
+
+    /// A token as the vocabulary spells it, such as `Ġthe`.
+    pub fn spelling(&self, token: TokenId) -> Option<String> {
+        self.encoder.id_to_token(token)
+    }
+
+    /// The token that the vocabulary spells this way.
+    pub fn id(&self, spelling: &str) -> Option<TokenId> {
+        self.encoder.token_to_id(spelling)
+    }
+
+    /// Whether a token is a marker, such as the end of a turn, rather than text.
+    pub fn is_special(&self, token: TokenId) -> bool {
+        self.vocabulary.special.get(token as usize).is_some_and(|&special| special)
+    }
+
+    /// One more than its largest id.
+    pub fn size(&self) -> usize {
+        self.vocabulary.special.len()
+    }
+
+    /// The members of `tokenizer_config.json`, with special tokens as strings and the chat template in use.
+    pub fn config(&self) -> &Map<String, Value> {
+        &self.config
+    }
+
+    pub(crate) fn end_token(&self) -> Option<TokenId> {
+        self.id(self.config.get("eos_token")?.as_str()?)
+    }
+
+    /// Bytes of the longest token.
+    pub(crate) fn longest_token(&self) -> usize {
+        self.vocabulary.longest
+    }
+
+    /// Takes from the first bytes of a text the space that a SentencePiece encoder would have put there.
+    pub(crate) fn trim_first_space<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        bytes.strip_prefix(b" ").filter(|_| self.vocabulary.strips_first_space).unwrap_or(bytes)
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Tokenizer").field("size", &self.size()).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn open(files: &[(&str, String)]) -> Result<Tokenizer> {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            std::fs::write(folder.path().join(name), text).unwrap();
+        }
+        Tokenizer::new(TokenizerFiles::read(folder.path())?)
+    }
+
+    fn sentence_piece() -> Value {
+        let words = ["<s>", "▁", "a", "b", "▁a"].map(String::from).into_iter();
+        let words = words.chain((0..=255).map(|byte| format!("<0x{byte:02X}>")));
+        let vocabulary: Map<_, _> = words.zip((0..).map(Value::from)).collect();
+        json!({
+            "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
+            "normalizer": {"type": "Sequence", "normalizers": [
+                {"type": "Prepend", "prepend": "▁"},
+                {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            ]},
+            "decoder": {"type": "Sequence", "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+                {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+            ]},
+            "model": {"type": "BPE", "byte_fallback": true, "vocab": vocabulary, "merges": ["▁ a"]},
+        })
+    }
+
+    #[test]
+    fn text_comes_back_as_the_library_decodes_it() {
+        let pieces = open(&[("tokenizer.json", format!("\u{feff}{}\r\n", sentence_piece()))]).unwrap();
+        for tokenizer in [pieces, Tokenizer::new(TokenizerFiles::bytes_only()).unwrap()] {
+            for text in ["a b", "  ab a", "你好 👩‍🚀\n\0\u{ad}ÿ", ""] {
+                let tokens = tokenizer.encode(text, true).unwrap();
+                assert_eq!(tokenizer.decode(&tokens, true), text);
+                assert_eq!(tokenizer.encoder.decode(&tokens, true).unwrap(), text);
+            }
+            assert_eq!(tokenizer.decode(&[9999, TokenId::MAX], false), "");
+        }
+    }
+
+    #[test]
+    fn the_config_names_and_adds_special_tokens() {
+        let config = json!({"bos_token": {"content": "<s>"}, "added_tokens_decoder": {"261": {"content": "<think>"}}});
+        let files = [("tokenizer.json", sentence_piece().to_string()), ("tokenizer_config.json", config.to_string())];
+        let tokenizer = open(&files).unwrap();
+        assert_eq!(tokenizer.config()["bos_token"], "<s>");
+        assert_eq!(tokenizer.decode(&[0, 4, 261, 4], true), "a<think> a");
+        assert_eq!(tokenizer.decode(&[0, 4], false), "<s> a");
+    }
+
+    #[test]
+    fn a_qwen_vocabulary_and_its_merges_stand_in_for_the_tokenizer_file() {
+        let tokenizer = open(&[
+            ("tokenizer_config.json", json!({"tokenizer_class": "Qwen2Tokenizer"}).to_string()),
+            ("vocab.json", json!({"a": 0, "Ġ": 1, "Ġa": 2}).to_string()),
+            ("merges.txt", "#version: 0.2\r\nĠ a\r\n".into()),
+        ]);
+        assert_eq!(tokenizer.unwrap().encode("a a", true).unwrap(), [0, 2]);
+    }
+
+    #[test]
+    fn an_unusable_tokenizer_is_named() {
+        let mut word_piece = sentence_piece();
+        word_piece["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true});
+        for files in
+            [vec![], vec![("tokenizer.json", "{\"model\"".into())], vec![("tokenizer.json", word_piece.to_string())]]
+        {
+            assert!(open(&files).unwrap_err().to_string().contains("tokenizer.json"));
+        }
+    }
+}
