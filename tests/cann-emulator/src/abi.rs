@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::error::Result;
+use crate::runtime::{Access, Region};
 
 /// What a call returns: 0, or one of the vendor's error codes.
 pub type Status = i32;
@@ -29,6 +30,11 @@ impl Handle {
     pub(crate) fn fresh() -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(1 << 51);
         Self(NEXT.fetch_add(16, Ordering::Relaxed))
+    }
+
+    /// Stands for the object in the order check, as if using it wrote memory. Handles are no one's addresses.
+    pub(crate) fn as_region(self) -> Region {
+        Region::solid(self.0, 1, Access::Write)
     }
 }
 

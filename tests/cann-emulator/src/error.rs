@@ -1,6 +1,7 @@
 //! A broken rule: the status that CANN would return, and the text that `aclGetRecentErrMsg` gives for it.
 
-/// Status codes, from `rt_error_codes.h`, `acl_base_rt.h` and aclnn's table of return codes.
+/// Status codes, from `rt_error_codes.h`, `acl_base_rt.h`, aclnn's table of return codes, `hccl_types.h` and ATB's
+/// `types.h`.
 pub(crate) mod code {
     pub const NOT_INITIALISED: i32 = 100_001;
     pub const INITIALISED_TWICE: i32 = 100_002;
@@ -35,6 +36,18 @@ pub(crate) mod code {
     pub const CAPTURE_INVALIDATED: i32 = 507_903;
     pub const TILING: i32 = 561_002;
     pub const NO_KERNEL: i32 = 561_003;
+    /// What a synchronise reports for a collective that failed.
+    pub const COLLECTIVE_FAILED: i32 = 507_011;
+
+    pub const HCCL_PARAMETER: i32 = 1;
+    pub const HCCL_POINTER: i32 = 2;
+    pub const HCCL_UNSUPPORTED: i32 = 5;
+    pub const HCCL_TIMEOUT: i32 = 9;
+    pub const HCCL_RUNTIME: i32 = 15;
+    pub const HCCL_REMOTE: i32 = 21;
+
+    pub const ATB_INVALID_PARAM: i32 = 1;
+    pub const ATB_RUNTIME: i32 = 4;
 }
 
 #[derive(Clone, Debug)]

@@ -12,10 +12,14 @@ mod error;
 
 mod abi;
 mod aclnn;
+mod atb;
+mod hccl;
 mod math;
 mod runtime;
 mod settings;
 
 pub use abi::*;
 pub use aclnn::*;
+pub use atb::*;
+pub use hccl::*;
 pub use runtime::*;

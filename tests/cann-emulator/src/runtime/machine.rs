@@ -64,6 +64,12 @@ impl Machine {
     }
 }
 
+/// A device that has been set.
+pub(crate) fn open_device(id: i32) -> Result<Arc<Device>> {
+    let device = get()?.open_devices().into_iter().find(|device| device.id as i64 == i64::from(id));
+    device.ok_or_else(|| error!(BAD_DEVICE, "device {id} has not been set"))
+}
+
 fn environment(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }

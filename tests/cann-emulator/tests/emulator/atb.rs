@@ -1,0 +1,27 @@
+//! Compiles `atb.cpp` against the stand-in for ATB, as a back end compiles its shim, and runs it.
+
+use std::env;
+use std::ffi::CStr;
+use std::path::Path;
+use std::process::Command;
+
+#[test]
+fn a_cpp_program_writes_the_cache_and_attends_by_all_three_routes() {
+    let target = Command::new("c++").arg("-dumpmachine").output();
+    if !target.is_ok_and(|target| target.stdout.starts_with(env::consts::ARCH.as_bytes())) {
+        return eprintln!("skipped: there is no C++ compiler for this architecture");
+    }
+    // SAFETY: it returns a static string.
+    let include = unsafe { CStr::from_ptr(cann_emulator::cannEmulatorAtbInclude()) }.to_str().unwrap();
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("atb-test");
+    let mut compile = Command::new("c++");
+    compile.args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-I", include, "-o"]).arg(&program);
+    compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/atb.cpp"));
+    compile.arg(env::current_exe().unwrap().with_file_name("libcann_emulator.so"));
+    let mut run = Command::new(program);
+    run.env_clear().env("CANN_EMULATOR_SOC", "Ascend310P3");
+    for mut command in [compile, run] {
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
