@@ -1,6 +1,7 @@
 //! The vocabulary in which a model is described ([`Op`], [`Graph`], [`Plan`]), the [`Device`] trait, and the back
 //! ends that implement it. Nothing here knows of requests or of model names.
 
+pub mod ascend;
 pub mod conformance;
 pub mod cpu;
 mod device;

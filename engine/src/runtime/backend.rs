@@ -1,21 +1,114 @@
-//! Chooses the back end.
+//! Chooses the back end, and makes an NPU prove itself before it serves.
 
 use std::sync::Arc;
 
+use jumar_devices::ascend::{self, Ascend};
+use jumar_devices::conformance::{self, Outcome, Spec};
 use jumar_devices::cpu::{self, Cpu};
-use jumar_devices::{Backend, Graph, Topology, WeightSource};
+use jumar_devices::{Backend, DType, Encoding, Graph, Grouping, Op, Topology, WeightSource};
 
-use crate::{DeviceSettings, Result, Settings, Switch};
+use crate::{ActivationType, DeviceKind, DeviceSettings, Error, ExecutionMode, Result, Settings, Switch, WeightLayout};
 
+/// The back end that the settings ask for. `auto` takes an NPU if there is one.
 pub(super) fn open(device: &DeviceSettings, topology: &Topology) -> jumar_devices::Result<Arc<dyn Backend>> {
-    let bind = (device.cpu_binding != Switch::Auto).then_some(device.cpu_binding == Switch::On);
-    Ok(Arc::new(Cpu::new(cpu::Options { threads: device.threads, bind }, topology)?))
+    let cpu = || Cpu::new(cpu::Options { threads: device.threads, bind: choice(device.cpu_binding) }, topology);
+    if device.kind == DeviceKind::Cpu {
+        return Ok(Arc::new(cpu()?));
+    }
+    match Ascend::new(ascend_options(device), topology) {
+        Ok(npu) => Ok(Arc::new(npu)),
+        Err(jumar_devices::Error::Unavailable(_)) if device.kind == DeviceKind::Auto => Ok(Arc::new(cpu()?)),
+        Err(error) => Err(error),
+    }
 }
 
-pub(super) fn open_checked(_: &Graph, _: &dyn WeightSource, settings: &Settings) -> Result<Arc<dyn Backend>> {
-    Ok(open(&settings.device, &super::topology(&settings.parallel)?)?)
+/// Opens the back end. On an NPU, it first runs the ops that this model needs against the reference, so that a wrong
+/// assumption about CANN is an error that names the op, and never a wrong answer.
+pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: &Settings) -> Result<Arc<dyn Backend>> {
+    let topology = super::topology(&settings.parallel)?;
+    let backend = open(&settings.device, &topology)?;
+    if backend.capabilities().host_memory {
+        return Ok(backend);
+    }
+    // Two ranks show a collective's arguments as well as eight do.
+    let few = Topology { shards: topology.shards.min(2), ..Topology::SINGLE };
+    let check = |spec: &Spec| conformance::check(&*open(&settings.device, &few)?, &few, spec);
+    let mut spec = spec_for(graph, weights, &topology, settings)?;
+    let mut outcomes = check(&spec)?;
+    if outcomes.iter().any(|outcome| matches!(outcome.error, Err(jumar_devices::Error::Recording(_)))) {
+        // The engine copes with that by itself, and warns.
+        spec.recorded = false;
+        outcomes = check(&spec)?;
+    }
+    match outcomes.iter().find(|outcome| !outcome.passed()) {
+        None => Ok(backend),
+        Some(Outcome { case, error }) => Err(Error::Startup(format!(
+            "{} failed its self-check in {case}: {}. Please report this with the output of `jumar doctor`",
+            backend.describe(),
+            error.as_ref().map_or_else(ToString::to_string, |error| format!("results are off by {:.0}%", 100.0 * error))
+        ))),
+    }
 }
 
-pub(super) fn survey(_: &DeviceSettings) -> Option<String> {
-    None
+/// Small matrices, but the model's own heads, types and features.
+fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, settings: &Settings) -> Result<Spec> {
+    let (geometry, defaults) = (&graph.geometry, Spec::default());
+    let mut encodings = Vec::new();
+    for weight in &graph.weights {
+        let mut encoding = weights.encoding(&weight.parts[0])?;
+        match &mut encoding {
+            Encoding::Float(_) => continue,
+            Encoding::Integer { group, .. } | Encoding::Fp8 { group } if *group != Grouping::Row => {
+                *group = Grouping::Columns(defaults.inner / 2);
+            }
+            _ => {}
+        }
+        // A calibrated scale suits only the inputs that it was calibrated on.
+        if let Encoding::Integer { input: input @ jumar_devices::InputScale::Static { .. }, .. } = &mut encoding {
+            *input = Spec::STATIC_INPUT;
+        }
+        if !encodings.contains(&encoding) {
+            encodings.push(encoding);
+        }
+    }
+    let kv_heads = geometry.kv_heads.div_ceil(topology.shards).min(2);
+    let experts = graph.nodes.iter().any(|node| matches!(node.op, Op::Route { .. }));
+    Ok(Spec {
+        query_heads: 2 * kv_heads,
+        kv_heads,
+        head_dim: geometry.head_dim,
+        dtype: geometry.dtype,
+        encodings,
+        block_size: settings.cache.block_size,
+        recorded: settings.execution.mode != ExecutionMode::Eager,
+        experts,
+        expert_ranges: topology.expert_parallel && topology.shards * topology.replicas > 1,
+        ..defaults
+    })
+}
+
+pub(super) fn ascend_options(device: &DeviceSettings) -> ascend::Options {
+    ascend::Options {
+        library: device.cann_library.clone(),
+        nz: match device.weight_layout {
+            WeightLayout::Auto => None,
+            WeightLayout::Nd => Some(false),
+            WeightLayout::Nz => Some(true),
+        },
+        dtype: match device.activation_type {
+            ActivationType::Auto => None,
+            ActivationType::Float16 => Some(DType::F16),
+            ActivationType::BFloat16 => Some(DType::BF16),
+        },
+        bind: choice(device.cpu_binding),
+    }
+}
+
+fn choice(switch: Switch) -> Option<bool> {
+    (switch != Switch::Auto).then_some(switch == Switch::On)
+}
+
+/// The driver, the CANN install and its devices, as far as they can be found.
+pub(super) fn survey(device: &DeviceSettings) -> Option<String> {
+    (device.kind != DeviceKind::Cpu).then(|| ascend::survey(&ascend_options(device)).to_string().trim_end().to_owned())
 }

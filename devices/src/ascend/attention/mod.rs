@@ -1,0 +1,72 @@
+//! Storing keys and values, and attending to them, in the two ways that the families have.
+
+mod fused;
+mod paged;
+
+pub use fused::Update;
+
+use self::fused::Fused;
+use self::paged::Paged;
+use super::Shared;
+use super::atb::Operation;
+use super::batch::Batch;
+use super::cache::Cache;
+use super::cann::{Pinned, Queue, Stream, Tensor};
+use super::model::Model;
+use super::weights::Uploader;
+use crate::Result;
+
+/// Where a call is queued.
+pub struct Site<'a> {
+    /// The stream.
+    pub queue: &'a mut Queue,
+    /// The cache and the step's inputs.
+    pub cache: &'a Cache,
+    /// The lengths; while capturing, those of a step that is all padding.
+    pub batch: &'a Batch,
+    /// Set while the stream is capturing.
+    pub captured: Option<&'a mut Captured>,
+}
+
+/// What attention leaves with a recording.
+#[derive(Default)]
+pub struct Captured {
+    /// The calls that need each step's lengths before a replay can pass them.
+    pub updates: Vec<Update>,
+    /// ATB's operations, which hold what their captured tasks point to.
+    operations: Vec<Operation>,
+}
+
+/// One layer's attention.
+#[derive(Clone, Copy)]
+pub struct Attend {
+    /// `[rows, heads, head size]`.
+    pub q: Tensor,
+    /// The same shape.
+    pub out: Tensor,
+    /// Whose cache to read.
+    pub layer: usize,
+}
+
+/// A family's attention operators.
+pub trait Attention {
+    /// Gets ready for a step, and queues on `stream` what it needs beyond the common inputs.
+    ///
+    /// # Safety
+    /// `staging` must be left alone until the stream has passed this point.
+    unsafe fn begin(&mut self, batch: &Batch, staging: &mut Pinned, stream: &Stream) -> Result<()>;
+
+    /// Stores `k` and `v`, which are `[rows, heads, head size]`, in a layer's cache.
+    fn write(&mut self, site: Site, k: Tensor, v: Tensor, layer: usize) -> Result<()>;
+
+    /// Attends. Only a decode step's call can be captured.
+    fn attend(&mut self, site: Site, call: Attend) -> Result<()>;
+}
+
+/// The attention of the model's family.
+pub fn new(shared: &Shared, model: &Model, cache: &Cache, uploader: &mut Uploader) -> Result<Box<dyn Attention>> {
+    Ok(match shared.shim {
+        Some(shim) => Box::new(Paged::new(shim, model, cache, &uploader.context())?),
+        None => Box::new(Fused::new(model, uploader)?),
+    })
+}

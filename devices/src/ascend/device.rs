@@ -1,0 +1,121 @@
+//! One rank's NPU: its set-up, stage by stage, and its orderly end.
+
+use std::sync::Arc;
+
+use super::cache::Cache;
+use super::cann::{Communicator, Context, Pinned};
+use super::driver::Driver;
+use super::model::Model;
+use super::weights::{Cost, Loader, Uploader, widen};
+use super::{PATIENCE, Shared, numa};
+use crate::{
+    Command, Completion, Device, Error, Extent, Group, Memory, PlanId, Program, Rank, Rendezvous, Result, ValueId,
+    WeightId, WeightSource,
+};
+
+/// A rank's device.
+pub struct Npu {
+    stage: Stage,
+    shared: Arc<Shared>,
+    rank: Rank,
+    context: Arc<Context>,
+}
+
+enum Stage {
+    Opened(Vec<(Group, Communicator)>),
+    Loading(Box<Loading>),
+    Serving(Box<Driver>),
+    Failed,
+}
+
+/// What exists between `install` and `allocate_cache`.
+pub struct Loading {
+    pub uploader: Uploader,
+    pub model: Model,
+    pub groups: Vec<(Group, Communicator)>,
+    pub completion: Completion,
+    cost: Cost,
+}
+
+fn out_of_order(call: &str) -> Error {
+    Error::Fault(format!("the NPU is not at the stage of its set-up at which {call} can be called"))
+}
+
+impl Npu {
+    /// Takes the rank's device for this thread and joins its groups.
+    pub fn open(shared: Arc<Shared>, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Self> {
+        let device = shared.topology.local_index(rank);
+        numa::bind(shared.install, device, shared.options.bind);
+        let context = Context::open(shared.install, device)?;
+        let groups = super::groups(&shared.topology).map(|group| {
+            let name = match group {
+                Group::Shards => format!("replica-{}", rank.replica),
+                Group::Replicas => format!("shard-{}", rank.shard),
+            };
+            Ok((
+                group,
+                Communicator::join(&context, &name, rank.within(group), shared.topology.size(group), rendezvous)?,
+            ))
+        });
+        Ok(Self { stage: Stage::Opened(groups.collect::<Result<_>>()?), shared, rank, context })
+    }
+}
+
+impl Device for Npu {
+    fn memory(&self) -> Result<Memory> {
+        let mut memory = self.context.memory()?;
+        if let Stage::Loading(loading) = &self.stage {
+            let model = &loading.model;
+            let padding =
+                Cache::padding_blocks(model) * model.block_size * model.program.geometry.cache_bytes_per_token();
+            // Workspaces, graphs, masks and the rope table: CANN tells their sizes only when they are made.
+            memory.free = memory.free.saturating_sub(padding + (memory.total / 64).min(1 << 30));
+        }
+        Ok(memory)
+    }
+
+    fn install(&mut self, program: Arc<Program>, block_size: usize, completion: Completion) -> Result<()> {
+        let Stage::Opened(groups) = &mut self.stage else { return Err(out_of_order("install")) };
+        let uploader = Uploader::new(&self.context)?;
+        let model = Model::new(&self.shared, &self.context, &uploader, program, block_size)?;
+        let groups = std::mem::take(groups);
+        self.stage = Stage::Loading(Box::new(Loading { uploader, model, groups, completion, cost: Cost::default() }));
+        Ok(())
+    }
+
+    fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()> {
+        let Stage::Loading(loading) = &mut self.stage else { return Err(out_of_order("load_weight")) };
+        let (Loading { uploader, model, cost, .. }, index) = (&mut **loading, weight.index());
+        let mut loader = Loader { shared: &self.shared, dtype: model.dtype, source, uploader, cost };
+        model.weights[index] = Some(loader.load(&model.program.weights[index], model.needs.usage[index])?);
+        Ok(())
+    }
+
+    fn allocate_cache(&mut self, blocks: usize, max_length: usize) -> Result<()> {
+        let Stage::Loading(loading) = std::mem::replace(&mut self.stage, Stage::Failed) else {
+            return Err(out_of_order("allocate_cache"));
+        };
+        if let Some(report) = loading.cost.report(self.shared.family.name).filter(|_| self.context.device() == 0) {
+            tracing::warn!("{report}");
+        }
+        let driver = Driver::new(&self.shared, *loading, self.rank.shard == 0, blocks, max_length)?;
+        self.stage = Stage::Serving(Box::new(driver));
+        Ok(())
+    }
+
+    fn submit(&mut self, command: Command) -> Result<()> {
+        let Stage::Serving(driver) = &mut self.stage else { return Err(out_of_order("submit")) };
+        driver.submit(command)
+    }
+
+    fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
+        let Stage::Serving(driver) = &self.stage else { return Err(out_of_order("read_value")) };
+        let (model, stream) = (driver.model(), driver.main());
+        let value = model.value(model.program.plan(plan), value, extent);
+        let mut host = Pinned::new(&self.context, value.bytes())?;
+        // SAFETY: `host` is used only after the stream has finished, and is never freed if it does not.
+        let copied = unsafe { stream.download(value.address, host.bytes_mut()) };
+        copied.and_then(|()| stream.finish(PATIENCE)).inspect_err(|_| self.context.abandon())?;
+        Ok(widen(host.bytes(), model.dtype).collect())
+    }
+}

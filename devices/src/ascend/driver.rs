@@ -1,0 +1,356 @@
+//! Turns the stream actors' commands into work on CANN's streams. Nothing here waits for the device.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Shared;
+use super::attention::{self, Attention};
+use super::batch::Batch;
+use super::cache::Cache;
+use super::cann::{self, Communicator, Event, Pinned, Queue, Tensor};
+use super::device::Loading;
+use super::logits::Ranking;
+use super::model::Model;
+use super::ops::Launcher;
+use super::recording::{Recorder, Recording};
+use super::watcher::{Job, POLL, Slot, Timeline, Watcher};
+use crate::{Command, Error, Extent, Group, Op, Result, SegmentId, Shape, Step, Stream, WeightId};
+
+/// A device that is ready for steps. The fields drop in the order that CANN asks for: graphs first, streams last.
+pub struct Driver {
+    /// The last of a shape counts. None is dropped early, as the watcher may be updating its graph.
+    recordings: Vec<(Shape, Recording)>,
+    state: State,
+    resources: Resources,
+    watcher: Watcher,
+}
+
+/// What the ops run on.
+struct Resources {
+    groups: Vec<(Group, Communicator)>,
+    attention: Option<Box<dyn Attention>>,
+    /// On the rank that samples.
+    ranking: Option<Ranking>,
+    cache: Cache,
+    model: Model,
+    events: Vec<Event>,
+    /// By [`Stream`].
+    queues: [Queue; 3],
+}
+
+enum State {
+    Idle,
+    Stepping(Box<Stepping>),
+    Recording(Recorder),
+}
+
+/// A step between `Begin` and `End`.
+struct Stepping {
+    step: Arc<Step>,
+    batch: Batch,
+    extent: Extent,
+    slot: Slot,
+    /// Its plan is being handed over command by command.
+    walked: bool,
+    timeline: Option<Timeline>,
+}
+
+const MAIN: usize = Stream::Main as usize;
+
+impl Driver {
+    /// Allocates the cache and all else that steps need.
+    pub fn new(
+        shared: &Arc<Shared>,
+        loading: Loading,
+        samples: bool,
+        blocks: usize,
+        max_length: usize,
+    ) -> Result<Self> {
+        let Loading { mut uploader, model, groups, completion, .. } = loading;
+        let context = &uploader.context();
+        let cache = Cache::new(&model, &mut uploader, blocks, max_length)?;
+        let resources = Resources {
+            groups,
+            attention: model
+                .needs
+                .attends
+                .then(|| attention::new(shared, &model, &cache, &mut uploader))
+                .transpose()?,
+            ranking: samples.then(|| Ranking::new(context, &model)).transpose()?,
+            events: (0..model.program.events()).map(|_| Event::new(context)).collect::<Result<_>>()?,
+            queues: [Queue::new(context)?, Queue::new(context)?, Queue::new(context)?],
+            cache,
+            model,
+        };
+        let slots = [resources.new_slot()?, resources.new_slot()?];
+        let watcher = Watcher::start(shared.clone(), context, completion)?;
+        slots.into_iter().for_each(|slot| watcher.add_slot(slot));
+        Ok(Self { recordings: Vec::new(), state: State::Idle, resources, watcher })
+    }
+
+    /// The program and its memory.
+    pub fn model(&self) -> &Model {
+        &self.resources.model
+    }
+
+    /// The main stream.
+    pub fn main(&self) -> &cann::Stream {
+        self.resources.main()
+    }
+
+    /// Queues a command's work.
+    pub fn submit(&mut self, command: Command) -> Result<()> {
+        let resources = &mut self.resources;
+        match (&mut self.state, command) {
+            (State::Idle, Command::Begin { step, shape }) => self.begin(step, shape),
+            (State::Stepping(_), Command::End) => self.end(),
+            (State::Stepping(stepping), Command::Replay(shape)) => {
+                let recording = self.recordings.iter().rfind(|made| made.0 == shape && shape == stepping.batch.shape);
+                let (_, recording) = recording.ok_or_else(|| Error::Fault(format!("no recording fits {shape:?}")))?;
+                resources.replay(recording, stepping, &self.watcher)
+            }
+            (State::Stepping(stepping), command) => resources.walk(stepping, command),
+            (State::Idle, Command::BeginRecording(shape)) => {
+                resources.check(shape, 0, 0)?;
+                let mut recorder = Recorder::begin(Batch::new(&Step::default(), shape), resources.main());
+                if recorder.is_sound() {
+                    recorder.note(resources.open_plan(shape));
+                }
+                self.state = State::Recording(recorder);
+                Ok(())
+            }
+            (State::Recording(_), Command::EndRecording) => self.end_recording(),
+            (State::Recording(recorder), command) => {
+                let outcome = resources.record(recorder, command);
+                recorder.note(outcome);
+                Ok(())
+            }
+            (_, command) => Err(misplaced(&command)),
+        }
+    }
+
+    fn begin(&mut self, step: Arc<Step>, shape: Shape) -> Result<()> {
+        let resources = &mut self.resources;
+        let extent = Extent { rows: shape.rows, outputs: step.outputs() };
+        resources.check(shape, step.tokens.len(), extent.outputs)?;
+        // Two slots serve two steps in flight. A third is made only if the watcher is late in handing one back.
+        let slot = self.watcher.take_slot().map_or_else(|| resources.new_slot(), Ok)?;
+        let mut stepping =
+            Stepping { batch: Batch::new(&step, shape), step, extent, slot, walked: false, timeline: None };
+        let outcome = resources.upload(&mut stepping);
+        // Also after a failure, so that the slot outlives the copies from it.
+        self.state = State::Stepping(Box::new(stepping));
+        outcome
+    }
+
+    fn end(&mut self) -> Result<()> {
+        if let State::Stepping(stepping) = &mut self.state {
+            self.resources.download(stepping)?;
+        }
+        let State::Stepping(stepping) = std::mem::replace(&mut self.state, State::Idle) else {
+            return Err(misplaced(&Command::End));
+        };
+        self.watcher.send(Job::Finish(stepping.step, Box::new(stepping.slot), stepping.timeline))
+    }
+
+    fn end_recording(&mut self) -> Result<()> {
+        let State::Recording(mut recorder) = std::mem::replace(&mut self.state, State::Idle) else {
+            return Err(misplaced(&Command::EndRecording));
+        };
+        let shape = recorder.batch.shape;
+        if recorder.is_sound() {
+            recorder.note(self.resources.rank(shape, self.resources.recorded_extent(shape)));
+        }
+        self.recordings.push((shape, recorder.end(self.resources.main())?));
+        Ok(())
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if matches!(self.state, State::Recording(_)) {
+            let _ = self.end_recording();
+        }
+        self.watcher.stop();
+        let context = self.main().context();
+        let mut streams = self.resources.queues.iter().map(|queue| &queue.stream).chain([&*self.watcher.stream]);
+        if !context.is_abandoned() && streams.any(|stream| stream.finish(POLL).is_err()) {
+            context.abandon();
+        }
+    }
+}
+
+fn misplaced(command: &Command) -> Error {
+    let name = format!("{command:?}");
+    Error::Fault(format!("the NPU was given {} out of turn", name.split([' ', '(']).next().unwrap_or_default()))
+}
+
+impl Resources {
+    fn main(&self) -> &cann::Stream {
+        &self.queues[MAIN].stream
+    }
+
+    fn new_slot(&self) -> Result<Slot> {
+        let context = self.main().context();
+        Ok(Slot {
+            inputs: Pinned::new(context, self.cache.inputs().bytes())?,
+            mask: Pinned::new(context, 0)?,
+            logits: self.ranking.as_ref().map(|ranking| ranking.host_side(context)).transpose()?,
+            done: Event::new(context)?,
+        })
+    }
+
+    fn check(&self, shape: Shape, tokens: usize, outputs: usize) -> Result<()> {
+        let limit = self.model.program.max_extent;
+        if tokens <= shape.rows && shape.rows <= limit.rows && outputs <= limit.outputs {
+            return Ok(());
+        }
+        Err(Error::Fault(format!("{tokens} tokens and {outputs} outputs do not fit {shape:?} within {limit:?}")))
+    }
+
+    /// A recording cannot know how many rows will need logits, so it computes as many as any step may have.
+    fn recorded_extent(&self, shape: Shape) -> Extent {
+        Extent { rows: shape.rows, outputs: shape.rows.min(self.model.program.max_extent.outputs) }
+    }
+
+    fn logits(&self, shape: Shape, extent: Extent) -> Tensor {
+        let plan = self.model.program.plan(shape.plan);
+        self.model.value(plan, plan.logits, extent)
+    }
+
+    fn launcher<'a>(&'a mut self, stream: Stream, batch: &'a Batch, extent: Extent) -> Launcher<'a> {
+        let Self { model, cache, groups, attention, queues, .. } = self;
+        let (attention, queue) = (attention.as_deref_mut(), &mut queues[stream as usize]);
+        Launcher { model, cache, attention, groups, queue, batch, extent, captured: None }
+    }
+
+    fn upload(&mut self, stepping: &mut Stepping) -> Result<()> {
+        let (Stepping { step, batch, slot, .. }, main) = (stepping, &self.queues[MAIN].stream);
+        let inputs = self.cache.write_inputs(&self.model, step, batch, slot.inputs.bytes_mut())?;
+        // SAFETY: the slot is used again only when the watcher has seen this step end.
+        unsafe {
+            main.upload(inputs, self.cache.inputs().address())?;
+            self.attention.as_mut().map_or(Ok(()), |attention| attention.begin(batch, &mut slot.mask, main))
+        }
+    }
+
+    /// What comes before a plan's first op.
+    fn open_plan(&mut self, shape: Shape) -> Result<()> {
+        self.queues[MAIN].recycle();
+        self.cache.look_up_angles(&mut self.queues[MAIN], shape.rows)
+    }
+
+    /// What comes after its last.
+    fn rank(&mut self, shape: Shape, extent: Extent) -> Result<()> {
+        let logits = self.logits(shape, extent);
+        self.ranking.as_ref().map_or(Ok(()), |ranking| ranking.rank(&mut self.queues[MAIN], logits))
+    }
+
+    fn download(&mut self, stepping: &mut Stepping) -> Result<()> {
+        let (shape, extent, slot) = (stepping.batch.shape, stepping.extent, &mut stepping.slot);
+        if let Some(host) = &mut slot.logits {
+            host.plan(&stepping.step, self.logits(shape, extent));
+            if stepping.walked && host.wants_candidates() {
+                self.rank(shape, extent)?;
+            }
+            if let Some(ranking) = &self.ranking {
+                // SAFETY: the watcher reads the slot only after the event below.
+                unsafe { ranking.fetch(self.main(), host) }?;
+            }
+        }
+        self.main().record(&slot.done)
+    }
+
+    fn replay(&mut self, recording: &Recording, stepping: &Stepping, watcher: &Watcher) -> Result<()> {
+        let batch = &stepping.batch;
+        for (graph, attention) in &recording.pieces {
+            self.main().replay(graph)?;
+            if let Some(call) = *attention {
+                self.launcher(Stream::Main, batch, stepping.extent).attend(call)?;
+            }
+        }
+        if recording.updates.is_empty() {
+            return Ok(());
+        }
+        watcher.send(Job::Update(recording.updates.clone(), batch.lengths(0..batch.sequences())))
+    }
+
+    fn walk(&mut self, stepping: &mut Stepping, command: Command) -> Result<()> {
+        if !std::mem::replace(&mut stepping.walked, true) {
+            if stepping.step.timed {
+                let origin = self.timestamp(Stream::Main)?;
+                stepping.timeline = Some(Timeline { origin, queued: Instant::now(), segments: Vec::new() });
+            }
+            self.open_plan(stepping.batch.shape)?;
+        }
+        let Command::Run(segment) = command else { return self.order(command) };
+        let program = self.model.program.clone();
+        let plan = program.plan(stepping.batch.shape.plan);
+        let stream = plan.segment(segment).stream;
+        let start = stepping.timeline.as_ref().map(|_| self.timestamp(stream)).transpose()?;
+        let mut launcher = self.launcher(stream, &stepping.batch, stepping.extent);
+        plan.nodes_of(segment).iter().try_for_each(|node| launcher.run(&node.op))?;
+        if let Some((timeline, start)) = stepping.timeline.as_mut().zip(start) {
+            timeline.segments.push((segment, [start, self.timestamp(stream)?]));
+        }
+        Ok(())
+    }
+
+    fn timestamp(&self, stream: Stream) -> Result<Event> {
+        let event = Event::timed(self.main().context())?;
+        self.queues[stream as usize].stream.record(&event)?;
+        Ok(event)
+    }
+
+    fn record(&mut self, recorder: &mut Recorder, command: Command) -> Result<()> {
+        match command {
+            Command::Run(segment) => self.record_segment(recorder, segment),
+            Command::Prefetch { .. } if !recorder.is_sound() => Ok(()),
+            command => self.order(command),
+        }
+    }
+
+    fn record_segment(&mut self, recorder: &mut Recorder, segment: SegmentId) -> Result<()> {
+        let (program, shape) = (self.model.program.clone(), recorder.batch.shape);
+        let (plan, extent) = (program.plan(shape.plan), self.recorded_extent(shape));
+        for node in plan.nodes_of(segment) {
+            if !recorder.is_sound() {
+                break;
+            }
+            let mut launcher = self.launcher(plan.segment(segment).stream, &recorder.batch, extent);
+            launcher.captured = Some(&mut recorder.captured);
+            match node.op {
+                Op::Attention { q, layer, out } if !shape.decode => {
+                    let call = launcher.attention_call(q, layer, out);
+                    recorder.cut(self.main(), call);
+                }
+                ref op => launcher.run(op)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The commands that are the same in a step and in a recording.
+    fn order(&self, command: Command) -> Result<()> {
+        match command {
+            Command::Record { stream, event } => {
+                self.queues[stream as usize].stream.record(&self.events[event.index()])
+            }
+            Command::Wait { stream, event } => self.queues[stream as usize].stream.wait(&self.events[event.index()]),
+            Command::Prefetch { weight, bytes, .. } => self.prefetch(weight, bytes),
+            command => Err(misplaced(&command)),
+        }
+    }
+
+    fn prefetch(&self, weight: WeightId, mut bytes: usize) -> Result<()> {
+        for matrix in self.model.weight(weight)?.matrices.iter().filter(|_| self.model.family.cache_bytes > 0) {
+            let (tensor, stream) = (matrix.weight.tensor, &self.queues[Stream::Prefetch as usize].stream);
+            let share = bytes.min(tensor.bytes());
+            if share > 0 {
+                stream.prefetch(tensor.address, share)?;
+            }
+            bytes -= share;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! All that differs between the families of Ascend chips.
+
+use super::cann::{ALIGNMENT, GUARD_BYTES};
+use crate::{Capabilities, DType, Error, Fusions, Result};
+
+/// Which operators store keys and values and attend to them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionKind {
+    /// aclnnFusedInferAttentionScoreV3 over a row-major cache.
+    FusedV3,
+    /// Its V5, with a mixed batch cut into the decodes and the prefills.
+    FusedV5,
+    /// ATB's, over an NZ cache.
+    Atb,
+}
+
+/// The properties of one family.
+#[derive(Clone, Copy, Debug)]
+pub struct Family {
+    /// What its owners call it.
+    pub name: &'static str,
+    /// How the names of its chips begin.
+    prefixes: &'static [&'static str],
+    /// Its attention operators.
+    pub attention: AttentionKind,
+    /// Whether it computes in bfloat16.
+    pub bf16: bool,
+    /// The head sizes that both attention and rope take.
+    pub head_dims: &'static [usize],
+    /// The block sizes that attention takes.
+    pub block_sizes: &'static [usize],
+    /// The most sequences in one attention call.
+    pub max_sequences: usize,
+    /// Its matmuls take NZ weights only.
+    pub always_tiled: bool,
+    /// Weights must become NZ through aclnnNpuFormatCast, and not on the host.
+    pub tiles_on_device: bool,
+    /// Whether it has aclnnAdd.
+    pub add: bool,
+    /// It has the gating operator, routing over a range of experts, and int8 in the common grouped matmul. Otherwise
+    /// the groups must cover all rows, and so every rank holds a slice of every expert.
+    pub full_moe: bool,
+    /// The inputs of SwiGLU and of an int8 matmul must be a multiple of this wide.
+    pub width_multiple: usize,
+    /// The L2 cache of its smallest chip, or zero if it cannot prefetch.
+    pub cache_bytes: usize,
+    /// Streams per device, which graphs draw on.
+    streams: usize,
+    /// Tokens in a step, by default.
+    step_tokens: usize,
+}
+
+const A2: Family = Family {
+    name: "A2",
+    // A bare `Ascend910B` is the first generation.
+    prefixes: &["Ascend910B1", "Ascend910B2", "Ascend910B3", "Ascend910B4"],
+    attention: AttentionKind::FusedV3,
+    bf16: true,
+    head_dims: &[128],
+    block_sizes: &[16, 32, 64, 128, 256, 512, 1024],
+    max_sequences: 4096,
+    always_tiled: false,
+    tiles_on_device: false,
+    add: true,
+    full_moe: true,
+    width_multiple: 1,
+    cache_bytes: 96 << 20,
+    streams: 1984,
+    step_tokens: 4096,
+};
+
+const FAMILIES: [Family; 4] = [
+    A2,
+    Family { name: "A3", prefixes: &["Ascend910_93"], ..A2 },
+    Family {
+        name: "950",
+        prefixes: &["Ascend950"],
+        attention: AttentionKind::FusedV5,
+        head_dims: &[64, 128],
+        block_sizes: &[16, 32, 64, 128, 256, 512],
+        tiles_on_device: true,
+        ..A2
+    },
+    Family {
+        name: "310P",
+        prefixes: &["Ascend310P"],
+        attention: AttentionKind::Atb,
+        bf16: false,
+        head_dims: &[64, 128],
+        block_sizes: &[64, 128],
+        max_sequences: 8192,
+        always_tiled: true,
+        tiles_on_device: false,
+        add: false,
+        full_moe: false,
+        width_multiple: 32,
+        cache_bytes: 0,
+        streams: 1024,
+        step_tokens: 2048,
+    },
+];
+
+/// Streams left to the decode graphs, to HCCL and to CANN itself.
+const RESERVED_STREAMS: usize = 320;
+
+impl Family {
+    /// The family of the chip that CANN calls `soc`.
+    pub fn of(soc: &str) -> Result<&'static Self> {
+        FAMILIES.iter().find(|family| family.prefixes.iter().any(|prefix| soc.starts_with(prefix))).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "the SoC {soc:?} is not one that Jumar knows. It runs on Ascend910B1 to B4 (A2), Ascend910_93* (A3), \
+                 Ascend950* and Ascend310P*, or with --device cpu"
+            ))
+        })
+    }
+
+    /// Its capabilities for a rank that belongs to that many HCCL groups.
+    pub fn capabilities(&self, groups: usize) -> Capabilities {
+        Capabilities {
+            float_bytes: 2,
+            alignment: ALIGNMENT,
+            guard_bytes: GUARD_BYTES,
+            // The other fused ops have no single operator here.
+            fusions: Fusions { add_norm: true, ..Fusions::default() },
+            cache_bytes: self.cache_bytes,
+            side_streams_pay: true,
+            fixed_shapes: true,
+            // A piece takes a stream for the main one, for the alternate one, and for each group.
+            piece_budget: Some((self.streams - RESERVED_STREAMS) / (2 + groups)),
+            chains_steps: false,
+            drafts: true,
+            host_memory: false,
+            block_size: 128,
+            step_tokens: self.step_tokens,
+        }
+    }
+
+    /// The type of the activations of a model that was saved in `saved`.
+    pub fn activations(&self, saved: DType) -> DType {
+        if self.bf16 && saved != DType::F16 { DType::BF16 } else { DType::F16 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_soc_name_gives_its_family() {
+        let family = |soc| Family::of(soc).map(|family| family.name).ok();
+        let known = ["Ascend910B2C", "Ascend910B4-1", "Ascend910_9362", "Ascend950DT_9582", "Ascend310P3vir04"];
+        assert_eq!(known.map(family), ["A2", "A2", "A3", "950", "310P"].map(Some));
+        assert_eq!(["Ascend910B", "Ascend910A", "Ascend310B1", "Ascend910_9599", ""].map(family), [None; 5]);
+    }
+}

@@ -1,0 +1,71 @@
+//! A program as it lives on one device, unchanged from step to step.
+
+use std::sync::Arc;
+
+use super::Shared;
+use super::cann::{Buffer, Context, DataType, Tensor};
+use super::family::Family;
+use super::needs::Needs;
+use super::weights::{Constant, Loaded, Uploader};
+use crate::{DType, Element, Error, Extent, Plan, Program, Result, ValueId, WeightId};
+
+/// The program, its arena and its weights.
+pub struct Model {
+    /// What is run.
+    pub program: Arc<Program>,
+    /// The chip's family.
+    pub family: &'static Family,
+    /// What the ops add up to.
+    pub needs: Needs,
+    /// The type of the activations.
+    pub dtype: DType,
+    /// Tokens in a KV block.
+    pub block_size: usize,
+    /// By id, as they are loaded.
+    pub weights: Vec<Option<Loaded>>,
+    /// A row of zeros as wide as any value, where the family adds with its norm operator.
+    pub idle_gain: Option<Constant>,
+    arena: Buffer,
+}
+
+impl Model {
+    /// Checks the program against the chip and allocates its arena.
+    pub fn new(
+        shared: &Shared,
+        context: &Arc<Context>,
+        uploader: &Uploader,
+        program: Arc<Program>,
+        block_size: usize,
+    ) -> Result<Self> {
+        let family = shared.family;
+        let needs = Needs::of(&program, block_size, shared.install, family)?;
+        let dtype = shared.options.dtype.unwrap_or(family.activations(program.geometry.dtype));
+        let idle_gain =
+            (!family.add).then(|| uploader.zeros(dtype.into(), &[needs.width], "a constant")).transpose()?;
+        let arena = Buffer::new(context, program.arena_bytes(), "a step's activations")?;
+        let weights = program.weights.iter().map(|_| None).collect();
+        Ok(Self { program, family, needs, dtype, block_size, weights, idle_gain, arena })
+    }
+
+    /// The type of the activations, as CANN names it.
+    pub fn float(&self) -> DataType {
+        self.dtype.into()
+    }
+
+    /// A value in a step of that extent.
+    pub fn value(&self, plan: &Plan, id: ValueId, extent: Extent) -> Tensor {
+        let value = plan.value(id);
+        let dtype = match value.element {
+            Element::Float => self.float(),
+            Element::Index => DataType::I32,
+            Element::Count => DataType::I64,
+        };
+        Tensor::new(self.arena.address() + plan.offsets[id.index()], dtype, &[value.rows.count(extent), value.width])
+    }
+
+    /// A weight that has been loaded.
+    pub fn weight(&self, id: WeightId) -> Result<&Loaded> {
+        let name = self.program.weights[id.index()].name;
+        self.weights[id.index()].as_ref().ok_or_else(|| Error::Fault(format!("the weight {name} was never loaded")))
+    }
+}

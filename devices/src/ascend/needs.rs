@@ -1,0 +1,245 @@
+//! What a program needs of CANN and of the chip, and the refusals where that is not there.
+
+use std::ops::Range;
+
+use super::cann::operators::*;
+use super::cann::{Install, Operator, Purpose};
+use super::family::{AttentionKind, Family};
+use crate::{Error, Op, Program, Result};
+
+/// A set of symbols that is needed together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    Dense,
+    Collectives,
+    Experts,
+    ExpertRanges,
+    Tiles,
+    TiledExperts,
+    Int8,
+    Int8Experts,
+}
+
+macro_rules! symbols {
+    ($($operator:ident),*) => { vec![$($operator::PLAN, $operator::NAME),*] };
+}
+
+impl Feature {
+    /// All of them.
+    pub const ALL: [Self; 8] = [
+        Self::Dense,
+        Self::Collectives,
+        Self::Experts,
+        Self::ExpertRanges,
+        Self::Tiles,
+        Self::TiledExperts,
+        Self::Int8,
+        Self::Int8Experts,
+    ];
+
+    /// Who needs it.
+    pub fn user(self) -> &'static str {
+        match self {
+            Self::Dense => "every model",
+            Self::Collectives => "a model on several NPUs",
+            Self::Experts => "a MoE model",
+            Self::ExpertRanges => "expert parallelism",
+            Self::Tiles => "the NZ weight layout",
+            Self::TiledExperts => "a MoE model in the NZ weight layout",
+            Self::Int8 => "a quantised model",
+            Self::Int8Experts => "a quantised MoE model",
+        }
+    }
+
+    fn operators(self, family: &Family) -> Vec<&'static str> {
+        match self {
+            Self::Dense => {
+                let common = symbols![
+                    Embedding,
+                    IndexSelect,
+                    RmsNorm,
+                    AddRmsNorm,
+                    InplaceCopy,
+                    SwiGlu,
+                    Topk,
+                    ApplyRotaryPosEmbV2
+                ];
+                let attention = match family.attention {
+                    AttentionKind::FusedV3 => {
+                        [symbols![ScatterPaKvCache, FusedInferAttentionScoreV3], vec![LARGEST_WORKSPACE_V3]].concat()
+                    }
+                    AttentionKind::FusedV5 => {
+                        [symbols![ScatterPaKvCache, FusedInferAttentionScoreV5], vec![LARGEST_WORKSPACE_V5]].concat()
+                    }
+                    AttentionKind::Atb => Vec::new(),
+                };
+                let matmul = if family.always_tiled { symbols![MatmulWeightNz] } else { symbols![Matmul] };
+                [common, attention, matmul, if family.add { symbols![Add] } else { Vec::new() }].concat()
+            }
+            Self::Experts if family.full_moe => {
+                symbols![MoeGatingTopKSoftmaxV2, MoeInitRoutingV3, GroupedMatmulV5, MoeTokenUnpermute]
+            }
+            Self::Experts => symbols![Softmax, Cast, MoeInitRoutingV2, MoeTokenUnpermute],
+            Self::ExpertRanges if family.full_moe => symbols![GeScalar, Mul, ClampMin],
+            Self::Tiles if family.tiles_on_device => symbols![MatmulWeightNz, NpuFormatCast],
+            Self::Tiles => symbols![MatmulWeightNz],
+            Self::TiledExperts => symbols![GroupedMatmulWeightNz],
+            Self::Int8 if family.always_tiled => symbols![DynamicQuant, AscendQuantV3, QuantMatmulWeightNz],
+            Self::Int8 => symbols![DynamicQuant, AscendQuantV3, QuantMatmulWeightNz, QuantMatmulV5],
+            Self::Int8Experts if family.full_moe => symbols![DynamicQuant],
+            Self::Int8Experts => symbols![QuantGroupedMatmulDequantWeightNZ],
+            Self::Collectives | Self::ExpertRanges => Vec::new(),
+        }
+    }
+
+    /// Its symbols that `install` lacks.
+    pub fn missing(self, install: &Install, family: &Family) -> Vec<&'static str> {
+        let purposes = [
+            (Purpose::Core, self == Self::Dense),
+            (Purpose::Update, self == Self::Dense && family.attention != AttentionKind::Atb),
+            (Purpose::Prefetch, self == Self::Dense && family.cache_bytes > 0),
+            (Purpose::Collectives, self == Self::Collectives),
+        ];
+        let calls =
+            purposes.into_iter().filter(|purpose| purpose.1).flat_map(|purpose| install.api.missing_calls(purpose.0));
+        calls.chain(self.operators(family).into_iter().filter(|symbol| install.api.operator(symbol).is_err())).collect()
+    }
+
+    /// Fails with the names of the missing symbols.
+    pub fn require(self, install: &Install, family: &Family) -> Result<()> {
+        install.require(self.user(), &self.missing(install, family))
+    }
+}
+
+/// How the ops use a weight, which decides the forms in which it is stored.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    /// Its rows are looked up.
+    pub table: bool,
+    /// Activations are multiplied by it.
+    pub matmul: bool,
+    /// Each part has an output of its own.
+    pub split: bool,
+    /// It is a stack of experts.
+    pub grouped: bool,
+}
+
+/// What a program's ops add up to.
+#[derive(Debug, Default)]
+pub struct Needs {
+    /// For each weight.
+    pub usage: Vec<Usage>,
+    /// The tokens of each distinct embedding table on this rank.
+    pub windows: Vec<Range<usize>>,
+    /// The experts of a layer, on all ranks together.
+    pub experts: usize,
+    /// Some experts are on other ranks.
+    pub some_experts: bool,
+    /// The widest value.
+    pub width: usize,
+    /// Some op uses the KV cache.
+    pub attends: bool,
+    /// Some op rotates heads.
+    pub rotates: bool,
+}
+
+impl Needs {
+    /// Looks through a program, and refuses it if the family or this CANN cannot run it.
+    pub fn of(program: &Program, block_size: usize, install: &Install, family: &Family) -> Result<Self> {
+        let mut needs = Self { usage: vec![Usage::default(); program.weights.len()], ..Self::default() };
+        let mut fewest_held = usize::MAX;
+        for plan in &program.plans {
+            needs.width = plan.values.iter().map(|value| value.width).fold(needs.width, usize::max);
+            for node in &plan.nodes {
+                needs.note_weight(&node.op, program);
+                match node.op {
+                    Op::Route { logits, .. } => needs.experts = needs.experts.max(plan.value(logits).width),
+                    Op::Dispatch { ref held, .. } => {
+                        needs.experts = needs.experts.max(held.end);
+                        fewest_held = fewest_held.min(held.len());
+                    }
+                    Op::Rope { .. } => needs.rotates = true,
+                    Op::KvWrite { .. } | Op::Attention { .. } => needs.attends = true,
+                    Op::NormRopeKvWrite { .. } => (needs.rotates, needs.attends) = (true, true),
+                    Op::SwiGlu { out, .. } | Op::MatmulSwiGlu { out, .. } | Op::GroupedMatmulSwiGlu { out, .. } => {
+                        check_mlp_width(plan.value(out).width, family)?;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        needs.some_experts = fewest_held < needs.experts;
+        needs.check(program, block_size, family)?;
+        for (feature, needed) in [(Feature::Experts, needs.experts > 0), (Feature::ExpertRanges, needs.some_experts)] {
+            if needed {
+                feature.require(install, family)?;
+            }
+        }
+        Ok(needs)
+    }
+
+    fn note_weight(&mut self, op: &Op, program: &Program) {
+        match *op {
+            Op::Embed { table, first_token, .. } => {
+                self.usage[table.index()].table = true;
+                let window = first_token as usize..first_token as usize + program.weights[table.index()].rows();
+                if !self.windows.contains(&window) {
+                    self.windows.push(window);
+                }
+            }
+            Op::Matmul { weight, ref outs, .. } => {
+                self.usage[weight.index()].matmul = true;
+                self.usage[weight.index()].split |= outs.len() > 1;
+            }
+            Op::MatmulSwiGlu { weight, .. } => self.usage[weight.index()].matmul = true,
+            Op::GroupedMatmul { weight, .. } | Op::GroupedMatmulSwiGlu { weight, .. } => {
+                self.usage[weight.index()].grouped = true;
+            }
+            _ => {}
+        }
+    }
+
+    fn check(&self, program: &Program, block_size: usize, family: &Family) -> Result<()> {
+        let (name, head_dim) = (family.name, program.geometry.head_dim);
+        let refusal = if (self.attends || self.rotates) && !family.head_dims.contains(&head_dim) {
+            format!(
+                "this model's head size is {head_dim}, and attention on the Ascend {name} takes {}. Use --device cpu",
+                listed(family.head_dims)
+            )
+        } else if self.attends && !family.block_sizes.contains(&block_size) {
+            format!(
+                "the Ascend {name} cannot use a block size of {block_size}: set --block-size to {}",
+                listed(family.block_sizes)
+            )
+        } else if program.max_spans >= family.max_sequences {
+            format!(
+                "attention on the Ascend {name} takes fewer than {} sequences: lower --max-num-seqs",
+                family.max_sequences
+            )
+        } else if self.some_experts && !family.full_moe {
+            format!(
+                "the Ascend {name} has no operators for expert parallelism: leave out --enable-expert-parallel, and \
+                 every expert is split over the tensor-parallel ranks"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::Unsupported(refusal))
+    }
+}
+
+fn check_mlp_width(width: usize, family: &Family) -> Result<()> {
+    if (2 * width).is_multiple_of(family.width_multiple) {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!(
+        "a rank's share of the MLP is {width} wide, and SwiGLU on the Ascend {} takes multiples of {}. Lower \
+         --tensor-parallel-size, or use --device cpu",
+        family.name,
+        family.width_multiple / 2
+    )))
+}
+
+fn listed(sizes: &[usize]) -> String {
+    sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(" or ")
+}

@@ -1,0 +1,140 @@
+//! The ops of a mixture of experts. Routing never leaves the device.
+//!
+//! On the 310P a `counts` value holds running totals, which is all that its operators give and take.
+
+use std::ops::Range;
+
+use super::Launcher;
+use crate::ascend::cann::operators::*;
+use crate::ascend::cann::{DataType, List, Scalar, Tensor};
+use crate::{Result, WeightId};
+
+impl Launcher<'_> {
+    pub(super) fn route(&mut self, logits: Tensor, renormalise: bool, experts: Tensor, weights: Tensor) -> Result<()> {
+        let k = experts.dims[1];
+        if self.model.family.full_moe {
+            // A softmax over the chosen logits equals the renormalised share of one over all.
+            let (x, renorm) = (logits, renormalise.into());
+            let gating =
+                MoeGatingTopKSoftmaxV2 { x, k, renorm, y_out: weights, expert_idx_out: experts, ..Default::default() };
+            return self.queue.launch(gating);
+        }
+        let indices_out = self.queue.temporary(DataType::I64, &[experts.size(0), experts.size(1)])?;
+        let largest =
+            |this, values_out| Topk { this, k, dim: -1, largest: true, sorted: true, values_out, indices_out };
+        if renormalise {
+            let chosen = self.temporary_like(weights)?;
+            self.queue.launch(largest(logits, chosen))?;
+            self.queue.launch(Softmax { this: chosen, dim: -1, out: weights })?;
+        } else {
+            let shares = self.temporary_like(logits)?;
+            self.queue.launch(Softmax { this: logits, dim: -1, out: shares })?;
+            self.queue.launch(largest(shares, weights))?;
+        }
+        self.queue.launch(Cast { this: indices_out, dtype: DataType::I32, out: experts })
+    }
+
+    pub(super) fn dispatch(
+        &mut self,
+        x: Tensor,
+        experts: Tensor,
+        held: &Range<usize>,
+        out: Tensor,
+        places: Tensor,
+        counts: Tensor,
+    ) -> Result<()> {
+        const COUNTS: i64 = 1;
+        const RUNNING_TOTALS: i64 = 1;
+        const UNQUANTISED: i64 = -1;
+        if self.model.family.full_moe {
+            let expanded_scale_out = self.queue.temporary(DataType::F32, &[places.size(0)])?;
+            return self.queue.launch(MoeInitRoutingV3 {
+                x,
+                expert_idx: experts,
+                active_num: places.dims[0],
+                expert_num: self.model.needs.experts as i64,
+                expert_tokens_num_type: COUNTS,
+                expert_tokens_num_flag: true,
+                quant_mode: UNQUANTISED,
+                active_expert_range: Some([held.start as i64, held.end as i64].into()),
+                expanded_x_out: out,
+                expanded_row_idx_out: places,
+                expert_tokens_count_or_cumsum_out: counts,
+                expanded_scale_out,
+                ..Default::default()
+            });
+        }
+        let totals = self.queue.temporary(DataType::I32, &[held.len()])?;
+        let unused = self.queue.temporary(DataType::I32, &[held.len()])?;
+        self.queue.launch(MoeInitRoutingV2 {
+            x,
+            expert_idx: experts,
+            active_num: places.dims[0],
+            expert_num: held.len() as i64,
+            expert_tokens_count_or_cumsum_flag: RUNNING_TOTALS,
+            expanded_x_out: out,
+            expanded_row_idx_out: places,
+            expert_tokens_count_or_cumsum_out: totals,
+            expert_tokens_before_capacity_out: unused,
+            ..Default::default()
+        })?;
+        self.queue.launch(Cast { this: totals, dtype: DataType::I64, out: counts })
+    }
+
+    pub(super) fn grouped_matmul(&mut self, x: Tensor, counts: Tensor, weight: WeightId, out: Tensor) -> Result<()> {
+        const ONE_OUTPUT: i64 = 2;
+        let (matrix, full_moe) = (&self.model.weight(weight)?.matrices[0], self.model.family.full_moe);
+        let (weight, scales) = (matrix.weight.tensor, matrix.scales.as_ref().map(|scales| scales.tensor));
+        if self.model.needs.some_experts {
+            // `combine` weighs the first row by zero for other ranks' experts, so it must not be a stale NaN.
+            self.queue.stream.zero(out.address, out.narrowed(0, 0..1).bytes())?;
+        }
+        if let Some(weight_scale) = scales.filter(|_| !full_moe) {
+            return self.queue.launch(QuantGroupedMatmulDequantWeightNZ {
+                x,
+                weight,
+                weight_scale,
+                group_list: counts,
+                x_quant_mode: c"pertoken",
+                transpose_weight: true,
+                out,
+                ..Default::default()
+            });
+        }
+        let quantised = scales.map(|_| self.quantise(x, None)).transpose()?;
+        macro_rules! arguments {
+            ($operator:ident) => {
+                $operator {
+                    x: List(quantised.map_or(x, |input| input.steps)),
+                    weight: List(weight),
+                    scale: scales.map(List),
+                    per_token_scale: quantised.and_then(|input| input.scales).map(List),
+                    group_list: counts,
+                    split_item: ONE_OUTPUT,
+                    // One is counts and zero is running totals. A single count is refused, and is its own total.
+                    group_list_type: (full_moe && counts.size(0) > 1).into(),
+                    out: List(out),
+                    ..Default::default()
+                }
+            };
+        }
+        match weight.is_tiled() {
+            true => self.queue.launch(arguments!(GroupedMatmulWeightNz)),
+            false => self.queue.launch(arguments!(GroupedMatmulV5)),
+        }
+    }
+
+    pub(super) fn combine(&mut self, x: Tensor, mut places: Tensor, mut weights: Tensor, out: Tensor) -> Result<()> {
+        if self.model.needs.some_experts {
+            // The operator would read before `x` for a place of -1. Those go to the first row, with a weight of zero.
+            let held = self.queue.temporary(DataType::Bool, &[places.size(0), places.size(1)])?;
+            let (held_weights, held_places) = (self.temporary_like(weights)?, self.temporary_like(places)?);
+            self.queue.launch(GeScalar { this: places, other: Scalar(0), out: held })?;
+            self.queue.launch(Mul { this: weights, other: held, out: held_weights })?;
+            self.queue.launch(ClampMin { this: places, clip_value_min: Scalar(0), out: held_places })?;
+            (places, weights) = (held_places, held_weights);
+        }
+        let (sorted_indices, probs) = (places.flat(), Some(weights));
+        self.queue.launch(MoeTokenUnpermute { permuted_tokens: x, sorted_indices, probs, out, ..Default::default() })
+    }
+}

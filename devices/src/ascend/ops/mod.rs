@@ -1,0 +1,217 @@
+//! Each op as calls of CANN's operators. The same code serves a step and a capture.
+
+mod experts;
+mod matmul;
+
+use super::attention::{Attend, Attention, Captured, Site};
+use super::batch::Batch;
+use super::cache::{Cache, Input};
+use super::cann::operators::*;
+use super::cann::{Communicator, DataType, Queue, Scalar, Tensor};
+use super::model::Model;
+use crate::{Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, ValueId};
+
+/// Queues the ops of one plan on one stream.
+pub struct Launcher<'a> {
+    /// The weights and the arena.
+    pub model: &'a Model,
+    /// The KV cache and the step's inputs.
+    pub cache: &'a Cache,
+    /// The family's attention, if the program has any.
+    pub attention: Option<&'a mut (dyn Attention + 'static)>,
+    /// The groups that have more than this rank.
+    pub groups: &'a [(Group, Communicator)],
+    /// The stream.
+    pub queue: &'a mut Queue,
+    /// The step's lengths.
+    pub batch: &'a Batch,
+    /// The step's sizes.
+    pub extent: Extent,
+    /// Set while the stream is capturing.
+    pub captured: Option<&'a mut Captured>,
+}
+
+impl<'a> Launcher<'a> {
+    /// Queues one op.
+    pub fn run(&mut self, op: &Op) -> Result<()> {
+        let empty =
+            |&(resource, _): &(Resource, _)| matches!(resource, Resource::Value(id) if self.value(id).elements() == 0);
+        // Only a step without rows or outputs has empty values.
+        if self.extent.rows.min(self.extent.outputs) == 0 && op.accesses().iter().any(empty) {
+            return Ok(());
+        }
+        self.queue.recycle();
+        self.lower(op).map_err(|error| match error {
+            Error::Fault(text) => Error::Fault(format!("in the op {}: {text}", op.name())),
+            other => other,
+        })
+    }
+
+    fn lower(&mut self, op: &Op) -> Result<()> {
+        let (model, plan, extent) = (self.model, self.plan(), self.extent);
+        let at = |id| model.value(plan, id, extent);
+        match *op {
+            Op::Embed { table, first_token, out } => {
+                let (weight, out, first) = (model.weight(table)?.plain()?, at(out), first_token as usize);
+                let window =
+                    model.needs.windows.iter().take_while(|&window| *window != (first..first + weight.size(0) - 1));
+                let indices = self.cache.input(Input::Tokens(window.count()), out.size(0));
+                self.queue.launch(Embedding { weight, indices, out })
+            }
+            Op::RmsNorm { x, norm, out } => self.norm(at(x), norm, at(out)),
+            Op::Add { a, b, out } => self.add(at(a), at(b), at(out)),
+            Op::Matmul { x, weight, bias, ref outs } => {
+                self.matmul(at(x), weight, bias, &outs.iter().map(|&out| at(out)).collect::<Vec<_>>())
+            }
+            Op::Rope { q, k } => self.rope(at(q), at(k)),
+            Op::KvWrite { k, v, layer } => self.write(at(k), at(v), layer),
+            Op::Attention { q, layer, out } => self.attend(self.attention_call(q, layer, out)),
+            Op::SwiGlu { x, out } => self.swiglu(at(x), at(out)),
+            Op::Select { x, out } => {
+                let index = self.cache.input(Input::Outputs, at(out).size(0));
+                self.queue.launch(IndexSelect { this: at(x), dim: 0, index, out: at(out) })
+            }
+            Op::Route { logits, renormalise, experts, weights } => {
+                self.route(at(logits), renormalise, at(experts), at(weights))
+            }
+            Op::Dispatch { x, experts, ref held, out, places, counts } => {
+                self.dispatch(at(x), at(experts), held, at(out), at(places).flat(), at(counts).flat())
+            }
+            Op::GroupedMatmul { x, counts, weight, out } => {
+                self.grouped_matmul(at(x), at(counts).flat(), weight, at(out))
+            }
+            Op::Combine { x, places, weights, out } => self.combine(at(x), at(places), at(weights), at(out)),
+            Op::Collective { kind, group, x, out } => self.collective(kind, group, at(x), at(out)),
+            Op::Prefetch { .. } => Ok(()),
+            Op::AddRmsNorm { a, b, norm, sum, out } => {
+                let gain = model.weight(norm.gain)?.plain()?;
+                self.add_norm([at(a), at(b)], gain, norm.epsilon, at(sum), at(out))
+            }
+            Op::NormRopeKvWrite { q, k, v, norms, layer } => {
+                for (x, norm) in [at(q), at(k)].into_iter().zip(norms.into_iter().flatten()) {
+                    let normed = self.temporary_like(x)?;
+                    self.norm(x, norm, normed)?;
+                    self.queue.stream.copy(normed.address, x.address, x.bytes())?;
+                }
+                self.rope(at(q), at(k))?;
+                self.write(at(k), at(v), layer)
+            }
+            Op::MatmulSwiGlu { x, weight, out } => {
+                let both = self.queue.temporary(model.float(), &[at(out).size(0), 2 * at(out).size(1)])?;
+                self.matmul(at(x), weight, None, &[both])?;
+                self.swiglu(both, at(out))
+            }
+            Op::GroupedMatmulSwiGlu { x, counts, weight, out } => {
+                let both = self.queue.temporary(model.float(), &[at(out).size(0), 2 * at(out).size(1)])?;
+                self.grouped_matmul(at(x), at(counts).flat(), weight, both)?;
+                self.swiglu(both, at(out))
+            }
+        }
+    }
+
+    fn plan(&self) -> &'a Plan {
+        self.model.program.plan(self.batch.shape.plan)
+    }
+
+    fn value(&self, id: ValueId) -> Tensor {
+        self.model.value(self.plan(), id, self.extent)
+    }
+
+    fn temporary_like(&mut self, matrix: Tensor) -> Result<Tensor> {
+        self.queue.temporary(matrix.dtype, &[matrix.size(0), matrix.size(1)])
+    }
+
+    fn by_head(&self, x: Tensor) -> Tensor {
+        let head_dim = self.model.program.geometry.head_dim;
+        x.reshaped(&[x.size(0), x.size(1) / head_dim, head_dim])
+    }
+
+    fn norm(&mut self, x: Tensor, norm: Norm, out: Tensor) -> Result<()> {
+        let gamma = self.model.weight(norm.gain)?.plain()?;
+        let runs = [x.elements() / gamma.size(0), gamma.size(0)];
+        let rstd_out = self.queue.temporary(DataType::F32, &[runs[0], 1])?;
+        let (x, y_out) = (x.reshaped(&runs), out.reshaped(&runs));
+        self.queue.launch(RmsNorm { x, gamma, epsilon: norm.epsilon.into(), y_out, rstd_out })
+    }
+
+    fn add_norm(&mut self, [a, b]: [Tensor; 2], gamma: Tensor, epsilon: f32, sum: Tensor, out: Tensor) -> Result<()> {
+        let runs = [a.elements() / gamma.size(0), gamma.size(0)];
+        let rstd_out = self.queue.temporary(DataType::F32, &[runs[0], 1])?;
+        let [x1, x2, x_out, y_out] = [a, b, sum, out].map(|tensor| tensor.reshaped(&runs));
+        self.queue.launch(AddRmsNorm { x1, x2, gamma, epsilon: epsilon.into(), y_out, rstd_out, x_out })
+    }
+
+    /// `b` has the shape of `a`, or is one row for all of its rows.
+    fn add(&mut self, a: Tensor, mut b: Tensor, out: Tensor) -> Result<()> {
+        let Some(idle_gain) = &self.model.idle_gain else {
+            return self.queue.launch(Add { this: a, other: b, alpha: Scalar(1), out });
+        };
+        // CANN lists no aclnnAdd for the 310P, so the sum comes from the fused norm, whose other result is dropped.
+        if b.dims != a.dims {
+            let repeated = self.temporary_like(a)?;
+            self.queue.launch(InplaceCopy { self_ref: repeated, src: b })?;
+            b = repeated;
+        }
+        let dropped = self.temporary_like(a)?;
+        self.add_norm([a, b], idle_gain.tensor.narrowed(0, 0..a.size(1)), 1.0, out, dropped)
+    }
+
+    fn swiglu(&mut self, x: Tensor, out: Tensor) -> Result<()> {
+        self.queue.launch(SwiGlu { x, dim: -1, out })
+    }
+
+    fn rope(&mut self, q: Tensor, k: Tensor) -> Result<()> {
+        const BATCH_TOKENS_HEADS_COLUMNS: i64 = 1;
+        let (rows, head_dim) = (q.size(0), self.model.program.geometry.head_dim);
+        let [cos, sin] = self.cache.angles(rows);
+        let [query_ref, key_ref, cos, sin] =
+            [q, k, cos, sin].map(|x| x.reshaped(&[1, rows, x.size(1) / head_dim, head_dim]));
+        let (layout, rotary_mode) = (BATCH_TOKENS_HEADS_COLUMNS, c"half");
+        self.queue.launch(ApplyRotaryPosEmbV2 { query_ref, key_ref, cos, sin, layout, rotary_mode })
+    }
+
+    fn attention(&mut self) -> Result<(&mut dyn Attention, Site<'_>)> {
+        let attention =
+            self.attention.as_deref_mut().ok_or_else(|| Error::Fault("the program has no KV cache".into()))?;
+        Ok((
+            attention,
+            Site { queue: self.queue, cache: self.cache, batch: self.batch, captured: self.captured.as_deref_mut() },
+        ))
+    }
+
+    fn write(&mut self, k: Tensor, v: Tensor, layer: usize) -> Result<()> {
+        let (k, v) = (self.by_head(k), self.by_head(v));
+        let (attention, site) = self.attention()?;
+        attention.write(site, k, v, layer)
+    }
+
+    /// The call that an [`Op::Attention`] makes.
+    pub fn attention_call(&self, q: ValueId, layer: usize, out: ValueId) -> Attend {
+        Attend { q: self.by_head(self.value(q)), out: self.by_head(self.value(out)), layer }
+    }
+
+    /// Queues that call.
+    pub fn attend(&mut self, call: Attend) -> Result<()> {
+        self.queue.recycle();
+        let (attention, site) = self.attention()?;
+        attention.attend(site, call)
+    }
+
+    fn collective(&mut self, kind: Collective, group: Group, x: Tensor, out: Tensor) -> Result<()> {
+        let Some((_, ranks)) = self.groups.iter().find(|joined| joined.0 == group) else {
+            return self.queue.stream.copy(x.address, out.address, x.bytes());
+        };
+        match kind {
+            Collective::AllReduce => ranks.all_reduce(x, out, &self.queue.stream),
+            Collective::ReduceScatter => ranks.reduce_scatter(x, out, &self.queue.stream),
+            Collective::AllGather => ranks.all_gather(x, out, &self.queue.stream),
+            Collective::AllGatherColumns => {
+                let (rows, width, size) = (x.size(0), x.size(1), out.size(1) / x.size(1));
+                let stacked = self.queue.temporary(x.dtype, &[size, rows, width])?;
+                ranks.all_gather(x, stacked, &self.queue.stream)?;
+                self.queue
+                    .launch(InplaceCopy { self_ref: out.reshaped(&[rows, size, width]), src: stacked.swapped(0, 1) })
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Rearranges a row-major matrix on the host.
+
+/// How a matrix of `[outputs, inputs]` is arranged before it is copied to the device.
+#[derive(Clone, Copy, Debug)]
+pub struct Packing {
+    /// As `[inputs, outputs]`.
+    pub transposed: bool,
+    /// In the NZ layout: strips that are 32 bytes wide, one after another, with the rows padded to a multiple of 16.
+    pub tiled: bool,
+}
+
+impl Packing {
+    /// Packs `rows` rows of elements of one or two bytes.
+    pub fn apply(self, mut bytes: Vec<u8>, mut rows: usize, element_bytes: usize) -> Vec<u8> {
+        if self.transposed {
+            let columns = bytes.len() / element_bytes / rows;
+            bytes = if element_bytes == 1 { transpose::<1>(&bytes, rows) } else { transpose::<2>(&bytes, rows) };
+            rows = columns;
+        }
+        if self.tiled { tile(&bytes, rows) } else { bytes }
+    }
+}
+
+fn transpose<const BYTES: usize>(bytes: &[u8], rows: usize) -> Vec<u8> {
+    // A band of rows whose cache lines stay in L1 while its columns are read.
+    const BAND: usize = 32;
+    let source = bytes.as_chunks::<BYTES>().0;
+    let columns = source.len() / rows;
+    let mut target = vec![[0; BYTES]; source.len()];
+    for (index, band) in source.chunks(BAND * columns).enumerate() {
+        for (column, line) in target.chunks_exact_mut(rows).enumerate() {
+            for (place, row) in line[index * BAND..].iter_mut().zip(band.chunks_exact(columns)) {
+                *place = row[column];
+            }
+        }
+    }
+    target.into_flattened()
+}
+
+fn tile(bytes: &[u8], rows: usize) -> Vec<u8> {
+    let (row_bytes, padded_rows) = (bytes.len() / rows, rows.next_multiple_of(16));
+    let mut target = vec![[0; 32]; row_bytes.div_ceil(32) * padded_rows];
+    for (row, line) in bytes.chunks_exact(row_bytes).enumerate() {
+        let (whole, rest) = line.as_chunks::<32>();
+        for (strip, piece) in whole.iter().enumerate() {
+            target[strip * padded_rows + row] = *piece;
+        }
+        if !rest.is_empty() {
+            target[whole.len() * padded_rows + row][..rest.len()].copy_from_slice(rest);
+        }
+    }
+    target.into_flattened()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_element_lands_where_the_nz_formula_says() {
+        let (rows, columns) = (37, 70);
+        for (size, transposed) in [(1, false), (1, true), (2, false), (2, true)] {
+            let source: Vec<u8> = (0..rows * columns * size).map(|index| (index % 251 + 1) as u8).collect();
+            let packed = Packing { transposed, tiled: true }.apply(source.clone(), rows, size);
+            let (width, height) = (32 / size, if transposed { columns } else { rows }.next_multiple_of(16));
+            for (index, element) in source.chunks(size).enumerate() {
+                let (r, c) =
+                    if transposed { (index % columns, index / columns) } else { (index / columns, index % columns) };
+                assert_eq!(&packed[((c / width * height + r) * width + c % width) * size..][..size], element);
+            }
+            assert_eq!(packed.iter().filter(|&&byte| byte != 0).count(), source.len(), "the padding is zeros");
+        }
+    }
+}
