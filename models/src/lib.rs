@@ -10,13 +10,15 @@ mod config;
 mod decoder;
 mod dummy;
 mod error;
+mod export;
 mod hub;
 mod json;
 mod model;
-mod random;
 mod progress;
+mod random;
 
 pub use error::{Error, Result};
+pub use export::quantize;
 pub use hub::locate;
 pub use json::{read_json, read_text};
 pub use model::{Model, OpenOptions};

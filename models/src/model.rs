@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::{Graph, TokenId, WeightSource};
 use serde_json::{Map, Value};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Format};
 use crate::config::{self, Config};
 use crate::dummy::Dummy;
 use crate::error::{At, bail};
@@ -42,7 +43,13 @@ pub struct Model {
     config: Config,
     generation: Object,
     end_tokens: Vec<TokenId>,
+    /// How the checkpoint is quantised.
+    format: Option<Format>,
+    /// How its floats are to be quantised while they load.
+    scheme: Option<Scheme>,
     dummy_weights: bool,
+    /// The user has overridden the number of layers.
+    own_layers: bool,
 }
 
 impl Model {
@@ -60,9 +67,8 @@ impl Model {
         };
         let json = config::with_overrides(json::read_json(&path)?, options.hf_overrides.clone()).map_err(blame)?;
         let config = Config::parse(Fields(&json)).map_err(blame)?;
-        if json.contains_key("quantization_config") || options.quantization.is_some() {
-            bail!("quantised models are not supported");
-        }
+        let format = Format::detect(&folder, Fields(&json))?;
+        let scheme = scheme(options, format.as_ref())?;
 
         let generation_path = folder.join("generation_config.json");
         let generation = json::read_optional(&generation_path)?.unwrap_or_default();
@@ -73,7 +79,9 @@ impl Model {
                 end_tokens.push(token as TokenId);
             }
         }
-        Ok(Self { folder, json, config, generation, end_tokens, dummy_weights: options.dummy_weights })
+        let (dummy_weights, own_layers) =
+            (options.dummy_weights, options.hf_overrides.contains_key("num_hidden_layers"));
+        Ok(Self { folder, json, config, generation, end_tokens, format, scheme, dummy_weights, own_layers })
     }
 
     /// The folder that holds the config, the tokenizer and the weights.
@@ -113,9 +121,47 @@ impl Model {
 
     /// Opens the checkpoint, and checks that it holds the tensors of [`Self::graph`] in the right shapes.
     pub fn weights(&self) -> Result<Arc<dyn WeightSource>> {
-        if self.dummy_weights {
-            return Ok(Arc::new(Dummy::new(self.config.geometry.dtype)));
-        }
-        Ok(Arc::new(Checkpoint::open(&self.folder, &self.graph())?))
+        let source: Arc<dyn WeightSource> = match self.dummy_weights {
+            true => Arc::new(Dummy::new(self.config.geometry.dtype)),
+            false => Arc::new(Checkpoint::open(&self.folder, &self.graph(), self.format.as_ref(), self.own_layers)?),
+        };
+        Ok(match self.scheme {
+            Some(scheme) => Arc::new(Quantizer::new(source, scheme)),
+            None => source,
+        })
     }
+
+    /// The name of the checkpoint's quantised format, as `--quantization` would give it.
+    pub fn format(&self) -> Option<&'static str> {
+        self.format.as_ref().map(Format::name)
+    }
+
+    /// The width of the layers' weights if they are quantised, in the checkpoint or while they load.
+    pub fn quantized_bits(&self) -> Option<usize> {
+        self.scheme.map(Scheme::bits).or(self.format.as_ref().map(Format::bits)).map(usize::from)
+    }
+}
+
+/// What `--quantization` asks of a checkpoint in `format`. Dummy weights get the width that the real ones would have.
+fn scheme(options: &OpenOptions, format: Option<&Format>) -> Result<Option<Scheme>> {
+    let name = options.quantization.as_deref().map(str::to_lowercase).filter(|name| name != "none");
+    let asked = match name.as_deref() {
+        Some("w8a8") => Some(Scheme::W8A8),
+        Some("w4a8") => Some(Scheme::W4A8),
+        Some("ascend") if options.dummy_weights && format.is_none() => Some(Scheme::W8A8),
+        Some(name) => Format::check_name(format, name).map(|()| None)?,
+        None => None,
+    };
+    let Some(format) = format else { return Ok(asked) };
+    let alike = [Scheme::W8A8, Scheme::W4A8].into_iter().find(|scheme| scheme.bits() == format.bits());
+    if options.dummy_weights {
+        return Ok(asked.or(alike));
+    } else if asked.is_some() && asked != alike {
+        let (name, bits) = (name.unwrap_or_default(), format.bits());
+        bail!(
+            "--quantization is {name}, but the checkpoint is already {} with {bits} bits; drop the flag",
+            format.name()
+        );
+    }
+    Ok(None)
 }

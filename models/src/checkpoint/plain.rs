@@ -2,12 +2,13 @@
 
 use jumar_devices::{Role, Tensor};
 
-use super::store::{Matrix, Store};
+use super::matrix::Matrix;
+use super::store::Store;
 use crate::Result;
 
 const HEAD: &str = "lm_head.weight";
 
-pub(super) fn find<'a>(store: &'a Store, tensor: &Tensor) -> Result<Matrix<'a>> {
+pub(super) fn find(store: &Store, tensor: &Tensor) -> Result<Matrix> {
     if !store.has(&tensor.name) {
         // Of two tied tensors a writer keeps one, and not always the embedding.
         if tensor.role == Role::TiedTable && store.has(HEAD) {
@@ -44,7 +45,7 @@ impl Fused {
         Some(Self { name: format!("{mlp}.experts.{fused}"), expert: expert.parse().ok()?, part, parts })
     }
 
-    fn matrix<'a>(&self, store: &'a Store, [rows, columns]: [usize; 2]) -> Result<Matrix<'a>> {
+    fn matrix(&self, store: &Store, [rows, columns]: [usize; 2]) -> Result<Matrix> {
         let stack = store.get(&self.name)?.stacked(self.expert, [self.parts * rows, columns])?;
         Ok(stack.rows_from(self.part * rows, rows))
     }

@@ -1,6 +1,9 @@
 //! Checkpoints in every form give the numbers of transformers, and bad ones are refused by name.
 
+mod bad_input;
 mod forms;
+mod quantized;
+mod tensors;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -19,6 +22,10 @@ fn open(folder: &Path, options: &OpenOptions) -> jumar_models::Result<Model> {
 
 fn overriding(overrides: Value) -> OpenOptions {
     OpenOptions { hf_overrides: overrides.as_object().unwrap().clone(), ..OpenOptions::default() }
+}
+
+fn quantizing(name: &str) -> OpenOptions {
+    OpenOptions { quantization: Some(name.into()), ..OpenOptions::default() }
 }
 
 /// Runs `prompt` on the reference device, and gives the rows of the last value that is called `name`.

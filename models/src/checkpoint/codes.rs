@@ -1,0 +1,117 @@
+//! The small numbers of a quantised tensor, however a format packs them, read as a byte each.
+
+use std::ops::Range;
+
+use super::matrix::Matrix;
+use crate::Result;
+
+pub(super) enum Codes {
+    /// Stored as they are read.
+    Bytes(Matrix),
+    /// Unsigned fields of 32-bit words. They are read as signed, less half their range.
+    Packed(Matrix, Packing),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Packing {
+    /// 4 or 8.
+    pub bits: u8,
+    pub along: Axis,
+    /// A word holds its even numbers first, then its odd ones.
+    pub interleaved: bool,
+    /// What the format subtracted from each number before packing it.
+    pub less: u8,
+}
+
+/// The direction, as the numbers are read, in which neighbours share a word.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Axis {
+    Outputs,
+    Inputs,
+}
+
+impl Codes {
+    pub fn matrix(&self) -> &Matrix {
+        let (Codes::Bytes(matrix) | Codes::Packed(matrix, _)) = self;
+        matrix
+    }
+
+    pub fn read(&self, rows: &Range<usize>, columns: &Range<usize>) -> Result<Vec<u8>> {
+        let (word_rows, word_columns) = self.covering(rows, columns);
+        let bytes = self.matrix().read(&word_rows, &word_columns)?;
+        let Codes::Packed(_, packing) = self else { return Ok(bytes) };
+        if rows.is_empty() || columns.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (per_word, mut codes) = (packing.per_word(), Vec::with_capacity(rows.len() * columns.len()));
+        let mut word_rows = bytes.chunks_exact(4 * word_columns.len());
+        match packing.along {
+            Axis::Outputs => {
+                let mut words = word_rows.next();
+                for row in rows.clone() {
+                    let shift = packing.shift(row % per_word);
+                    let fields = words.unwrap_or_default().as_chunks().0.iter();
+                    codes.extend(fields.map(|&word| (u32::from_le_bytes(word) >> shift) as u8));
+                    if (row + 1) % per_word == 0 {
+                        words = word_rows.next();
+                    }
+                }
+            }
+            // No format interleaves along the inputs, and words are little-endian, so the bytes are in order.
+            Axis::Inputs => {
+                let mut halves = Vec::new();
+                for mut fields in word_rows {
+                    if packing.bits == 4 {
+                        halves.clear();
+                        halves.extend(fields.iter().map(|&byte| [byte, byte >> 4]));
+                        fields = halves.as_flattened();
+                    }
+                    codes.extend_from_slice(&fields[columns.start % per_word..][..columns.len()]);
+                }
+            }
+        }
+        let (mask, half, less) = (u8::MAX >> (8 - packing.bits), 1 << (packing.bits - 1), packing.less);
+        codes.iter_mut().for_each(|code| *code = (code.wrapping_add(less) & mask).wrapping_sub(half));
+        Ok(codes)
+    }
+
+    pub fn page_in(&self, rows: &Range<usize>, columns: &Range<usize>) {
+        let (rows, columns) = self.covering(rows, columns);
+        self.matrix().page_in(&rows, &columns);
+    }
+
+    /// The rectangle of the matrix that holds a rectangle of numbers.
+    fn covering(&self, rows: &Range<usize>, columns: &Range<usize>) -> (Range<usize>, Range<usize>) {
+        let Codes::Packed(_, packing) = self else { return (rows.clone(), columns.clone()) };
+        let words =
+            |numbers: &Range<usize>| numbers.start / packing.per_word()..numbers.end.div_ceil(packing.per_word());
+        match packing.along {
+            Axis::Outputs => (words(rows), columns.clone()),
+            Axis::Inputs => (rows.clone(), words(columns)),
+        }
+    }
+}
+
+impl Packing {
+    /// Numbers in their natural order.
+    pub fn plain(bits: u8, along: Axis) -> Self {
+        Self { bits, along, interleaved: false, less: 0 }
+    }
+
+    /// The shape in words of a matrix of numbers.
+    pub fn words(self, [rows, columns]: [usize; 2]) -> [usize; 2] {
+        match self.along {
+            Axis::Outputs => [rows.div_ceil(self.per_word()), columns],
+            Axis::Inputs => [rows, columns.div_ceil(self.per_word())],
+        }
+    }
+
+    fn per_word(self) -> usize {
+        32 / usize::from(self.bits)
+    }
+
+    fn shift(self, index: usize) -> usize {
+        let field = if self.interleaved { index / 2 + index % 2 * self.per_word() / 2 } else { index };
+        field * usize::from(self.bits)
+    }
+}

@@ -1,0 +1,132 @@
+//! What every quantised format comes down to: small numbers, a grid of scales, and perhaps zero points.
+
+use std::ops::Range;
+
+use jumar_devices::{Encoding, Grouping, InputScale, Slab, Tensor};
+use safetensors::Dtype;
+
+use super::codes::Codes;
+use super::matrix::Matrix;
+use crate::Result;
+
+pub(super) struct Quantized {
+    pub numbers: Codes,
+    pub kind: Kind,
+    pub scales: Scales,
+    /// One for each scale.
+    pub zero_points: Option<Codes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Kind {
+    Integer { bits: u8, input: InputScale },
+    Fp8,
+}
+
+pub(super) struct Scales {
+    pub grid: Matrix,
+    pub block: Block,
+    /// What the stored scales were multiplied by.
+    pub factor: f32,
+}
+
+/// The rows and columns that share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Block(pub [usize; 2]);
+
+impl Block {
+    pub const TENSOR: Self = Self([usize::MAX; 2]);
+    pub const ROW: Self = Self([1, usize::MAX]);
+
+    /// The shape of the scales of a tensor.
+    pub fn grid(self, shape: [usize; 2]) -> [usize; 2] {
+        [0, 1].map(|axis| shape[axis].div_ceil(self.0[axis]))
+    }
+
+    fn covering(self, axis: usize, numbers: &Range<usize>) -> Range<usize> {
+        numbers.start / self.0[axis]..numbers.end.div_ceil(self.0[axis])
+    }
+}
+
+impl Scales {
+    pub fn new(grid: Matrix, block: Block) -> Result<Self> {
+        grid.float_type()?;
+        Ok(Self { grid, block, factor: 1.0 })
+    }
+
+    fn read(&self, rows: &Range<usize>, groups: &Range<usize>) -> Result<Vec<f32>> {
+        let blocks = self.block.covering(0, rows);
+        let mut grid: Vec<f32> = if self.grid.stored.dtype == Dtype::I64 {
+            // Ascend's fp16 matmul wants each scale as the bits of an f32 in the low half of 64.
+            let bytes = self.grid.read(&blocks, groups)?;
+            bytes.as_chunks().0.iter().step_by(2).map(|&low| f32::from_le_bytes(low)).collect()
+        } else {
+            self.grid.numbers(&blocks, groups)?
+        };
+        grid.iter_mut().for_each(|scale| *scale /= self.factor);
+        if !grid.iter().all(|scale| scale.is_finite()) {
+            return Err(self.grid.stored.error("holds a scale that is not finite; quantise the model again"));
+        }
+        Ok(self.per_row(grid, rows, groups.len()))
+    }
+
+    /// Repeats each row of a grid for the rows of its block.
+    fn per_row<T: Copy>(&self, grid: Vec<T>, rows: &Range<usize>, groups: usize) -> Vec<T> {
+        let height = self.block.0[0];
+        let of_row = |row| &grid[(row / height - rows.start / height) * groups..][..groups];
+        if height == 1 { grid } else { rows.clone().flat_map(of_row).copied().collect() }
+    }
+}
+
+impl Quantized {
+    pub fn encoding(&self, tensor: &Tensor) -> Result<Encoding> {
+        let (width, columns) = (self.scales.block.0[1], &tensor.columns);
+        let on_edge = |column: usize| column.is_multiple_of(width) || column == tensor.shape[1];
+        let group = match width > tensor.shape[1] {
+            true => Grouping::Row,
+            false if on_edge(columns.start) && on_edge(columns.end) => Grouping::Columns(width),
+            false => {
+                return Err(self.numbers.matrix().stored.error(format_args!(
+                    "is quantised in groups of {width} of its {} columns, and a rank's share of {} would cut a group; \
+                     use a smaller --tensor-parallel-size, or --enable-expert-parallel if it is an expert's",
+                    tensor.shape[1],
+                    columns.len()
+                )));
+            }
+        };
+        Ok(match self.kind {
+            Kind::Fp8 => Encoding::Fp8 { group },
+            Kind::Integer { bits, input } => {
+                Encoding::Integer { bits, group, zero_points: self.zero_points.is_some(), input }
+            }
+        })
+    }
+
+    pub fn read(&self, tensor: &Tensor) -> Result<Slab> {
+        let (encoding, Tensor { rows, columns, .. }) = (self.encoding(tensor)?, tensor);
+        let (blocks, groups) = (self.scales.block.covering(0, rows), self.scales.block.covering(1, columns));
+        let data = self.checked(&self.numbers, self.numbers.read(rows, columns)?)?;
+        let scales = self.scales.read(rows, &groups)?;
+        let zero_points = match &self.zero_points {
+            Some(codes) => self.scales.per_row(self.checked(codes, codes.read(&blocks, &groups)?)?, rows, groups.len()),
+            None => Vec::new(),
+        };
+        let zero_points = zero_points.into_iter().map(u8::cast_signed).collect();
+        Ok(Slab { encoding, rows: rows.len(), columns: columns.len(), data, scales, zero_points })
+    }
+
+    pub fn page_in(&self, tensor: &Tensor) {
+        let (block, Tensor { rows, columns, .. }) = (self.scales.block, tensor);
+        self.numbers.page_in(rows, columns);
+        self.scales.grid.page_in(&block.covering(0, rows), &block.covering(1, columns));
+    }
+
+    /// A device keeps only the declared bits of each byte, so a wider number would silently become another.
+    fn checked(&self, codes: &Codes, bytes: Vec<u8>) -> Result<Vec<u8>> {
+        let narrow = matches!((codes, self.kind), (Codes::Bytes(_), Kind::Integer { bits: 4, .. }));
+        if narrow && bytes.iter().fold(0, |seen, byte| seen | byte.wrapping_add(8)) > 15 {
+            return Err(codes.matrix().stored.error("holds numbers beyond the 4 bits that config.json declares"));
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,195 @@
+//! `jumar quantize`: saves what `--quantization` computes while loading, as a compressed-tensors folder.
+//!
+//! The config is written first, under a name that nothing loads, and renamed last. So a folder is either whole or
+//! has no `config.json`, and one that an interrupted run left is known by that draft and can be taken up again.
+
+mod layout;
+mod shard;
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use jumar_devices::quantize::{Quantizer, Scheme};
+use serde_json::{Value, json};
+
+use crate::error::{At, bail};
+use crate::hub::COMPANIONS;
+use crate::json::{Object, read_json};
+use crate::progress::Progress;
+use crate::{Error, Model, OpenOptions, Result};
+use layout::Item;
+
+const DRAFT: &str = "config.json.incomplete";
+const INDEX: &str = "model.safetensors.index.json";
+const MAX_SHARD_BYTES: u64 = 4 << 30;
+
+/// Quantises `model`, a folder or a hub id with float weights, into the new or empty folder `out`.
+///
+/// Serving `out` gives the same bits as serving `model` with that scheme. Progress is shown on standard error.
+pub fn quantize(model: &str, options: &OpenOptions, out: &Path, scheme: Scheme) -> Result<()> {
+    let draft = Draft::claim(out)?;
+    let saved = save(model, options, &draft, scheme, MAX_SHARD_BYTES);
+    saved.and_then(|()| draft.publish()).inspect_err(|_| draft.discard())
+}
+
+fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_shard_bytes: u64) -> Result<()> {
+    let model = Model::open(name, &OpenOptions { quantization: None, config_only: false, ..options.clone() })?;
+    if let Some(format) = model.format() {
+        bail!("{name} is already quantised ({format}); serve it as it is, or quantise the 16-bit original");
+    }
+    let (graph, source) = (model.graph(), Quantizer::new(model.weights()?, scheme));
+    let items = Item::all(&graph, &source)?;
+
+    // Without overrides the config keeps its own spelling, for the sake of other readers.
+    let original = || read_json::<Object>(&model.folder().join("config.json"));
+    let mut config = if options.hf_overrides.is_empty() { original()? } else { model.config().clone() };
+    config.insert("quantization_config".into(), layout::settings(&items, scheme));
+    (&draft.config).write_all(pretty(&config.into()).as_bytes()).map_err(|error| unwritable(&draft.folder, error))?;
+    for name in COMPANIONS.into_iter().filter(|name| model.folder().join(name).is_file()) {
+        let path = model.folder().join(name);
+        draft.write(name, &fs::read(&path).at(&path)?)?;
+    }
+
+    let total: u64 = items.iter().map(Item::bytes).sum();
+    let progress = Progress::start(format!("quantising {name} into {}", draft.folder.display()), total);
+    let shards = shard::split(&items, max_shard_bytes);
+    let mut files = Object::new();
+    for (index, items) in shards.iter().enumerate() {
+        let file = match shards.len() {
+            1 => "model.safetensors".to_owned(),
+            count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
+        };
+        shard::write(&draft.folder.join(&file), items, &source, &progress)?;
+        files.extend(items.iter().flat_map(|item| &item.outputs).map(|output| (output.name.clone(), json!(file))));
+    }
+    if shards.len() > 1 {
+        draft.write(INDEX, pretty(&json!({"metadata": {"total_size": total}, "weight_map": files})).as_bytes())?;
+    }
+    Ok(())
+}
+
+fn pretty(json: &Value) -> String {
+    format!("{json:#}\n")
+}
+
+fn unwritable(path: &Path, error: io::Error) -> Error {
+    let full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+    let advice =
+        if full { "the disk is full: free some space, or choose another folder" } else { "choose another folder" };
+    Error::at(path, format_args!("cannot be written ({error}); {advice}"))
+}
+
+/// The output folder while it is being written.
+struct Draft {
+    folder: PathBuf,
+    /// Locked for as long as this run lives.
+    config: File,
+    made_folder: bool,
+}
+
+impl Draft {
+    fn claim(folder: &Path) -> Result<Self> {
+        let taken = || Error::at(folder, "already exists, and nothing is overwritten; choose a new or empty folder");
+        let (made_folder, path) = (!folder.exists(), folder.join(DRAFT));
+        if !made_folder && !folder.is_dir() {
+            return Err(taken());
+        }
+        fs::create_dir_all(folder).map_err(|error| unwritable(folder, error))?;
+        let names = names(folder);
+        let interrupted = path.is_file() && names.iter().all(|name| is_ours(name));
+        if !names.is_empty() && !interrupted {
+            return Err(taken());
+        }
+        let config = File::options().create(true).append(true).open(&path).map_err(|error| unwritable(&path, error))?;
+        if let Err(TryLockError::WouldBlock) = config.try_lock() {
+            return Err(Error::at(folder, "is being written by another run; wait for it, or choose another folder"));
+        } else if folder.join("config.json").exists() {
+            // The other run finished just now.
+            drop(fs::remove_file(path));
+            return Err(taken());
+        }
+        config.set_len(0).at(&path)?;
+        let draft = Self { folder: folder.into(), config, made_folder };
+        draft.remove(|name| name != DRAFT);
+        Ok(draft)
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let path = self.folder.join(name);
+        let written = File::create_new(&path).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
+        written.map_err(|error| unwritable(&path, error))
+    }
+
+    fn publish(&self) -> Result<()> {
+        let renamed =
+            self.config.sync_all().and_then(|()| fs::rename(self.folder.join(DRAFT), self.folder.join("config.json")));
+        renamed.map_err(|error| unwritable(&self.folder, error))
+    }
+
+    fn discard(&self) {
+        self.remove(|_| true);
+        if self.made_folder {
+            drop(fs::remove_dir(&self.folder));
+        }
+    }
+
+    /// Removes some of the files that a run writes. One that stays is reported when its name is next needed.
+    fn remove(&self, which: impl Fn(&str) -> bool) {
+        for name in names(&self.folder).iter().filter(|name| is_ours(name) && which(name)) {
+            drop(fs::remove_file(self.folder.join(name)));
+        }
+    }
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+}
+
+fn is_ours(name: &str) -> bool {
+    [DRAFT, INDEX].contains(&name)
+        || COMPANIONS.contains(&name)
+        || name.starts_with("model") && name.ends_with(".safetensors")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tiny_model() -> (tempfile::TempDir, OpenOptions) {
+        let folder = tempfile::tempdir().unwrap();
+        let config = json!({
+            "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 72,
+            "num_attention_heads": 2, "vocab_size": 99,
+        });
+        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        (folder, OpenOptions { dummy_weights: true, ..OpenOptions::default() })
+    }
+
+    #[test]
+    fn a_run_that_was_interrupted_does_not_load_and_can_be_repeated() {
+        let (source, options) = tiny_model();
+        let (name, out) = (source.path().to_str().unwrap(), source.path().join("out"));
+        let draft = Draft::claim(&out).unwrap();
+        save(name, &options, &draft, Scheme::W8A8, 20_000).unwrap();
+        assert!(Model::open(out.to_str().unwrap(), &OpenOptions::default()).is_err());
+        assert!(quantize(name, &options, &out, Scheme::W8A8).unwrap_err().to_string().contains("another run"));
+
+        drop(draft);
+        quantize(name, &options, &out, Scheme::W4A8).unwrap();
+        let mut names = names(&out);
+        names.sort();
+        assert_eq!(names, ["config.json", "model.safetensors"]);
+    }
+
+    #[test]
+    fn a_large_model_is_saved_in_shards_that_load() {
+        let (source, options) = tiny_model();
+        let draft = Draft::claim(&source.path().join("out")).unwrap();
+        save(source.path().to_str().unwrap(), &options, &draft, Scheme::W4A8, 20_000).unwrap();
+        draft.publish().unwrap();
+        assert!(names(&draft.folder).len() > 3);
+        Model::open(draft.folder.to_str().unwrap(), &OpenOptions::default()).unwrap().weights().unwrap();
+    }
+}
