@@ -182,7 +182,10 @@ impl Attention {
 
 /// Exports a first phase. V5's arguments are V3's with two runs inserted.
 macro_rules! first_phase {
-    ($(#[$doc:meta])* $name:ident, on_950: $on_950:literal, any_length: $any_length:literal, [$($tensor:ident),*], [$($mode:ident),*]) => {
+    (
+        $(#[$doc:meta])* $name:ident, on_950: $on_950:literal, any_length: $any_length:literal,
+        [$($tensor:ident),*], [$($mode:ident),*]
+    ) => {
         $(#[$doc])*
         #[unsafe(no_mangle)]
         pub extern "C" fn $name(

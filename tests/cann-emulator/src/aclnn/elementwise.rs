@@ -3,7 +3,7 @@
 use super::descriptor::{dtype, scalar};
 use super::prelude::*;
 
-second_phase!(aclnnInplaceCopy, aclnnCast, aclnnInplaceZero, aclnnAbs);
+second_phase!(aclnnInplaceCopy, aclnnCast, aclnnInplaceZero, aclnnAbs, aclnnGeScalar, aclnnClampMin);
 second_phase!(aclnnAdd, aclnnInplaceAdd, aclnnMul, aclnnInplaceMul);
 
 fn convert(call: &mut Call, from: Operand, to: Operand) -> Result<Planned> {
@@ -81,6 +81,53 @@ pub extern "C" fn aclnnAbsGetWorkspaceSize(x: Handle, out: Handle, size: Out<u64
     })
 }
 
+/// Plans `x >= bound`.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclnnGeScalarGetWorkspaceSize(
+    x: Handle,
+    bound: Handle,
+    out: Handle,
+    size: Out<u64>,
+    executor: Out<Handle>,
+) -> Status {
+    plan("aclnnGeScalarGetWorkspaceSize", size, executor, |call| {
+        let (x, bound) = (call.input("self", x, ANY)?, scalar("other", bound)?);
+        let out = call.output("out", out, ANY)?.shaped(&x.dims)?;
+        call.allow_in_place();
+        call.kernel(move |memory| {
+            let results: Vec<_> = memory.floats(&x).into_iter().map(|value| i64::from(value >= bound)).collect();
+            memory.put_integers(&out, &results);
+            Ok(())
+        })
+    })
+}
+
+/// Plans raising what is below `bound` to it.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclnnClampMinGetWorkspaceSize(
+    x: Handle,
+    bound: Handle,
+    out: Handle,
+    size: Out<u64>,
+    executor: Out<Handle>,
+) -> Status {
+    plan("aclnnClampMinGetWorkspaceSize", size, executor, |call| {
+        let (x, bound) = (call.input("self", x, NUMBERS)?, scalar("clipValueMin", bound)?);
+        let out = call.output_like("out", out, &x)?;
+        call.allow_in_place();
+        call.kernel(move |memory| {
+            if x.dtype.is_float() {
+                let raise = |value: f32| if value < bound { bound } else { value };
+                memory.put_floats(&out, &memory.floats(&x).into_iter().map(raise).collect::<Vec<_>>());
+            } else {
+                let raise = |value: i64| value.max(bound as i64);
+                memory.put_integers(&out, &memory.integers(&x).into_iter().map(raise).collect::<Vec<_>>());
+            }
+            Ok(())
+        })
+    })
+}
+
 #[derive(Clone, Copy)]
 enum Arithmetic {
     AddScaled(f32),
@@ -89,7 +136,7 @@ enum Arithmetic {
 
 fn binary(call: &mut Call, arithmetic: Arithmetic, [x, other, out]: [Handle; 3]) -> Result<Planned> {
     let out = call.output("out", out, NUMBERS)?;
-    let (x, other) = (call.input("self", x, NUMBERS)?, call.input("other", other, NUMBERS)?);
+    let (x, other) = (call.input("self", x, ANY)?, call.input("other", other, ANY)?);
     let count = x.count().saturating_mul(other.count());
     check!(out.count() <= count, "out {:?} is larger than self {:?} and other {:?}", out.dims, x.dims, other.dims);
     let (x, other) = (x.broadcast(&out.dims)?, other.broadcast(&out.dims)?);

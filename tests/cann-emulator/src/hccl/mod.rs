@@ -100,6 +100,8 @@ fn collective(symbol: &'static str, [from, to]: [usize; 2], request: Request, co
             "the communicator is another device's"
         );
         request.check(settings.family, ranks)?;
+        let aligned = (from | to).is_multiple_of(request.dtype()?.size());
+        require!(aligned, HCCL_PARAMETER, "a buffer is not aligned to its elements");
         if request.count == 0 {
             return Ok(());
         }

@@ -112,7 +112,13 @@ impl Request {
             }
             Collective::AllReduce | Collective::ReduceScatter => {
                 require!(detail <= 3, HCCL_PARAMETER, "there is no HcclReduceOp {detail}");
-                require!(!matches!(dtype, DType::U8 | DType::U64), HCCL_UNSUPPORTED, "{dtype:?} cannot be reduced");
+                let offered = match dtype {
+                    DType::U8 => false,
+                    DType::U64 => family == Family::Ascend950,
+                    DType::I64 => !family.is_310p(),
+                    _ => true,
+                };
+                require!(offered, HCCL_UNSUPPORTED, "{dtype:?} cannot be reduced on {family:?}");
             }
             Collective::AllGather => {}
         }

@@ -96,6 +96,7 @@ impl Device {
         require!(!state.closed, NO_CONTEXT, "device {} was reset during the wait", self.id);
         state.crew.waiting_hosts -= 1;
         if outcome.timed_out() {
+            state.health()?;
             let text = format!("not finished after {timeout_ms} ms; streams are at: {}", state.describe_queues());
             return Err(Error { code: timeout_code, text });
         }

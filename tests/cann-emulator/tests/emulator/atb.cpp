@@ -39,7 +39,8 @@ static uint16_t Half(double value) {
     return value == 0 ? 0 : (exponent + 14) << 10 | (static_cast<int>(fraction * 2048) & 1023);
 }
 
-template <class T> static atb::Tensor Upload(const std::vector<T> &values, Shape shape, aclFormat format = ACL_FORMAT_ND) {
+template <class T>
+static atb::Tensor Upload(const std::vector<T> &values, Shape shape, aclFormat format = ACL_FORMAT_ND) {
     atb::Tensor tensor;
     tensor.desc.dtype = sizeof(T) == 2 ? ACL_FLOAT16 : ACL_INT32;
     tensor.desc.format = format;
@@ -60,7 +61,8 @@ static Halves Download(const atb::Tensor &tensor) {
 static atb::Tensor Mask(int rows, int first) {
     Halves mask(rows * 32);
     for (int row = 0; row < rows; ++row)
-        for (int column = first + row + 1; column < 32; ++column) mask[(column / 16 * rows + row) * 16 + column % 16] = 0xFC00;
+        for (int column = first + row + 1; column < 32; ++column)
+            mask[(column / 16 * rows + row) * 16 + column % 16] = 0xFC00;
     return Upload(mask, {1, 2, rows, 16}, ACL_FORMAT_FRACTAL_NZ);
 }
 
@@ -89,7 +91,8 @@ template <class Param> static bool Attends(Param param, int rows, std::vector<at
     for (const atb::Tensor &input : inputs) pack.inTensors.push_back(input);
     if (Run(param, pack) != 0) return false;
     const Halves out = Download(pack.outTensors[0]);
-    for (int at = 0; at < rows * 4 * D; ++at) EXPECT(out[at] == Half((TOKENS - rows + at / (4 * D)) / 2.0 * (1 + at / D % 4 / 2)));
+    for (int at = 0; at < rows * 4 * D; ++at)
+        EXPECT(out[at] == Half((TOKENS - rows + at / (4 * D)) / 2.0 * (1 + at / D % 4 / 2)));
     return true;
 }
 
@@ -113,7 +116,8 @@ int main() {
     const atb::Tensor key = Upload(Halves(rows.size()), {TOKENS, 2, D}), value = Upload(rows, {TOKENS, 2, D});
     const atb::Tensor keys = Upload(Halves(), {3, 2, 16, 16}, ACL_FORMAT_FRACTAL_NZ);
     const atb::Tensor values = Upload(Halves(), {3, 2, 16, 16}, ACL_FORMAT_FRACTAL_NZ);
-    EXPECT(Run(atb::infer::ReshapeAndCacheParam(), {{key, value, keys, values, Upload(slots, {TOKENS})}, {keys, values}}) == 0);
+    const atb::VariantPack write{{key, value, keys, values, Upload(slots, {TOKENS})}, {keys, values}};
+    EXPECT(Run(atb::infer::ReshapeAndCacheParam(), write) == 0);
     EXPECT(Download(values)[((2 * 2 + 1) * 16 + 5) * 16 + 3] == Half(10));
 
     Lengths all{TOKENS}, three{3}, two{2};

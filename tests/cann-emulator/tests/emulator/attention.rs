@@ -72,13 +72,20 @@ impl Scene {
     fn plan(&self, max: bool, queries: &[i64], lengths: &[i64], size: Out<u64>, executor: Out<Handle>) -> Status {
         let [k, v] = self.caches.each_ref().map(|cache| list(cache.view(&[4, 16, 256], &[], 0)));
         let [q, mask, table, out] = [&self.query, &self.mask, &self.table, &self.out].map(Buffer::tensor);
-        let (queries, lengths, n, all, tnd) = (integers(queries), integers(lengths), NULL, i32::MAX.into(), c"TND".into());
+        let (queries, lengths) = (integers(queries), integers(lengths));
+        let (n, all, tnd) = (NULL, i32::MAX.into(), c"TND".into());
         if self.v5 {
-            let first = if max { aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize } else { aclnnFusedInferAttentionScoreV5GetWorkspaceSize };
-            first(q, k, v, n, mask, queries, lengths, n, n, n, n, n, n, n, table, n, n, n, n, n, n, n, n, n, n, n, n, n, n, n, n,
-                4, 0.5, all, all, tnd, 2, 3, 0, 16, 0, false, 0, 0, 0, 0, out, n, size, executor)
+            let first = match max {
+                true => aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize,
+                false => aclnnFusedInferAttentionScoreV5GetWorkspaceSize,
+            };
+            first(q, k, v, n, mask, queries, lengths, n, n, n, n, n, n, n, table, n, n, n, n, n, n, n, n, n, n, n, n,
+                n, n, n, n, 4, 0.5, all, all, tnd, 2, 3, 0, 16, 0, false, 0, 0, 0, 0, out, n, size, executor)
         } else {
-            let first = if max { aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize } else { aclnnFusedInferAttentionScoreV3GetWorkspaceSize };
+            let first = match max {
+                true => aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize,
+                false => aclnnFusedInferAttentionScoreV3GetWorkspaceSize,
+            };
             first(q, k, v, n, mask, queries, lengths, n, n, n, n, n, n, n, table, n, n, n, n, n, n, n, n, n, n, n, n,
                 4, 0.5, all, all, tnd, 2, 3, 0, 16, 0, false, 0, 0, out, n, size, executor)
         }

@@ -2,7 +2,7 @@
 
 use cann_emulator::*;
 
-use crate::rig::Type::{BF16, F16, F32, I32, I64};
+use crate::rig::Type::{BF16, Bool, F16, F32, I32, I64};
 use crate::rig::*;
 
 const BAD: Status = 161_002;
@@ -147,6 +147,17 @@ fn elementwise_operators_broadcast_and_follow_strides() {
     let whole = Buffer::empty(I64, &[2, 2]);
     ok(launch!(rig, aclnnCastGetWorkspaceSize, aclnnCast, out.tensor(), I64 as i32, whole.tensor()));
     assert_eq!(rig.read(&whole), [5.0, 0.0, 18.0, 24.0]);
+}
+
+#[test]
+fn negative_rows_can_be_masked_out_and_clamped() {
+    let rig = Rig::new();
+    let (rows, kept) = (Buffer::new(I32, &[3], &[2.0, -1.0, 0.0]), Buffer::empty(Bool, &[3]));
+    let shares = Buffer::new(BF16, &[3], &[0.5; 3]);
+    ok(launch!(rig, aclnnGeScalarGetWorkspaceSize, aclnnGeScalar, rows.tensor(), scalar(0.0), kept.tensor()));
+    ok(launch!(rig, aclnnMulGetWorkspaceSize, aclnnMul, shares.tensor(), kept.tensor(), shares.tensor()));
+    ok(launch!(rig, aclnnClampMinGetWorkspaceSize, aclnnClampMin, rows.tensor(), scalar(0.0), rows.tensor()));
+    assert_eq!((rig.read(&shares), rows.read()), (vec![0.5, 0.0, 0.5], vec![2.0, 0.0, 0.0]));
 }
 
 #[test]
