@@ -261,21 +261,20 @@ pub extern "C" fn aclnnMoeTokenUnpermuteGetWorkspaceSize(
     rows: Handle,
     weights: Handle,
     padded: bool,
-    _restore_shape: Handle,
+    restore_shape: Handle,
     out: Handle,
     size: Out<u64>,
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnMoeTokenUnpermuteGetWorkspaceSize", size, executor, |call| {
-        check!(!padded, "paddedMode must be false");
+        check!(!padded && restore_shape == Handle::NULL, "paddedMode must be false, and restoreShape NULL");
         let (sorted, rows) =
             (call.input("permutedTokens", sorted, FLOATS)?, call.input("sortedIndices", rows, &[I32])?);
         let ([height, width], [pairs]) = (sorted.shape()?, rows.shape()?);
-        let weights =
-            (weights != Handle::NULL).then(|| call.input("probs", weights, &[sorted.dtype, F32])).transpose()?;
+        let weights = (weights != Handle::NULL).then(|| call.input("probs", weights, FLOATS)).transpose()?;
         let [tokens, k] = weights.as_ref().map_or(Ok([pairs, 1]), Operand::shape)?;
         check!(tokens * k == pairs && k <= 512, "probs is {:?}, for {pairs} indices and k up to 512", [tokens, k]);
-        let out = call.output("out", out, &[sorted.dtype])?.shaped(&[tokens, width])?;
+        let out = call.output("out", out, &[sorted.dtype])?.contiguous()?.shaped(&[tokens, width])?;
         call.kernel(move |memory| {
             let (values, mut sums) = (memory.floats(&sorted), vec![0.0; out.count()]);
             let weights = weights.as_ref().map_or(vec![1.0; pairs], |weights| memory.floats(weights));
