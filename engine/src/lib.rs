@@ -23,6 +23,7 @@ mod engine;
 mod error;
 mod generation;
 mod grammar;
+mod offline;
 mod prepare;
 mod reply;
 mod runtime;
@@ -36,7 +37,6 @@ pub use engine::{Engine, EngineInfo};
 pub use generation::{Events, Generation};
 pub use prepare::Prepared;
 pub use text::Tokenizer;
-pub use compile::{Target, describe};
 pub use error::{Error, Result};
 pub use jumar_actors::Stats;
 pub use jumar_devices::TokenId;
@@ -47,5 +47,6 @@ pub use settings::*;
 #[doc(hidden)]
 pub mod internals {
     pub use crate::compile::{Compiler, check_collectives};
+    pub use crate::reply::read_reply;
     pub use crate::runtime::{Runtime, decode_for_fuzzing as decode_control_frames};
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Memory, Result};
 
 /// The memory that can still be used without swapping or being killed.
-pub(super) fn memory() -> Result<Memory> {
+pub fn memory() -> Result<Memory> {
     memory_under(Path::new("/")).ok_or_else(|| {
         Error::Unavailable("cannot tell how much memory is free, as /proc/meminfo is unreadable. Mount /proc".into())
     })

@@ -20,6 +20,8 @@ pub(super) fn environment(fuel: u64, max_bytes: usize) -> Environment<'static> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", move |value: &Value, options: Kwargs| to_json(value, &options, max_bytes));
+    environment.add_filter("string", |value: Value| to_text(&value));
+    environment.set_formatter(|output, _, value| Ok(output.write_str(to_text(value).as_str().unwrap_or_default())?));
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));
     environment.add_function("strftime_now", strftime_now);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
@@ -62,6 +64,15 @@ pub(super) fn from_json(value: &serde_json::Value) -> Value {
 
 fn failure(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+/// Python's `str`.
+fn to_text(value: &Value) -> Value {
+    match value.kind() {
+        ValueKind::String => value.clone(),
+        ValueKind::Number if !value.is_integer() => f64::try_from(value.clone()).map(float_repr).ok().into(),
+        _ => value.to_string().into(),
+    }
 }
 
 /// Python's `json.dumps`, with non-ASCII text kept by default.
@@ -158,7 +169,7 @@ fn float_repr(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text.replace("inf", "Infinity"),
+        None => text,
     }
 }
 

@@ -201,6 +201,7 @@ mod tests {
             ("{{ data.z | tojson(ensure_ascii=true) }}", r#""<\u5317&>\n""#),
             ("{{ {'b': [1], 'a': {}} | tojson(indent=1, sort_keys=true) }}", "{\n \"a\": {},\n \"b\": [\n  1\n ]\n}"),
             ("{{ [1, {'a': 2}] | tojson(separators=(',', ':')) }}", r#"[1,{"a":2}]"#),
+            ("{{ data.a[2] }} {{ data.a[2] | string }} {{ data.a[0] }}{{ nothing }}", "1e-07 1e-07 1"),
             ("{{ ['a', none, true] | string }}", "['a', None, True]"),
             ("{{ tools is iterable }} {{ 'a' is sequence }} {{ tools is none }}", "False True True"),
             ("{{ messages[::-1][0].content.split('</think>')[-1].rstrip(' ') }}{{ eos_token }}", "b</s>"),

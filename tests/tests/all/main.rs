@@ -1,3 +1,4 @@
 //! The tests that span crates, in one binary so that it is linked once.
 
+mod api;
 mod models;

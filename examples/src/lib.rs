@@ -1,1 +1,0 @@
-//! Short programs on Jumar's public API.

@@ -1,0 +1,90 @@
+//! A request's tokens and log-probabilities are the same in every bit, however it is scheduled.
+
+use jumar::{Choice, Engine, ExecutionMode, Format, PromptLookup, Request, Settings, Switch};
+use jumar_tests::fixtures::Expected;
+
+use super::{builder, endless, reply, shared, with};
+
+/// Prompts of many lengths that share prefixes, under each kind of sampler.
+fn requests(fixture: &str) -> Vec<Request> {
+    let prompt = Expected::of(fixture).prompt;
+    let request = |n: usize| {
+        let mut request = endless(prompt[n % 2..3 + 13 * n].to_vec(), 28).seed(n as u64).logprobs(2);
+        match n % 6 {
+            0 => request.sampling.temperature = Some(0.0),
+            1 => (request.sampling.top_k, request.sampling.top_p) = (Some(20), Some(0.9)),
+            2 => (request.sampling.repetition_penalty, request.sampling.frequency_penalty) = (Some(1.2), 0.5),
+            3 => request.format = Some(Format::Regex("(ab|c[0-9]){40}".into())),
+            4 => request.prompt_logprobs = Some(1),
+            _ => request.choices = 2,
+        }
+        request
+    };
+    (0..7).map(request).collect()
+}
+
+fn together(engine: &Engine, requests: &[Request]) -> Vec<Choice> {
+    let prepared = requests.iter().map(|request| engine.prepare(request.clone()).unwrap());
+    engine.submit(prepared).unwrap().wait().unwrap().choices
+}
+
+fn check(fixture: &str) {
+    let start = |adjust: fn(&mut Settings)| builder(fixture, adjust).build().unwrap();
+    let requests = requests(fixture);
+    let plain = start(|settings| settings.cache.prefix_caching = false);
+    let alone: Vec<Choice> = requests.chunks(1).flat_map(|request| together(&plain, request)).collect();
+    let same = |what: &str, engine: &Engine| assert!(together(engine, &requests) == alone, "{what} changed a reply");
+
+    same("company", &plain);
+    same("chunking", &start(|s| (s.scheduling.max_step_tokens, s.scheduling.max_sequences) = (Some(17), 4)));
+    same("threads", &start(|s| s.device.threads = Some(3)));
+    same("eager mode", &start(|s| (s.execution.mode, s.scheduling.asynchronous) = (ExecutionMode::Eager, false)));
+    same("decode-only mode", &start(|s| s.execution.mode = ExecutionMode::DecodeOnly));
+    same("side streams", &start(|s| (s.execution.multi_stream, s.execution.prefetch) = (Switch::On, Switch::On)));
+
+    let mut lookup = PromptLookup::default();
+    lookup.min_match = 1;
+    let drafting = builder(fixture, |s| s.scheduling.speculation = Some(lookup)).build().unwrap();
+    same("speculation", &drafting);
+    assert!(drafting.stats()[0].drafts > 0);
+
+    let cached = start(|s| s.cache.block_size = Some(16));
+    same("small blocks", &cached);
+    same("cache hits", &cached);
+    assert!(cached.stats()[0].prefix_hits > 0);
+
+    let tight =
+        start(|s| (s.cache.block_size, s.cache.blocks, s.cache.max_model_len) = (Some(16), Some(10), Some(112)));
+    same("preemption", &tight);
+    assert!(tight.stats()[0].preemptions > 0);
+}
+
+#[test]
+fn scheduling_changes_no_bit_of_a_dense_model() {
+    check("qwen3");
+}
+
+#[test]
+fn scheduling_changes_no_bit_of_a_mixture_of_experts() {
+    check("qwen3-moe");
+}
+
+#[test]
+fn a_scored_prompt_has_the_numbers_of_transformers() {
+    let expected = Expected::of("qwen3");
+    let request = with(Request::new(expected.prompt.clone()).max_tokens(0), |r| r.prompt_logprobs = Some(0));
+    let choice = reply(shared(), request);
+    let scored = choice.scored_prompt.unwrap();
+    assert!(choice.tokens.is_empty() && scored[0].logprobs.is_none());
+    assert!(scored.iter().map(|token| token.id).eq(expected.prompt.iter().copied()));
+    let logprobs: Vec<f32> = scored[1..].iter().map(|token| token.logprobs.as_ref().unwrap().logprob).collect();
+    expected.assert_matches(&logprobs, "through the API");
+}
+
+#[test]
+fn a_reply_read_back_as_a_prompt_scores_the_same() {
+    let generated = reply(shared(), endless(vec![5], 20).seed(1).logprobs(3));
+    let prompt = [vec![5], super::ids(&generated)].concat();
+    let scored = reply(shared(), with(Request::new(prompt).max_tokens(0), |r| r.prompt_logprobs = Some(3)));
+    assert_eq!(scored.scored_prompt.unwrap()[1..], generated.tokens);
+}
