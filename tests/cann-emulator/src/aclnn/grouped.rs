@@ -179,6 +179,9 @@ pub extern "C" fn aclnnGroupedMatmulWeightNzGetWorkspaceSize(
         let operands = [x, weight, scale, per_token_scale, groups, out];
         let product = grouped(call, operands, [split_item, group_type, list_type, activation])?;
         check!(product.weight.operand.nz, "weight must be FRACTAL_NZ");
+        let aligned = product.weight.inputs.is_multiple_of(16) && product.weight.outputs.is_multiple_of(16);
+        let exempt = call.family != Family::Ascend950 || product.x.dtype == I8;
+        check!(aligned || exempt, "on 950 the K and N of a 16-bit weight must be multiples of 16");
         let single = list_type == 1 && product.groups.count() == 1 && matches!(call.family, Family::A2 | Family::A3);
         check!(!single, "a groupList of counts must have more than one entry");
         call.kernel(move |memory| product.run(memory))

@@ -271,6 +271,7 @@ pub extern "C" fn aclnnMoeTokenUnpermuteGetWorkspaceSize(
         let (sorted, rows) =
             (call.input("permutedTokens", sorted, FLOATS)?, call.input("sortedIndices", rows, &[I32])?);
         let ([height, width], [pairs]) = (sorted.shape()?, rows.shape()?);
+        check!(height == pairs, "permutedTokens has {height} rows for {pairs} indices");
         let weights = (weights != Handle::NULL).then(|| call.input("probs", weights, FLOATS)).transpose()?;
         let [tokens, k] = weights.as_ref().map_or(Ok([pairs, 1]), Operand::shape)?;
         check!(tokens * k == pairs && k <= 512, "probs is {:?}, for {pairs} indices and k up to 512", [tokens, k]);
