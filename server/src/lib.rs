@@ -5,6 +5,7 @@
 //! to use from a program.
 
 mod api;
+mod bench;
 mod cli;
 mod commands;
 mod http;

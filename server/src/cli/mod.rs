@@ -1,5 +1,6 @@
 //! The command line. `jumar serve` takes the launch lines of `vllm serve`.
 
+mod bench;
 mod config;
 mod foreign;
 mod model;
@@ -17,6 +18,8 @@ use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
+pub use bench::{BenchArgs, Route};
+pub use config::read_text;
 pub use model::{EngineArgs, Launch};
 pub use server::{CorsArgs, HttpLimits, List, ServerArgs};
 pub use settings::summary;
@@ -42,6 +45,8 @@ pub enum Command {
     Serve(Box<ServeArgs>),
     /// Chat with a model in the terminal
     Chat(Box<ChatArgs>),
+    /// Measure a running server over a sweep of concurrency, or compare two runs
+    Bench(Box<BenchArgs>),
     /// Print the script that completes jumar's flags in a shell
     Completions {
         /// Which shell

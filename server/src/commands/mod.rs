@@ -31,6 +31,7 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
             serve::run(launch(&args.engine, environment)?, args.server)
         }
         Command::Chat(args) => chat::run(launch(&args.engine, environment)?, &args),
+        Command::Bench(args) => crate::bench::run(&args, environment),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut cli::command(), "jumar", &mut script);
@@ -48,7 +49,7 @@ fn launch(args: &EngineArgs, environment: &Environment) -> Outcome<Launch> {
 }
 
 /// Writes to standard output. A reader that has left, as `head` does, is no error.
-fn print(text: &str) -> Outcome {
+pub fn print(text: &str) -> Outcome {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

@@ -7,7 +7,7 @@ use hyper::header::{ALLOW, HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Method, Request, StatusCode};
 use serde_json::json;
 
-use super::{access, body};
+use super::{access, body, page};
 use crate::api::{self, ApiError, Endpoint, Response, Service};
 
 #[derive(Clone, Copy)]
@@ -20,10 +20,11 @@ enum Route {
     Metrics,
     Load,
     Version,
+    Page(page::File),
 }
 
 impl Route {
-    fn at(path: &str) -> Option<Self> {
+    fn at(path: &str, with_page: bool) -> Option<Self> {
         Some(match path.trim_end_matches('/') {
             "/v1/chat/completions" => Self::Post(Endpoint::Chat),
             "/v1/completions" => Self::Post(Endpoint::Completions),
@@ -36,7 +37,7 @@ impl Route {
             "/metrics" => Self::Metrics,
             "/load" => Self::Load,
             "/version" => Self::Version,
-            _ => return None,
+            path => Self::Page(page::File::at(path).filter(|_| with_page)?),
         })
     }
 
@@ -66,7 +67,7 @@ async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Res
     if head.method == Method::OPTIONS {
         return Ok(api::empty());
     }
-    let route = Route::at(head.uri.path()).ok_or_else(|| {
+    let route = Route::at(head.uri.path(), !service.args.no_ui).ok_or_else(|| {
         ApiError::new(StatusCode::NOT_FOUND, "no such route; /v1/chat/completions and /v1/completions generate")
     })?;
     if !route.methods().split(", ").any(|method| method == head.method) {
@@ -91,6 +92,7 @@ async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Res
         Route::Health | Route::Ping => service.engine.health().map(|()| api::empty())?,
         Route::Metrics => api::whole(crate::metrics::CONTENT_TYPE, service.metrics.encode().into()),
         Route::Load => api::json(&json!({"server_load": service.metrics.live()})),
+        Route::Page(file) => file.response(),
         Route::Version => api::json(&json!({"version": env!("CARGO_PKG_VERSION")})),
     })
 }
