@@ -1,0 +1,12 @@
+//! Starts the `jumar` binary as a user would, and talks to it over loopback.
+
+mod access;
+mod chat;
+mod commands;
+mod completions;
+mod lifecycle;
+mod limits;
+mod metrics;
+mod numbers;
+mod parrot;
+mod support;
