@@ -27,12 +27,12 @@ impl Row {
         let rate = |count: usize| count as f64 / elapsed.as_secs_f64();
         let tokens = timings.iter().map(|one| one.tokens).sum();
         let figures = [ttft_mean, ttft_p99, tpot_mean, tpot_p99, rate(timings.len()), rate(tokens)];
-        Self { concurrency, mode: mode.to_owned(), figures }
+        Self { concurrency, mode: mode.replace(char::is_control, " "), figures }
     }
 
     /// The row as a line of CSV.
     pub fn line(&self) -> String {
-        let quote = self.mode.contains([',', '"', '\r', '\n']);
+        let quote = self.mode.contains([',', '"']);
         let mode = if quote { format!("\"{}\"", self.mode.replace('"', "\"\"")) } else { self.mode.clone() };
         format!("{},{mode},{}\n", self.concurrency, self.figures.map(|figure| format!("{figure:.2}")).join(","))
     }
@@ -60,26 +60,20 @@ pub fn read(path: &Path) -> Result<Vec<Row>, String> {
 fn parse(text: &str) -> Result<Vec<Row>, String> {
     let no_table = || format!("expected a table with the columns {}", header().trim());
     // Comments and titles may stand above the header.
-    let named_at = text.to_ascii_lowercase().find(FIGURES[0]).ok_or_else(no_table)?;
-    let (above, table) = text.split_at(text[..named_at].rfind(['\n', '\r']).map_or(0, |end| end + 1));
-    let delimiter = table.bytes().find(|byte| b",;\t|".contains(byte)).ok_or_else(no_table)?;
-    let mut reader = csv::ReaderBuilder::new()
-        .delimiter(delimiter)
-        .comment(Some(b'#'))
-        .trim(csv::Trim::All)
-        .flexible(true)
-        .from_reader(table.as_bytes());
-    let names = reader.headers().map_err(|error| error.to_string())?.clone();
+    let lines = text.lines().zip(1..).filter(|(line, _)| !line.starts_with('#'));
+    let mut lines = lines.skip_while(|(line, _)| !line.to_ascii_lowercase().contains(FIGURES[0]));
+    let (names, _) = lines.next().ok_or_else(no_table)?;
+    let delimiter = names.bytes().find(|byte| b",;\t|".contains(byte)).ok_or_else(no_table)?;
+    let names = cells(names, delimiter);
     let mut rows = Vec::new();
-    for record in reader.records() {
-        let record = record.map_err(|error| error.to_string())?;
-        if record.iter().all(str::is_empty) {
+    for (text, line) in lines {
+        let record = cells(text, delimiter);
+        if record.iter().all(String::is_empty) {
             continue;
         }
-        let line = above.lines().count() as u64 + record.position().map_or(0, csv::Position::line);
         let cell = |name: &str| {
             let column = names.iter().position(|column| column.eq_ignore_ascii_case(name)).ok_or_else(no_table)?;
-            Ok::<_, String>(record.get(column).unwrap_or_default())
+            Ok::<_, String>(record.get(column).map_or("", String::as_str))
         };
         let number = |name: &str| {
             let text = cell(name)?;
@@ -94,6 +88,13 @@ fn parse(text: &str) -> Result<Vec<Row>, String> {
         rows.push(Row { concurrency: number("concurrency")? as usize, mode: cell("mode")?.to_owned(), figures });
     }
     Ok(rows)
+}
+
+fn cells(line: &str, delimiter: u8) -> Vec<String> {
+    let mut reader = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
+    let (mut bytes, mut ends) = (vec![0; line.len() + 1], vec![0; line.len() + 3]);
+    let (.., count) = reader.read_record(format!("{line}\n").as_bytes(), &mut bytes, &mut ends[1..]);
+    ends[..=count].windows(2).map(|cell| String::from_utf8_lossy(&bytes[cell[0]..cell[1]]).trim().to_owned()).collect()
 }
 
 /// Each new row over each old one of the same concurrency.

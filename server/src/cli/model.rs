@@ -56,6 +56,12 @@ struct ModelArgs {
     /// The branch, tag or commit of a hub id
     #[arg(long)]
     revision: Option<String>,
+    /// The cache to download into [default: the hub's usual one]
+    #[arg(long, value_name = "FOLDER")]
+    download_dir: Option<PathBuf>,
+    /// The hub's access token [default: HF_TOKEN, or the saved one]
+    #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
+    hf_token: Option<String>,
     /// w8a8 or w4a8 to quantise while loading, or the checkpoint's own scheme, such as ascend
     #[arg(long, short, value_name = "SCHEME")]
     quantization: Option<String>,
@@ -105,6 +111,9 @@ struct LimitArgs {
     /// Prompts [default: 1024]
     #[arg(long, value_name = "N", value_parser = count)]
     max_prompts: Option<usize>,
+    /// The text of one prompt, after the chat template [default: 8M]
+    #[arg(long, value_name = "BYTES", value_parser = count)]
+    max_prompt_bytes: Option<usize>,
     /// Choices, over all its prompts [default: 16384]
     #[arg(long, value_name = "N", value_parser = count)]
     max_choices: Option<usize>,
@@ -179,6 +188,8 @@ impl ModelArgs {
             other => notes.push(format!("--load-format {other} has no effect here: weights are read from safetensors")),
         }
         load.revision.clone_from(&self.revision);
+        load.download_dir.clone_from(&self.download_dir);
+        load.hub_token = self.hf_token.clone().map(Into::into);
         load.modelscope = environment.modelscope();
         load.quantization = self.quantization.clone().filter(|name| !name.eq_ignore_ascii_case("none"));
         load.tokenizer.clone_from(&self.tokenizer);
@@ -224,6 +235,7 @@ impl LimitArgs {
     fn limits(&self) -> Limits {
         let mut limits = Limits::default();
         set(&mut limits.prompts, self.max_prompts);
+        set(&mut limits.prompt_bytes, self.max_prompt_bytes);
         set(&mut limits.choices, self.max_choices);
         set(&mut limits.logprobs, self.max_logprobs);
         set(&mut limits.stop_strings, self.max_stop_strings);

@@ -3,10 +3,12 @@
 //! The engine's counts are read from it at each scrape. Times are measured here, where a client would feel them.
 
 mod engine;
-mod requests;
+mod series;
+mod tracker;
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use jumar::{Engine, Settings, Stats};
@@ -14,13 +16,14 @@ use prometheus_client::encoding::prometheus_text;
 pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use prometheus_client::registry::Registry;
 
-use requests::Requests;
-pub use requests::Tracker;
+use series::Series;
+pub use tracker::Tracker;
 
 /// All of a server's metrics.
 pub struct Metrics {
     registry: Registry,
-    requests: Arc<Requests>,
+    series: Arc<Series>,
+    live: Arc<AtomicUsize>,
 }
 
 impl Metrics {
@@ -28,10 +31,8 @@ impl Metrics {
     pub fn new(engine: &Engine, model: &str, settings: &Settings) -> Self {
         let mut registry = Registry::with_labels([(Cow::from("model_name"), Cow::from(model.to_owned()))].into_iter());
         registry.register_collector(Box::new(engine::EngineCollector::new(engine, settings)));
-        // The engine does not tell which replica served a request, so all count under the first.
-        let first = registry.sub_registry_with_label(("engine".into(), "0".into()));
-        let requests = Arc::new(Requests::new(first, engine.info().max_model_len));
-        Self { registry, requests }
+        let series = Arc::new(Series::new(&mut registry, engine.info().replicas, engine.info().max_model_len));
+        Self { registry, series, live: Arc::default() }
     }
 
     /// The text that Prometheus scrapes.

@@ -136,7 +136,7 @@ fn a_stream_opens_with_the_role_and_ends_with_the_usage() {
     assert_eq!(list::<u32>(&opening["prompt_token_ids"]).len(), usage["usage"]["prompt_tokens"]);
     assert_eq!((&first["choices"][0]["token_ids"], &first["usage"]["completion_tokens"]), (&json!([160]), &json!(1)));
     let logprobs = &first["choices"][0]["logprobs"]["content"][0];
-    assert!(matches!(list::<u8>(&logprobs["bytes"])[..], [0x80..]), "part of a character keeps its own byte");
+    assert!(matches!(list::<u8>(&logprobs["bytes"])[..], [0x80..=0xFF]), "part of a character keeps its own byte");
     assert_eq!(list::<Value>(&logprobs["top_logprobs"]).len(), 2);
     assert_eq!(last["choices"][0]["finish_reason"], "length");
     assert_eq!((&usage["choices"], &usage["usage"]["completion_tokens"]), (&json!([]), &json!(3)));

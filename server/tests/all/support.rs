@@ -152,7 +152,7 @@ impl Answer {
     /// The events of a stream as they come. Its framing is checked, and it must end with `[DONE]`.
     #[track_caller]
     pub fn events(self) -> impl Iterator<Item = Value> + use<> {
-        assert_eq!(self.status, 200, "{}", self.text());
+        assert!(self.status == 200, "{}", self.text());
         let mut lines = BufReader::new(self.body.into_reader()).lines().map(Result::unwrap);
         std::iter::from_fn(move || {
             let line = lines.next().expect("a stream ends with [DONE]");
