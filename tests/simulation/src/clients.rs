@@ -124,8 +124,9 @@ impl<'a> Clients<'a> {
             false => std::ptr::eq(other.arrival, own),
         };
         let common = |other: &Client| other.text().zip(own.prompt.iter()).take_while(|(a, b)| a == *b).count();
-        let shareable = neighbours().filter(|(_, other)| may_share(other)).map(|(_, other)| common(other)).max();
-        assert!(Some(cached_tokens) <= shareable, "{id:?} found {cached_tokens} tokens that are not its to share");
+        let started = neighbours().map(|(_, other)| other).filter(|other| other.cached_tokens.is_some());
+        let shareable = started.filter(|other| may_share(other)).map(common).max().unwrap_or(0);
+        assert!(cached_tokens <= shareable, "{id:?} found {cached_tokens} tokens that are not its to share");
     }
 
     /// Holds a scheduler's figures to what its callers have seen.

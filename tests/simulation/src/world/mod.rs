@@ -14,8 +14,8 @@ use crate::network::{Event, Link, Network};
 use crate::scenario::{Fault, Habit, STEP_TIMEOUT, Scenario};
 use crate::tally::Tally;
 
-/// Over ten times what the longest run takes, so a run that passes it goes round in circles.
-const MAX_EVENTS: u64 = 2_000_000;
+/// A run takes some 2,000 events on average. One that passes this goes round in circles.
+const MAX_EVENTS: u64 = 500_000;
 
 pub struct World<'a> {
     deployment: &'a Deployment,

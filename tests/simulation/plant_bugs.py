@@ -1,0 +1,165 @@
+#!/usr/bin/env python3
+"""Plants realistic bugs in the shipping code, one at a time, and demands that the tests catch each.
+
+    tests/simulation/plant_bugs.py [WORD]    plants every bug, or those with WORD in their name
+
+It edits the working tree, and puts each file back afterwards. CARGO names another cargo.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SIMULATION = ("-p", "jumar-simulation", "two_thousand_seeds")
+
+BATCH = "actors/src/scheduler/batch.rs"
+BLOCKS = "actors/src/blocks/mod.rs"
+QUEUES = "actors/src/scheduler/queues.rs"
+SCHEDULER = "actors/src/scheduler/mod.rs"
+STREAM = "actors/src/stream.rs"
+
+
+@dataclass(frozen=True)
+class Bug:
+    name: str
+    file: str
+    right: str
+    wrong: str
+    tests: tuple[str, ...] = SIMULATION
+
+
+BUGS = [
+    Bug(
+        "a block is freed a step early",
+        QUEUES,
+        "match sequence.last_step > self.retired {",
+        "match sequence.last_step > self.retired + 1 {",
+    ),
+    Bug(
+        "a prefix is published before it is written",
+        QUEUES,
+        "sequence.written = (end - refuted).min(",
+        "sequence.written = sequence.scheduled.max(end - refuted).min(",
+    ),
+    Bug(
+        "a late result is accepted by the next sequence",
+        QUEUES,
+        "let Some(sequence) = self.running.get_mut(&key) else",
+        "let Some((&key, sequence)) = self.running.range_mut(key..).next() else",
+    ),
+    Bug("a refuted draft stays in the cache", QUEUES, "sequence.scheduled -= refuted;", ""),
+    Bug("the cache salt is ignored", QUEUES, "Scope::Salt(terms.cache_salt.clone())", "Scope::Salt(None)"),
+    Bug(
+        "a cancel during admission leaks its blocks",
+        QUEUES,
+        "false => self.to_blocks.push(",
+        "false if sequence.table.is_empty() => {}\nfalse => self.to_blocks.push(",
+    ),
+    Bug("a block matches after any prefix", BLOCKS, "prefix = Some(longer);", "drop(longer);"),
+    Bug(
+        "a cache hit is evicted before it is pinned",
+        BLOCKS,
+        "table.iter().for_each(|&block| self.pool.hold(block));\n"
+        "        table.extend(self.pool.allocate(blocks - indexed));",
+        "table.extend(self.pool.allocate(blocks - indexed));\n"
+        "table[..indexed].iter().for_each(|&block| self.pool.hold(block));",
+    ),
+    Bug(
+        "a cache hit covers the row whose logits are needed",
+        BLOCKS,
+        "admission.tokens[..admission.reusable]",
+        "admission.tokens[..]",
+    ),
+    Bug("a token that is still being sampled is not waited for", BATCH, "            pending,", "pending: false,"),
+    Bug("a draft goes on past a stop token", BATCH, "!sequence.stops_at(**token)", "sequence.stops_at(**token) | true"),
+    Bug(
+        "replicas that share experts pad to their own shapes",
+        SCHEDULER,
+        "Some(demand) => self.launch(step, shares, demand, effects),",
+        "Some(_) => { let own = Demand::of(&step).max(Demand { rows: 1, decode: true }); "
+        "self.launch(step, shares, own, effects) }",
+    ),
+    Bug(
+        "an idle replica does not lend its experts",
+        SCHEDULER,
+        "if shares.is_empty() && !self.lockstep.is_open(round) {",
+        "if shares.is_empty() {\nif self.lockstep.is_open(round) { return Phase::Proposed(step, shares); }",
+    ),
+    Bug("the watchdog is set only once", SCHEDULER, "self.alarm_set = false;", ""),
+    Bug(
+        "the wait that joins the alternate stream is dropped",
+        STREAM,
+        "effects.extend(segment.waits.iter().map(",
+        "effects.extend(segment.waits.iter().filter(|_| stream != Stream::Main || segment.nodes.is_empty()).map(",
+    ),
+    Bug(
+        "the last step's record is taken for this step's",
+        STREAM,
+        "self.recorded[event.index()] != walk.number",
+        "self.recorded[event.index()] == 0",
+    ),
+    Bug("each prefetch gets the whole budget", "actors/src/prefetcher.rs", "left -= bytes;", "left -= 0;"),
+    Bug(
+        "the arena is shared by list order, not by events",
+        "engine/src/compile/memory.rs",
+        "start: clocks[index],",
+        "start: clocks[index].map(|_| index),",
+    ),
+]
+
+
+@contextmanager
+def planted(bug: Bug) -> Iterator[None]:
+    path = ROOT / bug.file
+    source = path.read_text(encoding="utf-8")
+    if source.count(bug.right) != 1:
+        sys.exit(f"{bug.file} has changed: it does not hold `{bug.right}` exactly once. Update '{bug.name}'.")
+    try:
+        path.write_text(source.replace(bug.right, bug.wrong), encoding="utf-8")
+        yield
+    finally:
+        path.write_text(source, encoding="utf-8")
+
+
+def failure(tests: tuple[str, ...]) -> str | None:
+    """What these tests say when they fail. A build that fails, or a filter that finds no test, proves nothing."""
+    command = [os.environ.get("CARGO", "cargo"), "test", *tests]
+    environment = {**os.environ, "RUST_BACKTRACE": "0"}
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    if not re.search(r"^running [1-9]", run.stdout, re.MULTILINE):
+        sys.exit(f"`{' '.join(command)}` ran no test:\n{run.stderr}")
+    if run.returncode == 0:
+        return None
+    seed = re.search(r"(seed \d+) failed", run.stdout)
+    message = re.search(r"panicked at .*\n(.*)", run.stdout)
+    return ": ".join(found[1] for found in (seed, message) if found)[:160]
+
+
+def main() -> int:
+    # Unwinds as Ctrl-C does, so that no bug is left behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    bugs = [bug for bug in BUGS if " ".join(sys.argv[1:]) in bug.name]
+    if not bugs:
+        sys.exit("no bug has that in its name")
+    for tests in {bug.tests for bug in bugs}:
+        if (message := failure(tests)) is not None:
+            sys.exit(f"the tests fail without any planted bug: {message}")
+    caught = 0
+    for bug in bugs:
+        with planted(bug):
+            message = failure(bug.tests)
+        caught += message is not None
+        print(f"MISSED  {bug.name}" if message is None else f"caught  {bug.name}\n        {message}", flush=True)
+    print(f"{caught} of {len(bugs)} caught")
+    return 0 if caught == len(bugs) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
