@@ -10,6 +10,9 @@ use half::bf16;
 use crate::cpu::simd::{Level, MAX_LANES, Vector, dispatch};
 use crate::{DType, Encoding, Error, Grouping, InputScale, Result, Role, Slab, Tensor, WeightSource};
 
+/// With 64, SmolLM2 loses half as much perplexity again.
+const INT4_GROUP: usize = 32;
+
 /// The width to quantise weights to. The device quantises the input to 8 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
@@ -45,7 +48,7 @@ impl Quantizer {
     /// The columns of the whole tensor that share a scale. They always divide it, as compressed-tensors demands.
     fn group(&self, tensor: &Tensor) -> usize {
         let columns = tensor.shape[1];
-        let sizes: &[usize] = if self.scheme == Scheme::W4A8 { &[32, 16, 8] } else { &[] };
+        let sizes: &[usize] = if self.scheme == Scheme::W4A8 { &[INT4_GROUP, 16, 8] } else { &[] };
         sizes.iter().copied().find(|&size| columns.is_multiple_of(size)).unwrap_or(columns)
     }
 
@@ -112,11 +115,19 @@ struct Row {
     numbers: Vec<f32>,
     integers: Vec<u8>,
     scales: Vec<f32>,
+    /// Room for two groups.
+    scratch: [Vec<f32>; 2],
 }
 
 impl Row {
     fn new(columns: usize, group: usize) -> Self {
-        Self { group, numbers: vec![0.0; columns], integers: vec![0; columns], scales: vec![0.0; columns / group] }
+        Self {
+            group,
+            numbers: vec![0.0; columns],
+            integers: vec![0; columns],
+            scales: vec![0.0; columns / group],
+            scratch: [(); 2].map(|()| vec![0.0; group]),
+        }
     }
 }
 
@@ -126,22 +137,37 @@ const ROUND: f32 = 12_582_912.0;
 #[inline(always)]
 fn quantize_row<V: Vector>(floats: &Slab, index: usize, scheme: Scheme, row: &mut Row) {
     widen::<V>(floats, index, &mut row.numbers);
-    let most = f32::from(i8::MAX >> (8 - scheme.bits()));
-    let groups = row.numbers.chunks(row.group).zip(row.integers.chunks_mut(row.group));
-    for ((numbers, integers), scale) in groups.zip(&mut row.scales) {
-        let peak = peak(numbers);
-        let wanted = match scheme {
-            _ if !peak.is_finite() => f32::NAN,
-            _ if peak.abs() < 1e-30 => 0.0,
+    // The usual group is a constant, so that its short loops unroll.
+    match (scheme, row.group) {
+        (Scheme::W4A8, INT4_GROUP) => quantize_groups::<V>(Scheme::W4A8, INT4_GROUP, row),
+        (_, group) => quantize_groups::<V>(scheme, group, row),
+    }
+}
+
+#[inline(always)]
+fn quantize_groups<V: Vector>(scheme: Scheme, group: usize, row: &mut Row) {
+    for (numbers, scale) in row.numbers.chunks_exact(group).zip(&mut row.scales) {
+        *scale = peak(numbers);
+    }
+    for (numbers, scale) in row.numbers.chunks_exact(group).zip(&mut row.scales) {
+        *scale = match (scheme, *scale) {
+            (_, peak) if !peak.is_finite() => f32::NAN,
+            (_, peak) if peak.abs() < 1e-30 => 0.0,
             // A little more, so that rounding the scale down clips nothing.
-            Scheme::W8A8 => peak.abs() / 126.5,
-            Scheme::W4A8 => best_int4_scale::<V>(numbers, peak),
+            (Scheme::W8A8, peak) => peak.abs() / 126.5,
+            (Scheme::W4A8, peak) => best_int4_scale::<V>(numbers, peak, &mut row.scratch),
         };
-        *scale = bf16::from_f32(wanted).to_f32();
+    }
+    let most = f32::from(i8::MAX >> (8 - scheme.bits()));
+    for (numbers, scale) in row.numbers.chunks_exact_mut(group).zip(&mut row.scales) {
+        *scale = bf16::from_f32(*scale).to_f32();
         let inverse = if *scale == 0.0 { 0.0 } else { 1.0 / *scale };
-        for (integer, number) in integers.iter_mut().zip(numbers) {
-            *integer = ((number * inverse).clamp(-most - 1.0, most) + ROUND).to_bits() as u8;
+        for number in numbers {
+            *number *= inverse;
         }
+    }
+    for (integer, number) in row.integers.iter_mut().zip(&row.numbers) {
+        *integer = (number.clamp(-most - 1.0, most) + ROUND).to_bits() as u8;
     }
 }
 
@@ -177,30 +203,46 @@ fn peak(numbers: &[f32]) -> f32 {
 
 /// Tries a few integers for the peak to stand for, one in each lane, and returns the least-squares scale of the best.
 /// It is negative if the peak is positive, which puts the lone -8 to use.
+///
+/// Large weights count for more. Plain least squares clips them, and costs more perplexity than no search at all.
 #[inline(always)]
-fn best_int4_scale<V: Vector>(numbers: &[f32], peak: f32) -> f32 {
+fn best_int4_scale<V: Vector>(numbers: &[f32], peak: f32, [shares, importances]: &mut [Vec<f32>; 2]) -> f32 {
     const CANDIDATES: [f32; 8] = [-7.0, -7.4, -7.7, -8.0, -8.3, -8.6, -9.0, 7.0];
 
+    let (shares, importances) = (&mut shares[..numbers.len()], &mut importances[..numbers.len()]);
+    weigh(numbers, peak, shares, importances);
     let (mut best_fit, mut best_scale) = (0.0, 0.0);
     for candidates in CANDIDATES.chunks(V::LANES) {
-        let inverse = V::load_padded(candidates, 1.0) / V::splat(peak);
+        let steps = V::load_padded(candidates, CANDIDATES[0]);
         let (mut products, mut squares) = (V::zero(), V::zero());
         // No fused products here: they would round differently from one CPU to the next.
-        for &number in numbers {
-            let number = V::splat(number);
-            let integer = (number * inverse).max(V::splat(-8.0)).min(V::splat(7.0)) + V::splat(ROUND) - V::splat(ROUND);
-            products = products + number * integer;
-            squares = integer.mul_add(integer, squares);
+        for (&share, &importance) in shares.iter().zip(&*importances) {
+            let share = V::splat(share);
+            let integer = (share * steps).max(V::splat(-8.0)).min(V::splat(7.0)) + V::splat(ROUND) - V::splat(ROUND);
+            let weighted = integer * V::splat(importance);
+            products = products + weighted * share;
+            squares = squares + weighted * integer;
         }
         let scales = products / squares;
-        let (fits, scales) = ((scales * products).to_array(), scales.to_array());
-        for lane in 0..candidates.len() {
-            if fits[lane] > best_fit {
-                (best_fit, best_scale) = (fits[lane], scales[lane]);
-            }
+        let fits = scales * products;
+        let fit = fits.reduce_max();
+        if fit > best_fit {
+            (best_fit, best_scale) = (fit, scales.to_array()[V::splat(fit).above(fits).trailing_ones() as usize]);
         }
     }
-    best_scale
+    best_scale * peak
+}
+
+/// Each number as a share of the peak, and how much its error counts.
+#[inline(always)]
+fn weigh(numbers: &[f32], peak: f32, shares: &mut [f32], importances: &mut [f32]) {
+    let (inverse, mut squares) = (1.0 / peak, [0.0; 8]);
+    shares.iter_mut().zip(numbers).for_each(|(share, number)| *share = number * inverse);
+    for eight in shares.chunks(8) {
+        squares.iter_mut().zip(eight).for_each(|(sum, share)| *sum += share * share);
+    }
+    let mean_square = squares.iter().sum::<f32>() / numbers.len() as f32;
+    importances.iter_mut().zip(shares).for_each(|(importance, share)| *importance = *share * *share + mean_square);
 }
 
 #[cfg(test)]
@@ -227,7 +269,7 @@ mod tests {
     #[test]
     fn the_error_is_small_and_the_same_at_every_level() {
         // Rounding to the nearest of sixteen steps without a search leaves 0.086.
-        for (scheme, bound) in [(Scheme::W8A8, 0.008), (Scheme::W4A8, 0.083)] {
+        for (scheme, bound) in [(Scheme::W8A8, 0.008), (Scheme::W4A8, 0.084)] {
             for dtype in [DType::F32, DType::F16, DType::BF16] {
                 let exact = normal(40, 256, dtype);
                 let (mut quantizer, tensor) = quantizer(exact.clone(), scheme);

@@ -8,6 +8,9 @@ use std::time::Instant;
 use jumar_devices::cpu::memory::Mapping;
 use jumar_devices::cpu::simd::{Level, prefetch};
 
+/// Bytes to cycle through, far more than a cache holds.
+pub const WORKING_SET: usize = 512 << 20;
+
 /// Runs `work(thread, round)` on every thread at once, and returns the seconds of the fastest round. Noise only ever
 /// slows a round, so many short ones find the truth.
 pub fn fastest(threads: usize, rounds: usize, work: impl Fn(usize, usize) + Sync) -> f64 {
@@ -20,7 +23,12 @@ pub fn fastest(threads: usize, rounds: usize, work: impl Fn(usize, usize) + Sync
             work(thread, round);
             (start, Instant::now())
         };
-        let spawn = |thread| scope.spawn(move || (0..rounds).map(|round| time(thread, round)).collect());
+        let spawn = |thread| {
+            scope.spawn(move || {
+                pin(thread);
+                (0..rounds).map(|round| time(thread, round)).collect()
+            })
+        };
         (0..threads).map(spawn).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
     });
     let seconds = |round: usize| {
@@ -30,19 +38,36 @@ pub fn fastest(threads: usize, rounds: usize, work: impl Fn(usize, usize) + Sync
     (0..rounds).map(seconds).fold(f64::INFINITY, f64::min)
 }
 
+/// Keeps this thread on the `index`-th of its cores. Left alone, short-lived threads often share one.
+fn pin(index: usize) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: a set of zeros is valid, and both calls are told its size.
+    unsafe {
+        let (mut allowed, mut chosen): (libc::cpu_set_t, libc::cpu_set_t) = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed);
+        if let Some(core) = (0..8 * size_of_val(&allowed)).filter(|&core| libc::CPU_ISSET(core, &allowed)).nth(index) {
+            libc::CPU_SET(core, &mut chosen);
+            libc::sched_setaffinity(0, size_of_val(&chosen), &chosen);
+        }
+    }
+    let _ = index;
+}
+
 /// Bytes a second from memory, with the best number of streams in a thread.
 pub fn bandwidth(threads: usize) -> f64 {
-    let share = (1 << 30) / threads / 4096 * 4096;
-    let mut memory = Mapping::huge(share * threads).expect("a GiB of memory");
+    // Rounds take turns on slices, so that they are as short as the kernels' and still miss every cache.
+    const SLICES: usize = 4;
+    let share = WORKING_SET / (SLICES * threads) / 4096 * 4096;
+    let mut memory = Mapping::huge(WORKING_SET).expect("memory for the working set");
     memory.bytes_mut().fill(1);
     let rate = |streams: usize| {
         // An odd number of lines, so that the streams do not meet in one set of the cache.
         let length = ((share / streams / 64 - 1) | 1) * 64;
-        let seconds = fastest(threads, 5, |thread, _| {
-            let (bytes, mut sum) = (&memory.bytes()[thread * share..], 0);
+        let seconds = fastest(threads, 20, |thread, round| {
+            let (bytes, mut sum) = (&memory.bytes()[(round % SLICES * threads + thread) * share..], 0);
             for at in (0..length).step_by(64) {
                 for stream in 0..streams {
-                    prefetch(bytes.as_ptr().wrapping_add(stream * length + at + 1024));
+                    prefetch(bytes.as_ptr().wrapping_add(stream * length + at + (4096 / streams).max(1024)));
                     sum ^= bytes[stream * length + at];
                 }
             }
@@ -64,7 +89,7 @@ pub struct Peaks {
 macro_rules! peak {
     ($threads:expr, $products:expr, $instruction:literal) => {{
         const TURNS: usize = 200_000;
-        let seconds = fastest($threads, 30, |_, _| {
+        let seconds = fastest($threads, 20, |_, _| {
             for _ in 0..TURNS {
                 // SAFETY: the level has the instruction, and it changes only registers that a call may change.
                 unsafe { asm!(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13", $instruction, ".endr", clobber_abi("C")) };

@@ -16,10 +16,7 @@ use jumar_devices::cpu::memory::Mapping;
 use jumar_devices::cpu::simd::Level;
 use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::{DType, Encoding, Grouping, InputScale, Result, Role, Slab, Tensor, Weight, WeightSource};
-use machine::fastest;
-
-/// Packed weights to cycle through, far more than any cache holds.
-const WORKING_SET: usize = 512 << 20;
+use machine::{WORKING_SET, fastest};
 
 /// One small number throughout: the kernels take the same time on any.
 struct Constant(Encoding);

@@ -1,12 +1,8 @@
 //! Prepares a row of input for a kernel: copied, rounded to bf16, or quantised to int8 block by block.
-//!
-//! These are plain loops, written so that the compiler vectorises them for each level.
 
 use super::layout::{Arithmetic, BLOCK_UNIT, Header, Kind, Layout, MAX_BLOCK};
-use crate::cpu::simd::{Level, Vector, dispatch};
-
-/// FP8 is widened by reading its bits as an f16, whose exponent has a bias larger by eight.
-const FP8_CORRECTION: f32 = 256.0;
+use super::steps::Lanes;
+use crate::cpu::simd::{Level, dispatch};
 
 impl Layout {
     /// Writes the [`Self::input_bytes`] that stand for `x`.
@@ -17,8 +13,7 @@ impl Layout {
 }
 
 #[inline(always)]
-#[expect(clippy::extra_unused_type_parameters, reason = "only the level's instructions are wanted")]
-fn prepare<V: Vector>(layout: &Layout, x: &[f32], prepared: &mut [u8]) {
+fn prepare<V: Lanes>(layout: &Layout, x: &[f32], prepared: &mut [u8]) {
     for (block, out) in layout.each_block().zip(prepared.chunks_exact_mut(layout.input_block_bytes())) {
         let (mut x, mut padded) = (&x[block.columns], None);
         if x.len() < layout.block {
@@ -27,17 +22,17 @@ fn prepare<V: Vector>(layout: &Layout, x: &[f32], prepared: &mut [u8]) {
             x = &padded[..layout.block];
         }
         match layout.kind {
-            Kind::F32 | Kind::F16 | Kind::Bf16 => copy(x, out),
+            Kind::F32 | Kind::F16 | Kind::Bf16 => copy(x, 1.0, out),
             #[cfg(any(test, target_arch = "x86_64"))]
             Kind::Bf16Pairs => round_to_bf16(x, out),
-            Kind::Fp8 => {
-                let (header, out) = out.split_at_mut(size_of::<Header>());
-                copy(x, out);
-                Header { scale: FP8_CORRECTION, start: 0, minus_total: 0.0 }.write(header);
-            }
+            // An f16's exponent has a bias larger by eight.
+            Kind::Fp8 => for_fp8(x, 1.0, 256.0, out),
+            // Lifting the input keeps the products clear of the subnormal range.
+            #[cfg(target_arch = "x86_64")]
+            Kind::Fp8Pairs => for_fp8(x, (1_u128 << 70) as f32, (1_u64 << 50) as f32, out),
             Kind::Integer { offset, arithmetic, .. } => {
                 let (header, out) = out.split_at_mut(size_of::<Header>());
-                quantize(x, offset.into(), arithmetic, out).write(header);
+                quantize::<V>(x, offset.into(), arithmetic, out).write(header);
             }
         }
     }
@@ -52,10 +47,18 @@ impl Header {
 }
 
 #[inline(always)]
-fn copy(x: &[f32], out: &mut [u8]) {
+fn copy(x: &[f32], factor: f32, out: &mut [u8]) {
     for (out, x) in out.as_chunks_mut().0.iter_mut().zip(x) {
-        *out = x.to_ne_bytes();
+        *out = (x * factor).to_ne_bytes();
     }
+}
+
+/// Makes up for weights that are widened too small, partly `before` the sum and partly `after`.
+#[inline(always)]
+fn for_fp8(x: &[f32], before: f32, after: f32, out: &mut [u8]) {
+    let (header, out) = out.split_at_mut(size_of::<Header>());
+    Header { scale: after, start: 0, minus_total: 0.0 }.write(header);
+    copy(x, before, out);
 }
 
 #[cfg(any(test, target_arch = "x86_64"))]
@@ -67,54 +70,53 @@ fn round_to_bf16(x: &[f32], out: &mut [u8]) {
     }
 }
 
-/// Quantises one block. A NaN or an infinity in it makes its scale the same.
+/// Quantises one block. A NaN or an infinity in it makes its scale NaN.
 #[inline(always)]
-fn quantize(x: &[f32], offset: i32, arithmetic: Arithmetic, out: &mut [u8]) -> Header {
+fn quantize<V: Lanes>(x: &[f32], offset: i32, arithmetic: Arithmetic, out: &mut [u8]) -> Header {
     // Adding 1.5 · 2²³ rounds to an integer and leaves it in the lowest bits.
     const ROUND: f32 = 12_582_912.0;
 
-    let scale = match arithmetic {
-        #[cfg(any(test, target_arch = "x86_64"))]
-        Arithmetic::Quads => largest_quad(x) / 126.0,
-        _ => largest(x) / 127.0,
-    };
-    let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
-    for (out, x) in out.iter_mut().zip(x) {
-        *out = (x * inverse + ROUND).to_bits() as u8;
-    }
-    let mut sums = [0_i16; BLOCK_UNIT];
-    for eight in out.as_chunks::<BLOCK_UNIT>().0 {
-        for (sum, byte) in sums.iter_mut().zip(eight) {
-            *sum += i16::from(byte.cast_signed());
+    let units = x.as_chunks::<BLOCK_UNIT>().0;
+    let mut steps = V::splat(f32::MIN_POSITIVE);
+    for unit in units {
+        for at in (0..BLOCK_UNIT).step_by(V::LANES) {
+            steps = steps.max(least_step(V::load(&unit[at..]), arithmetic));
         }
     }
-    let [low, high] = [0, 2].map(|at| i32::from(sums[at] + sums[at + 1] + sums[at + 4] + sums[at + 5]));
+    let scale = steps.reduce_max();
+    let (inverse, mut sums) = (V::splat(1.0 / scale), V::zero());
+    for (unit, out) in units.iter().zip(out.as_chunks_mut::<BLOCK_UNIT>().0) {
+        let mut rounded = [0.0; BLOCK_UNIT];
+        for at in (0..BLOCK_UNIT).step_by(V::LANES) {
+            let biased = V::load(&unit[at..]).mul_add(inverse, V::splat(ROUND));
+            biased.store(&mut rounded[at..]);
+            sums = sums + (biased - V::splat(ROUND));
+        }
+        V::low_bytes(&rounded, out);
+    }
+    let total = sums.sum();
     let start = match arithmetic {
         #[cfg(any(test, target_arch = "x86_64"))]
-        Arithmetic::Shorts => (-offset * high) << 16 | (-offset * low) & 0xffff,
-        _ => -offset * (low + high),
-    };
-    Header { scale, start, minus_total: -(low + high) as f32 }
-}
-
-/// The largest magnitude.
-#[inline(always)]
-fn largest(x: &[f32]) -> f32 {
-    // Compared as bits, NaN is the largest of all.
-    f32::from_bits(x.iter().fold(0, |largest, x| x.abs().to_bits().max(largest)))
-}
-
-/// The largest sum of like signs among four inputs that share 16 bits. If that is at most 128 after rounding, which
-/// adds up to 2, then no unsigned weights can overflow them.
-#[cfg(any(test, target_arch = "x86_64"))]
-#[inline(always)]
-fn largest_quad(x: &[f32]) -> f32 {
-    let mut twice_largest = 0;
-    for x in x.as_chunks::<BLOCK_UNIT>().0 {
-        for [a, b, c, d] in [[x[0], x[4], x[1], x[5]], [x[2], x[6], x[3], x[7]]] {
-            let twice = (a.abs() + b.abs()) + (c.abs() + d.abs()) + ((a + b) + (c + d)).abs();
-            twice_largest = twice.to_bits().max(twice_largest);
+        Arithmetic::Shorts => {
+            let low = (sums * V::load([[1.0, 1.0, 0.0, 0.0]; 4].as_flattened())).sum();
+            (-offset * (total - low) as i32) << 16 | (-offset * low as i32) & 0xffff
         }
+        _ => -offset * total as i32,
+    };
+    Header { scale: scale + 0.0 * total, start, minus_total: -total * scale }
+}
+
+/// The smallest scale that each input allows.
+#[inline(always)]
+fn least_step<V: Lanes>(x: V, arithmetic: Arithmetic) -> V {
+    let minus_x = V::zero() - x;
+    match arithmetic {
+        // Unsigned weights cannot overflow 16 bits if the inputs of either sign that share them sum to at most 128.
+        // Rounding adds up to 2.
+        #[cfg(any(test, target_arch = "x86_64"))]
+        Arithmetic::Quads => {
+            x.max(V::zero()).quad_sums().max(minus_x.max(V::zero()).quad_sums()) * V::splat(1.0 / 126.0)
+        }
+        _ => x.max(minus_x) * V::splat(1.0 / 127.0),
     }
-    f32::from_bits(twice_largest) / 2.0
 }

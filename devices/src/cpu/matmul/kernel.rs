@@ -2,15 +2,19 @@
 //!
 //! It is written once. What differs between kinds of weight and instruction sets is a [`Step`].
 
-use half::f16;
+use std::array::from_fn;
+use std::hint::assert_unchecked;
+use std::marker::PhantomData;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::layout::{Header, Kind, Layout};
+use super::steps::{F16, F32, Lanes, Widen};
 use crate::cpu::simd::{Vector, prefetch};
 
 /// One step along the columns: how to load a panel's weights, and multiply them by one row of input.
 pub(super) trait Step {
     /// Half a panel's outputs.
-    type Vector: Vector;
+    type Vector: Lanes;
     /// One step's weights, in registers.
     type Weights: Copy;
     /// The running sums of one row.
@@ -46,15 +50,20 @@ pub(super) struct Tile<'a> {
     /// The first prepared row, and the bytes from one to the next.
     pub x: *const u8,
     pub x_stride: usize,
-    /// Receives `[rows, panels * width]`.
+    /// Receives `[panels, rows, width]`, and has room for the panels rounded up to [`MAX_STREAMS`].
     pub out: *mut f32,
     /// Where to start prefetching, and how many bytes to ask for during each panel.
     pub ahead: *const u8,
     pub ahead_per_panel: usize,
+    /// Bytes by which the streams together prefetch further ahead than that.
+    pub lead: usize,
 }
 
 /// [`multiply`] for some number of rows, compiled for some instruction set.
 pub(super) type TileFn = unsafe fn(&Tile);
+
+/// The most panels that advance together.
+pub(super) const MAX_STREAMS: usize = 4;
 
 /// Multiplies `ROWS` rows. With few of them, `STREAMS` panels from distant parts of the run advance together, so that
 /// enough sums and cache misses are in flight.
@@ -63,85 +72,81 @@ pub(super) type TileFn = unsafe fn(&Tile);
 /// The tile's pointers are valid for `ROWS` rows and its panels, and its layout is of the kind and width of `S`.
 #[inline(always)]
 pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(tile: &Tile) {
-    let (layout, lanes) = (tile.layout, S::Vector::LANES);
-    let (panel_bytes, turns) = (layout.panel_bytes(), layout.block / (S::COLUMNS * S::UNROLL));
+    let (layout, width) = (tile.layout, 2 * S::Vector::LANES);
+    let (panel_bytes, turns) = (layout.panel_bytes, layout.block / (S::COLUMNS * S::UNROLL));
     let pace = tile.ahead_per_panel.div_ceil(layout.blocks * turns);
     let per_stream = tile.panels.div_ceil(STREAMS);
     for index in 0..per_stream {
-        // Streams that have run out repeat the last panel.
-        let panels: [usize; STREAMS] = std::array::from_fn(|stream| (stream * per_stream + index).min(tile.panels - 1));
-        let mut cursor = Cursor {
+        let mut cursor = Cursor::<S, ROWS, STREAMS> {
             weights: tile.weights.wrapping_add(index * panel_bytes),
-            gaps: panels.map(|panel| (panel - index) * panel_bytes),
+            // Streams that have run out repeat the last panel, into the spare outputs.
+            gaps: from_fn(|stream| (stream * per_stream).min(tile.panels - 1 - index) * panel_bytes),
             x: tile.x,
             x_stride: tile.x_stride,
-            ahead: tile.ahead.wrapping_add(index * tile.ahead_per_panel),
+            out: tile.out.wrapping_add(index * ROWS * width),
+            out_gap: per_stream * ROWS * width,
+            ahead: tile.ahead.wrapping_add(index * tile.ahead_per_panel + tile.lead / STREAMS),
             pace,
+            step: PhantomData,
         };
-        // SAFETY: the cursor is at the start of the tile's rows and of some of its panels, and the outputs of these
-        // lie within `out`.
+        // SAFETY: the cursor is at the start of the tile's rows and of some of its panels.
         unsafe {
-            let totals = if S::KIND.is_scaled() {
-                cursor.scaled_panel::<S, ROWS>(layout, turns)
+            if S::KIND.is_scaled() {
+                cursor.scaled_panel(layout, turns);
             } else {
-                cursor.sum::<S, ROWS>([0; ROWS], layout.blocks * turns)
-            };
-            for stream in 0..STREAMS {
-                for (row, total) in totals[stream].iter().enumerate() {
-                    let out = tile.out.add((row * tile.panels + panels[stream]) * 2 * lanes);
-                    total[0].write(out);
-                    total[1].write(out.add(lanes));
-                }
+                cursor.float_panel(layout.blocks * turns);
             }
         }
     }
 }
 
-type Totals<S, const ROWS: usize, const STREAMS: usize> = [[[<S as Step>::Vector; 2]; ROWS]; STREAMS];
+/// Runs `$body` for each row and stream. A closure would not inherit the caller's instruction set.
+macro_rules! each {
+    ($row:ident, $stream:ident => $body:expr) => {
+        for $row in 0..ROWS {
+            for $stream in 0..STREAMS {
+                $body
+            }
+        }
+    };
+}
 
 /// A place along the columns, in every panel and row at once.
-struct Cursor<const STREAMS: usize> {
+struct Cursor<S, const ROWS: usize, const STREAMS: usize> {
     weights: *const u8,
     /// Bytes from the first stream to each.
     gaps: [usize; STREAMS],
     x: *const u8,
     x_stride: usize,
+    out: *mut f32,
+    /// Outputs from one stream to the next.
+    out_gap: usize,
     ahead: *const u8,
     /// Bytes by which `ahead` advances in a turn.
     pace: usize,
+    step: PhantomData<S>,
 }
 
-// Closures would not inherit the caller's instruction set, so vectors are handled in indexed loops.
 #[allow(clippy::needless_range_loop)]
-impl<const STREAMS: usize> Cursor<STREAMS> {
+impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> {
     /// The innermost loop.
     ///
     /// # Safety
-    /// `turns` turns of weights and input follow the cursor.
+    /// `turns` turns of weights and input, at least one, follow the cursor.
     #[inline(always)]
-    unsafe fn sum<S: Step, const ROWS: usize>(
-        &mut self,
-        starts: [i32; ROWS],
-        turns: usize,
-    ) -> Totals<S, ROWS, STREAMS> {
+    unsafe fn sum(&mut self, starts: [i32; ROWS], turns: usize) -> [[S::Sums; ROWS]; STREAMS] {
         let step_bytes = S::COLUMNS * S::KIND.weight_bits() * 2 * S::Vector::LANES / 8;
         let mut sums = [[S::start(0); ROWS]; STREAMS];
-        for row in 0..ROWS {
-            for stream in 0..STREAMS {
-                sums[stream][row] = S::start(starts[row]);
-            }
-        }
-        for _ in 0..turns {
-            for stream in 0..STREAMS {
-                for line in 0..(step_bytes * S::UNROLL).div_ceil(64) {
-                    prefetch(self.ahead.wrapping_add(self.gap(stream) + 64 * line));
-                }
-            }
-            self.ahead = self.ahead.wrapping_add(self.pace);
-            for _ in 0..S::UNROLL {
-                // SAFETY: the caller vouches for this step.
-                unsafe {
+        each!(row, stream => sums[stream][row] = S::start(starts[row]));
+        // SAFETY: the caller vouches for every step.
+        unsafe {
+            assert_unchecked(turns > 0);
+            for _ in 0..turns {
+                for step in 0..S::UNROLL {
                     for stream in 0..STREAMS {
+                        for line in (step * step_bytes).div_ceil(64)..((step + 1) * step_bytes).div_ceil(64) {
+                            prefetch(self.ahead.wrapping_add(self.gap(stream) + 64 * line));
+                        }
                         let weights = S::load(self.weights.add(self.gap(stream)));
                         for row in 0..ROWS {
                             sums[stream][row] = S::add(sums[stream][row], weights, self.x.add(row * self.x_stride));
@@ -150,101 +155,133 @@ impl<const STREAMS: usize> Cursor<STREAMS> {
                     self.weights = self.weights.add(step_bytes);
                     self.x = self.x.add(S::COLUMNS * S::KIND.input_bytes());
                 }
+                self.ahead = self.ahead.wrapping_add(self.pace);
             }
         }
-        let mut totals = [[[S::Vector::zero(); 2]; ROWS]; STREAMS];
-        for stream in 0..STREAMS {
-            for row in 0..ROWS {
-                totals[stream][row] = S::finish(sums[stream][row]);
-            }
-        }
-        totals
+        sums
     }
 
-    /// Sums a panel block by block, applying the scales of its weights and input.
+    /// # Safety
+    /// The cursor is at the start of float panels and rows of `turns` turns.
+    #[inline(always)]
+    unsafe fn float_panel(&mut self, turns: usize) {
+        // SAFETY: the caller vouches for the turns, and each row and stream has its outputs.
+        unsafe {
+            let sums = self.sum([0; ROWS], turns);
+            each!(row, stream => self.set_total(row, stream, S::finish(sums[stream][row])));
+        }
+    }
+
+    /// Sums a panel block by block, applying the scales of its weights and input. The totals stay in memory, which
+    /// leaves the registers to the innermost loop.
     ///
     /// # Safety
     /// The cursor is at the start of panels and rows that have this layout.
     #[inline(always)]
-    unsafe fn scaled_panel<S: Step, const ROWS: usize>(
-        &mut self,
-        layout: &Layout,
-        turns: usize,
-    ) -> Totals<S, ROWS, STREAMS> {
-        let mut totals = [[[S::Vector::zero(); 2]; ROWS]; STREAMS];
-        let mut scales = [[S::Vector::zero(); 2]; STREAMS];
-        let (mut zero_points, mut left_in_group) = (scales, 0);
-        // SAFETY: the reads follow the layout from its first byte to its last.
+    unsafe fn scaled_panel(&mut self, layout: &Layout, turns: usize) {
+        let Layout { blocks, blocks_per_group, groups, narrow_scales, zero_points, .. } = *layout;
+        let scale_bytes = 2 * S::Vector::LANES * if narrow_scales { 2 } else { 4 };
+        let (mut scales, mut left_in_group) = (self.weights, 0);
+        // SAFETY: the reads follow the layout from its first byte to its last, and each row and stream has its outputs.
         unsafe {
-            for _ in 0..layout.blocks {
+            each!(row, stream => self.set_total(row, stream, [S::Vector::zero(); 2]));
+            for _ in 0..blocks {
                 if left_in_group == 0 {
-                    left_in_group = layout.blocks_per_group;
-                    scales = self.per_output(layout.narrow_scales);
-                    if layout.zero_points {
-                        zero_points = self.per_output(true);
-                    }
+                    (scales, left_in_group) = (self.weights, blocks_per_group);
+                    self.weights = self.weights.add(layout.group_header_bytes);
                 }
                 left_in_group -= 1;
 
                 let (headers, stride) = (self.x.cast::<Header>(), self.x_stride);
                 let header = |row: usize| headers.byte_add(row * stride).read_unaligned();
                 self.x = headers.add(1).cast();
-                let mut sums = self.sum::<S, ROWS>(std::array::from_fn(|row| header(row).start), turns);
-                if layout.zero_points {
-                    for row in 0..ROWS {
-                        let minus_total = S::Vector::splat(header(row).minus_total);
-                        for stream in 0..STREAMS {
-                            for half in 0..2 {
-                                let sum = &mut sums[stream][row][half];
-                                *sum = zero_points[stream][half].mul_add(minus_total, *sum);
-                            }
-                        }
-                    }
+                let sums = self.sum(from_fn(|row| header(row).start), turns);
+                // Or the compiler would carry the totals through that loop, at the cost of its registers.
+                compiler_fence(Ordering::SeqCst);
+                if groups == 1 {
+                    // A lone scale is in the last factor.
+                    each!(row, stream => {
+                        let scale = S::Vector::splat(header(row).scale);
+                        self.add_to_total(row, stream, S::finish(sums[stream][row]), [scale; 2]);
+                    });
+                } else {
+                    let scales = self.per_output(scales, narrow_scales);
+                    each!(row, stream => {
+                        let scale = product(scales[stream], [S::Vector::splat(header(row).scale); 2]);
+                        self.add_to_total(row, stream, S::finish(sums[stream][row]), scale);
+                    });
                 }
-                for row in 0..ROWS {
-                    let scale = S::Vector::splat(header(row).scale);
-                    for stream in 0..STREAMS {
-                        for half in 0..2 {
-                            let total = &mut totals[stream][row][half];
-                            *total = sums[stream][row][half].mul_add(scales[stream][half] * scale, *total);
-                        }
-                    }
-                }
-            }
-            let factors = self.per_output::<S::Vector>(false);
-            for stream in 0..STREAMS {
-                for total in &mut totals[stream] {
-                    *total = [total[0] * factors[stream][0], total[1] * factors[stream][1]];
+                if zero_points {
+                    let zeros = self.per_output(scales.add(scale_bytes), true);
+                    let scales = self.per_output(scales, narrow_scales);
+                    each!(row, stream => {
+                        let minus_total = [S::Vector::splat(header(row).minus_total); 2];
+                        self.add_to_total(row, stream, product(zeros[stream], scales[stream]), minus_total);
+                    });
                 }
             }
+            let factors = self.per_output(self.weights, false);
+            each!(row, stream => self.set_total(row, stream, product(self.total(row, stream), factors[stream])));
         }
-        totals
     }
 
-    /// Reads an f16 or an f32 for each output.
+    /// Reads an f16 or an f32 for each output of each stream.
     ///
     /// # Safety
-    /// They follow the cursor.
+    /// They lie at `from` in the first stream.
     #[inline(always)]
-    unsafe fn per_output<V: Vector>(&mut self, narrow: bool) -> [[V; 2]; STREAMS] {
-        let mut numbers = [[V::zero(); 2]; STREAMS];
-        // SAFETY: the caller vouches for two vectors in each stream.
-        unsafe {
-            for stream in 0..STREAMS {
-                let from = self.weights.add(self.gap(stream));
-                numbers[stream] = if narrow {
-                    [V::read_f16(from.cast()), V::read_f16(from.cast::<f16>().add(V::LANES))]
-                } else {
-                    [V::read(from.cast()), V::read(from.cast::<f32>().add(V::LANES))]
-                };
-            }
-            self.weights = self.weights.add(2 * V::LANES * if narrow { 2 } else { 4 });
+    unsafe fn per_output(&self, from: *const u8, narrow: bool) -> [[S::Vector; 2]; STREAMS] {
+        let mut numbers = [[S::Vector::zero(); 2]; STREAMS];
+        for stream in 0..STREAMS {
+            let from = from.wrapping_add(self.gap(stream));
+            // SAFETY: the caller vouches for two vectors in each stream.
+            numbers[stream] = unsafe { if narrow { F16::widen(from) } else { F32::widen(from) } };
         }
         numbers
+    }
+
+    /// # Safety
+    /// The row and the stream exist, and their total has been set.
+    #[inline(always)]
+    unsafe fn add_to_total(&self, row: usize, stream: usize, a: [S::Vector; 2], b: [S::Vector; 2]) {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            let total = self.total(row, stream);
+            self.set_total(row, stream, [a[0].mul_add(b[0], total[0]), a[1].mul_add(b[1], total[1])]);
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::add_to_total`].
+    #[inline(always)]
+    unsafe fn total(&self, row: usize, stream: usize) -> [S::Vector; 2] {
+        // SAFETY: as the caller vouches.
+        unsafe { F32::widen(self.out(row, stream).cast()) }
+    }
+
+    /// # Safety
+    /// The row and the stream exist.
+    #[inline(always)]
+    unsafe fn set_total(&self, row: usize, stream: usize, total: [S::Vector; 2]) {
+        // SAFETY: they have a panel's worth of outputs.
+        unsafe {
+            total[0].write(self.out(row, stream));
+            total[1].write(self.out(row, stream).add(S::Vector::LANES));
+        }
+    }
+
+    #[inline(always)]
+    fn out(&self, row: usize, stream: usize) -> *mut f32 {
+        self.out.wrapping_add(stream * self.out_gap + row * 2 * S::Vector::LANES)
     }
 
     #[inline(always)]
     fn gap(&self, stream: usize) -> usize {
         if stream == 0 { 0 } else { self.gaps[stream] }
     }
+}
+
+#[inline(always)]
+fn product<V: Vector>(a: [V; 2], b: [V; 2]) -> [V; 2] {
+    [a[0] * b[0], a[1] * b[1]]
 }

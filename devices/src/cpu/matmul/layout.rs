@@ -18,7 +18,10 @@ use std::ops::Range;
 use crate::Encoding;
 
 /// The length of every block is a multiple of this.
-pub(super) const BLOCK_UNIT: usize = 8;
+pub(super) const BLOCK_UNIT: usize = 32;
+
+/// Columns in a step of an integer kernel: two cells of int8, or one of int4.
+pub(super) const OCTET: usize = 8;
 
 /// The longest block of any kind.
 pub(super) const MAX_BLOCK: usize = 128;
@@ -39,7 +42,11 @@ pub(super) enum Kind {
     /// A cell is two bf16, and the input is rounded to bf16.
     #[cfg(any(test, target_arch = "x86_64"))]
     Bf16Pairs,
+    /// Widened as the upper bits of an f16.
     Fp8,
+    /// A cell is two FP8, interleaved like [`Kind::Bf16`]. Shifts make them floats that are 2¹²⁰ times too small.
+    #[cfg(target_arch = "x86_64")]
+    Fp8Pairs,
     /// Weights are stored with `offset` added, for instructions that want one side unsigned.
     Integer {
         bits: usize,
@@ -65,7 +72,7 @@ impl Kind {
     pub const fn weight_bits(self) -> usize {
         match self {
             Kind::F32 => 32,
-            Kind::Fp8 => 8,
+            _ if self.is_fp8() => 8,
             Kind::Integer { bits, .. } => bits,
             _ => 16,
         }
@@ -75,6 +82,8 @@ impl Kind {
         match self {
             Kind::Fp8 => 1,
             Kind::F16 | Kind::Bf16 => 2,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Fp8Pairs => 2,
             _ => 4,
         }
     }
@@ -90,7 +99,15 @@ impl Kind {
     }
 
     pub const fn is_scaled(self) -> bool {
-        matches!(self, Kind::Fp8 | Kind::Integer { .. })
+        self.is_fp8() || matches!(self, Kind::Integer { .. })
+    }
+
+    pub const fn is_fp8(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Fp8Pairs => true,
+            _ => matches!(self, Kind::Fp8),
+        }
     }
 }
 
@@ -102,7 +119,7 @@ pub(super) struct Header {
     pub scale: f32,
     /// What each lane of the sum starts from, to cancel the weights' offset.
     pub start: i32,
-    /// The negated sum of the block's integers, for zero points.
+    /// The negated sum of the block's inputs, for zero points.
     pub minus_total: f32,
 }
 
@@ -125,6 +142,9 @@ pub(super) struct Layout {
     pub narrow_scales: bool,
     /// Whether there are zero points, which are f16.
     pub zero_points: bool,
+    /// The size of a group's scales and zero points.
+    pub group_header_bytes: usize,
+    pub panel_bytes: usize,
 }
 
 /// One block of a [`Layout`].
@@ -146,11 +166,24 @@ impl Layout {
         let blocks = (groups - 1) * blocks_per_group + (columns - (groups - 1) * group).div_ceil(block);
         let narrow_scales = integer && groups > 1 && group < LONG_GROUP;
         let zero_points = matches!(encoding, Encoding::Integer { zero_points: true, .. });
-        Self { kind, width, columns, group, groups, block, blocks, blocks_per_group, narrow_scales, zero_points }
-    }
-
-    pub fn panel_bytes(&self) -> usize {
-        self.factors_at() + if self.kind.is_scaled() { 4 * self.width } else { 0 }
+        let scaled_outputs = if kind.is_scaled() { width } else { 0 };
+        let group_header_bytes = scaled_outputs * (if narrow_scales { 2 } else { 4 } + 2 * usize::from(zero_points));
+        let panel_bytes =
+            groups * group_header_bytes + blocks * block * width * kind.weight_bits() / 8 + 4 * scaled_outputs;
+        Self {
+            kind,
+            width,
+            columns,
+            group,
+            groups,
+            block,
+            blocks,
+            blocks_per_group,
+            narrow_scales,
+            zero_points,
+            group_header_bytes,
+            panel_bytes,
+        }
     }
 
     pub fn input_bytes(&self) -> usize {
@@ -166,42 +199,35 @@ impl Layout {
     }
 
     pub fn scales_at(&self, group: usize) -> usize {
-        group * (self.group_header_bytes() + self.blocks_per_group * self.block_bytes())
+        group * (self.group_header_bytes + self.blocks_per_group * self.block_bytes())
     }
 
     pub fn zero_points_at(&self, group: usize) -> usize {
-        self.scales_at(group) + self.scale_bytes() * self.width
+        self.scales_at(group) + self.width * if self.narrow_scales { 2 } else { 4 }
     }
 
     pub fn factors_at(&self) -> usize {
-        self.groups * self.group_header_bytes() + self.blocks * self.block_bytes()
+        self.panel_bytes - 4 * self.width
     }
 
     /// Where in a block an output's first cell lies.
     pub fn first_cell(&self, output: usize) -> usize {
         let lanes = self.width / 2;
-        let place = if self.kind == Kind::Bf16 { output % lanes * 2 + output / lanes } else { output };
+        let interleaved = self.kind.cell_bytes() == 2 && self.kind != Kind::F16;
+        let place = if interleaved { output % lanes * 2 + output / lanes } else { output };
         place * self.kind.cell_bytes()
     }
 
     pub fn each_block(&self) -> impl Iterator<Item = Block> {
-        let (mut group, mut start, mut at) = (0, 0, self.group_header_bytes());
+        let (mut group, mut start, mut at) = (0, 0, self.group_header_bytes);
         (0..self.blocks).map(move |_| {
             let group_end = self.columns.min((group + 1) * self.group);
             let block = Block { group, columns: start..group_end.min(start + self.block), at };
             (start, at) = (block.columns.end, at + self.block_bytes());
             if start == group_end {
-                (group, at) = (group + 1, at + self.group_header_bytes());
+                (group, at) = (group + 1, at + self.group_header_bytes);
             }
             block
         })
-    }
-
-    fn scale_bytes(&self) -> usize {
-        if self.narrow_scales { 2 } else { 4 }
-    }
-
-    fn group_header_bytes(&self) -> usize {
-        if self.kind.is_scaled() { (self.scale_bytes() + 2 * usize::from(self.zero_points)) * self.width } else { 0 }
     }
 }

@@ -91,7 +91,7 @@ impl Matrix {
                 inputs.push((layout, input));
                 input_bytes += layout.input_bytes().next_multiple_of(CACHE_LINE);
             }
-            let end = bytes + tensor.rows.len().div_ceil(layout.width) * layout.panel_bytes();
+            let end = bytes + tensor.rows.len().div_ceil(layout.width) * layout.panel_bytes;
             let (tensor, tiles) = (tensor.clone(), kernel.tiles);
             let part = Part { tensor, encoding, layout, tiles, bytes: bytes..end, input, first_task: fill_tasks };
             fill_tasks += part.outputs().div_ceil(part.outputs_per_task());
@@ -123,10 +123,9 @@ impl Matrix {
             return Err(Error::Checkpoint(format!("{} changed while it was being read", part.tensor.name)));
         }
         for row in (0..slab.rows).step_by(layout.width) {
-            let start = part.bytes.start + (first + row) / layout.width * layout.panel_bytes();
+            let start = part.bytes.start + (first + row) / layout.width * layout.panel_bytes;
             // SAFETY: the panel lies within the part, and belongs to this task alone.
-            let panel =
-                unsafe { std::slice::from_raw_parts_mut(self.memory.as_ptr().add(start), layout.panel_bytes()) };
+            let panel = unsafe { std::slice::from_raw_parts_mut(self.memory.as_ptr().add(start), layout.panel_bytes) };
             layout.pack(&slab, row..slab.rows.min(row + layout.width), panel);
         }
         Ok(())
@@ -136,7 +135,7 @@ impl Matrix {
     pub fn row(&self, row: usize, out: &mut [f32]) {
         let Part { layout, bytes, .. } = &self.parts[0];
         let panels = &self.memory.bytes()[bytes.clone()];
-        layout.unpack(&panels[row / layout.width * layout.panel_bytes()..], row % layout.width, out);
+        layout.unpack(&panels[row / layout.width * layout.panel_bytes..], row % layout.width, out);
     }
 
     /// The packed bytes of one matrix.

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
 
-use super::kernel::Tile;
+use super::kernel::{MAX_STREAMS, Tile};
 use super::{Matrix, Part};
 use crate::cpu::simd::{Vector, dispatch};
 
@@ -20,8 +20,8 @@ const MIN_BLOCK_TILES: usize = 8;
 /// The weights that all of a block's tiles take turns on.
 const RUN_BYTES: usize = 32 << 10;
 
-/// How far a lone tile prefetches ahead of its own reads.
-const PREFETCH_DISTANCE: usize = 1 << 10;
+/// How far a lone tile prefetches ahead of its own reads, over all its streams.
+const PREFETCH_DISTANCE: usize = 4 << 10;
 
 /// Outputs of one call of a kernel.
 const TILE_OUTPUTS: usize = 2048;
@@ -98,8 +98,8 @@ impl Matrix {
     ) {
         let tiles = rows.div_ceil(tile_rows);
         let blocks = tiles.div_ceil((BLOCK_BYTES / (tile_rows * self.input_bytes)).max(MIN_BLOCK_TILES));
-        let most = TILE_OUTPUTS / (rows.clamp(1, tile_rows) * part.layout.width);
-        let run = if tiles == 1 { most / 4 * 4 } else { RUN_BYTES.div_ceil(part.layout.panel_bytes()).min(most) };
+        let most = TILE_OUTPUTS / (rows.clamp(1, tile_rows) * part.layout.width) / MAX_STREAMS * MAX_STREAMS;
+        let run = if tiles == 1 { most } else { RUN_BYTES.div_ceil(part.layout.panel_bytes).min(most) };
         for block in 0..blocks {
             let in_block = share(tiles, block, blocks);
             for first in panels.clone().step_by(run) {
@@ -113,16 +113,17 @@ impl Matrix {
         }
     }
 
-    /// Runs the kernel, and returns `[rows, panels * width]`.
+    /// Runs the kernel, and returns `[panels, rows, width]`.
     fn sum<'a>(&self, part: &Part, place: &Place, inputs: &[u8], sums: &'a mut Sums) -> &'a [f32] {
-        let (panel_bytes, panels) = (part.layout.panel_bytes(), place.panels.len());
+        let (panel_bytes, panels) = (part.layout.panel_bytes, place.panels.len());
         let panel = |index: usize| self.memory.as_ptr().wrapping_add(part.bytes.start + index * panel_bytes);
         let ahead_per_panel = panel_bytes.div_ceil(place.tiles);
-        let ahead = match place.tiles {
-            1 => panel(place.panels.start).wrapping_add(PREFETCH_DISTANCE),
-            _ => panel(place.next_panel).wrapping_add(place.index * panels * ahead_per_panel),
+        let (ahead, lead) = match place.tiles {
+            1 => (panel(place.panels.start), PREFETCH_DISTANCE),
+            _ => (panel(place.next_panel).wrapping_add(place.index * panels * ahead_per_panel), 0),
         };
-        let sums = &mut sums.0[..place.rows.len() * panels * part.layout.width];
+        let per_panel = place.rows.len() * part.layout.width;
+        let sums = &mut sums.0[..panels.next_multiple_of(MAX_STREAMS) * per_panel];
         let tile = Tile {
             layout: &part.layout,
             weights: panel(place.panels.start),
@@ -132,12 +133,13 @@ impl Matrix {
             out: sums.as_mut_ptr().cast(),
             ahead,
             ahead_per_panel,
+            lead,
         };
         // SAFETY: the kernel is the layout's own and the CPU has its level; `multiply` checked the panels and rows;
-        // and the kernel writes every one of `sums`.
+        // and the kernel writes the sums of every panel.
         unsafe {
             part.tiles[place.rows.len() - 1](&tile);
-            sums.assume_init_ref()
+            sums[..panels * per_panel].assume_init_ref()
         }
     }
 }
@@ -159,16 +161,17 @@ struct Finish<'a> {
 #[inline(always)]
 fn finish_tile<V: Vector>(finish: &Finish, out: *mut f32, stride: usize) {
     let Finish { epilogue, sums, up_sums, rows, columns } = finish;
-    let padded = sums.len() / rows.len();
-    for (row, (sums, up_sums)) in rows.clone().zip(sums.chunks(padded).zip(up_sums.chunks(padded))) {
+    let width = 2 * V::LANES;
+    for (index, row) in rows.clone().enumerate() {
         // SAFETY: the caller of `multiply` vouches for these outputs.
         let out = unsafe { slice::from_raw_parts_mut(out.wrapping_add(row * stride + columns.start), columns.len()) };
         for at in (0..out.len()).step_by(V::LANES) {
-            let sum = V::load(&sums[at..]);
+            let from = (at / width * rows.len() + index) * width + at % width;
+            let sum = V::load(&sums[from..]);
             let value = match epilogue {
                 Epilogue::None => sum,
                 Epilogue::Bias(bias) => sum + V::load_padded(&bias[columns.start + at..], 0.0),
-                Epilogue::SwiGlu => sum.silu() * V::load(&up_sums[at..]),
+                Epilogue::SwiGlu => sum.silu() * V::load(&up_sums[from..]),
             };
             value.store_clipped(&mut out[at..]);
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use super::layout::{BLOCK_UNIT, Kind, Layout, MAX_BLOCK};
+use super::layout::{Kind, Layout, MAX_BLOCK, OCTET};
 use crate::{Slab, fp8_to_f32};
 
 impl Layout {
@@ -37,7 +37,7 @@ impl Layout {
         if self.kind.is_scaled() {
             for (output, row) in rows.enumerate() {
                 // The kernels would read FP8's NaN as an ordinary number.
-                let is_nan = self.kind == Kind::Fp8 && row_of(row).iter().map(|byte| byte & 0x7f).max() == Some(0x7f);
+                let is_nan = self.kind.is_fp8() && row_of(row).iter().map(|byte| byte & 0x7f).max() == Some(0x7f);
                 self.pack_scales(slab, row, is_nan, output, panel);
             }
         }
@@ -45,7 +45,10 @@ impl Layout {
 
     fn pack_scales(&self, slab: &Slab, row: usize, is_nan: bool, output: usize, panel: &mut [u8]) {
         let scales = &slab.scales[row * self.groups..][..self.groups];
-        let factor = if self.narrow_scales { common_factor(scales) } else { 1.0 };
+        let (scales, factor) = match scales {
+            &[only] => (&[1.0][..], only),
+            _ => (scales, if self.narrow_scales { common_factor(scales) } else { 1.0 }),
+        };
         for (group, scale) in scales.iter().enumerate() {
             if self.narrow_scales {
                 put(&mut panel[self.scales_at(group)..], output, f16::from_f32(scale / factor).to_le_bytes());
@@ -74,6 +77,8 @@ impl Layout {
                     #[cfg(any(test, target_arch = "x86_64"))]
                     Kind::Bf16Pairs => bf16::from_le_bytes(get(&cells[column / 2 * stride..], column % 2)).to_f32(),
                     Kind::Fp8 => fp8_to_f32(cells[column * stride]),
+                    #[cfg(target_arch = "x86_64")]
+                    Kind::Fp8Pairs => fp8_to_f32(cells[column / 2 * stride + column % 2]),
                     Kind::Integer { bits, offset, .. } => {
                         let stored = match bits {
                             4 => cells[column / 8 * stride + column % 4] >> (column & 4) & 0xf,
@@ -112,7 +117,7 @@ fn encode_integers<'a>(numbers: &[u8], bits: usize, offset: u8, buffer: &'a mut 
     if bits == 8 {
         encoded.iter_mut().zip(numbers).for_each(|(byte, number)| *byte = number.wrapping_add(offset));
     } else {
-        for (cell, eight) in encoded.as_chunks_mut().0.iter_mut().zip(numbers.as_chunks::<BLOCK_UNIT>().0) {
+        for (cell, eight) in encoded.as_chunks_mut().0.iter_mut().zip(numbers.as_chunks::<OCTET>().0) {
             let nibbles = (u64::from_le_bytes(*eight) ^ u64::from_le_bytes([offset; 8])) & 0x0f0f_0f0f_0f0f_0f0f;
             *cell = ((nibbles | nibbles >> 28) as u32).to_le_bytes();
         }

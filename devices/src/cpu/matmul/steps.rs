@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::kernel::Step;
-use super::layout::{Arithmetic, BLOCK_UNIT, Kind};
+use super::layout::{Arithmetic, BLOCK_UNIT, Kind, OCTET};
 use crate::cpu::simd::Vector;
 
 /// What a [`Vector`] must add to serve every kind of weight.
@@ -30,6 +30,27 @@ pub(super) trait Lanes: Vector {
     unsafe fn read_fp8(from: *const u8) -> [Self; 2];
 
     fn from_int(x: Self::Int) -> Self;
+
+    /// The lowest byte of each number's bits.
+    #[inline(always)]
+    fn low_bytes(numbers: &[f32; BLOCK_UNIT], bytes: &mut [u8; BLOCK_UNIT]) {
+        bytes.iter_mut().zip(numbers).for_each(|(byte, number)| *byte = number.to_bits() as u8);
+    }
+
+    /// In each lane, the sum of the four whose products [`Arithmetic::Quads`] adds in the same 16 bits.
+    #[cfg(any(test, target_arch = "x86_64"))]
+    #[inline(always)]
+    fn quad_sums(self) -> Self {
+        let x = self.to_array();
+        Self::load(&std::array::from_fn::<_, 16, _>(|i| (x[i] + x[i ^ 1]) + (x[i ^ 4] + x[i ^ 5])))
+    }
+
+    /// `x`, computed here and now. Integer additions can be reordered, and left to do so the compiler keeps more
+    /// products alive than there are registers.
+    #[inline(always)]
+    fn settle(x: Self::Int) -> Self::Int {
+        x
+    }
 }
 
 /// How a panel's weights become f32.
@@ -135,8 +156,8 @@ impl<D: Dot, const BITS: usize> Step for Integers<D, BITS> {
         offset: if BITS == 8 && D::SIGNED { 0 } else { 1 << (BITS - 1) },
         arithmetic: D::ARITHMETIC,
     };
-    const COLUMNS: usize = BLOCK_UNIT;
-    const UNROLL: usize = 1;
+    const COLUMNS: usize = OCTET;
+    const UNROLL: usize = if D::Vector::LANES == 8 { 4 } else { 2 };
 
     #[inline(always)]
     fn start(start: i32) -> Self::Sums {
@@ -161,7 +182,7 @@ impl<D: Dot, const BITS: usize> Step for Integers<D, BITS> {
         // SAFETY: a step of input is eight bytes.
         let (first, second) = unsafe { (x.cast::<i32>().read_unaligned(), x.cast::<i32>().add(1).read_unaligned()) };
         let x = [D::Vector::splat_int(first), D::Vector::splat_int(second)];
-        [D::dot(sums[0], weights[0], x), D::dot(sums[1], weights[1], x)]
+        [D::Vector::settle(D::dot(sums[0], weights[0], x)), D::Vector::settle(D::dot(sums[1], weights[1], x))]
     }
 
     #[inline(always)]

@@ -1,23 +1,27 @@
 //! AVX2 and AVX-VNNI. Sixteen registers hold six rows of float sums, or four beside the unpacked integers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
+use super::super::kernel::Step;
+use super::super::layout::{BLOCK_UNIT, Kind};
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni};
 use super::{Kernels, kernel};
-use crate::cpu::simd::intrinsics;
 use crate::cpu::simd::x86::Avx2;
+use crate::cpu::simd::{Vector, intrinsics};
 
 pub(super) const PLAIN: Kernels = Kernels {
-    f32: kernel!(Floats<Avx2, F32>, "avx2,fma,f16c", [1 x 2, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
-    f16: kernel!(Floats<Avx2, F16>, "avx2,fma,f16c", [1 x 2, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
-    bf16: kernel!(Floats<Avx2, Bf16>, "avx2,fma,f16c", [1 x 2, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
-    fp8: kernel!(Floats<Avx2, Fp8>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
-    int8: kernel!(Integers<Quads<Avx2>, 8>, "avx2,fma,f16c", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
-    int4: kernel!(Integers<Shorts<Avx2>, 4>, "avx2,fma,f16c", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    f32: kernel!(Floats<Avx2, F32>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
+    f16: kernel!(Floats<Avx2, F16>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
+    bf16: kernel!(Floats<Avx2, Bf16>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
+    fp8: kernel!(Fp8Pairs, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1]),
+    int8: kernel!(Integers<Quads<Avx2>, 8>, "avx2,fma,f16c", [1 x 4, 2 x 1, 3 x 1, 4 x 1]),
+    int4: kernel!(Integers<Shorts<Avx2>, 4>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1]),
 };
 
 pub(super) const VNNI: Kernels = Kernels {
+    fp8: kernel!(Floats<Avx2, Fp8>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1]),
     int8: kernel!(Integers<Vnni<Avx2>, 8>, "avx2,fma,f16c,avxvnni", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1]),
     int4: kernel!(Integers<Vnni<Avx2>, 4>, "avx2,fma,f16c,avxvnni", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1]),
     ..PLAIN
@@ -44,7 +48,30 @@ impl Lanes for Avx2 {
             [Self(_mm256_cvtph_ps(low)), Self(_mm256_cvtph_ps(high))]
         }
         fn from_int(x: __m256i) -> Self { Self(_mm256_cvtepi32_ps(x)) }
+        fn low_bytes(numbers: &[f32; BLOCK_UNIT], bytes: &mut [u8; BLOCK_UNIT]) {
+            let mut ints = [_mm256_set1_epi32(0xff); 4];
+            for (index, int) in ints.iter_mut().enumerate() {
+                *int = _mm256_and_si256(*int, Self::read_int(numbers[8 * index..].as_ptr().cast()));
+            }
+            let words = [_mm256_packus_epi32(ints[0], ints[1]), _mm256_packus_epi32(ints[2], ints[3])];
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            let packed = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words[0], words[1]), order);
+            _mm256_storeu_si256(bytes.as_mut_ptr().cast(), packed)
+        }
+        fn quad_sums(self) -> Self {
+            let pairs = _mm256_add_ps(self.0, _mm256_permute_ps::<0b10_11_00_01>(self.0));
+            Self(_mm256_add_ps(pairs, _mm256_permute2f128_ps::<1>(pairs, pairs)))
+        }
+        fn settle(x: __m256i) -> __m256i { settle(x) }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx")]
+fn settle(mut x: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) x, options(nomem, nostack, preserves_flags)) };
+    x
 }
 
 impl Instructions for Avx2 {
@@ -57,4 +84,49 @@ impl Instructions for Avx2 {
             _mm256_dpbusd_avx_epi32(sum, unsigned, signed)
         }
     }
+}
+
+/// See [`Kind::Fp8Pairs`]. On Zen 3 this widens twice as fast as going through f16. Intel's cores stall on the rare
+/// subnormal number that it makes, so the levels that they usually have do without it.
+struct Fp8Pairs;
+
+impl Step for Fp8Pairs {
+    type Vector = Avx2;
+    type Weights = [[Avx2; 2]; 2];
+    type Sums = [Avx2; 2];
+
+    const KIND: Kind = Kind::Fp8Pairs;
+    const COLUMNS: usize = 2;
+    const UNROLL: usize = 2;
+
+    #[inline(always)]
+    fn start(_: i32) -> [Avx2; 2] {
+        [Avx2::zero(); 2]
+    }
+
+    intrinsics! {
+        unsafe fn load(from: *const u8) -> Self::Weights {
+            // Each byte, sign-extended and shifted left by four, is a bf16 with some stray bits.
+            let bytes = Avx2::read_int(from);
+            let (first, second) = (_mm256_maddubs_epi16(_mm256_set1_epi16(16), bytes), _mm256_srai_epi16::<4>(bytes));
+            [masked_halves(first), masked_halves(second)]
+        }
+        unsafe fn add(sums: [Avx2; 2], weights: Self::Weights, x: *const u8) -> [Avx2; 2] {
+            Floats::<Avx2, F32>::add(Floats::<Avx2, F32>::add(sums, weights[0], x), weights[1], x.add(4))
+        }
+    }
+
+    #[inline(always)]
+    fn finish(sums: [Avx2; 2]) -> [Avx2; 2] {
+        sums
+    }
+}
+
+/// The low and the high half of each lane, less all bits but an FP8 number's.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn masked_halves(pairs: __m256i) -> [Avx2; 2] {
+    let mask = _mm256_set1_epi32(0x87f0 << 16);
+    let (low, high) = (_mm256_and_si256(_mm256_slli_epi32::<16>(pairs), mask), _mm256_and_si256(pairs, mask));
+    [Avx2(_mm256_castsi256_ps(low)), Avx2(_mm256_castsi256_ps(high))]
 }

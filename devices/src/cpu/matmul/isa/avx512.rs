@@ -1,18 +1,20 @@
 //! AVX-512, with VNNI and BF16. Eight rows make sixteen independent sums, enough to hide any latency, and their
 //! addresses still fit the general registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use super::super::layout::BLOCK_UNIT;
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni};
 use super::{Kernels, kernel};
 use crate::cpu::simd::intrinsics;
-use crate::cpu::simd::x86::Avx512;
+use crate::cpu::simd::x86::{Avx2, Avx512};
 
 macro_rules! eight_rows {
     ($step:ty, $features:literal) => {
-        kernel!($step, $features, [1 x 2, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1])
+        kernel!($step, $features, [1 x 4, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1])
     };
 }
 
@@ -55,7 +57,21 @@ impl Lanes for Avx512 {
             [Self(_mm512_cvtph_ps(low)), Self(_mm512_cvtph_ps(high))]
         }
         fn from_int(x: __m512i) -> Self { Self(_mm512_cvtepi32_ps(x)) }
+        fn settle(x: __m512i) -> __m512i { settle(x) }
     }
+
+    #[inline(always)]
+    fn low_bytes(numbers: &[f32; BLOCK_UNIT], bytes: &mut [u8; BLOCK_UNIT]) {
+        Avx2::low_bytes(numbers, bytes);
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settle(mut x: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) x, options(nomem, nostack, preserves_flags)) };
+    x
 }
 
 impl Instructions for Avx512 {
