@@ -1,3 +1,4 @@
 //! Jumar's simulation, end-to-end tests and fixtures.
 
+pub mod emulator;
 pub mod fixtures;

@@ -10,11 +10,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::Shared;
 use super::attention::Update;
 use super::batch::Lengths;
 use super::cann::{Context, Event, Pinned, Stream};
 use super::logits::Fetched;
+use super::{PATIENCE, Shared};
 use crate::{Completion, Error, Result, SegmentId, Step, StepOutput};
 
 /// How often a waiting watcher looks whether it should give up.
@@ -150,7 +150,8 @@ impl Watch {
             let last_chance =
                 self.common.closing.load(Ordering::Acquire) || self.shared.aborted.load(Ordering::Acquire);
             if done.reached_within(POLL)? {
-                return Ok(());
+                // An event that is already marked as reached reports no fault. An idle stream reports the device's.
+                return self.stream.finish(PATIENCE);
             }
             if last_chance {
                 return Err(Error::Fault(format!(

@@ -7,8 +7,8 @@ use fastrand::Rng;
 use super::Spec;
 use crate::reference::MemoryWeights;
 use crate::{
-    Capabilities, Collective, Element, Encoding, Extent, Fusions, Geometry, Graph, Group, Node, Norm, Op, Plan,
-    Program, Rank, Role, Rope, Rows, Slab, Tensor, Topology, Value, ValueId, Weight, WeightId,
+    Capabilities, Collective, Element, Encoding, Extent, Fusions, Geometry, Graph, Group, InputScale, Node, Norm, Op,
+    Plan, Program, Rank, Role, Rope, Rows, Slab, Tensor, Topology, Value, ValueId, Weight, WeightId,
 };
 
 const EXPERTS: usize = 8;
@@ -58,6 +58,9 @@ impl Cases {
             cases.matmuls(encoding, fusions);
             if spec.experts {
                 cases.experts(encoding, 0..EXPERTS, true, false);
+            }
+            if spec.experts && spec.expert_ranges && encoding != Encoding::Float(spec.dtype) {
+                cases.experts(encoding, 2..5, false, false);
             }
             if spec.experts && fusions.matmul_swiglu {
                 cases.experts(encoding, 0..EXPERTS, true, true);
@@ -148,6 +151,10 @@ impl Cases {
             self.finish(&format!("matmul_swiglu ({encoding})"), Op::MatmulSwiGlu { x, weight, out }, &[out]);
         }
 
+        // No checkpoint calibrates a tied table, and its rows are too small for the calibration of the other inputs.
+        if matches!(encoding, Encoding::Integer { input: InputScale::Static { .. }, .. }) {
+            return;
+        }
         let weight = self.weight(Role::TiedTable, encoding, 1, &[hidden], hidden);
         let (x, out) = (self.value(hidden), self.value(hidden));
         self.push(Op::Embed { table: weight, first_token: 0, out: x });
@@ -184,7 +191,7 @@ impl Cases {
         self.push(Op::GroupedMatmul { x: gated, counts, weight: down, out: results });
         let out = self.value(hidden);
         let name = match (renormalise, fused) {
-            (false, _) => format!("route without renormalising, dispatch to experts {held:?}"),
+            (false, _) => format!("route without renormalising, dispatch to experts {held:?} ({encoding})"),
             (true, false) => format!("route, dispatch, grouped_matmul, combine ({encoding})"),
             (true, true) => format!("grouped_matmul_swiglu ({encoding})"),
         };

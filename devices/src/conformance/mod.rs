@@ -15,8 +15,8 @@ pub use self::rig::Rig;
 use crate::reference::Reference;
 use crate::sampling::{Params, Sampler};
 use crate::{
-    Backend, BlockId, DType, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Result, Shape, Span, Step,
-    TokenId, Topology,
+    Backend, BlockId, DType, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Rendezvous, Result, Shape,
+    Span, Step, TokenId, Topology,
 };
 
 /// The dimensions and weights to check with.
@@ -97,6 +97,8 @@ pub fn check(backend: &dyn Backend, topology: &Topology, spec: &Spec) -> Result<
         backend.abort();
     };
     let on_rank = |rank| {
+        // What a device says of these toy weights would be taken for news of the user's model.
+        let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::default());
         let outcomes = check_rank([backend, &reference], &notices, topology, rank, spec).inspect_err(give_up)?;
         outcomes.iter().filter_map(|outcome| outcome.error.as_ref().err()).for_each(give_up);
         Ok(outcomes)
@@ -130,13 +132,17 @@ fn check_rank(
     };
     let (mut device, mut oracle) = (rig(backend)?, rig(reference)?);
 
+    let mut recordings = 0;
     let mut run = |plan: PlanId, step: &Step| -> Result<f32> {
         let decode = step.tokens.len() == step.spans.len();
         let recording = spec.recorded.then_some(Shape { plan, rows: bucket(step), decode });
         let exact = step.tokens.len().next_multiple_of(device.program().plan(plan).row_multiple);
         let rows = if spec.recorded && backend.capabilities().fixed_shapes { bucket(step) } else { exact };
         let shape = Shape { plan, rows, decode };
-        recording.map_or(Ok(()), |recording| device.record(recording))?;
+        if let Some(recording) = recording {
+            recordings += 1;
+            agree(device.record(recording), recordings, notices, topology, rank)?;
+        }
         let sampled = device.run(with_new_samplers(step), shape, recording)?;
         oracle.run(with_new_samplers(step), shape, None)?;
 
@@ -166,6 +172,17 @@ fn check_rank(
         }
     }
     Ok(outcomes)
+}
+
+/// Fails a recording on every rank if it failed on one, as a replay would wait for ever for that rank's collectives.
+fn agree(outcome: Result<()>, round: usize, notices: &Notices, topology: &Topology, rank: Rank) -> Result<()> {
+    let key = |rank: Rank| format!("recording {round} of {rank}");
+    notices.publish(&key(rank), outcome.as_ref().err().map(Error::to_string).unwrap_or_default().into());
+    outcome?;
+    topology.local_ranks().try_for_each(|rank| match notices.fetch(&key(rank))? {
+        failure if failure.is_empty() => Ok(()),
+        failure => Err(Error::Recording(String::from_utf8_lossy(&failure).into_owned())),
+    })
 }
 
 fn distance(found: &[f32], wanted: &[f32]) -> f32 {

@@ -16,6 +16,10 @@ pub(super) fn open(device: &DeviceSettings, topology: &Topology) -> jumar_device
         return Ok(Arc::new(cpu()?));
     }
     match Ascend::new(ascend_options(device), topology) {
+        Ok(npu) if device.kind == DeviceKind::Auto && npu.is_emulator() => {
+            tracing::warn!("the CANN emulator is a test tool, and is used only with --device ascend");
+            Ok(Arc::new(cpu()?))
+        }
         Ok(npu) => Ok(Arc::new(npu)),
         Err(jumar_devices::Error::Unavailable(_)) if device.kind == DeviceKind::Auto => Ok(Arc::new(cpu()?)),
         Err(error) => Err(error),
@@ -45,7 +49,9 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
         Some(Outcome { case, error }) => Err(Error::Startup(format!(
             "{} failed its self-check in {case}: {}. Please report this with the output of `jumar doctor`",
             backend.describe(),
-            error.as_ref().map_or_else(ToString::to_string, |error| format!("results are off by {:.0}%", 100.0 * error))
+            error
+                .as_ref()
+                .map_or_else(ToString::to_string, |error| format!("results are off by {:.0}%", 100.0 * error))
         ))),
     }
 }

@@ -83,8 +83,10 @@ pub(crate) fn contain(body: impl FnOnce() -> Result) -> Result {
 
 /// Runs the body of the exported call `symbol`.
 pub(crate) fn entry(symbol: &'static str, body: impl FnOnce() -> Result) -> Status {
-    count(symbol);
-    report(symbol, contain(body))
+    crate::meter::measure(|| {
+        count(symbol);
+        report(symbol, contain(body))
+    })
 }
 
 fn report(symbol: &str, result: Result) -> Status {
@@ -127,12 +129,10 @@ pub extern "C" fn cannEmulatorVersion() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// How often this process has called `symbol`, or any CANN symbol for NULL.
+/// How often this process has called `symbol`, or any CANN symbol for NULL. A leading `*` stands for any text.
 #[unsafe(no_mangle)]
 pub extern "C" fn cannEmulatorCalls(symbol: Text) -> u64 {
-    let calls = lock(&CALLS);
-    match symbol.get() {
-        Some(symbol) => calls.get(symbol.as_str()).copied().unwrap_or(0),
-        None => calls.values().sum(),
-    }
+    let pattern = symbol.get().unwrap_or_else(|| "*".into());
+    let matches = |name: &str| pattern.strip_prefix('*').map_or(name == pattern, |end| name.ends_with(end));
+    lock(&CALLS).iter().filter(|(name, _)| matches(name)).map(|(_, calls)| calls).sum()
 }

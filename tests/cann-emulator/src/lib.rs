@@ -15,6 +15,7 @@ mod aclnn;
 mod atb;
 mod hccl;
 mod math;
+mod meter;
 mod runtime;
 mod settings;
 
@@ -22,4 +23,5 @@ pub use abi::*;
 pub use aclnn::*;
 pub use atb::*;
 pub use hccl::*;
+pub use meter::*;
 pub use runtime::*;

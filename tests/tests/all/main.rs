@@ -1,4 +1,5 @@
 //! The tests that span crates, in one binary so that it is linked once.
 
 mod api;
+mod ascend;
 mod models;

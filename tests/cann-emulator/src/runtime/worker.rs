@@ -184,6 +184,7 @@ impl Device {
     }
 
     fn serve(self: Arc<Self>) {
+        crate::meter::enrol_worker();
         let mut random = fastrand::Rng::with_seed(self.settings.seed.wrapping_add(self.id as u64));
         let (mut state, mut queue) = (self.lock(), 0);
         loop {

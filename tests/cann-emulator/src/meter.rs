@@ -1,0 +1,46 @@
+//! The processor time that the emulator takes, which a benchmark subtracts to learn its caller's own.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crate::abi::lock;
+
+/// Reading a thread's clock is a system call, so nothing is measured until someone asks.
+static WANTED: AtomicBool = AtomicBool::new(false);
+static IN_CALLS: AtomicU64 = AtomicU64::new(0);
+/// The clocks of the devices' threads.
+static WORKERS: Mutex<Vec<libc::clockid_t>> = Mutex::new(Vec::new());
+
+fn nanoseconds(clock: libc::clockid_t) -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` outlives the call, which fails harmlessly for the clock of a thread that has ended.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Counts the time of an exported call.
+pub(crate) fn measure<T>(call: impl FnOnce() -> T) -> T {
+    if !WANTED.load(Ordering::Relaxed) {
+        return call();
+    }
+    let start = nanoseconds(libc::CLOCK_THREAD_CPUTIME_ID);
+    let result = call();
+    IN_CALLS.fetch_add(nanoseconds(libc::CLOCK_THREAD_CPUTIME_ID) - start, Ordering::Relaxed);
+    result
+}
+
+/// Counts all the time of this thread.
+pub(crate) fn enrol_worker() {
+    let mut clock = 0;
+    // SAFETY: the thread is alive, and `clock` outlives the call.
+    if unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) } == 0 {
+        lock(&WORKERS).push(clock);
+    }
+}
+
+/// The processor time of the devices' live threads, and of the calls made since this was first asked.
+#[unsafe(no_mangle)]
+pub extern "C" fn cannEmulatorCpuNanos() -> u64 {
+    WANTED.store(true, Ordering::Relaxed);
+    IN_CALLS.load(Ordering::Relaxed) + lock(&WORKERS).iter().map(|&clock| nanoseconds(clock)).sum::<u64>()
+}

@@ -1,0 +1,127 @@
+//! Whole engines: transformers' numbers, and the same numbers under load.
+
+use std::iter::zip;
+
+use jumar::{DeviceKind, Engine, ExecutionMode, LoadOptions, Request, Settings, Switch, TokenId};
+use jumar_tests::emulator::{self, Counters, SOCS};
+use jumar_tests::fixtures::Expected;
+
+use super::{greedy, on, on_every_family, score, start, start_with};
+
+on_every_family!(a_dense_model_keeps_its_numbers_under_load, a_sharded_moe_model_keeps_its_numbers_under_load);
+
+fn on_the_cpu(fixture: &str) -> Engine {
+    let mut settings = Settings::default();
+    (settings.device.kind, settings.device.threads) = (DeviceKind::Cpu, Some(1));
+    settings.cache.blocks = Some(256);
+    start(fixture, settings).unwrap()
+}
+
+/// Five requests in a pool that holds three: prompts are chunked among decodes, sequences are preempted, and the batch
+/// shrinks through the buckets as they end. The CPU then scores what each generated.
+fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
+    settings.cache.block_size = Some(64);
+    settings.cache.blocks = Some(5);
+    settings.cache.max_model_len = Some(310);
+    let (engine, expected) = (start(fixture, settings).unwrap(), Expected::of(fixture));
+
+    let prompts =
+        [(0, 60), (7, 58), (20, 100), (3, 1), (40, 55)].map(|(first, length)| &expected.prompt[first..][..length]);
+    let requests = zip(prompts, [14, 12, 4, 22, 17])
+        .map(|(prompt, tokens)| engine.prepare(greedy(prompt, tokens).logprobs(0)).unwrap());
+    let choices = engine.submit(requests.collect::<Vec<_>>()).unwrap().wait().unwrap().choices;
+    assert!(engine.stats().iter().any(|stats| stats.preemptions > 0), "the pool was meant to run short");
+
+    let (cpu, mut errors) = (on_the_cpu(fixture), Vec::new());
+    for (prompt, choice) in zip(prompts, choices) {
+        let all: Vec<TokenId> = prompt.iter().copied().chain(choice.tokens.iter().map(|token| token.id)).collect();
+        let found = choice.tokens.iter().map(|token| token.logprobs.as_ref().unwrap().logprob);
+        errors.extend(zip(found, &score(&cpu, &all)[prompt.len() - 1..]).map(|(found, wanted)| (found - wanted).abs()));
+    }
+    errors.sort_by(f32::total_cmp);
+    let (median, p90) = (errors[errors.len() / 2], errors[errors.len() * 9 / 10]);
+    assert!(
+        median <= 1.5 * expected.bf16.median && p90 <= 3.0 * expected.bf16.p95,
+        "{median}, {p90}, {:?}",
+        expected.bf16
+    );
+    expected.assert_matches(&score(&engine, &expected.prompt), fixture);
+}
+
+fn a_dense_model_keeps_its_numbers_under_load(soc: &str) {
+    let mut settings = emulator::settings();
+    settings.execution.multi_stream = Switch::On;
+    // A3 is A2 to the back end, so it takes the walked path.
+    if soc == SOCS[1] {
+        settings.execution.mode = ExecutionMode::Eager;
+    }
+    assert_numbers_under_load("qwen3", settings);
+}
+
+fn a_sharded_moe_model_keeps_its_numbers_under_load(soc: &str) {
+    let mut settings = emulator::settings();
+    settings.parallel.tensor_parallel = 2;
+    settings.parallel.expert_parallel = soc != SOCS[3];
+    if soc == SOCS[1] {
+        (settings.execution.mode, settings.parallel.flashcomm) = (ExecutionMode::DecodeOnly, Switch::On);
+    }
+    assert_numbers_under_load("qwen3-moe", settings);
+}
+
+fn generate(engine: &Engine, request: Request) -> Vec<TokenId> {
+    engine.generate(request).unwrap().wait().unwrap().choices[0].tokens.iter().map(|token| token.id).collect()
+}
+
+#[test]
+fn a_steady_step_launches_only_attention_outside_a_graph_and_allocates_nothing() {
+    on(SOCS[0], || {
+        let (engine, counters) = (start("qwen3-moe", emulator::settings()).unwrap(), Counters::open());
+        let prompt = Expected::of("qwen3-moe").prompt;
+        generate(&engine, greedy(&prompt[..40], 3));
+        let symbols = ["*GetWorkspaceSize", "aclnnFusedInferAttentionScoreV3", "aclrtMalloc", "aclrtMallocHost"];
+        let before = symbols.map(|symbol| counters.calls(symbol));
+        generate(&engine, greedy(&prompt[1..41], 6));
+        let during: Vec<_> = zip(symbols, before).map(|(symbol, before)| counters.calls(symbol) - before).collect();
+        assert_eq!(during, [12, 12, 0, 0], "six steps of two layers");
+        assert!(counters.calls("aclrtCmoAsync") > 0, "the decode graphs prefetch");
+    });
+}
+
+#[test]
+fn candidates_give_the_tokens_that_whole_rows_give() {
+    on(SOCS[0], || {
+        let mut settings = emulator::settings();
+        settings.cache.prefix_caching = false;
+        let (engine, prompt) = (start("qwen3", settings).unwrap(), Expected::of("qwen3").prompt);
+        for (temperature, top_k) in [(0.0, None), (1.5, Some(20))] {
+            let mut request = greedy(&prompt[..9], 12).temperature(temperature).seed(5);
+            request.sampling.top_k = top_k;
+            // Log-probabilities need the whole row.
+            assert_eq!(generate(&engine, request.clone()), generate(&engine, request.logprobs(0)));
+        }
+    });
+}
+
+#[test]
+fn an_idle_replica_lends_its_experts() {
+    on(SOCS[0], || {
+        let mut settings = emulator::settings();
+        (settings.parallel.data_parallel, settings.parallel.expert_parallel) = (3, true);
+        let (engine, expected) = (start("qwen3-moe", settings).unwrap(), Expected::of("qwen3-moe"));
+        expected.assert_matches(&score(&engine, &expected.prompt), "three replicas");
+        assert_eq!(generate(&engine, greedy(&expected.prompt[..5], 4)).len(), 4);
+    });
+}
+
+#[test]
+fn a_checkpoint_that_is_quantised_at_load_runs_in_int8() {
+    for (soc, fixture) in [(SOCS[0], "qwen3-moe"), (SOCS[3], "qwen3")] {
+        on(soc, || {
+            let (mut options, mut settings) = (LoadOptions::default(), emulator::settings());
+            (options.quantization, settings.parallel.tensor_parallel) = (Some("w8a8".into()), 2);
+            let (engine, expected) = (start_with(fixture, settings, options).unwrap(), Expected::of(fixture));
+            let errors = expected.errors(&score(&engine, &expected.prompt));
+            assert!(errors.median < 0.15, "{errors:?}");
+        });
+    }
+}
