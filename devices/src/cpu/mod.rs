@@ -30,8 +30,8 @@ use std::sync::Arc;
 use self::device::CpuDevice;
 use self::exchange::{Meeting, Seat};
 use self::executor::Crew;
-use self::simd::Level;
 pub use self::host::memory as host_memory;
+use self::simd::Level;
 use crate::{Backend, Capabilities, Device, Error, Fusions, Rank, Rendezvous, Result, Topology};
 
 /// Above the CPUs of any host, and below where starting threads would exhaust one.

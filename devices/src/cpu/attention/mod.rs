@@ -5,87 +5,21 @@
 //! number of workers give the same bits. The query heads of a KV head are rows of the same matmul, which reads it once.
 
 mod cache;
+mod division;
 mod tile;
 
 use std::cell::RefCell;
-use std::cmp::Reverse;
-use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use half::f16;
 
 pub(super) use self::cache::{Cache, Head};
+pub(super) use self::division::Division;
+use self::division::Piece;
 use self::tile::{Block, OVERREAD, Partial, ROWS, STRIP, Strips, TILE};
 use super::arena::Values;
 use super::simd::Level;
 use super::workers::Pool;
 use crate::{BlockId, Geometry, Step, ValueId};
-
-/// Query rows that pass over a tile together. Their queries and totals stay in a core's second-level cache.
-const MAX_QUERY_ROWS: usize = 96;
-/// Up to this many query rows, a long sequence may be split by tiles, at the cost of keeping every tile's partial.
-const MAX_SPLIT_ROWS: usize = 16;
-/// Tasks for each worker, so that all end at about the same time.
-const TASKS_PER_WORKER: usize = 4;
-
-/// How a step's attention is shared among the workers. Every layer does the same.
-pub(super) struct Division {
-    /// The costliest first. Each is a task for every KV head.
-    pieces: Vec<Piece>,
-    /// The tokens whose tiles are in several pieces.
-    splits: Vec<Piece>,
-    /// For each piece that is part of a split, and each KV head: `[tile][query row]` of [`Partial`]s.
-    kept: Vec<Mutex<Vec<f32>>>,
-}
-
-/// Consecutive tokens of a span, over some of their tiles.
-#[derive(Clone)]
-struct Piece {
-    span: usize,
-    rows: Range<usize>,
-    /// Of the first row.
-    position: usize,
-    tiles: Range<usize>,
-    /// Which parts of splits it is, or consists of; empty for a piece that covers all its tiles.
-    parts: Range<usize>,
-}
-
-impl Division {
-    pub(super) fn new(step: &Step, geometry: &Geometry, workers: usize) -> Self {
-        let group = geometry.query_heads / geometry.kv_heads;
-        let wanted = if workers == 1 { 1 } else { (TASKS_PER_WORKER * workers).div_ceil(geometry.kv_heads) };
-        let tokens = step.tokens.len().div_ceil(wanted).max(MAX_SPLIT_ROWS / group).min(MAX_QUERY_ROWS / group).max(1);
-        let mut whole = Vec::new();
-        for (index, span) in step.spans.iter().enumerate() {
-            for first in span.rows.clone().step_by(tokens) {
-                let (rows, position) =
-                    (first..span.rows.end.min(first + tokens), span.position + first - span.rows.start);
-                let tiles = 0..(position + rows.len()).div_ceil(TILE);
-                whole.push(Piece { span: index, rows, position, tiles, parts: 0..0 });
-            }
-        }
-
-        let cost = |piece: &Piece| piece.rows.len() * piece.tiles.len();
-        let share = whole.iter().map(cost).sum::<usize>().div_ceil(wanted);
-        let (mut pieces, mut splits, mut parts) = (Vec::new(), Vec::new(), 0);
-        for piece in whole {
-            let tiles = share.div_ceil(piece.rows.len());
-            if tiles >= piece.tiles.len() || piece.rows.len() * group > MAX_SPLIT_ROWS.max(group) {
-                pieces.push(piece);
-                continue;
-            }
-            let first_part = parts;
-            for first in piece.tiles.clone().step_by(tiles) {
-                let tiles = first..piece.tiles.end.min(first + tiles);
-                pieces.push(Piece { tiles, parts: parts..parts + 1, ..piece.clone() });
-                parts += 1;
-            }
-            splits.push(Piece { parts: first_part..parts, ..piece });
-        }
-        pieces.sort_by_key(|piece| Reverse(cost(piece)));
-        Self { pieces, splits, kept: (0..parts * geometry.kv_heads).map(|_| Mutex::default()).collect() }
-    }
-}
 
 /// One layer's attention in one step.
 pub(super) struct Attention<'a> {
@@ -116,10 +50,10 @@ impl Attention<'_> {
     /// # Safety
     /// Nothing else uses `out`, or writes `q` or the cache, meanwhile.
     pub(super) unsafe fn run(&self, pool: &Pool) {
-        let (heads, Division { pieces, splits, .. }) = (self.geometry.kv_heads, self.division);
+        let (heads, splits) = (self.geometry.kv_heads, &self.division.splits);
         // SAFETY: the caller's promise, and each task has rows and heads of its own.
-        pool.each(pieces.len() * heads, &|task| unsafe {
-            SCRATCH.with_borrow_mut(|scratch| self.attend(&pieces[task / heads], task % heads, scratch));
+        self.division.share_out(pool, &|piece, kv_head| unsafe {
+            SCRATCH.with_borrow_mut(|scratch| self.attend(piece, kv_head, scratch));
         });
         // SAFETY: as above.
         pool.each(splits.len() * heads, &|task| unsafe {
@@ -140,14 +74,14 @@ impl Attention<'_> {
         self.load_queries(piece, kv_head, queries);
         self.clear(totals, rows);
         partials.resize(ROWS * layout.len(), 0.0);
-        let mut kept = piece.parts.clone().next().map(|part| self.kept(part, kv_head));
+        let mut kept = piece.parts.clone().next().map(|part| self.division.kept(part, kv_head));
         kept.iter_mut().for_each(|kept| kept.clear());
 
         let mut next = self.strips(head, table, piece.tiles.start, end);
         for tile in piece.tiles.clone() {
             // SAFETY: nothing writes the cache.
             let strips = next.unwrap_or_else(|| unsafe { self.gather(head, table, tile, end, gathered) });
-            // After the last tile comes the next head's first, which this worker or a neighbour is about to read.
+            // After the last tile comes the next head's first, which this worker is likely to read next.
             next = match tile + 1 < piece.tiles.end {
                 true => self.strips(head, table, tile + 1, end),
                 false => self.strips(
@@ -192,7 +126,7 @@ impl Attention<'_> {
         self.clear(totals, split.rows.len() * self.group());
         let mut tile = 0;
         for part in split.parts.clone() {
-            let kept = self.kept(part, kv_head);
+            let kept = self.division.kept(part, kv_head);
             let mut partials = &kept[..];
             while !partials.is_empty() {
                 let totals = &mut totals[self.first_row_in(split, tile) * self.layout().len()..];
@@ -267,10 +201,6 @@ impl Attention<'_> {
                 layout.finish(total, out);
             }
         }
-    }
-
-    fn kept(&self, part: usize, kv_head: usize) -> MutexGuard<'_, Vec<f32>> {
-        self.division.kept[part * self.geometry.kv_heads + kv_head].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn layout(&self) -> Partial {

@@ -16,6 +16,10 @@ pub(super) const ROWS: usize = 6;
 /// The most columns that are computed together. Rows of values are read to a multiple of this, past their end.
 pub(super) const OVERREAD: usize = 4 * MAX_LANES;
 
+/// How many half strips the prefetch runs ahead. They must stay in the first-level cache: two Zen 3 cores read 31 GB/s
+/// this way, and 25 GB/s a whole tile ahead.
+const AHEAD: usize = 2;
+
 /// Where the strips of a tile are. A short tile repeats its last.
 pub(super) type Strips = [*const f16; TILE / STRIP];
 
@@ -79,6 +83,19 @@ impl Block<'_> {
         // SAFETY: the caller vouches for the strips, and the rest has just been checked.
         unsafe { dispatch!(level, attend(self, out)) }
     }
+
+    /// What to prefetch while half a strip is used. The halves are counted in the order of their use: the keys of each
+    /// of the tile's `strips`, their values, and then the next tile's keys.
+    #[inline(always)]
+    fn ahead(&self, half: usize, strips: usize) -> *const f16 {
+        let half = half + AHEAD;
+        match self.next {
+            Some(next) if half >= 2 * strips => next[(half - 2 * strips) % next.len()],
+            Some(_) if half >= strips => self.strips[half - strips].wrapping_add(STRIP * self.layout.head_dim),
+            Some(_) => self.strips[half],
+            None => self.strips[0],
+        }
+    }
 }
 
 #[repr(align(64))]
@@ -126,21 +143,27 @@ unsafe fn attend_rows<V: Vector, const R: usize, const C: usize>(block: &Block<'
     unsafe { mix::<V, R, C>(block, tokens, &scores, out) };
 }
 
-/// `scores = queries · keysᵀ`, while the tile's values are fetched.
+/// `scores = queries · keysᵀ`.
 #[inline(always)]
 unsafe fn score<V: Vector, const R: usize, const C: usize>(block: &Block<'_>, tokens: usize, scores: &mut Scores<R>) {
-    let head_dim = block.layout.head_dim;
+    let (head_dim, queries) = (block.layout.head_dim, block.queries.as_ptr());
     for first in (0..tokens).step_by(C * V::LANES) {
         let mut keys = Walk { at: [std::ptr::null(); C], step: STRIP };
-        let mut ahead = Walk { at: [std::ptr::null(); C], step: if block.next.is_some() { STRIP } else { 0 } };
+        let mut ahead = Walk { step: block.next.map_or(0, |_| STRIP), ..keys };
         for vector in 0..C {
             let token = first + vector * V::LANES;
             keys.at[vector] = block.strips[token / STRIP].wrapping_add(token % STRIP);
-            ahead.at[vector] = keys.at[vector].wrapping_add(ahead.step * head_dim);
+            ahead.at[vector] = block.ahead(token / STRIP, tokens.div_ceil(STRIP));
         }
         let mut sums = [[V::zero(); C]; R];
         // SAFETY: there are `R` rows of queries, and a strip has `head_dim` rows of keys.
-        unsafe { accumulate(&mut sums, block.queries.as_ptr(), head_dim, keys, ahead, head_dim) };
+        unsafe {
+            match head_dim {
+                // The usual size, as a constant, spares the loop its address arithmetic.
+                128 => accumulate(&mut sums, queries, 128, keys, ahead, 128),
+                _ => accumulate(&mut sums, queries, head_dim, keys, ahead, head_dim),
+            }
+        }
         store(&sums, &mut scores.0.as_flattened_mut()[first..], TILE);
     }
 }
@@ -161,7 +184,7 @@ fn weigh<V: Vector>(scores: &mut [f32]) -> (f32, f32) {
     (largest, sum.sum())
 }
 
-/// `out = weights · values`, while the next tile's keys are fetched.
+/// `out = weights · values`.
 #[inline(always)]
 unsafe fn mix<V: Vector, const R: usize, const C: usize>(
     block: &Block<'_>,
@@ -170,17 +193,22 @@ unsafe fn mix<V: Vector, const R: usize, const C: usize>(
     out: &mut [f32],
 ) {
     let (head_dim, weights) = (block.layout.head_dim, weights.0.as_flattened());
-    let (next, step) = block.next.map_or((block.strips, 0), |next| (next, C * V::LANES));
-    for column in (0..head_dim).step_by(C * V::LANES) {
-        let mut sums = [[V::zero(); C]; R];
-        for first in (0..tokens).step_by(STRIP) {
-            let values = block.strips[first / STRIP].wrapping_add(STRIP * head_dim + column);
-            let values = Walk::side_by_side::<V>(values, head_dim);
-            let ahead = Walk::side_by_side::<V>(next[first / STRIP].wrapping_add(column * STRIP), step);
-            // SAFETY: there are `R` rows of weights, and a strip has `STRIP` rows of values that may be overread.
-            unsafe { accumulate(&mut sums, weights[first..].as_ptr(), TILE, values, ahead, STRIP.min(tokens - first)) };
+    // A tile that comes from memory is used up strip by strip. Otherwise the sums stay in registers all through.
+    let (stretch, step) = if block.next.is_some() { (STRIP, C * V::LANES) } else { (TILE, 0) };
+    let (strips, stride) = (tokens.div_ceil(STRIP), block.layout.len());
+    for start in (0..tokens).step_by(stretch) {
+        let ahead = block.ahead(strips + start / STRIP, strips);
+        for column in (0..head_dim).step_by(C * V::LANES) {
+            let mut sums = if start == 0 { [[V::zero(); C]; R] } else { load(&out[column..], stride) };
+            let ahead = Walk::side_by_side::<V>(ahead.wrapping_add(column * STRIP), step);
+            for first in (start..tokens.min(start + stretch)).step_by(STRIP) {
+                let values = block.strips[first / STRIP].wrapping_add(STRIP * head_dim + column);
+                let (values, depth) = (Walk::side_by_side::<V>(values, head_dim), STRIP.min(tokens - first));
+                // SAFETY: there are `R` rows of weights, and a strip has `STRIP` rows of values that may be overread.
+                unsafe { accumulate(&mut sums, weights[first..].as_ptr(), TILE, values, ahead, depth) };
+            }
+            store(&sums, &mut out[column..], stride);
         }
-        store(&sums, &mut out[column..], block.layout.len());
     }
 }
 
@@ -228,6 +256,18 @@ unsafe fn accumulate<V: Vector, const R: usize, const C: usize>(
             }
         }
     }
+}
+
+#[inline(always)]
+fn load<V: Vector, const R: usize, const C: usize>(from: &[f32], stride: usize) -> [[V; C]; R] {
+    let mut sums = [[V::zero(); C]; R];
+    for (row, sums) in sums.iter_mut().enumerate() {
+        let from = &from[row * stride..][..C * V::LANES];
+        for (index, sum) in sums.iter_mut().enumerate() {
+            *sum = V::load(&from[index * V::LANES..]);
+        }
+    }
+    sums
 }
 
 #[inline(always)]

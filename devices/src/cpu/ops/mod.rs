@@ -5,8 +5,6 @@ mod products;
 mod rows;
 mod sample;
 
-use std::sync::OnceLock;
-
 pub(super) use self::products::factors;
 use super::arena::Values;
 use super::attention::{Attention, Cache, Division};
@@ -34,7 +32,7 @@ pub(super) struct Inputs {
     tokens: Vec<TokenId>,
     slots: Vec<usize>,
     /// The rope's cosines, then its sines.
-    angles: Vec<OnceLock<Vec<f32>>>,
+    angles: Vec<Vec<f32>>,
     /// The rows whose logits are wanted.
     outputs: Vec<usize>,
     division: Division,
@@ -43,15 +41,12 @@ pub(super) struct Inputs {
 impl Inputs {
     pub(super) fn new(pool: &Pool, step: &Step, geometry: &Geometry, block_size: usize) -> Self {
         let positions: Vec<usize> = step.positions().collect();
-        let angles: Vec<_> = positions.iter().map(|_| OnceLock::new()).collect();
-        pool.split(positions.len(), 4, &|rows| {
-            for row in rows {
-                let mut both = vec![0.0; geometry.head_dim];
-                for (pair, (cos, sin)) in geometry.rope.at(positions[row]).enumerate() {
-                    (both[pair], both[geometry.head_dim / 2 + pair]) = (cos, sin);
-                }
-                angles[row].get_or_init(|| both);
+        let angles = pool.map(positions.len(), &|row| {
+            let mut both = vec![0.0; geometry.head_dim];
+            for (pair, (cos, sin)) in geometry.rope.at(positions[row]).enumerate() {
+                (both[pair], both[geometry.head_dim / 2 + pair]) = (cos, sin);
             }
+            both
         });
         Self {
             tokens: step.resolved_tokens().collect(),

@@ -9,8 +9,8 @@ use crate::cpu::matmul::{Epilogue, Matrix, Product};
 use crate::cpu::workers::Pool;
 use crate::{Op, ValueId, WeightId};
 
-/// Panels are shared out in strides of this many, which the kernel for a single row reads together.
-pub(super) const STRIDE: usize = 4;
+/// Panels are shared out in strides of this many: enough for a single row's sums to hide their latency.
+pub(super) const STRIDE: usize = 2;
 /// Reading a weight from memory takes about as long as multiplying it by so many rows.
 const READ_COST: usize = 8;
 /// Products that a worker takes at least, the reading counted in: a few microseconds.

@@ -140,6 +140,6 @@ impl Frame<'_> {
     }
 
     fn rotate(&self, heads: &mut [f32], row: usize) {
-        kernels::rope(self.crew.level, heads, self.inputs.angles[row].wait());
+        kernels::rope(self.crew.level, heads, &self.inputs.angles[row]);
     }
 }

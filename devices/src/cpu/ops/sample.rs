@@ -5,9 +5,8 @@
 //! otherwise go out to memory and back, 120 MB each way.
 
 use std::cell::RefCell;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use super::products::{MIN_PRODUCTS, STRIDE};
 use super::{Frame, factors};
@@ -53,13 +52,14 @@ impl Frame<'_> {
     /// # Safety
     /// No op runs meanwhile.
     pub(in crate::cpu) unsafe fn sample_from_shortlists(&self, pool: &Pool, head: usize) -> Vec<SpanOutput> {
-        let samplers = || self.step.spans.iter().flat_map(|span| std::iter::repeat_n(&span.sampler, span.outputs));
+        let spans = self.step.spans.iter();
+        let samplers: Vec<_> = spans.flat_map(|span| std::iter::repeat_n(&span.sampler, span.outputs)).collect();
         // Samplers ask for twice what they need, to allow for the ties of 16-bit logits.
-        let lists: Vec<_> = samplers().map(|sampler| Shortlist::new(sampler.candidates().unwrap_or(2) / 2)).collect();
+        let lengths: Vec<_> = samplers.iter().map(|sampler| sampler.candidates().unwrap_or(2) / 2).collect();
         // SAFETY: passed on from the caller.
-        unsafe { self.fill_shortlists(pool, head, &lists) };
-        let tops: Vec<_> = lists.into_iter().map(Shortlist::finish).collect();
-        if !samplers().zip(&tops).all(|(sampler, top)| sampler.suffices(top)) {
+        let sets = unsafe { self.shortlists(pool, head, &lengths) };
+        let tops = pool.map(lengths.len(), &|row| Shortlist::merge(sets.iter().map(|set| &set[row]), lengths[row]));
+        if !samplers.iter().zip(&tops).all(|(sampler, top)| sampler.suffices(top)) {
             // SAFETY: passed on from the caller.
             return unsafe {
                 self.multiply(pool, head);
@@ -71,39 +71,40 @@ impl Frame<'_> {
         })
     }
 
+    /// Runs the head, and gives a set of shortlists, one for each row, from each worker that took part.
+    ///
     /// # Safety
     /// No op runs meanwhile.
-    unsafe fn fill_shortlists(&self, pool: &Pool, head: usize, lists: &[Shortlist]) {
+    unsafe fn shortlists(&self, pool: &Pool, head: usize, lengths: &[usize]) -> Vec<Vec<Shortlist>> {
         let (x, weight) = factors(self.op(head)).expect("the head is a matmul");
-        let (matrix, level) = (self.weights.matrix(weight), self.crew.level);
+        let (matrix, rows) = (self.weights.matrix(weight), lengths.len());
         // SAFETY: passed on from the caller.
-        let inputs = unsafe { self.prepare(pool, head, lists.len()) };
+        let inputs = unsafe { self.prepare(pool, head, rows) };
         let (panels, width) = (matrix.panels(0), matrix.panel_width());
-        let slice = (SLICE / (lists.len() * width)).max(1).next_multiple_of(STRIDE);
-        let grain = MIN_PRODUCTS / (STRIDE * width * self.values.width(x) * lists.len());
-        pool.split(panels.div_ceil(STRIDE), grain, &|strides| {
-            LOGITS.with_borrow_mut(|logits| {
-                logits.resize(logits.len().max(lists.len() * slice * width), 0.0);
-                let end = panels.min(strides.end * STRIDE);
-                for first in (strides.start * STRIDE..end).step_by(slice) {
-                    let product =
-                        Product { matrix: 0, part: 0, panels: first..end.min(first + slice), epilogue: Epilogue::None };
-                    // SAFETY: each row's outputs, from the slice's first on, land in that row of `logits`.
-                    unsafe {
-                        matrix.multiply(
-                            &product,
-                            inputs,
-                            logits.as_mut_ptr().wrapping_sub(first * width),
-                            slice * width,
-                        )
-                    };
-                    let tokens = self.geometry.vocab_size.min(product.panels.end * width).saturating_sub(first * width);
-                    for (list, row) in lists.iter().zip(logits.chunks(slice * width)) {
-                        dispatch!(level, scan(list, first * width, &row[..tokens]));
-                    }
-                }
-            });
+        let slice = (SLICE / rows).max(1).next_multiple_of(GROUP).div_ceil(width);
+        let run = |panels: Range<usize>, logits: &mut Vec<f32>, lists: &mut [Shortlist]| {
+            let tokens = panels.start * width..self.geometry.vocab_size.min(panels.end * width);
+            logits.resize(logits.len().max(rows * slice * width), 0.0);
+            let product = Product { matrix: 0, part: 0, panels, epilogue: Epilogue::None };
+            // SAFETY: each row's outputs, from the slice's first on, land in that row of `logits`.
+            unsafe { matrix.multiply(&product, inputs, logits.as_mut_ptr().wrapping_sub(tokens.start), slice * width) };
+            for (list, row) in lists.iter_mut().zip(logits.chunks(slice * width)) {
+                dispatch!(self.crew.level, scan(list, tokens.start, &row[..tokens.len()]));
+            }
+        };
+
+        let sets = Mutex::new(Vec::new());
+        let idle_sets = || sets.lock().unwrap_or_else(PoisonError::into_inner);
+        pool.split(panels.div_ceil(STRIDE), MIN_PRODUCTS / (STRIDE * width * self.values.width(x)), &|strides| {
+            let set = idle_sets().pop();
+            let mut set: Vec<_> = set.unwrap_or_else(|| lengths.iter().copied().map(Shortlist::new).collect());
+            let end = panels.min(strides.end * STRIDE);
+            for first in (strides.start * STRIDE..end).step_by(slice) {
+                LOGITS.with_borrow_mut(|logits| run(first..end.min(first + slice), logits, &mut set));
+            }
+            idle_sets().push(set);
         });
+        std::mem::take(&mut idle_sets())
     }
 
     /// Calls `sample` with each span and its first row of logits.
@@ -111,66 +112,53 @@ impl Frame<'_> {
         let spans = &self.step.spans;
         let firsts: Vec<_> =
             spans.iter().scan(0, |end, span| Some(std::mem::replace(end, *end + span.outputs))).collect();
-        let outputs: Vec<_> = spans.iter().map(|_| OnceLock::new()).collect();
-        pool.each(spans.len(), &|span| _ = outputs[span].set(sample(&spans[span], firsts[span])));
-        outputs.into_iter().map(|output| output.into_inner().expect("every span was sampled")).collect()
+        pool.map(spans.len(), &|span| sample(&spans[span], firsts[span]))
     }
 }
 
-/// The largest logits of a row so far, from all workers.
+/// The largest logits of a row that one worker has seen.
 struct Shortlist {
     length: usize,
-    /// The bits of a logit that at least `length` listed ones reach. Only those above it can change the list's values.
-    bar: AtomicU32,
-    listed: Mutex<Vec<(TokenId, f32)>>,
-    /// The row has a NaN or an infinity, which is for the sampler to judge.
-    unsound: AtomicBool,
+    /// At least `length` listed logits reach this, so only those above it can change the list's values.
+    bar: f32,
+    listed: Vec<(TokenId, f32)>,
+    /// The sum of all the logits. A comparison overlooks a NaN, and a sum does not.
+    sum: f32,
 }
 
 impl Shortlist {
     fn new(length: usize) -> Self {
-        let (bar, listed) = (f32::NEG_INFINITY.to_bits().into(), Vec::with_capacity(2 * length + GROUP).into());
-        Self { length, bar, listed, unsound: false.into() }
-    }
-
-    fn bar(&self) -> f32 {
-        f32::from_bits(self.bar.load(Relaxed))
+        Self { length, bar: f32::NEG_INFINITY, listed: Vec::with_capacity(2 * length + GROUP), sum: 0.0 }
     }
 
     /// Lists the logits that `chosen` has a bit for.
-    fn add(&self, first_token: usize, logits: &[f32], mut chosen: u64) {
-        let mut listed = self.listed();
+    fn add(&mut self, first_token: usize, logits: &[f32], mut chosen: u64) {
         while chosen != 0 {
             let at = chosen.trailing_zeros() as usize;
-            listed.push(((first_token + at) as TokenId, logits[at]));
+            self.listed.push(((first_token + at) as TokenId, logits[at]));
             chosen &= chosen - 1;
         }
-        if listed.len() >= 2 * self.length {
-            let least = listed.select_nth_unstable_by(self.length - 1, |a, b| b.1.total_cmp(&a.1)).1.1;
-            listed.truncate(self.length);
-            self.bar.store(least.to_bits(), Relaxed);
+        if self.listed.len() >= 2 * self.length {
+            self.bar = self.listed.select_nth_unstable_by(self.length - 1, |a, b| b.1.total_cmp(&a.1)).1.1;
+            self.listed.truncate(self.length);
         }
     }
 
-    /// Largest first; empty if the row is unsound. Which of the tokens that tie with the last are there depends on
-    /// timing, but a sampler to which that matters finds that the list does not suffice.
-    fn finish(self) -> Vec<(TokenId, f32)> {
-        let mut listed = std::mem::take(&mut *self.listed());
-        listed.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-        listed.truncate(if self.unsound.into_inner() { 0 } else { self.length });
-        listed
-    }
-
-    fn listed(&self) -> MutexGuard<'_, Vec<(TokenId, f32)>> {
-        self.listed.lock().unwrap_or_else(PoisonError::into_inner)
+    /// The row's largest logits, largest first; or none if it has a NaN or an infinity, which is for the sampler to
+    /// judge. Which of the tokens that tie with the last are there depends on timing, but a sampler to which that
+    /// matters finds that the list does not suffice.
+    fn merge<'a>(lists: impl Iterator<Item = &'a Self> + Clone, length: usize) -> Vec<(TokenId, f32)> {
+        let mut top: Vec<_> = lists.clone().flat_map(|list| &list.listed).copied().collect();
+        top.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+        top.truncate(if lists.map(|list| list.sum).all(f32::is_finite) { length } else { 0 });
+        top
     }
 }
 
 #[inline(always)]
-fn scan<V: Vector>(list: &Shortlist, first_token: usize, logits: &[f32]) {
+fn scan<V: Vector>(list: &mut Shortlist, first_token: usize, logits: &[f32]) {
     let (groups, rest) = logits.as_chunks::<GROUP>();
-    // A comparison overlooks a NaN, and a sum does not.
-    let (mut sum, mut bar) = (V::zero(), V::splat(list.bar()));
+    let (mut sum, mut bar) = (V::zero(), V::splat(list.bar));
     for (index, group) in groups.iter().enumerate() {
         let (mut largest, mut group_sum) = (V::load(group), V::load(group));
         for at in (V::LANES..GROUP).step_by(V::LANES) {
@@ -183,14 +171,12 @@ fn scan<V: Vector>(list: &Shortlist, first_token: usize, logits: &[f32]) {
                 chosen |= u64::from(V::load(&group[at..]).above(bar)) << at;
             }
             list.add(first_token + index * GROUP, group, chosen);
-            bar = V::splat(list.bar());
+            bar = V::splat(list.bar);
         }
     }
     if !rest.is_empty() {
-        let chosen = rest.iter().enumerate().map(|(at, &logit)| u64::from(logit > list.bar()) << at).sum();
+        let chosen = rest.iter().enumerate().map(|(at, &logit)| u64::from(logit > list.bar) << at).sum();
         list.add(first_token + groups.len() * GROUP, rest, chosen);
     }
-    if !(sum.sum() + rest.iter().sum::<f32>()).is_finite() {
-        list.unsound.store(true, Relaxed);
-    }
+    list.sum += sum.sum() + rest.iter().sum::<f32>();
 }

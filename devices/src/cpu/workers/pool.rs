@@ -94,6 +94,13 @@ impl Pool {
         self.run(items, 1, 1, &|run| run.for_each(work));
     }
 
+    /// [`Self::each`], with every item's result.
+    pub(in crate::cpu) fn map<T: Send + Sync>(&self, items: usize, work: &(dyn Fn(usize) -> T + Sync)) -> Vec<T> {
+        let results: Vec<_> = (0..items).map(|_| OnceLock::new()).collect();
+        self.each(items, &|item| drop(results[item].set(work(item))));
+        results.into_iter().map(|result| result.into_inner().expect("every item has run")).collect()
+    }
+
     /// [`Self::split`] for items that can fail. What is left after an error is skipped.
     pub(in crate::cpu) fn try_split(&self, items: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
         let failure = OnceLock::new();
@@ -151,7 +158,8 @@ impl Shared {
         let offer = &self.offer.0;
         let mut left = offer.unclaimed.load(Relaxed);
         while left > 0 {
-            let share = left / (2 * self.workers);
+            // Two thirds of a fair share leave room for a core that is slower than the others.
+            let share = 2 * left / (3 * self.workers);
             let count = share.min(offer.most.load(Relaxed)).max(offer.least.load(Relaxed)).clamp(1, left);
             if let Err(now) = offer.unclaimed.compare_exchange(left, left - count, Acquire, Relaxed) {
                 left = now;
