@@ -25,6 +25,7 @@ use jumar::{Engine, Settings};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
 
 pub use error::ApiError;
 use fields::Fields;
@@ -107,16 +108,21 @@ impl Service {
     }
 
     /// Answers a request with a body. Dropping the future, or the answer, cancels the request.
-    pub async fn post(self: &Arc<Self>, endpoint: Endpoint, headers: HeaderMap, body: Vec<u8>) -> Result<Response> {
+    pub async fn post(
+        self: &Arc<Self>,
+        endpoint: Endpoint,
+        headers: HeaderMap,
+        body: impl AsRef<[u8]> + Send + 'static,
+    ) -> Result<Response> {
         let arrived = Instant::now();
-        let turn = match body.len() >= LARGE_BODY {
+        let turn = match body.as_ref().len() >= LARGE_BODY {
             true => Arc::clone(&self.large_bodies).acquire_owned().await.ok(),
             false => None,
         };
         let service = Arc::clone(self);
         let understood = off_thread(move || {
             let _turn = turn;
-            service.understand(endpoint, &headers, &body)
+            service.understand(endpoint, &headers, body.as_ref())
         });
         let answer = match understood.await.flatten() {
             Ok(Understood::Answer(response)) => Ok(response),
@@ -150,9 +156,17 @@ impl Service {
     }
 }
 
-/// Runs `work` where it holds up no stream.
+/// Runs `work` where it holds up no stream. If the client leaves before a thread is free, it does not run at all.
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    let outcome = tokio::task::spawn_blocking(work).await;
+    struct Wanted(AbortHandle);
+    impl Drop for Wanted {
+        fn drop(&mut self) {
+            self.0.abort();
+        }
+    }
+    let task = tokio::task::spawn_blocking(work);
+    let _wanted = Wanted(task.abort_handle());
+    let outcome = task.await;
     outcome.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed; its log has the cause"))
 }
 

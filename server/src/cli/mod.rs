@@ -9,6 +9,7 @@ mod settings;
 mod spelling;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod values;
 mod vllm;
 
@@ -23,6 +24,7 @@ pub use config::read_text;
 pub use model::{EngineArgs, Launch};
 pub use server::{CorsArgs, HttpLimits, List, ServerArgs};
 pub use settings::summary;
+pub use tools::{DoctorArgs, PlanArgs, QuantizeArgs};
 pub use vllm::Environment;
 
 /// An inference server for Qwen3 dense and MoE models on Ascend NPUs and CPUs
@@ -45,6 +47,12 @@ pub enum Command {
     Serve(Box<ServeArgs>),
     /// Chat with a model in the terminal
     Chat(Box<ChatArgs>),
+    /// Print a model's plan and its memory on each rank, from its config alone; takes the flags of serve
+    Plan(Box<PlanArgs>),
+    /// Check the device against the reference, and print a table for a bug report
+    Doctor(Box<DoctorArgs>),
+    /// Save a quantised copy of a model, as a compressed-tensors folder
+    Quantize(Box<QuantizeArgs>),
     /// Measure a running server over a sweep of concurrency, or compare two runs
     Bench(Box<BenchArgs>),
     /// Print the script that completes jumar's flags in a shell
@@ -96,7 +104,11 @@ pub fn log_level(text: &str) -> Result<LevelFilter, String> {
 
 /// Every command and flag.
 pub fn command() -> clap::Command {
-    Cli::command().mut_subcommands(|command| spelling::with_opposites(command).allow_negative_numbers(true))
+    // So that a launch line can be planned as it stands.
+    let server = ServerArgs::augment_args(clap::Command::new("server"));
+    Cli::command()
+        .mut_subcommand("plan", |plan| plan.args(server.get_arguments().map(|arg| arg.clone().hide(true))))
+        .mut_subcommands(|command| spelling::with_opposites(command).allow_negative_numbers(true))
 }
 
 /// Reads a command line, the program's name first.

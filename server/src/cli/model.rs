@@ -53,15 +53,8 @@ struct ModelArgs {
     /// A YAML file of flags, with lines such as `port: 8000`; the command line wins over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The branch, tag or commit of a hub id
-    #[arg(long)]
-    revision: Option<String>,
-    /// The cache to download into [default: the hub's usual one]
-    #[arg(long, value_name = "FOLDER")]
-    download_dir: Option<PathBuf>,
-    /// The hub's access token [default: HF_TOKEN, or the saved one]
-    #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
-    hf_token: Option<String>,
+    #[command(flatten)]
+    hub: HubArgs,
     /// w8a8 or w4a8 to quantise while loading, or the checkpoint's own scheme, such as ascend
     #[arg(long, short, value_name = "SCHEME")]
     quantization: Option<String>,
@@ -77,6 +70,20 @@ struct ModelArgs {
     /// A folder with the tokenizer to use in place of the checkpoint's
     #[arg(long, value_name = "FOLDER")]
     tokenizer: Option<PathBuf>,
+}
+
+/// Where a hub id is fetched from, and to.
+#[derive(Args, Debug)]
+pub struct HubArgs {
+    /// The branch, tag or commit of a hub id
+    #[arg(long)]
+    revision: Option<String>,
+    /// The cache to download into [default: the hub's usual one]
+    #[arg(long, value_name = "FOLDER")]
+    download_dir: Option<PathBuf>,
+    /// The hub's access token [default: HF_TOKEN, or the saved one]
+    #[arg(long, value_name = "TOKEN", num_args = 0..=1)]
+    hf_token: Option<String>,
 }
 
 #[derive(Args, Debug)]
@@ -154,7 +161,16 @@ pub struct Launch {
     /// The engine, ready to be built.
     pub builder: EngineBuilder,
     /// What became of each flag and variable that is not simply one of ours.
-    pub notes: Vec<String>,
+    pub notes: Notes,
+}
+
+/// Lines for the log about a launch line.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Notes {
+    /// Settings that became one of ours.
+    pub translations: Vec<String>,
+    /// Settings that do nothing, or not what they do in vLLM.
+    pub warnings: Vec<String>,
 }
 
 impl EngineArgs {
@@ -162,21 +178,37 @@ impl EngineArgs {
     pub fn launch(&self, environment: &Environment) -> Result<Launch, String> {
         let model = (self.model.folder_or_id.as_ref().or(self.model.model.as_ref()))
             .ok_or("name a model, as a folder or as a hub id such as Qwen/Qwen3-0.6B")?;
-        let mut notes = self.foreign.notes.clone();
+        let mut notes = Notes { warnings: self.foreign.notes.clone(), ..Notes::default() };
         let mut settings = Settings::default();
         self.vllm.apply(&mut settings, environment, &mut notes)?;
-        self.settings.apply(&mut settings, environment.get("JUMAR_CLUSTER_KEY").map(str::to_owned), &mut notes)?;
+        self.settings.apply(
+            &mut settings,
+            environment.get("JUMAR_CLUSTER_KEY").map(str::to_owned),
+            &mut notes.warnings,
+        )?;
         let builder = Engine::builder(model)
             .settings(settings.clone())
-            .load_options(self.model.load_options(environment, &mut notes)?)
+            .load_options(self.model.load_options(environment, &mut notes.warnings)?)
             .limits(self.limits.limits());
         Ok(Launch { model: model.clone(), settings, builder: self.text.apply(builder)?, notes })
     }
 }
 
+impl HubArgs {
+    /// Options that find the checkpoint, and change nothing in it.
+    pub fn load_options(&self, environment: &Environment) -> LoadOptions {
+        let mut load = LoadOptions::default();
+        load.revision.clone_from(&self.revision);
+        load.download_dir.clone_from(&self.download_dir);
+        load.hub_token = self.hf_token.clone().map(Into::into);
+        load.modelscope = environment.modelscope();
+        load
+    }
+}
+
 impl ModelArgs {
     fn load_options(&self, environment: &Environment, notes: &mut Vec<String>) -> Result<LoadOptions, String> {
-        let mut load = LoadOptions::default();
+        let mut load = self.hub.load_options(environment);
         match self.load_format.as_str() {
             "auto" | "safetensors" | "hf" => {}
             "dummy" => load.dummy_weights = true,
@@ -187,10 +219,6 @@ impl ModelArgs {
             }
             other => notes.push(format!("--load-format {other} has no effect here: weights are read from safetensors")),
         }
-        load.revision.clone_from(&self.revision);
-        load.download_dir.clone_from(&self.download_dir);
-        load.hub_token = self.hf_token.clone().map(Into::into);
-        load.modelscope = environment.modelscope();
         load.quantization = self.quantization.clone().filter(|name| !name.eq_ignore_ascii_case("none"));
         load.tokenizer.clone_from(&self.tokenizer);
         load.config_overrides = self.hf_overrides.clone().unwrap_or_default();

@@ -68,6 +68,9 @@ pub struct HttpLimits {
     /// The size of a request's body
     #[arg(long, value_name = "BYTES", value_parser = count, default_value = "32M")]
     pub max_body_bytes: usize,
+    /// The size of all the bodies that are being read or tokenised; past it a request gets 429
+    #[arg(long, value_name = "BYTES", value_parser = count, default_value = "1G")]
+    pub max_total_body_bytes: usize,
     /// How deeply a body's JSON may nest, up to 127
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=127), default_value = "64")]
     pub max_json_depth: u8,

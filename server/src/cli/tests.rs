@@ -1,5 +1,7 @@
 //! Launch lines, and what they become.
 
+use std::collections::BTreeSet;
+
 use jumar::{ExecutionMode, Switch, WeightLayout};
 
 use super::*;
@@ -42,7 +44,7 @@ fn the_flags_are_consistent() {
 #[test]
 fn no_flags_give_the_engines_defaults() {
     let launch = launch("m").unwrap();
-    assert_eq!((launch.settings, launch.notes), (jumar::Settings::default(), Vec::new()));
+    assert_eq!((launch.settings, launch.notes), (jumar::Settings::default(), model::Notes::default()));
 }
 
 #[test]
@@ -61,8 +63,10 @@ fn the_published_launch_line_is_understood() {
     assert_eq!((settings.cache.prefix_caching, settings.scheduling.asynchronous), (false, true));
     assert_eq!((settings.execution.mode, settings.device.cpu_binding), (ExecutionMode::Full, Switch::On));
     assert_eq!(settings.execution.batch_buckets, Some(vec![1, 16, 200]));
-    assert!(notes.contains(&"--additional-config xlite_graph_config became --execution-mode full".to_owned()));
-    assert!(notes[0].starts_with("--trust-remote-code has no effect here"));
+    assert!(
+        notes.translations.contains(&"--additional-config xlite_graph_config became --execution-mode full".to_owned())
+    );
+    assert!(notes.warnings[0].starts_with("--trust-remote-code has no effect here"));
 }
 
 #[test]
@@ -82,7 +86,11 @@ fn a_tutorials_launch_line_is_understood() {
     assert_eq!((settings.device.weight_layout, settings.device.threads), (WeightLayout::Nz, None));
     assert_eq!(settings.scheduling.speculation, None);
     for name in ["OMP_NUM_THREADS", "--swap-space", "--distributed-executor-backend", "--speculative-config"] {
-        assert_eq!(notes.iter().filter(|note| note.starts_with(&format!("{name} has no effect"))).count(), 1, "{name}");
+        assert_eq!(
+            notes.warnings.iter().filter(|note| note.starts_with(&format!("{name} has no effect"))).count(),
+            1,
+            "{name}"
+        );
     }
 }
 
@@ -185,5 +193,48 @@ fn a_bad_config_file_is_told_why() {
     ] {
         let error = with_config(text.as_bytes(), "m").unwrap_err();
         assert!(error.contains(reason), "{text}: {error}");
+    }
+}
+
+fn serve_flags() -> Vec<clap::Arg> {
+    let command = command();
+    let flags = command.find_subcommand("serve").unwrap().get_arguments().chain(command.get_arguments());
+    flags.filter(|arg| arg.get_long().is_some() && !arg.is_hide_set()).cloned().collect()
+}
+
+#[test]
+fn the_defaults_in_the_help_are_the_engines() {
+    let engine = |flags: &str| format!("{:?}", launch(flags).unwrap().builder);
+    let mut checked = 0;
+    for arg in serve_flags() {
+        let help = arg.get_help().unwrap().to_string();
+        let Some((_, default)) = help.trim_end_matches(']').split_once("[default: ") else { continue };
+        if default.starts_with(|c: char| c.is_ascii_digit()) && !default.contains(' ') {
+            let flag = format!("m --{} {default}", arg.get_long().unwrap());
+            assert_eq!(engine(&flag), engine("m"), "{flag}");
+            checked += 1;
+        }
+    }
+    assert!(checked > 10);
+}
+
+#[test]
+fn the_manual_lists_every_flag_under_its_fate() {
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/compatibility.md")).unwrap();
+    // The flags in the first column of the table under a heading.
+    let listed = |heading: &str| -> BTreeSet<String> {
+        let section = manual.split_once(heading).unwrap().1.lines().take_while(|line| !line.starts_with('#'));
+        let cells = section.filter_map(|line| line.strip_prefix('|')?.split('|').next());
+        cells.flat_map(|cell| cell.split('`')).filter_map(|code| code.strip_prefix("--")).map(str::to_owned).collect()
+    };
+    let fate = |arg: &clap::Arg| match arg.get_help_heading() {
+        Some(foreign::WITHOUT_EFFECT) => "### Flags without effect",
+        Some(foreign::REFUSED) => "### Refused flags",
+        _ => "### Supported flags",
+    };
+    for heading in ["### Supported flags", "### Flags without effect", "### Refused flags"] {
+        let flags = serve_flags().into_iter().filter(|arg| fate(arg) == heading);
+        let flags: BTreeSet<_> = flags.map(|arg| arg.get_long().unwrap().to_owned()).collect();
+        assert_eq!(flags.symmetric_difference(&listed(heading)).collect::<Vec<_>>(), [""; 0], "{heading}");
     }
 }

@@ -9,6 +9,7 @@ use jumar::{ExecutionMode, PromptLookup, Settings, Switch, WeightLayout};
 use serde_json::Value;
 
 use super::foreign::is_vllm_variable;
+use super::model::Notes;
 use super::settings::{LAYOUTS, MODES};
 use super::values::{self, Object, SWITCH, name_of, object};
 
@@ -58,21 +59,16 @@ type Translation = Result<Option<String>, String>;
 
 impl VllmArgs {
     /// Writes the variables and these flags over `settings`.
-    pub fn apply(
-        &self,
-        settings: &mut Settings,
-        variables: &Environment,
-        notes: &mut Vec<String>,
-    ) -> Result<(), String> {
+    pub fn apply(&self, settings: &mut Settings, variables: &Environment, notes: &mut Notes) -> Result<(), String> {
         let mut note = |source: String, translation: Translation| {
-            notes.push(match translation.map_err(|expected| format!("{source}: {expected}"))? {
-                Some(flag) => format!("{source} became {flag}"),
-                None => format!("{source} has no effect here"),
-            });
+            match translation.map_err(|expected| format!("{source}: {expected}"))? {
+                Some(flag) => notes.translations.push(format!("{source} became {flag}")),
+                None => notes.warnings.push(format!("{source} has no effect here")),
+            }
             Ok::<(), String>(())
         };
         for (name, value) in variables.0.iter().filter(|(name, _)| is_vllm_variable(name)) {
-            // The first three are read where they apply.
+            // These three are read where they apply.
             if !matches!(name.as_str(), "VLLM_API_KEY" | "VLLM_USE_MODELSCOPE" | "VLLM_LOGGING_LEVEL") {
                 note(name.clone(), variable(name, value, settings))?;
             }
@@ -154,11 +150,11 @@ fn additional(key: &str, value: &Value, settings: &mut Settings) -> Translation 
     }
 }
 
-fn speculation(config: &Object, notes: &mut Vec<String>) -> Result<Option<PromptLookup>, String> {
+fn speculation(config: &Object, notes: &mut Notes) -> Result<Option<PromptLookup>, String> {
     let method = ["method", "model"].iter().find_map(|key| config.get(*key)?.as_str());
     let method = method.ok_or("name a method, as in {\"method\": \"ngram\"}")?;
     if !matches!(method, "ngram" | "[ngram]" | "ngram_gpu") {
-        notes.push(format!(
+        notes.warnings.push(format!(
             "--speculative-config has no effect here: the only method is ngram, so this runs without {method:?}"
         ));
         return Ok(None);
@@ -172,7 +168,7 @@ fn speculation(config: &Object, notes: &mut Vec<String>) -> Result<Option<Prompt
             "num_speculative_tokens" => lookup.draft_tokens = count()?,
             "prompt_lookup_min" => min = Some(count()?),
             "prompt_lookup_max" => max = Some(count()?),
-            _ => notes.push(format!("--speculative-config {key} has no effect here")),
+            _ => notes.warnings.push(format!("--speculative-config {key} has no effect here")),
         }
     }
     lookup.max_match = max.unwrap_or(lookup.max_match.max(min.unwrap_or(0)));
@@ -180,7 +176,7 @@ fn speculation(config: &Object, notes: &mut Vec<String>) -> Result<Option<Prompt
     if lookup.min_match > lookup.max_match {
         return Err("prompt_lookup_min is above prompt_lookup_max".to_owned());
     }
-    notes.push(format!(
+    notes.translations.push(format!(
         "--speculative-config became drafts of up to {} tokens, after a match of {} to {}",
         lookup.draft_tokens, lookup.min_match, lookup.max_match
     ));

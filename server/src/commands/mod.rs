@@ -15,8 +15,10 @@ pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 /// Runs a command to its end.
 pub fn run(cli: Cli, environment: &Environment) -> Outcome {
     let level = cli.log_level.or_else(|| cli::log_level(environment.get("VLLM_LOGGING_LEVEL")?).ok());
+    // The doctor starts many engines, whose lines would bury its table.
+    let usual = if matches!(cli.command, Command::Doctor(_)) { LevelFilter::WARN } else { LevelFilter::INFO };
     tracing_subscriber::fmt()
-        .with_max_level(level.unwrap_or(LevelFilter::INFO))
+        .with_max_level(level.unwrap_or(usual))
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal() && environment.get("NO_COLOR").is_none())
         .with_target(false)
@@ -31,6 +33,19 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
             serve::run(launch(&args.engine, environment)?, args.server)
         }
         Command::Chat(args) => chat::run(launch(&args.engine, environment)?, &args),
+        Command::Plan(args) => {
+            print(&launch(&args.engine, environment)?.builder.plan(args.soc.as_deref(), args.device_memory)?)
+        }
+        Command::Doctor(args) => {
+            let diagnosis = jumar::doctor(&args.settings()?);
+            print(&diagnosis.to_string())?;
+            if diagnosis.passed() { Ok(()) } else { Err("the device did not pass; the report says why".into()) }
+        }
+        Command::Quantize(args) => {
+            args.builder(environment).quantize(&args.out)?;
+            tracing::info!("saved in {:?}, which `jumar serve` takes with no further flag", args.out);
+            Ok(())
+        }
         Command::Bench(args) => crate::bench::run(&args, environment),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -42,9 +57,8 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
 
 fn launch(args: &EngineArgs, environment: &Environment) -> Outcome<Launch> {
     let launch = args.launch(environment)?;
-    for note in &launch.notes {
-        tracing::warn!("{note}");
-    }
+    launch.notes.translations.iter().for_each(|note| tracing::info!("{note}"));
+    launch.notes.warnings.iter().for_each(|note| tracing::warn!("{note}"));
     Ok(launch)
 }
 

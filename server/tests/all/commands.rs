@@ -2,8 +2,10 @@
 
 use std::process::Command;
 
+use jumar_tests::fixtures;
+
 use crate::parrot;
-use crate::support::{Server, jumar, refusal};
+use crate::support::{Server, jumar, refusal, serve};
 
 #[track_caller]
 fn printed(command: &mut Command) -> String {
@@ -44,6 +46,30 @@ fn bench_sends_the_workload_and_compares_runs() {
     assert!(printed(&mut bench("--compare run.csv run.csv")).contains("1.00x"));
     assert!(refusal(&mut bench(&format!("{workload} -o run.csv"))).contains("exists"));
     assert!(refusal(&mut bench("--concurrency 2 --random-output-len 5000")).contains("maximum context length"));
+}
+
+#[test]
+fn plan_takes_a_launch_line() {
+    let flags = "--soc Ascend910B3 -tp 2 --multi-stream on --port 1 --served-model-name m --trust-remote-code";
+    let plan = printed(jumar().arg("plan").arg(fixtures::path("qwen3-moe")).args(flags.split(' ')));
+    assert!(plan.contains("Ascend910B3") && plan.contains("alternate"), "{plan}");
+}
+
+#[test]
+fn the_doctor_fails_where_cann_is_missing() {
+    let output = jumar().args(["doctor", "--device", "ascend", "--cann-library", "no-such-folder"]).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stdout).contains("no-such-folder"));
+}
+
+#[test]
+fn a_quantised_copy_serves_the_bits_of_quantising_at_load() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut quantize = jumar();
+    printed(quantize.arg("quantize").arg(fixtures::path("qwen3")).arg(folder.path()).args(["-q", "w4a8"]));
+    let reply = |server: Server| server.generate(&[vec![11, 12, 13]], 8);
+    assert_eq!(reply(Server::start(&mut serve(folder.path(), ""))), reply(Server::fixture("qwen3", "-q w4a8")));
+    refusal(&mut quantize);
 }
 
 #[test]

@@ -57,6 +57,19 @@ fn rubbish_is_refused_and_a_slow_sender_is_cut_off() {
 }
 
 #[test]
+fn bodies_that_are_too_much_together_give_429() {
+    let server = Server::fixture("qwen3", "--max-body-bytes 1000 --max-total-body-bytes 1000");
+    let status = || server.post(COMPLETIONS, short()).status;
+    // A probe that is in flight gets the holder refused, so a refused holder is replaced.
+    let holder = wait_for("the budget to fill", || {
+        let holder = server.raw(&format!("{POST}Content-Length: 1000\r\n\r\n{}", " ".repeat(999)));
+        (0..5).any(|_| status() == 429).then_some(holder)
+    });
+    drop(holder);
+    wait_for("the budget to come back", || (status() == 200).then_some(()));
+}
+
+#[test]
 fn a_full_queue_gives_429() {
     let server = Server::fixture("qwen3", "--max-num-seqs 1 --max-num-queued-reqs 32");
     let crowd = server.raw_post(COMPLETIONS, &endless());

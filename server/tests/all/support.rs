@@ -79,7 +79,7 @@ pub struct Process {
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         let log = NamedTempFile::new().unwrap();
-        Self { child: command.stderr(log.reopen().unwrap()).spawn().unwrap(), log }
+        Self { child: command.stdout(Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap(), log }
     }
 
     pub fn id(&self) -> libc::pid_t {

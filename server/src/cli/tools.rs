@@ -1,0 +1,64 @@
+//! The flags of `jumar plan`, `jumar doctor` and `jumar quantize`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use jumar::{Engine, EngineBuilder, Settings};
+
+use super::model::HubArgs;
+use super::settings::SettingsArgs;
+use super::values::count;
+use super::{EngineArgs, Environment};
+
+/// The flags of `jumar plan`.
+#[derive(Args, Debug)]
+pub struct PlanArgs {
+    /// Plan for this NPU, such as Ascend910B3 or Ascend310P3, which need not be here [default: this host's CPU]
+    #[arg(long, value_name = "NAME")]
+    pub soc: Option<String>,
+    /// The memory of one rank, such as 64G [default: all that such a device has]
+    #[arg(long, value_name = "BYTES", value_parser = count)]
+    pub device_memory: Option<usize>,
+    /// The engine.
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+/// The flags of `jumar doctor`.
+#[derive(Args, Debug)]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    settings: SettingsArgs,
+}
+
+impl DoctorArgs {
+    /// The settings to examine.
+    pub fn settings(&self) -> Result<Settings, String> {
+        let mut settings = Settings::default();
+        self.settings.apply(&mut settings, None, &mut Vec::new())?;
+        Ok(settings)
+    }
+}
+
+/// The flags of `jumar quantize`.
+#[derive(Args, Debug)]
+pub struct QuantizeArgs {
+    /// A 16-bit checkpoint's folder, or a hub id
+    model: String,
+    /// A new or empty folder for the result
+    pub out: PathBuf,
+    /// The bits of the weights and of the activations
+    #[arg(long, short, value_name = "SCHEME", value_parser = ["w8a8", "w4a8"], default_value = "w8a8")]
+    quantization: String,
+    #[command(flatten)]
+    hub: HubArgs,
+}
+
+impl QuantizeArgs {
+    /// The model, with the scheme to apply.
+    pub fn builder(&self, environment: &Environment) -> EngineBuilder {
+        let mut load = self.hub.load_options(environment);
+        load.quantization = Some(self.quantization.clone());
+        Engine::builder(&self.model).load_options(load)
+    }
+}
