@@ -113,9 +113,11 @@ async function test(page, url) {
   });
 
   await step("it fits a phone's width, and follows dark mode", async () => {
-    await page.setViewportSize({ width: 360, height: 700 });
-    const overflow = (node) => node.scrollWidth - node.clientWidth;
-    assert.deepEqual(await Promise.all(["html", "#turns"].map((selector) => page.locator(selector).evaluate(overflow))), [0, 0]);
+    const overflow = (selector) => page.locator(selector).evaluate((node) => node.scrollWidth - node.clientWidth);
+    for (const width of [1100, 360]) {
+      await page.setViewportSize({ width, height: 700 });
+      assert.deepEqual(await Promise.all(["html", "aside", "#turns"].map(overflow)), [0, 0, 0]);
+    }
     const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);
     const light = await background();
     await page.emulateMedia({ colorScheme: "dark" });

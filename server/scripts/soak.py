@@ -20,7 +20,7 @@ from harness import GAUGES, PATIENCE, Server, arguments, check, serve, wait_for
 Body = dict[str, Any]
 Reply = tuple[str, list[int], list[float]]
 
-FLAGS = "--block-size 32 --num-gpu-blocks-override 96 --max-model-len 256 --body-timeout 1 --header-timeout 2 --send-timeout 1"
+FLAGS = "--block-size 32 --num-gpu-blocks-override 32 --max-model-len 256 --body-timeout 1 --header-timeout 2 --send-timeout 1"
 STALL_SECONDS = 3
 LONG: Body = {"prompt": [11, 12, 13], "max_tokens": 64, "ignore_eos": True, "stream": True, "logprobs": 20}
 
@@ -37,7 +37,7 @@ def honest_requests(rng: random.Random) -> list[Body]:
     extras: list[Body] = [{"temperature": 0}, {"top_k": 20}, {"stop": ["e"]}, {"structured_outputs": {"regex": "[a-z ]+"}}]
     return [
         {"prompt": rng.choice(prefixes) + [rng.randrange(300) for _ in range(rng.randint(1, 30))], "seed": seed,
-         "max_tokens": rng.randint(1, 40), "logprobs": 0, "return_token_ids": True, **rng.choice(extras)}
+         "max_tokens": rng.randint(1, rng.choice([12, 12, 12, 150])), "logprobs": 0, "return_token_ids": True, **rng.choice(extras)}
         for seed in range(300)
     ]
 

@@ -224,7 +224,7 @@ fn the_manual_lists_every_flag_under_its_fate() {
     // The flags in the first column of the table under a heading.
     let listed = |heading: &str| -> BTreeSet<String> {
         let section = manual.split_once(heading).unwrap().1.lines().take_while(|line| !line.starts_with('#'));
-        let cells = section.filter_map(|line| line.strip_prefix('|')?.split('|').next());
+        let cells = section.filter_map(|line| line.strip_prefix("| ")?.split('|').next());
         cells.flat_map(|cell| cell.split('`')).filter_map(|code| code.strip_prefix("--")).map(str::to_owned).collect()
     };
     let fate = |arg: &clap::Arg| match arg.get_help_heading() {
