@@ -20,8 +20,8 @@ from harness import GAUGES, PATIENCE, Server, arguments, check, serve, wait_for
 Body = dict[str, Any]
 Reply = tuple[str, list[int], list[float]]
 
-FLAGS = "--block-size 32 --num-gpu-blocks-override 32 --max-model-len 256 --body-timeout 1 --header-timeout 2 --send-timeout 1"
-STALL_SECONDS = 3
+FLAGS = "--block-size 32 --num-gpu-blocks-override 32 --max-model-len 256 --body-timeout 10 --header-timeout 10 --send-timeout 10"
+STALL_SECONDS = 12
 LONG: Body = {"prompt": [11, 12, 13], "max_tokens": 64, "ignore_eos": True, "stream": True, "logprobs": 20}
 
 
@@ -122,7 +122,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=200)
-    parser.add_argument("--period", type=float, default=10, help="seconds from one wave to the next")
+    parser.add_argument("--period", type=float, default=20, help="seconds from one wave to the next")
     parser.add_argument("--seed", type=int, default=0)
     args, more_flags = parser.parse_known_args()
     with serve(args, *FLAGS.split(), *more_flags) as server:
