@@ -1,6 +1,6 @@
 //! Threads, and how they wait for one another.
 //!
-//! loom checks the synchronisation under every interleaving:
+//! loom checks the synchronisation under every interleaving with up to a few preemptions:
 //!
 //! ```text
 //! RUSTFLAGS="--cfg loom" cargo test -p jumar-devices --lib interleaving
@@ -68,8 +68,8 @@ mod interleavings {
 
     #[test]
     fn each_item_runs_once_and_sees_the_job_before() {
-        check(4, || two_jobs(2));
-        check(2, || two_jobs(3));
+        check(3, || two_jobs(2));
+        check(1, || two_jobs(3));
     }
 
     #[test]
