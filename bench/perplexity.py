@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from server import JUMAR, QUANTIZATION, Server, serve
+from launch import JUMAR, QUANTIZATION, Server, serve
 
 WINDOWS, WINDOW = 8, 512
 
@@ -16,7 +16,9 @@ def perplexity(server: Server) -> float:
     tokens = server.post("/tokenize", prompt=text, add_special_tokens=False)["tokens"]
     logprobs = []
     for start in range(0, WINDOWS * WINDOW, WINDOW):
-        reply = server.post("/v1/completions", prompt=tokens[start : start + WINDOW], max_tokens=0, echo=True, logprobs=0)
+        reply = server.post(
+            "/v1/completions", prompt=tokens[start : start + WINDOW], max_tokens=0, echo=True, logprobs=0
+        )
         # Nothing predicts a window's first token.
         logprobs += reply["choices"][0]["logprobs"]["token_logprobs"][1:]
     return math.exp(-statistics.fmean(logprobs))

@@ -210,7 +210,12 @@ fn best_int4_scale<V: Vector>(numbers: &[f32], peak: f32, [shares, importances]:
     const CANDIDATES: [f32; 8] = [-7.0, -7.4, -7.7, -8.0, -8.3, -8.6, -9.0, 7.0];
 
     let (shares, importances) = (&mut shares[..numbers.len()], &mut importances[..numbers.len()]);
-    weigh(numbers, peak, shares, importances);
+    let inverse = V::splat(1.0 / peak);
+    for at in (0..numbers.len()).step_by(V::LANES) {
+        let share = V::load_padded(&numbers[at..], 0.0) * inverse;
+        share.store_clipped(&mut shares[at..]);
+        (share * share + V::splat(0.1)).store_clipped(&mut importances[at..]);
+    }
     let (mut best_fit, mut best_scale) = (0.0, 0.0);
     for candidates in CANDIDATES.chunks(V::LANES) {
         let steps = V::load_padded(candidates, CANDIDATES[0]);
@@ -231,18 +236,6 @@ fn best_int4_scale<V: Vector>(numbers: &[f32], peak: f32, [shares, importances]:
         }
     }
     best_scale * peak
-}
-
-/// Each number as a share of the peak, and how much its error counts.
-#[inline(always)]
-fn weigh(numbers: &[f32], peak: f32, shares: &mut [f32], importances: &mut [f32]) {
-    let (inverse, mut squares) = (1.0 / peak, [0.0; 8]);
-    shares.iter_mut().zip(numbers).for_each(|(share, number)| *share = number * inverse);
-    for eight in shares.chunks(8) {
-        squares.iter_mut().zip(eight).for_each(|(sum, share)| *sum += share * share);
-    }
-    let mean_square = squares.iter().sum::<f32>() / numbers.len() as f32;
-    importances.iter_mut().zip(shares).for_each(|(importance, share)| *importance = *share * *share + mean_square);
 }
 
 #[cfg(test)]

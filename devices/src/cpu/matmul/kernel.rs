@@ -24,7 +24,7 @@ pub(super) trait Step {
     const KIND: Kind;
     /// Columns in a step.
     const COLUMNS: usize;
-    /// Steps in a turn of the loop. A turn's columns divide every block.
+    /// Steps in a turn of the loop: two or four. A turn's columns divide every block.
     const UNROLL: usize;
 
     /// Sums that begin at a [`Header::start`].
@@ -76,6 +76,10 @@ pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(
     let (panel_bytes, turns) = (layout.panel_bytes, layout.block / (S::COLUMNS * S::UNROLL));
     let pace = tile.ahead_per_panel.div_ceil(layout.blocks * turns);
     let per_stream = tile.panels.div_ceil(STREAMS);
+    let lead = tile.lead / STREAMS;
+    for line in (0..lead).step_by(64) {
+        (0..STREAMS).for_each(|stream| prefetch(tile.ahead.wrapping_add(stream * per_stream * panel_bytes + line)));
+    }
     for index in 0..per_stream {
         let mut cursor = Cursor::<S, ROWS, STREAMS> {
             weights: tile.weights.wrapping_add(index * panel_bytes),
@@ -85,7 +89,7 @@ pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(
             x_stride: tile.x_stride,
             out: tile.out.wrapping_add(index * ROWS * width),
             out_gap: per_stream * ROWS * width,
-            ahead: tile.ahead.wrapping_add(index * tile.ahead_per_panel + tile.lead / STREAMS),
+            ahead: tile.ahead.wrapping_add(index * tile.ahead_per_panel + lead),
             pace,
             step: PhantomData,
         };
@@ -129,36 +133,55 @@ struct Cursor<S, const ROWS: usize, const STREAMS: usize> {
 
 #[allow(clippy::needless_range_loop)]
 impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> {
+    const STEP_BYTES: usize = S::COLUMNS * S::KIND.weight_bits() * 2 * S::Vector::LANES / 8;
+
     /// The innermost loop.
     ///
     /// # Safety
     /// `turns` turns of weights and input, at least one, follow the cursor.
     #[inline(always)]
     unsafe fn sum(&mut self, starts: [i32; ROWS], turns: usize) -> [[S::Sums; ROWS]; STREAMS] {
-        let step_bytes = S::COLUMNS * S::KIND.weight_bits() * 2 * S::Vector::LANES / 8;
         let mut sums = [[S::start(0); ROWS]; STREAMS];
         each!(row, stream => sums[stream][row] = S::start(starts[row]));
         // SAFETY: the caller vouches for every step.
         unsafe {
             assert_unchecked(turns > 0);
             for _ in 0..turns {
-                for step in 0..S::UNROLL {
-                    for stream in 0..STREAMS {
-                        for line in (step * step_bytes).div_ceil(64)..((step + 1) * step_bytes).div_ceil(64) {
-                            prefetch(self.ahead.wrapping_add(self.gap(stream) + 64 * line));
-                        }
-                        let weights = S::load(self.weights.add(self.gap(stream)));
-                        for row in 0..ROWS {
-                            sums[stream][row] = S::add(sums[stream][row], weights, self.x.add(row * self.x_stride));
-                        }
-                    }
-                    self.weights = self.weights.add(step_bytes);
-                    self.x = self.x.add(S::COLUMNS * S::KIND.input_bytes());
+                // Written out, since the compiler will not unroll steps as large as these.
+                self.step::<0>(&mut sums);
+                self.step::<1>(&mut sums);
+                if S::UNROLL == 4 {
+                    self.step::<2>(&mut sums);
+                    self.step::<3>(&mut sums);
                 }
                 self.ahead = self.ahead.wrapping_add(self.pace);
             }
         }
         sums
+    }
+
+    /// The `INDEX`-th step of a turn, with its share of the prefetches.
+    ///
+    /// # Safety
+    /// A step of weights and input follows the cursor.
+    #[inline(always)]
+    unsafe fn step<const INDEX: usize>(&mut self, sums: &mut [[S::Sums; ROWS]; STREAMS]) {
+        // SAFETY: the caller vouches for the step.
+        unsafe {
+            for stream in 0..STREAMS {
+                for line in
+                    const { (INDEX * Self::STEP_BYTES).div_ceil(64)..((INDEX + 1) * Self::STEP_BYTES).div_ceil(64) }
+                {
+                    prefetch(self.ahead.wrapping_add(self.gap(stream) + 64 * line));
+                }
+                let weights = S::load(self.weights.add(self.gap(stream)));
+                for row in 0..ROWS {
+                    sums[stream][row] = S::add(sums[stream][row], weights, self.x.add(row * self.x_stride));
+                }
+            }
+            self.weights = self.weights.add(Self::STEP_BYTES);
+            self.x = self.x.add(S::COLUMNS * S::KIND.input_bytes());
+        }
     }
 
     /// # Safety

@@ -79,7 +79,8 @@ impl Matrix {
 
     fn with_kernels(level: Level, kernels: Kernels, weight: &Weight, source: &dyn WeightSource) -> Result<Self> {
         let (mut parts, mut inputs) = (Vec::new(), Vec::<(Layout, usize)>::new());
-        let (mut bytes, mut input_bytes, mut fill_tasks) = (0, 0, 0);
+        // A kernel may read just before a panel.
+        let (mut bytes, mut input_bytes, mut fill_tasks) = (CACHE_LINE, 0, 0);
         for tensor in &weight.parts {
             let encoding = source.encoding(tensor)?;
             let kernel = kernels.for_encoding(encoding).ok_or_else(|| {

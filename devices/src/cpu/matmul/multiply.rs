@@ -1,24 +1,18 @@
 //! Cuts a product into tiles that suit the caches, and finishes each tile's outputs.
 //!
-//! A block of input rows stays in L2 while short runs of panels pass by. Each tile of rows prefetches its share of the
-//! next run, so that memory streams evenly all through the arithmetic, whether there is one tile or fifty.
+//! A short run of panels stays in L2 while the input passes by, a tile of rows at a time. Each tile prefetches its share
+//! of the next run, so that memory streams evenly all through the arithmetic, whether there is one tile or fifty.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
 
 use super::kernel::{MAX_STREAMS, Tile};
-use super::{Matrix, Part};
-use crate::cpu::simd::{Vector, dispatch};
+use super::{CACHE_LINE, Matrix, Part};
+use crate::cpu::simd::{Vector, dispatch, prefetch};
 
-/// The input that is kept in L2: half of a small one.
-const BLOCK_BYTES: usize = 256 << 10;
-
-/// Tiles in a block however long the rows are, or streaming the weights would become the limit.
-const MIN_BLOCK_TILES: usize = 8;
-
-/// The weights that all of a block's tiles take turns on.
-const RUN_BYTES: usize = 32 << 10;
+/// The weights that all tiles take turns on. This run and the next must fit L2. On Zen 3, 32 KiB is 8% slower.
+const RUN_BYTES: usize = 144 << 10;
 
 /// How far a lone tile prefetches ahead of its own reads, over all its streams.
 const PREFETCH_DISTANCE: usize = 4 << 10;
@@ -57,9 +51,7 @@ struct Sums([MaybeUninit<f32>; TILE_OUTPUTS]);
 struct Place {
     rows: Range<usize>,
     panels: Range<usize>,
-    /// The first panel of the run that comes next.
-    next_panel: usize,
-    /// Which of the block's tiles it is, and how many there are.
+    /// Which tile it is, and how many there are.
     index: usize,
     tiles: usize,
 }
@@ -80,9 +72,13 @@ impl Matrix {
         let (mut sums, mut up_sums) = (Sums([MaybeUninit::uninit(); _]), Sums([MaybeUninit::uninit(); _]));
         let tile_rows = part.tiles.len().min(up.unwrap_or(part).tiles.len());
         self.for_each_tile(part, product.panels.clone(), inputs.len() / self.input_bytes, tile_rows, |place| {
+            let columns = place.panels.start * width..part.outputs().min(place.panels.end * width);
+            // The outputs are far apart and seldom in any near cache.
+            for row in place.rows.clone() {
+                columns.clone().step_by(CACHE_LINE / 4).for_each(|at| prefetch(out.wrapping_add(row * stride + at)));
+            }
             let sums = self.sum(part, place, inputs, &mut sums);
             let up_sums = up.map_or(sums, |up| self.sum(up, place, inputs, &mut up_sums));
-            let columns = place.panels.start * width..part.outputs().min(place.panels.end * width);
             let finish = Finish { epilogue: product.epilogue, sums, up_sums, columns, rows: place.rows.clone() };
             dispatch!(self.level, finish_tile(&finish, out, stride));
         });
@@ -97,18 +93,15 @@ impl Matrix {
         mut visit: impl FnMut(&Place),
     ) {
         let tiles = rows.div_ceil(tile_rows);
-        let blocks = tiles.div_ceil((BLOCK_BYTES / (tile_rows * self.input_bytes)).max(MIN_BLOCK_TILES));
         let most = TILE_OUTPUTS / (rows.clamp(1, tile_rows) * part.layout.width) / MAX_STREAMS * MAX_STREAMS;
-        let run = if tiles == 1 { most } else { RUN_BYTES.div_ceil(part.layout.panel_bytes).min(most) };
-        for block in 0..blocks {
-            let in_block = share(tiles, block, blocks);
-            for first in panels.clone().step_by(run) {
-                let end = panels.end.min(first + run);
-                let next_panel = if end == panels.end && block + 1 < blocks { panels.start } else { end };
-                for (index, tile) in in_block.clone().enumerate() {
-                    let rows = share(rows, tile, tiles);
-                    visit(&Place { rows, panels: first..end, next_panel, index, tiles: in_block.len() });
-                }
+        let run = if tiles == 1 { most } else { (RUN_BYTES / part.layout.panel_bytes).clamp(1, most) };
+        // Tiles differ by at most a row, so that none is left with too few to be efficient.
+        let (height, taller) = (rows / tiles.max(1), rows % tiles.max(1));
+        let first_row = |tile: usize| tile * height + tile.min(taller);
+        for first in panels.clone().step_by(run) {
+            for index in 0..tiles {
+                let (rows, panels) = (first_row(index)..first_row(index + 1), first..panels.end.min(first + run));
+                visit(&Place { rows, panels, index, tiles });
             }
         }
     }
@@ -120,7 +113,7 @@ impl Matrix {
         let ahead_per_panel = panel_bytes.div_ceil(place.tiles);
         let (ahead, lead) = match place.tiles {
             1 => (panel(place.panels.start), PREFETCH_DISTANCE),
-            _ => (panel(place.next_panel).wrapping_add(place.index * panels * ahead_per_panel), 0),
+            _ => (panel(place.panels.end).wrapping_add(place.index * panels * ahead_per_panel), 0),
         };
         let per_panel = place.rows.len() * part.layout.width;
         let sums = &mut sums.0[..panels.next_multiple_of(MAX_STREAMS) * per_panel];
@@ -142,11 +135,6 @@ impl Matrix {
             sums[..panels * per_panel].assume_init_ref()
         }
     }
-}
-
-/// The `index`-th of `shares` nearly equal parts of `0..total`.
-fn share(total: usize, index: usize, shares: usize) -> Range<usize> {
-    index * total / shares..(index + 1) * total / shares
 }
 
 /// A tile's sums and where they go.

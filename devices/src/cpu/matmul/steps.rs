@@ -23,6 +23,16 @@ pub(super) trait Lanes: Vector {
     /// The low and the high bf16 of each lane.
     fn split_bf16(pairs: Self::Int) -> [Self; 2];
 
+    /// [`Self::split_bf16`] of a register in memory.
+    ///
+    /// # Safety
+    /// `from` is valid for reading the register and the two bytes before it.
+    #[inline(always)]
+    unsafe fn read_bf16_pairs(from: *const u8) -> [Self; 2] {
+        // SAFETY: as the caller vouches.
+        Self::split_bf16(unsafe { Self::read_int(from) })
+    }
+
     /// Two vectors of FP8, each number 256 times too small.
     ///
     /// # Safety
@@ -58,7 +68,7 @@ pub(super) trait Widen {
     const KIND: Kind;
 
     /// # Safety
-    /// `from` is valid for one column of a panel.
+    /// `from` is valid for one column of a panel, in a matrix's memory.
     unsafe fn widen<V: Lanes>(from: *const u8) -> [V; 2];
 }
 
@@ -81,7 +91,7 @@ macro_rules! widen {
 widen! {
     F32(from) { [V::read(from.cast()), V::read(from.add(4 * V::LANES).cast())] }
     F16(from) { [V::read_f16(from.cast()), V::read_f16(from.add(2 * V::LANES).cast())] }
-    Bf16(from) { V::split_bf16(V::read_int(from)) }
+    Bf16(from) { V::read_bf16_pairs(from) }
     Fp8(from) { V::read_fp8(from) }
 }
 
@@ -95,7 +105,7 @@ impl<V: Lanes, W: Widen> Step for Floats<V, W> {
 
     const KIND: Kind = W::KIND;
     const COLUMNS: usize = 1;
-    const UNROLL: usize = if W::KIND.weight_bits() * V::LANES <= 64 { 4 } else { 2 };
+    const UNROLL: usize = if W::KIND.weight_bits() * V::LANES == 64 { 4 } else { 2 };
 
     #[inline(always)]
     fn start(_: i32) -> [V; 2] {

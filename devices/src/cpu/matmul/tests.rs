@@ -156,9 +156,9 @@ fn no_bit_depends_on_the_other_rows_or_on_the_split_of_panels() {
 }
 
 #[test]
-fn products_larger_than_a_block_a_run_or_a_slab_are_whole() {
+fn products_larger_than_a_run_or_a_slab_are_whole() {
     let rng = &mut fastrand::Rng::with_seed(3);
-    for (rows, outputs, columns) in [(70, 40, 4100), (1, 4200, 40), (9, 4200, 8)] {
+    for (rows, outputs, columns) in [(13, 70, 4100), (1, 4200, 40), (9, 4200, 8)] {
         let slabs = Slabs(vec![slab(Encoding::Float(DType::BF16), outputs, columns, rng)]);
         let x = numbers(rows * columns, rng);
         for matrix in slabs.packed(1) {

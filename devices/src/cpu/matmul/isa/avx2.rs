@@ -41,6 +41,10 @@ impl Lanes for Avx2 {
             let high = _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff));
             [Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs))), Self(_mm256_castsi256_ps(high))]
         }
+        unsafe fn read_bf16_pairs(from: *const u8) -> [Self; 2] {
+            // A second load in place of the shift, which would take a port from the multiplications.
+            [Self::split_bf16(Self::read_int(from.sub(2)))[1], Self::split_bf16(Self::read_int(from))[1]]
+        }
         unsafe fn read_fp8(from: *const u8) -> [Self; 2] {
             let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
             let halves = _mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000));

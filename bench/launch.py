@@ -27,7 +27,9 @@ class Server:
     start_seconds: float
 
     def post(self, route: str, **body: Any) -> Any:
-        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         with _opener.open(request, timeout=600) as response:
             return json.load(response)
 
