@@ -1,31 +1,65 @@
 //! How compressed-tensors names, shapes and packs a model's tensors.
+//!
+//! The format lets each group of modules be packed or not. We choose what transformers can load: it takes integer
+//! experts only packed, and an embedding only unpacked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jumar_devices::quantize::Scheme;
 use jumar_devices::{DType, Encoding, Graph, Grouping, Role, Slab, Tensor, WeightSource};
 use safetensors::Dtype;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::Result;
 
 /// A tensor of the model, and those that it is saved as.
 pub(super) struct Item<'a> {
     pub tensor: &'a Tensor,
-    encoding: Encoding,
-    scale_type: DType,
     pub outputs: Vec<Output>,
+    /// None for floats.
+    group: Option<Group>,
 }
 
 pub(super) struct Output {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
+    content: Content,
+}
+
+#[derive(Clone, Copy)]
+enum Content {
+    Numbers,
+    Packed { bits: u8 },
+    Scales(DType),
+    Shape,
+}
+
+/// What the modules of one of the `config_groups` have in common.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Group {
+    /// An embedding has no input to quantise.
+    table: bool,
+    packed: bool,
+    /// Columns that share a scale, unless all do.
+    size: Option<usize>,
 }
 
 impl Output {
     pub fn bytes(&self) -> u64 {
         (self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8) as u64
+    }
+
+    /// What `slab`, the rows of `tensor` from `first_row`, adds to this output, and at which offset.
+    pub fn encode(&self, tensor: &Tensor, first_row: usize, slab: &Slab) -> (u64, Vec<u8>) {
+        let bytes = match self.content {
+            Content::Numbers => slab.data.clone(),
+            Content::Packed { bits } => pack(&slab.data, slab.columns, bits),
+            Content::Scales(dtype) => Slab::from_f32(&slab.scales, 1, dtype).data,
+            Content::Shape if first_row > 0 => Vec::new(),
+            Content::Shape => tensor.shape.iter().flat_map(|&size| (size as u64).to_le_bytes()).collect(),
+        };
+        ((first_row * (bytes.len() / slab.rows)) as u64, bytes)
     }
 }
 
@@ -38,48 +72,57 @@ impl<'a> Item<'a> {
     }
 
     fn new(tensor: &'a Tensor, encoding: Encoding, scale_type: DType) -> Self {
-        let [rows, columns] = tensor.shape;
-        let output = |suffix, dtype, shape: &[usize]| Output {
-            name: format!("{}{suffix}", tensor.name),
+        let (name, [rows, columns]) = (&*tensor.name, tensor.shape);
+        let output = |name: &str, dtype, shape: &[usize], content| Output {
+            name: name.into(),
             dtype,
-            shape: shape.to_vec(),
+            shape: shape.into(),
+            content,
         };
-        let scales = output("_scale", stored_type(scale_type), &[rows, encoding.groups(columns)]);
-        let outputs = match encoding {
-            Encoding::Float(dtype) if tensor.role == Role::Vector => vec![output("", stored_type(dtype), &[rows])],
-            Encoding::Float(dtype) => vec![output("", stored_type(dtype), &tensor.shape)],
-            Encoding::Integer { bits: 4, .. } => {
-                vec![
-                    output("_packed", Dtype::I32, &[rows, columns.div_ceil(8)]),
-                    scales,
-                    output("_shape", Dtype::I64, &[2]),
-                ]
+        let (bits, grouping) = match encoding {
+            Encoding::Float(dtype) => {
+                let shape = if tensor.role == Role::Vector { &tensor.shape[..1] } else { &tensor.shape };
+                return Self {
+                    tensor,
+                    outputs: vec![output(name, stored_type(dtype), shape, Content::Numbers)],
+                    group: None,
+                };
             }
-            _ => vec![output("", Dtype::I8, &tensor.shape), scales],
+            Encoding::Integer { bits, group, .. } => (bits, group),
+            Encoding::Fp8 { .. } => unreachable!("only a checkpoint of floats is quantised"),
         };
-        Self { tensor, encoding, scale_type, outputs }
+
+        let table = matches!(tensor.role, Role::Table | Role::TiedTable);
+        let packed = tensor.role == Role::Expert || bits == 4 && !table;
+        let scales = |name: &str| {
+            output(name, stored_type(scale_type), &[rows, encoding.groups(columns)], Content::Scales(scale_type))
+        };
+        let mut outputs = vec![scales(&format!("{name}_scale"))];
+        if packed {
+            let words = columns.div_ceil(32 / usize::from(bits));
+            outputs.push(output(&format!("{name}_packed"), Dtype::I32, &[rows, words], Content::Packed { bits }));
+            outputs.push(output(&format!("{name}_shape"), Dtype::I64, &[2], Content::Shape));
+        } else {
+            outputs.push(output(name, Dtype::I8, &tensor.shape, Content::Numbers));
+        }
+        // transformers ties the head's numbers, but not its scales.
+        outputs.extend((tensor.role == Role::TiedTable).then(|| scales("lm_head.weight_scale")));
+        let size = if let Grouping::Columns(size) = grouping { Some(size) } else { None };
+        Self { tensor, outputs, group: Some(Group { table, packed, size }) }
     }
 
     pub fn bytes(&self) -> u64 {
         self.outputs.iter().map(Output::bytes).sum()
     }
 
-    /// The bytes that `slab`, which starts at `first_row`, adds to each output, and their offsets there.
-    pub fn encode(&self, slab: Slab, first_row: usize) -> Vec<(u64, Vec<u8>)> {
-        let placed = |bytes: Vec<u8>| ((first_row * (bytes.len() / slab.rows)) as u64, bytes);
-        let scales = placed(Slab::from_f32(&slab.scales, 1, self.scale_type).data);
-        match self.encoding {
-            Encoding::Float(_) => vec![placed(slab.data)],
-            Encoding::Integer { bits: 4, .. } => {
-                let shape = self.tensor.shape.iter().flat_map(|&size| (size as u64).to_le_bytes());
-                vec![placed(pack(&slab.data, slab.columns)), scales, (0, shape.filter(|_| first_row == 0).collect())]
-            }
-            _ => vec![placed(slab.data), scales],
+    /// How a config picks the module out.
+    fn targets(&self) -> Vec<String> {
+        let module = self.tensor.name.trim_end_matches(".weight");
+        match self.tensor.role {
+            Role::Expert => vec![format!(r"re:.*\.experts\.\d+\.{}$", module.rsplit('.').next().unwrap_or(module))],
+            Role::TiedTable => vec![module.into(), "lm_head".into()],
+            _ => vec![module.into()],
         }
-    }
-
-    fn module(&self) -> &str {
-        self.tensor.name.trim_end_matches(".weight")
     }
 }
 
@@ -91,52 +134,57 @@ fn stored_type(dtype: DType) -> Dtype {
     }
 }
 
-/// Eight numbers to a word, the first lowest, each plus 8. A row ends on a whole word.
-fn pack(numbers: &[u8], columns: usize) -> Vec<u8> {
-    let row_bytes = 4 * columns.div_ceil(8);
+/// Numbers plus half their range, the first in the lowest bits. A row ends on a whole word of 32 bits.
+fn pack(numbers: &[u8], columns: usize, bits: u8) -> Vec<u8> {
+    let row_bytes = 4 * columns.div_ceil(32 / usize::from(bits));
     let mut packed = vec![0; numbers.len() / columns * row_bytes];
-    let field = |number: u8| number.wrapping_add(8) & 0xf;
+    let nibble = |number: u8| number.wrapping_add(8) & 0xf;
     for (bytes, row) in packed.chunks_mut(row_bytes).zip(numbers.chunks(columns)) {
-        let (pairs, odd) = row.as_chunks();
-        bytes.iter_mut().zip(pairs).for_each(|(byte, &[low, high])| *byte = field(low) | field(high) << 4);
-        odd.iter().for_each(|&last| bytes[pairs.len()] = field(last));
+        if bits == 8 {
+            bytes.iter_mut().zip(row).for_each(|(byte, number)| *byte = number.wrapping_add(128));
+        } else {
+            let (pairs, odd) = row.as_chunks();
+            bytes.iter_mut().zip(pairs).for_each(|(byte, &[low, high])| *byte = nibble(low) | nibble(high) << 4);
+            odd.iter().for_each(|&last| bytes[pairs.len()] = nibble(last));
+        }
     }
     packed
 }
 
 /// The `quantization_config` of a folder that holds `items`.
 pub(super) fn settings(items: &[Item], scheme: Scheme) -> Value {
-    let format = if scheme == Scheme::W4A8 { "pack-quantized" } else { "int-quantized" };
-    // The modules that share a group size, embeddings apart, as they have no input to quantise.
-    let mut alike = BTreeMap::<(bool, Option<usize>), Vec<&str>>::new();
-    for item in items {
-        let Encoding::Integer { group, .. } = item.encoding else { continue };
-        let size = if let Grouping::Columns(size) = group { Some(size) } else { None };
-        alike.entry((matches!(item.tensor.role, Role::Table | Role::TiedTable), size)).or_default().push(item.module());
+    let mut targets = BTreeMap::<Group, BTreeSet<String>>::new();
+    for (item, group) in items.iter().filter_map(|item| Some((item, item.group?))) {
+        targets.entry(group).or_default().extend(item.targets());
     }
-    let usual = alike.iter().max_by_key(|(_, modules)| modules.len()).map(|(&key, _)| key);
+    // A class matches only the modules that no name does.
+    let usual = items.iter().find(|item| item.tensor.role == Role::Linear).and_then(|item| item.group);
+    let mut groups: Vec<_> = targets.into_iter().collect();
+    groups.sort_by_key(|(group, _)| Some(*group) != usual);
+    groups[0].1 = ["Linear".to_owned()].into();
 
-    let mut groups = serde_json::Map::new();
-    for ((is_table, size), modules) in alike {
-        let strategy = if size.is_some() { "group" } else { "channel" };
+    let describe = |(index, (group, targets)): (usize, (Group, BTreeSet<String>))| {
+        let format = match group {
+            Group { packed: true, .. } => "pack-quantized",
+            Group { table: true, .. } => "naive-quantized",
+            Group { .. } => "int-quantized",
+        };
+        let (bits, strategy) = (scheme.bits(), if group.size.is_some() { "group" } else { "channel" });
+        let weights =
+            json!({"num_bits": bits, "type": "int", "symmetric": true, "strategy": strategy, "group_size": group.size});
         let tokens = json!({"num_bits": 8, "type": "int", "symmetric": true, "strategy": "token", "dynamic": true});
-        let group = json!({
-            "targets": if usual == Some((is_table, size)) { vec!["Linear"] } else { modules },
-            "format": format,
-            "weights": {
-                "num_bits": scheme.bits(), "type": "int", "symmetric": true, "strategy": strategy, "group_size": size,
-            },
-            "input_activations": if is_table { Value::Null } else { tokens },
-        });
-        groups.insert(format!("group_{}", groups.len()), group);
-    }
-    let tied = items.iter().find(|item| item.tensor.role == Role::TiedTable).map(|_| "lm_head");
-    let routers = items.iter().filter(|item| item.tensor.role == Role::Router).map(Item::module);
+        let input = (!group.table).then_some(tokens);
+        (
+            format!("group_{index}"),
+            json!({"targets": targets, "format": format, "weights": weights, "input_activations": input}),
+        )
+    };
+    let routers = items.iter().filter(|item| item.tensor.role == Role::Router).flat_map(Item::targets);
     json!({
         "quant_method": "compressed-tensors",
-        "format": format,
+        "format": "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": groups,
-        "ignore": routers.chain(tied).collect::<Vec<_>>(),
+        "config_groups": groups.into_iter().enumerate().map(describe).collect::<Map<_, _>>(),
+        "ignore": routers.collect::<Vec<_>>(),
     })
 }

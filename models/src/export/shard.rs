@@ -44,7 +44,8 @@ pub(super) fn write(path: &Path, items: &[Item], source: &dyn WeightSource, prog
     let work = || {
         let done = std::iter::from_fn(|| slabs().next()).try_for_each(|(item, starts, rows)| {
             let slab = item.tensor.read(source, rows.clone())?;
-            zip(item.encode(slab, rows.start), starts).try_for_each(|((offset, bytes), start)| {
+            zip(&item.outputs, starts).try_for_each(|(output, start)| {
+                let (offset, bytes) = output.encode(item.tensor, rows.start, &slab);
                 progress.advance(bytes.len() as u64);
                 put(&bytes, header.len() as u64 + start + offset)
             })
