@@ -32,8 +32,29 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// Parses a JSON file that [`read_text`] can read. An error names the file, and the line where there is one.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?)
-        .map_err(|error| Error::at(path, format_args!("is not valid: {error}; repair it or download it again")))
+    let text = read_text(path)?;
+    let parsed = serde_json::from_str(&text).or_else(|_| serde_json::from_str(&quote_non_finite(&text)));
+    parsed.map_err(|error| Error::at(path, format_args!("is not valid JSON: {error}; repair it or download it again")))
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. As strings they do harm only where a number is needed.
+fn quote_non_finite(mut text: &str) -> String {
+    let (mut quoted, mut in_string, mut escaped) = (String::with_capacity(text.len()), false, false);
+    while let Some(next) = text.chars().next() {
+        match ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && text.starts_with(word)) {
+            Some(word) => {
+                quoted.extend(["\"", word, "\""]);
+                text = &text[word.len()..];
+            }
+            None => {
+                in_string ^= next == '"' && !escaped;
+                escaped = next == '\\' && !escaped;
+                quoted.push(next);
+                text = &text[next.len_utf8()..];
+            }
+        }
+    }
+    quoted
 }
 
 /// Like [`read_json`], for a file that a folder need not have. A link that leads nowhere is still an error.

@@ -16,8 +16,9 @@ use crate::Result;
 const MAX_SKIPPED_BYTES: usize = 4096;
 /// How much is read at once where only some columns are kept.
 const CHUNK_BYTES: usize = 256 << 10;
-/// How much of each stored row a band of a transposed tensor takes.
-const BAND_WIDTH_BYTES: usize = 512;
+/// The size of a band of a transposed tensor, unless that leaves too little of each stored row for a system call.
+const BAND_BYTES: usize = 2 << 20;
+const MIN_BAND_WIDTH_BYTES: usize = 512;
 
 /// A [`Stored`] tensor, or consecutive rows of one, whose shape has been checked.
 #[derive(Clone)]
@@ -127,7 +128,8 @@ impl Matrix {
 
     /// Stored `columns`, one after the other.
     fn read_transposed(&self, rows: &Range<usize>, columns: &Range<usize>) -> Result<Vec<u8>> {
-        let (width, column_bytes) = (BAND_WIDTH_BYTES / self.item_bytes(), rows.len() * self.item_bytes());
+        let width = MIN_BAND_WIDTH_BYTES.max(BAND_BYTES / rows.len()) / self.item_bytes();
+        let column_bytes = rows.len() * self.item_bytes();
         let mut data = Vec::with_capacity(columns.len() * column_bytes);
         for first in (columns.start / width * width..columns.end).step_by(width) {
             let held = first..self.shape[1].min(first + width);
@@ -184,3 +186,31 @@ fn read_ahead(file: &File, bytes: Range<u64>) {
 
 #[cfg(not(target_os = "linux"))]
 fn read_ahead(_file: &File, _bytes: Range<u64>) {}
+
+#[cfg(test)]
+mod tests {
+    use safetensors::tensor::TensorView;
+
+    use super::*;
+    use crate::checkpoint::store::Store;
+
+    /// Wide enough for every way of reading: whole rows, chunks of rows, row by row, and several bands.
+    #[test]
+    fn any_rectangle_of_a_large_tensor_is_read_either_way_round() {
+        let ([height, width], folder) = ([400, 1500], tempfile::tempdir().unwrap());
+        let bytes: Vec<u8> = (0..height * width).flat_map(|index| (index as i32).to_le_bytes()).collect();
+        let view = TensorView::new(Dtype::I32, vec![height, width], &bytes).unwrap();
+        safetensors::serialize_to_file([("counting", view)], None, &folder.path().join("model.safetensors")).unwrap();
+        let matrix = Store::open(folder.path()).unwrap().get("counting").unwrap().matrix([height, width]).unwrap();
+
+        for (rows, columns) in [(3..70, 0..1500), (1..69, 7..1400), (0..400, 1200..1500), (69..70, 127..129)] {
+            let at = |row: usize, column: usize| (row * width + column) as f32;
+            let straight: Vec<_> = rows.clone().flat_map(|row| columns.clone().map(move |it| at(row, it))).collect();
+            let turned: Vec<_> =
+                columns.clone().flat_map(|column| rows.clone().map(move |it| at(it, column))).collect();
+            assert!(matrix.numbers(&rows, &columns).unwrap() == straight);
+            assert!(matrix.clone().transposed().numbers(&columns, &rows).unwrap() == turned);
+        }
+        assert!(matrix.read(&(0..401), &(0..1)).is_err());
+    }
+}

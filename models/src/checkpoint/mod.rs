@@ -28,7 +28,7 @@ use quantized::Quantized;
 use store::{Store, Stored};
 
 /// Tensors that change nothing if they are not read: caches of rope, and what quantisers note about activations.
-const INERT: [&str; 16] = [
+const INERT: &[&str] = &[
     ".inv_freq",
     ".cos_cached",
     ".sin_cached",
@@ -45,6 +45,10 @@ const INERT: [&str; 16] = [
     ".deq_scale",
     ".quant_bias",
     ".activation_scale",
+    ".output_scale",
+    ".kv_scale",
+    ".k_scale",
+    ".v_scale",
 ];
 
 pub(crate) struct Checkpoint {

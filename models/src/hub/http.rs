@@ -127,7 +127,7 @@ impl<'a> Client<'a> {
             let response = self.agent.run(self.agent.configure_request(request).proxy(self.proxy(&origin)?).build());
             let response = response.map_err(|error| Failure::Passing(self.unreachable(&origin, error)))?;
 
-            let described = method == Method::HEAD && response.headers().contains_key("x-linked-etag");
+            let described = method == Method::HEAD && response.headers().contains_key("x-linked-size");
             let location = header(&response, "location").filter(|_| response.status().is_redirection() && !described);
             let Some(location) = location else { return Ok(response) };
             url = origin.resolve(&url, location);

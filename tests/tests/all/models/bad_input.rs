@@ -225,6 +225,20 @@ fn json_loads_with_a_byte_order_mark_and_crlf() {
 }
 
 #[test]
+fn the_nan_and_infinity_that_python_writes_matter_only_where_they_are_read() {
+    let adding = |members: &'static str| {
+        move |folder: &Path| {
+            let text = fs::read_to_string(folder.join("config.json")).unwrap();
+            let text = format!("{}, {members}}}", text.trim_end().strip_suffix('}').unwrap());
+            fs::write(folder.join("config.json"), text).unwrap();
+        }
+    };
+    let model = changed("qwen3", adding(r#""note": "a \" NaN", "limits": [NaN, -Infinity, Infinity]"#)).unwrap();
+    assert_eq!(model.config()["note"], "a \" NaN");
+    refused("qwen3", &["rms_norm_eps", "NaN"], adding(r#""rms_norm_eps": NaN"#));
+}
+
+#[test]
 fn leftovers_in_a_folder_are_passed_over() {
     changed("forms/qwen3-yarn", |folder| {
         edit_tensors(folder, |tensors| {
