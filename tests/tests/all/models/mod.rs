@@ -3,6 +3,7 @@
 mod bad_input;
 mod forms;
 mod quantized;
+mod served;
 mod tensors;
 
 use std::path::Path;

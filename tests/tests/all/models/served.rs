@@ -1,0 +1,109 @@
+//! The fixtures through the public API, on the real back ends.
+
+use std::path::Path;
+
+use jumar::{DeviceKind, Engine, ExecutionMode, LoadOptions, Request, Settings};
+use jumar_devices::quantize::Scheme;
+use jumar_models::OpenOptions;
+use jumar_tests::emulator;
+use jumar_tests::fixtures::{self, Expected};
+use tempfile::TempDir;
+
+/// For the median, where log-probabilities spread by about 2. Rounding the inputs to int8 takes up to half of it.
+const MAX_QUANTIZED_ERROR: f32 = 0.15;
+
+fn cpu() -> Settings {
+    let mut settings = Settings::default();
+    settings.device.kind = DeviceKind::Cpu;
+    settings.cache.blocks = Some(32);
+    settings.scheduling.max_sequences = 4;
+    settings.scheduling.max_step_tokens = Some(96);
+    settings
+}
+
+/// Scoring a prompt replays no decode step, so none is recorded.
+fn npu() -> Settings {
+    let mut settings = emulator::settings();
+    settings.execution.mode = ExecutionMode::Eager;
+    settings
+}
+
+fn split(mut settings: Settings, expert_parallel: bool) -> Settings {
+    settings.parallel.tensor_parallel = 2;
+    settings.parallel.expert_parallel = expert_parallel;
+    settings
+}
+
+/// The log-probability of each token after the first.
+fn scores(folder: &Path, settings: &Settings, quantization: Option<&str>, prompt: &[u32]) -> Vec<f32> {
+    let mut load = LoadOptions::default();
+    load.quantization = quantization.map(String::from);
+    let engine = Engine::builder(folder.to_str().unwrap()).settings(settings.clone()).load_options(load).build();
+    let mut request = Request::new(prompt.to_vec()).max_tokens(1);
+    request.prompt_logprobs = Some(0);
+    let scored = engine.unwrap().generate(request).unwrap().wait().unwrap().choices.remove(0).scored_prompt.unwrap();
+    scored.iter().filter_map(|token| Some(token.logprobs.as_ref()?.logprob)).collect()
+}
+
+fn check_quantized(settings: &Settings, chosen: impl Fn(&str) -> bool) {
+    for name in fixtures::group("quantized").into_iter().filter(|name| chosen(name)) {
+        let expected = Expected::of(&name);
+        let errors = expected.errors(&scores(fixtures::copy(&name).path(), settings, None, &expected.prompt));
+        println!("{name}: {errors:?}");
+        assert!(errors.median < MAX_QUANTIZED_ERROR, "{name}: {errors:?}");
+    }
+}
+
+#[test]
+fn every_form_gives_the_numbers_of_transformers_on_the_cpu() {
+    for name in fixtures::group("forms") {
+        let expected = Expected::of(&name);
+        expected.assert_matches(&scores(fixtures::copy(&name).path(), &cpu(), None, &expected.prompt), &name);
+    }
+}
+
+#[test]
+fn every_format_gives_the_numbers_of_transformers_on_the_cpu() {
+    check_quantized(&cpu(), |_| true);
+}
+
+#[test]
+fn every_format_splits_over_two_ranks() {
+    check_quantized(&split(cpu(), false), |_| true);
+    check_quantized(&split(cpu(), true), |name| name.ends_with("moe"));
+}
+
+#[test]
+fn every_format_runs_on_an_emulated_910b3() {
+    emulator::isolated(&[("SOC", "Ascend910B3")], || check_quantized(&npu(), |_| true));
+}
+
+#[test]
+fn every_format_runs_on_an_emulated_310p3() {
+    emulator::isolated(&[("SOC", "Ascend310P3")], || check_quantized(&npu(), |_| true));
+}
+
+#[test]
+fn static_scales_and_groups_split_over_two_emulated_npus() {
+    for soc in ["Ascend910B3", "Ascend310P3"] {
+        emulator::isolated(&[("SOC", soc), ("DEVICES", "2")], || {
+            let chosen = |name: &str| ["static", "shifted", "awq"].iter().any(|kind| name.contains(kind));
+            check_quantized(&split(npu(), false), chosen);
+        });
+    }
+}
+
+#[test]
+fn serving_a_saved_model_gives_the_bits_of_quantising_while_loading() {
+    for name in ["qwen3-moe", "forms/qwen2-f16-sharded"] {
+        for (scheme, flag) in [(Scheme::W8A8, "w8a8"), (Scheme::W4A8, "w4a8")] {
+            let (source, out, expected) = (fixtures::copy(name), TempDir::new().unwrap(), Expected::of(name));
+            jumar_models::quantize(source.path().to_str().unwrap(), &OpenOptions::default(), out.path(), scheme)
+                .unwrap();
+            let prompt = &expected.prompt[..40];
+            let live = scores(source.path(), &cpu(), Some(flag), prompt);
+            assert!(live == scores(out.path(), &cpu(), None, prompt), "{name} as {flag}");
+            assert!(live != scores(source.path(), &cpu(), None, prompt), "{flag} changed nothing");
+        }
+    }
+}
