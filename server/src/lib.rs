@@ -13,6 +13,10 @@ mod metrics;
 
 use std::process::ExitCode;
 
+/// For the fuzzer; no part of any API.
+#[doc(hidden)]
+pub use api::RequestReader;
+
 /// Carries out the process's command line.
 pub fn main() -> ExitCode {
     let environment = cli::Environment::current();

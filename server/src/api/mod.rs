@@ -10,6 +10,7 @@ mod fields;
 mod logprobs;
 mod messages;
 mod options;
+mod reader;
 mod reply;
 mod stream;
 mod tokenize;
@@ -29,6 +30,7 @@ use tokio::task::AbortHandle;
 
 pub use error::ApiError;
 use fields::Fields;
+pub use reader::RequestReader;
 
 use crate::cli::ServerArgs;
 use crate::metrics::Metrics;

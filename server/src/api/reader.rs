@@ -1,0 +1,27 @@
+//! Reads request bodies without a socket, for the fuzzer.
+
+use hyper::HeaderMap;
+use jumar::{Engine, Settings};
+
+use super::{Endpoint, Service};
+use crate::cli::{self, Command};
+
+/// The routes that take a body, up to the point where they would generate.
+pub struct RequestReader(Service);
+
+impl RequestReader {
+    /// With the default flags.
+    pub fn new(engine: Engine) -> Self {
+        match cli::parse(["jumar", "serve", "model"].map(Into::into)).map(|cli| cli.command) {
+            Ok(Command::Serve(serve)) => Self(Service::new(engine, serve.server, &Settings::default())),
+            _ => unreachable!("the line is that of `jumar serve`"),
+        }
+    }
+
+    /// The status that `body` gets from the route that any number picks.
+    pub fn status(&self, route: usize, body: &[u8]) -> u16 {
+        let endpoint = [Endpoint::Chat, Endpoint::Completions, Endpoint::Tokenize, Endpoint::Detokenize][route % 4];
+        let understood = self.0.understand(endpoint, &HeaderMap::new(), body);
+        understood.map_or_else(|error| error.response().status().as_u16(), |_| 200)
+    }
+}
