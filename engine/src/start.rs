@@ -10,7 +10,7 @@ use jumar_models::{Model, OpenOptions};
 use crate::grammar::Grammars;
 use crate::prepare::{Defaults, Preparer};
 use crate::runtime::Runtime;
-use crate::text::{ChatTemplates, TokenizerFiles};
+use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
 use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, LoadOptions, Result, TokenId, Tokenizer};
 
 /// What has to wait for the tokenizer.
@@ -99,15 +99,6 @@ impl Text {
         let end_tokens: Vec<TokenId> = own.into_iter().chain(others).collect();
         let grammars = Grammars::new(tokenizer.clone(), model.vocab_size(), end_tokens.clone(), limits.clone());
         Ok(Self { tokenizer, grammars: Arc::new(grammars), end_tokens })
-    }
-}
-
-/// Parsing a vocabulary frees a million small strings, whose pages glibc would otherwise keep.
-fn return_free_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: the call has no preconditions, and touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
 

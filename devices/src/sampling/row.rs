@@ -104,15 +104,16 @@ pub(super) fn total_and_rank(level: Level, row: &[f32], peak: f32, chosen: f32) 
     #[inline(always)]
     fn kernel<V: Vector>(row: &[f32], peak: f32, chosen: f32) -> (f32, u32) {
         let (mut total, mut above) = (0.0, 0);
-        for block in row.chunks(BLOCK) {
+        let (blocks, rest) = row.as_chunks();
+        for block in blocks.iter().chain([&padded(rest)]) {
             let mut sum = V::zero();
-            for logits in block.chunks(V::LANES) {
-                sum = sum + (V::load_padded(logits, f32::NEG_INFINITY) - V::splat(peak)).exp();
+            for logits in block.chunks_exact(V::LANES) {
+                sum = sum + (V::load(logits) - V::splat(peak)).exp();
             }
-            total += f64::from(sum.sum());
             for &logit in block {
                 above += u32::from(logit > chosen);
             }
+            total += f64::from(sum.sum());
         }
         (total as f32, above)
     }
@@ -123,24 +124,34 @@ pub(super) fn total_and_rank(level: Level, row: &[f32], peak: f32, chosen: f32) 
 /// [`BLOCK`].
 pub(super) fn weigh(level: Level, row: &mut [f32], floor: f32, peak: f32, temperature: f32, sums: &mut Vec<f32>) {
     #[inline(always)]
-    fn kernel<V: Vector>(row: &mut [f32], floor: f32, peak: f32, scale: f32, sums: &mut Vec<f32>) {
-        for block in row.chunks_mut(BLOCK) {
+    fn kernel<V: Vector>(blocks: &mut [[f32; BLOCK]], floor: f32, peak: f32, scale: f32, sums: &mut Vec<f32>) {
+        for block in blocks {
             if floor > f32::NEG_INFINITY {
-                for logit in block.iter_mut() {
-                    *logit = if *logit >= floor { *logit } else { f32::NEG_INFINITY };
-                }
+                *block = block.map(|logit| if logit >= floor { logit } else { f32::NEG_INFINITY });
             }
             let mut sum = V::zero();
-            for logits in block.chunks_mut(V::LANES) {
-                let weights = ((V::load_padded(logits, f32::NEG_INFINITY) - V::splat(peak)) * V::splat(scale)).exp();
-                weights.store_clipped(logits);
+            for logits in block.chunks_exact_mut(V::LANES) {
+                let weights = ((V::load(logits) - V::splat(peak)) * V::splat(scale)).exp();
+                weights.store(logits);
                 sum = sum + weights;
             }
             sums.push(sum.sum());
         }
     }
     sums.clear();
-    dispatch!(level, kernel(row, floor, peak, temperature.recip(), sums));
+    let (blocks, rest) = row.as_chunks_mut();
+    let mut last = [padded(rest)];
+    for blocks in [blocks, &mut last] {
+        dispatch!(level, kernel(blocks, floor, peak, temperature.recip(), sums));
+    }
+    rest.copy_from_slice(&last[0][..rest.len()]);
+}
+
+/// The logits after the last whole [`BLOCK`], filled up with masked ones.
+fn padded(rest: &[f32]) -> [f32; BLOCK] {
+    let mut block = [f32::NEG_INFINITY; BLOCK];
+    block[..rest.len()].copy_from_slice(rest);
+    block
 }
 
 /// Zeroes the weights of `token` and of all that are less likely, and sums each [`BLOCK`] anew.
@@ -148,7 +159,8 @@ pub(super) fn keep_likelier(level: Level, weights: &mut [f32], token: usize, sum
     #[inline(always)]
     fn kernel<V: Vector>(weights: &mut [f32], token: usize, sums: &mut [f32]) {
         let bar = weights[token];
-        for (index, (block, sum)) in weights.chunks_mut(BLOCK).zip(sums).enumerate() {
+        for (index, (block, sum)) in weights.chunks_mut(BLOCK).zip(sums).enumerate().filter(|(_, (_, sum))| **sum > 0.0)
+        {
             let (before, after) = block.split_at_mut(token.saturating_sub(index * BLOCK).min(block.len()));
             for weight in before {
                 *weight = if *weight >= bar { *weight } else { 0.0 };

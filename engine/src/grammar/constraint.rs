@@ -132,5 +132,5 @@ impl Constraint for Guide {
 }
 
 fn failure(error: impl std::fmt::Display) -> SampleError {
-    SampleError(format!("the reply could not be held to its format: {:.300}", error.to_string().trim()))
+    SampleError(format!("the reply could not be held to its format: {}", super::explain(error)))
 }

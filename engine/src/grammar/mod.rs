@@ -18,6 +18,7 @@ use llguidance::{Matcher, ParserFactory};
 pub(crate) use self::constraint::Grammar;
 pub(crate) use self::source::Source;
 use crate::reply::tags;
+use crate::text::return_free_memory;
 use crate::{Error, Limits, Result, TokenId, Tokenizer};
 
 /// A compilation that ran out of time cannot be stopped. While this many are still running, no other starts.
@@ -47,8 +48,7 @@ impl Grammars {
 
     /// Compiles a grammar, or blames `field`.
     pub fn compile(&self, source: Source, field: &'static str) -> Result<Arc<Grammar>> {
-        let refuse =
-            |problem: String| Error::invalid(field, format_args!("cannot be enforced: {:.600}", problem.trim()));
+        let refuse = |problem: String| Error::invalid(field, format_args!("cannot be enforced: {problem}"));
         let Limits { grammar_bytes, grammar_time, .. } = self.limits;
         if source.bytes > grammar_bytes {
             return Err(refuse(format!("it has {} bytes, and the limit is {grammar_bytes}", source.bytes)));
@@ -69,7 +69,7 @@ impl Grammars {
             .spawn(move || {
                 let mut matcher = Matcher::new(factory.create_parser(grammar));
                 // The first mask shows a grammar that allows nothing, and does work that every choice would repeat.
-                drop(sender.send(matcher.compute_mask_or_eos().map(|_| matcher).map_err(|error| error.to_string())));
+                drop(sender.send(matcher.compute_mask_or_eos().map(|_| matcher).map_err(explain)));
             })
             .map_err(|error| Error::Overloaded(format!("no thread could be started for a grammar: {error}")))?;
         match receiver.recv_timeout(grammar_time) {
@@ -111,6 +111,20 @@ impl Grammars {
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
         // A verbose error quotes the reply, which must stay out of logs.
         factory.quiet().limits_mut().verbose_errors = false;
+        drop(words);
+        return_free_memory();
         Ok(Arc::new(factory))
+    }
+}
+
+/// One of llguidance's errors on a line. The middle of a long one is left out, as that quotes the grammar.
+fn explain(error: impl std::fmt::Display) -> String {
+    let text = error.to_string().replace("<non-verbose/>", "").replace("NoExtensionBias", "no text can fit it");
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    match text.len() {
+        ..=500 => text,
+        length => {
+            format!("{} … {}", &text[..text.floor_char_boundary(300)], &text[text.ceil_char_boundary(length - 200)..])
+        }
     }
 }

@@ -123,6 +123,7 @@ fn a_grammar_that_is_wrong_or_past_a_limit_is_refused() {
         refusal(Format::JsonSchema(json!({"type": "array", "uniqueItems": true})), usual()).contains("uniqueItems")
     );
     assert!(refusal(Format::JsonSchema(json!({"$ref": "other.json"})), usual()).contains("cannot be enforced"));
+    assert!(refusal(Format::Grammar("root ::= root".into()), usual()).ends_with("no text can fit it"));
     assert!(refusal(Format::JsonSchema(json!(3)), usual()).contains("object"));
     assert!(refusal(Format::Regex("abcde".into()), Limits { grammar_bytes: 4, ..usual() }).contains("limit is 4"));
     let many = Format::Choice((0..20_000).map(|n| n.to_string()).collect());

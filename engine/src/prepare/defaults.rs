@@ -27,7 +27,7 @@ impl Defaults {
         };
         config.extend(overrides.clone());
         Self::new(&config)
-            .map_err(|error| Error::Startup(format!("in the generation config or its overrides, {error}")))
+            .map_err(|error| Error::Startup(format!("in the generation config or its overrides, {error}; override it")))
     }
 
     fn new(config: &Map<String, Value>) -> Result<Self> {

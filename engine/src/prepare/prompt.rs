@@ -26,7 +26,7 @@ impl Preparer {
             (_, Some(kept)) => drop(tokens.drain(..tokens.len().saturating_sub(kept))),
             (_, None) => {}
         }
-        if tokens.is_empty() {
+        if tokens.is_empty() || matches!(&request.prompt, Prompt::Text(text) if text.is_empty()) {
             return Err(Error::invalid(field(request), "must not be empty"));
         }
         self.check_ids(field(request), &tokens)?;

@@ -8,6 +8,9 @@ use super::TokenizerFiles;
 use super::vocabulary::Vocabulary;
 use crate::{Error, LoadOptions, Result, TokenId};
 
+/// The library needs over a hundred bytes of memory for each byte of text, so a long text is given to it in pieces.
+const PIECE_BYTES: usize = 16 << 10;
+
 /// Turns text into tokens and back. An [`Engine`](crate::Engine) has one, and one can be opened alone.
 pub struct Tokenizer {
     encoder: tokenizers::Tokenizer,
@@ -35,6 +38,35 @@ impl Tokenizer {
 
     /// The tokens of `text`, between the tokenizer's opening and closing tokens if `add_special_tokens`.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
+        let wrapped = || add_special_tokens && !self.encode_whole("", true).is_ok_and(|tokens| tokens.is_empty());
+        if text.len() <= PIECE_BYTES || !self.vocabulary.byte_level || wrapped() {
+            return self.encode_whole(text, add_special_tokens);
+        }
+        self.encode_in_pieces(text, PIECE_BYTES)
+    }
+
+    fn encode_in_pieces(&self, text: &str, piece_bytes: usize) -> Result<Vec<TokenId>> {
+        let (mut tokens, mut start, mut next) = (Vec::new(), 0, piece_bytes);
+        while let Some(cut) = (next..text.len()).find(|&at| starts_word(text, at)) {
+            if self.splits_at(text, cut)? {
+                tokens.extend(self.encode_whole(&text[start..cut], false)?);
+                start = cut;
+            }
+            next = cut + piece_bytes;
+        }
+        tokens.extend(self.encode_whole(&text[start..], false)?);
+        Ok(tokens)
+    }
+
+    /// Whether the text around `cut` has the same tokens in two parts as in one. An added token may span a space.
+    fn splits_at(&self, text: &str, cut: usize) -> Result<bool> {
+        let reach = 2 * self.longest_token();
+        let (start, end) = (text.floor_char_boundary(cut.saturating_sub(reach)), text.ceil_char_boundary(cut + reach));
+        let encode = |part: &str| self.encode_whole(part, false);
+        Ok([encode(&text[start..cut])?, encode(&text[cut..end])?].concat() == encode(&text[start..end])?)
+    }
+
+    fn encode_whole(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
         let encoding = catch_unwind(AssertUnwindSafe(|| self.encoder.encode_fast(text, add_special_tokens)));
         match encoding.unwrap_or_else(|_| Err("the tokenizer is malformed".into())) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
@@ -94,6 +126,15 @@ impl Tokenizer {
     }
 }
 
+/// Whether a byte-level tokenizer starts a word at `at`: at a lone space, or after a line break, before a letter.
+fn starts_word(text: &str, at: usize) -> bool {
+    let Some((before, after)) = text.split_at_checked(at) else { return false };
+    match after.strip_prefix(' ') {
+        Some(word) => before.ends_with(|last: char| !last.is_whitespace()) && word.starts_with(char::is_alphabetic),
+        None => before.ends_with('\n') && after.starts_with(char::is_alphabetic),
+    }
+}
+
 impl std::fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Tokenizer").field("size", &self.size()).finish_non_exhaustive()
@@ -145,6 +186,23 @@ mod tests {
             }
             assert_eq!(tokenizer.decode(&[9999, TokenId::MAX], false), "");
         }
+    }
+
+    #[test]
+    fn a_text_has_the_same_tokens_in_pieces() {
+        let mut files = TokenizerFiles::bytes_only();
+        let mut json: Value = serde_json::from_str(&files.json).unwrap();
+        let merges = ["Ġ a", "Ġ Ġ", "Ċ Ċ", ". Ċ", "a a", "a Ġa", "Ċ a"];
+        for (id, merge) in (256..).zip(merges) {
+            json["model"]["vocab"][merge.replace(' ', "")] = id.into();
+        }
+        json["model"]["merges"] = json!(merges);
+        files.json = json.to_string();
+        files.config.insert("added_tokens_decoder".into(), json!({"263": {"content": "<a a>"}}));
+        let (tokenizer, mut rng) = (Tokenizer::new(files).unwrap(), fastrand::Rng::with_seed(5));
+        let words = ["a", " a", " ", "\n", ".", "北", "e\u{301}", "<a a>", "'s"];
+        let text: String = (0..1500).map(|_| words[rng.usize(..words.len())]).collect();
+        assert_eq!(tokenizer.encode_in_pieces(&text, 3), tokenizer.encode_whole(&text, false));
     }
 
     #[test]

@@ -14,6 +14,7 @@ pub(super) struct Vocabulary {
     /// Token `i` is `bytes[bounds[i]..bounds[i + 1]]`.
     bounds: Vec<u32>,
     pub special: Vec<bool>,
+    pub byte_level: bool,
     /// The encoder puts a space before a text, and the decoder takes it away.
     pub strips_first_space: bool,
     /// Bytes of the longest token.
@@ -40,7 +41,8 @@ impl Vocabulary {
             bounds.push(u32::try_from(bytes.len()).map_err(|_| "its tokens are too long")?);
             special.push(added.get(&id).is_some_and(|token| token.special));
         }
-        Ok(Self { bytes, bounds, special, strips_first_space: decoder.strips_first_space, longest })
+        let Decoder { letters, strips_first_space, .. } = decoder;
+        Ok(Self { bytes, bounds, special, byte_level: letters.is_some(), strips_first_space, longest })
     }
 
     pub fn bytes(&self, token: TokenId) -> &[u8] {
