@@ -16,7 +16,7 @@ fn main() -> jumar::Result<()> {
     let model = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_else(fixture);
     let engine = Engine::builder(model).reasoning_parser(ReasoningParser::Qwen3).build()?;
 
-    println!("{:<44}{:>12}{:>12}{:>7}", "", "usual", "ten times", "ratio");
+    println!("{:<52}{:>12}{:>12}{:>7}", "", "usual", "ten times", "ratio");
     prompts(&engine);
     replies(&engine)?;
     schema_cost(&engine)
@@ -33,7 +33,7 @@ fn compare<T>(name: &str, usual: usize, prepare: impl Fn(usize) -> T, work: impl
         };
         (0..5).map(time).min().unwrap_or_default()
     });
-    println!("{name:<44}{small:>12.2?}{large:>12.2?}{:>7.1}", large.div_duration_f64(small));
+    println!("{name:<52}{small:>12.2?}{large:>12.2?}{:>7.1}", large.div_duration_f64(small));
 }
 
 fn prompts(engine: &Engine) {
