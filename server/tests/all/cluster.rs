@@ -1,0 +1,139 @@
+//! Several hosts, as processes on loopback.
+
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use jumar_tests::{emulator, fixtures};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::support::{Answer, COMPLETIONS, Process, Server, endless, refusal, serve};
+
+/// The launch lines of hosts that run one replica each.
+struct Hosts {
+    model: PathBuf,
+    flags: String,
+}
+
+impl Hosts {
+    fn new(model: &Path, replicas: usize, flags: &str) -> Self {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let link = format!("--data-parallel-address 127.0.0.1 --data-parallel-rpc-port {port}");
+        Self { model: model.into(), flags: format!("-dp {replicas} --data-parallel-size-local 1 {link} {flags}") }
+    }
+
+    fn command(&self, replica: usize) -> Command {
+        let role = if replica == 0 { "" } else { "--headless" };
+        let mut command = serve(&self.model, &format!("{} --data-parallel-start-rank {replica} {role}", self.flags));
+        command.env("JUMAR_CLUSTER_KEY", "secret");
+        command
+    }
+
+    fn spawn(&self, replica: usize) -> Process {
+        Process::spawn(&mut self.command(replica))
+    }
+}
+
+fn post_to(leader: &Server, replica: usize, body: &Value) -> Answer {
+    leader.send("POST", COMPLETIONS, &[("X-data-parallel-rank", &replica.to_string())], &body.to_string())
+}
+
+fn on_the_emulator() -> String {
+    format!("--device ascend --cann-library {} --num-gpu-blocks-override 8", emulator::library().display())
+}
+
+#[test]
+fn another_host_answers_as_the_leader_does_and_ends_with_it() {
+    let hosts = Hosts::new(&fixtures::path("qwen3"), 2, "");
+    let (mut follower, mut leader) = (hosts.spawn(1), Server::start(&mut hosts.command(0)));
+    let body = json!({
+        "prompt": "Hello", "n": 2, "seed": 5, "temperature": 0.9, "logprobs": 2, "echo": true, "max_tokens": 12,
+        "structured_outputs": {"regex": "[a-z ]{30}"},
+    });
+    let [here, there] = [0, 1].map(|replica| post_to(&leader, replica, &body).json()["choices"].take());
+    assert_eq!(here, there);
+    assert!(leader.metric_where("generation_tokens_total", "engine=\"1\"") > 0.0);
+    post_to(&leader, 2, &body).error(400);
+
+    post_to(&leader, 1, &endless()).events().next().unwrap();
+    leader.wait_until_idle();
+    leader.process.signal(libc::SIGTERM);
+    assert!(leader.process.wait().success() && follower.wait().success());
+}
+
+#[test]
+fn a_host_that_dies_or_stalls_ends_the_group_and_is_named() {
+    for signal in [libc::SIGKILL, libc::SIGSTOP] {
+        let hosts = Hosts::new(&fixtures::path("qwen3"), 3, "--cluster-silence-timeout 4");
+        let (mut bystander, victim) = (hosts.spawn(1), hosts.spawn(2));
+        let mut leader = Server::start(&mut hosts.command(0));
+        let stream = post_to(&leader, 2, &endless());
+        victim.signal(signal);
+        let error = stream.events().last().unwrap()["error"].take();
+        assert!(error["message"].as_str().unwrap().contains("replica 2"), "{error}");
+        assert!(!leader.process.wait().success() && !bystander.wait().success());
+        assert!(bystander.log().contains("replica 2"));
+    }
+}
+
+#[test]
+fn a_host_that_differs_is_turned_away_and_the_right_one_can_still_join() {
+    let hosts = Hosts::new(&fixtures::path("qwen3"), 2, "");
+    let leader = hosts.spawn(0);
+    assert!(refusal(hosts.command(1).env("JUMAR_CLUSTER_KEY", "guess")).contains("differ in JUMAR_CLUSTER_KEY"));
+    assert!(refusal(hosts.command(1).env_remove("JUMAR_CLUSTER_KEY")).contains("JUMAR_CLUSTER_KEY is not set"));
+    assert!(refusal(hosts.command(1).args(["--max-num-seqs", "3"])).contains("differ in --max-num-seqs"));
+    let other_model = Hosts { model: fixtures::path("qwen3-moe"), flags: hosts.flags.clone() };
+    assert!(refusal(&mut other_model.command(1)).contains("differ in the model's config"));
+
+    let _follower = hosts.spawn(1);
+    post_to(&Server::ready(leader), 1, &json!({"prompt": "a"})).json();
+}
+
+#[test]
+fn a_host_that_never_arrives_is_named() {
+    let hosts = Hosts::new(&fixtures::path("qwen3"), 2, "--cluster-join-timeout 0.2");
+    assert!(refusal(&mut hosts.command(0)).contains("replica 1 did not join"));
+    assert!(refusal(&mut hosts.command(1)).contains("replica 0"));
+}
+
+#[test]
+fn three_hosts_share_experts_that_do_not_divide_evenly() {
+    let flags = format!("{} --enable-expert-parallel --max-num-seqs 4 --max-num-batched-tokens 64", on_the_emulator());
+    let hosts = Hosts::new(&fixtures::path("qwen3-moe"), 3, &format!("{flags} --max-model-len 512"));
+    let _followers = [hosts.spawn(1), hosts.spawn(2)];
+    Server::start(&mut hosts.command(0)).assert_matches_transformers("qwen3-moe");
+}
+
+#[test]
+fn a_model_of_the_235bs_proportions_on_16_devices_in_two_processes_agrees_with_one_cpu_rank() {
+    const TOKENS: usize = 6;
+    let model = TempDir::new().unwrap();
+    for file in ["config.json", "tokenizer.json", "tokenizer_config.json"] {
+        std::fs::copy(fixtures::path("qwen3-moe").join(file), model.path().join(file)).unwrap();
+    }
+    let overrides = json!({
+        "num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4, "hidden_size": 32,
+        "num_experts": 128, "num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 32,
+    });
+    let common = format!(
+        "--load-format dummy --hf-overrides {overrides} --max-model-len 64 --max-num-seqs 1 --max-num-batched-tokens 16"
+    );
+    let layout = "-tp 8 --enable-expert-parallel --weight-layout nz --execution-mode decode-only";
+    let hosts = Hosts::new(model.path(), 2, &format!("{common} {} {layout}", on_the_emulator()));
+    let (_follower, leader) = (hosts.spawn(1), Server::start(&mut hosts.command(0)));
+    let cpu = Server::start(&mut serve(model.path(), &common));
+
+    let prompts = [vec![11, 200, 35], vec![300, 7, 90, 41, 12]];
+    for (prompt, (tokens, logprobs)) in prompts.iter().zip(leader.generate(&prompts, TOKENS)) {
+        let wanted = cpu.score(&[prompt.as_slice(), &tokens].concat());
+        let mut errors: Vec<f32> =
+            wanted[prompt.len() - 1..].iter().zip(logprobs).map(|(a, b)| (a - b).abs()).collect();
+        errors.sort_by(f32::total_cmp);
+        assert!(errors[TOKENS / 2] < 0.15, "{errors:?}");
+    }
+    for replica in ["engine=\"0\"", "engine=\"1\""] {
+        assert_eq!(leader.metric_where("generation_tokens_total", replica), TOKENS as f64);
+    }
+}
