@@ -1,6 +1,6 @@
 """Writes a checkpoint with random weights for a config of bench/models, and the same weights as GGUF for the peers.
 
-Needs torch and transformers, and for GGUF a checkout of llama.cpp that has been built.
+Needs torch and transformers; for GGUF also sentencepiece, and a checkout of llama.cpp that has been built.
 """
 
 import argparse

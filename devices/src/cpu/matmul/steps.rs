@@ -61,6 +61,12 @@ pub(super) trait Lanes: Vector {
     fn settle(x: Self::Int) -> Self::Int {
         x
     }
+
+    /// [`Self::settle`] for floats, where the compiler would load the next step's operands too early.
+    #[inline(always)]
+    fn settled(self) -> Self {
+        self
+    }
 }
 
 /// How a panel's weights become f32.
@@ -122,7 +128,7 @@ impl<V: Lanes, W: Widen> Step for Floats<V, W> {
     unsafe fn add(sums: [V; 2], weights: [V; 2], x: *const u8) -> [V; 2] {
         // SAFETY: a step of input is one f32.
         let x = V::splat(unsafe { x.cast::<f32>().read_unaligned() });
-        [weights[0].mul_add(x, sums[0]), weights[1].mul_add(x, sums[1])]
+        [weights[0].mul_add(x, sums[0]).settled(), weights[1].mul_add(x, sums[1]).settled()]
     }
 
     #[inline(always)]

@@ -23,7 +23,7 @@ pub(super) const PLAIN: Kernels = Kernels {
 pub(super) const VNNI: Kernels = Kernels {
     fp8: kernel!(Floats<Avx2, Fp8>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1]),
     int8: kernel!(Integers<Vnni<Avx2>, 8>, "avx2,fma,f16c,avxvnni", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1]),
-    int4: kernel!(Integers<Vnni<Avx2>, 4>, "avx2,fma,f16c,avxvnni", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1]),
+    int4: kernel!(Integers<Vnni<Avx2>, 4>, "avx2,fma,f16c,avxvnni", [1 x 4, 2 x 2, 3 x 1, 4 x 1]),
     ..PLAIN
 };
 
@@ -67,6 +67,7 @@ impl Lanes for Avx2 {
             Self(_mm256_add_ps(pairs, _mm256_permute2f128_ps::<1>(pairs, pairs)))
         }
         fn settle(x: __m256i) -> __m256i { settle(x) }
+        fn settled(self) -> Self { Self(_mm256_castsi256_ps(settle(_mm256_castps_si256(self.0)))) }
     }
 }
 
