@@ -1,6 +1,6 @@
 //! The CANN calls and the host's own time in a step of Qwen3-30B-A3B at 200 sequences, on an emulated A2.
 //!
-//! The whole engine runs, and the emulator checks every call but computes nothing. The time is the processor time of
+//! The whole engine runs, and the emulator computes nothing. The time is the processor time of
 //! all threads, less that spent inside the emulator: it says nothing of an NPU, or of what CANN's calls cost. The
 //! experts are 16 wide instead of 768, which changes no call and spares loading 58 GB.
 //!
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use jumar::internals::Runtime;
 use jumar::{ExecutionMode, Settings};
-use jumar_actors::{Request, Terms};
+use jumar_actors::{Request, Terms, Update};
 use jumar_devices::ascend::{Ascend, Options};
 use jumar_devices::sampling::{Params, Sampler};
 use jumar_devices::{
@@ -132,13 +132,12 @@ fn run(mode: ExecutionMode) -> Vec<Reading> {
         let terms = Terms { max_tokens, stop_tokens: [].into(), priority: 0, cache_salt: None };
         runtime.submit(vec![Request { choices: vec![sampler], terms }], None).unwrap()
     };
-    // A channel for each request, as a server has. They are read afterwards, as the callers' time is not the engine's.
+    // A channel for each request, as a server has. They are read in turn, so that one caller's time counts and not all.
     let tickets: Vec<_> = (0..SEQUENCES + STEPS).map(request).collect();
-    while runtime.failure().is_none() && (runtime.stats()[0].generated_tokens == 0 || runtime.stats()[0].running > 0) {
-        std::thread::sleep(Duration::from_millis(200));
+    for ticket in &tickets {
+        let last = ticket.updates.iter().map(|(_, update)| update).find(Update::is_final);
+        assert!(matches!(last, Some(Update::Token(..))), "{last:?}");
     }
-    assert_eq!(runtime.failure(), None);
-    drop(tickets);
     readings.lock().unwrap().clone()
 }
 

@@ -52,7 +52,14 @@ impl Transfer {
         unsafe {
             match (self.dry, on_device(self.ends[0].0), on_device(self.ends[1].0)) {
                 (true, true, _) => {}
-                (true, false, true) => to.write_bytes(0, self.len),
+                // Falling numbers, so that a caller who takes them for its largest logits finds no ties.
+                (true, false, true) => {
+                    let pairs = std::slice::from_raw_parts_mut(to, self.len).as_chunks_mut().0;
+                    pairs
+                        .iter_mut()
+                        .zip((0..=0xfffu16).rev().cycle())
+                        .for_each(|(pair, n)| *pair = (0x3000 + n).to_le_bytes());
+                }
                 _ => to.copy_from_nonoverlapping(from, self.len),
             }
         }
