@@ -65,11 +65,14 @@ fn assert_same_bits(ways: &[Way]) {
 fn a_sequence_of_several_tiles_agrees_with_the_reference() {
     let model = Model::new();
     let run = |backend: &dyn Backend| logits(&mut model.rig(backend, ALONE.block_size), ALONE);
-    let (found, wanted) = (run(&cpu(Level::current(), 2, &Topology::SINGLE)), run(&Reference::new(&Topology::SINGLE)));
+    let wanted = run(&Reference::new(&Topology::SINGLE));
     let error = |(a, b): (&Vec<f32>, &Vec<f32>)| a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
-    // Rounding may tip the odd row to another expert.
-    let wrong = found.iter().zip(&wanted).map(error).filter(|&error| error > 0.1).count();
-    assert!(wrong <= 6 && found.concat().iter().all(|logit| logit.is_finite()), "{wrong} rows are wrong");
+    for level in Level::available() {
+        let found = run(&cpu(level, 2, &Topology::SINGLE));
+        // Rounding may tip the odd row to another expert.
+        let wrong = found.iter().zip(&wanted).map(error).filter(|&error| error > 0.1).count();
+        assert!(wrong <= 6 && found.concat().iter().all(|logit| logit.is_finite()), "{level}: {wrong} rows are wrong");
+    }
 }
 
 #[test]
