@@ -173,12 +173,14 @@ impl Executor {
     /// Ops that work row by row run side by side, as one job. Any other is large enough to have all workers in turn.
     fn run_phase(&self, frame: &Frame<'_>, phase: &[Scheduled], timeline: &Timeline) -> Result<()> {
         let together = || phase.iter().map(|op| Some((op, frame.row_work(op.node)?))).collect::<Option<Vec<_>>>();
-        let Some(ops) = (phase.len() > 1).then(together).flatten() else {
+        let Some(mut ops) = (phase.len() > 1).then(together).flatten() else {
             // SAFETY: these ops run one at a time, after all of the phase before.
             let run = |op: &Scheduled| timeline.time(op.segment, || unsafe { frame.run(&self.pool, op.node) });
             return phase.iter().try_for_each(run);
         };
-        // Tasks take turns among the ops, so that neighbouring workers start on different streams.
+        // Tasks take turns among the ops, so that neighbouring workers start on different streams. The op with the
+        // costliest items starts first, and is still running when a helper arrives for the other.
+        ops.sort_by_key(|(_, work)| work.grain);
         let shares = ops.iter().map(|(_, work)| work.items.div_ceil(work.grain)).min().unwrap_or(1);
         let shares = shares.clamp(1, 2 * self.pool.workers());
         self.pool.each(shares * ops.len(), &|task| {
