@@ -58,18 +58,24 @@ mod interleavings {
         builder.check(model);
     }
 
-    fn two_jobs(workers: usize) {
-        let pool = Pool::new(workers, std::sync::Arc::new(NoChores)).unwrap();
-        let [first, second] = [(); 2].map(|()| [Watched::default(), Watched::default()]);
-        pool.each(2, &|item| first[item].add(item + 1));
-        pool.each(2, &|item| second[item].add(first[1 - item].get()));
-        assert_eq!(second.each_ref().map(Watched::get), [2, 1]);
+    /// Each job's items read what the job before wrote, and the owner reads what they write.
+    fn jobs(count: usize) {
+        let pool = Pool::new(2, std::sync::Arc::new(NoChores)).unwrap();
+        let stages: Vec<_> = (0..=count).map(|_| [Watched::default(), Watched::default()]).collect();
+        for (job, pair) in stages.windows(2).enumerate() {
+            pool.each(2, &|item| pair[1][item].add(pair[0][1 - item].get() + 1));
+            assert_eq!(pair[1].each_ref().map(Watched::get), [job + 1; 2]);
+        }
     }
 
     #[test]
-    fn each_item_runs_once_and_sees_the_job_before() {
-        check(3, || two_jobs(2));
-        check(1, || two_jobs(3));
+    fn each_item_runs_once_and_no_wake_up_is_lost() {
+        check(3, || jobs(1));
+    }
+
+    #[test]
+    fn a_helper_that_comes_late_works_on_the_right_job() {
+        check(2, || jobs(2));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use super::bell::Bell;
 use super::sync::Arc;
 use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use super::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use super::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use super::{Apart, thread};
 use crate::{Error, Result};
 
@@ -47,13 +47,35 @@ struct Shared {
 
 #[derive(Default)]
 struct Offer {
-    /// Whoever lowers this owns that many items of the current job, and only then may look at `job`.
-    unclaimed: AtomicUsize,
+    /// An [`Unclaimed`]. Whoever lowers it owns that many items of the current job, and only then may look at `job`.
+    unclaimed: AtomicU64,
     job: AtomicPtr<()>,
-    /// Bounds on a claim. A worker may see those of an earlier job, which costs only balance.
-    least: AtomicUsize,
-    most: AtomicUsize,
     closed: AtomicBool,
+}
+
+/// What is left of a job, in one word: the number of items, below the job's grain. A grain of zero means one by one.
+#[derive(Clone, Copy)]
+struct Unclaimed(u64);
+
+impl Unclaimed {
+    const ITEM_BITS: u32 = 40;
+
+    fn new(items: usize, grain: usize) -> Self {
+        assert!((items as u64) >> Self::ITEM_BITS == 0, "a job of {items} items");
+        Self((grain as u64).min(u64::MAX >> Self::ITEM_BITS) << Self::ITEM_BITS | items as u64)
+    }
+
+    fn items(self) -> usize {
+        (self.0 % (1 << Self::ITEM_BITS)) as usize
+    }
+
+    /// How many items to claim. Two thirds of a fair share leave room for a core that is slower than the others.
+    fn share(self, workers: usize) -> usize {
+        match (self.0 >> Self::ITEM_BITS) as usize {
+            0 => 1,
+            grain => (2 * self.items() / (3 * workers)).max(grain).min(self.items()),
+        }
+    }
 }
 
 struct Job<'a> {
@@ -86,12 +108,12 @@ impl Pool {
     /// Covers `0..items` with disjoint runs: long ones first, for locality, then down to `grain` items, so that all
     /// workers end together. A panic in `work` goes on in the caller, once every worker has let go of the job.
     pub(in crate::cpu) fn split(&self, items: usize, grain: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
-        self.run(items, grain.max(1), usize::MAX, work);
+        self.run(items, grain.max(1), work);
     }
 
     /// Hands out `0..items` one by one, in order: for items of uneven cost, the largest first.
     pub(in crate::cpu) fn each(&self, items: usize, work: &(dyn Fn(usize) + Sync)) {
-        self.run(items, 1, 1, &|run| run.for_each(work));
+        self.run(items, 0, &|run| run.for_each(work));
     }
 
     /// [`Self::each`], with every item's result.
@@ -112,20 +134,18 @@ impl Pool {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    fn run(&self, items: usize, least: usize, most: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+    fn run(&self, items: usize, grain: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
         if items == 0 {
             return;
         }
-        if items <= least || self.helpers.is_empty() {
+        if items <= grain.max(1) || self.helpers.is_empty() {
             return work(0..items);
         }
         let job = Job { items, work, panic: std::sync::Mutex::new(None) };
         let (shared, offer) = (&*self.shared, &self.shared.offer.0);
         shared.unfinished.0.store(items, Relaxed);
         offer.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        offer.least.store(least, Relaxed);
-        offer.most.store(most, Relaxed);
-        offer.unclaimed.store(items, Release);
+        offer.unclaimed.store(Unclaimed::new(items, grain).0, Release);
         shared.posted.ring();
         shared.work();
         shared.finished.wait(|| shared.unfinished.0.load(Acquire) == 0, || shared.chores.idle());
@@ -147,28 +167,27 @@ impl Shared {
     fn help(&self, worker: usize) {
         self.chores.settle(worker);
         let offer = &self.offer.0;
+        let called = || Unclaimed(offer.unclaimed.load(Relaxed)).items() > 0 || offer.closed.load(Acquire);
         while !offer.closed.load(Acquire) {
             self.work();
-            self.posted.wait(|| offer.unclaimed.load(Relaxed) > 0 || offer.closed.load(Acquire), || self.chores.idle());
+            self.posted.wait(called, || self.chores.idle());
         }
     }
 
     /// Works until nothing is left to claim.
     fn work(&self) {
         let offer = &self.offer.0;
-        let mut left = offer.unclaimed.load(Relaxed);
-        while left > 0 {
-            // Two thirds of a fair share leave room for a core that is slower than the others.
-            let share = 2 * left / (3 * self.workers);
-            let count = share.min(offer.most.load(Relaxed)).max(offer.least.load(Relaxed)).clamp(1, left);
-            if let Err(now) = offer.unclaimed.compare_exchange(left, left - count, Acquire, Relaxed) {
-                left = now;
+        let mut left = Unclaimed(offer.unclaimed.load(Relaxed));
+        while left.items() > 0 {
+            let count = left.share(self.workers);
+            if let Err(now) = offer.unclaimed.compare_exchange(left.0, left.0 - count as u64, Acquire, Relaxed) {
+                left = Unclaimed(now);
                 continue;
             }
             // SAFETY: the claim synchronises with the posting of the job that it took items from, and `run` keeps
             // that job alive, and posts no other, until they are counted as finished below.
             let job = unsafe { &*offer.job.load(Relaxed).cast::<Job<'_>>() };
-            let first = job.items - left;
+            let first = job.items - left.items();
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(first..first + count)))
                 && let Ok(mut slot) = job.panic.lock()
             {
@@ -177,7 +196,7 @@ impl Shared {
             if self.unfinished.0.fetch_sub(count, AcqRel) == count {
                 self.finished.ring();
             }
-            left = offer.unclaimed.load(Relaxed);
+            left = Unclaimed(offer.unclaimed.load(Relaxed));
         }
     }
 }
