@@ -1,6 +1,6 @@
 //! Threads, and how they wait for one another.
 //!
-//! loom checks the synchronisation under every interleaving with up to a few preemptions:
+//! loom checks the synchronisation under every interleaving with up to a few preemptions, in a few minutes:
 //!
 //! ```text
 //! RUSTFLAGS="--cfg loom" cargo test -p jumar-devices --lib interleaving
