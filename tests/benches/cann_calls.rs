@@ -23,7 +23,7 @@ use serde_json::json;
 
 const SEQUENCES: usize = 200;
 const PROMPT: usize = 512;
-const STEPS: usize = 60;
+const STEPS: usize = 40;
 const COUNTED: [&str; 4] = ["*", "aclmdlRIExecuteAsync", "aclnnFusedInferAttentionScoreV3", "*GetWorkspaceSize"];
 
 /// The counters as a step began.
@@ -91,6 +91,21 @@ fn processor_time() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
+/// What the measuring itself adds to the own time of each call: the emulator reads a clock, with a system call.
+fn cost_of_measuring() -> Duration {
+    const CALLS: u32 = 50_000;
+    let counters = Counters::open();
+    let own_time = || processor_time() - counters.time_inside();
+    // SAFETY: the library is loaded already, that is the function's signature, and the count outlives each call.
+    unsafe {
+        let library = libloading::Library::new(emulator::library().as_os_str()).unwrap();
+        let count_devices = library.get::<unsafe extern "C" fn(*mut u32) -> i32>("aclrtGetDeviceCount").unwrap();
+        let before = own_time();
+        (0..CALLS).for_each(|_| assert_eq!(count_devices(&mut 0), 0));
+        (own_time() - before) / CALLS
+    }
+}
+
 struct Zeros;
 
 impl WeightSource for Zeros {
@@ -146,12 +161,14 @@ fn main() {
         let status = emulator::this_program(&[("DRY", "1"), ("MEMORY_MIB", "65536")]).status().unwrap();
         std::process::exit(status.code().unwrap_or(1));
     }
-    println!("| Mode | Step | CANN calls | Graph launches | Attention launches | Other launches | Own time |");
-    println!("|---|---|---|---|---|---|---|");
+    println!(
+        "| Mode | Step | CANN calls | Graph launches | Attention launches | Other launches | Own time | With the measuring |"
+    );
+    println!("|---|---|---|---|---|---|---|---|");
     let modes =
         [("eager", ExecutionMode::Eager), ("decode-only", ExecutionMode::DecodeOnly), ("full", ExecutionMode::Full)];
     for (name, mode) in modes {
-        let readings = run(mode);
+        let (readings, measuring) = (run(mode), cost_of_measuring());
         for (kind, rows) in [("200 decodes", SEQUENCES), ("and a 512-token prefill", SEQUENCES + PROMPT)] {
             let mut steps: Vec<_> = readings.windows(2).filter(|pair| pair[0].rows == rows).collect();
             assert!(steps.len() > STEPS / 2, "only {} steps had the size to be measured", steps.len());
@@ -159,8 +176,9 @@ fn main() {
             let [before, after] = *steps[steps.len() / 2] else { unreachable!() };
             let [all, graphs, attention, launches] =
                 std::array::from_fn(|index| after.calls[index] - before.calls[index]);
-            let (others, time) = (launches - attention, (after.own_time - before.own_time).as_micros());
-            println!("| `{name}` | {kind} | {all} | {graphs} | {attention} | {others} | {time} µs |");
+            let (others, gross) = (launches - attention, after.own_time - before.own_time);
+            let [net, gross] = [gross.saturating_sub(measuring * all as u32), gross].map(|time| time.as_micros());
+            println!("| `{name}` | {kind} | {all} | {graphs} | {attention} | {others} | {net} µs | {gross} µs |");
         }
     }
 }

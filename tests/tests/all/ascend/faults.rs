@@ -1,5 +1,6 @@
 //! Refusals and faults: each ends in one message with the cause, and never in a hang or a wrong answer.
 
+use std::process::Command;
 use std::time::Duration;
 
 use jumar::{ActivationType, DeviceKind, Error, Settings, WeightLayout};
@@ -104,5 +105,24 @@ fn a_step_that_never_ends_stops_the_engine() {
     isolated(&[("HANG_LAUNCH", LATE)], || {
         let message = run_until_it_stops(1, Duration::from_secs(2));
         assert!(message.contains("step") && message.contains(" 2"), "{message}");
+    });
+}
+
+#[test]
+fn an_old_cann_is_refused_with_the_missing_symbols_and_auto_does_not_hide_it() {
+    const OLD: &str = r#"extern "C" {
+        int aclInit(const char *) { return 0; }
+        int aclrtGetDeviceCount(unsigned *count) { *count = 1; return 0; }
+        const char *aclrtGetSocName() { return "Ascend910B3"; }
+    }"#;
+    on(SOCS[0], || {
+        let folder = tempfile::tempdir().unwrap();
+        let [source, library] = ["old.cpp", "libascendcl.so"].map(|name| folder.path().join(name));
+        std::fs::write(&source, OLD).unwrap();
+        let mut compiler = Command::new(std::env::var_os("CXX").unwrap_or("c++".into()));
+        assert!(compiler.args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status().unwrap().success());
+        let old =
+            |s: &mut Settings| (s.device.kind, s.device.cann_library) = (DeviceKind::Auto, Some(folder.path().into()));
+        assert_refused("qwen3", old, &["aclnnScatterPaKvCache", "aclmdlRICaptureBegin", "Install CANN 9.1"]);
     });
 }

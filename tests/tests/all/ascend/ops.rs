@@ -1,8 +1,12 @@
 //! Every op against the reference, in every weight encoding and layout.
 
+use std::time::Duration;
+
 use jumar_devices::ascend::{Ascend, Options};
-use jumar_devices::conformance::{self, Spec};
-use jumar_devices::{DType, Encoding, Grouping, InputScale, Topology};
+use jumar_devices::conformance::{self, Rig, Spec};
+use jumar_devices::reference::MemoryWeights;
+use jumar_devices::sampling::{Logits, Params, Sampler};
+use jumar_devices::*;
 use jumar_tests::emulator::{self, Counters, SOCS};
 
 use super::{on, on_every_family};
@@ -25,10 +29,13 @@ fn spec(soc: &str) -> Spec {
     }
 }
 
+fn backend(options: Options, topology: &Topology) -> Ascend {
+    Ascend::new(Options { library: Some(emulator::library()), ..options }, topology).unwrap()
+}
+
 #[track_caller]
 fn assert_conforms(options: Options, topology: &Topology, spec: &Spec, tolerance: f32) {
-    let backend = Ascend::new(Options { library: Some(emulator::library()), ..options }, topology).unwrap();
-    let outcomes = conformance::check(&backend, topology, spec).unwrap();
+    let outcomes = conformance::check(&backend(options, topology), topology, spec).unwrap();
     let failed: Vec<_> =
         outcomes.iter().filter(|outcome| !matches!(outcome.error, Ok(error) if error <= tolerance)).collect();
     assert!(failed.is_empty() && outcomes.len() > 10, "{failed:#?}");
@@ -80,5 +87,103 @@ fn the_310p_attends_with_narrow_heads() {
     on(SOCS[3], || {
         let spec = Spec { head_dim: 64, block_size: Some(128), experts: false, recorded: true, ..spec(SOCS[3]) };
         assert_conforms(Options::default(), &Topology::SINGLE, &spec, 0.003);
+    });
+}
+
+/// The back end, asking for the fused ops that it would rather not have.
+struct FusingAll(Ascend, Capabilities);
+
+impl Backend for FusingAll {
+    fn describe(&self) -> String {
+        self.0.describe()
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        &self.1
+    }
+
+    fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>> {
+        self.0.open(rank, rendezvous)
+    }
+}
+
+#[test]
+fn fused_ops_without_an_operator_run_as_their_parts() {
+    on(SOCS[0], || {
+        let ascend = backend(Options::default(), &Topology::SINGLE);
+        let capabilities = Capabilities { fusions: Fusions::ALL, ..ascend.capabilities().clone() };
+        let outcomes = conformance::check(&FusingAll(ascend, capabilities), &Topology::SINGLE, &spec(SOCS[0])).unwrap();
+        assert!(outcomes.iter().any(|outcome| outcome.case.starts_with("grouped_matmul_swiglu")));
+        assert!(outcomes.iter().all(|outcome| outcome.passed()), "{outcomes:#?}");
+    });
+}
+
+/// Samples one step of a model whose logits are the rows of `table`, with a sequence for each row.
+fn sample_rows(table: &[[f32; 256]], params: &Params) -> Vec<SpanOutput> {
+    let rope = Rope { frequencies: Vec::new(), scale: 1.0 };
+    let mut graph = Graph::new(Geometry {
+        layers: 0,
+        query_heads: 1,
+        kv_heads: 1,
+        head_dim: 128,
+        vocab_size: 256,
+        rope,
+        dtype: DType::F16,
+    });
+    let (tensor, mut source) = (Tensor::whole("logits", Role::Table, [table.len(), 256]), MemoryWeights::default());
+    source.insert(tensor.name.clone(), Slab::from_f32(table.as_flattened(), 256, DType::F16));
+    let weight = graph.add_weight(Weight { name: "logits", parts: vec![tensor], matrices: 1 });
+    graph.logits = graph.add_value(Value::floats("logits", Rows::OUTPUTS, 256));
+    graph.nodes.push(Node { op: Op::Embed { table: weight, first_token: 0, out: graph.logits }, layer: None });
+
+    let (ascend, rows) = (backend(Options::default(), &Topology::SINGLE), table.len());
+    let max_extent = Extent { rows, outputs: rows };
+    let plans = vec![Plan::sequential("logits", &graph, max_extent, ascend.capabilities())];
+    let program = Program { weights: graph.weights, geometry: graph.geometry, plans, max_extent, max_spans: rows };
+    let device = ascend.open(Rank::default(), &Notices::new(Duration::ZERO)).unwrap();
+    let span = |row: usize| {
+        let sampler = Sampler::new([row as u32].into(), params.clone(), None);
+        Span { rows: row..row + 1, position: 0, blocks: 0..1, outputs: 1, pending: false, sampler }
+    };
+    let step = Step {
+        tokens: (0..rows as u32).collect(),
+        spans: (0..rows).map(span).collect(),
+        blocks: vec![BlockId(0)],
+        timed: false,
+    };
+    let mut rig = Rig::new(device, program, &source, 64, 1).unwrap();
+    rig.run(step, Shape { plan: PlanId(0), rows, decode: true }, None).unwrap().spans
+}
+
+#[test]
+fn ties_beyond_the_candidates_can_still_be_drawn() {
+    on(SOCS[0], || {
+        let params = Params { temperature: 1.0, top_k: 2, ..Params::default() };
+        let row = std::array::from_fn(|token| if token < 200 { 1.0 } else { 0.0 });
+        let draws = (0..8).map(|seed| {
+            let params = Params { seed, ..params.clone() };
+            let sampler = Sampler::new([0].into(), params.clone(), None);
+            let whole = sampler.sample(1, Logits::Full(&mut row.clone())).unwrap().token;
+            assert_eq!(sample_rows(&[row], &params)[0].as_ref().unwrap()[0].token, whole);
+            whole
+        });
+        assert!(draws.max().unwrap() >= 64, "no draw was beyond the candidates");
+    });
+}
+
+#[test]
+fn an_overflow_fails_its_own_sequence_and_no_other() {
+    on(SOCS[3], || {
+        let sound: [f32; 256] = std::array::from_fn(|token| token as f32);
+        let mut table = [sound; 3];
+        (table[0][9], table[2][9]) = (f32::NAN, f32::INFINITY);
+        for logprobs in [None, Some(0)] {
+            let spans = sample_rows(&table, &Params { logprobs, ..Params::default() });
+            assert_eq!(spans[1].as_ref().unwrap()[0].token, 255);
+            assert!(
+                [0, 2].iter().all(|&row| spans[row].as_ref().is_err_and(|error| error.0.contains("float16"))),
+                "{spans:?}"
+            );
+        }
     });
 }
