@@ -79,8 +79,9 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// Rounding to bf16 or int8 stays well below this, and one wrong number in a row of 256 lands above it.
-    pub const TOLERANCE: f32 = 0.03;
+    /// An expert whose weights and inputs are all rounded to int8 reaches 0.03, and a typical number that is missing
+    /// from a row of 256 gives 0.06.
+    pub const TOLERANCE: f32 = 0.05;
 
     /// Whether the device agreed with the reference.
     pub fn passed(&self) -> bool {
