@@ -29,7 +29,7 @@ mod streams;
 mod tests;
 
 use jumar_actors::Routes;
-use jumar_devices::{Capabilities, Graph, Plan, Program, Rank, Topology, Weight};
+use jumar_devices::{Capabilities, Graph, Plan, Program, Rank, Stream, Topology, Weight};
 
 pub use self::check::check_collectives;
 use self::dataflow::Dataflow;
@@ -100,7 +100,8 @@ impl<'a> Compiler<'a> {
         let order = events::order(&flow, &streams);
         let arena = memory::assign(&flow, &streams, &order.clocks, &self.capabilities, self.routing.max_extent);
         Plan {
-            name: recipe.to_string(),
+            // A model without norms of Q and K has nothing to fork.
+            name: Recipe { fork: streams.contains(&Stream::Alternate), ..*recipe }.to_string(),
             nodes: order.nodes.iter().map(|&node| flow.nodes[node].clone()).collect(),
             values: flow.values,
             offsets: arena.offsets,
