@@ -8,6 +8,7 @@ what it was a quarter of the way in. It needs Linux, and nothing but Python.
 import asyncio
 import json
 import random
+import socket
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -20,7 +21,11 @@ from harness import GAUGES, PATIENCE, Server, arguments, check, serve, wait_for
 Body = dict[str, Any]
 Reply = tuple[str, list[int], list[float]]
 
-FLAGS = "--block-size 32 --num-gpu-blocks-override 32 --max-model-len 256 --body-timeout 10 --header-timeout 10 --send-timeout 10"
+FLAGS = (
+    "--block-size 32 --num-gpu-blocks-override 32 --max-model-len 256 --body-timeout 10 --header-timeout 10 --send-timeout 10 "
+    # That limit is on the clock, and a soak at low priority may get no CPU for a while.
+    "--grammar-timeout 300"
+)
 STALL_SECONDS = 12
 LONG: Body = {"prompt": [11, 12, 13], "max_tokens": 64, "ignore_eos": True, "stream": True, "logprobs": 20}
 
@@ -56,9 +61,11 @@ class Clients:
 
     @asynccontextmanager
     async def sending(self, data: bytes) -> AsyncIterator[asyncio.StreamReader]:
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.port, limit=1024)
+        # At once, so that no wait for the CPU comes between the two and runs into the server's timeout.
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        connection.sendall(data)
+        reader, writer = await asyncio.open_connection(sock=connection, limit=1024)
         try:
-            writer.write(data)
             yield reader
         finally:
             writer.transport.abort()
@@ -74,10 +81,12 @@ class Clients:
         self.note_status(head)
         events = [event.removeprefix(b"data: ") for event in text.split(b"\n\n")[:-2]] if stream else [text]
         try:
-            self.counts["wrong"] += joined([json.loads(event) for event in events]) != solo
+            same = head.startswith(b"HTTP/1.0 200") and joined([json.loads(event) for event in events]) == solo
         except (KeyError, ValueError):
+            same = False
+        if not same:
             self.counts["wrong"] += 1
-            print(f"an honest client got {head[:40]!r} {text[-300:]!r}")
+            print(f"an honest client sent {body} and got {head[:12]!r} {text[-300:]!r}")
 
     async def cancel(self) -> None:
         async with self.sending(post(json.dumps({**LONG, "stream": self.rng.random() < 0.7}).encode())) as reader:

@@ -96,7 +96,8 @@ class Turn {
     const seconds = (this.latest - this.first) / 1000;
     const figures = [
       this.tokens && `${this.tokens} tokens`,
-      this.tokens > 1 && seconds > 0 && `${((this.tokens - 1) / seconds).toFixed(1)} a second`,
+      // Chunks that arrive in one burst say nothing of the rate.
+      seconds > 0.2 && `${((this.tokens - 1) / seconds).toFixed(1)} a second`,
       this.first && `first after ${Math.round(this.first - this.sent)} ms`,
       this.ending,
     ];

@@ -42,7 +42,7 @@ pub fn job(service: &Service, headers: &HeaderMap, mut fields: Fields) -> Result
     let prepared = vec![service.engine.prepare(request)?];
     // Only now is the number of choices known to be within its limit.
     shape.progress.resize(choices, Progress::default());
-    Ok(Job { prepared, choices, delivery, shape: Shape::Chat(shape) })
+    Job::new(service, prepared, choices, echo, delivery, Shape::Chat(shape))
 }
 
 /// Writes the choices of a chat.

@@ -59,7 +59,7 @@ pub fn job(service: &Service, headers: &HeaderMap, mut fields: Fields) -> Result
         prepared.push(one);
     }
     let shape = CompletionShape { logprobs: common.logprobs.is_some(), echoes, offsets: vec![None; all_choices] };
-    Ok(Job { prepared, choices: common.choices, delivery, shape: Shape::Completion(shape) })
+    Job::new(service, prepared, common.choices, echo, delivery, Shape::Completion(shape))
 }
 
 fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>> {

@@ -33,6 +33,14 @@ pub fn request(service: &Service, headers: &HeaderMap, fields: &mut Fields) -> R
     let mut request = Request::new("");
     request.choices = fields.take("n")?.unwrap_or(1);
     refuse_unsupported(fields, request.choices)?;
+    // Each of a request's prompts gets a copy of these.
+    let vocabulary = service.engine.info().vocabulary;
+    for name in ["allowed_token_ids", "stop_token_ids", "logit_bias"] {
+        let length = |value: &Value| value.as_array().map(Vec::len).or(value.as_object().map(Map::len));
+        if fields.peek(name).and_then(length).is_some_and(|length| length > vocabulary) {
+            return Err(fields.invalid(name, format!("has more entries than the vocabulary, which has {vocabulary}")));
+        }
+    }
     request.sampling = sampling(fields)?;
     request.stopping = stopping(fields)?;
     request.format = format(fields)?;

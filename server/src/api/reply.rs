@@ -26,14 +26,11 @@ const MANY_LOGPROBS: usize = 64;
 
 /// A request that is ready to be submitted.
 pub struct Job {
-    /// Its prompts.
-    pub prepared: Vec<Prepared>,
-    /// Choices for each.
-    pub choices: usize,
-    /// How the reply is delivered.
-    pub delivery: Delivery,
-    /// What its choices look like.
-    pub shape: Shape,
+    prepared: Vec<Prepared>,
+    /// Choices for each prompt.
+    choices: usize,
+    delivery: Delivery,
+    shape: Shape,
 }
 
 /// What a reply's choices look like.
@@ -45,6 +42,27 @@ pub enum Shape {
 }
 
 impl Job {
+    /// A job with `choices` for each prompt. With `echo`, each of them opens with its prompt.
+    pub fn new(
+        service: &Service,
+        prepared: Vec<Prepared>,
+        choices: usize,
+        echo: bool,
+        delivery: Delivery,
+        shape: Shape,
+    ) -> Result<Self> {
+        // All else in a reply takes the model's time to make. These copies take only memory.
+        let copies = if echo || delivery.prompt_logprobs || delivery.token_ids { choices - 1 } else { 0 };
+        let repeated = prepared.iter().map(|one| one.prompt_tokens().len()).sum::<usize>().saturating_mul(copies);
+        let most = service.args.limits.max_repeated_tokens;
+        if repeated > most {
+            let complaint =
+                format!("repeats {repeated} prompt tokens, and the limit is {most} (--max-repeated-tokens)");
+            return Err(ApiError::invalid("n", complaint));
+        }
+        Ok(Self { prepared, choices, delivery, shape })
+    }
+
     /// Submits it, and returns as soon as the answer's headers are known.
     pub async fn run(self, service: &Arc<Service>, arrived: Instant) -> Result<Response> {
         let Self { prepared, choices, delivery, shape } = self;

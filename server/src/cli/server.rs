@@ -74,6 +74,9 @@ pub struct HttpLimits {
     /// How deeply a body's JSON may nest, up to 127
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=127), default_value = "64")]
     pub max_json_depth: u8,
+    /// Prompt tokens that a reply with echo, prompt_logprobs or return_token_ids repeats for its further choices
+    #[arg(long, value_name = "TOKENS", value_parser = count, default_value = "256K")]
+    pub max_repeated_tokens: usize,
     /// The time to send a request's headers, which is also how long an idle connection stays open
     #[arg(long, alias = "http-timeout-keep-alive", value_name = "SECONDS", value_parser = timeout, default_value = "120")]
     pub header_timeout: Duration,

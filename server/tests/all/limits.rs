@@ -20,7 +20,8 @@ fn a_request_past_a_limit_is_refused() {
     let server = Server::fixture(
         "qwen3",
         "--max-body-bytes 1K --max-json-depth 3 --max-prompts 2 --max-choices 4 --max-stop-strings 2 \
-         --max-stop-string-bytes 4 --max-grammar-bytes 32 --max-logprobs 1 --max-template-bytes 200",
+         --max-stop-string-bytes 4 --max-grammar-bytes 32 --max-logprobs 1 --max-template-bytes 200 \
+         --max-repeated-tokens 5",
     );
     let text = |bytes| "a".repeat(bytes);
     for (field, within, past, status) in [
@@ -31,12 +32,15 @@ fn a_request_past_a_limit_is_refused() {
         ("stop", json!(["a", "b"]), json!(["a", "b", "c"]), 400),
         ("stop", json!(text(4)), json!(text(5)), 400),
         ("guided_regex", json!(text(4)), json!(text(33)), 400),
+        ("stop_token_ids", json!(vec![1; 384]), json!(vec![1; 385]), 400),
         ("logprobs", json!(1), json!(2), 400),
     ] {
         server.post(COMPLETIONS, with(short(), json!({field: within}))).json();
         server.post(COMPLETIONS, with(short(), json!({field: past}))).error(status);
     }
     server.post(CHAT, json!({"messages": [{"role": "user", "content": text(300)}]})).error(400);
+    let echoing = |n| server.post(COMPLETIONS, json!({"prompt": [1, 2], "max_tokens": 1, "echo": true, "n": n})).status;
+    assert_eq!([3, 4].map(echoing), [200, 400]);
     let chunks = format!("{POST}Transfer-Encoding: chunked\r\n\r\n{}", format!("200\r\n{}\r\n", text(512)).repeat(3));
     assert!(read_all(server.raw(&chunks)).starts_with("HTTP/1.1 413"));
 }
