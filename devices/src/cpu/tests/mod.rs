@@ -16,8 +16,6 @@ fn assert_conforms(level: Level, threads: usize, topology: &Topology, spec: &Spe
     for outcome in conformance::check(&cpu(level, threads, topology), topology, spec).unwrap() {
         let rounds_inputs = outcome.case.contains("int8") || matches!(level, Level::Avx512Bf16 | Level::Portable16);
         let tolerance = match outcome.case.contains("kv_write") {
-            // A row that only one held expert answers is rounded to int8 twice, with no others to average that out.
-            _ if outcome.case.contains("int8") && outcome.case.contains("dispatch to") => 0.05,
             _ if rounds_inputs => 0.03,
             true => 2e-3,
             false => 1e-5,
