@@ -34,14 +34,14 @@ mod text;
 pub use api::*;
 pub use builder::EngineBuilder;
 pub use engine::{Engine, EngineInfo};
-pub use generation::{Events, Generation};
-pub use prepare::Prepared;
-pub use text::Tokenizer;
 pub use error::{Error, Result};
+pub use generation::{Events, Generation};
 pub use jumar_actors::Stats;
 pub use jumar_devices::TokenId;
+pub use prepare::Prepared;
 pub use runtime::{Diagnosis, doctor};
 pub use settings::*;
+pub use text::Tokenizer;
 
 /// What the simulation and the benchmarks need. It is no part of the API.
 #[doc(hidden)]
