@@ -24,7 +24,7 @@ def typical_layer(spans: list[Event]) -> tuple[float, float]:
         sys.exit("the trace has no decode step with --multi-stream on")
     layers = sorted(pairwise(forks), key=lambda layer: layer[1] - layer[0])
     start, end = layers[len(layers) // 2]
-    return start - (end - start) / 4, end + (end - start) / 10
+    return start - (end - start) / 8, end - (end - start) / 8
 
 
 def draw(events: list[Event]) -> str:

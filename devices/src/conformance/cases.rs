@@ -14,9 +14,15 @@ use crate::{
 const EXPERTS: usize = 8;
 const CHOSEN: usize = 3;
 
+/// Rounding to bf16 gives up to 0.007, and a typical number that is missing from a row of 256 gives 0.06.
+const FLOAT_TOLERANCE: f32 = 0.02;
+/// An expert whose weights and inputs are all rounded to int8 reaches 0.03.
+const QUANTISED_TOLERANCE: f32 = 0.05;
+
 pub(super) struct Case {
     pub(super) name: String,
     pub(super) checked: Vec<ValueId>,
+    pub(super) tolerance: f32,
     graph: Graph,
 }
 
@@ -29,6 +35,7 @@ pub(super) struct Cases {
     rng: Rng,
     /// The case that is being built.
     graph: Graph,
+    tolerance: f32,
 }
 
 impl Cases {
@@ -51,30 +58,27 @@ impl Cases {
             spec: spec.clone(),
             rng: Rng::with_seed((rank.replica * topology.shards + rank.shard) as u64),
             graph: Graph::new(geometry),
+            tolerance: FLOAT_TOLERANCE,
         };
         cases.rows(fusions);
         cases.attention(fusions);
-        for &encoding in [Encoding::Float(spec.dtype)].iter().chain(&spec.encodings) {
-            cases.matmuls(encoding, fusions);
-            if spec.experts {
-                cases.experts(encoding, 0..EXPERTS, true, false);
-            }
-            if spec.experts && spec.expert_ranges && encoding != Encoding::Float(spec.dtype) {
-                cases.experts(encoding, 2..5, false, false);
-            }
-            if spec.experts && fusions.matmul_swiglu {
-                cases.experts(encoding, 0..EXPERTS, true, true);
-            }
-        }
-        if spec.experts {
-            let held = if spec.expert_ranges { 2..5 } else { 0..EXPERTS };
-            cases.experts(Encoding::Float(spec.dtype), held, false, false);
-        }
         if topology.shards > 1 {
             cases.collectives(Group::Shards, topology.shards);
         }
         if topology.replicas_share_experts() {
             cases.collectives(Group::Replicas, topology.replicas);
+        }
+        for &encoding in [Encoding::Float(spec.dtype)].iter().chain(&spec.encodings) {
+            cases.tolerance =
+                if matches!(encoding, Encoding::Float(_)) { FLOAT_TOLERANCE } else { QUANTISED_TOLERANCE };
+            cases.matmuls(encoding, fusions);
+            if spec.experts {
+                cases.experts(encoding, 0..EXPERTS, true, false);
+                cases.experts(encoding, if spec.expert_ranges { 2..5 } else { 0..EXPERTS }, false, false);
+            }
+            if spec.experts && fusions.matmul_swiglu {
+                cases.experts(encoding, 0..EXPERTS, true, true);
+            }
         }
         cases
     }
@@ -271,6 +275,6 @@ impl Cases {
         self.push(Op::Select { x, out: self.graph.logits });
         let next = Graph::new(self.graph.geometry.clone());
         let graph = std::mem::replace(&mut self.graph, next);
-        self.list.push(Case { name: name.to_owned(), checked: checked.to_vec(), graph });
+        self.list.push(Case { name: name.to_owned(), checked: checked.to_vec(), tolerance: self.tolerance, graph });
     }
 }

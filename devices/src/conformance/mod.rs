@@ -76,16 +76,14 @@ pub struct Outcome {
     pub case: String,
     /// The distance of the worst row from the reference's, as a share of that row's length; or why it did not run.
     pub error: Result<f32>,
+    /// The largest error that rounding explains.
+    pub tolerance: f32,
 }
 
 impl Outcome {
-    /// An expert whose weights and inputs are all rounded to int8 reaches 0.03, and a typical number that is missing
-    /// from a row of 256 gives 0.06.
-    pub const TOLERANCE: f32 = 0.05;
-
     /// Whether the device agreed with the reference.
     pub fn passed(&self) -> bool {
-        matches!(self.error, Ok(error) if error <= Self::TOLERANCE)
+        matches!(self.error, Ok(error) if error <= self.tolerance)
     }
 }
 
@@ -167,7 +165,7 @@ fn check_rank(
     for (index, case) in cases.list.iter().enumerate() {
         let error = steps.iter().try_fold(0f32, |worst, step| Ok(worst.max(run(PlanId::new(index), step)?)));
         let broken = error.is_err();
-        outcomes.push(Outcome { case: case.name.clone(), error });
+        outcomes.push(Outcome { case: case.name.clone(), error, tolerance: case.tolerance });
         if broken {
             break;
         }

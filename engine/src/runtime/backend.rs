@@ -46,7 +46,7 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
     }
     match outcomes.iter().find(|outcome| !outcome.passed()) {
         None => Ok(backend),
-        Some(Outcome { case, error }) => Err(Error::Startup(format!(
+        Some(Outcome { case, error, .. }) => Err(Error::Startup(format!(
             "{} failed its self-check in {case}: {}. Please report this with the output of `jumar doctor`",
             backend.describe(),
             error

@@ -10,7 +10,7 @@ use std::io::{BufWriter, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jumar_devices::{Command, PlanId, Program, Rank, SegmentId, Stream};
 use serde_json::{Value, json};
@@ -175,7 +175,7 @@ impl Events {
             self.span(*rank, Track::Stream(segment.stream), &name, span, details);
             for (stream, recorded) in segment.waits.iter().filter_map(|event| records[event.index()]) {
                 // Just inside the span, since an arrow belongs to the span that encloses its end.
-                let from = recorded.end - (recorded.end - recorded.start) / 100;
+                let from = recorded.start.max(recorded.end - Duration::from_nanos(10));
                 self.arrows += 1;
                 for (phase, stream, time) in [("s", stream, from.min(span.start)), ("f", segment.stream, span.start)] {
                     let arrow = json!({ "ph": phase, "name": "event", "cat": "event", "id": self.arrows, "bp": "e" });

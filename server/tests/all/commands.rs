@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use jumar_tests::fixtures;
+use jumar_tests::{emulator, fixtures};
 
 use crate::parrot;
 use crate::support::{Server, jumar, refusal, serve};
@@ -53,6 +53,16 @@ fn plan_takes_a_launch_line() {
     let flags = "--soc Ascend910B3 -tp 2 --multi-stream on --port 1 --served-model-name m --trust-remote-code";
     let plan = printed(jumar().arg("plan").arg(fixtures::path("qwen3-moe")).args(flags.split(' ')));
     assert!(plan.contains("Ascend910B3") && plan.contains("alternate"), "{plan}");
+}
+
+#[test]
+fn the_doctor_passes_the_cpu_and_an_emulated_npu() {
+    for device in ["cpu", "ascend"] {
+        let report = printed(jumar().args(["doctor", "--device", device, "--cann-library"]).arg(emulator::library()));
+        for line in ["kv_write, attention", "all_reduce", "Qwen3-MoE", "multi-stream on", "All checks passed"] {
+            assert!(report.contains(line), "{report}");
+        }
+    }
 }
 
 #[test]

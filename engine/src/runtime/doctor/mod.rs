@@ -29,7 +29,7 @@ impl Diagnosis {
 
     fn row(&mut self, name: &str, cells: impl IntoIterator<Item = String>) {
         let cells: String = cells.into_iter().map(|cell| format!("{cell:>14}")).collect();
-        self.lines.push(format!("  {name:72}{cells}").trim_end().to_owned());
+        self.lines.push(format!("  {name:88}{cells}").trim_end().to_owned());
     }
 
     /// A row of errors, each of which passes up to `tolerance`, and below it the reasons for those that have no figure.
@@ -121,7 +121,7 @@ fn check(settings: &Settings, topology: &Topology, spec: &Spec) -> Result<Vec<[O
     let (walked, mut replayed) = (run(false)?, run(true)?.into_iter());
     let pair = |walked: Outcome| {
         let error = Err(Error::Fault("not run, after the failure above".to_owned()));
-        let replayed = replayed.next().unwrap_or(Outcome { case: walked.case.clone(), error });
+        let replayed = replayed.next().unwrap_or(Outcome { error, ..walked.clone() });
         [walked, replayed]
     };
     Ok(walked.into_iter().map(pair).collect())
@@ -134,7 +134,7 @@ fn table(diagnosis: &mut Diagnosis, outcomes: Result<Vec<[Outcome; 2]>, Error>, 
             diagnosis.row("", ["walked", "replayed"].map(String::from));
             for pair in outcomes.iter().filter(|pair| shown(pair) || !pair[1].passed()) {
                 let errors = pair.iter().map(|outcome| outcome.error.clone().map_err(|error| error.to_string()));
-                diagnosis.verdicts(&pair[0].case, errors.collect(), Outcome::TOLERANCE);
+                diagnosis.verdicts(&pair[0].case, errors.collect(), pair[0].tolerance);
             }
         }
     }
