@@ -168,6 +168,8 @@ impl Cases {
 
     fn experts(&mut self, encoding: Encoding, held: Range<usize>, renormalise: bool, fused: bool) {
         let Spec { hidden, inner, dtype, .. } = self.spec;
+        // The same numbers whatever cases came before, so that no model's self-check meets worse rounding than tests do.
+        self.rng.seed(0);
         let (x, logits) = (self.input(hidden), self.input(EXPERTS));
         // Well apart, so that rounding cannot change which experts are chosen.
         let mut scores: Vec<f32> = (0..hidden * EXPERTS).map(|at| (at % EXPERTS) as f32 / 4.0).collect();

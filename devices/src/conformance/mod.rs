@@ -148,8 +148,7 @@ fn check_rank(
         let extent = Extent { rows: step.tokens.len(), outputs: step.outputs() };
         let mut worst: f32 = 0.0;
         for &value in &cases.list[plan.index()].checked {
-            let rows = zip(device.rows(plan, value, extent)?, oracle.rows(plan, value, extent)?);
-            worst = rows.map(|(found, wanted)| distance(&found, &wanted)).fold(worst, f32::max);
+            worst = worst.max(distance(&device.rows(plan, value, extent)?, &oracle.rows(plan, value, extent)?));
         }
         let logits = oracle.rows(plan, oracle.program().plan(plan).logits, extent)?;
         for (output, row) in zip(sampled.spans, logits) {
@@ -184,10 +183,16 @@ fn agree(outcome: Result<()>, round: usize, notices: &Notices, topology: &Topolo
     })
 }
 
-fn distance(found: &[f32], wanted: &[f32]) -> f32 {
-    let off: f32 = zip(found, wanted).map(|(a, b)| (a - b).powi(2)).sum();
-    let length: f32 = wanted.iter().map(|x| x * x).sum();
-    if off.is_nan() { f32::INFINITY } else { (off / length.max(1e-6)).sqrt() }
+/// Of the worst row, as a share of its length. A short row counts as one of average length: it comes of terms that
+/// cancel, and their rounding errors do not.
+fn distance(found: &[Vec<f32>], wanted: &[Vec<f32>]) -> f32 {
+    let square = |row: &Vec<f32>| row.iter().map(|x| x * x).sum::<f32>();
+    let average = (wanted.iter().map(square).sum::<f32>() / wanted.len() as f32).max(1e-6);
+    let shares = zip(found, wanted).map(|(found, wanted)| {
+        let off: f32 = zip(found, wanted).map(|(a, b)| (a - b).powi(2)).sum();
+        if off.is_nan() { f32::INFINITY } else { (off / square(wanted).max(average)).sqrt() }
+    });
+    shares.fold(0.0, f32::max)
 }
 
 const BLOCKS: usize = 8;
