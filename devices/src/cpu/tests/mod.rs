@@ -16,7 +16,7 @@ fn assert_conforms(level: Level, threads: usize, topology: &Topology, spec: &Spe
     for outcome in conformance::check(&cpu(level, threads, topology), topology, spec).unwrap() {
         let rounds_inputs = outcome.case.contains("int8") || matches!(level, Level::Avx512Bf16 | Level::Portable16);
         let tolerance = match outcome.case.contains("kv_write") {
-            _ if rounds_inputs => 0.03,
+            _ if rounds_inputs => outcome.tolerance,
             true => 2e-3,
             false => 1e-5,
         };
