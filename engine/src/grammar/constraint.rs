@@ -13,7 +13,7 @@ use crate::TokenId;
 use crate::reply::tags::{CALL, TagScanner};
 use crate::reply::{Thoughts, ends_of_thoughts};
 
-/// A compiled grammar in its first state, which the choices of a request share.
+/// A compiled grammar in its first state, which all its replies share.
 pub(crate) struct Grammar {
     pub(super) matcher: Mutex<Matcher>,
     pub(super) tokens: TokEnv,

@@ -1,9 +1,10 @@
 //! Structured output: formats and forced tool calls, compiled by llguidance into a sampler's [`Constraint`].
 //!
-//! A grammar is compiled once for its request, on a thread of its own so that the caller can give up on it.
+//! A grammar is compiled once for all who use it at a time, on a thread of its own so that the caller can give up on it.
 
 mod constraint;
 mod gbnf;
+mod live;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 pub(crate) use self::constraint::Grammar;
+use self::live::Live;
 pub(crate) use self::source::Source;
 use crate::reply::tags;
 use crate::text::return_free_memory;
@@ -38,12 +40,21 @@ pub(crate) struct Grammars {
     limits: Limits,
     /// Built for the first grammar, since its tries cost time and memory that most engines never need.
     factory: OnceLock<Result<Arc<ParserFactory>, String>>,
+    live: Live,
     overdue: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Grammars {
     pub fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize, end_tokens: Vec<TokenId>, limits: Limits) -> Self {
-        Self { tokenizer, vocabulary, end_tokens, limits, factory: OnceLock::new(), overdue: Mutex::default() }
+        Self {
+            tokenizer,
+            vocabulary,
+            end_tokens,
+            limits,
+            factory: OnceLock::new(),
+            live: Live::default(),
+            overdue: Mutex::default(),
+        }
     }
 
     /// Compiles a grammar, or blames `field`.
@@ -54,6 +65,9 @@ impl Grammars {
             return Err(refuse(format!("it has {} bytes, and the limit is {grammar_bytes}", source.bytes)));
         }
         let text = serde_json::to_string(&source).map_err(|error| refuse(error.to_string()))?;
+        if let Some(grammar) = self.live.find(&text) {
+            return Ok(grammar);
+        }
         let factory = self.factory.get_or_init(|| self.factory()).clone().map_err(refuse)?;
         let overdue = || self.overdue.lock().unwrap_or_else(PoisonError::into_inner);
         overdue().retain(|thread| !thread.is_finished());
@@ -76,7 +90,7 @@ impl Grammars {
             Ok(matcher) => {
                 let (matcher, think) = (Mutex::new(matcher.map_err(refuse)?), self.tokenizer.id(tags::THINK));
                 let think = think.filter(|&token| (token as usize) < self.vocabulary);
-                Ok(Arc::new(Grammar { matcher, tokens, think, thoughts, calls, text }))
+                Ok(self.live.share(Grammar { matcher, tokens, think, thoughts, calls, text }))
             }
             Err(flume::RecvTimeoutError::Disconnected) => Err(refuse("the grammar compiler failed on it".into())),
             Err(flume::RecvTimeoutError::Timeout) => {
@@ -88,6 +102,9 @@ impl Grammars {
 
     /// The constraint whose [`Constraint::source`] another host has sent.
     pub fn rebuild(&self, text: &str) -> Result<Box<dyn Constraint>> {
+        if let Some(grammar) = self.live.find(text) {
+            return Ok(grammar.constraint());
+        }
         let source = serde_json::from_str(text).map_err(|error| Error::invalid("response_format", error))?;
         Ok(self.compile(source, "response_format")?.constraint())
     }

@@ -24,8 +24,8 @@ fn grammars(limits: Limits) -> Grammars {
 /// Whether a model that wants to write `reply` and end is let to, by a constraint that was rebuilt from its source.
 fn allows(source: Source, reply: &str) -> bool {
     let grammars = grammars(Limits::default());
-    let compiled = grammars.compile(source, "response_format").unwrap().constraint();
-    let mut constraint = grammars.rebuild(&compiled.source()).unwrap();
+    let text = grammars.compile(source, "response_format").unwrap().constraint().source();
+    let mut constraint = grammars.rebuild(&text).unwrap();
     grammars.tokenizer.encode(reply, false).unwrap().into_iter().chain([END, END]).all(|token| {
         let mut logits = [0.0; VOCABULARY];
         logits[token as usize] = 1.0;
@@ -60,6 +60,33 @@ fn each_format_allows_its_own_texts_and_no_others() {
     check(Format::Regex(r"^\d{2}/[a-c]+$".into()), never, &["12/abc"], &["12/", "1/a"]);
     check(Format::Choice(vec!["a\"\x7f".into(), "a".into(), "".into()]), never, &["a\"\x7f", "a", ""], &["aa"]);
     check(Format::Grammar("start: \"(\" start \")\" | \"::=\"".into()), never, &["((::=))"], &["(::="]);
+}
+
+#[test]
+fn one_of_allows_a_text_that_fits_two_of_its_cases() {
+    let cases = json!([{"type": "integer", "maximum": 5}, {"type": "integer", "minimum": 3, "maximum": 8}]);
+    check(Format::JsonSchema(json!({"oneOf": cases})), Thoughts::Never, &["1", "4", "8"], &["9"]);
+}
+
+#[test]
+fn a_grammar_is_compiled_once_while_it_is_in_use_and_is_not_kept() {
+    let grammars = grammars(Limits::default());
+    let compile = |pattern: &str, thoughts| {
+        grammars.compile(Source::of_format(&Format::Regex(pattern.into()), thoughts).unwrap(), "f").unwrap()
+    };
+    let first = compile("ab", Thoughts::Never);
+    assert!(Arc::ptr_eq(&first, &compile("ab", Thoughts::Never)));
+    assert!(!Arc::ptr_eq(&first, &compile("ac", Thoughts::Never)));
+    assert!(!Arc::ptr_eq(&first, &compile("ab", Thoughts::Begun)));
+
+    let mut rebuilt = grammars.rebuild(&first.text).unwrap();
+    assert_eq!(Arc::strong_count(&first), 2);
+    rebuilt.accept(b'a'.into()).unwrap();
+    assert!(first.constraint().accept(b'a'.into()).is_ok(), "each reply starts from the first state");
+
+    let gone = Arc::downgrade(&first);
+    drop((first, rebuilt));
+    assert!(gone.upgrade().is_none());
 }
 
 #[test]
