@@ -1,5 +1,7 @@
 //! Gathers what an [`Engine`] is made from.
 
+use std::path::PathBuf;
+
 use serde_json::{Map, Value};
 
 use crate::{Engine, GenerationConfig, Limits, LoadOptions, ReasoningParser, Result, Settings, ToolParser};
@@ -8,7 +10,7 @@ use crate::{Engine, GenerationConfig, Limits, LoadOptions, ReasoningParser, Resu
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EngineBuilder {
-    pub(crate) model: String,
+    pub(crate) model: PathBuf,
     pub(crate) settings: Settings,
     pub(crate) load: LoadOptions,
     pub(crate) chat_template: Option<String>,
@@ -22,7 +24,7 @@ pub struct EngineBuilder {
 }
 
 impl EngineBuilder {
-    pub(crate) fn new(model: String) -> Self {
+    pub(crate) fn new(model: PathBuf) -> Self {
         Self {
             model,
             settings: Settings::default(),

@@ -1,5 +1,6 @@
 //! The engine's public handle, which joins the text layer to the runtime.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::prepare::Preparer;
@@ -19,7 +20,7 @@ struct Shared {
 }
 
 /// What an engine has loaded, and where.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct EngineInfo {
     /// The folder or hub id, as it was given.
@@ -40,12 +41,12 @@ pub struct EngineInfo {
 
 impl Engine {
     /// Describes an engine for a folder or a hub id.
-    pub fn builder(model: impl Into<String>) -> EngineBuilder {
-        EngineBuilder::new(model.into())
+    pub fn builder(model: impl AsRef<Path>) -> EngineBuilder {
+        EngineBuilder::new(model.as_ref().into())
     }
 
     /// Starts an engine for a folder or a hub id, with the defaults. It blocks until the engine is ready.
-    pub fn load(model: impl Into<String>) -> Result<Self> {
+    pub fn load(model: impl AsRef<Path>) -> Result<Self> {
         Self::builder(model).build()
     }
 
@@ -113,7 +114,7 @@ impl Engine {
 
     /// Each replica's load now, and its totals since the start.
     pub fn stats(&self) -> Vec<Stats> {
-        self.0.runtime.stats()
+        self.0.runtime.stats().into_iter().map(Stats::new).collect()
     }
 
     /// `Ok` while the engine serves, and afterwards the reason why it does not.

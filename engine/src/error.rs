@@ -3,7 +3,7 @@
 /// The result of a call to the engine.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why the engine could not start, or could not serve a request.
+/// Why the engine could not start, or could not serve a request. The texts are for people, and may change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -12,8 +12,9 @@ pub enum Error {
     Startup(String),
     /// The request is at fault.
     #[error("{message}")]
+    #[non_exhaustive]
     InvalidRequest {
-        /// The field at fault, as OpenAI's API names it.
+        /// The field at fault, as OpenAI's API or vLLM's names it.
         field: &'static str,
         /// What is wrong with it.
         message: String,
@@ -29,12 +30,14 @@ pub enum Error {
     Stopped(String),
 }
 
+#[doc(hidden)]
 impl From<jumar_devices::Error> for Error {
     fn from(error: jumar_devices::Error) -> Self {
         Error::Startup(error.to_string())
     }
 }
 
+#[doc(hidden)]
 impl From<jumar_models::Error> for Error {
     fn from(error: jumar_models::Error) -> Self {
         Error::Startup(error.to_string())

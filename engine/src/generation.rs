@@ -74,15 +74,6 @@ impl Generation {
         self.usage
     }
 
-    /// The next event if it is already there. It never waits, so `None` does not mean that the replies have ended.
-    pub fn try_next(&mut self) -> Option<Result<Event>> {
-        while self.ready.is_empty() {
-            let update = self.ticket.as_ref()?.updates.try_recv().ok()?;
-            self.receive(Some(update));
-        }
-        self.ready.pop_front()
-    }
-
     /// Waits until the replies have ended, and adds up the events that have not been read.
     pub async fn response(mut self) -> Result<Response> {
         let mut choices = vec![Choice::empty(); self.choices.len()];

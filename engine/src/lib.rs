@@ -13,6 +13,9 @@
 //!
 //! An [`Engine`] turns a [`Request`] into a [`Generation`], which is an async stream of [`Event`]s, a blocking
 //! iterator over them, or a way to wait for the whole [`Response`]. Dropping it cancels the request.
+//!
+//! Structs with public fields may gain more, and enums more variants. So start from `default()` or a constructor and
+//! assign, and give every `match` a last arm.
 
 #![warn(missing_docs)]
 
@@ -23,6 +26,10 @@ mod engine;
 mod error;
 mod generation;
 mod grammar;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
+mod load;
 mod offline;
 mod prepare;
 mod reply;
@@ -36,17 +43,10 @@ pub use builder::EngineBuilder;
 pub use engine::{Engine, EngineInfo};
 pub use error::{Error, Result};
 pub use generation::{Events, Generation};
-pub use jumar_actors::Stats;
-pub use jumar_devices::TokenId;
+pub use offline::PlanOptions;
 pub use prepare::Prepared;
 pub use runtime::{Diagnosis, doctor};
+/// The crate of the JSON values in schemas, template arguments and overrides.
+pub use serde_json;
 pub use settings::*;
 pub use text::Tokenizer;
-
-/// What the simulation and the benchmarks need. It is no part of the API.
-#[doc(hidden)]
-pub mod internals {
-    pub use crate::compile::{Compiler, check_collectives};
-    pub use crate::reply::read_reply;
-    pub use crate::runtime::{Runtime, decode_for_fuzzing as decode_control_frames};
-}

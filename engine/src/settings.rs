@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::Secret;
+
 /// The settings of the devices, the plans and the scheduler.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -21,6 +23,7 @@ pub struct Settings {
 
 /// A feature that the engine can decide on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Switch {
     /// On where it gains.
     #[default]
@@ -179,8 +182,8 @@ pub struct SchedulingSettings {
     pub max_step_tokens: Option<usize>,
     /// Builds the next step while this one runs.
     pub asynchronous: bool,
-    /// Speculative decoding.
-    pub speculation: Option<PromptLookup>,
+    /// Speculative decoding with drafts from the sequence itself.
+    pub prompt_lookup: Option<PromptLookup>,
     /// A request is refused while this many sequences are waiting.
     pub max_waiting: usize,
     /// A request fails when its caller has left this many tokens unread.
@@ -193,7 +196,7 @@ impl Default for SchedulingSettings {
             max_sequences: 256,
             max_step_tokens: None,
             asynchronous: true,
-            speculation: None,
+            prompt_lookup: None,
             max_waiting: 16_384,
             max_buffered_tokens: 65_536,
         }
@@ -250,7 +253,7 @@ impl Default for ParallelSettings {
 }
 
 /// This host's place among several. The host with replica 0 leads: it takes the requests, and the others join it.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Cluster {
     /// The leader's host name or address. It listens there and nowhere else.
@@ -262,7 +265,7 @@ pub struct Cluster {
     /// How many replicas this host runs.
     pub local_replicas: usize,
     /// A secret that every host must know.
-    pub key: Option<String>,
+    pub key: Option<Secret>,
     /// How long to wait for the other hosts to arrive.
     pub join_timeout: Duration,
     /// A host that is silent for this long is taken for dead.
@@ -281,17 +284,5 @@ impl Cluster {
             join_timeout: Duration::from_secs(600),
             silence_timeout: Duration::from_secs(30),
         }
-    }
-}
-
-impl std::fmt::Debug for Cluster {
-    /// Leaves out the key.
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Cluster")
-            .field("address", &self.address)
-            .field("port", &self.port)
-            .field("first_replica", &self.first_replica)
-            .field("local_replicas", &self.local_replicas)
-            .finish_non_exhaustive()
     }
 }

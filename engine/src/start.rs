@@ -1,17 +1,17 @@
 //! Starts an engine. The tokenizer is parsed on a thread of its own while the weights load.
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
-use jumar_models::{Model, OpenOptions};
+use jumar_models::Model;
 
 use crate::grammar::Grammars;
+use crate::load::name_of;
 use crate::prepare::{Defaults, Preparer};
 use crate::runtime::Runtime;
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
-use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, LoadOptions, Result, TokenId, Tokenizer};
+use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, Result, TokenId, Tokenizer};
 
 /// What has to wait for the tokenizer.
 #[derive(Clone)]
@@ -23,7 +23,7 @@ struct Text {
 
 pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let EngineBuilder { load, settings, limits, .. } = &builder;
-    let model = Model::open(&builder.model, &load.for_model())?;
+    let model = Model::open(name_of(&builder.model)?, &load.for_model())?;
     let defaults = Defaults::read(&model, &builder.generation_config, &builder.generation_overrides)?;
     let (files, templates) = read_text_files(&builder, &model)?;
 
@@ -43,7 +43,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
 
     let layout = runtime.layout();
     let info = EngineInfo {
-        model: builder.model,
+        model: builder.model.display().to_string(),
         device: layout.device.clone(),
         max_model_len: layout.max_model_len,
         vocabulary: model.vocab_size(),
@@ -99,30 +99,5 @@ impl Text {
         let end_tokens: Vec<TokenId> = own.into_iter().chain(others).collect();
         let grammars = Grammars::new(tokenizer.clone(), model.vocab_size(), end_tokens.clone(), limits.clone());
         Ok(Self { tokenizer, grammars: Arc::new(grammars), end_tokens })
-    }
-}
-
-impl LoadOptions {
-    pub(crate) fn for_model(&self) -> OpenOptions {
-        OpenOptions {
-            revision: self.revision.clone(),
-            hf_overrides: self.config_overrides.clone(),
-            quantization: self.quantization.clone(),
-            dummy_weights: self.dummy_weights,
-            config_only: false,
-            modelscope: self.modelscope,
-            download_dir: self.download_dir.clone(),
-            token: self.hub_token.clone().map(|token| token.0),
-        }
-    }
-
-    /// The folder that holds the tokenizer of `model`, downloaded without the weights if need be.
-    pub(crate) fn locate_tokenizer(&self, model: &str) -> Result<PathBuf> {
-        let options = OpenOptions { config_only: true, ..self.for_model() };
-        match &self.tokenizer {
-            Some(folder) if folder.is_dir() => Ok(folder.clone()),
-            Some(id) => Ok(jumar_models::locate(&id.to_string_lossy(), &OpenOptions { revision: None, ..options })?),
-            None => Ok(jumar_models::locate(model, &options)?),
-        }
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::LazyLock;
 
 use jumar_fuzz::{document, engine};
-use jumar_server::RequestReader;
+use jumar_server::internals::RequestReader;
 use serde_json::{Value, json};
 
 static READER: LazyLock<RequestReader> = LazyLock::new(|| RequestReader::new(engine().clone()));

@@ -16,7 +16,7 @@ pub fn engine() -> &'static Engine {
     static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
         let mut settings = Settings::default();
         (settings.device.kind, settings.device.threads, settings.cache.blocks) = (DeviceKind::Cpu, Some(1), Some(8));
-        let builder = Engine::builder(fixture("qwen3").display().to_string()).settings(settings);
+        let builder = Engine::builder(fixture("qwen3")).settings(settings);
         builder.reasoning_parser(ReasoningParser::Qwen3).build().expect("the fixture loads")
     });
     &ENGINE

@@ -1,23 +1,25 @@
 //! An OpenAI-compatible inference server for Ascend NPUs and CPUs.
 //!
 //! This crate is the edge: `cli` reads launch lines, `commands` carries them out, `http` moves bytes, and `api` alone
-//! knows the wire format. It reaches the engine only through the public API of the crate [`jumar`], which is the one
-//! to use from a program.
+//! knows the wire format. It reaches the engine only through the public API of the crate [`jumar`].
+//!
+//! This library is the inside of the `jumar` binary, and has no API. From a program, use that crate.
 
 mod api;
 mod bench;
 mod cli;
 mod commands;
 mod http;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod metrics;
+mod text_file;
 
 use std::process::ExitCode;
 
-/// For the fuzzer; no part of any API.
-#[doc(hidden)]
-pub use api::RequestReader;
-
 /// Carries out the process's command line.
+#[doc(hidden)]
 pub fn main() -> ExitCode {
     let environment = cli::Environment::current();
     let cli = cli::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());

@@ -100,6 +100,23 @@ const FAMILIES: [Family; 4] = [
     },
 ];
 
+/// The GiB of memory that chips are sold with, by how their names begin. The first match counts. Some 310P and 950DT
+/// have more.
+const MEMORY: [(&str, usize); 7] = [
+    ("Ascend910B4-1", 64),
+    ("Ascend910B4", 32),
+    ("Ascend910B", 64),
+    ("Ascend910_93", 64),
+    ("Ascend950PR", 128),
+    ("Ascend950DT", 96),
+    ("Ascend310P", 24),
+];
+
+/// The bytes of memory that the chip which CANN calls `soc` is usually sold with, for planning without a device.
+pub fn memory_of(soc: &str) -> Option<usize> {
+    MEMORY.iter().find(|(prefix, _)| soc.starts_with(prefix)).map(|(_, gibibytes)| gibibytes << 30)
+}
+
 /// Streams left to the decode graphs, to HCCL and to CANN itself.
 const RESERVED_STREAMS: usize = 320;
 
@@ -151,5 +168,12 @@ mod tests {
         let known = ["Ascend910B2C", "Ascend910B4-1", "Ascend910_9362", "Ascend950DT_9582", "Ascend310P3vir04"];
         assert_eq!(known.map(family), ["A2", "A2", "A3", "950", "310P"].map(Some));
         assert_eq!(["Ascend910B", "Ascend910A", "Ascend310B1", "Ascend910_9599", ""].map(family), [None; 5]);
+    }
+
+    #[test]
+    fn the_longest_name_gives_the_memory() {
+        let gibibytes =
+            ["Ascend910B4", "Ascend910B4-1", "Ascend950"].map(|soc| memory_of(soc).map(|bytes| bytes >> 30));
+        assert_eq!(gibibytes, [Some(32), Some(64), None]);
     }
 }

@@ -26,6 +26,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use family::memory_of;
 pub use survey::{Survey, survey};
 
 use self::atb::Shim;

@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 /// A conversation, which the checkpoint's chat template turns into a prompt.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
+#[must_use]
 pub struct Chat {
     /// The turns so far.
     pub messages: Vec<Message>,
@@ -109,6 +110,7 @@ impl Message {
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[must_use]
 pub struct Tool {
     /// Its name.
     pub name: String,

@@ -5,9 +5,14 @@ mod event;
 mod options;
 mod request;
 mod response;
+mod stats;
 
 pub use chat::*;
 pub use event::*;
 pub use options::*;
 pub use request::*;
 pub use response::*;
+pub use stats::*;
+
+/// A token's number in the model's vocabulary.
+pub type TokenId = u32;

@@ -11,8 +11,8 @@ use serde_json::{Map, Value};
 pub struct LoadOptions {
     /// The branch, tag or commit of a hub id.
     pub revision: Option<String>,
-    /// Downloads from ModelScope in place of Hugging Face.
-    pub modelscope: bool,
+    /// Where a hub id is downloaded from.
+    pub hub: Hub,
     /// Members that replace those of `config.json`.
     pub config_overrides: Map<String, Value>,
     /// `w8a8` or `w4a8` to quantise while loading, or the name of the checkpoint's own scheme, such as `ascend`.
@@ -27,6 +27,17 @@ pub struct LoadOptions {
     pub hub_token: Option<Secret>,
 }
 
+/// A site that models are downloaded from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hub {
+    /// Hugging Face, or the mirror that `HF_ENDPOINT` names.
+    #[default]
+    HuggingFace,
+    /// ModelScope.
+    ModelScope,
+}
+
 /// A text that is never printed. Make one with `.into()`.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(pub(crate) String);
@@ -34,6 +45,12 @@ pub struct Secret(pub(crate) String);
 impl From<String> for Secret {
     fn from(text: String) -> Self {
         Self(text)
+    }
+}
+
+impl From<&str> for Secret {
+    fn from(text: &str) -> Self {
+        Self(text.to_owned())
     }
 }
 

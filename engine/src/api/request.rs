@@ -50,6 +50,7 @@ impl From<Chat> for Prompt {
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
+#[must_use]
 pub struct Request {
     /// What the model continues.
     pub prompt: Prompt,
@@ -163,7 +164,7 @@ pub enum Truncation {
     KeepLast(usize),
 }
 
-/// How tokens are chosen. A `None` takes the value of the checkpoint's generation config, and is neutral without one.
+/// How tokens are chosen. A number that is `None` takes the value of the generation config, and is neutral without one.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -216,7 +217,7 @@ pub struct Stopping {
 pub enum Format {
     /// Any JSON object.
     JsonObject,
-    /// JSON that fits this schema.
+    /// JSON that fits this schema. `oneOf` is read as `anyOf` where its cases overlap.
     JsonSchema(Value),
     /// Text that matches this regular expression from start to end.
     Regex(String),

@@ -33,7 +33,7 @@ use jumar_devices::{Capabilities, Graph, Plan, Program, Rank, Stream, Topology, 
 
 pub use self::check::check_collectives;
 use self::dataflow::Dataflow;
-pub use self::describe::{Target, describe};
+pub use self::describe::describe;
 use self::routes::{Recipe, Routing};
 use crate::{Error, Result, Settings};
 

@@ -17,7 +17,7 @@ use crate::text::ChatTemplates;
 use crate::{EngineInfo, Error, Limits, ReasoningParser, Request, Result, TokenId, Tokenizer, ToolParser};
 
 /// A request that has passed every check. [`Engine::prepare`](crate::Engine::prepare) makes one, for
-/// [`Engine::submit`](crate::Engine::submit) of the same engine.
+/// [`Engine::submit`](crate::Engine::submit) of the same engine. Its seed is settled, so a clone gives the same replies.
 #[derive(Clone)]
 pub struct Prepared {
     pub(crate) prompt: Arc<[TokenId]>,

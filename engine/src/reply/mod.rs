@@ -15,7 +15,7 @@ pub(crate) use stop::{StopMatcher, StopStrings};
 pub(crate) use xml::Signatures;
 
 use crate::text::Detokenizer;
-use crate::{Choice, Delta, Event, Finish, Prepared, Token, TokenId, Tokenizer};
+use crate::{Delta, Finish, Token, Tokenizer};
 
 /// How the replies to one request are read.
 #[derive(Clone, Debug)]
@@ -91,17 +91,4 @@ impl Reply {
         }
         delta
     }
-}
-
-/// What a request's caller would get if the model wrote `tokens` and ran out of room.
-pub fn read_reply(request: &Prepared, tokens: &[TokenId]) -> Choice {
-    let (mut reply, mut choice) = (Reply::new(request.reading.clone()), Choice::empty());
-    for (index, &id) in tokens.iter().enumerate() {
-        let finish = (index + 1 == tokens.len()).then_some(Finish::Length);
-        choice.add(Event::Delta(reply.push(&request.tokenizer, Token { id, logprobs: None }, finish)));
-        if choice.finish != Finish::Length {
-            break;
-        }
-    }
-    choice
 }

@@ -6,9 +6,9 @@
 mod backend;
 mod balancer;
 mod callers;
-mod cluster;
+pub(crate) mod cluster;
 mod doctor;
-mod pool;
+pub(crate) mod pool;
 mod rank;
 mod replica;
 mod switchboard;
@@ -20,12 +20,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use jumar_actors::scheduler::Message;
 use jumar_actors::{Failure, Request, SequenceId, Stats, Update};
 use jumar_devices::sampling::Constraint;
-use jumar_devices::{Backend, Graph, Topology, WeightSource};
+use jumar_devices::{Backend, Capabilities, Graph, Topology, WeightSource};
 
 use self::balancer::Balancer;
-pub use self::cluster::decode_for_fuzzing;
 pub use self::doctor::{Diagnosis, doctor};
-pub(crate) use self::pool::Layout;
+use self::pool::Layout;
 use self::rank::Assignment;
 use self::switchboard::Switchboard;
 use self::system::System;
@@ -66,15 +65,13 @@ impl Runtime {
         constraints: Constraints,
     ) -> Result<Self> {
         let (topology, capabilities) = (topology(&settings.parallel)?, backend.capabilities());
-        replica::check(settings, capabilities, &backend.describe())?;
-        pool::check(settings, context)?;
+        check(settings, context, capabilities, &backend.describe())?;
         let compiler = Compiler::new(graph, capabilities, &topology, settings)?;
         let programs = topology.local_ranks().map(|rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
         check_collectives(&programs)?;
-        let ranks = topology
-            .local_ranks()
-            .zip(programs)
-            .map(|(rank, program)| Assignment::new(rank, program, compiler.routes(), weights.clone(), context));
+        let ranks = topology.local_ranks().zip(programs).map(|(rank, program)| {
+            Assignment::new(rank, program, compiler.routes(), weights.clone(), context, capabilities)
+        });
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
 
         let (board, mailboxes) = Switchboard::new(backend, topology, settings)?;
@@ -183,6 +180,12 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         (0..self.choices).for_each(|choice| self.cancel(choice));
     }
+}
+
+/// Refuses settings that cannot work on this device for a model with this `context`, before anything is loaded.
+pub(crate) fn check(settings: &Settings, context: usize, capabilities: &Capabilities, device: &str) -> Result<()> {
+    replica::check(settings, capabilities, device)?;
+    pool::check(settings, context)
 }
 
 /// The grid of ranks that the settings ask for.

@@ -1,7 +1,7 @@
-//! Sizes the KV pool and the context from the memory that the weights have left.
+//! Shares out a device's memory: what the weights take, and from the rest the KV pool and the context.
 
 use indicatif::HumanBytes;
-use jumar_devices::{Backend, Capabilities, Memory, Program};
+use jumar_devices::{Backend, Capabilities, Encoding, Memory, Program, Role, Tensor, Weight};
 
 use crate::{CacheSettings, Error, Result, Settings};
 
@@ -26,7 +26,6 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// A context length that the user set must fit the pool. Otherwise it shrinks to fit.
     pub(super) fn new(
         backend: &dyn Backend,
         settings: &Settings,
@@ -34,16 +33,7 @@ impl Layout {
         blocks: usize,
         context: usize,
     ) -> Result<Self> {
-        let tokens = blocks * block_size;
-        let max_model_len = settings.cache.max_model_len.unwrap_or(context.min(tokens));
-        if max_model_len > tokens || tokens < 2 {
-            return Err(Error::Startup(format!(
-                "the KV pool holds {tokens} tokens ({blocks} blocks of {block_size}), too few for a sequence of {}; \
-                 lower --max-model-len, or make room with --gpu-memory-utilization, --kv-cache-memory-bytes, \
-                 --num-gpu-blocks-override, --quantization or --tensor-parallel-size",
-                settings.cache.max_model_len.unwrap_or(context)
-            )));
-        }
+        let max_model_len = max_model_len(settings, block_size, blocks, context)?;
         let replicas = settings.parallel.data_parallel;
         Ok(Self { device: backend.describe(), max_model_len, block_size, blocks, replicas, context })
     }
@@ -89,8 +79,30 @@ pub(super) fn check(settings: &Settings, context: usize) -> Result<()> {
     Err(Error::Startup(fault))
 }
 
+/// About what a weight takes on a device, given how each of its parts is encoded.
+pub(crate) fn weight_bytes(
+    weight: &Weight,
+    device: &Capabilities,
+    encoding: impl Fn(&Tensor) -> Result<Encoding>,
+) -> Result<usize> {
+    let parts = weight.parts.iter().map(|part| {
+        let columns = part.columns.len();
+        let row = match (encoding(part)?, part.role) {
+            (Encoding::Float(dtype), _) => columns * dtype.bytes().min(device.float_bytes),
+            // A CPU keeps the checkpoint's width, with a 16-bit scale for each group.
+            (packed, _) if device.host_memory => (columns * packed.bits()).div_ceil(8) + 2 * packed.groups(columns),
+            // An NPU multiplies by int8 whatever the width, and looks tokens up in floats.
+            (_, Role::Table) => columns * device.float_bytes,
+            (_, Role::TiedTable) => columns * (device.float_bytes + 1),
+            _ => columns,
+        };
+        Ok(part.rows.len() * row)
+    });
+    parts.sum()
+}
+
 /// Refuses a model that cannot fit, before it is loaded.
-pub(super) fn check_fit(weights: usize, program: &Program, memory: Memory, device: &Capabilities) -> Result<()> {
+pub(crate) fn check_fit(weights: usize, program: &Program, memory: Memory, device: &Capabilities) -> Result<()> {
     let needed = weights + if device.host_memory { 0 } else { program.arena_bytes() };
     if needed <= memory.free {
         return Ok(());
@@ -107,7 +119,7 @@ pub(super) fn check_fit(weights: usize, program: &Program, memory: Memory, devic
 }
 
 /// How many blocks this rank's pool can have, once its weights and its arena are in place.
-pub(super) fn blocks(
+pub(crate) fn blocks(
     settings: &Settings,
     program: &Program,
     block_size: usize,
@@ -142,6 +154,21 @@ pub(super) fn blocks(
     Ok(affordable.min(one_sequence.saturating_mul(2 * program.max_spans)).min(addressable))
 }
 
-fn bytes(count: usize) -> HumanBytes {
+/// A context length that the user set must fit the pool. Otherwise the model's own shrinks to fit.
+pub(crate) fn max_model_len(settings: &Settings, block_size: usize, blocks: usize, context: usize) -> Result<usize> {
+    let tokens = blocks * block_size;
+    let length = settings.cache.max_model_len.unwrap_or(context.min(tokens));
+    if length > tokens || tokens < 2 {
+        return Err(Error::Startup(format!(
+            "the KV pool holds {tokens} tokens ({blocks} blocks of {block_size}), too few for a sequence of {}; \
+             lower --max-model-len, or make room with --gpu-memory-utilization, --kv-cache-memory-bytes, \
+             --num-gpu-blocks-override, --quantization or --tensor-parallel-size",
+            settings.cache.max_model_len.unwrap_or(context)
+        )));
+    }
+    Ok(length)
+}
+
+pub(crate) fn bytes(count: usize) -> HumanBytes {
     HumanBytes(count as u64)
 }

@@ -11,7 +11,7 @@ use jumar_actors::prefetcher::{self, Budget, Prefetcher};
 use jumar_actors::shell::{self, Address, Mailbox};
 use jumar_actors::stream::{self, Job, StreamActor};
 use jumar_actors::{Routes, scheduler};
-use jumar_devices::{Command, Completion, Device, Program, Rank, Stream, Weight, WeightId, WeightSource};
+use jumar_devices::{Capabilities, Command, Completion, Device, Program, Rank, Stream, Tensor, WeightId, WeightSource};
 
 use super::pool::{self, Layout};
 use super::switchboard::Switchboard;
@@ -62,8 +62,11 @@ impl Assignment {
         routes: Routes,
         source: Arc<dyn WeightSource>,
         context: usize,
+        device: &Capabilities,
     ) -> Result<Self> {
-        let sizes = program.weights.iter().map(|weight| size(weight, &*source)).collect::<Result<_>>()?;
+        let encoding = |part: &Tensor| Ok(source.encoding(&part.stored(0..part.rows.len()))?);
+        let sizes = program.weights.iter().map(|weight| pool::weight_bytes(weight, device, encoding));
+        let sizes = sizes.collect::<Result<_>>()?;
         Ok(Self { rank, program: Arc::new(program), routes, context, source, sizes })
     }
 
@@ -218,13 +221,4 @@ fn completion(board: &Arc<Switchboard>, rank: Rank, program: &Arc<Program>) -> C
         }
         board.steps_in_flight.fetch_sub(1, Release);
     })
-}
-
-/// About what the weight takes on a device, with a 16-bit scale for each group.
-fn size(weight: &Weight, source: &dyn WeightSource) -> Result<usize> {
-    let parts = weight.parts.iter().map(|part| {
-        let (encoding, columns) = (source.encoding(&part.stored(0..part.rows.len()))?, part.columns.len());
-        Ok(part.rows.len() * ((columns * encoding.bits()).div_ceil(8) + 2 * encoding.groups(columns)))
-    });
-    parts.sum()
 }

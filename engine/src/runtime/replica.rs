@@ -23,7 +23,7 @@ const CPU_STEP_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// Refuses scheduling settings that cannot work, before the model is loaded.
 pub(super) fn check(settings: &Settings, capabilities: &Capabilities, device: &str) -> Result<()> {
-    let fault = match settings.scheduling.speculation {
+    let fault = match settings.scheduling.prompt_lookup {
         Some(_) if !capabilities.drafts => {
             format!("speculative decoding does not work on {device}; leave out --speculative-config")
         }
@@ -87,7 +87,7 @@ fn config(board: &Switchboard, replica: usize, Ready { program, routes, layout, 
     let (Settings { scheduling, execution, cache, .. }, device) = (&board.settings, board.backend.capabilities());
     // The program's own bound is rounded up to a multiple of the shards.
     let rows = scheduling.max_step_tokens.unwrap_or(device.step_tokens).min(program.max_extent.rows);
-    let speculation = scheduling.speculation.map(|lookup| Speculation {
+    let speculation = scheduling.prompt_lookup.map(|lookup| Speculation {
         proposer: Arc::new(PromptLookup { min_match: lookup.min_match, max_match: lookup.max_match }),
         draft_tokens: lookup.draft_tokens,
     });

@@ -1,6 +1,7 @@
 //! The public face of a checkpoint's tokenizer.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 
 use serde_json::{Map, Value};
 
@@ -20,8 +21,8 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// Opens the tokenizer of a folder or a hub id, without its weights.
-    pub fn open(model: &str, options: &LoadOptions) -> Result<Self> {
-        Self::new(TokenizerFiles::read(&options.locate_tokenizer(model)?)?)
+    pub fn open(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        Self::new(TokenizerFiles::read(&options.locate_tokenizer(model.as_ref())?)?)
     }
 
     pub(crate) fn new(files: TokenizerFiles) -> Result<Self> {

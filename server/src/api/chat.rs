@@ -5,11 +5,13 @@ use jumar::{TokenId, ToolCallDelta, ToolChoice, Usage};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::delivery::{Delivery, random_id};
+use super::envelope::Envelope;
 use super::fields::Fields;
-use super::options::{self, Delivery, random_id};
-use super::reply::{Envelope, Job, Part, Shape};
+use super::job::{Job, Shape};
+use super::part::Part;
 use super::stream::write_event;
-use super::{Result, Service, messages};
+use super::{Result, Service, messages, options};
 
 const ROLE: &str = "assistant";
 

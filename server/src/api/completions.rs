@@ -5,11 +5,13 @@ use jumar::{Prompt, TokenId, Usage};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::delivery::Delivery;
+use super::envelope::Envelope;
 use super::fields::Fields;
-use super::options::{self, Delivery};
-use super::reply::{Envelope, Job, Part, Shape};
+use super::job::{Job, Shape};
+use super::part::Part;
 use super::stream::write_event;
-use super::{Result, Service};
+use super::{Result, Service, options};
 
 /// OpenAI's default.
 const MAX_TOKENS: usize = 16;

@@ -66,7 +66,7 @@ impl From<jumar::Error> for ApiError {
     fn from(error: jumar::Error) -> Self {
         use jumar::Error;
         match error {
-            Error::InvalidRequest { field, message } => Self::new(StatusCode::BAD_REQUEST, message).about(field),
+            Error::InvalidRequest { field, message, .. } => Self::new(StatusCode::BAD_REQUEST, message).about(field),
             Error::Overloaded(message) => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
             Error::Stopped(message) => Self::unavailable(message),
             error => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),

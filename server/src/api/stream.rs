@@ -13,7 +13,7 @@ use hyper::body::{Body, Frame};
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use serde::Serialize;
 
-use super::reply::Reply;
+use super::job::Reply;
 use super::{Response, write_json};
 
 /// A frame ends once it has this much, so that a backlog cannot hold up the other streams.

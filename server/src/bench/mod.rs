@@ -39,7 +39,7 @@ fn sweep(args: &BenchArgs, environment: &Environment) -> Outcome<Vec<Row>> {
         }
     };
     let mut load = LoadOptions::default();
-    load.modelscope = environment.modelscope();
+    load.hub = environment.hub();
     let tokenizer = Tokenizer::open(&checkpoint, &load)
         .map_err(|error| format!("{error}\nThe prompts need the model's tokenizer; name it with --tokenizer"))?;
     let workload = Workload::new(args, &model, &tokenizer)?;

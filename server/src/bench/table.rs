@@ -54,7 +54,7 @@ pub fn header() -> String {
 
 /// Reads a saved table, also after a spreadsheet has had it.
 pub fn read(path: &Path) -> Result<Vec<Row>, String> {
-    crate::cli::read_text(path).and_then(|text| parse(&text)).map_err(|cause| format!("{}: {cause}", path.display()))
+    crate::text_file::read(path).and_then(|text| parse(&text)).map_err(|cause| format!("{}: {cause}", path.display()))
 }
 
 fn parse(text: &str) -> Result<Vec<Row>, String> {

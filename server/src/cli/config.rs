@@ -8,6 +8,8 @@ use serde_json::Value;
 use yaml_rust2::{Yaml, YamlLoader};
 
 use super::spelling::opposite;
+use super::values::boolean;
+use crate::text_file;
 
 /// The file that the last `--config` among `words` names.
 pub fn named_in(words: &[OsString]) -> Option<PathBuf> {
@@ -21,24 +23,10 @@ pub fn named_in(words: &[OsString]) -> Option<PathBuf> {
 
 /// The file's settings as words for `command`.
 pub fn read(path: &Path, command: &Command) -> Result<Vec<OsString>, String> {
-    read_text(path)
+    text_file::read(path)
         .and_then(|text| words(&text, command))
         .map(|words| words.into_iter().map(OsString::from).collect())
         .map_err(|cause| format!("--config {}: {cause}", path.display()))
-}
-
-/// Reads UTF-8 or, as PowerShell writes it, UTF-16 with a byte order mark.
-pub fn read_text(path: &Path) -> Result<String, String> {
-    let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes.as_slice() {
-        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.ok_or_else(|| "the file is not UTF-8 text; save it as UTF-8".to_owned())
 }
 
 fn words(text: &str, command: &Command) -> Result<Vec<String>, String> {
@@ -56,11 +44,8 @@ fn words(text: &str, command: &Command) -> Result<Vec<String>, String> {
         match (arg, value) {
             _ if name == "config" => return Err("a config file cannot name another".to_owned()),
             (Some(arg), _) if matches!(arg.get_action(), ArgAction::SetTrue) => {
-                let on = match word(value).to_lowercase().as_str() {
-                    "true" | "yes" | "on" | "1" => true,
-                    "false" | "no" | "off" | "0" => false,
-                    other => return Err(format!("`{name}` takes true or false, not `{other}`")),
-                };
+                let given = word(value);
+                let on = boolean(&given).ok_or_else(|| format!("`{name}` takes true or false, not `{given}`"))?;
                 words.push(format!("--{}", if on { name } else { opposite(&name) }));
             }
             (Some(arg), Yaml::Array(items)) if arg.get_num_args().is_some_and(|range| range.max_values() > 1) => {

@@ -18,6 +18,10 @@ use Fate::{Refused, Switch, Value};
 const ONE_PROCESS: &str = "one process runs all the ranks of a host";
 const NO_TEXT_IN_LOGS: &str = "the log never holds prompts or replies";
 const NO_SWAP: &str = "a preempted sequence is computed again, and nothing is moved to the host";
+const NO_ADAPTERS: &str = "adapters are not loaded; merge them into the checkpoint";
+const FIXED_EXPERTS: &str = "experts stay on the ranks that they were dealt to";
+const WHOLE_SEQUENCES: &str = "a sequence is not split over ranks; use -tp";
+const GENERATES: &str = "the server only generates text";
 const NO_TLS: &str = "the server speaks plain HTTP; put a proxy in front of it for TLS";
 const TEXT_ONLY: &str = "the models take text only";
 
@@ -41,12 +45,16 @@ const FLAGS: &[(&str, Fate, &str)] = &[
     ("data-parallel-backend", Value, ONE_PROCESS),
     ("api-server-count", Value, "--io-threads sets the number of HTTP threads"),
     ("disable-custom-all-reduce", Switch, "collectives are HCCL's or shared memory"),
+    ("enable-eplb", Switch, FIXED_EXPERTS),
+    ("eplb-config", Value, FIXED_EXPERTS),
+    ("enable-sleep-mode", Switch, "/sleep is not served"),
     ("swap-space", Value, NO_SWAP),
     ("cpu-offload-gb", Value, NO_SWAP),
     ("kv-cache-dtype", Value, "the cache holds 16-bit values"),
     ("scheduling-policy", Value, "a request's priority is always honoured"),
     ("long-prefill-token-threshold", Value, "decodes always go before the chunks of a prefill"),
     ("max-seq-len-to-capture", Value, "recorded steps serve any length"),
+    ("max-cudagraph-capture-size", Value, "--batch-buckets sets the sizes that are recorded"),
     ("optimization-level", Value, "--execution-mode chooses what is fused and recorded"),
     ("tokenizer-mode", Value, "tokenizer.json is always used"),
     ("chat-template-content-format", Value, "text parts are joined into a string"),
@@ -54,6 +62,7 @@ const FLAGS: &[(&str, Fate, &str)] = &[
     ("structured-outputs-config", Value, "grammars run on llguidance"),
     ("safetensors-load-strategy", Value, "weights are always read ahead of their use"),
     ("profiler-config", Value, "--trace writes a trace"),
+    ("enable-lora", Switch, NO_ADAPTERS),
     ("limit-mm-per-prompt", Value, TEXT_ONLY),
     ("language-model-only", Switch, TEXT_ONLY),
     (
@@ -63,7 +72,12 @@ const FLAGS: &[(&str, Fate, &str)] = &[
     ),
     ("pipeline-parallel-size", Refused(&["1"]), "there is no pipeline parallelism; use -tp, -dp and -ep"),
     ("logprobs-mode", Refused(&["raw_logprobs"]), "log-probabilities are always those of the raw logits"),
-    ("lora-modules", Refused(&[]), "adapters are not loaded; merge them into the checkpoint"),
+    ("decode-context-parallel-size", Refused(&["1"]), WHOLE_SEQUENCES),
+    ("prefill-context-parallel-size", Refused(&["1"]), WHOLE_SEQUENCES),
+    ("nnodes", Refused(&["1"]), "a replica keeps to one host; span hosts with -dp and --data-parallel-address"),
+    ("task", Refused(&["auto", "generate"]), GENERATES),
+    ("runner", Refused(&["auto", "generate"]), GENERATES),
+    ("lora-modules", Refused(&[]), NO_ADAPTERS),
     ("ssl-keyfile", Refused(&[]), NO_TLS),
     ("ssl-certfile", Refused(&[]), NO_TLS),
 ];
@@ -97,6 +111,7 @@ impl Args for ForeignArgs {
             let arg = match fate {
                 Switch => arg.action(ArgAction::SetTrue).help_heading(WITHOUT_EFFECT),
                 Value => arg.value_name("VALUE").help_heading(WITHOUT_EFFECT),
+                Refused([]) => arg.value_name("VALUE").num_args(1..).help_heading(REFUSED),
                 Refused(_) => arg.value_name("VALUE").help_heading(REFUSED),
             };
             if name == "optimization-level" { arg.short('O') } else { arg }

@@ -2,13 +2,18 @@
 
 mod bench;
 mod config;
+mod environment;
 mod foreign;
+mod launch;
+mod limits;
 mod model;
+mod parallel;
 mod server;
 mod settings;
 mod spelling;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tools;
 mod values;
 mod vllm;
@@ -20,12 +25,11 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 pub use bench::{BenchArgs, Route};
-pub use config::read_text;
-pub use model::{EngineArgs, Launch};
+pub use environment::Environment;
+pub use launch::{EngineArgs, Launch};
 pub use server::{CorsArgs, HttpLimits, List, ServerArgs};
 pub use settings::summary;
 pub use tools::{DoctorArgs, PlanArgs, QuantizeArgs};
-pub use vllm::Environment;
 
 /// An inference server for Qwen3 dense and MoE models on Ascend NPUs and CPUs
 #[derive(Debug, Parser)]
@@ -108,6 +112,7 @@ pub fn command() -> clap::Command {
     let server = ServerArgs::augment_args(clap::Command::new("server"));
     Cli::command()
         .mut_subcommand("plan", |plan| plan.args(server.get_arguments().map(|arg| arg.clone().hide(true))))
+        .mut_subcommand("chat", |chat| chat.mut_arg("reasoning_parser", |arg| arg.default_value("qwen3")))
         .mut_subcommands(|command| spelling::with_opposites(command).allow_negative_numbers(true))
 }
 

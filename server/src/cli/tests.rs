@@ -44,7 +44,7 @@ fn the_flags_are_consistent() {
 #[test]
 fn no_flags_give_the_engines_defaults() {
     let launch = launch("m").unwrap();
-    assert_eq!((launch.settings, launch.notes), (jumar::Settings::default(), model::Notes::default()));
+    assert_eq!((launch.settings, launch.notes), (jumar::Settings::default(), launch::Notes::default()));
 }
 
 #[test]
@@ -82,9 +82,9 @@ fn a_tutorials_launch_line_is_understood() {
     .unwrap();
     let cluster = settings.parallel.cluster.unwrap();
     assert_eq!((cluster.first_replica, cluster.local_replicas, cluster.port), (1, 1, 13_389));
-    assert_eq!((cluster.key.as_deref(), settings.cache.max_model_len), (Some("secret"), Some(40_960)));
+    assert_eq!((cluster.key, settings.cache.max_model_len), (Some("secret".into()), Some(40_960)));
     assert_eq!((settings.device.weight_layout, settings.device.threads), (WeightLayout::Nz, None));
-    assert_eq!(settings.scheduling.speculation, None);
+    assert_eq!(settings.scheduling.prompt_lookup, None);
     for name in ["OMP_NUM_THREADS", "--swap-space", "--distributed-executor-backend", "--speculative-config"] {
         assert_eq!(
             notes.warnings.iter().filter(|note| note.starts_with(&format!("{name} has no effect"))).count(),
@@ -112,7 +112,7 @@ fn the_later_of_a_switch_and_its_opposite_wins() {
 fn prompt_lookup_takes_either_bound_alone() {
     let lookup = |members: &str| {
         let launch = launch(&format!(r#"m --speculative-config '{{"method": "ngram", {members}}}'"#)).unwrap();
-        let lookup = launch.settings.scheduling.speculation.unwrap();
+        let lookup = launch.settings.scheduling.prompt_lookup.unwrap();
         (lookup.draft_tokens, lookup.min_match, lookup.max_match)
     };
     assert_eq!(lookup(r#""num_speculative_tokens": 5, "prompt_lookup_max": 1"#), (5, 1, 1));
@@ -131,6 +131,8 @@ fn a_bad_line_is_told_why() {
         ("m --tensor-paralel-size 2", "--tensor-parallel-size"),
         ("m --kv-transfer-config '{}'", "prefill and decode"),
         ("m --load-format sharded_state", "original checkpoint"),
+        ("m --enable-lora --lora-modules a=b c=d", "merge them"),
+        ("m --runner pooling", "only generates"),
         ("m -pp 2", "no pipeline parallelism"),
         ("m --max-num-seqs 0", "at least 1"),
         ("m --gpu-memory-utilization 90", "at most 1"),

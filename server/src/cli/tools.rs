@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use jumar::{Engine, EngineBuilder, Settings};
+use jumar::{Engine, EngineBuilder, PlanOptions, Settings};
 
 use super::model::HubArgs;
 use super::settings::SettingsArgs;
@@ -15,13 +15,22 @@ use super::{EngineArgs, Environment};
 pub struct PlanArgs {
     /// Plan for this NPU, such as Ascend910B3 or Ascend310P3, which need not be here [default: this host's CPU]
     #[arg(long, value_name = "NAME")]
-    pub soc: Option<String>,
+    soc: Option<String>,
     /// The memory of one rank, such as 64G [default: all that such a device has]
     #[arg(long, value_name = "BYTES", value_parser = count)]
-    pub device_memory: Option<usize>,
+    device_memory: Option<usize>,
     /// The engine.
     #[command(flatten)]
     pub engine: EngineArgs,
+}
+
+impl PlanArgs {
+    /// The device to plan for.
+    pub fn options(&self) -> PlanOptions {
+        let mut options = PlanOptions::default();
+        (options.soc, options.memory) = (self.soc.clone(), self.device_memory);
+        options
+    }
 }
 
 /// The flags of `jumar doctor`.

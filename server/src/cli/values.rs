@@ -70,6 +70,15 @@ pub fn share(text: &str) -> Result<f64, String> {
         .ok_or("expected a number above 0 and at most 1".into())
 }
 
+/// True or false, in any of the words that launch lines and YAML use for them.
+pub fn boolean(text: &str) -> Option<bool> {
+    match text.trim().to_lowercase().as_str() {
+        "true" | "1" | "yes" | "on" => Some(true),
+        "false" | "0" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
 /// A JSON object.
 pub fn object(text: &str) -> Result<Object, String> {
     serde_json::from_str(text)
@@ -92,6 +101,13 @@ pub fn name_of<T: PartialEq>(choices: &[(&'static str, T)], value: &T) -> &'stat
 
 /// The names of a [`Switch`].
 pub const SWITCH: &[(&str, Switch)] = &[("auto", Switch::Auto), ("on", Switch::On), ("off", Switch::Off)];
+
+/// Overwrites `setting` if its flag was given.
+pub fn set<T>(setting: &mut T, flag: Option<T>) {
+    if let Some(value) = flag {
+        *setting = value;
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -2,42 +2,15 @@
 //!
 //! The later of these wins: variables, `--compilation-config`, `--additional-config`, and last our own flags.
 
-use std::collections::BTreeMap;
-
 use clap::Args;
 use jumar::{ExecutionMode, PromptLookup, Settings, Switch, WeightLayout};
 use serde_json::Value;
 
+use super::Environment;
 use super::foreign::is_vllm_variable;
-use super::model::Notes;
+use super::launch::Notes;
 use super::settings::{LAYOUTS, MODES};
 use super::values::{self, Object, SWITCH, name_of, object};
-
-/// The process's variables. One that is empty counts as unset.
-pub struct Environment(BTreeMap<String, String>);
-
-impl Environment {
-    /// Those of this process.
-    pub fn current() -> Self {
-        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
-    }
-
-    /// The value of `name`.
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str)
-    }
-
-    /// Whether hub ids name models on ModelScope.
-    pub fn modelscope(&self) -> bool {
-        self.get("VLLM_USE_MODELSCOPE").is_some_and(|value| boolean(&value.into()) == Ok(true))
-    }
-}
-
-impl FromIterator<(String, String)> for Environment {
-    fn from_iter<I: IntoIterator<Item = (String, String)>>(variables: I) -> Self {
-        Self(variables.into_iter().filter(|(_, value)| !value.is_empty()).collect())
-    }
-}
 
 /// vLLM's flags that take JSON.
 #[derive(Args, Debug)]
@@ -67,7 +40,7 @@ impl VllmArgs {
             }
             Ok::<(), String>(())
         };
-        for (name, value) in variables.0.iter().filter(|(name, _)| is_vllm_variable(name)) {
+        for (name, value) in variables.iter().filter(|(name, _)| is_vllm_variable(name)) {
             // These three are read where they apply.
             if !matches!(name.as_str(), "VLLM_API_KEY" | "VLLM_USE_MODELSCOPE" | "VLLM_LOGGING_LEVEL") {
                 note(name.clone(), variable(name, value, settings))?;
@@ -80,7 +53,7 @@ impl VllmArgs {
             note(format!("--additional-config {key}"), additional(key, value, settings))?;
         }
         if let Some(config) = &self.speculative_config {
-            settings.scheduling.speculation =
+            settings.scheduling.prompt_lookup =
                 speculation(config, notes).map_err(|cause| format!("--speculative-config: {cause}"))?;
         }
         Ok(())
@@ -215,11 +188,7 @@ fn text(value: &Value) -> String {
 }
 
 fn boolean(value: &Value) -> Result<bool, String> {
-    match text(value).to_lowercase().as_str() {
-        "true" | "1" | "yes" | "on" => Ok(true),
-        "false" | "0" | "no" | "off" => Ok(false),
-        _ => Err(format!("expected true or false, not {value}")),
-    }
+    values::boolean(&text(value)).ok_or_else(|| format!("expected true or false, not {value}"))
 }
 
 fn count(value: &Value) -> Result<usize, String> {

@@ -3,14 +3,14 @@
 use std::io::{BufRead, IsTerminal, Write, stderr, stdin, stdout};
 use std::time::Instant;
 
-use jumar::{Engine, Error, Event, Finish, Message, ReasoningParser, Request};
+use jumar::{Engine, Error, Event, Finish, Message, Request};
 
 use super::Outcome;
 use crate::cli::{ChatArgs, Launch};
 
 /// Answers each line of standard input, until it ends.
 pub fn run(launch: Launch, args: &ChatArgs) -> Outcome {
-    let engine = launch.builder.reasoning_parser(ReasoningParser::Qwen3).build()?;
+    let engine = launch.builder.build()?;
     let opening: Vec<Message> = args.system_prompt.iter().map(Message::system).collect();
     let mut messages = opening.clone();
     if let Some(message) = &args.quick {

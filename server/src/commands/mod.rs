@@ -33,9 +33,7 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
             serve::run(launch(&args.engine, environment)?, args.server)
         }
         Command::Chat(args) => chat::run(launch(&args.engine, environment)?, &args),
-        Command::Plan(args) => {
-            print(&launch(&args.engine, environment)?.builder.plan(args.soc.as_deref(), args.device_memory)?)
-        }
+        Command::Plan(args) => print(&launch(&args.engine, environment)?.builder.plan(&args.options())?),
         Command::Doctor(args) => {
             let diagnosis = jumar::doctor(&args.settings()?);
             print(&diagnosis.to_string())?;

@@ -79,7 +79,7 @@ impl Collector for EngineCollector {
         })?;
         each("vllm:iteration_tokens_total", "Tokens in a step.", MetricType::Histogram, &[], &|stats, mut metric| {
             let bounds = (0..stats.steps_by_tokens.len() - 1).map(|power| f64::from(1 << power)).chain([f64::INFINITY]);
-            let buckets: Vec<_> = bounds.zip(stats.steps_by_tokens).collect();
+            let buckets: Vec<_> = bounds.zip(stats.steps_by_tokens.iter().copied()).collect();
             let steps = stats.steps_by_tokens.iter().sum();
             metric.encode_histogram::<NoLabelSet>(stats.step_tokens as f64, steps, &buckets, None)
         })

@@ -22,6 +22,7 @@ fn chat_answers_each_line_without_thoughts_or_escape_codes() {
     let mut chat = jumar();
     chat.arg("chat").arg(model.path()).args(["--device", "cpu", "--temperature", "0"]);
     assert_eq!(printed(chat.stdin(std::fs::File::open(lines).unwrap())), "Hello[2J.\n".repeat(2));
+    assert!(printed(chat.args(["--quick", "hi", "--reasoning-parser", "none"])).starts_with("<think>Hm."));
 }
 
 #[test]

@@ -65,7 +65,7 @@ impl Deployment {
         settings.scheduling.max_step_tokens = Some(pick(rng, [1, 3, 7, 12, 20, 40, 100]));
         let mut lookup = PromptLookup::default();
         lookup.draft_tokens = rng.usize(1..6);
-        settings.scheduling.speculation = (rng.u8(..3) == 0).then_some(lookup);
+        settings.scheduling.prompt_lookup = (rng.u8(..3) == 0).then_some(lookup);
         Self::new(graph, capabilities, topology, settings)
     }
 }

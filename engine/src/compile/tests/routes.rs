@@ -98,7 +98,7 @@ fn flashcomm_starts_and_prefetch_stops_just_above_their_limits() {
 
 #[test]
 fn the_arena_has_logits_for_every_draft() {
-    let drafting = routing(&npu_like(), 1, |all| all.scheduling.speculation = Some(Default::default()));
+    let drafting = routing(&npu_like(), 1, |all| all.scheduling.prompt_lookup = Some(Default::default()));
     assert_eq!(drafting.max_extent.outputs, 256 * 4);
 }
 

@@ -11,7 +11,7 @@ use jumar_actors::scheduler::Message;
 use jumar_actors::{Failure, SequenceId, Update};
 
 use super::Peer;
-use super::wire::{self, FRAME_BYTES, Frame, Portable};
+use super::wire::{self, Frame, Portable};
 use crate::runtime::Constraints;
 use crate::runtime::switchboard::Switchboard;
 
@@ -109,7 +109,7 @@ fn write(stream: &mut TcpStream, frames: &Receiver<Frame>, heartbeat: Duration) 
 fn read(board: &Switchboard, link: &Link, stream: TcpStream, intake: &Sender<Frame>) -> io::Result<Result<(), String>> {
     let mut stream = BufReader::new(stream);
     loop {
-        match wire::read(&mut stream, FRAME_BYTES)? {
+        match wire::read_frame(&mut stream)? {
             Frame::Ping => {}
             Frame::Notice(key, notice) => board.spread(&key, notice, Some(link)),
             Frame::Intent(intent) if intent.replica < board.topology.replicas => board.announce(intent),

@@ -6,7 +6,7 @@
 
 mod handshake;
 mod link;
-mod wire;
+pub(crate) mod wire;
 
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
@@ -18,7 +18,6 @@ use jumar_devices::Graph;
 use self::handshake::{Handshake, Terms};
 pub(super) use self::link::Link;
 pub(super) use self::wire::Frame;
-pub use self::wire::decode_for_fuzzing;
 use super::Constraints;
 use super::rank::Assignment;
 use super::switchboard::Switchboard;
@@ -63,7 +62,7 @@ pub(super) fn join(board: &Arc<Switchboard>, cluster: &Cluster, terms: Terms, co
     if cluster.silence_timeout.is_zero() {
         return Err(Error::Startup("the time for which a host may be silent must be above 0".to_owned()));
     }
-    let handshake = Handshake::new(cluster.key.as_deref(), terms);
+    let handshake = Handshake::new(cluster.key.as_ref().map(|key| key.0.as_str()), terms);
     let peers = match board.leads() {
         true => gather(cluster, &handshake, local, board.topology.replicas)?,
         false => vec![find_leader(cluster, &handshake, local)?],

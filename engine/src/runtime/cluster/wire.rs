@@ -14,12 +14,9 @@ use crate::Result;
 use crate::runtime::Constraints;
 use crate::runtime::switchboard::Outcome;
 
-/// From a host that has passed the handshake. Memory is taken only as the bytes arrive.
-pub(super) const FRAME_BYTES: u32 = u32::MAX;
-
 /// A message after the handshake.
 #[derive(Debug, Serialize, Deserialize)]
-pub(in crate::runtime) enum Frame {
+pub(crate) enum Frame {
     /// Nothing to say, but alive.
     Ping,
     Notice(String, Vec<u8>),
@@ -36,31 +33,37 @@ pub(in crate::runtime) enum Frame {
     Stop(Outcome),
 }
 
-/// A [`Request`] that has not begun to sample.
+/// A [`Request`] that has not begun to sample. Its choices differ only in their seeds, so all else travels once.
 #[derive(Debug, Serialize, Deserialize)]
-pub(in crate::runtime) struct Portable {
+pub(crate) struct Portable {
     prompt: Arc<[TokenId]>,
-    /// Each with the source of its constraint.
-    choices: Vec<(Params, Option<String>)>,
+    params: Params,
+    /// The source of the constraint.
+    constraint: Option<String>,
+    seeds: Vec<u64>,
     terms: Terms,
 }
 
 impl Portable {
     pub(super) fn new(Request { choices, terms }: Request) -> Self {
+        let first = choices.first();
         Self {
-            prompt: choices.first().map(|sampler| sampler.prompt().clone()).unwrap_or_default(),
-            choices: choices.iter().map(|sampler| (sampler.params().clone(), sampler.constraint_source())).collect(),
+            prompt: first.map(|sampler| sampler.prompt().clone()).unwrap_or_default(),
+            params: first.map(|sampler| sampler.params().clone()).unwrap_or_default(),
+            constraint: first.and_then(Sampler::constraint_source),
+            seeds: choices.iter().map(|sampler| sampler.params().seed).collect(),
             terms,
         }
     }
 
     pub(super) fn choices(&self) -> usize {
-        self.choices.len()
+        self.seeds.len()
     }
 
     pub(super) fn restore(self, constraints: &Constraints) -> Result<Request> {
-        let choices = self.choices.into_iter().map(|(params, source)| {
-            Ok(Sampler::new(self.prompt.clone(), params, source.map(|source| constraints(&source)).transpose()?))
+        let choices = self.seeds.into_iter().map(|seed| {
+            let constraint = self.constraint.as_deref().map(&**constraints).transpose()?;
+            Ok(Sampler::new(self.prompt.clone(), Params { seed, ..self.params.clone() }, constraint))
         });
         Ok(Request { choices: choices.collect::<Result<_>>()?, terms: self.terms })
     }
@@ -88,9 +91,9 @@ pub(super) fn read<T: DeserializeOwned>(stream: &mut impl Read, most_bytes: u32)
     Ok(serde_json::from_slice(&bytes)?)
 }
 
-/// Reads frames from `bytes` until one is bad, and counts them.
-pub fn decode_for_fuzzing(mut bytes: &[u8]) -> usize {
-    std::iter::from_fn(|| read::<Frame>(&mut bytes, FRAME_BYTES).ok()).count()
+/// Only a host that has passed the handshake sends frames, so any size goes. Memory is taken as the bytes arrive.
+pub(crate) fn read_frame(stream: &mut impl Read) -> io::Result<Frame> {
+    read(stream, u32::MAX)
 }
 
 #[cfg(test)]
@@ -107,15 +110,31 @@ mod tests {
         let mut bytes = Vec::new();
         write(&mut bytes, &Portable::new(request)).unwrap();
         let constraints: Constraints = Arc::new(|_| unreachable!());
-        let back = read::<Portable>(&mut &bytes[..], FRAME_BYTES).unwrap().restore(&constraints).unwrap();
+        let back = read::<Portable>(&mut &bytes[..], u32::MAX).unwrap().restore(&constraints).unwrap();
         assert_eq!((&**back.choices[0].prompt(), back.choices[0].params(), back.terms), (&[5, 6][..], &params, terms));
+    }
+
+    #[test]
+    fn a_further_choice_adds_only_its_seed() {
+        let params = Params { allowed_tokens: Some((0..1000).collect()), ..Params::default() };
+        let sent = |choices| {
+            let sampler = |seed| Sampler::new([5].into(), Params { seed, ..params.clone() }, None);
+            let terms = Terms { max_tokens: 1, stop_tokens: [].into(), priority: 0, cache_salt: None };
+            let mut bytes = Vec::new();
+            write(&mut bytes, &Portable::new(Request { choices: (0..choices).map(sampler).collect(), terms })).unwrap();
+            bytes
+        };
+        assert_eq!(sent(3).len(), sent(1).len() + ",1,2".len());
+        let constraints: Constraints = Arc::new(|_| unreachable!());
+        let back = read::<Portable>(&mut &sent(3)[..], u32::MAX).unwrap().restore(&constraints).unwrap();
+        assert_eq!(Vec::from_iter(back.choices.iter().map(|sampler| sampler.params().seed)), [0, 1, 2]);
     }
 
     #[test]
     fn a_cut_frame_is_never_taken_for_a_whole_one() {
         let mut bytes = Vec::new();
         write(&mut bytes, &Frame::Notice("key".into(), vec![1, 2, 3])).unwrap();
-        assert_eq!(decode_for_fuzzing(&bytes), 1);
-        assert!((0..bytes.len()).all(|cut| decode_for_fuzzing(&bytes[..cut]) == 0));
+        assert!(read_frame(&mut &bytes[..]).is_ok());
+        assert!((0..bytes.len()).all(|cut| read_frame(&mut &bytes[..cut]).is_err()));
     }
 }

@@ -109,7 +109,7 @@ fn prompt(length: usize) -> Vec<TokenId> {
 }
 
 fn start(backend: Arc<dyn Backend>, config: &Value, settings: &Settings) -> Result<Runtime> {
-    let (graph, weights) = jumar_models::random_model(config).map_err(|error| Error::Startup(error.to_string()))?;
+    let (graph, weights) = jumar_models::random_model(config)?;
     let no_constraints = Arc::new(|_: &str| Err(Error::Generation("there are no other hosts".to_owned())));
     Runtime::start_on(backend, &graph, weights, CONTEXT, settings, no_constraints)
 }

@@ -31,7 +31,7 @@ impl Replica {
             true => Arc::new(Clairvoyant { layers: programs[0].geometry.layers }),
             false => Arc::new(PromptLookup { min_match: 1, max_match: 3 }),
         };
-        let speculation = settings.scheduling.speculation;
+        let speculation = settings.scheduling.prompt_lookup;
         let rows = settings.scheduling.max_step_tokens.unwrap_or(capabilities.step_tokens);
         let config = Config {
             replica,

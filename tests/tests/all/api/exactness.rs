@@ -44,7 +44,7 @@ fn check(fixture: &str) {
 
     let mut lookup = PromptLookup::default();
     lookup.min_match = 1;
-    let drafting = builder(fixture, |s| s.scheduling.speculation = Some(lookup)).build().unwrap();
+    let drafting = builder(fixture, |s| s.scheduling.prompt_lookup = Some(lookup)).build().unwrap();
     same("speculation", &drafting);
     assert!(drafting.stats()[0].drafts > 0);
 

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
-use jumar::{Engine, Error, Event, GenerationConfig, LoadOptions, Message, Request};
+use futures_util::{StreamExt, TryStreamExt};
+use jumar::{Engine, Error, Event, GenerationConfig, LoadOptions, Message, PlanOptions, Request};
 use jumar_tests::fixtures;
 use serde_json::{Map, json};
 
@@ -42,6 +42,15 @@ fn a_stream_that_was_left_pending_can_be_finished_by_blocking() {
     let mut generation = shared().generate(endless("a", 40)).unwrap();
     while futures_util::FutureExt::now_or_never(generation.next()).flatten().is_some() {}
     assert_eq!(generation.wait().unwrap().usage.completion_tokens, 40);
+}
+
+#[tokio::test]
+async fn a_generation_works_with_the_usual_stream_adapters_on_any_thread() {
+    fn is_shareable<T: Send + Sync + 'static>() {}
+    is_shareable::<(Engine, jumar::EngineBuilder, jumar::Prepared, jumar::Tokenizer, Request, Event, Error)>();
+    let mut generation = shared().generate(endless("a", 1)).unwrap();
+    let first = tokio::spawn(async move { generation.try_next().await });
+    assert!(matches!(first.await.unwrap(), Ok(Some(Event::Started { .. }))));
 }
 
 #[test]
@@ -139,11 +148,15 @@ fn a_folder_without_a_tokenizer_is_refused_unless_one_is_given_or_the_weights_ar
 fn a_plan_needs_neither_weights_nor_the_device() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::copy(fixtures::path("qwen3-moe").join("config.json"), folder.path().join("config.json")).unwrap();
-    let builder = Engine::builder(folder.path().display().to_string());
-    assert!(builder.plan(None, None).unwrap().contains("on the CPU"));
-    assert!(builder.plan(Some("Ascend910B4"), None).unwrap().contains("Ascend910B4 with 32"));
-    assert!(builder.plan(Some("Ascend310P3"), Some(1000)).unwrap().contains("does not fit"));
-    assert!(builder.plan(Some("Abacus"), None).unwrap_err().to_string().contains("Abacus"));
+    let plan = |soc: Option<&str>, memory| {
+        let mut options = PlanOptions::default();
+        (options.soc, options.memory) = (soc.map(Into::into), memory);
+        Engine::builder(&folder).plan(&options)
+    };
+    assert!(plan(None, None).unwrap().contains("on the CPU"));
+    assert!(plan(Some("Ascend910B4"), None).unwrap().contains("Ascend910B4 with 32"));
+    assert!(plan(Some("Ascend310P3"), Some(1000)).unwrap().contains("does not fit"));
+    assert!(plan(Some("Abacus"), None).unwrap_err().to_string().contains("Abacus"));
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn builder(fixture: &str, adjust: impl FnOnce(&mut Settings)) -> EngineBuilder {
     settings.device.threads = Some(1);
     settings.cache.bytes = Some(16 << 20);
     adjust(&mut settings);
-    Engine::builder(fixtures::path(fixture).display().to_string()).settings(settings)
+    Engine::builder(fixtures::path(fixture)).settings(settings)
 }
 
 /// One engine for the tests that do not mind company.

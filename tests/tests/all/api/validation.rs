@@ -7,7 +7,7 @@ use super::{builder, endless, shared, with};
 #[track_caller]
 fn blamed<T: std::fmt::Debug>(result: Result<T, Error>) -> (&'static str, String) {
     match result {
-        Err(Error::InvalidRequest { field, message }) => (field, message),
+        Err(Error::InvalidRequest { field, message, .. }) => (field, message),
         other => panic!("it should be refused: {other:?}"),
     }
 }

@@ -1,9 +1,9 @@
-//! Reads request bodies without a socket, for the fuzzer.
+//! Reads request bodies without a socket, for the fuzzer. It is no part of any API.
 
 use hyper::HeaderMap;
 use jumar::{Engine, Settings};
 
-use super::{Endpoint, Service};
+use crate::api::{Endpoint, Service};
 use crate::cli::{self, Command};
 
 /// The routes that take a body, up to the point where they would generate.

@@ -1,0 +1,60 @@
+//! What an engine reports of its work.
+
+/// One replica's load now, and its totals since the start.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Sequences that hold blocks.
+    pub running: usize,
+    /// Sequences in the queue.
+    pub waiting: usize,
+    /// Blocks that live sequences hold.
+    pub used_blocks: usize,
+    /// Blocks in the pool.
+    pub total_blocks: usize,
+    /// Steps run.
+    pub steps: u64,
+    /// Steps by their number of tokens: entry `i` counts those with at most `2^i` and more than half of that. The
+    /// last entry also counts all that are larger.
+    pub steps_by_tokens: Vec<u64>,
+    /// Tokens in all steps.
+    pub step_tokens: u64,
+    /// Prompt tokens of the requests that have reached their first generated token.
+    pub prompt_tokens: u64,
+    /// Tokens generated.
+    pub generated_tokens: u64,
+    /// Times that a sequence gave up its blocks for another.
+    pub preemptions: u64,
+    /// Prompt tokens looked up in the prefix cache.
+    pub prefix_queries: u64,
+    /// Prompt tokens found there.
+    pub prefix_hits: u64,
+    /// Speculative drafts verified.
+    pub drafts: u64,
+    /// Tokens in those drafts.
+    pub draft_tokens: u64,
+    /// Those of them that were right.
+    pub accepted_tokens: u64,
+}
+
+impl Stats {
+    pub(crate) fn new(counted: jumar_actors::Stats) -> Self {
+        Self {
+            running: counted.running,
+            waiting: counted.waiting,
+            used_blocks: counted.used_blocks,
+            total_blocks: counted.total_blocks,
+            steps: counted.steps,
+            steps_by_tokens: counted.steps_by_tokens.into(),
+            step_tokens: counted.step_tokens,
+            prompt_tokens: counted.prompt_tokens,
+            generated_tokens: counted.generated_tokens,
+            preemptions: counted.preemptions,
+            prefix_queries: counted.prefix_queries,
+            prefix_hits: counted.prefix_hits,
+            drafts: counted.drafts,
+            draft_tokens: counted.draft_tokens,
+            accepted_tokens: counted.accepted_tokens,
+        }
+    }
+}

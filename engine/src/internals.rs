@@ -1,0 +1,25 @@
+//! What this repository's simulation, benchmarks and fuzzers need. It is no part of the API.
+
+pub use crate::compile::{Compiler, check_collectives};
+use crate::reply::Reply;
+pub use crate::runtime::Runtime;
+use crate::runtime::cluster::wire;
+use crate::{Choice, Event, Finish, Prepared, Token, TokenId};
+
+/// What a request's caller would get if the model wrote `tokens` and ran out of room.
+pub fn read_reply(request: &Prepared, tokens: &[TokenId]) -> Choice {
+    let (mut reply, mut choice) = (Reply::new(request.reading.clone()), Choice::empty());
+    for (index, &id) in tokens.iter().enumerate() {
+        let finish = (index + 1 == tokens.len()).then_some(Finish::Length);
+        choice.add(Event::Delta(reply.push(&request.tokenizer, Token { id, logprobs: None }, finish)));
+        if choice.finish != Finish::Length {
+            break;
+        }
+    }
+    choice
+}
+
+/// Reads a control link's frames from `bytes` until one is bad.
+pub fn decode_control_frames(mut bytes: &[u8]) {
+    while wire::read_frame(&mut bytes).is_ok() {}
+}

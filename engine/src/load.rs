@@ -1,0 +1,37 @@
+//! A model's name and its [`LoadOptions`], in the terms of the crate that finds and reads models.
+
+use std::path::{Path, PathBuf};
+
+use jumar_models::{OpenOptions, locate};
+
+use crate::{Error, Hub, LoadOptions, Result};
+
+/// A folder or a hub id, as text.
+pub(crate) fn name_of(model: &Path) -> Result<&str> {
+    model.to_str().ok_or_else(|| Error::Startup(format!("the path {model:?} is not UTF-8; rename it or link to it")))
+}
+
+impl LoadOptions {
+    pub(crate) fn for_model(&self) -> OpenOptions {
+        OpenOptions {
+            revision: self.revision.clone(),
+            hf_overrides: self.config_overrides.clone(),
+            quantization: self.quantization.clone(),
+            dummy_weights: self.dummy_weights,
+            config_only: false,
+            modelscope: self.hub == Hub::ModelScope,
+            download_dir: self.download_dir.clone(),
+            token: self.hub_token.clone().map(|token| token.0),
+        }
+    }
+
+    /// The folder that holds the tokenizer of `model`, downloaded without the weights if need be.
+    pub(crate) fn locate_tokenizer(&self, model: &Path) -> Result<PathBuf> {
+        let options = OpenOptions { config_only: true, ..self.for_model() };
+        match &self.tokenizer {
+            Some(folder) if folder.is_dir() => Ok(folder.clone()),
+            Some(id) => Ok(locate(name_of(id)?, &OpenOptions { revision: None, ..options })?),
+            None => Ok(locate(name_of(model)?, &options)?),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Whether a model would fit its devices, by the same sums that a start does.
+
+use jumar_devices::{Capabilities, Encoding, Grouping, InputScale, Memory, Program, Rank, Role, Tensor};
+use jumar_models::Model;
+
+use crate::runtime::pool::{self, bytes};
+use crate::{Result, Settings};
+
+/// A model on devices that are empty.
+pub(super) struct Fit<'a> {
+    pub model: &'a Model,
+    pub settings: &'a Settings,
+    pub capabilities: &'a Capabilities,
+    /// The bytes that one rank has.
+    pub memory: usize,
+}
+
+impl Fit<'_> {
+    /// A row for each rank, and a verdict from the one with the least room.
+    pub fn describe(&self, ranks: &[Rank], programs: &[Program]) -> Result<Vec<String>> {
+        let block_size = self.settings.cache.block_size.unwrap_or(self.capabilities.block_size);
+        let row = |cells: [&str; 6]| cells.map(|cell| format!("{cell:>12}")).concat();
+        let mut lines = vec![
+            "Memory of each rank (operator workspaces come on top):".to_owned(),
+            row(["replica", "rank", "weights", "arena", "KV cache", "KV tokens"]),
+        ];
+        let mut least: Result<usize> = Ok(usize::MAX);
+        for (rank, program) in ranks.iter().zip(programs) {
+            let weights = self.weight_bytes(program)?;
+            let blocks = self.blocks(program, weights, block_size);
+            let tokens = blocks.as_ref().map_or(0, |blocks| blocks * block_size);
+            lines.push(row([
+                &rank.replica.to_string(),
+                &rank.shard.to_string(),
+                &bytes(weights).to_string(),
+                &bytes(program.arena_bytes()).to_string(),
+                &bytes(tokens * program.geometry.cache_bytes_per_token()).to_string(),
+                &tokens.to_string(),
+            ]));
+            least = least.and_then(|least| Ok(blocks?.min(least)));
+        }
+        let verdict = least.and_then(|blocks| {
+            let length = pool::max_model_len(self.settings, block_size, blocks, self.model.context())?;
+            Ok(format!(
+                "It fits: each replica caches {} tokens, and a sequence may have {length}.",
+                blocks * block_size
+            ))
+        });
+        lines.push(verdict.unwrap_or_else(|refusal| format!("It does not fit: {refusal}.")));
+        Ok(lines)
+    }
+
+    /// The config tells no more than the width of the layers' projections, so the rest count as floats.
+    fn weight_bytes(&self, program: &Program) -> Result<usize> {
+        let encoding = |part: &Tensor| {
+            Ok(match (self.model.quantized_bits(), part.role) {
+                (Some(bits), Role::Linear | Role::Expert) => Encoding::Integer {
+                    bits: bits as u8,
+                    group: Grouping::Row,
+                    zero_points: false,
+                    input: InputScale::Dynamic,
+                },
+                _ => Encoding::Float(program.geometry.dtype),
+            })
+        };
+        program.weights.iter().map(|weight| pool::weight_bytes(weight, self.capabilities, encoding)).sum()
+    }
+
+    fn blocks(&self, program: &Program, weights: usize, block_size: usize) -> Result<usize> {
+        let total = self.memory;
+        pool::check_fit(weights, program, Memory { free: total, total }, self.capabilities)?;
+        let loaded = Memory { free: total.saturating_sub(weights + program.arena_bytes()), total };
+        pool::blocks(self.settings, program, block_size, self.model.context(), loaded, self.capabilities)
+    }
+}

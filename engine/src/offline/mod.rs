@@ -1,0 +1,84 @@
+//! What can be done with a described engine short of starting it.
+
+mod fit;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+
+use jumar_devices::quantize::Scheme;
+use jumar_devices::{Rank, Topology, ascend, cpu};
+use jumar_models::{Model, OpenOptions};
+
+use self::fit::Fit;
+use crate::compile::{Compiler, check_collectives, describe};
+use crate::load::name_of;
+use crate::runtime::{self, pool};
+use crate::{DeviceKind, EngineBuilder, Error, Result};
+
+/// The chip to plan for when the settings ask for an NPU and none is named.
+const USUAL_SOC: &str = "Ascend910B3";
+
+/// The device that [`EngineBuilder::plan`] plans for, which need not be at hand.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct PlanOptions {
+    /// An NPU as CANN names it. By default this host's CPU, or `Ascend910B3` if the settings ask for an NPU.
+    pub soc: Option<String>,
+    /// The bytes of memory that one rank has. By default, all that such a device has.
+    pub memory: Option<usize>,
+}
+
+impl EngineBuilder {
+    /// Compiles and checks the plans that the engine would run, and describes them and each rank's memory. The text is
+    /// for people, and may change.
+    ///
+    /// It needs the model's config, but neither its weights nor the device. A model that does not fit is no error: the
+    /// last line says so.
+    pub fn plan(&self, options: &PlanOptions) -> Result<String> {
+        let settings = &self.settings;
+        let topology = runtime::topology(&settings.parallel)?;
+        let soc = options.soc.as_deref().or((settings.device.kind == DeviceKind::Ascend).then_some(USUAL_SOC));
+        let device = soc.unwrap_or("the CPU");
+        let capabilities = &soc.map_or_else(|| Ok(cpu::capabilities()), ascend::capabilities_for)?;
+        let memory = match (options.memory, soc) {
+            (Some(bytes), _) => bytes,
+            (None, None) => cpu::host_memory()?.total / topology.local_ranks().count(),
+            (None, Some(soc)) => ascend::memory_of(soc)
+                .ok_or_else(|| Error::Startup(format!("the memory of {soc:?} is not known; give --device-memory")))?,
+        };
+        // With made-up weights, a folder needs no file but its config.
+        let load = OpenOptions { config_only: true, dummy_weights: true, ..self.load.for_model() };
+        let model = &Model::open(name_of(&self.model)?, &load)?;
+        runtime::check(settings, model.context(), capabilities, device)?;
+
+        let graph = model.graph();
+        let compiler = Compiler::new(&graph, capabilities, &topology, settings)?;
+        // Replicas that share nothing are all alike.
+        let distinct = if topology.replicas_share_experts() { topology.replicas } else { 1 };
+        let ranks: Vec<Rank> = Topology { local_replicas: 0..distinct, ..topology.clone() }.local_ranks().collect();
+        let programs = ranks.iter().map(|&rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
+        check_collectives(&programs)?;
+
+        let (layers, Topology { shards, replicas, expert_parallel, .. }) = (graph.geometry.layers, topology);
+        let (size, experts) = (pool::bytes(memory), if expert_parallel { ", expert parallel" } else { "" });
+        let mut lines = vec![format!(
+            "{layers} layers on {device} with {size}: tensor parallel {shards}, data parallel {replicas}{experts}"
+        )];
+        lines.extend(describe(&programs[0], &compiler.routes()));
+        lines.push(String::new());
+        lines.extend(Fit { model, settings, capabilities, memory }.describe(&ranks, &programs)?);
+        Ok(lines.join("\n") + "\n")
+    }
+
+    /// Saves the model, quantised as [`LoadOptions::quantization`](crate::LoadOptions::quantization) says, into the
+    /// new or empty folder `out`. It blocks, and shows its progress on standard error.
+    pub fn quantize(&self, out: impl AsRef<Path>) -> Result<()> {
+        let scheme = match self.load.quantization.as_deref().map(str::to_ascii_lowercase).as_deref() {
+            Some("w8a8") => Scheme::W8A8,
+            Some("w4a8") => Scheme::W4A8,
+            _ => return Err(Error::Startup("to save a model, the quantisation must be w8a8 or w4a8".into())),
+        };
+        Ok(jumar_models::quantize(name_of(&self.model)?, &self.load.for_model(), out.as_ref(), scheme)?)
+    }
+}

@@ -1,0 +1,83 @@
+//! What a plan says of memory.
+
+use serde_json::{Value, json};
+
+use crate::{Engine, ExecutionMode, LoadOptions, PlanOptions, PromptLookup, Result, Settings};
+
+const A2: Option<&str> = Some("Ascend910B3");
+
+/// Its projections have 232 × 2^20 numbers, and its embedding and head 2^19 together.
+fn dense() -> Value {
+    json!({
+        "model_type": "qwen3", "num_hidden_layers": 1, "hidden_size": 4096, "intermediate_size": 16_384,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 64,
+        "max_position_embeddings": 2000, "torch_dtype": "bfloat16",
+    })
+}
+
+fn plan(config: Value, soc: Option<&str>, change: impl FnOnce(&mut Settings, &mut LoadOptions)) -> Result<String> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let (mut settings, mut load) = (Settings::default(), LoadOptions::default());
+    // One plan for each kind of step keeps an unoptimised build quick, and the arena is as large.
+    settings.execution.mode = ExecutionMode::Eager;
+    change(&mut settings, &mut load);
+    let options = PlanOptions { soc: soc.map(Into::into), memory: Some(64 << 30) };
+    Engine::builder(&folder).settings(settings).load_options(load).plan(&options)
+}
+
+#[track_caller]
+fn assert_says(plan: Result<String>, words: &str) {
+    let text = plan.unwrap_or_else(|refusal| format!("refused: {refusal}"));
+    assert!(text.contains(words), "no {words:?} in {text}");
+}
+
+#[test]
+fn qwen3_235b_fits_8_and_16_devices_of_64_gib_and_not_4() {
+    let config = json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": 94, "hidden_size": 4096, "intermediate_size": 12_288,
+        "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151_936,
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536,
+        "max_position_embeddings": 40_960, "torch_dtype": "bfloat16",
+    });
+    let over = |shards, replicas| {
+        plan(config.clone(), A2, |settings, _| {
+            (settings.parallel.tensor_parallel, settings.parallel.data_parallel) = (shards, replicas);
+            settings.parallel.expert_parallel = replicas > 1;
+        })
+    };
+    assert_says(over(8, 1), "It fits");
+    assert_says(over(8, 2), "It fits");
+    assert_says(over(4, 1), "It does not fit: the model needs 110.");
+}
+
+#[test]
+fn a_context_that_was_asked_for_must_fit_the_pool() {
+    let of_length = |length| plan(dense(), A2, |s, _| (s.cache.blocks, s.cache.max_model_len) = (Some(5), length));
+    assert_says(of_length(Some(1000)), "It does not fit: the KV pool holds 640 tokens");
+    assert_says(of_length(None), "a sequence may have 640");
+}
+
+#[test]
+fn what_a_start_would_refuse_is_not_said_to_fit() {
+    assert_says(plan(dense(), A2, |s, _| s.cache.max_model_len = Some(2001)), "refused: --max-model-len 2001");
+    let lookup = PromptLookup { min_match: 0, ..PromptLookup::default() };
+    assert_says(plan(dense(), A2, |s, _| s.scheduling.prompt_lookup = Some(lookup)), "refused: prompt_lookup_min");
+}
+
+#[test]
+fn a_cpu_is_given_the_pool_that_it_would_take_and_not_all_its_memory() {
+    let plan = plan(dense(), None, |s, _| (s.cache.block_size, s.scheduling.max_sequences) = (Some(100), 3));
+    assert_says(plan, "each replica caches 12000 tokens");
+}
+
+#[test]
+fn an_npu_holds_four_bits_as_eight_and_floats_as_sixteen() {
+    let in_four_bits = |soc| plan(dense(), soc, |_, load| load.quantization = Some("w4a8".into()));
+    assert_says(in_four_bits(None), " 117.");
+    assert_says(in_four_bits(A2), " 233.");
+    let mut wide = dense();
+    wide["torch_dtype"] = "float32".into();
+    assert_says(plan(wide.clone(), None, |_, _| {}), " 930.");
+    assert_says(plan(wide, A2, |_, _| {}), " 465.");
+}

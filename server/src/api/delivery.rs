@@ -1,0 +1,75 @@
+//! The fields that chats and completions share, which say how a reply is sent.
+
+use hyper::{HeaderMap, StatusCode};
+use jumar::Request;
+
+use super::fields::Fields;
+use super::{ApiError, Result, Service};
+
+/// The most bytes of an id that a client chooses.
+const MAX_ID: usize = 256;
+
+/// How the client wants its reply delivered.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    /// The client's name for the request, or a random one.
+    pub request_id: String,
+    /// As server-sent events.
+    pub stream: bool,
+    /// Ends a stream with its usage.
+    pub include_usage: bool,
+    /// Adds the usage so far to every chunk.
+    pub continuous_usage: bool,
+    /// Adds the ids of the prompt's tokens and the reply's.
+    pub token_ids: bool,
+    /// Spells tokens as `token_id:N`.
+    pub tokens_as_ids: bool,
+    /// Adds the member `prompt_logprobs`.
+    pub prompt_logprobs: bool,
+}
+
+impl Delivery {
+    /// Reads the fields that shape the reply to `request`.
+    pub fn read(service: &Service, headers: &HeaderMap, fields: &mut Fields, request: &Request) -> Result<Self> {
+        let stream: bool = fields.take_or_default("stream")?;
+        let (mut include_usage, mut continuous_usage) = (false, false);
+        if let Some(mut options) = fields.take::<Fields>("stream_options")? {
+            include_usage = options.take_or_default("include_usage")?;
+            continuous_usage = options.take_or_default("continuous_usage_stats")?;
+        }
+        if !stream && (include_usage || continuous_usage) {
+            return Err(fields.invalid("stream_options", "needs stream to be true"));
+        }
+        if stream && request.prompt_logprobs.is_some_and(|count| count > 0) {
+            return Err(fields.invalid("prompt_logprobs", "cannot be streamed"));
+        }
+        let from_header = headers.get("x-request-id").map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+        let request_id = from_header.or(fields.take("request_id")?).unwrap_or_else(random_id);
+        if request_id.len() > MAX_ID {
+            let message = format!("a request's id may have at most {MAX_ID} bytes");
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, message).about("request_id"));
+        }
+        include_usage |= service.args.enable_force_include_usage;
+        Ok(Self {
+            request_id,
+            stream,
+            include_usage,
+            continuous_usage: include_usage && continuous_usage,
+            token_ids: fields.take_or_default("return_token_ids")?,
+            tokens_as_ids: fields
+                .take("return_tokens_as_token_ids")?
+                .unwrap_or(service.args.return_tokens_as_token_ids),
+            prompt_logprobs: request.prompt_logprobs.is_some(),
+        })
+    }
+
+    /// An optional member of the reply. Unused, it is null in a whole reply and left out of a chunk.
+    pub fn member<T>(&self, value: Option<T>) -> Option<Option<T>> {
+        (value.is_some() || !self.stream).then_some(value)
+    }
+}
+
+/// A name that nothing else has. It need not be secret.
+pub fn random_id() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}

@@ -1,0 +1,70 @@
+//! The fields that bind a reply to a form.
+
+use jumar::Format;
+use serde_json::Value;
+
+use super::Result;
+use super::error::excerpt;
+use super::fields::Fields;
+use super::options::refuse_unsupported;
+
+/// The one form that the reply must have. vLLM's former `guided_` fields still count: ignored, they would leave a
+/// client with unchecked output.
+pub fn read(fields: &mut Fields) -> Result<Option<Format>> {
+    let mut formats = constraints(fields, "guided_")?;
+    if let Some(mut outputs) = fields.take::<Fields>("structured_outputs")? {
+        refuse_unsupported(&mut outputs, 1)?;
+        let given = constraints(&mut outputs, "")?;
+        if given.len() != 1 {
+            let complaint = "must have exactly one of json, regex, choice, grammar and json_object";
+            return Err(fields.invalid("structured_outputs", complaint));
+        }
+        formats.extend(given);
+    }
+    if let Some(mut response) = fields.take::<Fields>("response_format")? {
+        match response.require::<String>("type")?.as_str() {
+            "text" => {}
+            "json_object" => formats.push(Format::JsonObject),
+            "json_schema" => {
+                let schema = schema(&mut response.require("json_schema")?, "schema")?;
+                formats.push(schema.ok_or_else(|| response.invalid("json_schema.schema", "is required"))?);
+            }
+            other => {
+                let complaint = format!("{:?} is not supported; use text, json_object or json_schema", excerpt(other));
+                return Err(response.invalid("type", complaint));
+            }
+        }
+    }
+    // Older clients ask for any object and for a schema at once.
+    if formats.iter().any(|format| matches!(format, Format::JsonSchema(_))) {
+        formats.retain(|format| *format != Format::JsonObject);
+    }
+    formats.dedup();
+    if formats.len() > 1 {
+        return Err(fields.invalid("structured_outputs", "and response_format may name only one form between them"));
+    }
+    Ok(formats.pop())
+}
+
+fn constraints(fields: &mut Fields, prefix: &str) -> Result<Vec<Format>> {
+    let name = |kind: &str| format!("{prefix}{kind}");
+    let given = [
+        schema(fields, &name("json"))?,
+        fields.take(&name("regex"))?.map(Format::Regex),
+        fields.take(&name("choice"))?.map(Format::Choice),
+        fields.take(&name("grammar"))?.map(Format::Grammar),
+        fields.take_or_default::<bool>(&name("json_object"))?.then_some(Format::JsonObject),
+    ];
+    Ok(given.into_iter().flatten().collect())
+}
+
+/// A JSON schema, which may come as a string.
+fn schema(fields: &mut Fields, name: &str) -> Result<Option<Format>> {
+    let schema = match fields.take(name)? {
+        Some(Value::String(text)) => Some(
+            serde_json::from_str(&text).map_err(|error| fields.invalid(name, format!("is not valid JSON: {error}")))?,
+        ),
+        schema => schema,
+    };
+    Ok(schema.map(Format::JsonSchema))
+}

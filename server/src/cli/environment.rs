@@ -1,0 +1,41 @@
+//! The process's variables, read once so that tests can give their own.
+
+use std::collections::BTreeMap;
+
+use jumar::Hub;
+
+use super::values::boolean;
+
+/// The process's variables. One that is empty counts as unset.
+pub struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    /// Those of this process.
+    pub fn current() -> Self {
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+    }
+
+    /// The value of `name`.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    /// Every name with its value, by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.0.iter()
+    }
+
+    /// Where hub ids are downloaded from.
+    pub fn hub(&self) -> Hub {
+        match self.get("VLLM_USE_MODELSCOPE").and_then(boolean) {
+            Some(true) => Hub::ModelScope,
+            _ => Hub::HuggingFace,
+        }
+    }
+}
+
+impl FromIterator<(String, String)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (String, String)>>(variables: I) -> Self {
+        Self(variables.into_iter().filter(|(_, value)| !value.is_empty()).collect())
+    }
+}

@@ -1,0 +1,71 @@
+//! Puts all the flags and variables that describe an engine together.
+
+use clap::Args;
+use jumar::{Engine, EngineBuilder, Settings};
+
+use super::Environment;
+use super::foreign::ForeignArgs;
+use super::limits::LimitArgs;
+use super::model::ModelArgs;
+use super::settings::SettingsArgs;
+use super::text::TextArgs;
+use super::vllm::VllmArgs;
+
+/// Everything that an engine is built from.
+#[derive(Args, Debug)]
+pub struct EngineArgs {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    text: TextArgs,
+    #[command(flatten)]
+    settings: SettingsArgs,
+    #[command(flatten)]
+    limits: LimitArgs,
+    #[command(flatten)]
+    vllm: VllmArgs,
+    #[command(flatten)]
+    foreign: ForeignArgs,
+}
+
+/// A launch line, understood.
+#[derive(Debug)]
+pub struct Launch {
+    /// The folder or hub id, as it was given.
+    pub model: String,
+    /// The settings that `builder` has.
+    pub settings: Settings,
+    /// The engine, ready to be built.
+    pub builder: EngineBuilder,
+    /// What became of each flag and variable that is not simply one of ours.
+    pub notes: Notes,
+}
+
+/// Lines for the log about a launch line.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Notes {
+    /// Settings that became one of ours.
+    pub translations: Vec<String>,
+    /// Settings that do nothing, or not what they do in vLLM.
+    pub warnings: Vec<String>,
+}
+
+impl EngineArgs {
+    /// Puts the flags and the variables together.
+    pub fn launch(&self, environment: &Environment) -> Result<Launch, String> {
+        let model = self.model.name()?;
+        let mut notes = Notes { warnings: self.foreign.notes.clone(), ..Notes::default() };
+        let mut settings = Settings::default();
+        self.vllm.apply(&mut settings, environment, &mut notes)?;
+        self.settings.apply(
+            &mut settings,
+            environment.get("JUMAR_CLUSTER_KEY").map(Into::into),
+            &mut notes.warnings,
+        )?;
+        let builder = Engine::builder(model)
+            .settings(settings.clone())
+            .load_options(self.model.load_options(environment, &mut notes.warnings)?)
+            .limits(self.limits.limits());
+        Ok(Launch { model: model.to_owned(), settings, builder: self.text.apply(builder)?, notes })
+    }
+}
