@@ -5,7 +5,7 @@ use std::process::Command;
 use jumar_tests::{emulator, fixtures};
 use serde_json::json;
 
-use crate::support::{CHAT, Server, jumar};
+use crate::support::{CHAT, COMPLETIONS, Server, jumar};
 
 /// `jumar serve` on a free port and the emulator, with the flags that follow.
 fn on_emulator() -> Command {
@@ -40,4 +40,25 @@ fn the_launch_line_of_the_published_table_serves_and_logs_what_it_became() {
     ] {
         assert!(log.contains(line), "{line}");
     }
+}
+
+#[test]
+fn a_device_fault_ends_a_stream_with_canns_text_then_gives_503_and_exits_non_zero() {
+    let flags = "--max-num-seqs 2 --max-num-batched-tokens 32 --num-gpu-blocks-override 16";
+    let mut command = on_emulator();
+    command.arg(fixtures::path("qwen3")).args(flags.split(' '));
+    // This launch comes after those of the start, and within the request.
+    let mut server = Server::start(command.env("CANN_EMULATOR_FAIL_LAUNCH", "6000"));
+
+    let body = json!({"prompt": "a", "max_tokens": 2000, "ignore_eos": true, "stream": true});
+    let mut events: Vec<_> = server.post(COMPLETIONS, body).events().collect();
+    let error = events.pop().unwrap()["error"].take();
+    assert_eq!(error["code"], 503);
+    assert!(error["message"].as_str().unwrap().contains("FAIL_LAUNCH"), "{error}");
+    assert!(!events.is_empty() && events.iter().all(|event| event["choices"][0]["finish_reason"].is_null()));
+
+    server.get("/health").error(503);
+    server.post(COMPLETIONS, json!({"prompt": "a"})).error(503);
+    assert_eq!(server.process.wait().code(), Some(1));
+    assert!(server.process.log().contains("FAIL_LAUNCH"));
 }
