@@ -3,7 +3,7 @@
 //! It is written once. What differs between kinds of weight and instruction sets is a [`Step`].
 
 use std::array::from_fn;
-use std::hint::assert_unchecked;
+use std::hint::{assert_unchecked, black_box};
 use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -65,8 +65,8 @@ pub(super) type TileFn = unsafe fn(&Tile);
 /// The most panels that advance together.
 pub(super) const MAX_STREAMS: usize = 4;
 
-/// Multiplies `ROWS` rows. With few of them, `STREAMS` panels from distant parts of the run advance together, so that
-/// enough sums and cache misses are in flight.
+/// Multiplies `ROWS` rows. `STREAMS` panels from distant parts of the run advance together: they share each load of the
+/// input, and keep enough sums and cache misses in flight when there are few rows.
 ///
 /// # Safety
 /// The tile's pointers are valid for `ROWS` rows and its panels, and its layout is of the kind and width of `S`.
@@ -76,20 +76,23 @@ pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(
     let (panel_bytes, turns) = (layout.panel_bytes, layout.block / (S::COLUMNS * S::UNROLL));
     let pace = tile.ahead_per_panel.div_ceil(layout.blocks * turns);
     let per_stream = tile.panels.div_ceil(STREAMS);
-    let lead = tile.lead / STREAMS;
+    let (lead, ahead_gap) = (tile.lead / STREAMS, per_stream * tile.ahead_per_panel);
     for line in (0..lead).step_by(64) {
-        (0..STREAMS).for_each(|stream| prefetch(tile.ahead.wrapping_add(stream * per_stream * panel_bytes + line)));
+        (0..STREAMS).for_each(|stream| prefetch(tile.ahead.wrapping_add(stream * ahead_gap + line)));
     }
+    // If it knew that the rows are evenly spaced, the compiler would work out their addresses again in every turn.
+    let rows = black_box(from_fn(|row| tile.x.wrapping_add(row * tile.x_stride)));
     for index in 0..per_stream {
         let mut cursor = Cursor::<S, ROWS, STREAMS> {
             weights: tile.weights.wrapping_add(index * panel_bytes),
             // Streams that have run out repeat the last panel, into the spare outputs.
             gaps: from_fn(|stream| (stream * per_stream).min(tile.panels - 1 - index) * panel_bytes),
-            x: tile.x,
-            x_stride: tile.x_stride,
+            rows,
+            along: 0,
             out: tile.out.wrapping_add(index * ROWS * width),
             out_gap: per_stream * ROWS * width,
             ahead: tile.ahead.wrapping_add(index * tile.ahead_per_panel + lead),
+            ahead_gap,
             pace,
             step: PhantomData,
         };
@@ -120,12 +123,15 @@ struct Cursor<S, const ROWS: usize, const STREAMS: usize> {
     weights: *const u8,
     /// Bytes from the first stream to each.
     gaps: [usize; STREAMS],
-    x: *const u8,
-    x_stride: usize,
+    rows: [*const u8; ROWS],
+    /// Bytes from the start of each row.
+    along: usize,
     out: *mut f32,
     /// Outputs from one stream to the next.
     out_gap: usize,
     ahead: *const u8,
+    /// Bytes from one stream's prefetches to the next one's.
+    ahead_gap: usize,
     /// Bytes by which `ahead` advances in a turn.
     pace: usize,
     step: PhantomData<S>,
@@ -160,7 +166,7 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
         sums
     }
 
-    /// The `INDEX`-th step of a turn, with its share of the prefetches.
+    /// The `INDEX`-th step of a turn.
     ///
     /// # Safety
     /// A step of weights and input follows the cursor.
@@ -168,20 +174,42 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     unsafe fn step<const INDEX: usize>(&mut self, sums: &mut [[S::Sums; ROWS]; STREAMS]) {
         // SAFETY: the caller vouches for the step.
         unsafe {
-            for stream in 0..STREAMS {
-                for line in
-                    const { (INDEX * Self::STEP_BYTES).div_ceil(64)..((INDEX + 1) * Self::STEP_BYTES).div_ceil(64) }
-                {
-                    prefetch(self.ahead.wrapping_add(self.gap(stream) + 64 * line));
+            if const { ROWS > STREAMS } {
+                // The weights wait in registers, and each row of input is loaded once.
+                let mut weights = [self.load::<INDEX>(0); STREAMS];
+                for stream in 1..STREAMS {
+                    weights[stream] = self.load::<INDEX>(stream);
                 }
-                let weights = S::load(self.weights.add(self.gap(stream)));
-                for row in 0..ROWS {
-                    sums[stream][row] = S::add(sums[stream][row], weights, self.x.add(row * self.x_stride));
+                each!(row, stream => sums[stream][row] = S::add(sums[stream][row], weights[stream], self.input(row)));
+            } else {
+                for stream in 0..STREAMS {
+                    let weights = self.load::<INDEX>(stream);
+                    for row in 0..ROWS {
+                        sums[stream][row] = S::add(sums[stream][row], weights, self.input(row));
+                    }
                 }
             }
             self.weights = self.weights.add(Self::STEP_BYTES);
-            self.x = self.x.add(S::COLUMNS * S::KIND.input_bytes());
+            self.along += S::COLUMNS * S::KIND.input_bytes();
         }
+    }
+
+    /// A stream's weights for the `INDEX`-th step of a turn, with that step's share of the prefetches.
+    ///
+    /// # Safety
+    /// A step of weights follows the cursor.
+    #[inline(always)]
+    unsafe fn load<const INDEX: usize>(&self, stream: usize) -> S::Weights {
+        for line in const { (INDEX * Self::STEP_BYTES).div_ceil(64)..((INDEX + 1) * Self::STEP_BYTES).div_ceil(64) } {
+            prefetch(self.ahead.wrapping_add(stream * self.ahead_gap + 64 * line));
+        }
+        // SAFETY: the caller vouches for the step.
+        unsafe { S::load(self.weights.add(self.gap(stream))) }
+    }
+
+    #[inline(always)]
+    fn input(&self, row: usize) -> *const u8 {
+        self.rows[row].wrapping_add(self.along)
     }
 
     /// # Safety
@@ -215,9 +243,9 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
                 }
                 left_in_group -= 1;
 
-                let (headers, stride) = (self.x.cast::<Header>(), self.x_stride);
-                let header = |row: usize| headers.byte_add(row * stride).read_unaligned();
-                self.x = headers.add(1).cast();
+                let (rows, at) = (self.rows, self.along);
+                let header = |row: usize| rows[row].add(at).cast::<Header>().read_unaligned();
+                self.along += size_of::<Header>();
                 let sums = self.sum(from_fn(|row| header(row).start), turns);
                 // Or the compiler would carry the totals through that loop, at the cost of its registers.
                 compiler_fence(Ordering::SeqCst);

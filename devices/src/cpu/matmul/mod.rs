@@ -22,8 +22,7 @@ use std::ops::Range;
 use super::memory::Mapping;
 use super::simd::Level;
 use crate::{Encoding, Error, Result, Tensor, Weight, WeightSource};
-use isa::Kernels;
-use kernel::TileFn;
+use isa::{Kernel, Kernels};
 use layout::Layout;
 pub use multiply::{Epilogue, Product};
 
@@ -52,7 +51,7 @@ struct Part {
     tensor: Tensor,
     encoding: Encoding,
     layout: Layout,
-    tiles: &'static [TileFn],
+    kernel: Kernel,
     /// Its panels, within the matrix's memory.
     bytes: Range<usize>,
     /// Where its form of the input starts in a prepared row.
@@ -93,8 +92,8 @@ impl Matrix {
                 input_bytes += layout.input_bytes().next_multiple_of(CACHE_LINE);
             }
             let end = bytes + tensor.rows.len().div_ceil(layout.width) * layout.panel_bytes;
-            let (tensor, tiles) = (tensor.clone(), kernel.tiles);
-            let part = Part { tensor, encoding, layout, tiles, bytes: bytes..end, input, first_task: fill_tasks };
+            let tensor = tensor.clone();
+            let part = Part { tensor, encoding, layout, kernel, bytes: bytes..end, input, first_task: fill_tasks };
             fill_tasks += part.outputs().div_ceil(part.outputs_per_task());
             bytes = end.next_multiple_of(CACHE_LINE);
             parts.push(part);

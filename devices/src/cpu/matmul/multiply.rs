@@ -1,7 +1,8 @@
 //! Cuts a product into tiles that suit the caches, and finishes each tile's outputs.
 //!
-//! A short run of panels stays in L2 while the input passes by, a tile of rows at a time. Each tile prefetches its share
-//! of the next run, so that memory streams evenly all through the arithmetic, whether there is one tile or fifty.
+//! A short run of panels stays in L2 while the input passes by, a tile of rows at a time. The last few tiles each prefetch
+//! a share of the next run, so that memory streams all through their arithmetic. Any before them prefetch for themselves,
+//! from L2.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -16,6 +17,12 @@ const RUN_BYTES: usize = 144 << 10;
 
 /// How far a lone tile prefetches ahead of its own reads, over all its streams.
 const PREFETCH_DISTANCE: usize = 4 << 10;
+
+/// The same for a tile whose weights are in L2.
+const NEAR_DISTANCE: usize = 1 << 10;
+
+/// Tiles that share the prefetch of the next run. So many take longer to multiply than a run takes to read.
+const FETCHING_TILES: usize = 6;
 
 /// Outputs of one call of a kernel.
 const TILE_OUTPUTS: usize = 2048;
@@ -70,8 +77,9 @@ impl Matrix {
         assert!(up.is_none_or(|up| up.outputs() == part.outputs()));
 
         let (mut sums, mut up_sums) = (Sums([MaybeUninit::uninit(); _]), Sums([MaybeUninit::uninit(); _]));
-        let tile_rows = part.tiles.len().min(up.unwrap_or(part).tiles.len());
-        self.for_each_tile(part, product.panels.clone(), inputs.len() / self.input_bytes, tile_rows, |place| {
+        let rows = inputs.len() / self.input_bytes;
+        let tile_rows = part.kernel.height(rows).min(up.unwrap_or(part).kernel.height(rows));
+        self.for_each_tile(part, product.panels.clone(), rows, tile_rows, |place| {
             let columns = place.panels.start * width..part.outputs().min(place.panels.end * width);
             // The outputs are far apart and seldom in any near cache.
             for row in place.rows.clone() {
@@ -94,7 +102,8 @@ impl Matrix {
     ) {
         let tiles = rows.div_ceil(tile_rows);
         let most = TILE_OUTPUTS / (rows.clamp(1, tile_rows) * part.layout.width) / MAX_STREAMS * MAX_STREAMS;
-        let run = if tiles == 1 { most } else { (RUN_BYTES / part.layout.panel_bytes).clamp(1, most) };
+        let cached = (RUN_BYTES / part.layout.panel_bytes).max(1).next_multiple_of(part.kernel.largest.1);
+        let run = if tiles == 1 { most } else { cached.min(most) };
         // Tiles differ by at most a row, so that none is left with too few to be efficient.
         let (height, taller) = (rows / tiles.max(1), rows % tiles.max(1));
         let first_row = |tile: usize| tile * height + tile.min(taller);
@@ -110,10 +119,14 @@ impl Matrix {
     fn sum<'a>(&self, part: &Part, place: &Place, inputs: &[u8], sums: &'a mut Sums) -> &'a [f32] {
         let (panel_bytes, panels) = (part.layout.panel_bytes, place.panels.len());
         let panel = |index: usize| self.memory.as_ptr().wrapping_add(part.bytes.start + index * panel_bytes);
-        let ahead_per_panel = panel_bytes.div_ceil(place.tiles);
-        let (ahead, lead) = match place.tiles {
-            1 => (panel(place.panels.start), PREFETCH_DISTANCE),
-            _ => (panel(place.panels.end).wrapping_add(place.index * panels * ahead_per_panel), 0),
+        let fetching = place.tiles.min(FETCHING_TILES);
+        let (ahead, ahead_per_panel, lead) = match (place.index + fetching).checked_sub(place.tiles) {
+            _ if place.tiles == 1 => (panel(place.panels.start), panel_bytes, PREFETCH_DISTANCE),
+            None => (panel(place.panels.start), panel_bytes, NEAR_DISTANCE),
+            Some(turn) => {
+                let share = panel_bytes.div_ceil(fetching);
+                (panel(place.panels.end).wrapping_add(turn * panels * share), share, 0)
+            }
         };
         let per_panel = place.rows.len() * part.layout.width;
         let sums = &mut sums.0[..panels.next_multiple_of(MAX_STREAMS) * per_panel];
@@ -131,7 +144,7 @@ impl Matrix {
         // SAFETY: the kernel is the layout's own and the CPU has its level; `multiply` checked the panels and rows;
         // and the kernel writes the sums of every panel.
         unsafe {
-            part.tiles[place.rows.len() - 1](&tile);
+            part.kernel.tiles[place.rows.len() - 1](&tile);
             sums[..panels * per_panel].assume_init_ref()
         }
     }

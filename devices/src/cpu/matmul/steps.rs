@@ -26,7 +26,7 @@ pub(super) trait Lanes: Vector {
     /// [`Self::split_bf16`] of a register in memory.
     ///
     /// # Safety
-    /// `from` is valid for reading the register and the two bytes before it.
+    /// `from` is aligned for the register, and valid for reading it and the two bytes before it.
     #[inline(always)]
     unsafe fn read_bf16_pairs(from: *const u8) -> [Self; 2] {
         // SAFETY: as the caller vouches.
@@ -111,7 +111,7 @@ impl<V: Lanes, W: Widen> Step for Floats<V, W> {
 
     const KIND: Kind = W::KIND;
     const COLUMNS: usize = 1;
-    const UNROLL: usize = if W::KIND.weight_bits() * V::LANES == 64 { 4 } else { 2 };
+    const UNROLL: usize = if V::LANES == 16 || W::KIND.weight_bits() * V::LANES == 64 { 4 } else { 2 };
 
     #[inline(always)]
     fn start(_: i32) -> [V; 2] {

@@ -144,10 +144,10 @@ fn no_bit_depends_on_the_other_rows_or_on_the_split_of_panels() {
     let rng = &mut fastrand::Rng::with_seed(2);
     let groups = |encoding: &Encoding| [None, Some(32), Some(128)].contains(&encoding.group_columns(200));
     for encoding in encodings().into_iter().filter(groups) {
-        let (slabs, x) = (Slabs(vec![slab(encoding, 150, 200, rng)]), numbers(19 * 200, rng));
+        let (slabs, x) = (Slabs(vec![slab(encoding, 150, 200, rng)]), numbers(61 * 200, rng));
         for matrix in slabs.packed(1) {
             let alone: Vec<f32> = x.chunks(200).flat_map(|x| multiply(&matrix, (0, 0), Epilogue::None, x, 1)).collect();
-            for rows in (0..=9).chain([19]) {
+            for rows in (0..=9).chain([19, 61]) {
                 let together = multiply(&matrix, (0, 0), Epilogue::None, &x[..rows * 200], 1 + rng.usize(..12));
                 assert_eq!(together, alone[..rows * 150], "{rows} rows with {:?}", matrix.parts[0].layout);
             }

@@ -1,5 +1,4 @@
-//! AVX-512, with VNNI and BF16. Eight rows make sixteen independent sums, enough to hide any latency, and their
-//! addresses still fit the general registers.
+//! AVX-512, with VNNI and BF16.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -12,16 +11,25 @@ use super::{Kernels, kernel};
 use crate::cpu::simd::intrinsics;
 use crate::cpu::simd::x86::{Avx2, Avx512};
 
+/// Sixteen independent sums hide any latency, and leave registers for unpacked weights.
 macro_rules! eight_rows {
     ($step:ty, $features:literal) => {
         kernel!($step, $features, [1 x 4, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1])
     };
 }
 
+/// Six rows by two panels take the fewest instructions for each product, which is what counts when two threads
+/// share a core.
+macro_rules! two_panels {
+    ($step:ty, $features:literal) => {
+        kernel!($step, $features, [1 x 4, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 1, 8 x 1])
+    };
+}
+
 pub(super) const PLAIN: Kernels = Kernels {
-    f32: eight_rows!(Floats<Avx512, F32>, "avx512bw,avx512dq,avx512vl"),
-    f16: eight_rows!(Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl"),
-    bf16: eight_rows!(Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl"),
+    f32: two_panels!(Floats<Avx512, F32>, "avx512bw,avx512dq,avx512vl"),
+    f16: two_panels!(Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl"),
+    bf16: two_panels!(Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl"),
     fp8: eight_rows!(Floats<Avx512, Fp8>, "avx512bw,avx512dq,avx512vl"),
     int8: eight_rows!(Integers<Quads<Avx512>, 8>, "avx512bw,avx512dq,avx512vl"),
     int4: eight_rows!(Integers<Shorts<Avx512>, 4>, "avx512bw,avx512dq,avx512vl"),
@@ -50,6 +58,11 @@ impl Lanes for Avx512 {
             let high = _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff));
             [Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs))), Self(_mm512_castsi512_ps(high))]
         }
+        unsafe fn read_bf16_pairs(from: *const u8) -> [Self; 2] {
+            // Two loads, each part of the instruction that uses it, are one instruction fewer than one.
+            let read = || from.cast::<__m512i>().read_volatile();
+            [Self::split_bf16(read())[0], Self::split_bf16(read())[1]]
+        }
         unsafe fn read_fp8(from: *const u8) -> [Self; 2] {
             let shifted = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
             let halves = _mm512_and_si512(shifted, _mm512_set1_epi16(!0x4000));
@@ -57,7 +70,12 @@ impl Lanes for Avx512 {
             [Self(_mm512_cvtph_ps(low)), Self(_mm512_cvtph_ps(high))]
         }
         fn from_int(x: __m512i) -> Self { Self(_mm512_cvtepi32_ps(x)) }
+        fn quad_sums(self) -> Self {
+            let pairs = _mm512_add_ps(self.0, _mm512_permute_ps::<0b10_11_00_01>(self.0));
+            Self(_mm512_add_ps(pairs, _mm512_shuffle_f32x4::<0b10_11_00_01>(pairs, pairs)))
+        }
         fn settle(x: __m512i) -> __m512i { settle(x) }
+        fn settled(self) -> Self { Self(_mm512_castsi512_ps(settle(_mm512_castps_si512(self.0)))) }
     }
 
     #[inline(always)]

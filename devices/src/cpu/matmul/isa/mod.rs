@@ -18,13 +18,29 @@ use crate::cpu::simd::Level;
 use crate::{DType, Encoding};
 
 /// The compiled code for one kind of weight.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Kernel {
     pub kind: Kind,
     /// Outputs in a panel.
     pub width: usize,
     /// For one row, two rows, and so on to the most that the registers hold.
     pub tiles: &'static [TileFn],
+    /// The rows and streams of the tile with the most sums, which is the quickest.
+    pub largest: (usize, usize),
+}
+
+impl Kernel {
+    /// The most rows that a tile should take of so many.
+    pub fn height(&self, rows: usize) -> usize {
+        if rows <= self.tiles.len() { self.tiles.len() } else { self.largest.0 }
+    }
+}
+
+/// See [`Kernel::largest`]. Of two that tie, the taller reads the weights less often.
+const fn largest(shapes: &[(usize, usize)]) -> (usize, usize) {
+    let [first, rest @ ..] = shapes else { return (0, 0) };
+    let other = largest(rest);
+    if first.0 * first.1 > other.0 * other.1 { *first } else { other }
 }
 
 /// The kernels of one level.
@@ -88,6 +104,7 @@ macro_rules! kernel {
             kind: <$step>::KIND,
             width: 2 * <<$step as Step>::Vector as $crate::cpu::simd::Vector>::LANES,
             tiles: &[$(tile::<$rows, $streams>),*],
+            largest: $crate::cpu::matmul::isa::largest(&[$(($rows, $streams)),*]),
         }
     }};
 }
