@@ -3,13 +3,13 @@
 //! actix neither restarts an actor that panics nor tells anyone, and the bound on its mailbox is nominal. So the shell
 //! catches panics itself, and what can pile up in a mailbox is bounded where requests are admitted.
 
-use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use actix::dev::channel::{self, AddressReceiver};
 use actix::{Actor, ActorContext, Addr, Context, Handler};
+use jumar_devices::panic_text;
 
 use crate::Machine;
 
@@ -61,12 +61,6 @@ impl<M: Hosted> Mailbox<M> {
         let shell = Shell { machine, effects: Vec::new(), perform: Box::new(perform), host: Box::new(host) };
         Context::with_receiver(self.0).run(shell);
     }
-}
-
-/// The text with which a thread panicked.
-pub fn panic_text(panic: &(dyn Any + Send)) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 struct Shell<M: Machine> {

@@ -1,5 +1,7 @@
 //! What can go wrong on a device.
 
+use std::any::Any;
+
 /// The result of a device call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -24,4 +26,10 @@ pub enum Error {
     /// The device failed, and nothing that it computes can be trusted any more.
     #[error("{0}")]
     Fault(String),
+}
+
+/// The text with which a thread panicked.
+pub fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

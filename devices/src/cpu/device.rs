@@ -14,7 +14,7 @@ use super::schedule::{Schedule, Walk};
 use super::workers::Chores;
 use crate::{
     Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Result, Shape, Step, ValueId, WeightId,
-    WeightSource,
+    WeightSource, panic_text,
 };
 
 pub(super) struct CpuDevice {
@@ -153,8 +153,6 @@ fn run_steps(crew: &Crew, executor: &Mutex<Executor>, queue: mpsc::Receiver<Laun
 }
 
 fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref().copied());
-        Err(Error::Fault(format!("a CPU worker panicked: {}", text.unwrap_or("no reason given"))))
-    })
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|panic| Err(Error::Fault(format!("a CPU worker panicked: {}", panic_text(&*panic)))))
 }

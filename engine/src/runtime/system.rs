@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use actix::Arbiter;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use jumar_actors::scheduler::Scheduler;
-use jumar_actors::shell::{Mailbox, panic_text};
+use jumar_actors::shell::Mailbox;
+use jumar_devices::panic_text;
 
 use super::pool::Layout;
 use super::rank::{Assignment, Ready};
