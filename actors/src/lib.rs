@@ -12,10 +12,14 @@ mod request;
 mod routes;
 pub mod scheduler;
 pub mod shell;
+mod stats;
 pub mod stream;
+#[cfg(test)]
+mod testing;
 
 pub use request::*;
 pub use routes::*;
+pub use stats::Stats;
 
 /// The time since the engine started.
 pub type Time = std::time::Duration;

@@ -132,3 +132,41 @@ fn share_budget(plan: &Plan, sizes: &[usize], cache_bytes: usize) -> Arc<[Warmin
     }
     warmings.into()
 }
+
+#[cfg(test)]
+mod tests {
+    use jumar_devices::{Shape, Stream};
+
+    use super::*;
+    use crate::testing::{SHAPE, effects_of, program};
+
+    const BUDGET: Budget = Budget { cache_bytes: 50, max_rows: SHAPE.rows, read_ahead_bytes: 50 };
+
+    #[test]
+    fn reading_runs_ahead_of_the_device_by_the_budget_or_else_by_one_weight() {
+        use Effect::{Loaded, PageIn, Progress, Repack};
+        let mut prefetcher = Prefetcher::new(&program(&[]), vec![20, 30, 20, 90], BUDGET);
+        let mut tell = |message| effects_of(&mut prefetcher, message);
+        let [a, b, c, d] = [0, 1, 2, 3].map(WeightId);
+        assert_eq!(tell(Message::Load), [PageIn(a), PageIn(b)]);
+        assert_eq!(tell(Message::PagedIn(b)), [Repack(b)]);
+        assert_eq!(tell(Message::Repacked(a)), [Progress(20), PageIn(c)]);
+        assert_eq!(tell(Message::Repacked(c)), [Progress(20)]);
+        assert_eq!(tell(Message::Repacked(b)), [Progress(30), PageIn(d)]);
+        assert_eq!(tell(Message::Repacked(d)), [Progress(90), Loaded]);
+    }
+
+    #[test]
+    fn each_segment_spends_its_budget_on_weights_that_are_still_cold_and_a_large_step_warms_none() {
+        let program = program(&[(Stream::Prefetch, &[], &[0, 1, 2], None), (Stream::Prefetch, &[], &[0, 2], None)]);
+        let mut prefetcher = Prefetcher::new(&program, vec![40; 3], BUDGET);
+        let mut warmed = |rows| {
+            let effects =
+                effects_of(&mut prefetcher, Message::Walk(Walk { number: 1, shape: Shape { rows, ..SHAPE } }));
+            let [Effect::Warm(_, warmings)] = &effects[..] else { panic!("{effects:?}") };
+            warmings.iter().map(|warming| (warming.segment.0, warming.weight.0, warming.bytes)).collect::<Vec<_>>()
+        };
+        assert_eq!(warmed(BUDGET.max_rows), [(0, 0, 40), (0, 1, 10), (1, 2, 40)]);
+        assert_eq!(warmed(BUDGET.max_rows + 1), []);
+    }
+}

@@ -94,3 +94,39 @@ impl Route {
         Shape { plan: self.plan, rows: self.max_rows, decode }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Buckets of 4 and 8 rows, recorded, and one of 16 that is walked. Rows come in pairs.
+    fn routes(fixed_shapes: bool) -> Routes {
+        let route = |plan, max_rows| Route { max_rows, plan: PlanId(plan), row_multiple: 2, recorded: max_rows < 16 };
+        let buckets = |plan| [4, 8, 16].map(|max_rows| route(plan, max_rows)).into();
+        Routes { decode: buckets(0), prefill: buckets(1), fixed_shapes }
+    }
+
+    #[test]
+    fn only_a_replay_on_a_device_with_fixed_shapes_is_padded_to_its_bucket() {
+        let launch = |fixed_shapes, rows| {
+            let Launch { shape, replay } = routes(fixed_shapes).launch(Demand { rows, decode: true });
+            (shape.rows, replay.map(|recording| recording.rows))
+        };
+        assert_eq!([4, 5, 9].map(|rows| launch(true, rows)), [(4, Some(4)), (8, Some(8)), (10, None)]);
+        assert_eq!([4, 5, 9].map(|rows| launch(false, rows)), [(4, Some(4)), (6, Some(8)), (10, None)]);
+    }
+
+    #[test]
+    fn a_prompt_on_any_replica_takes_all_to_the_prefill_plan() {
+        let demand = Demand { rows: 7, decode: true }.max(Demand { rows: 2, decode: false });
+        assert_eq!(routes(true).launch(demand).shape, Shape { plan: PlanId(1), rows: 8, decode: false });
+    }
+
+    #[test]
+    fn the_largest_bucket_is_recorded_first_and_a_failure_costs_only_its_own() {
+        let mut routes = routes(true);
+        routes.forget(Shape { plan: PlanId(0), rows: 8, decode: true });
+        let recordings: Vec<_> = routes.recordings().iter().map(|shape| (shape.rows, shape.decode)).collect();
+        assert_eq!(recordings, [(8, false), (4, false), (4, true)]);
+    }
+}

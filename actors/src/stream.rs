@@ -10,7 +10,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use jumar_devices::{Command, EventId, Plan, PlanId, Program, SegmentId, Shape, Step, Stream};
+use jumar_devices::{Command, EventId, Plan, Program, SegmentId, Shape, Step, Stream};
 
 use crate::prefetcher::Warming;
 use crate::{Launch, Machine, Time};
@@ -112,7 +112,7 @@ impl StreamActor {
             return effects.extend([Command::Replay(recording), closing].map(Effect::Submit));
         }
         let walk = Walk { number: self.walks + 1, shape };
-        if self.part(shape.plan).plan_prefetches {
+        if self.parts[shape.plan.index()].plan_prefetches {
             effects.push(Effect::Announce(walk));
         }
         self.join(walk, Some(closing));
@@ -159,10 +159,6 @@ impl StreamActor {
         self.cursor = None;
         true
     }
-
-    fn part(&self, plan: PlanId) -> &Part {
-        &self.parts[plan.index()]
-    }
 }
 
 impl Machine for StreamActor {
@@ -204,5 +200,74 @@ impl Part {
         });
         let plan_prefetches = plan.segments.iter().any(|segment| segment.stream == Stream::Prefetch);
         Self { segments: segments.collect(), plan_prefetches }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jumar_devices::Stream::{Alternate, Main, Prefetch};
+    use jumar_devices::WeightId;
+
+    use super::*;
+    use crate::testing::{SHAPE, effects_of, program};
+
+    /// The actor of `stream` in a plan that forks to `side` and joins it, as a function from a message to what it does.
+    fn actor(stream: Stream, side: Stream) -> impl FnMut(Message) -> String {
+        let program = program(&[
+            (Main, &[], &[0], Some(0)),
+            (side, &[0], &[1], None),
+            (side, &[0], &[2], Some(1)),
+            (Main, &[1], &[], None),
+        ]);
+        let name = |effect: Effect| match effect {
+            Effect::Submit(Command::Begin { .. }) => "begin".into(),
+            Effect::Submit(Command::Run(segment)) => format!("run {}", segment.0),
+            Effect::Submit(Command::Prefetch { segment, bytes, .. }) => format!("warm {bytes} in {}", segment.0),
+            Effect::Submit(Command::Record { event, .. }) => format!("record {}", event.0),
+            Effect::Submit(Command::Wait { event, .. }) => format!("wait {}", event.0),
+            Effect::Submit(Command::End) => "end".into(),
+            Effect::Tell(peer, _) => format!("tell {peer}"),
+            Effect::Announce(walk) => format!("announce {}", walk.number),
+            other => panic!("{other:?}"),
+        };
+        let mut actor = StreamActor::new(stream, Arc::new(program));
+        move |message| effects_of(&mut actor, message).into_iter().map(name).collect::<Vec<_>>().join(", ")
+    }
+
+    fn step() -> Message {
+        Message::Job(Job::Step(Arc::default(), Launch { shape: SHAPE, replay: None }))
+    }
+
+    fn recorded(number: u64, event: u32) -> Message {
+        Message::EventRecorded(Walk { number, shape: SHAPE }, EventId(event))
+    }
+
+    #[test]
+    fn the_main_stream_starts_a_walk_only_once_the_last_has_joined() {
+        let mut main = actor(Main, Alternate);
+        assert_eq!(main(step()), "begin, run 0, record 0, tell alternate");
+        assert_eq!(main(step()), "");
+        assert_eq!(main(recorded(1, 1)), "wait 1, end, begin, run 0, record 0, tell alternate");
+        assert_eq!(main(recorded(2, 1)), "wait 1, end");
+    }
+
+    #[test]
+    fn a_side_stream_joins_every_walk_that_it_hears_of() {
+        let mut alternate = actor(Alternate, Alternate);
+        for walk in [1, 3] {
+            assert_eq!(alternate(recorded(walk, 0)), "wait 0, run 1, wait 0, run 2, record 1, tell main");
+        }
+    }
+
+    #[test]
+    fn the_prefetch_stream_waits_to_be_told_what_to_warm() {
+        assert_eq!(actor(Main, Prefetch)(step()), "begin, announce 1, run 0, record 0, tell prefetch");
+        let mut prefetch = actor(Prefetch, Prefetch);
+        assert_eq!(prefetch(recorded(1, 0)), "");
+        let warming = |(segment, bytes)| Warming { segment: SegmentId(segment), weight: WeightId(segment), bytes };
+        assert_eq!(
+            prefetch(Message::Warm(Walk { number: 1, shape: SHAPE }, [(1, 30), (2, 50)].map(warming).into())),
+            "wait 0, warm 30 in 1, wait 0, warm 50 in 2, record 1, tell main"
+        );
     }
 }

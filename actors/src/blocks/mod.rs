@@ -132,13 +132,17 @@ impl BlockManager {
         }
         let mut budget = reserve.token_budget;
         for admission in reserve.admit {
-            let Some(admitted) = (budget > 0).then(|| self.admit(&admission)).flatten() else { break };
+            if budget == 0 {
+                break;
+            }
+            let Some(admitted) = self.admit(&admission) else { break };
             budget = budget.saturating_sub(admission.tokens.len() - admitted.cached_tokens);
             grant.admitted.push(admitted);
         }
         grant
     }
 
+    /// Shares the longest prefix that the index has and allocates the rest, or does nothing if the pool has too few.
     fn admit(&mut self, admission: &Admission) -> Option<Admitted> {
         let mut prefix = admission.scope.clone().map(Prefix::Empty);
         let mut table = Vec::new();

@@ -1,6 +1,7 @@
 //! Which blocks are kept, and who is let in.
 
 use super::*;
+use crate::testing::effects_of;
 
 const BLOCK_SIZE: usize = 2;
 
@@ -74,4 +75,25 @@ fn the_audit_notices_a_block_without_an_owner() {
     admit(&mut manager, vec![admission(0, &[1])], 1);
     manager.leases.clear();
     manager.audit();
+}
+
+#[test]
+fn running_sequences_grow_in_order_and_nobody_passes_one_that_starves() {
+    let mut manager = BlockManager::new(6, BLOCK_SIZE);
+    admit(&mut manager, (0..3).map(|id| admission(id, &[1])).collect(), 9);
+    let mut reserve = |grow: &[(u64, usize)]| {
+        let grow = grow.iter().map(|&(id, blocks)| (SequenceId(id), blocks)).collect();
+        let grant = manager.reserve(Reserve { grow, admit: vec![admission(3, &[1])], token_budget: 9 });
+        (grant.grown.len(), grant.starved, grant.admitted.len())
+    };
+    assert_eq!(reserve(&[(0, 1), (1, 3), (2, 1)]), (1, Some(SequenceId(1)), 0));
+    assert_eq!(reserve(&[(2, 2)]), (2, None, 0));
+}
+
+#[test]
+fn usage_is_told_when_it_changes() {
+    let mut manager = BlockManager::new(5, BLOCK_SIZE);
+    admit(&mut manager, vec![admission(0, &[1, 1, 1]), admission(1, &[2, 2, 2])], 9);
+    assert_eq!(effects_of(&mut manager, Message::Publish(SequenceId(0), vec![1, 1])), []);
+    assert_eq!(effects_of(&mut manager, Message::Release(SequenceId(0))), [Effect::Usage(2)]);
 }

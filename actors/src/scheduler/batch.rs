@@ -62,6 +62,7 @@ pub(super) fn build(running: &mut BTreeMap<Key, Sequence>, config: &Config, numb
         }
     }
 
+    // Devices want the spans of one row first.
     picks.sort_by_key(|pick| pick.rows + pick.draft.len() > 1);
     let mut step = Step { timed: number <= config.timed_steps, ..Step::default() };
     step.spans.reserve(picks.len());

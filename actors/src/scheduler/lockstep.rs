@@ -43,10 +43,13 @@ impl Lockstep {
 
     /// Ends the round if all have spoken, with a demand that serves them all.
     pub(super) fn close(&mut self, round: u64) -> Option<Demand> {
-        let complete = self.heard.get(&round)?.len() == self.replicas;
-        complete.then(|| self.heard.remove(&round))??.into_values().reduce(Demand::max)
+        if self.heard.get(&round)?.len() < self.replicas {
+            return None;
+        }
+        self.heard.remove(&round)?.into_values().reduce(Demand::max)
     }
 
+    /// The replicas that have not spoken in a round.
     pub(super) fn silent(&self, round: u64) -> Vec<usize> {
         let has_spoken = |replica: &usize| self.heard.get(&round).is_some_and(|heard| heard.contains_key(replica));
         (0..self.replicas).filter(|replica| !has_spoken(replica)).collect()

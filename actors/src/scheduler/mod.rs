@@ -110,6 +110,7 @@ enum Phase {
     Draining,
     /// It is built, and waits for the other replicas' intents.
     Proposed(Step, Vec<Share>),
+    /// There will be none, and every sequence fails in this way.
     Stopped(Failure),
 }
 
@@ -159,6 +160,7 @@ impl Scheduler {
         self.queues.totals.steps + 1
     }
 
+    /// Whether it depends on a rank or a peer, which might never answer.
     fn is_waiting(&self) -> bool {
         !self.flights.is_empty() || matches!(self.phase, Phase::Proposed(..))
     }
@@ -173,9 +175,11 @@ impl Scheduler {
             let ahead = self.flights.len();
             self.phase = match std::mem::replace(&mut self.phase, Phase::Unplanned) {
                 Phase::Unplanned if ahead <= prepared_ahead && self.changed => self.reserve(),
+                // With nothing of its own to run, a replica still owes its peers an empty step.
                 Phase::Unplanned if self.lockstep.is_open(self.round()) && !self.changed => Phase::Granted,
                 Phase::Draining if ahead == 0 => self.reserve(),
                 Phase::Granted if ahead <= launched_ahead => self.propose(now, effects),
+                // The step cannot be built yet, so a newcomer may still join it.
                 Phase::Granted if self.changed => self.reserve(),
                 Phase::Proposed(step, shares) => match self.lockstep.close(self.round()) {
                     Some(demand) => self.launch(step, shares, demand, effects),

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jumar_devices::SpanOutput;
+use jumar_devices::sampling::Sampled;
 
 use super::Config;
 use super::batch::Share;
@@ -116,43 +117,44 @@ impl Queues {
         assert_eq!(shares.len(), outputs.len(), "the device must answer every span");
         self.retired += 1;
         self.to_callers.reserve(shares.len());
-        for (Share { key, end, drafted }, output) in shares.into_iter().zip(outputs) {
-            let Some(sequence) = self.running.get_mut(&key) else { continue };
-            let results = match output {
-                Ok(results) => results,
-                Err(error) => {
-                    self.fail(key.id, Failure::Sampling(error.to_string()));
-                    continue;
-                }
-            };
-            let mut refuted = 0;
-            if drafted > 0 {
-                let accepted = results.len() - 1;
-                refuted = drafted - accepted;
-                sequence.backoff.record(accepted);
-                self.totals.drafts += 1;
-                self.totals.draft_tokens += drafted as u64;
-                self.totals.accepted_tokens += accepted as u64;
-            }
-            let (known, published) = (sequence.tokens.len(), sequence.written / block_size * block_size);
-            let ended = sequence.accept(results, |update| self.to_callers.push((key.id, update)));
-            self.totals.generated_tokens += (sequence.tokens.len() - known) as u64;
-            if known == sequence.prompt_len() && sequence.tokens.len() > known && sequence.leader.is_none() {
-                self.totals.prompt_tokens += known as u64;
-            }
-
-            sequence.scheduled -= refuted;
-            sequence.written = (end - refuted).min(sequence.tokens.len());
-            let full = &sequence.tokens[published..sequence.written / block_size * block_size];
-            if !full.is_empty() && sequence.scope.is_some() {
-                self.to_blocks.push(blocks::Message::Publish(key.id, full.to_vec()));
-            }
-            if ended {
-                self.remove(key.id);
+        for (share, output) in shares.into_iter().zip(outputs) {
+            match output {
+                Ok(results) => self.take_results(share, results, block_size),
+                Err(error) => self.fail(share.key.id, Failure::Sampling(error.to_string())),
             }
         }
         let parted = self.parting.remove(&self.retired).unwrap_or_default();
         self.to_blocks.extend(parted.into_iter().map(blocks::Message::Release));
+    }
+
+    fn take_results(&mut self, Share { key, end, drafted }: Share, results: Vec<Sampled>, block_size: usize) {
+        let Some(sequence) = self.running.get_mut(&key) else { return };
+        let mut refuted = 0;
+        if drafted > 0 {
+            let accepted = results.len() - 1;
+            refuted = drafted - accepted;
+            sequence.backoff.record(accepted);
+            self.totals.count_draft(drafted, accepted);
+        }
+
+        let known = sequence.tokens.len();
+        let ended = sequence.accept(results, |update| self.to_callers.push((key.id, update)));
+        self.totals.generated_tokens += (sequence.tokens.len() - known) as u64;
+        if known == sequence.prompt_len() && sequence.tokens.len() > known && sequence.leader.is_none() {
+            self.totals.prompt_tokens += known as u64;
+        }
+
+        let in_full_blocks = |positions: usize| positions / block_size * block_size;
+        let published = in_full_blocks(sequence.written);
+        sequence.scheduled -= refuted;
+        sequence.written = (end - refuted).min(sequence.tokens.len());
+        let filled = &sequence.tokens[published..in_full_blocks(sequence.written)];
+        if !filled.is_empty() && sequence.scope.is_some() {
+            self.to_blocks.push(blocks::Message::Publish(key.id, filled.to_vec()));
+        }
+        if ended {
+            self.remove(key.id);
+        }
     }
 
     /// Ends a sequence, unless it has ended already.
@@ -168,6 +170,7 @@ impl Queues {
         }
     }
 
+    /// Forgets a sequence, and has its blocks released once no step uses them. Returns whether it was still alive.
     fn remove(&mut self, id: SequenceId) -> bool {
         let Some(key) = self.keys.remove(&id) else { return false };
         let sequence = self.running.remove(&key).or_else(|| self.waiting.remove(&key)).expect("a key has a sequence");

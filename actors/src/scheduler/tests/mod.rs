@@ -1,0 +1,168 @@
+//! The scheduler, one case at a time. That it stays correct in any order of events is for the simulation to show.
+
+mod faults;
+mod policies;
+
+use jumar_devices::sampling::{Params, SampleError, Sampled, Sampler};
+use jumar_devices::{PlanId, Span, TokenId};
+
+use super::*;
+use crate::blocks::BlockManager;
+use crate::{Finish, Route, Terms};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A scheduler with a BlockManager that answers at once, and a model that counts: the token at a position is that
+/// position.
+struct Bench {
+    scheduler: Scheduler,
+    blocks: BlockManager,
+    now: Time,
+    flights: VecDeque<Arc<Step>>,
+    /// Each step's spans, as positions.
+    launched: Vec<String>,
+    reserves: usize,
+    updates: Vec<(SequenceId, Update)>,
+    stats: Stats,
+    /// Alarms, intents and halts.
+    others: Vec<Effect>,
+    next_id: u64,
+}
+
+/// Knows what the model will say, but for the token at this position.
+struct WrongAt(usize);
+
+impl Proposer for WrongAt {
+    fn propose(&self, tokens: &[TokenId], limit: usize) -> Vec<TokenId> {
+        (tokens.len()..).take(limit).map(|position| if position == self.0 { 0 } else { position as TokenId }).collect()
+    }
+}
+
+fn drafting(wrong_at: usize) -> Option<Speculation> {
+    Some(Speculation { proposer: Arc::new(WrongAt(wrong_at)), draft_tokens: 3 })
+}
+
+fn request(prompt: impl IntoIterator<Item = TokenId>, max_tokens: usize) -> Request {
+    let choices = vec![Sampler::new(prompt.into_iter().collect(), Params::default(), None)];
+    Request { choices, terms: Terms { max_tokens, stop_tokens: Arc::new([]), priority: 0, cache_salt: None } }
+}
+
+impl Bench {
+    /// Blocks of 4 tokens and steps of 10, one at a time.
+    fn new(blocks: usize, change: impl FnOnce(&mut Config)) -> Self {
+        let route = vec![Route { max_rows: 100, plan: PlanId(0), row_multiple: 1, recorded: false }];
+        let mut config = Config {
+            replica: 0,
+            shards: 1,
+            lockstep_replicas: 1,
+            routes: Routes { decode: route.clone(), prefill: route, fixed_shapes: false },
+            max_extent: Extent { rows: 10, outputs: 10 },
+            max_running: 4,
+            block_size: 4,
+            prefix_caching: true,
+            asynchronous: false,
+            chains_steps: true,
+            speculation: None,
+            step_timeout: TIMEOUT,
+            timed_steps: 0,
+        };
+        change(&mut config);
+        Self {
+            scheduler: Scheduler::new(config),
+            blocks: BlockManager::new(blocks, 4),
+            now: Time::ZERO,
+            flights: VecDeque::new(),
+            launched: Vec::new(),
+            reserves: 0,
+            updates: Vec::new(),
+            stats: Stats::default(),
+            others: Vec::new(),
+            next_id: 0,
+        }
+    }
+
+    fn tell(&mut self, message: Message) {
+        let (mut effects, mut answers) = (Vec::new(), Vec::new());
+        self.scheduler.handle(message, self.now, &mut effects);
+        for effect in effects {
+            match effect {
+                Effect::Blocks(message) => {
+                    self.reserves += usize::from(matches!(message, blocks::Message::Reserve(_)));
+                    self.blocks.handle(message, self.now, &mut answers);
+                }
+                Effect::Launch(step, _) => {
+                    let name =
+                        |span: &Span| format!("{:?}{}", span.position..span.end(), ["", "?"][span.pending as usize]);
+                    self.launched.push(step.spans.iter().map(name).collect::<Vec<_>>().join(" "));
+                    self.flights.push_back(step);
+                }
+                Effect::Notify(updates) => {
+                    for (id, update) in updates {
+                        let has_ended = self.updates.iter().any(|(other, update)| *other == id && update.is_final());
+                        assert!(!has_ended, "{id:?} heard {update:?} after its end");
+                        self.updates.push((id, update));
+                    }
+                }
+                Effect::Report(stats) => self.stats = *stats,
+                other => self.others.push(other),
+            }
+        }
+        for answer in answers {
+            if let blocks::Effect::Grant(grant) = answer {
+                self.tell(Message::Granted(grant));
+            }
+        }
+    }
+
+    fn submit(&mut self, requests: impl IntoIterator<Item = Request>) {
+        let number = |request: Request| {
+            self.next_id += request.choices.len() as u64;
+            (SequenceId(self.next_id - request.choices.len() as u64), request)
+        };
+        let requests = requests.into_iter().map(number).collect();
+        self.tell(Message::Submit(requests));
+    }
+
+    /// Completes the oldest step on shard 0.
+    fn complete(&mut self) {
+        let step = self.flights.pop_front().expect("a step is in flight");
+        let answer = |span: &Span| {
+            let token_after = |row: usize| (span.position + row - span.rows.start + 1) as TokenId;
+            let first = span.output_rows().start;
+            let confirmed = |&row: &usize| row == first || step.tokens[row] == token_after(row - 1);
+            let rows = span.output_rows().take_while(confirmed);
+            Ok(rows.map(|row| Sampled { token: token_after(row), logprobs: None }).collect())
+        };
+        self.tell(Message::Completed { shard: 0, spans: step.spans.iter().map(answer).collect() });
+    }
+
+    /// Completes all work, and gives the steps since the last call.
+    fn finish(&mut self) -> Vec<String> {
+        while !self.flights.is_empty() {
+            self.complete();
+        }
+        std::mem::take(&mut self.launched)
+    }
+
+    /// What a sequence's caller has heard so far.
+    fn heard(&self, sequence: u64) -> Vec<String> {
+        let name = |(_, update): &(_, Update)| match update {
+            Update::Started { cached_tokens, .. } => format!("{cached_tokens} cached"),
+            Update::PromptScores(scores) => format!("{} scores", scores.len()),
+            Update::Token(sampled, None) => sampled.token.to_string(),
+            Update::Token(sampled, Some(finish)) => format!("{} {finish:?}", sampled.token),
+            Update::Failed(failure) => format!("{failure:?}"),
+        };
+        self.updates.iter().filter(|(id, _)| id.0 == sequence).map(name).collect()
+    }
+
+    /// Rings the alarm that was set last, and gives the reason if the engine halts.
+    fn ring(&mut self) -> Option<String> {
+        let Some(Effect::Alarm(time)) = self.others.pop() else { panic!("no alarm is set") };
+        self.now = time;
+        self.tell(Message::Alarm);
+        self.others
+            .iter()
+            .find_map(|effect| if let Effect::Halt(reason) = effect { Some(reason.clone()) } else { None })
+    }
+}

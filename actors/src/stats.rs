@@ -1,0 +1,54 @@
+//! The figures that a scheduler keeps.
+
+use serde::{Deserialize, Serialize};
+
+/// One replica's load now, and its totals since the start.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Sequences that hold blocks.
+    pub running: usize,
+    /// Sequences in the queue.
+    pub waiting: usize,
+    /// Blocks that live sequences hold.
+    pub used_blocks: usize,
+    /// Blocks in the pool.
+    pub total_blocks: usize,
+    /// Steps run.
+    pub steps: u64,
+    /// Steps by their number of tokens: entry `i` counts those with at most `2^i` and more than half of that.
+    pub steps_by_tokens: [u64; 20],
+    /// Tokens in all steps.
+    pub step_tokens: u64,
+    /// Prompt tokens of the requests that have reached their first generated token.
+    pub prompt_tokens: u64,
+    /// Tokens generated.
+    pub generated_tokens: u64,
+    /// Times that a sequence gave up its blocks for another.
+    pub preemptions: u64,
+    /// Prompt tokens looked up in the prefix cache.
+    pub prefix_queries: u64,
+    /// Prompt tokens found there.
+    pub prefix_hits: u64,
+    /// Speculative drafts verified.
+    pub drafts: u64,
+    /// Tokens in those drafts.
+    pub draft_tokens: u64,
+    /// Those of them that were right.
+    pub accepted_tokens: u64,
+}
+
+impl Stats {
+    pub(crate) fn count_step(&mut self, tokens: usize) {
+        let bucket = (tokens.next_power_of_two().ilog2() as usize).min(self.steps_by_tokens.len() - 1);
+        self.steps += 1;
+        self.steps_by_tokens[bucket] += 1;
+        self.step_tokens += tokens as u64;
+    }
+
+    pub(crate) fn count_draft(&mut self, drafted: usize, accepted: usize) {
+        self.drafts += 1;
+        self.draft_tokens += drafted as u64;
+        self.accepted_tokens += accepted as u64;
+    }
+}

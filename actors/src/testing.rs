@@ -1,0 +1,49 @@
+//! What the actors' own tests share.
+
+use jumar_devices::{
+    DType, EventId, Extent, Geometry, Node, Op, Plan, PlanId, Program, Rope, Segment, Shape, Stream, ValueId, WeightId,
+};
+
+use crate::{Machine, Time};
+
+pub const SHAPE: Shape = Shape { plan: PlanId(0), rows: 4, decode: true };
+
+/// What an actor does about one message.
+pub fn effects_of<M: Machine>(machine: &mut M, message: M::Message) -> Vec<M::Effect> {
+    let mut effects = Vec::new();
+    machine.handle(message, Time::ZERO, &mut effects);
+    effects
+}
+
+/// A segment's stream, its waits, the weights of its ops, and its record.
+type Sketch<'a> = (Stream, &'a [u32], &'a [u32], Option<u32>);
+
+/// A program of one plan.
+pub fn program(segments: &[Sketch]) -> Program {
+    let mut nodes = Vec::new();
+    let segment = |&(stream, waits, weights, record): &Sketch| {
+        let op = |weight| match stream {
+            Stream::Prefetch => Op::Prefetch { weight },
+            _ => Op::Embed { table: weight, first_token: 0, out: ValueId(0) },
+        };
+        let (first, waits) = (nodes.len(), waits.iter().copied().map(EventId).collect());
+        nodes.extend(weights.iter().map(|&weight| Node { op: op(WeightId(weight)), layer: None }));
+        Segment { stream, waits, nodes: first..nodes.len(), record: record.map(EventId) }
+    };
+    let segments: Vec<_> = segments.iter().map(segment).collect();
+    let plan = Plan {
+        name: String::new(),
+        values: Vec::new(),
+        offsets: Vec::new(),
+        nodes,
+        events: segments.len(),
+        segments,
+        logits: ValueId(0),
+        arena_bytes: 0,
+        row_multiple: 1,
+    };
+    let (rope, dtype) = (Rope { frequencies: Vec::new(), scale: 1.0 }, DType::BF16);
+    let geometry = Geometry { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 2, vocab_size: 1, rope, dtype };
+    let max_extent = Extent { rows: SHAPE.rows, outputs: SHAPE.rows };
+    Program { weights: Vec::new(), geometry, plans: vec![plan], max_extent, max_spans: SHAPE.rows }
+}
