@@ -100,10 +100,15 @@ fn compile(compiler: &OsString, atb: &Atb, target: &Path) -> Result<()> {
     });
     let refusal = match output {
         Ok(output) if output.status.success() => {
-            return std::fs::rename(&partial, target).map_err(|error| unwritable(target, &error));
+            let synced = std::fs::File::open(&partial).and_then(|file| file.sync_all());
+            match synced.and_then(|()| std::fs::rename(&partial, target)) {
+                Ok(()) => return Ok(()),
+                Err(error) => unwritable(target, &error).to_string(),
+            }
         }
         Ok(output) => format!(
-            "the ATB shim did not compile against {}. Check that NNAL and CANN have the same version:\n{}",
+            "the ATB shim did not compile against {}. Check that NNAL and CANN have the same version, and that the \
+             disk has room:\n{}",
             atb.library.display(),
             String::from_utf8_lossy(&output.stderr).lines().take(12).collect::<Vec<_>>().join("\n")
         ),
