@@ -1,4 +1,4 @@
-//! Runs tests on the CANN emulator, which cargo builds as a dependency of this crate.
+//! Runs tests on the CANN emulator, which cargo builds for a crate that lists it among its dev-dependencies.
 //!
 //! The emulator reads its settings from the environment, once for a process. So a test names its settings with
 //! [`isolated`], which runs that part of it in a child process.
