@@ -40,10 +40,6 @@ pub(super) fn mark_used(handle: Handle, operator: &'static str) {
     }
 }
 
-pub(super) fn rewrite(handle: Handle, tensor: Tensor) {
-    lock(&LIVE).insert(handle, Descriptor::Tensor(tensor, None));
-}
-
 pub(super) fn is_live(handle: Handle) -> bool {
     lock(&LIVE).contains_key(&handle)
 }

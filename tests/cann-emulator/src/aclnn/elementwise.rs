@@ -3,8 +3,7 @@
 use super::descriptor::{dtype, scalar};
 use super::prelude::*;
 
-second_phase!(aclnnInplaceCopy, aclnnCast, aclnnInplaceZero, aclnnAbs, aclnnGeScalar, aclnnClampMin);
-second_phase!(aclnnAdd, aclnnInplaceAdd, aclnnMul, aclnnInplaceMul);
+second_phase!(aclnnInplaceCopy, aclnnCast, aclnnAbs, aclnnGeScalar, aclnnClampMin, aclnnAdd, aclnnMul);
 
 fn convert(call: &mut Call, from: Operand, to: Operand) -> Result<Planned> {
     call.allow_in_place();
@@ -51,19 +50,7 @@ pub extern "C" fn aclnnCastGetWorkspaceSize(
     })
 }
 
-/// Plans setting a tensor to zero.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnInplaceZeroGetWorkspaceSize(x: Handle, size: Out<u64>, executor: Out<Handle>) -> Status {
-    plan("aclnnInplaceZeroGetWorkspaceSize", size, executor, |call| {
-        let x = call.output("selfRef", x, ANY)?;
-        call.kernel(move |memory| {
-            memory.put_bytes(&x, &vec![0; x.count() * x.dtype.size()]);
-            Ok(())
-        })
-    })
-}
-
-/// Plans the absolute value.
+/// Plans the absolute value: the simplest operator, for the emulator's own tests.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclnnAbsGetWorkspaceSize(x: Handle, out: Handle, size: Out<u64>, executor: Out<Handle>) -> Status {
     plan("aclnnAbsGetWorkspaceSize", size, executor, |call| {
@@ -178,21 +165,6 @@ pub extern "C" fn aclnnAddGetWorkspaceSize(
     })
 }
 
-/// [`aclnnAddGetWorkspaceSize`] into `x`.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnInplaceAddGetWorkspaceSize(
-    x: Handle,
-    other: Handle,
-    alpha: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnInplaceAddGetWorkspaceSize", size, executor, |call| {
-        call.offered(!call.family.is_310p())?;
-        binary(call, Arithmetic::AddScaled(scalar("alpha", alpha)?), [x, other, x])
-    })
-}
-
 /// Plans `x * other`.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclnnMulGetWorkspaceSize(
@@ -203,15 +175,4 @@ pub extern "C" fn aclnnMulGetWorkspaceSize(
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnMulGetWorkspaceSize", size, executor, |call| binary(call, Arithmetic::Multiply, [x, other, out]))
-}
-
-/// [`aclnnMulGetWorkspaceSize`] into `x`.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnInplaceMulGetWorkspaceSize(
-    x: Handle,
-    other: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnInplaceMulGetWorkspaceSize", size, executor, |call| binary(call, Arithmetic::Multiply, [x, other, x]))
 }

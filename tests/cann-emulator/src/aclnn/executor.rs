@@ -165,20 +165,12 @@ impl Call {
     }
 }
 
-#[derive(Clone)]
 struct Executor {
     call: Call,
     planned: Planned,
-    repeatable: bool,
 }
 
 static EXECUTORS: Mutex<BTreeMap<Handle, Executor>> = Mutex::new(BTreeMap::new());
-
-fn with_executor<T>(handle: Handle, act: impl FnOnce(&mut Executor) -> Result<T>) -> Result<T> {
-    require!(handle != Handle::NULL, NULL_ARGUMENT, "the executor is NULL");
-    let spent = || error!(BAD_ARGUMENT, "the executor has already run or was destroyed; call the first phase again");
-    act(lock(&EXECUTORS).get_mut(&handle).ok_or_else(spent)?)
-}
 
 /// Runs the first phase named `symbol`. A `GetMaxWorkspaceSize` gives an executor that no second phase accepts.
 pub(super) fn plan(
@@ -192,71 +184,25 @@ pub(super) fn plan(
         let settings = Current::get()?.device.settings.clone();
         let mut call = Call::new(symbol.strip_suffix("GetWorkspaceSize").unwrap_or(symbol), settings.family);
         let planned = if settings.dry { call.kernel(|_| Ok(())) } else { body(&mut call) }?;
-        // The first only measures, and the second's whole purpose is to hand its descriptor on.
-        if call.name != symbol && call.name != "aclnnTransMatmulWeight" {
+        // One that only measures leaves its descriptors fresh.
+        if call.name != symbol {
             call.bindings.iter().for_each(|binding| descriptor::mark_used(binding.descriptor, call.name));
         }
         (*size, *executor) = (call.workspace(), Handle::fresh());
-        lock(&EXECUTORS).insert(*executor, Executor { call, planned, repeatable: false });
+        lock(&EXECUTORS).insert(*executor, Executor { call, planned });
         Ok(())
     })
 }
 
 pub(super) fn launch(symbol: &'static str, workspace: usize, size: u64, handle: Handle, stream: Handle) -> Status {
     entry(symbol, || {
-        let repeated = with_executor(handle, |executor| Ok(executor.repeatable.then(|| executor.clone())))?;
-        let executor = repeated.or_else(|| lock(&EXECUTORS).remove(&handle));
-        let Executor { call, planned, .. } = executor.ok_or_else(|| error!(BAD_ARGUMENT, "the executor runs twice"))?;
+        require!(handle != Handle::NULL, NULL_ARGUMENT, "the executor is NULL");
+        let spent = || error!(BAD_ARGUMENT, "the executor has already run; call the first phase again");
+        let Executor { call, planned } = lock(&EXECUTORS).remove(&handle).ok_or_else(spent)?;
         check!(call.name == symbol, "the executor is from {}", call.name);
         for Binding { descriptor, operand, .. } in &call.bindings {
             check!(descriptor::is_live(*descriptor), "{} was destroyed before the second phase", operand.name);
         }
         call.submit(planned, workspace, size, stream)
     })
-}
-
-/// Lets an executor run many times, unless its operator copies an operand.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclSetAclOpExecutorRepeatable(executor: Handle) -> Status {
-    entry("aclSetAclOpExecutorRepeatable", || {
-        with_executor(executor, |executor| {
-            let copies = |Binding { operand, .. }: &Binding| operand.count() != operand.extent() && !operand.nz;
-            check!(!executor.call.bindings.iter().any(copies), "the operator copies a strided operand");
-            executor.repeatable = true;
-            Ok(())
-        })
-    })
-}
-
-/// Destroys an executor that is repeatable or has not run.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclDestroyAclOpExecutor(executor: Handle) -> Status {
-    entry("aclDestroyAclOpExecutor", || {
-        with_executor(executor, |_| Ok(()))?;
-        lock(&EXECUTORS).remove(&executor);
-        Ok(())
-    })
-}
-
-fn move_operand(executor: Handle, tensor: Handle, address: usize) -> Result {
-    with_executor(executor, |executor| {
-        check!(executor.repeatable, "the executor is not repeatable");
-        require!(address.is_multiple_of(32), MISALIGNED, "the data at {address:#x} is not 32-byte aligned");
-        let mut bindings = executor.call.bindings.iter_mut().filter(|binding| binding.descriptor == tensor).peekable();
-        check!(bindings.peek().is_some(), "the tensor is not an operand of this executor");
-        bindings.for_each(|binding| binding.operand.tensor.data = address);
-        Ok(())
-    })
-}
-
-/// Moves an input of a repeatable executor, which is found by its descriptor.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclSetInputTensorAddr(executor: Handle, _index: usize, tensor: Handle, address: usize) -> Status {
-    entry("aclSetInputTensorAddr", || move_operand(executor, tensor, address))
-}
-
-/// Moves an output of a repeatable executor, which is found by its descriptor.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclSetOutputTensorAddr(executor: Handle, _index: usize, tensor: Handle, address: usize) -> Status {
-    entry("aclSetOutputTensorAddr", || move_operand(executor, tensor, address))
 }

@@ -6,8 +6,7 @@ use super::quant::dequantize;
 use super::weight::Weight;
 use crate::math::quantize;
 
-second_phase!(aclnnGroupedMatmulV5, aclnnGroupedMatmulWeightNz);
-second_phase!(aclnnQuantGroupedMatmulDequant, aclnnQuantGroupedMatmulDequantWeightNZ);
+second_phase!(aclnnGroupedMatmulV5, aclnnGroupedMatmulWeightNz, aclnnQuantGroupedMatmulDequantWeightNZ);
 
 struct Grouped {
     x: Operand,
@@ -193,14 +192,13 @@ fn quantising(
     [x, weight, scale, groups, out]: [Handle; 5],
     mode: Text,
     transposed: bool,
-    nz: bool,
 ) -> Result<Planned> {
     call.offered(call.family.is_310p())?;
     check!(mode.get().as_deref() == Some("pertoken"), "only xQuantMode \"pertoken\" is emulated");
     check!(transposed, "transposeWeight must be true");
     let x = call.input("x", x, &[F16])?;
     let weight = Weight::take(call, "weight", weight, &[I8], 3, true)?;
-    check!(weight.operand.nz || !nz, "weight must be FRACTAL_NZ");
+    check!(weight.operand.nz, "weight must be FRACTAL_NZ");
     check!(weight.operand.is_contiguous(), "weight must be a contiguous [experts, N, K]");
     check!(weight.inputs.is_multiple_of(16), "K is {}; it must be a multiple of 16", weight.inputs);
     let scales = call.input("weightScale", scale, &[F32])?.shaped(&[weight.operand.dims[0], weight.outputs])?;
@@ -209,29 +207,6 @@ fn quantising(
 }
 
 /// Plans 310P's grouped int8 product, which quantises each fp16 row itself. `groups` holds running totals.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnQuantGroupedMatmulDequantGetWorkspaceSize(
-    x: Handle,
-    weight: Handle,
-    weight_scale: Handle,
-    groups: Handle,
-    bias: Handle,
-    x_scale: Handle,
-    x_offset: Handle,
-    smooth_scale: Handle,
-    mode: Text,
-    transposed: bool,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnQuantGroupedMatmulDequantGetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![bias, x_scale, x_offset, smooth_scale])?;
-        quantising(call, [x, weight, weight_scale, groups, out], mode, transposed, false)
-    })
-}
-
-/// [`aclnnQuantGroupedMatmulDequantGetWorkspaceSize`] for FRACTAL_NZ weights.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize(
     x: Handle,
@@ -250,6 +225,6 @@ pub extern "C" fn aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize(
 ) -> Status {
     plan("aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize", size, executor, |call| {
         call.absent(&named![bias, x_scale, x_offset, smooth_scale])?;
-        quantising(call, [x, weight, weight_scale, groups, out], mode, transposed, true)
+        quantising(call, [x, weight, weight_scale, groups, out], mode, transposed)
     })
 }

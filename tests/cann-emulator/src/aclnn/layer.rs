@@ -3,8 +3,7 @@
 use super::prelude::*;
 use crate::math::{add_scaled, dot};
 
-second_phase!(aclnnRmsNorm, aclnnAddRmsNorm, aclnnInplaceAddRmsNorm, aclnnApplyRotaryPosEmb);
-second_phase!(aclnnApplyRotaryPosEmbV2, aclnnSwiGlu);
+second_phase!(aclnnRmsNorm, aclnnAddRmsNorm, aclnnApplyRotaryPosEmbV2, aclnnSwiGlu);
 
 struct Norm {
     gamma: Operand,
@@ -107,22 +106,6 @@ pub extern "C" fn aclnnAddRmsNormGetWorkspaceSize(
     })
 }
 
-/// [`aclnnAddRmsNormGetWorkspaceSize`], with the norm stored in `x1` and the sum in `x2`.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnInplaceAddRmsNormGetWorkspaceSize(
-    x1: Handle,
-    x2: Handle,
-    gamma: Handle,
-    epsilon: f64,
-    rstd: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnInplaceAddRmsNormGetWorkspaceSize", size, executor, |call| {
-        add_norm(call, [x1, x2, gamma], epsilon, [x1, rstd, x2])
-    })
-}
-
 /// The on-chip bytes that the rotary embedding needs for one token, by the formula in its documentation.
 fn rotary_buffer(heads: usize, head_size: usize, dtype: DType) -> usize {
     let (work_size, casts) = if dtype == BF16 { (4, 8) } else { (dtype.size(), 0) };
@@ -162,20 +145,6 @@ fn rotate(call: &mut Call, [query, key, cos, sin]: [Handle; 4], layout: i64) -> 
 }
 
 /// Plans rotating the halves of each head of `query` and `key`, in place.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnApplyRotaryPosEmbGetWorkspaceSize(
-    query: Handle,
-    key: Handle,
-    cos: Handle,
-    sin: Handle,
-    layout: i64,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnApplyRotaryPosEmbGetWorkspaceSize", size, executor, |call| rotate(call, [query, key, cos, sin], layout))
-}
-
-/// [`aclnnApplyRotaryPosEmbGetWorkspaceSize`] with a mode, of which "half" is emulated.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclnnApplyRotaryPosEmbV2GetWorkspaceSize(
     query: Handle,

@@ -38,7 +38,6 @@ mod weight;
 pub use attention::*;
 pub use descriptor::*;
 pub use elementwise::*;
-pub use executor::*;
 pub use grouped::*;
 pub use kv_cache::*;
 pub use layer::*;
@@ -48,6 +47,7 @@ pub use quant::*;
 pub use select::*;
 pub use weight::*;
 
+pub(crate) use executor::*;
 pub(crate) use operand::{Memory, Operand};
 pub(crate) use tensor::Tensor;
 

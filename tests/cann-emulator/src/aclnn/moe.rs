@@ -5,8 +5,7 @@ use std::ops::Range;
 use super::prelude::*;
 use crate::math::{add_scaled, quantize, softmax, top};
 
-second_phase!(aclnnMoeGatingTopKSoftmax, aclnnMoeGatingTopKSoftmaxV2);
-second_phase!(aclnnMoeInitRoutingV2, aclnnMoeInitRoutingV3, aclnnMoeTokenUnpermute);
+second_phase!(aclnnMoeGatingTopKSoftmaxV2, aclnnMoeInitRoutingV2, aclnnMoeInitRoutingV3, aclnnMoeTokenUnpermute);
 
 struct Gating {
     logits: Operand,
@@ -19,7 +18,7 @@ struct Gating {
 impl Gating {
     fn new(call: &mut Call, [logits, finished, weights, ids]: [Handle; 4], k: i64, renormalise: bool) -> Result<Self> {
         call.absent(&named![finished])?;
-        let logits = call.input("x", logits, if call.family.is_310p() { &[F16] } else { FLOATS })?;
+        let logits = call.input("x", logits, FLOATS)?;
         check!(matches!(logits.dims.len(), 2 | 3), "x is {:?}; it must have 2 or 3 dimensions", logits.dims);
         check!((1..=logits.width().min(1024) as i64).contains(&k), "k is {k} with {} experts", logits.width());
         let dims = logits.dims_with(logits.dims.len() - 1, Some(k as usize));
@@ -45,31 +44,6 @@ impl Gating {
         memory.put_floats(&self.weights, &weights);
         memory.put_integers(&self.ids, &ids);
     }
-}
-
-/// Plans a softmax and then the top `k`, without renormalising.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnMoeGatingTopKSoftmaxGetWorkspaceSize(
-    logits: Handle,
-    finished: Handle,
-    k: i64,
-    weights: Handle,
-    ids: Handle,
-    rows: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnMoeGatingTopKSoftmaxGetWorkspaceSize", size, executor, |call| {
-        let gating = Gating::new(call, [logits, finished, weights, ids], k, false)?;
-        let rows = call.output_like("rowIdxOut", rows, &gating.ids)?;
-        let tokens = rows.count() as i64 / k;
-        check!(tokens <= 1024 || !call.family.is_310p(), "{tokens} rows are more than the 1024 known to work on 310P");
-        call.kernel(move |memory| {
-            gating.run(memory);
-            memory.put_integers(&rows, &(0..tokens * k).map(|at| at % k * tokens + at / k).collect::<Vec<_>>());
-            Ok(())
-        })
-    })
 }
 
 /// Plans a softmax and the top `k`: in that order for `renorm` 0, and in the other for 1.

@@ -4,8 +4,7 @@ use super::prelude::*;
 use super::weight::Weight;
 use crate::math::{add_scaled, quantize};
 
-second_phase!(aclnnDynamicQuant, aclnnAscendQuantV3, aclnnTransQuantParamV2);
-second_phase!(aclnnQuantMatmulV5, aclnnQuantMatmulWeightNz);
+second_phase!(aclnnDynamicQuant, aclnnAscendQuantV3, aclnnQuantMatmulV5, aclnnQuantMatmulWeightNz);
 
 /// The bits of an f32 that a packed 64-bit scale keeps.
 const PACKED_BITS: u32 = 0xFFFF_E000;
@@ -83,27 +82,6 @@ pub extern "C" fn aclnnAscendQuantV3GetWorkspaceSize(
                 *value = (*value * scale + offset).round_ties_even();
             }
             memory.put_floats(&y, &values);
-            Ok(())
-        })
-    })
-}
-
-/// Plans packing f32 scales into the 64-bit form that a static product with fp16 output takes.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnTransQuantParamV2GetWorkspaceSize(
-    scale: Handle,
-    offset: Handle,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnTransQuantParamV2GetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![offset])?;
-        let scale = call.input("scale", scale, &[F32])?.contiguous()?;
-        let out = call.output("out", out, &[U64, I64])?.shaped(&scale.dims)?;
-        call.kernel(move |memory| {
-            let pack = |scale: f32| i64::from(scale.to_bits() & PACKED_BITS) | 1 << 46;
-            memory.put_integers(&out, &memory.floats(&scale).into_iter().map(pack).collect::<Vec<_>>());
             Ok(())
         })
     })

@@ -1,13 +1,13 @@
 //! The right-hand side of a product: how its descriptor is read, and its conversion to FRACTAL_NZ.
 
-use super::descriptor::{self, dtype, sizes};
+use super::descriptor::{self, dtype};
 use super::prelude::*;
 use super::tensor::FORMAT_NZ;
 use crate::abi::{entry, out};
 use crate::math::matrix::{Matrix, Storage, nz_shape, pack_nz};
 use crate::runtime::{Access, Current};
 
-second_phase!(aclnnTransMatmulWeight, aclnnNpuFormatCast);
+second_phase!(aclnnNpuFormatCast);
 
 const PACKABLE: &[DType] = &[F16, BF16, I8];
 
@@ -94,37 +94,6 @@ fn pack(call: &mut Call, from: Operand, to: Operand) -> Result<Planned> {
     })
 }
 
-/// The number of elements that a weight has in FRACTAL_NZ.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnCalculateMatmulWeightSizeV2(shape: Handle, data_type: i32, elements: Out<u64>) -> Status {
-    entry("aclnnCalculateMatmulWeightSizeV2", || {
-        let dims = packed_dims(&sizes("tensorShape", &integers("tensorShape", shape)?)?, dtype(data_type)?)?;
-        *out(elements)? = dims.iter().product::<usize>() as u64;
-        Ok(())
-    })
-}
-
-/// Plans a conversion to FRACTAL_NZ in place, and rewrites the descriptor at once.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnTransMatmulWeightGetWorkspaceSize(
-    weight: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnTransMatmulWeightGetWorkspaceSize", size, executor, |call| {
-        let plain = descriptor::tensor("mmWeightRef", weight)?;
-        check!(!plain.nz && plain.offset == 0, "mmWeightRef must be ND, without an offset");
-        let storage = packed_dims(&plain.dims, plain.dtype)?;
-        let packed =
-            super::Tensor { nz: true, storage, ..super::Tensor::packed(plain.dtype, plain.dims.clone(), plain.data) };
-        descriptor::rewrite(weight, packed);
-        let to = call.take("mmWeightRef", weight, PACKABLE, Access::Write)?;
-        let from = Operand { tensor: plain, ..to.clone() };
-        check!(from.extent() <= to.extent(), "mmWeightRef has gaps, which is not emulated");
-        pack(call, from, to)
-    })
-}
-
 /// The storage shape and format of a conversion to FRACTAL_NZ. The shape is the caller's, to free with `delete[]`.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclnnNpuFormatCastCalculateSizeAndFormat(
@@ -136,7 +105,7 @@ pub extern "C" fn aclnnNpuFormatCastCalculateSizeAndFormat(
     actual_format: Out<i32>,
 ) -> Status {
     entry("aclnnNpuFormatCastCalculateSizeAndFormat", || {
-        require!(!Current::get()?.device.settings.family.is_310p(), NO_KERNEL, "310P has aclnnTransMatmulWeight");
+        require!(!Current::get()?.device.settings.family.is_310p(), NO_KERNEL, "310P has no aclnnNpuFormatCast");
         let source = descriptor::tensor("srcTensor", source)?;
         check!(!source.nz && format == FORMAT_NZ, "only ND to FRACTAL_NZ is emulated");
         check!(data_type == -1 || dtype(data_type)? == source.dtype, "additionalDtype is not srcTensor's dtype");

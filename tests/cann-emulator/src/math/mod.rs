@@ -28,17 +28,8 @@ pub fn add_scaled(sums: &mut [f32], scale: f32, values: &[f32]) {
     }
 }
 
-fn maximum(row: &[f32]) -> f32 {
-    row.iter().copied().fold(f32::NEG_INFINITY, f32::max)
-}
-
-pub fn log_sum_exp(row: &[f32]) -> f32 {
-    let max = Some(maximum(row)).filter(|max| max.is_finite()).unwrap_or(0.0);
-    max + row.iter().map(|value| f64::from((value - max).exp())).sum::<f64>().ln() as f32
-}
-
 pub fn softmax(row: &mut [f32]) {
-    let max = maximum(row);
+    let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     row.iter_mut().for_each(|value| *value = (*value - max).exp());
     let total = row.iter().map(|&value| f64::from(value)).sum::<f64>() as f32;
     row.iter_mut().for_each(|value| *value /= total);

@@ -30,29 +30,28 @@ fn whole_numbers(seed: u64, count: usize) -> Vec<f32> {
 }
 
 #[test]
-fn gating_renormalises_only_in_v2() {
+fn gating_renormalises_if_it_is_asked_to() {
     let rig = Rig::new();
     let logits = Buffer::new(F32, &[1, 4], &[0.1, 0.2, 0.1, 0.6].map(f32::ln));
-    let [weights, ids, rows] = [F32, I32, I32].map(|dtype| Buffer::empty(dtype, &[1, 2]));
-    let [x, w, i, r] = [&logits, &weights, &ids, &rows].map(Buffer::tensor);
-    ok(launch!(rig, aclnnMoeGatingTopKSoftmaxGetWorkspaceSize, aclnnMoeGatingTopKSoftmax, x, NULL, 2, w, i, r));
-    close(&rig.read(&weights), &[0.6, 0.2]);
-    let [x, w, i] = [&logits, &weights, &ids].map(Buffer::tensor);
-    ok(launch!(
-        rig,
-        aclnnMoeGatingTopKSoftmaxV2GetWorkspaceSize,
-        aclnnMoeGatingTopKSoftmaxV2,
-        x,
-        NULL,
-        2,
-        1,
-        false,
-        w,
-        i,
-        NULL
-    ));
-    close(&rig.read(&weights), &[0.75, 0.25]);
-    assert_eq!(ids.read(), [3.0, 1.0]);
+    let [weights, ids] = [F32, I32].map(|dtype| Buffer::empty(dtype, &[1, 2]));
+    for (renorm, shares) in [(0, [0.6, 0.2]), (1, [0.75, 0.25])] {
+        let [x, w, i] = [&logits, &weights, &ids].map(Buffer::tensor);
+        ok(launch!(
+            rig,
+            aclnnMoeGatingTopKSoftmaxV2GetWorkspaceSize,
+            aclnnMoeGatingTopKSoftmaxV2,
+            x,
+            NULL,
+            2,
+            renorm,
+            false,
+            w,
+            i,
+            NULL
+        ));
+        close(&rig.read(&weights), &shares);
+        assert_eq!(ids.read(), [3.0, 1.0]);
+    }
 }
 
 #[test]
@@ -191,14 +190,7 @@ fn dynamic_and_static_w8a8_agree_with_floats_on_every_family() {
         let bias = Buffer::new(I32, &[16], &product(&[-3.0; WIDTH], &matrix, WIDTH));
         let (scales, packed) = (Buffer::new(F32, &[16], &[1.0 / 2048.0; 16]), Buffer::empty(I64, &[16]));
         refused(multiply(NULL, &scales, bias.tensor()), 161_002, "x2Scale is F32");
-        ok(launch!(
-            rig,
-            aclnnTransQuantParamV2GetWorkspaceSize,
-            aclnnTransQuantParamV2,
-            scales.tensor(),
-            NULL,
-            packed.tensor()
-        ));
+        ok(packed.upload(&u64::from((1.0f32 / 2048.0).to_bits()).to_le_bytes().repeat(16)));
         ok(multiply(NULL, &packed, bias.tensor()));
         assert_eq!(rig.read(&out), expected);
     }

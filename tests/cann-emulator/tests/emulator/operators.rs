@@ -26,21 +26,6 @@ fn executors_and_descriptors_are_used_once() {
 }
 
 #[test]
-fn a_repeatable_executor_follows_new_addresses() {
-    let rig = Rig::new();
-    let [first, second, out] = [-1.0, -2.0, 0.0].map(|value| Buffer::new(F32, &[1], &[value]));
-    let input = first.tensor();
-    let executor = made(|executor| aclnnAbsGetWorkspaceSize(input, out.tensor(), Some(&mut 0), executor));
-    ok(aclSetAclOpExecutorRepeatable(executor));
-    for (source, value) in [(&first, 1.0), (&second, 2.0)] {
-        ok(aclSetInputTensorAddr(executor, 0, input, source.address));
-        ok(aclnnAbs(0, 0, executor, rig.stream));
-        assert_eq!(rig.read(&out), [value]);
-    }
-    ok(aclDestroyAclOpExecutor(executor));
-}
-
-#[test]
 fn tensors_must_be_aligned_within_bounds_and_apart() {
     let rig = Rig::new();
     let x = Buffer::empty(F32, &[16]);
@@ -57,7 +42,7 @@ fn the_310p_refuses_what_it_lacks() {
     let (brain, x, rstd) = (Buffer::empty(BF16, &[16]), Buffer::empty(F16, &[16]), Buffer::empty(F32, &[1]));
     refused(rig.abs(rig.stream, brain.tensor(), brain.tensor()), BAD, "bf16");
     refused(aclrtCmoAsync(x.address, 32, 0, rig.stream), 207_000, "prefetch");
-    let add = launch!(rig, aclnnInplaceAddGetWorkspaceSize, aclnnInplaceAdd, x.tensor(), x.tensor(), scalar(1.0));
+    let add = launch!(rig, aclnnAddGetWorkspaceSize, aclnnAdd, x.tensor(), x.tensor(), scalar(1.0), x.tensor());
     refused(add, 561_003, "no kernel");
     refused(launch!(rig, aclnnSwiGluGetWorkspaceSize, aclnnSwiGlu, x.tensor(), -1, NULL), BAD, "64 bytes");
     ok(launch!(
@@ -92,8 +77,8 @@ fn norms_divide_by_the_root_mean_square() {
     ));
     close(&rig.read(&y), &[1.0, 14.0, 5.0, -10.0]);
     close(&rstd.read(), &[0.2, 0.5]);
-    let [x1, x2, gamma, rstd] = [&x, &other, &gamma, &rstd].map(Buffer::tensor);
-    ok(launch!(rig, aclnnInplaceAddRmsNormGetWorkspaceSize, aclnnInplaceAddRmsNorm, x1, x2, gamma, 1e-6, rstd));
+    let [x1, x2, gamma, normed, rstd, sum] = [&x, &other, &gamma, &x, &rstd, &other].map(Buffer::tensor);
+    ok(launch!(rig, aclnnAddRmsNormGetWorkspaceSize, aclnnAddRmsNorm, x1, x2, gamma, 1e-6, normed, rstd, sum));
     close(&rig.read(&x), &[7.0, 2.0, 5.0, 10.0]);
     assert_eq!(other.read(), [7.0, 1.0, 4.0, 4.0]);
 }
@@ -141,12 +126,11 @@ fn elementwise_operators_broadcast_and_follow_strides() {
     ok(launch!(rig, aclnnSwiGluGetWorkspaceSize, aclnnSwiGlu, x.tensor(), -1, out.tensor()));
     close(&rig.read(&out), &[0.0, 2.193, 23.568, 34.766]);
     ok(launch!(rig, aclnnInplaceCopyGetWorkspaceSize, aclnnInplaceCopy, out.tensor(), x.view(&[2, 2], &[4, 1], 1)));
-    ok(launch!(rig, aclnnInplaceAddGetWorkspaceSize, aclnnInplaceAdd, out.tensor(), x.view(&[2], &[], 2), scalar(2.0)));
-    ok(launch!(rig, aclnnInplaceMulGetWorkspaceSize, aclnnInplaceMul, out.tensor(), x.view(&[2, 1], &[], 1)));
-    ok(launch!(rig, aclnnInplaceZeroGetWorkspaceSize, aclnnInplaceZero, out.view(&[1], &[], 1)));
+    ok(launch!(rig, aclnnAddGetWorkspaceSize, aclnnAdd, out.tensor(), x.view(&[2], &[], 2), scalar(2.0), out.tensor()));
+    ok(launch!(rig, aclnnMulGetWorkspaceSize, aclnnMul, out.tensor(), x.view(&[2, 1], &[], 1), out.tensor()));
     let whole = Buffer::empty(I64, &[2, 2]);
     ok(launch!(rig, aclnnCastGetWorkspaceSize, aclnnCast, out.tensor(), I64 as i32, whole.tensor()));
-    assert_eq!(rig.read(&whole), [5.0, 0.0, 18.0, 24.0]);
+    assert_eq!(rig.read(&whole), [5.0, 8.0, 18.0, 24.0]);
 }
 
 #[test]
@@ -178,9 +162,6 @@ fn lookups_pick_rows_and_fault_outside_the_table() {
         out.tensor()
     ));
     assert_eq!(rig.read(&out), [2.0, 2.0, 4.0, 4.0]);
-    let index = ids(&[2, 2], &[1.0, 0.0, 0.0, 0.0]);
-    ok(launch!(rig, aclnnGatherGetWorkspaceSize, aclnnGather, table.tensor(), 1, index, out.tensor()));
-    assert_eq!(rig.read(&out), [2.0, 1.0, 3.0, 3.0]);
     ok(embed(ids(&[2], &[0.0, 2.0])));
     refused(rig.sync(), 507_015, "indices holds 2");
 }
@@ -205,33 +186,8 @@ fn sampling_operators_rank_and_normalise_rows() {
         ids.tensor()
     ));
     assert_eq!((rig.read(&values), ids.read()), (vec![logits[1], logits[3]], vec![1.0, 3.0]));
-    ok(launch!(rig, aclnnArgMaxGetWorkspaceSize, aclnnArgMax, x.tensor(), 1, false, ids.view(&[1], &[], 1)));
-    assert_eq!(rig.read(&ids), [1.0, 1.0]);
-    ok(launch!(
-        rig,
-        aclnnLogSumExpGetWorkspaceSize,
-        aclnnLogSumExp,
-        x.tensor(),
-        integers(&[-1]),
-        false,
-        values.view(&[1], &[], 0)
-    ));
-    close(&rig.read(&values)[..1], &[3.0]);
     ok(launch!(rig, aclnnSoftmaxGetWorkspaceSize, aclnnSoftmax, x.tensor(), -1, out.tensor()));
     close(&rig.read(&out), &shares);
-    ok(launch!(rig, aclnnLogSoftmaxGetWorkspaceSize, aclnnLogSoftmax, x.tensor(), -1, out.tensor()));
-    close(&rig.read(&out), &shares.map(f32::ln));
-    let (p, k) = (Buffer::new(F32, &[1], &[0.75]), Buffer::new(I32, &[1], &[3.0]));
-    ok(launch!(
-        rig,
-        aclnnApplyTopKTopPGetWorkspaceSize,
-        aclnnApplyTopKTopP,
-        x.tensor(),
-        p.tensor(),
-        k.tensor(),
-        out.tensor()
-    ));
-    assert_eq!(rig.read(&out), [f32::NEG_INFINITY, logits[1], f32::NEG_INFINITY, logits[3]]);
 }
 
 #[test]
@@ -257,13 +213,8 @@ fn every_layout_of_a_weight_gives_the_same_product() {
     refused(nz(packed.describe(29, &[40, 20], &[20, 1], 0)), BAD, "[2, 3, 16, 16]");
     refused(nd(packed.describe(29, &[40, 20], &[1, 40], 0)), BAD, "must be ND");
 
-    let elements = made(|count| aclnnCalculateMatmulWeightSizeV2(integers(&[40, 20]), F16 as i32, count));
-    let converted = Buffer::new(F16, &[elements as i64], &columns);
-    agrees(nd(converted.view(&[40, 20], &[], 0)));
-    let weight = converted.view(&[40, 20], &[], 0);
-    ok(launch!(rig, aclnnTransMatmulWeightGetWorkspaceSize, aclnnTransMatmulWeight, weight));
-    agrees(nz(weight));
-    assert_eq!(converted.read(), tiled(&columns, 40, 20, 16));
+    agrees(nd(Buffer::new(F16, &[40, 20], &columns).tensor()));
+    agrees(nz(Buffer::new(F16, &[2, 3, 16, 16], &tiled(&columns, 40, 20, 16)).describe(29, &[40, 20], &[20, 1], 0)));
 
     let cast = Buffer::empty(F16, &packed.dims);
     ok(nz(cast.describe(29, &[40, 20], &[1, 40], 0)));
@@ -276,19 +227,4 @@ fn every_layout_of_a_weight_gives_the_same_product() {
         cast.describe(29, &[20, 40], &[], 0)
     ));
     assert_eq!(rig.read(&cast), packed.read());
-
-    let (bias, weight) = (Buffer::new(F16, &[20], &[1.0; 20]).tensor(), plain.view(&[40, 20], &[1, 40], 0));
-    ok(launch!(
-        rig,
-        aclnnAddmmGetWorkspaceSize,
-        aclnnAddmm,
-        bias,
-        x.tensor(),
-        weight,
-        scalar(3.0),
-        scalar(1.0),
-        out.tensor(),
-        0
-    ));
-    assert_eq!(rig.read(&out), expected.iter().map(|value| value + 3.0).collect::<Vec<_>>());
 }
