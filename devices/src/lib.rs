@@ -16,6 +16,7 @@ pub mod reference;
 pub mod sampling;
 mod step;
 mod topology;
+mod transpose;
 mod weight;
 
 pub use device::*;
@@ -27,4 +28,5 @@ pub use op::*;
 pub use plan::*;
 pub use step::*;
 pub use topology::*;
+pub use transpose::*;
 pub use weight::*;

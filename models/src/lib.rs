@@ -2,7 +2,7 @@
 //!
 //! [`Model::open`] finds a model and reads its config. From the config alone comes a [`Graph`](jumar_devices::Graph),
 //! and from the checkpoint a [`WeightSource`](jumar_devices::WeightSource) that answers for every tensor the graph
-//! names. Nothing here knows of streams, threads or devices.
+//! names. Nothing here knows of streams or devices.
 
 mod builder;
 mod checkpoint;
@@ -16,6 +16,7 @@ mod json;
 mod model;
 mod progress;
 mod random;
+mod workers;
 
 pub use error::{Error, Result};
 pub use export::quantize;

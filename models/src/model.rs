@@ -7,8 +7,8 @@ use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::{Graph, TokenId, WeightSource};
 use serde_json::{Map, Value};
 
-use crate::checkpoint::{Checkpoint, Format};
-use crate::config::{self, Config};
+use crate::checkpoint::{self, Checkpoint, Format};
+use crate::config::{self, Config, TIED};
 use crate::dummy::Dummy;
 use crate::error::{At, bail};
 use crate::json::{self, Fields, Object};
@@ -53,10 +53,24 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a folder or a hub id, which is downloaded unless a cache has it. It reads no weights.
+    /// Opens a folder or a hub id, which is downloaded unless a cache has it. It loads no weights.
     pub fn open(model: &str, options: &OpenOptions) -> Result<Self> {
         let check = |folder: &Path| Self::read(folder.into(), options).map(drop);
-        Self::read(hub::locate_checked(model, options, &check)?, options)
+        let mut model = Self::read(hub::locate_checked(model, options, &check)?, options)?;
+        if model.config.tied_head && !options.dummy_weights && !options.hf_overrides.contains_key(TIED) {
+            model.prefer_own_head();
+        }
+        Ok(model)
+    }
+
+    /// Fine-tuning and quantising can give a tied model a head of its own and leave the config as it was.
+    fn prefer_own_head(&mut self) {
+        // A checkpoint that cannot be read is reported when its weights are wanted.
+        if checkpoint::has_own_head(&self.folder, [self.vocab_size(), self.config.hidden]) == Ok(true) {
+            tracing::warn!("`{TIED}` is true, but the checkpoint's head differs from its embedding; using the head");
+            self.config.tied_head = false;
+            self.json[TIED] = false.into();
+        }
     }
 
     fn read(folder: PathBuf, options: &OpenOptions) -> Result<Self> {
@@ -114,7 +128,7 @@ impl Model {
         self.config.geometry.vocab_size
     }
 
-    /// One forward pass, built from the config alone.
+    /// One forward pass, built without the weights.
     pub fn graph(&self) -> Graph {
         decoder::graph(&self.config)
     }

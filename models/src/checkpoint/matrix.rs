@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use jumar_devices::{DType, Slab};
+use jumar_devices::{DType, Slab, transpose};
 use safetensors::Dtype;
 
 use super::bands::Key;
@@ -155,21 +155,6 @@ impl Matrix {
     fn position(&self, row: usize, column: usize) -> u64 {
         self.stored.start + (((self.first_row + row) * self.shape[1] + column) * self.item_bytes()) as u64
     }
-}
-
-fn transpose<const ITEM: usize>(bytes: &[u8], columns: usize) -> Vec<u8> {
-    /// Rows taken at once, so that both sides are touched by whole cache lines.
-    const TILE: usize = 32;
-    let items = bytes.as_chunks::<ITEM>().0;
-    let mut turned = vec![[0; ITEM]; items.len()];
-    for (index, tile) in items.chunks(TILE * columns).enumerate() {
-        for (column, out) in turned.chunks_exact_mut(items.len() / columns).enumerate() {
-            for (to, row) in out[index * TILE..].iter_mut().zip(tile.chunks_exact(columns)) {
-                *to = row[column];
-            }
-        }
-    }
-    turned.into_flattened()
 }
 
 #[cfg(target_os = "linux")]

@@ -24,6 +24,7 @@ use crate::error::bail;
 pub(crate) use formats::Format;
 use formats::Module;
 use matrix::Matrix;
+pub(crate) use plain::has_own_head;
 use quantized::Quantized;
 use store::{Store, Stored};
 
@@ -37,7 +38,6 @@ const INERT: &[&str] = &[
     ".module.bias",
     ".weight_shape",
     ".weight_scale",
-    ".weight_offset",
     ".weight_zero_point",
     ".input_scale",
     ".input_offset",
@@ -105,9 +105,12 @@ fn excuse(stored: &Arc<Stored>, layers: usize, fewer_layers: bool) -> Result<()>
         }
         // A copy of a tied head, or another task's head.
         None if !matches!(name, "model.norm.bias" | "lm_head.bias") => true,
-        // Quantisers give every linear layer and norm a bias.
-        _ if name.ends_with(".bias") && !name.ends_with(".module.bias") => {
-            stored.matrix([stored.shape.iter().product(), 1])?.all_numbers()?.iter().all(|&bias| bias == 0.0)
+        // Quantisers give every linear layer and norm a bias, and symmetric weights an offset.
+        _ if name.ends_with(".bias") && !name.ends_with(".module.bias") || name.ends_with(".weight_offset") => {
+            Matrix::new(stored.clone(), [stored.shape.iter().product(), 1], 0)
+                .all_numbers()?
+                .iter()
+                .all(|&number| number == 0.0)
         }
         _ => INERT.iter().any(|end| name.ends_with(end)),
     };

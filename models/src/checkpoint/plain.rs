@@ -1,12 +1,18 @@
 //! Unquantised tensors, under each of the names that transformers has saved them by.
 
+use std::path::Path;
+
 use jumar_devices::{Role, Tensor};
 
 use super::matrix::Matrix;
 use super::store::Store;
 use crate::Result;
 
+const TABLE: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
+/// Rows at each end of the vocabulary in which a head is compared with the embedding. Training a head changes every
+/// row, and training an embedding those of the commonest tokens and of added ones.
+const COMPARED_ROWS: usize = 1024;
 
 pub(super) fn find(store: &Store, tensor: &Tensor) -> Result<Matrix> {
     if !store.has(&tensor.name) {
@@ -22,6 +28,18 @@ pub(super) fn find(store: &Store, tensor: &Tensor) -> Result<Matrix> {
         }
     }
     store.get(&tensor.name)?.matrix(tensor.shape)
+}
+
+/// Whether the checkpoint holds a head of floats that is no copy of its embedding. Both have `shape`.
+pub(crate) fn has_own_head(folder: &Path, shape: [usize; 2]) -> Result<bool> {
+    let (store, [rows, columns]) = (Store::open(folder)?, shape);
+    let ends = |name| {
+        let matrix = store.get(name)?.matrix(shape)?;
+        matrix.float_type()?;
+        let ends = [0..rows.min(COMPARED_ROWS), rows.saturating_sub(COMPARED_ROWS)..rows];
+        ends.iter().map(|rows| matrix.read(rows, &(0..columns))).collect::<Result<Vec<_>>>()
+    };
+    Ok(store.has(HEAD) && ends(HEAD)? != ends(TABLE)?)
 }
 
 /// An expert's projection within a tensor that holds all the layer's experts: `[experts, parts * rows, columns]`.

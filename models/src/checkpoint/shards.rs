@@ -7,8 +7,8 @@ use crate::error::At;
 use crate::json::{self, Fields, Object, required};
 use crate::{Error, Result};
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 /// The weight files and the index among the `names` of a folder, less those of other copies of the model.
 pub(crate) fn candidates<'a>(names: &[&'a str]) -> (Vec<&'a str>, Option<&'a str>) {

@@ -13,6 +13,9 @@ use crate::error::bail;
 use crate::json::{Fields, required};
 pub(crate) use spelling::with_overrides;
 
+/// The key that says whether the embedding is also the head.
+pub(crate) const TIED: &str = "tie_word_embeddings";
+
 // Far above any real model, and low enough that a wrong config can neither overflow a size nor exhaust memory.
 const MAX_LAYERS: usize = 512;
 const MAX_EXPERTS: usize = 1024;
@@ -93,6 +96,7 @@ impl Config {
         let usual_positions = if architecture == Llama { 2048 } else { 32768 };
         let positions = json.size("max_position_embeddings", MAX_CONTEXT)?.unwrap_or(usual_positions);
         let (rope, context) = rope::parse(json, head_dim, positions)?;
+        let context = context.min(context_without_chunks(json)?.unwrap_or(context));
         refuse_sliding_window(json, architecture, layers, context)?;
 
         let vocab_size = json.required_size("vocab_size", MAX_WIDTH)?;
@@ -106,7 +110,7 @@ impl Config {
             qkv_bias: architecture == Qwen2 || attention_bias,
             output_bias: architecture != Qwen2 && attention_bias,
             mlp_bias: architecture == Llama && json.flag("mlp_bias")?.unwrap_or(false),
-            tied_head: json.flag("tie_word_embeddings")?.unwrap_or(false),
+            tied_head: json.flag(TIED)?.unwrap_or(false),
             context,
         })
     }
@@ -116,7 +120,8 @@ fn architecture(json: Fields) -> Result<Architecture> {
     let (classes, model_type) = (json.texts("architectures")?, json.text("model_type")?);
     let known = ARCHITECTURES.iter().find(|(_, class, kind)| match classes.as_slice() {
         [] => model_type == Some(kind),
-        classes => classes.contains(class),
+        // A model that is saved while PyTorch's FSDP shards it has the wrapper's name.
+        classes => classes.iter().any(|name| name.trim_start_matches("FSDP") == *class),
     });
     let Some(&(architecture, ..)) = known else {
         let name = required("architectures", classes.first().copied().or(model_type))?;
@@ -154,6 +159,13 @@ fn mlps(json: Fields, architecture: Architecture, layers: usize) -> Result<Vec<M
     let dense_layers = json.indices("mlp_only_layers")?;
     let is_sparse = |layer| !dense_layers.contains(&layer) && (layer + 1) % step == 0;
     (0..layers).map(|layer| if is_sparse(layer) { Ok(Mlp::Sparse(experts)) } else { dense() }).collect()
+}
+
+/// Qwen's models for a million tokens get there by dual chunk attention, which Jumar does not compute. Plain attention
+/// serves them up to the length that they were trained on.
+fn context_without_chunks(json: Fields) -> Result<Option<usize>> {
+    let Some(chunks) = json.object("dual_chunk_attention_config")? else { return Ok(None) };
+    Ok(chunks.size("original_max_position_embeddings", MAX_CONTEXT)?.or(chunks.size("chunk_size", MAX_CONTEXT)?))
 }
 
 /// A window matters only if it is switched on, some layer uses it, and a sequence can outgrow it.

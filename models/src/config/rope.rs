@@ -9,6 +9,9 @@ use crate::error::bail;
 use crate::json::{Fields, required};
 use crate::{Error, Result};
 
+/// The context before it was stretched. It stands in the rope object, or else beside it.
+const ORIGINAL: &str = "original_max_position_embeddings";
+
 /// The rotation, and the context that it covers in a model of `positions` positions.
 pub(super) fn parse(config: Fields, head_dim: usize, positions: usize) -> Result<(Rope, usize)> {
     if let Some(share) = config.positive("partial_rotary_factor")?.filter(|&share| share != 1.0) {
@@ -18,16 +21,17 @@ pub(super) fn parse(config: Fields, head_dim: usize, positions: usize) -> Result
     // In f32, as in training: a frequency's last bit is a hundredth of a radian at position 100,000.
     let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_dim as f32);
     let mut rope = Rope { frequencies: (0..head_dim / 2).map(frequency).collect(), scale: 1.0 };
+    let original = config.size(ORIGINAL, MAX_CONTEXT)?.unwrap_or(positions);
     let context = match config.object("rope_scaling")? {
-        Some(scaling) => stretch(&mut rope, scaling, theta, positions)
+        Some(scaling) => stretch(&mut rope, scaling, theta, positions, original)
             .map_err(|error| Error::new(format_args!("in `rope_scaling` or `rope_parameters`, {error}")))?,
         None => positions,
     };
     Ok((rope, context.clamp(1, MAX_CONTEXT)))
 }
 
-fn stretch(rope: &mut Rope, scaling: Fields, theta: f64, positions: usize) -> Result<usize> {
-    let original = scaling.size("original_max_position_embeddings", MAX_CONTEXT)?.unwrap_or(positions) as f64;
+fn stretch(rope: &mut Rope, scaling: Fields, theta: f64, positions: usize, original: usize) -> Result<usize> {
+    let original = scaling.size(ORIGINAL, MAX_CONTEXT)?.unwrap_or(original) as f64;
     let factor = || required("factor", scaling.positive("factor")?);
     match required("rope_type", scaling.text("rope_type")?.or(scaling.text("type")?))? {
         "linear" => {

@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use jumar_devices::quantize::{Quantizer, Scheme};
 use serde_json::{Value, json};
 
+use crate::checkpoint::shards::{INDEX, SINGLE};
+use crate::config::TIED;
 use crate::error::{At, bail};
 use crate::hub::COMPANIONS;
 use crate::json::{Object, read_json};
@@ -21,7 +23,6 @@ use crate::{Error, Model, OpenOptions, Result};
 use layout::Item;
 
 const DRAFT: &str = "config.json.incomplete";
-const INDEX: &str = "model.safetensors.index.json";
 const MAX_SHARD_BYTES: u64 = 4 << 30;
 
 /// Quantises `model`, a folder or a hub id with float weights, into the new or empty folder `out`.
@@ -44,6 +45,7 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
     // Without overrides the config keeps its own spelling, for the sake of other readers.
     let original = || read_json::<Object>(&model.folder().join("config.json"));
     let mut config = if options.hf_overrides.is_empty() { original()? } else { model.config().clone() };
+    config.extend(model.config().get(TIED).map(|tied| (TIED.into(), tied.clone())));
     config.insert("quantization_config".into(), layout::settings(&items, scheme));
     (&draft.config).write_all(pretty(&config.into()).as_bytes()).map_err(|error| unwritable(&draft.folder, error))?;
     for name in COMPANIONS.into_iter().filter(|name| model.folder().join(name).is_file()) {
@@ -57,7 +59,7 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
     let mut files = Object::new();
     for (index, items) in shards.iter().enumerate() {
         let file = match shards.len() {
-            1 => "model.safetensors".to_owned(),
+            1 => SINGLE.to_owned(),
             count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
         };
         shard::write(&draft.folder.join(&file), items, &source, &progress)?;

@@ -5,15 +5,14 @@ use std::fs::File;
 use std::iter::zip;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Mutex;
 
 use jumar_devices::WeightSource;
 use serde_json::{Value, json};
 
 use super::layout::Item;
 use super::unwritable;
-use crate::Result;
 use crate::progress::Progress;
+use crate::{Result, workers};
 
 /// Numbers that a worker quantises at once.
 const SLAB_NUMBERS: usize = 1 << 20;
@@ -39,23 +38,13 @@ pub(super) fn write(path: &Path, items: &[Item], source: &dyn WeightSource, prog
         let ([rows, _], height) = (item.tensor.shape, SLAB_NUMBERS.div_ceil(item.tensor.shape[1]));
         (0..rows).step_by(height).map(move |first| (item, starts, first..rows.min(first + height)))
     });
-    let slabs = Mutex::new(slabs);
-    let slabs = || slabs.lock().expect("nothing panics while it holds the queue");
-    let work = || {
-        let done = std::iter::from_fn(|| slabs().next()).try_for_each(|(item, starts, rows)| {
-            let slab = item.tensor.read(source, rows.clone())?;
-            zip(&item.outputs, starts).try_for_each(|(output, start)| {
-                let (offset, bytes) = output.encode(item.tensor, rows.start, &slab);
-                progress.advance(bytes.len() as u64);
-                put(&bytes, header.len() as u64 + start + offset)
-            })
-        });
-        done.inspect_err(|_| slabs().by_ref().for_each(drop))
-    };
-    std::thread::scope(|scope| {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().expect("quantising does not panic"))
+    workers::share(std::thread::available_parallelism().map_or(1, usize::from), slabs, |(item, starts, rows)| {
+        let slab = item.tensor.read(source, rows.clone())?;
+        zip(&item.outputs, starts).try_for_each(|(output, start)| {
+            let (offset, bytes) = output.encode(item.tensor, rows.start, &slab);
+            progress.advance(bytes.len() as u64);
+            put(&bytes, header.len() as u64 + start + offset)
+        })
     })?;
     file.sync_all().map_err(|error| unwritable(path, error))
 }

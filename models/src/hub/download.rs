@@ -4,14 +4,13 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::http::{self, Client, Failure};
 use crate::error::At;
 use crate::progress::Progress;
-use crate::{Error, Result};
+use crate::{Error, Result, workers};
 
 /// Hubs limit each connection's speed, so several files are fetched at once.
 const CONNECTIONS: usize = 4;
@@ -38,16 +37,7 @@ pub(super) fn all(client: &Client, model: &str, downloads: &[Download]) -> Resul
     };
     let progress =
         Progress::start(task, missing.iter().filter_map(|download| download.size).fold(0, u64::saturating_add));
-    let queue = Mutex::new(missing);
-    let queue = || queue.lock().expect("nothing panics while it holds the queue");
-    let work = || {
-        std::iter::from_fn(|| queue().pop())
-            .try_for_each(|download| download.run(client, &progress).inspect_err(|_| queue().clear()))
-    };
-    std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..CONNECTIONS).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().expect("a download does not panic"))
-    })
+    workers::share(CONNECTIONS, missing.into_iter().rev(), |download| download.run(client, &progress))
 }
 
 impl Download {

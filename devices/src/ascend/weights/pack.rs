@@ -1,5 +1,7 @@
 //! Rearranges a row-major matrix on the host.
 
+use crate::transpose;
+
 /// How a matrix of `[outputs, inputs]` is arranged before it is copied to the device.
 #[derive(Clone, Copy, Debug)]
 pub struct Packing {
@@ -14,27 +16,11 @@ impl Packing {
     pub fn apply(self, mut bytes: Vec<u8>, mut rows: usize, element_bytes: usize) -> Vec<u8> {
         if self.transposed {
             let columns = bytes.len() / element_bytes / rows;
-            bytes = if element_bytes == 1 { transpose::<1>(&bytes, rows) } else { transpose::<2>(&bytes, rows) };
+            bytes = if element_bytes == 1 { transpose::<1>(&bytes, columns) } else { transpose::<2>(&bytes, columns) };
             rows = columns;
         }
         if self.tiled { tile(&bytes, rows) } else { bytes }
     }
-}
-
-fn transpose<const BYTES: usize>(bytes: &[u8], rows: usize) -> Vec<u8> {
-    // A band of rows whose cache lines stay in L1 while its columns are read.
-    const BAND: usize = 32;
-    let source = bytes.as_chunks::<BYTES>().0;
-    let columns = source.len() / rows;
-    let mut target = vec![[0; BYTES]; source.len()];
-    for (index, band) in source.chunks(BAND * columns).enumerate() {
-        for (column, line) in target.chunks_exact_mut(rows).enumerate() {
-            for (place, row) in line[index * BAND..].iter_mut().zip(band.chunks_exact(columns)) {
-                *place = row[column];
-            }
-        }
-    }
-    target.into_flattened()
 }
 
 fn tile(bytes: &[u8], rows: usize) -> Vec<u8> {

@@ -92,6 +92,7 @@ fn settings_without_effect_are_accepted() {
         json!({"use_sliding_window": true, "sliding_window": 16}),
         json!({"use_sliding_window": true, "sliding_window": 2048, "max_window_layers": 0, "layer_types": null}),
         json!({"head_dim": null, "hidden_size": 128.0, "architectures": null, "quantization_config": {}}),
+        json!({"architectures": ["FSDPQwen3ForCausalLM"]}),
         json!({"tie_word_embeddings": true}),
         json!({"num_hidden_layers": 1}),
     ] {
@@ -153,6 +154,8 @@ fn a_missing_or_wrong_tensor_is_named() {
         first(it, "g_idx", |data| data.rotate_left(4))
     });
     refused_tensors("quantized/awq-dense", &["not finite"], |it| first(it, "scales", |data| data.fill(0xff)));
+    let asymmetric = |it: &mut Tensors| first(it, "weight_offset", |data| data.fill(0x40));
+    refused_tensors("quantized/modelslim-dynamic-dense", &["weight_offset"], asymmetric);
     let uncancelled = |it: &mut Tensors| first(it, "up_proj.bias", |data| data.fill(0));
     refused_tensors("quantized/modelslim-shifted-qwen2", &["post_attention_layernorm.bias"], uncancelled);
     let undescribed = |folder: &Path| fs::remove_file(folder.join("quant_model_description.json")).unwrap();

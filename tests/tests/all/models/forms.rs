@@ -1,9 +1,11 @@
 //! Unquantised checkpoints.
 
+use jumar_devices::quantize::Scheme;
 use jumar_models::OpenOptions;
 use jumar_tests::fixtures::{self, Expected};
 use serde_json::json;
 
+use super::tensors::edit_tensors;
 use super::{open, overriding, reference_rows, reference_scores};
 
 /// The reference and transformers both compute in f32, so they differ only in the order of their sums.
@@ -58,6 +60,36 @@ fn yarn_from_an_override_keeps_the_theta_of_the_checkpoint() {
         assert_exact(&model, name);
         assert_eq!(model.context(), 2048);
     }
+}
+
+#[test]
+fn the_original_context_may_stand_beside_the_rope_object() {
+    let beside = json!({"rope_scaling": {"type": "yarn", "factor": 4}, "original_max_position_embeddings": 512});
+    assert_exact(&open(&fixtures::path("forms/qwen3-yarn"), &overriding(beside)).unwrap(), "forms/qwen3-yarn");
+}
+
+#[test]
+fn a_context_that_needs_dual_chunk_attention_ends_at_the_trained_length() {
+    let chunks = json!({"chunk_size": 262_144, "local_size": 8192, "original_max_position_embeddings": 262_144});
+    let million = json!({"max_position_embeddings": 1_010_000, "dual_chunk_attention_config": chunks});
+    assert_eq!(open(&fixtures::path("qwen3"), &overriding(million)).unwrap().context(), 262_144);
+}
+
+#[test]
+fn a_head_that_differs_from_the_embedding_is_used_although_the_config_ties_them() {
+    let (folder, saved) = (fixtures::copy("qwen3"), tempfile::tempdir().unwrap());
+    fixtures::edit_json(&folder.path().join("config.json"), |config| config["tie_word_embeddings"] = json!(true));
+    let untied = open(folder.path(), &OpenOptions::default()).unwrap();
+    assert_exact(&untied, "qwen3");
+
+    jumar_models::quantize(folder.path().to_str().unwrap(), &OpenOptions::default(), saved.path(), Scheme::W8A8)
+        .unwrap();
+    assert!(open(saved.path(), &OpenOptions::default()).unwrap().graph() == untied.graph());
+
+    let tied = open(folder.path(), &overriding(json!({"tie_word_embeddings": true}))).unwrap().graph();
+    assert_eq!(tied.weights.len(), untied.graph().weights.len() - 1);
+    edit_tensors(folder.path(), |it| drop(it.insert("lm_head.weight".into(), it["model.embed_tokens.weight"].clone())));
+    assert!(open(folder.path(), &OpenOptions::default()).unwrap().graph() == tied, "a copy is not loaded twice");
 }
 
 #[test]
