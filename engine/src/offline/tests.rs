@@ -48,7 +48,7 @@ fn qwen3_235b_fits_8_and_16_devices_of_64_gib_and_not_4() {
     };
     assert_says(over(8, 1), "It fits");
     assert_says(over(8, 2), "It fits");
-    assert_says(over(4, 1), "It does not fit: the model needs 110.");
+    assert_says(over(4, 1), "It does not fit: the model needs 109.9");
 }
 
 #[test]
