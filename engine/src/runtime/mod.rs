@@ -13,6 +13,8 @@ mod rank;
 mod replica;
 mod switchboard;
 mod system;
+#[cfg(test)]
+mod tests;
 mod trace;
 
 use std::sync::{Arc, Mutex, PoisonError};
