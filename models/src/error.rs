@@ -52,3 +52,8 @@ impl<T, E: Display> At<T> for Result<T, E> {
         self.map_err(|problem| Error::at(path, problem))
     }
 }
+
+/// Whether a write failed for lack of room.
+pub(crate) fn is_full(error: &std::io::Error) -> bool {
+    matches!(error.kind(), std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded)
+}

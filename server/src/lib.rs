@@ -21,12 +21,15 @@ use std::process::ExitCode;
 /// Carries out the process's command line.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
+    // A write past `ulimit -f` then fails as it would on a full disk, and does not kill the process.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let environment = cli::Environment::current();
     let cli = cli::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
     match commands::run(cli, &environment) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            commands::remark(format_args!("error: {error}\n"));
             ExitCode::FAILURE
         }
     }

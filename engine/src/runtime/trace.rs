@@ -129,10 +129,12 @@ impl Trace {
         let mut events = Events { epoch: self.epoch, tracks: BTreeSet::new(), list: Vec::new(), arrows: 0 };
         steps.iter().for_each(|step| events.step(step));
         messages.into_iter().for_each(|(rank, track, span)| events.span(rank, track, "message", &span, json!({})));
-        let mut file = BufWriter::new(file);
-        let written =
-            serde_json::to_writer(&mut file, &events.finish()).map_err(Into::into).and_then(|()| file.flush());
-        match written {
+        let written = {
+            let mut writer = BufWriter::new(&file);
+            serde_json::to_writer(&mut writer, &events.finish()).map_err(Into::into).and_then(|()| writer.flush())
+        };
+        // The format allows a trace to be cut short, so a stump could pass for a whole one.
+        match written.inspect_err(|_| drop(file.set_len(0))) {
             Ok(()) => tracing::info!("The trace is in {}", self.path.display()),
             Err(error) => tracing::error!("Cannot write the trace to {}: {error}", self.path.display()),
         }

@@ -7,7 +7,7 @@ mod layout;
 mod shard;
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use jumar_devices::quantize::{Quantizer, Scheme};
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::shards::{INDEX, SINGLE};
 use crate::config::TIED;
-use crate::error::{At, bail};
+use crate::error::{At, bail, is_full};
 use crate::hub::COMPANIONS;
 use crate::json::{Object, read_json};
 use crate::progress::Progress;
@@ -76,9 +76,11 @@ fn pretty(json: &Value) -> String {
 }
 
 fn unwritable(path: &Path, error: io::Error) -> Error {
-    let full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
-    let advice =
-        if full { "the disk is full: free some space, or choose another folder" } else { "choose another folder" };
+    let advice = if is_full(&error) {
+        "the disk is full: free some space, or choose another folder"
+    } else {
+        "choose another folder"
+    };
     Error::at(path, format_args!("cannot be written ({error}); {advice}"))
 }
 

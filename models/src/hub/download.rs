@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::http::{self, Client, Failure};
-use crate::error::At;
+use crate::error::{At, is_full};
 use crate::progress::Progress;
 use crate::{Error, Result, workers};
 
@@ -56,7 +56,7 @@ impl Download {
             while !http::persevere(|| self.extend(client, &mut file, &partial, progress))? {}
             if self.is_at(&partial) {
                 file.sync_all().map_err(|error| unwritable(&partial, error))?;
-                return fs::rename(&partial, &self.target).at(&self.target);
+                return fs::rename(&partial, &self.target).map_err(|error| unwritable(&self.target, error));
             }
             progress.retreat(length(&file, &partial)?);
             file.set_len(0).at(&partial)?;
@@ -159,10 +159,8 @@ pub(super) fn make_parent(path: &Path) -> Result<()> {
 }
 
 pub(super) fn unwritable(path: &Path, error: io::Error) -> Error {
-    let advice = match error.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "the disk is full: free some space and it will resume, or",
-        _ => "to download it,",
-    };
+    let advice =
+        if is_full(&error) { "the disk is full: free some space and it will resume, or" } else { "to download it," };
     Error::at(path, format_args!("cannot be written ({error}); {advice} choose another cache with --download-dir"))
 }
 

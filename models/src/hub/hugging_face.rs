@@ -10,6 +10,7 @@ use ring::digest::{SHA256, digest};
 use super::download::{self, Download, hex, make_parent, unwritable};
 use super::http::{Advice, Client, escape, header};
 use super::{Environment, Hub, Snapshot, is_plain};
+use crate::error::is_full;
 use crate::{OpenOptions, Result, read_text};
 
 pub(super) struct HuggingFace<'a> {
@@ -137,11 +138,11 @@ fn link(download: &Download, snapshot: &Path) -> Result<()> {
         drop(fs::remove_file(&path));
     }
     match std::os::unix::fs::symlink(format!("{}blobs/{}", "../".repeat(depth), download.checksum), &path) {
+        Ok(()) => Ok(()),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        Err(error) if is_full(&error) => Err(unwritable(&path, error)),
         // Without links on this file system, the blob itself moves in.
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-            fs::rename(&download.target, &path).map_err(|error| unwritable(&path, error))
-        }
-        _ => Ok(()),
+        Err(_) => fs::rename(&download.target, &path).map_err(|error| unwritable(&path, error)),
     }
 }
 

@@ -252,10 +252,20 @@ fn a_file_with_the_wrong_checksum_is_discarded() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn a_full_disk_is_reported() {
-    let hub = Mock::start();
-    std::os::unix::fs::symlink("/dev/full", hub.partial_weights()).unwrap();
-    hub.refusal(&[], "the disk is full");
+fn a_full_disk_is_reported_at_any_file_and_leaves_nothing_that_passes_for_whole() {
+    for variables in BOTH_HUBS {
+        for name in ["tokenizer.json", "config.json", WEIGHTS] {
+            let hub = Mock::start();
+            let partial = hub.download(variables).join(name).canonicalize().unwrap().with_added_extension("incomplete");
+            fs::remove_dir_all(hub.home.path().join(".cache")).unwrap();
+            fs::create_dir_all(partial.parent().unwrap()).unwrap();
+            std::os::unix::fs::symlink("/dev/full", &partial).unwrap();
+            hub.refusal(variables, "the disk is full");
+            hub.refusal(&[("HF_HUB_OFFLINE", "1")], "HF_HUB_OFFLINE");
+            fs::remove_file(partial).unwrap();
+            hub.download(variables);
+        }
+    }
 }
 
 #[test]

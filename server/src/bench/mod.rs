@@ -6,6 +6,7 @@ mod workload;
 
 use std::fs::File;
 use std::io::Write;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -46,12 +47,10 @@ fn sweep(args: &BenchArgs, environment: &Environment) -> Outcome<Vec<Row>> {
     // This also finds a wrong key or route before a file is made.
     client.time(&workload.warm_up()?)?;
 
-    let create =
-        |path| File::create_new(path).map_err(|error| format!("--output {}: {error}", std::path::Path::display(path)));
-    let mut file = args.output.as_deref().map(create).transpose()?;
-    let mut emit = |line: &str| -> Outcome {
-        file.as_mut().map(|file| file.write_all(line.as_bytes())).transpose()?;
-        print(line)
+    let mut output = args.output.as_deref().map(Output::create).transpose()?;
+    let mut emit = |line: &str| {
+        let saved = output.as_mut().map_or(Ok(()), |output| output.append(line));
+        print(line).and(saved)
     };
     emit(&table::header())?;
     let mut rows = Vec::new();
@@ -65,6 +64,29 @@ fn sweep(args: &BenchArgs, environment: &Environment) -> Outcome<Vec<Row>> {
         rows.push(row);
     }
     Ok(rows)
+}
+
+/// The file of `--output`. It holds only whole lines, since a row that was cut would read as another figure.
+struct Output<'a> {
+    path: &'a Path,
+    file: File,
+    length: u64,
+}
+
+impl<'a> Output<'a> {
+    fn create(path: &'a Path) -> Outcome<Self> {
+        let file = File::create_new(path).map_err(|error| format!("--output {}: {error}", path.display()))?;
+        Ok(Self { path, file, length: 0 })
+    }
+
+    fn append(&mut self, line: &str) -> Outcome {
+        if let Err(error) = self.file.write_all(line.as_bytes()) {
+            drop(self.file.set_len(self.length));
+            return Err(format!("--output {}: {error}", self.path.display()).into());
+        }
+        self.length += line.len() as u64;
+        Ok(())
+    }
 }
 
 /// Each client sends its next request as soon as its last has ended. One failure fails the row, whose figures would

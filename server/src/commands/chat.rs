@@ -1,11 +1,11 @@
 //! `jumar chat`: a conversation in the terminal. Replies go to standard output, and all else to standard error.
 
-use std::io::{BufRead, IsTerminal, Write, stderr, stdin, stdout};
+use std::io::{BufRead, IsTerminal, stderr, stdin};
 use std::time::Instant;
 
 use jumar::{Engine, Error, Event, Finish, Message, Request};
 
-use super::Outcome;
+use super::{Outcome, remark, write_out};
 use crate::cli::{ChatArgs, Launch};
 
 /// Answers each line of standard input, until it ends.
@@ -19,12 +19,12 @@ pub fn run(launch: Launch, args: &ChatArgs) -> Outcome {
     }
     let interactive = stdin().is_terminal();
     if interactive {
-        eprintln!("Chatting with {}. /clear starts anew; /exit or Ctrl-D leaves.", launch.model);
+        remark(format_args!("Chatting with {}. /clear starts anew; /exit or Ctrl-D leaves.\n", launch.model));
     }
     let mut lines = stdin().lock().split(b'\n');
     loop {
         if interactive {
-            eprint!("\n> ");
+            remark(format_args!("\n> "));
         }
         let Some(line) = lines.next().transpose()? else { return Ok(()) };
         match String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim() {
@@ -37,7 +37,7 @@ pub fn run(launch: Launch, args: &ChatArgs) -> Outcome {
                     Ok(answer) => messages.push(answer),
                     Err(error) if interactive && matches!(error.downcast_ref(), Some(Error::InvalidRequest { .. })) => {
                         messages.pop();
-                        eprintln!("{error}\n/clear starts anew.");
+                        remark(format_args!("{error}\n/clear starts anew.\n"));
                     }
                     Err(error) => return Err(error),
                 }
@@ -56,20 +56,19 @@ fn reply(engine: &Engine, messages: &[Message], args: &ChatArgs) -> Outcome<Mess
     for event in engine.generate(request)? {
         let Event::Delta(delta) = event? else { continue };
         if !delta.reasoning.is_empty() {
-            write!(stderr(), "{dim}{}{plain}", printable(&delta.reasoning))?;
+            remark(format_args!("{dim}{}{plain}", printable(&delta.reasoning)));
         }
-        stdout().write_all(printable(&delta.text).as_bytes())?;
-        stdout().flush()?;
+        write_out(&printable(&delta.text))?;
         text += &delta.text;
         tokens += delta.tokens.len();
         first.get_or_insert_with(Instant::now);
         cut = delta.finish == Some(Finish::Length);
     }
-    writeln!(stdout())?;
+    write_out("\n")?;
     if let Some(first) = first.filter(|_| tokens > 1) {
         let rate = (tokens - 1) as f64 / first.elapsed().as_secs_f64();
         let cut = if cut { ", cut at the limit" } else { "" };
-        writeln!(stderr(), "{dim}{tokens} tokens, {rate:.1} a second{cut}{plain}")?;
+        remark(format_args!("{dim}{tokens} tokens, {rate:.1} a second{cut}{plain}\n"));
     }
     Ok(Message::assistant(text))
 }

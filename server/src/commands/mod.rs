@@ -3,7 +3,8 @@
 mod chat;
 mod serve;
 
-use std::io::{IsTerminal, Write};
+use std::fmt;
+use std::io::{self, IsTerminal, Write};
 
 use tracing::level_filters::LevelFilter;
 
@@ -19,8 +20,8 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
     let usual = if matches!(cli.command, Command::Doctor(_)) { LevelFilter::WARN } else { LevelFilter::INFO };
     tracing_subscriber::fmt()
         .with_max_level(level.unwrap_or(usual))
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal() && environment.get("NO_COLOR").is_none())
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal() && environment.get("NO_COLOR").is_none())
         .with_target(false)
         // A full disk or a closed pipe loses the log, and nothing else.
         .log_internal_errors(false)
@@ -62,8 +63,18 @@ fn launch(args: &EngineArgs, environment: &Environment) -> Outcome<Launch> {
 
 /// Writes to standard output. A reader that has left, as `head` does, is no error.
 pub fn print(text: &str) -> Outcome {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+    match write_out(text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+fn write_out(text: &str) -> io::Result<()> {
+    let written = io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush());
+    written.map_err(|error| io::Error::new(error.kind(), format!("cannot write to standard output: {error}")))
+}
+
+/// Writes to standard error. Where `eprint!` would panic, the text is lost and nothing else.
+pub fn remark(text: fmt::Arguments) {
+    drop(io::stderr().write_fmt(text));
 }

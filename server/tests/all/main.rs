@@ -5,6 +5,7 @@ mod chat;
 mod cluster;
 mod commands;
 mod completions;
+mod disk;
 mod emulator;
 mod lifecycle;
 mod limits;
