@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Plants realistic bugs in the shipping code, one at a time, and demands that the tests catch each.
+"""Plants realistic bugs in the shipping code, one at a time, and demands that the simulation catches each.
 
     tests/simulation/plant_bugs.py [WORD]    plants every bug, or those with WORD in their name
 
@@ -32,7 +32,6 @@ class Bug:
     file: str
     right: str
     wrong: str
-    tests: tuple[str, ...] = SIMULATION
 
 
 BUGS = [
@@ -128,9 +127,9 @@ def planted(bug: Bug) -> Iterator[None]:
         path.write_text(source, encoding="utf-8")
 
 
-def failure(tests: tuple[str, ...]) -> str | None:
-    """What these tests say when they fail. A build that fails, or a filter that finds no test, proves nothing."""
-    command = [os.environ.get("CARGO", "cargo"), "test", *tests]
+def failure() -> str | None:
+    """What the simulation says when it fails. A build that fails, or a filter that finds no test, proves nothing."""
+    command = [os.environ.get("CARGO", "cargo"), "test", *SIMULATION]
     environment = {**os.environ, "RUST_BACKTRACE": "0"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     if not re.search(r"^running [1-9]", run.stdout, re.MULTILINE):
@@ -148,13 +147,12 @@ def main() -> int:
     bugs = [bug for bug in BUGS if " ".join(sys.argv[1:]) in bug.name]
     if not bugs:
         sys.exit("no bug has that in its name")
-    for tests in {bug.tests for bug in bugs}:
-        if (message := failure(tests)) is not None:
-            sys.exit(f"the tests fail without any planted bug: {message}")
+    if (message := failure()) is not None:
+        sys.exit(f"the simulation fails without any planted bug: {message}")
     caught = 0
     for bug in bugs:
         with planted(bug):
-            message = failure(bug.tests)
+            message = failure()
         caught += message is not None
         print(f"MISSED  {bug.name}" if message is None else f"caught  {bug.name}\n        {message}", flush=True)
     print(f"{caught} of {len(bugs)} caught")
