@@ -30,7 +30,7 @@ def main(jumar: list[str]) -> None:
 
     scores = reply["choices"][0]["logprobs"]["token_logprobs"][1:PROMPT_TOKENS]
     error = statistics.median(abs(ours - theirs) for ours, theirs in zip(scores, expected["logprobs"]))
-    check(error <= 3 * expected["bf16_median_error"], f"the prompt's scores are transformers' (median error {error:.4f})")
+    check(error <= 3 * expected["bf16_median_error"], f"the scores are transformers' (median error {error:.4f})")
     check(reply["usage"]["completion_tokens"] == NEW_TOKENS, f"{NEW_TOKENS} tokens follow it")
     check("<html" in page, "the page is built in")
 
