@@ -133,9 +133,15 @@ impl Template {
 
     fn new(source: &str, limits: &Limits) -> Result<Self, String> {
         let mut environment = python::environment(limits.template_fuel, limits.template_bytes);
-        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        if source.trim().is_empty() {
+            return Err("it is empty".into());
+        }
         let added = environment.add_template_owned(Self::NAME, python::without_generation_blocks(&source));
-        added.map_err(|error| error.to_string())?;
+        added.map_err(|error| match error.line().and_then(|line| source.lines().nth(line.checked_sub(1)?)) {
+            Some(line) if line.contains('\u{a0}') => format!("{error}; retype that line's no-break spaces"),
+            _ => error.to_string(),
+        })?;
         Ok(Self {
             environment,
             knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
@@ -208,6 +214,7 @@ mod tests {
             ("{{ messages[0].role }} {{ mood }} {{ strftime_now('%Y') | length }}", "system calm 4"),
             ("{{ messages[0].role == 'developer' }}", "True"),
             ("\u{feff}  {% generation %}\r\nx\r\n  {%- endgeneration %}\r\n", "x"),
+            ("a\rb\r", "a\nb"),
         ] {
             assert_eq!(render(source, &chat).as_deref(), Ok(expected), "{source}");
         }
@@ -241,6 +248,8 @@ mod tests {
             ("{% for a in range(999) %}0123456789abcdef{% endfor %}", "10000 bytes"),
             ("{{ [1] | tojson(indent=99999999999) }}", "too large"),
             ("{% if %}", "syntax error"),
+            ("\n{{\u{a0}1 }}", "no-break spaces"),
+            ("\u{feff}\r\n", "it is empty"),
         ] {
             let error = render(source, &Chat::new([Message::user("")])).unwrap_err().to_string();
             assert!(error.contains(reason), "{error}");

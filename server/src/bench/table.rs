@@ -27,7 +27,7 @@ impl Row {
         let rate = |count: usize| count as f64 / elapsed.as_secs_f64();
         let tokens = timings.iter().map(|one| one.tokens).sum();
         let figures = [ttft_mean, ttft_p99, tpot_mean, tpot_p99, rate(timings.len()), rate(tokens)];
-        Self { concurrency, mode: mode.replace(char::is_control, " "), figures }
+        Self { concurrency, mode: printable(mode), figures }
     }
 
     /// The row as a line of CSV.
@@ -36,6 +36,11 @@ impl Row {
         let mode = if quote { format!("\"{}\"", self.mode.replace('"', "\"\"")) } else { self.mode.clone() };
         format!("{},{mode},{}\n", self.concurrency, self.figures.map(|figure| format!("{figure:.2}")).join(","))
     }
+}
+
+/// A label must not break its row, nor steer the terminal.
+fn printable(label: &str) -> String {
+    label.replace(char::is_control, " ")
 }
 
 /// The percentile is interpolated, as NumPy's is.
@@ -79,13 +84,17 @@ fn parse(text: &str) -> Result<Vec<Row>, String> {
             let text = cell(name)?;
             // Where semicolons part the cells, a comma is the decimal mark.
             let plain = if delimiter == b';' { text.replace(',', ".") } else { text.to_owned() };
-            plain.parse::<f64>().map_err(|_| format!("line {line}: {name} is {text:?}, not a number such as 1234.5"))
+            plain
+                .parse::<f64>()
+                .ok()
+                .filter(|number| number.is_finite())
+                .ok_or_else(|| format!("line {line}: {name} is {text:?}, not a number such as 1234.5"))
         };
         let mut figures = [0.0; 6];
         for (figure, name) in figures.iter_mut().zip(FIGURES) {
             *figure = number(name)?;
         }
-        rows.push(Row { concurrency: number("concurrency")? as usize, mode: cell("mode")?.to_owned(), figures });
+        rows.push(Row { concurrency: number("concurrency")? as usize, mode: printable(cell("mode")?), figures });
     }
     Ok(rows)
 }
@@ -149,6 +158,11 @@ mod tests {
             format!("Run 1\r\n{}2;\"a, \"\"b\"\"\";200;298;30;39,8;1,5;11,5\r\n;;;\r\n", header().replace(',', ";"));
         assert_eq!(parse(&sheet).unwrap(), saved);
         assert!(parse(&sheet.replace("298", "1.298,5")).unwrap_err().starts_with("line 3: ttft_p99_ms"));
+        assert!(parse(&sheet.replace("298", "NaN")).unwrap_err().starts_with("line 3: ttft_p99_ms"));
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, sheet.replace("\r\n", "\r").replace("a, ", "a,\x1b")).unwrap();
+        assert_eq!(read(file.path()).unwrap(), saved);
     }
 
     #[test]

@@ -30,7 +30,12 @@ pub fn read(path: &Path, command: &Command) -> Result<Vec<OsString>, String> {
 }
 
 fn words(text: &str, command: &Command) -> Result<Vec<String>, String> {
-    let documents = YamlLoader::load_from_str(text).map_err(|error| format!("not valid YAML: {error}"))?;
+    let documents = YamlLoader::load_from_str(text).map_err(|error| {
+        match text.lines().position(|line| line.contains('\u{a0}')) {
+            Some(index) => format!("not valid YAML: {error}; retype the no-break spaces of line {}", index + 1),
+            None => format!("not valid YAML: {error}"),
+        }
+    })?;
     let mut documents = documents.iter().filter(|document| !matches!(document, Yaml::Null | Yaml::BadValue));
     let settings = match (documents.next(), documents.next()) {
         (None, _) => return Ok(Vec::new()),

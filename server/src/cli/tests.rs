@@ -190,6 +190,7 @@ fn a_bad_config_file_is_told_why() {
         ("prot: 1", "--port"),
         ("- port", "one mapping"),
         ("port: [", "not valid YAML"),
+        ("host: a\nport:\u{a0}1\nseed: 2", "no-break spaces of line 2"),
         ("headless: perhaps", "true or false"),
         ("config: again.yaml", "cannot name another"),
     ] {

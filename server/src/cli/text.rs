@@ -75,6 +75,5 @@ fn chat_template(file_or_text: &str) -> Result<String, String> {
     if !Path::new(file_or_text).exists() && ["{{", "{%"].iter().any(|tag| file_or_text.contains(tag)) {
         return Ok(file_or_text.to_owned());
     }
-    let text = text_file::read(Path::new(file_or_text));
-    text.map(|text| text.replace("\r\n", "\n")).map_err(|cause| format!("--chat-template {file_or_text}: {cause}"))
+    text_file::read(Path::new(file_or_text)).map_err(|cause| format!("--chat-template {file_or_text}: {cause}"))
 }

@@ -13,7 +13,7 @@ use super::{EngineArgs, Environment};
 /// The flags of `jumar plan`.
 #[derive(Args, Debug)]
 pub struct PlanArgs {
-    /// Plan for this NPU, such as Ascend910B3 or Ascend310P3, which need not be here [default: this host's CPU]
+    /// Plan for this NPU, such as Ascend910B3 or Ascend310P3, which need not be here [default: this host's CPU; with --device ascend, Ascend910B3]
     #[arg(long, value_name = "NAME")]
     soc: Option<String>,
     /// The memory of one rank, such as 64G [default: all that such a device has]
