@@ -19,7 +19,7 @@ pub fn read_reply(request: &Prepared, tokens: &[TokenId]) -> Choice {
     choice
 }
 
-/// Reads a control link's frames from `bytes` until one is bad.
-pub fn decode_control_frames(mut bytes: &[u8]) {
-    while wire::read_frame(&mut bytes).is_ok() {}
+/// Reads a control link's frames from `bytes` until one is bad, and counts them.
+pub fn decode_control_frames(mut bytes: &[u8]) -> usize {
+    std::iter::from_fn(|| wire::read_frame(&mut bytes).ok()).count()
 }
