@@ -18,7 +18,7 @@ static FRAMES: LazyLock<[Value; 6]> = LazyLock::new(|| {
     let frames = [
         json!({"Notice": ["key", [1, 2]]}),
         json!({"Intent": {"replica": 1, "round": 1, "demand": {"rows": 1, "decode": true}}}),
-        json!({"Submit": [1, [[7, {"prompt": [1], "choices": [[params, "grammar"]], "terms": terms}]]]}),
+        json!({"Submit": [1, [[7, {"prompt": [1], "params": params, "constraint": "c", "seeds": [1], "terms": terms}]]]}),
         json!({"Cancel": [1, 7, {"Engine": "why"}]}),
         json!({"Updates": [[7, {"PromptScores": [sampled]}], [7, {"Token": [sampled, "Stop"]}]]}),
         json!({"Stop": {"Err": "why"}}),
