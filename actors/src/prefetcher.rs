@@ -145,15 +145,16 @@ mod tests {
     #[test]
     fn reading_runs_ahead_of_the_device_by_the_budget_or_else_by_one_weight() {
         use Effect::{Loaded, PageIn, Progress, Repack};
-        let mut prefetcher = Prefetcher::new(&program(&[]), vec![20, 30, 20, 90], BUDGET);
+        let mut prefetcher = Prefetcher::new(&program(&[]), vec![20, 30, 20, 10, 90], BUDGET);
         let mut tell = |message| effects_of(&mut prefetcher, message);
-        let [a, b, c, d] = [0, 1, 2, 3].map(WeightId);
+        let [a, b, c, d, e] = [0, 1, 2, 3, 4].map(WeightId);
         assert_eq!(tell(Message::Load), [PageIn(a), PageIn(b)]);
         assert_eq!(tell(Message::PagedIn(b)), [Repack(b)]);
         assert_eq!(tell(Message::Repacked(a)), [Progress(20), PageIn(c)]);
-        assert_eq!(tell(Message::Repacked(c)), [Progress(20)]);
-        assert_eq!(tell(Message::Repacked(b)), [Progress(30), PageIn(d)]);
-        assert_eq!(tell(Message::Repacked(d)), [Progress(90), Loaded]);
+        assert_eq!(tell(Message::Repacked(c)), [Progress(20), PageIn(d)]);
+        assert_eq!(tell(Message::Repacked(b)), [Progress(30)]);
+        assert_eq!(tell(Message::Repacked(d)), [Progress(10), PageIn(e)]);
+        assert_eq!(tell(Message::Repacked(e)), [Progress(90), Loaded]);
     }
 
     #[test]

@@ -52,3 +52,15 @@ impl Stats {
         self.accepted_tokens += accepted as u64;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_and_the_last_bucket_take_the_steps_beyond_them() {
+        let mut stats = Stats::default();
+        [0, 1, 1 << 30].into_iter().for_each(|tokens| stats.count_step(tokens));
+        assert!(matches!(stats.steps_by_tokens, [2, .., 1]));
+    }
+}

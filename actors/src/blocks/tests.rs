@@ -40,6 +40,7 @@ fn equal_tokens_after_another_prefix_are_no_hit() {
     serve(&mut manager, &[1, 1, 2, 2]);
     serve(&mut manager, &[3, 3]);
     assert_eq!([&[2, 2][..], &[3, 3, 2, 2]].map(|tokens| serve(&mut manager, tokens)), [0, 2]);
+    assert_eq!(serve(&mut manager, &[1, 1, 2, 2, 2, 2]), 4, "nor is a block a hit after itself");
 }
 
 #[test]
@@ -49,6 +50,13 @@ fn blocks_that_another_sequence_holds_cost_a_newcomer_nothing() {
     manager.publish(SequenceId(0), &[1, 1, 2, 2]);
     assert_eq!(admit(&mut manager, vec![admission(1, &[1, 1, 2, 2, 3])], 9), [4]);
     assert_eq!(manager.audit().held, 3);
+}
+
+#[test]
+fn cached_blocks_that_nobody_holds_cost_as_much_as_free_ones() {
+    let mut manager = BlockManager::new(3, BLOCK_SIZE);
+    serve(&mut manager, &[1, 1, 2, 2]);
+    assert_eq!(admit(&mut manager, vec![admission(0, &[5]), admission(1, &[1, 1, 2, 2, 3])], 9), [0]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Sequences that end early, and ranks and replicas that are idle or do not answer.
+//! Sequences that end early, drafts that are wrong, and ranks and replicas that are idle or do not answer.
 
 use super::*;
 
@@ -13,6 +13,25 @@ fn a_cancel_is_answered_at_once_and_frees_the_blocks_after_the_last_step_that_us
     });
     assert_eq!(held, [1, 0]);
     assert_eq!(bench.heard(0), ["0 cached", "Stalled"]);
+}
+
+#[test]
+fn a_sequence_that_is_in_no_step_frees_its_blocks_at_once() {
+    let mut bench = Bench::new(3, |_| {});
+    bench.submit([request([7; 5], 3), request([8; 4], 2)]);
+    bench.complete();
+    bench.tell(Message::Cancel(SequenceId(1), Failure::Cancelled));
+    assert_eq!(bench.blocks.audit().held, 2);
+}
+
+#[test]
+fn a_block_that_ends_in_a_wrong_guess_is_not_published() {
+    let mut bench = Bench::new(20, |config| config.speculation = drafting(3));
+    bench.submit([request([7, 7], 9)]);
+    (0..2).for_each(|_| bench.complete());
+    bench.tell(Message::Cancel(SequenceId(0), Failure::Cancelled));
+    assert_eq!(bench.finish(), ["0..2", "2..6", "3..4"]);
+    assert_eq!(bench.blocks.audit().free, 20);
 }
 
 #[test]

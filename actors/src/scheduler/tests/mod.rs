@@ -47,6 +47,11 @@ fn request(prompt: impl IntoIterator<Item = TokenId>, max_tokens: usize) -> Requ
     Request { choices, terms: Terms { max_tokens, stop_tokens: Arc::new([]), priority: 0, cache_salt: None } }
 }
 
+fn scored(prompt: impl IntoIterator<Item = TokenId>) -> Request {
+    let params = Params { prompt_logprobs: Some(0), ..Params::default() };
+    Request { choices: vec![Sampler::new(prompt.into_iter().collect(), params, None)], ..request([], 1) }
+}
+
 impl Bench {
     /// Blocks of 4 tokens and steps of 10, one at a time.
     fn new(blocks: usize, change: impl FnOnce(&mut Config)) -> Self {
@@ -88,6 +93,7 @@ impl Bench {
             match effect {
                 Effect::Blocks(message) => {
                     self.reserves += usize::from(matches!(message, blocks::Message::Reserve(_)));
+                    assert!(!matches!(&message, blocks::Message::Publish(_, tokens) if tokens.is_empty()));
                     self.blocks.handle(message, self.now, &mut answers);
                 }
                 Effect::Launch(step, _) => {

@@ -21,11 +21,16 @@ fn a_prompt_is_not_admitted_while_those_before_it_fill_the_step() {
 #[test]
 fn a_scored_prompt_is_cut_to_the_rows_of_logits_that_are_left() {
     let mut bench = Bench::new(20, |config| config.max_extent.outputs = 4);
-    let params = Params { prompt_logprobs: Some(0), ..Params::default() };
-    let scored = Request { choices: vec![Sampler::new((0..8).collect(), params, None)], ..request([], 1) };
-    bench.submit([request([7, 7, 7], 2), scored]);
+    bench.submit([request([7, 7, 7], 2), scored(0..8)]);
     assert_eq!(bench.finish(), ["0..3 0..3", "3..4 3..6", "6..8"]);
     assert_eq!(bench.heard(1), ["0 cached", "3 scores", "3 scores", "1 scores", "8 Length"]);
+}
+
+#[test]
+fn a_prompt_for_which_nothing_is_left_gets_no_span() {
+    let mut bench = Bench::new(20, |config| config.max_extent.outputs = 4);
+    bench.submit([scored(0..4), scored(4..8)]);
+    assert_eq!(bench.finish(), ["0..4", "0..4"]);
 }
 
 #[test]
@@ -74,6 +79,14 @@ fn the_next_turn_of_a_conversation_computes_only_what_is_new() {
 }
 
 #[test]
+fn without_prefix_caching_a_lone_sequence_leaves_nothing_behind() {
+    let mut bench = Bench::new(20, |config| config.prefix_caching = false);
+    bench.submit([request(0..9, 1)]);
+    bench.finish();
+    assert_eq!(bench.blocks.audit().free, 20);
+}
+
+#[test]
 fn choices_compute_the_full_blocks_of_their_prompt_once_even_without_prefix_caching() {
     let steps = |prompt: u32| {
         let mut bench = Bench::new(20, |config| config.prefix_caching = false);
@@ -108,6 +121,15 @@ fn drafts_share_what_is_left_of_a_step_and_rest_after_a_miss() {
     let mut bench = Bench::new(20, |config| (config.speculation, config.max_extent.rows) = (drafting(3), 6));
     bench.submit([request([7, 7], 5), request([8, 8, 8], 6)]);
     assert_eq!(bench.finish(), ["0..2 0..3", "2..6 3..5", "3..4 5..8", "4..6"]);
+}
+
+#[test]
+fn drafts_keep_within_both_the_rows_and_the_outputs_of_a_step() {
+    for max_extent in [Extent { rows: 7, outputs: 10 }, Extent { rows: 10, outputs: 7 }] {
+        let mut bench = Bench::new(20, |config| (config.speculation, config.max_extent) = (drafting(0), max_extent));
+        bench.submit([request([7], 9), request([8], 9)]);
+        assert_eq!(bench.launched, ["0..4 0..3"]);
+    }
 }
 
 /// The simulation found this: the grammar of a sequence that had ended was asked for one more token, and failed it.
