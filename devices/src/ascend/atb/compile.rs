@@ -96,7 +96,9 @@ fn compile(compiler: &OsString, atb: &Atb, target: &Path) -> Result<()> {
     let output = child.and_then(|mut child| {
         // A compiler that stops reading has failed, and its own words are the better message.
         let _ = child.stdin.take().map(|mut input| input.write_all(SOURCE.as_bytes()));
-        child.wait_with_output()
+        let output = child.wait_with_output()?;
+        // Under qemu, as behind a wrapper script, a missing program shows only in this exit status.
+        if output.status.code() == Some(127) { Err(std::io::ErrorKind::NotFound.into()) } else { Ok(output) }
     });
     let refusal = match output {
         Ok(output) if output.status.success() => {
