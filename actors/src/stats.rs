@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 /// One replica's load now, and its totals since the start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Stats {
     /// Sequences that hold blocks.
     pub running: usize,

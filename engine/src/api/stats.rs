@@ -39,22 +39,40 @@ pub struct Stats {
 
 impl Stats {
     pub(crate) fn new(counted: jumar_actors::Stats) -> Self {
+        // Taken apart, so that a new counter cannot be forgotten here.
+        let jumar_actors::Stats {
+            running,
+            waiting,
+            used_blocks,
+            total_blocks,
+            steps,
+            steps_by_tokens,
+            step_tokens,
+            prompt_tokens,
+            generated_tokens,
+            preemptions,
+            prefix_queries,
+            prefix_hits,
+            drafts,
+            draft_tokens,
+            accepted_tokens,
+        } = counted;
         Self {
-            running: counted.running,
-            waiting: counted.waiting,
-            used_blocks: counted.used_blocks,
-            total_blocks: counted.total_blocks,
-            steps: counted.steps,
-            steps_by_tokens: counted.steps_by_tokens.into(),
-            step_tokens: counted.step_tokens,
-            prompt_tokens: counted.prompt_tokens,
-            generated_tokens: counted.generated_tokens,
-            preemptions: counted.preemptions,
-            prefix_queries: counted.prefix_queries,
-            prefix_hits: counted.prefix_hits,
-            drafts: counted.drafts,
-            draft_tokens: counted.draft_tokens,
-            accepted_tokens: counted.accepted_tokens,
+            running,
+            waiting,
+            used_blocks,
+            total_blocks,
+            steps,
+            steps_by_tokens: steps_by_tokens.into(),
+            step_tokens,
+            prompt_tokens,
+            generated_tokens,
+            preemptions,
+            prefix_queries,
+            prefix_hits,
+            drafts,
+            draft_tokens,
+            accepted_tokens,
         }
     }
 }
