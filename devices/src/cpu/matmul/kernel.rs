@@ -31,7 +31,7 @@ pub(super) trait Step {
     fn start(start: i32) -> Self::Sums;
 
     /// # Safety
-    /// `from` is valid for one step of a panel.
+    /// `from` is one step of a panel in a matrix's memory, where bf16 columns are aligned for their registers.
     unsafe fn load(from: *const u8) -> Self::Weights;
 
     /// # Safety

@@ -74,7 +74,8 @@ pub(super) trait Widen {
     const KIND: Kind;
 
     /// # Safety
-    /// `from` is valid for one column of a panel, in a matrix's memory.
+    /// `from` is valid for one column of a panel. A column of [`Bf16`] must suit [`Lanes::read_bf16_pairs`], as those in
+    /// a matrix's memory do.
     unsafe fn widen<V: Lanes>(from: *const u8) -> [V; 2];
 }
 

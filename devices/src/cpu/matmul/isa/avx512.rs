@@ -59,7 +59,7 @@ impl Lanes for Avx512 {
             [Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs))), Self(_mm512_castsi512_ps(high))]
         }
         unsafe fn read_bf16_pairs(from: *const u8) -> [Self; 2] {
-            // Two loads, each part of the instruction that uses it, are one instruction fewer than one.
+            // Read twice, the pairs are operands of the shift and the mask, and need no instruction to load them.
             let read = || from.cast::<__m512i>().read_volatile();
             [Self::split_bf16(read())[0], Self::split_bf16(read())[1]]
         }
