@@ -15,6 +15,8 @@ use crate::{Error, Result, workers};
 /// Hubs limit each connection's speed, so several files are fetched at once.
 const CONNECTIONS: usize = 4;
 const BUFFER_BYTES: usize = 256 << 10;
+/// The extension that a file has while it grows.
+const PARTIAL: &str = "incomplete";
 
 /// A file on a hub, and its place in the cache.
 pub(super) struct Download {
@@ -35,19 +37,36 @@ pub(super) fn all(client: &Client, model: &str, downloads: &[Download]) -> Resul
         [only] => format!("downloading {} of {model}", only.name.escape_debug()),
         files => format!("downloading {} files of {model}", files.len()),
     };
+    // Without an index, only these stumps show that more files belong with those that have arrived.
+    missing.iter().try_for_each(|download| create(&download.partial()).map(drop))?;
     let progress =
         Progress::start(task, missing.iter().filter_map(|download| download.size).fold(0, u64::saturating_add));
     workers::share(CONNECTIONS, missing.into_iter().rev(), |download| download.run(client, &progress))
 }
 
+/// Whether a download of weights into `folder` has been begun and not finished.
+pub(super) fn awaits_weights(folder: &Path) -> bool {
+    let mut paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let ends_in = |path: &Path, extension: &str| path.extension().is_some_and(|own| own == extension);
+    paths.any(|path| {
+        let target = path.with_extension("");
+        ends_in(&path, PARTIAL) && ends_in(&target, "safetensors") && !target.exists()
+    })
+}
+
 impl Download {
+    fn partial(&self) -> PathBuf {
+        self.target.with_added_extension(PARTIAL)
+    }
+
     fn run(&self, client: &Client, progress: &Progress) -> Result<()> {
-        let _lock = self.take_lock()?;
+        let (_lock, partial) = (self.take_lock()?, self.partial());
         if self.is_at(&self.target) {
+            // Another process has fetched it, perhaps before this one made its stump.
+            drop(fs::remove_file(&partial));
             progress.advance(self.size.unwrap_or(0));
             return Ok(());
         }
-        let partial = self.target.with_added_extension("incomplete");
         let mut file = create(&partial)?;
         let resumed = length(&file, &partial)?;
         progress.advance(resumed);
@@ -61,7 +80,6 @@ impl Download {
             progress.retreat(length(&file, &partial)?);
             file.set_len(0).at(&partial)?;
         }
-        fs::remove_file(&partial).at(&partial)?;
         Err(Error::new(format_args!(
             "{} arrived with the wrong size or checksum and was discarded; try again, or from another mirror",
             self.name

@@ -138,7 +138,7 @@ fn fetch(model: &str, snapshot: &dyn Snapshot, weights: bool, check: Check) -> R
 fn is_usable(folder: &Path, weights: bool) -> bool {
     let has = |name: &str| folder.join(name).is_file();
     let has_weights = || shards::list(folder).is_ok_and(|files| files.iter().all(|name| has(name)));
-    has("config.json") && (!weights || has_weights())
+    has("config.json") && (!weights || has_weights() && !download::awaits_weights(folder))
 }
 
 fn is_hub_id(model: &str) -> bool {

@@ -222,6 +222,26 @@ fn a_download_that_was_cut_short_does_not_pass_for_whole_and_resumes() {
 }
 
 #[test]
+fn some_of_several_files_do_not_pass_for_all_even_if_no_index_or_number_says_so() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        let weights = hub.state().files.remove(WEIGHTS).unwrap();
+        let names = ["head.safetensors", "layers-model.safetensors"];
+        hub.state().files.extend(names.map(|name| (name.to_owned(), weights.clone())));
+        hub.state().files.get_mut(names[0]).unwrap().pop();
+        // The second file has the name that the mock breaks off.
+        hub.state().cut_after = Some(0);
+        hub.refusal(variables, "broke off");
+        hub.refusal(&[("HF_HUB_OFFLINE", "1")], "HF_HUB_OFFLINE");
+
+        hub.state().cut_after = None;
+        let folder = hub.locate(variables).unwrap();
+        assert!(names.iter().all(|name| fs::read(folder.join(name)).unwrap() == hub.state().files[*name]));
+        assert_eq!(hub.locate(&[("HF_HUB_OFFLINE", "1")]).unwrap(), folder);
+    }
+}
+
+#[test]
 fn a_damaged_stump_or_a_server_without_ranges_means_starting_over() {
     for (stump, ignores_ranges) in [(100, false), (100, true), (60_000, false)] {
         let hub = Mock::start();
