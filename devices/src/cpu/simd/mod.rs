@@ -47,7 +47,7 @@ pub enum Level {
     NeonDotprod,
 }
 
-/// Every level with its name in `JUMAR_SIMD`, slowest first.
+/// Every level with its name in `JUMAR_SIMD`, lowest first.
 const LEVELS: &[(Level, &str)] = &[
     #[cfg(test)]
     (Level::Portable16, "portable16"),
@@ -62,7 +62,7 @@ const LEVELS: &[(Level, &str)] = &[
 ];
 
 impl Level {
-    /// The levels that this CPU can run, slowest first.
+    /// The levels that this CPU can run, lowest first.
     pub fn available() -> Vec<Level> {
         LEVELS.iter().map(|&(level, _)| level).filter(|level| level.detected()).collect()
     }
@@ -99,14 +99,21 @@ impl Level {
 
     fn named(name: &str) -> Result<Level> {
         let (name, available) = (name.trim().to_ascii_lowercase(), Level::available());
-        let found = available.iter().rev().find(|level| name.is_empty() || name == level.name());
-        found.copied().ok_or_else(|| {
+        if name.is_empty() {
+            return Ok(Level::fastest(&available, is_amd()));
+        }
+        available.iter().copied().find(|level| name == level.name()).ok_or_else(|| {
             let names: Vec<_> = available.iter().map(|level| level.name()).collect();
             Error::Unsupported(format!(
                 "JUMAR_SIMD={name:?} is not an instruction set of this CPU. Unset it, or choose one of: {}",
                 names.join(", ")
             ))
         })
+    }
+
+    /// AMD's cores multiply pairs of bf16 at twice the rate of f32, and Intel's at half of it.
+    fn fastest(available: &[Level], amd: bool) -> Level {
+        available.iter().copied().rfind(|&level| amd || level != Level::Avx512Bf16).unwrap_or(Level::Portable)
     }
 
     fn name(self) -> &'static str {
@@ -141,6 +148,16 @@ impl Level {
             _ => false,
         }
     }
+}
+
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        let vendor = std::arch::x86_64::__cpuid(0);
+        [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD"
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 impl fmt::Display for Level {
@@ -255,7 +272,27 @@ mod tests {
     #[test]
     fn an_unknown_level_is_refused_with_those_that_work() {
         assert_eq!(Level::named(" Portable"), Ok(Level::Portable));
-        assert_eq!(Level::named("").ok(), Level::available().pop());
         assert!(Level::named("mmx").unwrap_err().to_string().contains("portable"));
+    }
+
+    /// Or a run that asks for a level would quietly test the portable one.
+    #[test]
+    fn the_level_that_the_environment_names_is_available() {
+        assert_eq!(Level::chosen(), Ok(Level::current()));
+    }
+
+    #[test]
+    fn the_default_is_the_highest_level_but_bf16_only_on_amd() {
+        let all = [Level::Portable, Level::Avx2, Level::Avx512, Level::Avx512Vnni, Level::Avx512Bf16];
+        assert_eq!(Level::fastest(&all, true), Level::Avx512Bf16);
+        assert_eq!(Level::fastest(&all, false), Level::Avx512Vnni);
+        assert_eq!(Level::fastest(&all[..2], false), Level::Avx2);
+        assert_eq!(Level::named(""), Ok(Level::fastest(&Level::available(), is_amd())));
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn the_vendor_is_the_one_that_linux_names() {
+        assert_eq!(is_amd(), std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("AuthenticAMD"));
     }
 }
