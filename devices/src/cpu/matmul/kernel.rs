@@ -5,6 +5,7 @@
 use std::array::from_fn;
 use std::hint::{assert_unchecked, black_box};
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::layout::{Header, Kind, Layout};
@@ -30,6 +31,11 @@ pub(super) trait Step {
     /// Sums that begin at a [`Header::start`].
     fn start(start: i32) -> Self::Sums;
 
+    /// Sums that go on from what [`Self::finish`] gave.
+    fn resume(_: [Self::Vector; 2]) -> Self::Sums {
+        unreachable!("scaled sums start anew in each block")
+    }
+
     /// # Safety
     /// `from` is one step of a panel in a matrix's memory, where bf16 columns are aligned for their registers.
     unsafe fn load(from: *const u8) -> Self::Weights;
@@ -41,22 +47,38 @@ pub(super) trait Step {
     fn finish(sums: Self::Sums) -> [Self::Vector; 2];
 }
 
+/// The same stretch of several panels.
+#[derive(Clone, Copy)]
+pub(super) struct Panels {
+    pub first: *const u8,
+    pub count: usize,
+    /// Bytes from one to the next.
+    pub stride: usize,
+    /// Bytes in each.
+    pub bytes: usize,
+}
+
+/// What a tile prefetches: one of `panels` during each of its own.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    pub panels: Panels,
+    /// Bytes by which the streams together prefetch further ahead than that.
+    pub lead: usize,
+}
+
 /// The work of one call.
 pub(super) struct Tile<'a> {
     pub layout: &'a Layout,
-    /// The first of `panels` in a row.
-    pub weights: *const u8,
-    pub panels: usize,
+    /// The blocks to multiply. `weights` and `x` point at the first.
+    pub blocks: Range<usize>,
+    pub weights: Panels,
     /// The first prepared row, and the bytes from one to the next.
     pub x: *const u8,
     pub x_stride: usize,
-    /// Receives `[panels, rows, width]`, and has room for the panels rounded up to [`MAX_STREAMS`].
+    /// The sums, as `[panels, rows, width]` with room for the panels rounded up to [`MAX_STREAMS`]. They start as those
+    /// of the earlier blocks, if there are any.
     pub out: *mut f32,
-    /// Where to start prefetching, and how many bytes to ask for during each panel.
-    pub ahead: *const u8,
-    pub ahead_per_panel: usize,
-    /// Bytes by which the streams together prefetch further ahead than that.
-    pub lead: usize,
+    pub ahead: Ahead,
 }
 
 /// [`multiply`] for some number of rows, compiled for some instruction set.
@@ -69,39 +91,40 @@ pub(super) const MAX_STREAMS: usize = 4;
 /// input, and keep enough sums and cache misses in flight when there are few rows.
 ///
 /// # Safety
-/// The tile's pointers are valid for `ROWS` rows and its panels, and its layout is of the kind and width of `S`.
+/// The tile's pointers are valid for `ROWS` rows and its panels, whose weights and input have the kind and width
+/// of `S`.
 #[inline(always)]
 pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(tile: &Tile) {
-    let (layout, width) = (tile.layout, 2 * S::Vector::LANES);
-    let (panel_bytes, turns) = (layout.panel_bytes, layout.block / (S::COLUMNS * S::UNROLL));
-    let pace = tile.ahead_per_panel.div_ceil(layout.blocks * turns);
-    let per_stream = tile.panels.div_ceil(STREAMS);
-    let (lead, ahead_gap) = (tile.lead / STREAMS, per_stream * tile.ahead_per_panel);
+    let (layout, weights, ahead, width) = (tile.layout, tile.weights, tile.ahead.panels, 2 * S::Vector::LANES);
+    let turns = layout.block / (S::COLUMNS * S::UNROLL);
+    let pace = ahead.bytes.div_ceil(tile.blocks.len() * turns);
+    let per_stream = weights.count.div_ceil(STREAMS);
+    let (lead, ahead_gap) = (tile.ahead.lead / STREAMS, per_stream * ahead.stride);
     for line in (0..lead).step_by(64) {
-        (0..STREAMS).for_each(|stream| prefetch(tile.ahead.wrapping_add(stream * ahead_gap + line)));
+        (0..STREAMS).for_each(|stream| prefetch(ahead.first.wrapping_add(stream * ahead_gap + line)));
     }
     // If it knew that the rows are evenly spaced, the compiler would work out their addresses again in every turn.
     let rows = black_box(from_fn(|row| tile.x.wrapping_add(row * tile.x_stride)));
     for index in 0..per_stream {
         let mut cursor = Cursor::<S, ROWS, STREAMS> {
-            weights: tile.weights.wrapping_add(index * panel_bytes),
+            weights: weights.first.wrapping_add(index * weights.stride),
             // Streams that have run out repeat the last panel, into the spare outputs.
-            gaps: from_fn(|stream| (stream * per_stream).min(tile.panels - 1 - index) * panel_bytes),
+            gaps: from_fn(|stream| (stream * per_stream).min(weights.count - 1 - index) * weights.stride),
             rows,
             along: 0,
             out: tile.out.wrapping_add(index * ROWS * width),
             out_gap: per_stream * ROWS * width,
-            ahead: tile.ahead.wrapping_add(index * tile.ahead_per_panel + lead),
+            ahead: ahead.first.wrapping_add(index * ahead.stride + lead),
             ahead_gap,
             pace,
             step: PhantomData,
         };
-        // SAFETY: the cursor is at the start of the tile's rows and of some of its panels.
+        // SAFETY: the cursor is at the first block of the tile's rows and of some of its panels.
         unsafe {
             if S::KIND.is_scaled() {
-                cursor.scaled_panel(layout, turns);
+                cursor.scaled_panel(layout, tile.blocks.clone(), turns);
             } else {
-                cursor.float_panel(layout.blocks * turns);
+                cursor.float_panel(tile.blocks.clone(), turns);
             }
         }
     }
@@ -146,9 +169,7 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     /// # Safety
     /// `turns` turns of weights and input, at least one, follow the cursor.
     #[inline(always)]
-    unsafe fn sum(&mut self, starts: [i32; ROWS], turns: usize) -> [[S::Sums; ROWS]; STREAMS] {
-        let mut sums = [[S::start(0); ROWS]; STREAMS];
-        each!(row, stream => sums[stream][row] = S::start(starts[row]));
+    unsafe fn sum(&mut self, mut sums: [[S::Sums; ROWS]; STREAMS], turns: usize) -> [[S::Sums; ROWS]; STREAMS] {
         // SAFETY: the caller vouches for every step.
         unsafe {
             assert_unchecked(turns > 0);
@@ -213,12 +234,16 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     }
 
     /// # Safety
-    /// The cursor is at the start of float panels and rows of `turns` turns.
+    /// The cursor is at the first of these `blocks` of float panels and rows, and each block has `turns` turns.
     #[inline(always)]
-    unsafe fn float_panel(&mut self, turns: usize) {
+    unsafe fn float_panel(&mut self, blocks: Range<usize>, turns: usize) {
+        let mut sums = [[S::start(0); ROWS]; STREAMS];
         // SAFETY: the caller vouches for the turns, and each row and stream has its outputs.
         unsafe {
-            let sums = self.sum([0; ROWS], turns);
+            if blocks.start > 0 {
+                each!(row, stream => sums[stream][row] = S::resume(self.total(row, stream)));
+            }
+            let sums = self.sum(sums, blocks.len() * turns);
             each!(row, stream => self.set_total(row, stream, S::finish(sums[stream][row])));
         }
     }
@@ -227,16 +252,20 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     /// leaves the registers to the innermost loop.
     ///
     /// # Safety
-    /// The cursor is at the start of panels and rows that have this layout.
+    /// The cursor is at the first of these `blocks` of panels and rows that have this layout.
     #[inline(always)]
-    unsafe fn scaled_panel(&mut self, layout: &Layout, turns: usize) {
-        let Layout { blocks, blocks_per_group, groups, narrow_scales, zero_points, .. } = *layout;
+    unsafe fn scaled_panel(&mut self, layout: &Layout, blocks: Range<usize>, turns: usize) {
+        let Layout { blocks_per_group, groups, narrow_scales, zero_points, .. } = *layout;
         let scale_bytes = 2 * S::Vector::LANES * if narrow_scales { 2 } else { 4 };
-        let (mut scales, mut left_in_group) = (self.weights, 0);
-        // SAFETY: the reads follow the layout from its first byte to its last, and each row and stream has its outputs.
+        let done_in_group = blocks.start % blocks_per_group;
+        let mut scales = self.weights.wrapping_sub(layout.group_header_bytes + done_in_group * layout.block_bytes());
+        let mut left_in_group = blocks_per_group - done_in_group;
+        // SAFETY: the reads follow the layout, and each row and stream has its outputs.
         unsafe {
-            each!(row, stream => self.set_total(row, stream, [S::Vector::zero(); 2]));
-            for _ in 0..blocks {
+            if blocks.start == 0 {
+                each!(row, stream => self.set_total(row, stream, [S::Vector::zero(); 2]));
+            }
+            for _ in blocks.clone() {
                 if left_in_group == 0 {
                     (scales, left_in_group) = (self.weights, blocks_per_group);
                     self.weights = self.weights.add(layout.group_header_bytes);
@@ -246,7 +275,9 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
                 let (rows, at) = (self.rows, self.along);
                 let header = |row: usize| rows[row].add(at).cast::<Header>().read_unaligned();
                 self.along += size_of::<Header>();
-                let sums = self.sum(from_fn(|row| header(row).start), turns);
+                let mut sums = [[S::start(0); ROWS]; STREAMS];
+                each!(row, stream => sums[stream][row] = S::start(header(row).start));
+                let sums = self.sum(sums, turns);
                 // Or the compiler would carry the totals through that loop, at the cost of its registers.
                 compiler_fence(Ordering::SeqCst);
                 if groups == 1 {
@@ -271,8 +302,10 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
                     });
                 }
             }
-            let factors = self.per_output(self.weights, false);
-            each!(row, stream => self.set_total(row, stream, product(self.total(row, stream), factors[stream])));
+            if blocks.end == layout.blocks {
+                let factors = self.per_output(self.weights, false);
+                each!(row, stream => self.set_total(row, stream, product(self.total(row, stream), factors[stream])));
+            }
         }
     }
 

@@ -26,8 +26,12 @@ pub(super) const OCTET: usize = 8;
 /// The longest block of any kind.
 pub(super) const MAX_BLOCK: usize = 128;
 
-/// The longest block of quantised input. Sums of [`Arithmetic::Shorts`] would overflow in a longer one.
+/// The longest block of quantised input. Sums of [`Arithmetic::Shorts`] would overflow in a longer one. With VNNI, 128
+/// makes an int8 product 13% quicker, but costs SmolLM2 half as much perplexity again.
 const INTEGER_BLOCK: usize = 64;
+
+/// Scaling a block's sums takes about as long as so many columns of it.
+const BLOCK_COST: usize = 16;
 
 /// Integer groups shorter than this have 16-bit scales, since 32 would be a large share of the bytes.
 const LONG_GROUP: usize = 128;
@@ -161,7 +165,8 @@ impl Layout {
         let group = encoding.group_columns(columns).unwrap_or(columns).min(columns);
         let groups = columns.div_ceil(group);
         let longest = if integer { INTEGER_BLOCK } else { MAX_BLOCK };
-        let block = group.div_ceil(group.div_ceil(longest)).next_multiple_of(BLOCK_UNIT);
+        let cost = |block: &usize| group.div_ceil(*block) * (block + BLOCK_COST);
+        let block = (BLOCK_UNIT..=longest).step_by(BLOCK_UNIT).min_by_key(cost).unwrap_or(longest);
         let blocks_per_group = group.div_ceil(block);
         let blocks = (groups - 1) * blocks_per_group + (columns - (groups - 1) * group).div_ceil(block);
         let narrow_scales = integer && groups > 1 && group < LONG_GROUP;
@@ -196,6 +201,10 @@ impl Layout {
 
     pub fn block_bytes(&self) -> usize {
         self.block * self.kind.weight_bits() / 8 * self.width
+    }
+
+    pub fn block_at(&self, block: usize) -> usize {
+        (block / self.blocks_per_group + 1) * self.group_header_bytes + block * self.block_bytes()
     }
 
     pub fn scales_at(&self, group: usize) -> usize {

@@ -7,6 +7,7 @@
 //! There are no threads here. Filling a [`Matrix`], preparing its input and multiplying all come in independent pieces
 //! for the caller's workers.
 
+mod epilogue;
 mod input;
 mod isa;
 mod kernel;
@@ -14,17 +15,20 @@ mod layout;
 mod multiply;
 mod pack;
 mod steps;
+mod stretch;
 #[cfg(test)]
 mod tests;
+mod tiling;
 
 use std::ops::Range;
 
 use super::memory::Mapping;
 use super::simd::Level;
 use crate::{Encoding, Error, Result, Tensor, Weight, WeightSource};
+pub use epilogue::Epilogue;
 use isa::{Kernel, Kernels};
 use layout::Layout;
-pub use multiply::{Epilogue, Product};
+pub use multiply::Product;
 
 /// Numbers that one task reads and packs, so that its slab is still in the L2 cache when it is packed.
 const SLAB_NUMBERS: usize = 64 << 10;

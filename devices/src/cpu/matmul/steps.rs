@@ -120,6 +120,11 @@ impl<V: Lanes, W: Widen> Step for Floats<V, W> {
     }
 
     #[inline(always)]
+    fn resume(sums: [V; 2]) -> [V; 2] {
+        sums
+    }
+
+    #[inline(always)]
     unsafe fn load(from: *const u8) -> [V; 2] {
         // SAFETY: a step is one column.
         unsafe { W::widen(from) }

@@ -1,6 +1,7 @@
 //! Every level that this CPU has, and the stand-ins for AVX-512, against sums in f64.
 
 use super::layout::Kind;
+use super::tiling::Tiling;
 use super::*;
 use crate::cpu::simd::{Vector, dispatch};
 use crate::{DType, Grouping, InputScale, Role, Slab};
@@ -163,6 +164,33 @@ fn products_larger_than_a_run_or_a_slab_are_whole() {
         let x = numbers(rows * columns, rng);
         for matrix in slabs.packed(1) {
             assert_close(&matrix, &slabs.0[0], &x, &plain(&matrix, &x), tolerance(matrix.parts[0].layout.kind));
+        }
+    }
+}
+
+#[test]
+fn no_bit_changes_where_panels_are_cut_into_stretches_or_widened() {
+    let rng = &mut fastrand::Rng::with_seed(7);
+    let [f16, bf16] = [DType::F16, DType::BF16].map(Encoding::Float);
+    let (int8, int4) = (integer(8, Grouping::Row, false), integer(4, Grouping::Columns(32), false));
+    // With several blocks in a group, some stretches begin inside one.
+    let (fp8, zeros) = (Encoding::Fp8 { group: Grouping::Columns(384) }, integer(4, Grouping::Columns(320), true));
+    let cases =
+        [([f16, bf16], 61, 10_500), ([int8, fp8], 9, 21_000), ([zeros, int4], 9, 41_000), ([bf16, int8], 9, 11_000)];
+    for (encodings, rows, columns) in cases {
+        let slabs = Slabs(encodings.map(|encoding| slab(encoding, 33, columns, rng)).to_vec());
+        let x = numbers(rows * columns, rng);
+        for matrix in slabs.packed(1) {
+            let tiling = Tiling::new(&matrix.parts[0], Some(&matrix.parts[1]), rows);
+            assert!(tiling.stretches > 1, "{}: {encodings:?}", matrix.level);
+            assert_eq!(tiling.widens, rows == 61 && matrix.parts.iter().all(|part| part.kernel.widened.is_some()));
+            let gated = |x: &[f32]| multiply(&matrix, (0, 0), Epilogue::SwiGlu, x, 1 << 20);
+            assert_eq!(
+                gated(&x),
+                x.chunks(columns).flat_map(gated).collect::<Vec<_>>(),
+                "{}: {encodings:?}",
+                matrix.level
+            );
         }
     }
 }

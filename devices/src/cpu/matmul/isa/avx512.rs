@@ -6,8 +6,8 @@ use std::mem::transmute;
 
 use super::super::layout::BLOCK_UNIT;
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
-use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni};
-use super::{Kernels, kernel};
+use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni, VnniCells};
+use super::{Kernel, Kernels, kernel};
 use crate::cpu::simd::intrinsics;
 use crate::cpu::simd::x86::{Avx2, Avx512};
 
@@ -26,18 +26,25 @@ macro_rules! two_panels {
     };
 }
 
+const FLOATS: Kernel = two_panels!(Floats<Avx512, F32>, "avx512bw,avx512dq,avx512vl");
+
 pub(super) const PLAIN: Kernels = Kernels {
-    f32: two_panels!(Floats<Avx512, F32>, "avx512bw,avx512dq,avx512vl"),
-    f16: two_panels!(Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl"),
-    bf16: two_panels!(Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl"),
+    f32: FLOATS,
+    f16: Kernel { widened: Some(&FLOATS), ..two_panels!(Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl") },
+    bf16: Kernel { widened: Some(&FLOATS), ..two_panels!(Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl") },
     fp8: eight_rows!(Floats<Avx512, Fp8>, "avx512bw,avx512dq,avx512vl"),
     int8: eight_rows!(Integers<Quads<Avx512>, 8>, "avx512bw,avx512dq,avx512vl"),
     int4: eight_rows!(Integers<Shorts<Avx512>, 4>, "avx512bw,avx512dq,avx512vl"),
 };
 
 pub(super) const VNNI: Kernels = Kernels {
-    int8: eight_rows!(Integers<Vnni<Avx512>, 8>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
-    int4: eight_rows!(Integers<Vnni<Avx512>, 4>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    int8: two_panels!(VnniCells<Avx512>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    // The unpacked nibbles of two panels leave registers for five rows.
+    int4: kernel!(
+        Integers<Vnni<Avx512>, 4>,
+        "avx512bw,avx512dq,avx512vl,avx512vnni",
+        [1 x 4, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 1, 7 x 1, 8 x 1]
+    ),
     ..PLAIN
 };
 

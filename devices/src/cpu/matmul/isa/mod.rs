@@ -27,6 +27,8 @@ pub(super) struct Kernel {
     pub tiles: &'static [TileFn],
     /// The rows and streams of the tile with the most sums, which is the quickest.
     pub largest: (usize, usize),
+    /// For 16-bit floats, where widening them takes turns from the multiplications: the f32 kernel, with the same tiles.
+    pub widened: Option<&'static Kernel>,
 }
 
 impl Kernel {
@@ -105,6 +107,7 @@ macro_rules! kernel {
             width: 2 * <<$step as Step>::Vector as $crate::cpu::simd::Vector>::LANES,
             tiles: &[$(tile::<$rows, $streams>),*],
             largest: $crate::cpu::matmul::isa::largest(&[$(($rows, $streams)),*]),
+            widened: None,
         }
     }};
 }

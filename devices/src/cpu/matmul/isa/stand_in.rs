@@ -3,26 +3,28 @@
 use std::array::from_fn;
 
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
-use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni};
-use super::{Kernels, kernel};
+use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni, VnniCells};
+use super::{Kernel, Kernels, kernel};
 use crate::cpu::simd::Vector;
 use crate::cpu::simd::portable::Portable;
 
 type Zmm = Portable<16>;
 type Int = [i32; 16];
 
+const FLOATS: Kernel = kernel!(Floats<Zmm, F32>, [1 x 1]);
+
 /// Every tile shape comes from the same code, so only one kernel pays for compiling them all.
 pub(crate) const PLAIN: Kernels = Kernels {
-    f32: kernel!(Floats<Zmm, F32>, [1 x 1]),
-    f16: kernel!(Floats<Zmm, F16>, [1 x 1]),
-    bf16: kernel!(Floats<Zmm, Bf16>, [1 x 1]),
+    f32: FLOATS,
+    f16: Kernel { widened: Some(&FLOATS), ..kernel!(Floats<Zmm, F16>, [1 x 1]) },
+    bf16: Kernel { widened: Some(&FLOATS), ..kernel!(Floats<Zmm, Bf16>, [1 x 1]) },
     fp8: kernel!(Floats<Zmm, Fp8>, [1 x 1]),
     int8: kernel!(Integers<Quads<Zmm>, 8>, [1 x 1]),
     int4: kernel!(Integers<Shorts<Zmm>, 4>, [1 x 1]),
 };
 
 pub(super) const BF16: Kernels = Kernels {
-    int8: kernel!(Integers<Vnni<Zmm>, 8>, [1 x 2, 2 x 1]),
+    int8: kernel!(VnniCells<Zmm>, [1 x 2, 2 x 1]),
     int4: kernel!(Integers<Vnni<Zmm>, 4>, [1 x 2, 2 x 1]),
     bf16: kernel!(Bf16Pairs<Zmm>, [1 x 2, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1]),
     ..PLAIN

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::super::kernel::Step;
 use super::super::layout::{Arithmetic, Kind};
-use super::super::steps::{Dot, Int, Lanes};
+use super::super::steps::{Dot, Int, Integers, Lanes};
 
 /// The instructions, by their mnemonics. Each is used only at a level that has it.
 pub(super) trait Instructions: Lanes {
@@ -78,6 +78,42 @@ impl<V: Instructions> Dot for Vnni<V> {
     }
 }
 
+/// [`Vnni`] for int8, a cell at a time. With half as many weights in registers, there is room for more sums.
+pub(super) struct VnniCells<V>(PhantomData<V>);
+
+impl<V: Instructions> Step for VnniCells<V> {
+    type Vector = V;
+    type Weights = [V::Int; 2];
+    type Sums = [V::Int; 2];
+
+    const KIND: Kind = Integers::<Vnni<V>, 8>::KIND;
+    const COLUMNS: usize = 4;
+    const UNROLL: usize = 4;
+
+    #[inline(always)]
+    fn start(start: i32) -> Self::Sums {
+        [V::splat_int(start); 2]
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8) -> Self::Weights {
+        // SAFETY: a step is two registers.
+        unsafe { [V::read_int(from), V::read_int(from.add(size_of::<V::Int>()))] }
+    }
+
+    #[inline(always)]
+    unsafe fn add(sums: Self::Sums, weights: Self::Weights, x: *const u8) -> Self::Sums {
+        // SAFETY: a step of input is four bytes.
+        let x = V::splat_int(unsafe { x.cast::<i32>().read_unaligned() });
+        [V::settle(V::pdpbusd(sums[0], weights[0], x)), V::settle(V::pdpbusd(sums[1], weights[1], x))]
+    }
+
+    #[inline(always)]
+    fn finish(sums: Self::Sums) -> [V; 2] {
+        [V::from_int(sums[0]), V::from_int(sums[1])]
+    }
+}
+
 /// bf16 weights times bf16 input, two columns at a time.
 pub(super) struct Bf16Pairs<V>(PhantomData<V>);
 
@@ -93,6 +129,11 @@ impl<V: Bf16Instructions> Step for Bf16Pairs<V> {
     #[inline(always)]
     fn start(_: i32) -> [V; 2] {
         [V::zero(); 2]
+    }
+
+    #[inline(always)]
+    fn resume(sums: [V; 2]) -> [V; 2] {
+        sums
     }
 
     #[inline(always)]
