@@ -15,7 +15,7 @@ use half::f16;
 pub(super) use self::cache::{Cache, Head};
 pub(super) use self::division::Division;
 use self::division::Piece;
-use self::tile::{Block, OVERREAD, Partial, ROWS, STRIP, Strips, TILE};
+use self::tile::{Block, OVERREAD, Partial, ROWS, STRIP, Strips, TILE, block_rows};
 use super::arena::Values;
 use super::simd::Level;
 use super::workers::Pool;
@@ -94,8 +94,7 @@ impl Attention<'_> {
             let mut ahead = next.as_ref();
             let mut first = self.first_row_in(piece, tile);
             while first < rows {
-                // Seven or eight rows are quicker as two blocks of four than as six and the rest.
-                let count = if matches!(rows - first, 7 | 8) { 4 } else { ROWS.min(rows - first) };
+                let count = block_rows(self.level, rows - first);
                 let visible: [usize; ROWS] = std::array::from_fn(|row| {
                     TILE.min(piece.position + (first + row) / self.group() + 1 - tile * TILE)
                 });

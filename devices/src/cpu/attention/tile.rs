@@ -12,7 +12,7 @@ pub(super) const STRIP: usize = 16;
 /// Positions in a tile. At this size, merging a tile's result takes about 2% of the time of computing it.
 pub(super) const TILE: usize = 128;
 /// The most query rows that are computed together.
-pub(super) const ROWS: usize = 6;
+pub(super) const ROWS: usize = 12;
 /// The most columns that are computed together. Rows of values are read to a multiple of this, past their end.
 pub(super) const OVERREAD: usize = 4 * MAX_LANES;
 
@@ -60,7 +60,17 @@ impl Partial {
     }
 }
 
-/// Up to [`ROWS`] query rows and a tile.
+/// How many of so many query rows the next [`Block`] takes.
+pub(super) fn block_rows(level: Level, rows: usize) -> usize {
+    match rows {
+        _ if level.lanes() == MAX_LANES => rows.min(ROWS),
+        // Two blocks of four are quicker than six and the rest.
+        7 | 8 => 4,
+        _ => rows.min(6),
+    }
+}
+
+/// Some query rows, no more than [`block_rows`] allows, and a tile.
 pub(super) struct Block<'a> {
     pub(super) layout: Partial,
     /// `[ROWS, head_dim]`, already scaled. Rows that `visible` does not cover may hold anything.
@@ -109,18 +119,15 @@ struct Scores<const R: usize>([[f32; TILE]; R]);
 unsafe fn attend<V: Vector>(block: &Block<'_>, out: &mut [f32]) {
     // SAFETY: passed on from the caller.
     unsafe {
-        if block.visible.len() <= 2 {
-            attend_rows::<V, 2, 4>(block, out);
-        } else if const { V::REGISTERS < 32 } {
-            match block.visible.len() {
-                ..=4 => attend_rows::<V, 4, 2>(block, out),
-                _ => attend_rows::<V, ROWS, 2>(block, out),
-            }
-        } else {
-            match block.visible.len() {
-                ..=4 => attend_rows::<V, 4, 4>(block, out),
-                _ => attend_rows::<V, ROWS, 4>(block, out),
-            }
+        match block.visible.len() {
+            ..=2 => attend_rows::<V, 2, 4>(block, out),
+            3 | 4 if const { V::REGISTERS < 32 } => attend_rows::<V, 4, 2>(block, out),
+            _ if const { V::REGISTERS < 32 } => attend_rows::<V, 6, 2>(block, out),
+            3 | 4 => attend_rows::<V, 4, 4>(block, out),
+            // In AVX-512, widening a vector of the cache takes the turns of two products, so more rows share it.
+            7 | 8 if const { V::LANES == MAX_LANES } => attend_rows::<V, 8, 2>(block, out),
+            9.. if const { V::LANES == MAX_LANES } => attend_rows::<V, ROWS, 2>(block, out),
+            _ => attend_rows::<V, 6, 4>(block, out),
         }
     }
 }
