@@ -155,8 +155,6 @@ pub(super) struct Layout {
 pub(super) struct Block {
     pub group: usize,
     pub columns: Range<usize>,
-    /// Where it starts in a panel.
-    pub at: usize,
 }
 
 impl Layout {
@@ -203,6 +201,7 @@ impl Layout {
         self.block * self.kind.weight_bits() / 8 * self.width
     }
 
+    /// Where a block starts in a panel.
     pub fn block_at(&self, block: usize) -> usize {
         (block / self.blocks_per_group + 1) * self.group_header_bytes + block * self.block_bytes()
     }
@@ -228,14 +227,12 @@ impl Layout {
     }
 
     pub fn each_block(&self) -> impl Iterator<Item = Block> {
-        let (mut group, mut start, mut at) = (0, 0, self.group_header_bytes);
+        let (mut group, mut start) = (0, 0);
         (0..self.blocks).map(move |_| {
             let group_end = self.columns.min((group + 1) * self.group);
-            let block = Block { group, columns: start..group_end.min(start + self.block), at };
-            (start, at) = (block.columns.end, at + self.block_bytes());
-            if start == group_end {
-                (group, at) = (group + 1, at + self.group_header_bytes);
-            }
+            let block = Block { group, columns: start..group_end.min(start + self.block) };
+            start = block.columns.end;
+            group += usize::from(start == group_end);
             block
         })
     }

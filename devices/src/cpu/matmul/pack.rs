@@ -13,8 +13,8 @@ impl Layout {
         let number_bytes = self.kind.weight_bits().div_ceil(8);
         let row_of = |row: usize| &slab.data[row * self.columns * number_bytes..][..self.columns * number_bytes];
         let (cell, mut buffer) = (self.kind.cell_bytes(), [0; 4 * MAX_BLOCK]);
-        for block in self.each_block() {
-            let cells = &mut panel[block.at..][..self.block_bytes()];
+        for (index, block) in self.each_block().enumerate() {
+            let cells = &mut panel[self.block_at(index)..][..self.block_bytes()];
             for (output, row) in rows.clone().enumerate() {
                 let mut numbers = &row_of(row)[block.columns.start * number_bytes..block.columns.end * number_bytes];
                 let mut padded;
@@ -66,8 +66,8 @@ impl Layout {
     /// The weights of one output of a panel.
     pub fn unpack(&self, panel: &[u8], output: usize, out: &mut [f32]) {
         let stride = self.width * self.kind.cell_bytes();
-        for block in self.each_block() {
-            let cells = &panel[block.at + self.first_cell(output)..];
+        for (index, block) in self.each_block().enumerate() {
+            let cells = &panel[self.block_at(index) + self.first_cell(output)..];
             let out = &mut out[block.columns];
             for (column, out) in out.iter_mut().enumerate() {
                 *out = match self.kind {

@@ -39,8 +39,6 @@ pub(super) struct Stretch<'a> {
     /// The stretch that comes next.
     next: Panels,
     sums: &'a mut [f32],
-    /// From one tile's sums to another's. Unless there is a further stretch to carry them to, all share a place in L1.
-    sums_stride: usize,
 }
 
 impl<'a> Stretch<'a> {
@@ -66,9 +64,8 @@ impl<'a> Stretch<'a> {
             // SAFETY: the stretch lies within the matrix, and only kernels for 16-bit floats have a widened form.
             weights = unsafe { dispatch!(matrix.level, widen(layout.kind, weights, copy)) };
         }
-        let sums_stride = if tiling.stretches == 1 { 0 } else { tiling.tile_outputs };
-        let sums = aligned(&mut scratch.sums, (tiling.tiles - 1) * sums_stride + tiling.tile_outputs);
-        Self { part, tiling, blocks, input_bytes: matrix.input_bytes, weights, next, sums, sums_stride }
+        let sums = aligned(&mut scratch.sums, tiling.sums(tiling.tiles - 1).end);
+        Self { part, tiling, blocks, input_bytes: matrix.input_bytes, weights, next, sums }
     }
 
     /// Adds this stretch to a tile's sums, which are `[panels, rows, width]`.
@@ -76,7 +73,7 @@ impl<'a> Stretch<'a> {
         let Part { layout, kernel, input, .. } = self.part;
         let kernel = kernel.widened.filter(|_| self.tiling.widens).unwrap_or(kernel);
         let (rows, ahead) = (&tile.range, self.ahead(tile));
-        let sums = &mut self.sums[tile.later * self.sums_stride..][..self.tiling.tile_outputs];
+        let sums = &mut self.sums[self.tiling.sums(tile.later)];
         let x = &inputs[rows.start * self.input_bytes + input + self.blocks.start * layout.input_block_bytes()..];
         let tile = Tile {
             layout,

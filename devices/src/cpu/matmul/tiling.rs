@@ -43,7 +43,7 @@ pub(super) struct Tiling {
     pub run: usize,
     pub stretches: usize,
     /// The room that a tile's sums take.
-    pub tile_outputs: usize,
+    tile_outputs: usize,
     /// Whether each stretch is copied as f32 before the tiles pass over it.
     pub widens: bool,
 }
@@ -65,5 +65,11 @@ impl Tiling {
         let bytes = run * panel_bytes * if up.is_some() { 2 } else { 1 };
         let stretches = bytes.div_ceil(STRETCH_BYTES).min(blocks).min(other.layout.blocks);
         Self { tiles, run, stretches, tile_outputs: run.next_multiple_of(MAX_STREAMS) * height * width, widens }
+    }
+
+    /// Where a tile's sums lie. Unless there is a further stretch to carry them to, all share a place in L1.
+    pub fn sums(&self, tile: usize) -> Range<usize> {
+        let start = if self.stretches == 1 { 0 } else { tile * self.tile_outputs };
+        start..start + self.tile_outputs
     }
 }
