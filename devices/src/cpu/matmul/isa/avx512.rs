@@ -11,45 +11,52 @@ use super::{Kernel, Kernels, kernel};
 use crate::cpu::simd::intrinsics;
 use crate::cpu::simd::x86::{Avx2, Avx512};
 
-/// Sixteen independent sums hide any latency, and leave registers for unpacked weights.
-macro_rules! eight_rows {
-    ($step:ty, $features:literal) => {
-        kernel!($step, $features, [1 x 4, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1])
+/// Compiles a step's kernel in one of three shapes. A lone row reads `$streams` panels at once.
+macro_rules! tiles {
+    // Sixteen independent sums hide any latency, and leave registers for unpacked weights.
+    (eight_rows, $streams:literal, $step:ty, $features:literal) => {
+        kernel!($step, $features, [1 x $streams, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1])
+    };
+    // Six rows by two panels take the fewest instructions for each product, which is what counts when two threads
+    // share a core.
+    (six_by_two, $streams:literal, $step:ty, $features:literal) => {
+        kernel!($step, $features, [1 x $streams, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 1, 8 x 1])
+    };
+    // The unpacked nibbles of two panels leave registers for five rows.
+    (five_by_two, $streams:literal, $step:ty, $features:literal) => {
+        kernel!($step, $features, [1 x $streams, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 1, 7 x 1, 8 x 1])
     };
 }
 
-/// Six rows by two panels take the fewest instructions for each product, which is what counts when two threads
-/// share a core.
-macro_rules! two_panels {
-    ($step:ty, $features:literal) => {
-        kernel!($step, $features, [1 x 4, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 2, 7 x 1, 8 x 1])
-    };
-}
-
-const FLOATS: Kernel = two_panels!(Floats<Avx512, F32>, "avx512bw,avx512dq,avx512vl");
+const FLOATS: Kernel = tiles!(six_by_two, 4, Floats<Avx512, F32>, "avx512bw,avx512dq,avx512vl");
 
 pub(super) const PLAIN: Kernels = Kernels {
     f32: FLOATS,
-    f16: Kernel { widened: Some(&FLOATS), ..two_panels!(Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl") },
-    bf16: Kernel { widened: Some(&FLOATS), ..two_panels!(Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl") },
-    fp8: eight_rows!(Floats<Avx512, Fp8>, "avx512bw,avx512dq,avx512vl"),
-    int8: eight_rows!(Integers<Quads<Avx512>, 8>, "avx512bw,avx512dq,avx512vl"),
-    int4: eight_rows!(Integers<Shorts<Avx512>, 4>, "avx512bw,avx512dq,avx512vl"),
+    f16: Kernel { widened: Some(&FLOATS), ..tiles!(six_by_two, 4, Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl") },
+    bf16: Kernel {
+        widened: Some(&FLOATS),
+        ..tiles!(six_by_two, 4, Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl")
+    },
+    fp8: tiles!(eight_rows, 4, Floats<Avx512, Fp8>, "avx512bw,avx512dq,avx512vl"),
+    int8: tiles!(eight_rows, 4, Integers<Quads<Avx512>, 8>, "avx512bw,avx512dq,avx512vl"),
+    int4: tiles!(eight_rows, 4, Integers<Shorts<Avx512>, 4>, "avx512bw,avx512dq,avx512vl"),
 };
 
 pub(super) const VNNI: Kernels = Kernels {
-    int8: two_panels!(VnniCells<Avx512>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
-    // The unpacked nibbles of two panels leave registers for five rows.
-    int4: kernel!(
-        Integers<Vnni<Avx512>, 4>,
-        "avx512bw,avx512dq,avx512vl,avx512vnni",
-        [1 x 4, 2 x 2, 3 x 2, 4 x 2, 5 x 2, 6 x 1, 7 x 1, 8 x 1]
-    ),
+    int8: tiles!(six_by_two, 4, VnniCells<Avx512>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    int4: tiles!(five_by_two, 4, Integers<Vnni<Avx512>, 4>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
     ..PLAIN
 };
 
-pub(super) const BF16: Kernels =
-    Kernels { bf16: eight_rows!(Bf16Pairs<Avx512>, "avx512bw,avx512dq,avx512vl,avx512bf16"), ..VNNI };
+/// AMD's level. Zen 5 decodes faster from one stream than from four, so a lone row reads just one wherever its
+/// arithmetic can keep up.
+pub(super) const BF16: Kernels = Kernels {
+    f16: Kernel { widened: Some(&FLOATS), ..tiles!(six_by_two, 1, Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl") },
+    bf16: tiles!(eight_rows, 1, Bf16Pairs<Avx512>, "avx512bw,avx512dq,avx512vl,avx512bf16"),
+    int8: tiles!(six_by_two, 1, VnniCells<Avx512>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    int4: tiles!(five_by_two, 1, Integers<Vnni<Avx512>, 4>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    ..PLAIN
+};
 
 impl Lanes for Avx512 {
     type Int = __m512i;
