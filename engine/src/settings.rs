@@ -38,7 +38,7 @@ pub enum Switch {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceKind {
-    /// An NPU if there is one, else the CPU.
+    /// An NPU if there is one, else the CPU. Naming a CANN library, or setting `ASCEND_RT_VISIBLE_DEVICES`, demands an NPU.
     #[default]
     Auto,
     /// The host's cores.
@@ -60,7 +60,7 @@ pub enum WeightLayout {
     Nz,
 }
 
-/// The 16-bit type of an NPU's activations. The CPU computes in f32.
+/// The type of the activations. An NPU computes in 16 bits, and the CPU always in 32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ActivationType {
@@ -71,6 +71,8 @@ pub enum ActivationType {
     Float16,
     /// bfloat16.
     BFloat16,
+    /// IEEE single precision, which an NPU refuses.
+    Float32,
 }
 
 /// Where the model runs.
@@ -264,7 +266,7 @@ pub struct Cluster {
     pub first_replica: usize,
     /// How many replicas this host runs.
     pub local_replicas: usize,
-    /// A secret that every host must know.
+    /// A secret that every host must know. Only a cluster on a loopback address may go without one.
     pub key: Option<Secret>,
     /// How long to wait for the other hosts to arrive.
     pub join_timeout: Duration,

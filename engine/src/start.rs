@@ -9,7 +9,7 @@ use jumar_models::Model;
 use crate::grammar::Grammars;
 use crate::load::name_of;
 use crate::prepare::{Defaults, Preparer};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, cluster};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
 use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, Result, TokenId, Tokenizer};
 
@@ -23,6 +23,7 @@ struct Text {
 
 pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let EngineBuilder { load, settings, limits, .. } = &builder;
+    cluster::check(&settings.parallel)?;
     let model = Model::open(name_of(&builder.model)?, &load.for_model())?;
     let defaults = Defaults::read(&model, &builder.generation_config, &builder.generation_overrides)?;
     let (files, templates) = read_text_files(&builder, &model)?;

@@ -59,6 +59,7 @@ impl EngineBuilder {
         let ranks: Vec<Rank> = Topology { local_replicas: 0..distinct, ..topology.clone() }.local_ranks().collect();
         let programs = ranks.iter().map(|&rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
         check_collectives(&programs)?;
+        runtime::idle::warn(settings, capabilities, &programs[0]);
 
         let (layers, Topology { shards, replicas, expert_parallel, .. }) = (graph.geometry.layers, topology);
         let (size, experts) = (pool::bytes(memory), if expert_parallel { ", expert parallel" } else { "" });

@@ -1,5 +1,6 @@
 //! Chooses the back end, and makes an NPU prove itself before it serves.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use jumar_devices::ascend::{self, Ascend};
@@ -8,6 +9,11 @@ use jumar_devices::cpu::{self, Cpu};
 use jumar_devices::{Backend, DType, Encoding, Graph, Grouping, Op, Topology, WeightSource};
 
 use crate::{ActivationType, DeviceKind, DeviceSettings, Error, ExecutionMode, Result, Settings, Switch, WeightLayout};
+
+/// The variable through which CANN is told which NPUs to use.
+const VISIBLE_DEVICES: &str = "ASCEND_RT_VISIBLE_DEVICES";
+/// The file that every host with an NPU driver has.
+const NPU_DRIVER: &str = "/dev/davinci_manager";
 
 /// The back end that the settings ask for. `auto` takes an NPU if there is one.
 pub(super) fn open(device: &DeviceSettings, topology: &Topology) -> jumar_devices::Result<Arc<dyn Backend>> {
@@ -21,9 +27,31 @@ pub(super) fn open(device: &DeviceSettings, topology: &Topology) -> jumar_device
             Ok(Arc::new(cpu()?))
         }
         Ok(npu) => Ok(Arc::new(npu)),
-        Err(jumar_devices::Error::Unavailable(_)) if device.kind == DeviceKind::Auto => Ok(Arc::new(cpu()?)),
+        Err(jumar_devices::Error::Unavailable(reason)) if device.kind == DeviceKind::Auto => {
+            if let Some(setting) = demand_for_an_npu(device) {
+                return Err(jumar_devices::Error::Unavailable(format!(
+                    "{setting} asks for an NPU, but none can be used: {reason}. To serve on the CPU, give --device cpu"
+                )));
+            }
+            if Path::new(NPU_DRIVER).exists() || is_set("ASCEND_HOME_PATH") {
+                tracing::warn!("This host is set up for NPUs, but the CPU serves: {reason}");
+            }
+            Ok(Arc::new(cpu()?))
+        }
         Err(error) => Err(error),
     }
+}
+
+/// The setting, if any, which shows that the user expects an NPU.
+fn demand_for_an_npu(device: &DeviceSettings) -> Option<&'static str> {
+    if device.cann_library.is_some() {
+        return Some("--cann-library");
+    }
+    is_set(VISIBLE_DEVICES).then_some(VISIBLE_DEVICES)
+}
+
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty())
 }
 
 /// Opens the back end. On an NPU, it first runs the ops that this model needs against the reference, so that a wrong
@@ -105,6 +133,7 @@ pub(super) fn ascend_options(device: &DeviceSettings) -> ascend::Options {
             ActivationType::Auto => None,
             ActivationType::Float16 => Some(DType::F16),
             ActivationType::BFloat16 => Some(DType::BF16),
+            ActivationType::Float32 => Some(DType::F32),
         },
         bind: choice(device.cpu_binding),
     }

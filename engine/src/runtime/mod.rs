@@ -8,6 +8,7 @@ mod balancer;
 mod callers;
 pub(crate) mod cluster;
 mod doctor;
+pub(crate) mod idle;
 pub(crate) mod pool;
 mod rank;
 mod replica;
@@ -71,6 +72,7 @@ impl Runtime {
         let compiler = Compiler::new(graph, capabilities, &topology, settings)?;
         let programs = topology.local_ranks().map(|rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
         check_collectives(&programs)?;
+        idle::warn(settings, capabilities, &programs[0]);
         let ranks = topology.local_ranks().zip(programs).map(|(rank, program)| {
             Assignment::new(rank, program, compiler.routes(), weights.clone(), context, capabilities)
         });
@@ -78,7 +80,7 @@ impl Runtime {
 
         let (board, mailboxes) = Switchboard::new(backend, topology, settings)?;
         if let Some(cluster) = &settings.parallel.cluster {
-            cluster::join(&board, cluster, cluster::terms(&board, graph, &ranks[0]), constraints)?;
+            cluster::join(&board, cluster, cluster::terms(&board, graph, &*weights, &ranks[0])?, constraints)?;
         }
         let (system, layout) = System::start(board.clone(), ranks, mailboxes)?;
         let balancer = Mutex::new(Balancer::new(layout.replicas, layout.block_size, settings.cache.prefix_caching));

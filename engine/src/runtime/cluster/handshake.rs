@@ -99,7 +99,7 @@ impl Handshake {
 
     fn verify(&self, role: &str, nonces: [Nonce; 2], proof: &[u8]) -> Result<(), String> {
         hmac::verify(&self.key, &statement(role, nonces), proof)
-            .map_err(|_| "the hosts differ in JUMAR_CLUSTER_KEY".to_owned())
+            .map_err(|_| "the hosts differ in JUMAR_CLUSTER_KEY, or in the API key that stands in for it".to_owned())
     }
 }
 

@@ -4,36 +4,68 @@
 //! the replicas' intents and the notices through which HCCL is set up, but never activations. The leader relays what
 //! must reach everyone. A link that closes or falls silent stops the engine on all hosts.
 
+mod fingerprint;
 mod handshake;
 mod link;
 pub(crate) mod wire;
 
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jumar_devices::Graph;
+use jumar_devices::{Graph, WeightSource};
 
+use self::fingerprint::fingerprint;
 use self::handshake::{Handshake, Terms};
 pub(super) use self::link::Link;
 pub(super) use self::wire::Frame;
 use super::Constraints;
 use super::rank::Assignment;
 use super::switchboard::Switchboard;
-use crate::{Cluster, Error, Result};
+use crate::{Cluster, Error, ParallelSettings, Result};
 
 /// How often a host looks for the others while the cluster forms.
 const POLL: Duration = Duration::from_millis(50);
 
+/// Refuses a cluster that a stranger could join, or that could not stay together. It needs nothing to be loaded.
+pub(crate) fn check(parallel: &ParallelSettings) -> Result<()> {
+    let Some(cluster) = parallel.cluster.as_ref().filter(|cluster| cluster.local_replicas < parallel.data_parallel)
+    else {
+        return Ok(());
+    };
+    if cluster.silence_timeout.is_zero() {
+        return Err(Error::Startup("the time for which a host may be silent must be above 0".to_owned()));
+    }
+    if cluster.key.as_ref().is_some_and(|key| !key.0.trim().is_empty()) {
+        return Ok(());
+    }
+    let addresses = (cluster.address.as_str(), cluster.port).to_socket_addrs();
+    if !addresses.is_ok_and(|mut all| all.all(|address| address.ip().to_canonical().is_loopback())) {
+        return Err(Error::Startup(format!(
+            "without a key, whoever reaches {}:{} could join the hosts and read prompts; set JUMAR_CLUSTER_KEY to the \
+             same secret on every host, or give them all the same --api-key",
+            cluster.address, cluster.port
+        )));
+    }
+    tracing::warn!("JUMAR_CLUSTER_KEY is not set, so any program on this machine may join the control link");
+    Ok(())
+}
+
 /// What all hosts must have in common, each under the name by which a difference is reported.
-pub(super) fn terms(board: &Switchboard, graph: &Graph, rank: &Assignment) -> Terms {
+pub(super) fn terms(
+    board: &Switchboard,
+    graph: &Graph,
+    weights: &dyn WeightSource,
+    rank: &Assignment,
+) -> Result<Terms> {
     let (topology, settings) = (&board.topology, &board.settings);
     let model = format!("{:?}", (&graph.geometry, &graph.weights, &graph.nodes, rank.context));
     let plans: Vec<&str> = rank.program.plans.iter().map(|plan| plan.name.as_str()).collect();
     let terms = [
         ("the version of Jumar", env!("CARGO_PKG_VERSION").to_owned()),
         ("the model's config", handshake::digest(&model)),
+        ("the model's weights", fingerprint(graph, weights)?),
         ("the kind of device", handshake::digest(&format!("{:?}", board.backend.capabilities()))),
         ("--tensor-parallel-size", topology.shards.to_string()),
         ("--data-parallel-size", topology.replicas.to_string()),
@@ -45,7 +77,7 @@ pub(super) fn terms(board: &Switchboard, graph: &Graph, rank: &Assignment) -> Te
         ("--max-num-batched-tokens", rank.program.max_extent.rows.to_string()),
         ("the execution mode, the streams or the buckets", handshake::digest(&format!("{plans:?} {:?}", rank.routes))),
     ];
-    terms.map(|(name, value)| (name.to_owned(), value)).into()
+    Ok(terms.map(|(name, value)| (name.to_owned(), value)).into())
 }
 
 /// Waits for the other hosts, or finds the leader, and starts the links.
@@ -54,18 +86,11 @@ pub(super) fn join(board: &Arc<Switchboard>, cluster: &Cluster, terms: Terms, co
     if local.len() == board.topology.replicas {
         return Ok(());
     }
-    if cluster.key.is_none() {
-        tracing::warn!(
-            "JUMAR_CLUSTER_KEY is not set, so whoever can reach the control link may join it and read prompts"
-        );
-    }
-    if cluster.silence_timeout.is_zero() {
-        return Err(Error::Startup("the time for which a host may be silent must be above 0".to_owned()));
-    }
     let handshake = Handshake::new(cluster.key.as_ref().map(|key| key.0.as_str()), terms);
-    let peers = match board.leads() {
-        true => gather(cluster, &handshake, local, board.topology.replicas)?,
-        false => vec![find_leader(cluster, &handshake, local)?],
+    let peers = if board.leads() {
+        gather(cluster, &handshake, local, board.topology.replicas)?
+    } else {
+        vec![find_leader(cluster, &handshake, local)?]
     };
     link::start(board, peers, cluster.silence_timeout, constraints)
         .map_err(|error| Error::Startup(format!("cannot start the control link: {error}")))
