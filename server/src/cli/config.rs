@@ -1,35 +1,27 @@
 //! `--config FILE`: a YAML mapping from flags to values. The command line wins over it.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use clap::{ArgAction, Command};
+use clap::Arg;
 use serde_json::Value;
 use yaml_rust2::{Yaml, YamlLoader};
 
-use super::spelling::opposite;
+use super::spelling::normalise;
+use super::switches::{is_switch, opposite};
 use super::values::boolean;
+use super::vocabulary::Vocabulary;
 use crate::text_file;
 
-/// The file that the last `--config` among `words` names.
-pub fn named_in(words: &[OsString]) -> Option<PathBuf> {
-    let flags = words.iter().take_while(|word| *word != "--").enumerate();
-    let named = flags.filter_map(|(at, word)| match word.to_str()? {
-        "--config" => words.get(at + 1).map(PathBuf::from),
-        word => word.strip_prefix("--config=").map(PathBuf::from),
-    });
-    named.last()
-}
-
-/// The file's settings as words for `command`.
-pub fn read(path: &Path, command: &Command) -> Result<Vec<OsString>, String> {
+/// The file's settings as the words of a command line.
+pub fn read(path: &Path, vocabulary: &Vocabulary) -> Result<Vec<OsString>, String> {
     text_file::read(path)
-        .and_then(|text| words(&text, command))
-        .map(|words| words.into_iter().map(OsString::from).collect())
+        .and_then(|text| words(&text, vocabulary))
+        .and_then(|words| normalise(words.into_iter().map(OsString::from), vocabulary))
         .map_err(|cause| format!("--config {}: {cause}", path.display()))
 }
 
-fn words(text: &str, command: &Command) -> Result<Vec<String>, String> {
+fn words(text: &str, vocabulary: &Vocabulary) -> Result<Vec<String>, String> {
     let documents = YamlLoader::load_from_str(text).map_err(|error| {
         match text.lines().position(|line| line.contains('\u{a0}')) {
             Some(index) => format!("not valid YAML: {error}; retype the no-break spaces of line {}", index + 1),
@@ -43,24 +35,41 @@ fn words(text: &str, command: &Command) -> Result<Vec<String>, String> {
         _ => return Err("expected one mapping, with lines such as `port: 8000`".to_owned()),
     };
     let mut words = Vec::new();
-    for (key, value) in settings.iter().filter(|(_, value)| !value.is_null()) {
-        let name = word(key).trim_start_matches('-').replace('_', "-");
-        let arg = command.get_arguments().find(|arg| arg.get_long() == Some(&name));
-        match (arg, value) {
-            _ if name == "config" => return Err("a config file cannot name another".to_owned()),
-            (Some(arg), _) if matches!(arg.get_action(), ArgAction::SetTrue) => {
-                let given = word(value);
-                let on = boolean(&given).ok_or_else(|| format!("`{name}` takes true or false, not `{given}`"))?;
-                words.push(format!("--{}", if on { name } else { opposite(&name) }));
-            }
-            (Some(arg), Yaml::Array(items)) if arg.get_num_args().is_some_and(|range| range.max_values() > 1) => {
-                words.extend(std::iter::once(format!("--{name}")).chain(items.iter().map(word)));
-            }
-            // clap refuses an unknown name, and suggests the nearest.
-            _ => words.push(format!("--{name}={}", word(value))),
+    for (key, value) in settings {
+        let key = word(key);
+        let key = key.trim_start_matches('-');
+        match vocabulary.find(key)? {
+            Some(arg) => words.extend(setting(arg, value)?),
+            None if value.is_null() => {}
+            // Either a dotted key, or an unknown one, for which clap suggests the nearest.
+            None => words.push(format!("--{key}={}", word(value))),
         }
     }
     Ok(words)
+}
+
+/// The words that give the flag `arg` this value.
+fn setting(arg: &Arg, value: &Yaml) -> Result<Vec<String>, String> {
+    let name = arg.get_long().unwrap_or_default();
+    let flag = format!("--{name}");
+    let arity = arg.get_num_args().unwrap_or_default();
+    let is_list = arity.max_values() > 1;
+    let is_blank = value.is_null() || is_list && value.as_vec().is_some_and(Vec::is_empty);
+    Ok(match value {
+        // A template that left the key out must not leave the server open.
+        _ if is_blank && name == "api-key" => return Err("`api-key` is empty".to_owned()),
+        _ if is_blank => Vec::new(),
+        _ if name == "config" => return Err("a config file cannot name another".to_owned()),
+        _ if is_switch(arg) => {
+            let given = word(value);
+            let on = boolean(&given).ok_or_else(|| format!("`{name}` takes true or false, not `{given}`"))?;
+            vec![if on { flag } else { format!("--{}", opposite(name)) }]
+        }
+        // `hf-token: true` asks for the saved token, which is the default.
+        Yaml::Boolean(_) if arity.min_values() == 0 => Vec::new(),
+        Yaml::Array(items) if is_list => std::iter::once(flag).chain(items.iter().map(word)).collect(),
+        _ => vec![format!("{flag}={}", word(value))],
+    })
 }
 
 fn word(value: &Yaml) -> String {
@@ -70,7 +79,8 @@ fn word(value: &Yaml) -> String {
     }
 }
 
-fn json(value: &Yaml) -> Value {
+/// The same data as JSON.
+pub fn json(value: &Yaml) -> Value {
     match value {
         Yaml::String(text) => text.as_str().into(),
         Yaml::Real(_) => value.as_f64().into(),

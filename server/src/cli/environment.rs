@@ -1,6 +1,7 @@
 //! The process's variables, read once so that tests can give their own.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 
 use jumar::Hub;
 
@@ -12,17 +13,23 @@ pub struct Environment(BTreeMap<String, String>);
 impl Environment {
     /// Those of this process.
     pub fn current() -> Self {
-        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+        let text = |text: OsString| text.to_string_lossy().into_owned();
+        std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
     }
 
     /// The value of `name`.
     pub fn get(&self, name: &str) -> Option<&str> {
+        self.get_even_if_empty(name).filter(|value| !value.is_empty())
+    }
+
+    /// The value of a variable for which being empty is a mistake.
+    pub fn get_even_if_empty(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }
 
     /// Every name with its value, by name.
     pub fn iter(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.0.iter()
+        self.0.iter().filter(|(_, value)| !value.is_empty())
     }
 
     /// Where hub ids are downloaded from.
@@ -36,6 +43,6 @@ impl Environment {
 
 impl FromIterator<(String, String)> for Environment {
     fn from_iter<I: IntoIterator<Item = (String, String)>>(variables: I) -> Self {
-        Self(variables.into_iter().filter(|(_, value)| !value.is_empty()).collect())
+        Self(variables.into_iter().collect())
     }
 }

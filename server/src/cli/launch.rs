@@ -51,17 +51,14 @@ pub struct Notes {
 }
 
 impl EngineArgs {
-    /// Puts the flags and the variables together.
-    pub fn launch(&self, environment: &Environment) -> Result<Launch, String> {
+    /// Puts the flags and the variables together. Hosts that have no key of their own use `api_key` among themselves.
+    pub fn launch(&self, environment: &Environment, api_key: Option<&str>) -> Result<Launch, String> {
         let model = self.model.name()?;
         let mut notes = Notes { warnings: self.foreign.notes.clone(), ..Notes::default() };
         let mut settings = Settings::default();
         self.vllm.apply(&mut settings, environment, &mut notes)?;
-        self.settings.apply(
-            &mut settings,
-            environment.get("JUMAR_CLUSTER_KEY").map(Into::into),
-            &mut notes.warnings,
-        )?;
+        let cluster_key = environment.get("JUMAR_CLUSTER_KEY").or(api_key);
+        self.settings.apply(&mut settings, cluster_key.map(Into::into), &mut notes.warnings)?;
         let builder = Engine::builder(model)
             .settings(settings.clone())
             .load_options(self.model.load_options(environment, &mut notes.warnings)?)

@@ -11,14 +11,18 @@ mod parallel;
 mod server;
 mod settings;
 mod spelling;
+mod switches;
+mod table;
 #[cfg(test)]
 mod tests;
 mod text;
 mod tools;
 mod values;
 mod vllm;
+mod vocabulary;
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -27,9 +31,10 @@ use tracing::level_filters::LevelFilter;
 pub use bench::{BenchArgs, Route};
 pub use environment::Environment;
 pub use launch::{EngineArgs, Launch};
-pub use server::{CorsArgs, HttpLimits, List, ServerArgs};
+pub use server::{BrowserArgs, HttpLimits, List, ServerArgs};
 pub use settings::summary;
 pub use tools::{DoctorArgs, PlanArgs, QuantizeArgs};
+use vocabulary::Vocabulary;
 
 /// An inference server for Qwen3 dense and MoE models on Ascend NPUs and CPUs
 #[derive(Debug, Parser)]
@@ -47,7 +52,10 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Serve a model over OpenAI's HTTP API
-    #[command(after_help = "Flags may be spelled as for vLLM: --max_model_len=40K, -tp 2, --no-FLAG.")]
+    #[command(
+        after_help = "Flags may be spelled as for vLLM: --max_model_len=40K, -tp 2, --no-FLAG. Every other flag of \
+                            `vllm serve` is known too, and the log says what became of it."
+    )]
     Serve(Box<ServeArgs>),
     /// Chat with a model in the terminal
     Chat(Box<ChatArgs>),
@@ -113,26 +121,35 @@ pub fn command() -> clap::Command {
     Cli::command()
         .mut_subcommand("plan", |plan| plan.args(server.get_arguments().map(|arg| arg.clone().hide(true))))
         .mut_subcommand("chat", |chat| chat.mut_arg("reasoning_parser", |arg| arg.default_value("qwen3")))
-        .mut_subcommands(|command| spelling::with_opposites(command).allow_negative_numbers(true))
+        .mut_subcommands(|command| switches::with_opposites(command).allow_negative_numbers(true))
 }
 
 /// Reads a command line, the program's name first.
 pub fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Error> {
-    let mut words = spelling::normalise(words);
     let mut command = command();
+    let words = rewrite(words.into_iter().collect(), &command)
+        .map_err(|message| clap::Error::raw(ErrorKind::InvalidValue, message + "\n"))?;
+    Cli::from_arg_matches(&command.try_get_matches_from_mut(words)?)
+}
+
+/// Turns a launch line into words that clap knows, with those of its `--config` file first.
+fn rewrite(mut words: Vec<OsString>, command: &clap::Command) -> Result<Vec<OsString>, String> {
     // vLLM's `api_server --model X` has no subcommand.
     let starts = |word: &OsString, prefix| word.to_string_lossy().starts_with(prefix);
     if words.get(1).is_some_and(|word| starts(word, "-")) && words.iter().any(|word| starts(word, "--model")) {
         words.insert(1, "serve".into());
     }
-    if let Some(path) = config::named_in(&words)
-        && let Some((at, subcommand)) = (1..words.len()).find_map(|at| Some((at, command.find_subcommand(&words[at])?)))
-    {
-        let mut settings = config::read(&path, subcommand)
-            .map_err(|message| clap::Error::raw(ErrorKind::InvalidValue, message + "\n"))?;
+    let Some((at, subcommand)) = (1..words.len()).find_map(|at| Some((at, command.find_subcommand(&words[at])?)))
+    else {
+        return Ok(words);
+    };
+    let vocabulary = Vocabulary::new(command, subcommand);
+    let flags = spelling::normalise(words.split_off(at + 1), &vocabulary)?;
+    if let Some(path) = spelling::last_value(&flags, "config") {
+        words.extend(config::read(Path::new(path), &vocabulary)?);
         // This ends a list of values, which would otherwise swallow the model.
-        settings.extend(["--config".into(), path.into()]);
-        words.splice(at + 1..at + 1, settings);
+        words.extend(["--config".into(), path.into()]);
     }
-    Cli::from_arg_matches(&command.try_get_matches_from_mut(words)?)
+    words.extend(flags);
+    Ok(words)
 }

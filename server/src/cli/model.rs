@@ -1,6 +1,6 @@
 //! The flags that find a checkpoint and say how it is read.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use jumar::LoadOptions;
@@ -76,6 +76,7 @@ impl ModelArgs {
     /// Adds to `notes` what the user should know of the flags.
     pub fn load_options(&self, environment: &Environment, notes: &mut Vec<String>) -> Result<LoadOptions, String> {
         let mut load = self.hub.load_options(environment);
+        self.note_idle_flags(notes)?;
         match self.load_format.as_str() {
             "auto" | "safetensors" | "hf" => {}
             "dummy" => load.dummy_weights = true,
@@ -90,8 +91,30 @@ impl ModelArgs {
         load.tokenizer.clone_from(&self.tokenizer);
         load.config_overrides = self.hf_overrides.clone().unwrap_or_default();
         if let Some(scaling) = &self.rope_scaling {
-            load.config_overrides.insert("rope_scaling".to_owned(), scaling.clone().into());
+            if load.config_overrides.insert("rope_scaling".to_owned(), scaling.clone().into()).is_some() {
+                notes.push("--hf-overrides rope_scaling has no effect here: --rope-scaling wins over it".to_owned());
+            }
         }
         Ok(load)
+    }
+
+    fn note_idle_flags(&self, notes: &mut Vec<String>) -> Result<(), String> {
+        let name = self.name()?;
+        if self.model.as_ref().is_some_and(|model| model != name) {
+            notes.push(format!("--model has no effect here: the model is {name:?}, which was given without a flag"));
+        }
+        if !Path::new(name).is_dir() {
+            return Ok(());
+        }
+        let downloads_tokenizer = self.tokenizer.as_ref().is_some_and(|tokenizer| !tokenizer.is_dir());
+        let flags = [
+            ("--revision", self.hub.revision.is_some()),
+            ("--download-dir", self.hub.download_dir.is_some() && !downloads_tokenizer),
+            ("--hf-token", self.hub.hf_token.is_some() && !downloads_tokenizer),
+        ];
+        for (flag, _) in flags.into_iter().filter(|&(_, idle)| idle) {
+            notes.push(format!("{flag} has no effect here: the model is a folder, and is not downloaded"));
+        }
+        Ok(())
     }
 }

@@ -29,7 +29,7 @@ pub struct ParallelArgs {
     /// With --flashcomm auto, steps with more tokens use it [default: 1000]
     #[arg(long, value_name = "TOKENS", value_parser = size)]
     flashcomm_threshold: Option<usize>,
-    /// Replicas on this host. All hosts share the secret in JUMAR_CLUSTER_KEY [default: all]
+    /// Replicas on this host. All hosts share the secret in JUMAR_CLUSTER_KEY, or else the API key [default: all]
     #[arg(long, value_name = "N", value_parser = count)]
     data_parallel_size_local: Option<usize>,
     /// This host's first replica. The host with replica 0 leads, and takes the requests
@@ -69,6 +69,7 @@ impl ParallelArgs {
         set(&mut settings.flashcomm_threshold, self.flashcomm_threshold);
         if let Some(rank) = self.data_parallel_rank {
             notes.push(format!("--data-parallel-rank {rank}: this server is one replica, with all experts of its own"));
+            self.note_cluster_flags("--data-parallel-rank makes this server independent", notes);
         } else {
             settings.data_parallel = self.data_parallel_size;
             settings.cluster = self.cluster(key, notes)?;
@@ -88,9 +89,7 @@ impl ParallelArgs {
             return Err("--headless needs --data-parallel-start-rank above 0: replica 0 is on the leader".to_owned());
         }
         if local == all {
-            if self.data_parallel_address.is_some() || self.data_parallel_rpc_port.is_some() {
-                notes.push("--data-parallel-address and -rpc-port have no effect here: all replicas are local".into());
-            }
+            self.note_cluster_flags("all replicas are on this host", notes);
             return Ok(None);
         }
         if first > 0 && !self.headless {
@@ -106,5 +105,21 @@ impl ParallelArgs {
         set(&mut cluster.join_timeout, self.cluster_join_timeout);
         set(&mut cluster.silence_timeout, self.cluster_silence_timeout);
         Ok(Some(cluster))
+    }
+
+    /// Notes each flag that matters only among several hosts.
+    fn note_cluster_flags(&self, reason: &str, notes: &mut Vec<String>) {
+        let is_independent = self.data_parallel_rank.is_some();
+        let flags = [
+            ("--data-parallel-address", self.data_parallel_address.is_some()),
+            ("--data-parallel-rpc-port", self.data_parallel_rpc_port.is_some()),
+            ("--data-parallel-size-local", is_independent && self.data_parallel_size_local.is_some()),
+            ("--data-parallel-start-rank", self.data_parallel_start_rank > 0),
+            ("--cluster-join-timeout", self.cluster_join_timeout.is_some()),
+            ("--cluster-silence-timeout", self.cluster_silence_timeout.is_some()),
+        ];
+        for (flag, _) in flags.into_iter().filter(|&(_, given)| given) {
+            notes.push(format!("{flag} has no effect here: {reason}"));
+        }
     }
 }

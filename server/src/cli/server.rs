@@ -5,6 +5,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args};
 use hyper::header::HeaderValue;
 
+use super::Environment;
 use super::values::{count, seconds, timeout};
 
 /// How the server listens and answers.
@@ -53,9 +54,22 @@ pub struct ServerArgs {
     /// What a client may take.
     #[command(flatten)]
     pub limits: HttpLimits,
-    /// What pages of other origins may do.
+    /// Which web pages may call, and by which names.
     #[command(flatten)]
-    pub cors: CorsArgs,
+    pub browsers: BrowserArgs,
+}
+
+impl ServerArgs {
+    /// Takes the key from `VLLM_API_KEY`, unless `--api-key` gave one.
+    pub fn read_key(&mut self, environment: &Environment) -> Result<(), String> {
+        if self.api_key.is_empty()
+            && let Some(text) = environment.get_even_if_empty("VLLM_API_KEY")
+        {
+            let refusal = |cause| format!("VLLM_API_KEY: {cause}; give it a value, or unset it to serve without a key");
+            self.api_key.push(key(text).map_err(refusal)?);
+        }
+        Ok(())
+    }
 }
 
 /// What a client may take of the server.
@@ -88,14 +102,17 @@ pub struct HttpLimits {
     pub send_timeout: Duration,
 }
 
-/// What pages of other origins may do.
+/// Which web pages may call, and by which names.
 #[derive(Args, Clone, Debug)]
-#[command(next_help_heading = "Browsers (CORS)")]
-pub struct CorsArgs {
-    /// Origins that may call the server, such as '["https://example.com"]'
-    #[arg(long, value_name = "LIST", value_parser = list, default_value = "*")]
+#[command(next_help_heading = "Browsers and proxies")]
+pub struct BrowserArgs {
+    /// Names that clients may call the server by, beside those of loopback [default: none on loopback, else any]
+    #[arg(long, value_name = "LIST", value_parser = list)]
+    pub allowed_hosts: Option<List>,
+    /// Origins whose pages may call the server, beside its own and loopback, such as '["https://example.com"]'
+    #[arg(long, value_name = "LIST", value_parser = list, default_value = "[]", hide_default_value = true)]
     pub allowed_origins: List,
-    /// Methods that they may use
+    /// Methods that those pages may use
     #[arg(long, value_name = "LIST", value_parser = list, default_value = "*")]
     pub allowed_methods: List,
     /// Headers that they may send
@@ -110,10 +127,18 @@ pub struct CorsArgs {
 #[derive(Clone, Debug)]
 pub struct List(pub Vec<String>);
 
+impl List {
+    /// Whether it has `*`.
+    pub fn allows_all(&self) -> bool {
+        self.0.iter().any(|name| name == "*")
+    }
+}
+
 fn list(text: &str) -> Result<List, String> {
-    let names: Option<Vec<String>> = match text.trim_start().starts_with('[') {
-        true => serde_json::from_str(text).ok(),
-        false => Some(text.split(',').map(|name| name.trim().to_owned()).collect()),
+    let names: Option<Vec<String>> = if text.trim_start().starts_with('[') {
+        serde_json::from_str(text).ok()
+    } else {
+        Some(text.split(',').map(|name| name.trim().to_owned()).collect())
     };
     let names = names.filter(|names| names.iter().all(|name| HeaderValue::from_str(name).is_ok()));
     names.map(List).ok_or_else(|| "expected a JSON list of strings, or names with commas between them".to_owned())

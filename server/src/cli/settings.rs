@@ -20,8 +20,8 @@ const DTYPES: &[(&str, ActivationType)] = &[
     ("bfloat16", ActivationType::BFloat16),
     ("float16", ActivationType::Float16),
     ("half", ActivationType::Float16),
-    ("float32", ActivationType::Auto),
-    ("float", ActivationType::Auto),
+    ("float32", ActivationType::Float32),
+    ("float", ActivationType::Float32),
 ];
 /// The names of a [`WeightLayout`].
 pub const LAYOUTS: &[(&str, WeightLayout)] =
@@ -60,7 +60,7 @@ struct DeviceArgs {
     /// How an NPU stores its weights
     #[arg(long, value_name = "LAYOUT", value_parser = one_of(LAYOUTS))]
     weight_layout: Option<WeightLayout>,
-    /// The 16-bit type of an NPU's activations; float32 counts as auto, and the CPU always computes in it
+    /// The type of the activations; an NPU has no float32, and the CPU has nothing else
     #[arg(long, value_name = "TYPE", value_parser = one_of(DTYPES), default_value = "auto")]
     dtype: ActivationType,
     /// Keep each rank's thread and memory on one NUMA node
@@ -78,7 +78,7 @@ struct CacheArgs {
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     block_size: Option<usize>,
     /// The share of an NPU's memory to fill, weights included [default: 0.9]
-    #[arg(long, value_name = "SHARE", value_parser = values::share)]
+    #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", value_parser = values::share)]
     gpu_memory_utilization: Option<f64>,
     /// The size of the cache on each rank, such as 8G [default: from the free memory]
     #[arg(long, value_name = "BYTES", value_parser = count)]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use jumar::{ExecutionMode, Switch, WeightLayout};
 
+use super::table::{Arity, Group, VLLM_FLAGS};
 use super::*;
 
 /// Splits a line as a shell does, for words in single quotes.
@@ -23,7 +24,7 @@ fn serve_args(line: &str) -> Result<ServeArgs, String> {
 
 fn launch_in(variables: &[(&str, &str)], flags: &str) -> Result<Launch, String> {
     let environment = variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
-    serve_args(&format!("jumar serve {flags}"))?.engine.launch(&environment)
+    serve_args(&format!("jumar serve {flags}"))?.engine.launch(&environment, None)
 }
 
 fn launch(flags: &str) -> Result<Launch, String> {
@@ -109,6 +110,95 @@ fn the_later_of_a_switch_and_its_opposite_wins() {
 }
 
 #[test]
+fn enable_and_disable_undo_each_other() {
+    assert!(!launch("m --disable-prefix-caching").unwrap().settings.cache.prefix_caching);
+    let is_quiet = |flags: &str| serve_args(&format!("jumar serve m {flags}")).unwrap().server.disable_log_requests;
+    assert!(is_quiet("--no-enable-log-requests") && is_quiet("--enable-log-requests --disable-log-requests"));
+    assert!(!is_quiet("") && !is_quiet("--disable-log-requests --enable-log-requests"));
+}
+
+#[test]
+fn vllms_fastest_mode_is_ours_and_xlite_keeps_its_meaning() {
+    let mode = |flags: &str| launch(&format!("m {flags}")).unwrap().settings.execution.mode;
+    assert_eq!(mode("-cc.cudagraph_mode FULL_DECODE_ONLY"), ExecutionMode::Full);
+    assert_eq!(mode("--additional-config.xlite_graph_config.enabled true"), ExecutionMode::DecodeOnly);
+}
+
+/// A flag with as many words as it takes.
+fn with_values(name: &str, arity: Arity, value: &str) -> String {
+    match arity {
+        Arity::Switch => format!("--{name}"),
+        Arity::Value => format!("--{name} '{value}'"),
+        Arity::List => format!("--{name} '{value}' '{value}'"),
+    }
+}
+
+#[test]
+fn every_harmless_flag_is_taken_with_one_note() {
+    let flags = Vec::from_iter(VLLM_FLAGS.harmless.iter().flat_map(Group::flags));
+    let line = Vec::from_iter(flags.iter().map(|&(name, arity)| with_values(name, arity, "1"))).join(" ");
+    let Launch { model, settings, notes, .. } = launch(&format!("m {line}")).unwrap();
+    assert_eq!((model.as_str(), settings), ("m", jumar::Settings::default()));
+    let noted = notes.warnings.iter().map(|note| note[2..].split_once(" has no effect here: ").unwrap().0);
+    assert_eq!(Vec::from_iter(noted), Vec::from_iter(flags.iter().map(|(name, _)| *name)));
+}
+
+#[test]
+fn every_refused_flag_is_named_unless_it_is_neutral() {
+    let mut neutral = String::from("m");
+    for group in &VLLM_FLAGS.refused {
+        for (name, arity) in group.flags() {
+            let error = launch(&format!("m {}", with_values(name, arity, "7"))).unwrap_err();
+            assert!(error.contains(&format!("--{name} is not supported: {}", group.why)), "{error}");
+            neutral += &match arity {
+                Arity::Switch => format!(" --no-{name}"),
+                _ => format!(" {}", with_values(name, arity, group.unless.first().map_or("None", String::as_str))),
+            };
+        }
+    }
+    launch(&neutral).unwrap();
+    launch("m -ac.backend FLASH_ATTN -n 1 -r 0 -dcp 1").unwrap();
+}
+
+#[test]
+fn every_flag_that_the_table_calls_ours_is_declared() {
+    let command = command();
+    let vocabulary = Vocabulary::new(&command, command.find_subcommand("serve").unwrap());
+    for name in &VLLM_FLAGS.ours {
+        let arg = vocabulary.find(name).unwrap().unwrap_or_else(|| panic!("{name}"));
+        assert!(arg.get_long() == Some(name) || arg.get_all_aliases().unwrap().contains(&name.as_str()), "{name}");
+        assert!(VLLM_FLAGS.groups().flat_map(Group::flags).all(|(foreign, _)| foreign != name), "{name}");
+    }
+}
+
+#[test]
+fn what_is_passed_over_is_noted() {
+    let folder = env!("CARGO_MANIFEST_DIR");
+    for (flags, idle) in [
+        (format!("'{folder}' --revision v2"), "--revision"),
+        ("m --model other".to_owned(), "--model"),
+        ("m --cluster-join-timeout 5".to_owned(), "--cluster-join-timeout"),
+        ("m -dp 2 -dpn 1 -dpa 192.0.2.1".to_owned(), "--data-parallel-address"),
+        ("m --hf-overrides.rope_scaling {} --rope-scaling {}".to_owned(), "--hf-overrides rope_scaling"),
+        (
+            "m --additional-config.weight_prefetch_config.ratio 1".to_owned(),
+            "--additional-config weight_prefetch_config.ratio",
+        ),
+    ] {
+        let warnings = launch(&flags).unwrap().notes.warnings;
+        assert!(warnings.iter().any(|note| note.starts_with(&format!("{idle} has no effect"))), "{warnings:?}");
+    }
+    let warnings = launch_in(&[("VLLM_LOGGING_LEVEL", "loud")], "m").unwrap().notes.warnings;
+    assert_eq!(warnings, ["VLLM_LOGGING_LEVEL has no effect here"]);
+}
+
+#[test]
+fn the_members_of_the_speculative_config_have_flags_of_their_own() {
+    let settings = launch("m --spec-method ngram --spec-tokens 5").unwrap().settings;
+    assert_eq!(settings.scheduling.prompt_lookup.unwrap().draft_tokens, 5);
+}
+
+#[test]
 fn prompt_lookup_takes_either_bound_alone() {
     let lookup = |members: &str| {
         let launch = launch(&format!(r#"m --speculative-config '{{"method": "ngram", {members}}}'"#)).unwrap();
@@ -134,6 +224,11 @@ fn a_bad_line_is_told_why() {
         ("m --enable-lora --lora-modules a=b c=d", "merge them"),
         ("m --runner pooling", "only generates"),
         ("m -pp 2", "no pipeline parallelism"),
+        ("m --uds /run/a.sock", "TCP port"),
+        ("m --middleware auth.Check", "Python code"),
+        ("m --enable-return-routed-experts", "chosen experts"),
+        ("m -ac.use_non_causal true", "always causal"),
+        ("m --max-num 2", "ambiguous"),
         ("m --max-num-seqs 0", "at least 1"),
         ("m --gpu-memory-utilization 90", "at most 1"),
         ("m --additional-config '{a: 1}'", "JSON object"),
@@ -169,7 +264,7 @@ fn a_config_file_gives_the_same_settings_however_it_was_saved() {
     for bytes in [CONFIG.as_bytes(), windows.as_bytes(), &wide] {
         let args = with_config(bytes, "").unwrap();
         assert_eq!((args.server.port, args.server.served_model_name), (9000, vec!["one".into(), "模型".into()]));
-        let Launch { model, settings, .. } = args.engine.launch(&Environment::from_iter([])).unwrap();
+        let Launch { model, settings, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
         assert_eq!((model.as_str(), settings.cache.max_model_len), ("other", Some(4096)));
         assert_eq!((settings.cache.prefix_caching, settings.device.cpu_binding), (false, Switch::Off));
         assert_eq!(settings.execution.mode, ExecutionMode::Eager);
@@ -180,8 +275,19 @@ fn a_config_file_gives_the_same_settings_however_it_was_saved() {
 fn the_command_line_wins_over_a_config_file() {
     let args = with_config(CONFIG.as_bytes(), "m --port 1 --enable-prefix-caching --served-model-name two").unwrap();
     assert_eq!((args.server.port, args.server.served_model_name), (1, vec!["two".to_owned()]));
-    let Launch { model, settings, .. } = args.engine.launch(&Environment::from_iter([])).unwrap();
+    let Launch { model, settings, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
     assert_eq!((model.as_str(), settings.cache.prefix_caching), ("m", true));
+}
+
+#[test]
+fn a_config_file_has_the_spellings_of_a_command_line() {
+    let text = "tensor: 2\ndisable-prefix-caching: true\ncompilation-config.cudagraph_mode: NONE\nhf-token: true\n\
+                served-model-name: []\nallowed-media-domains: [a, b]";
+    let args = with_config(text.as_bytes(), "m").unwrap();
+    let Launch { settings, builder, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
+    assert_eq!((settings.parallel.tensor_parallel, settings.execution.mode), (2, ExecutionMode::Eager));
+    assert!(!settings.cache.prefix_caching);
+    assert!(format!("{builder:?}").contains("hub_token: None"), "`true` is no token");
 }
 
 #[test]
@@ -192,6 +298,8 @@ fn a_bad_config_file_is_told_why() {
         ("port: [", "not valid YAML"),
         ("host: a\nport:\u{a0}1\nseed: 2", "no-break spaces of line 2"),
         ("headless: perhaps", "true or false"),
+        ("api-key:", "`api-key` is empty"),
+        ("api_key: []", "`api-key` is empty"),
         ("config: again.yaml", "cannot name another"),
     ] {
         let error = with_config(text.as_bytes(), "m").unwrap_err();
@@ -223,21 +331,20 @@ fn the_defaults_in_the_help_are_the_engines() {
 
 #[test]
 fn the_manual_lists_every_flag_under_its_fate() {
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/compatibility.md")).unwrap();
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/launch-lines.md")).unwrap();
     // The flags in the first column of the table under a heading.
     let listed = |heading: &str| -> BTreeSet<String> {
         let section = manual.split_once(heading).unwrap().1.lines().take_while(|line| !line.starts_with('#'));
         let cells = section.filter_map(|line| line.strip_prefix("| ")?.split('|').next());
         cells.flat_map(|cell| cell.split('`')).filter_map(|code| code.strip_prefix("--")).map(str::to_owned).collect()
     };
-    let fate = |arg: &clap::Arg| match arg.get_help_heading() {
-        Some(foreign::WITHOUT_EFFECT) => "### Flags without effect",
-        Some(foreign::REFUSED) => "### Refused flags",
-        _ => "### Supported flags",
-    };
-    for heading in ["### Supported flags", "### Flags without effect", "### Refused flags"] {
-        let flags = serve_flags().into_iter().filter(|arg| fate(arg) == heading);
-        let flags: BTreeSet<_> = flags.map(|arg| arg.get_long().unwrap().to_owned()).collect();
+    let names = |groups: &[Group]| groups.iter().flat_map(Group::flags).map(|(name, _)| name.to_owned()).collect();
+    let ours: BTreeSet<_> = serve_flags().iter().map(|arg| arg.get_long().unwrap().to_owned()).collect();
+    for (heading, flags) in [
+        ("## Supported flags", ours),
+        ("## Flags without effect", names(&VLLM_FLAGS.harmless)),
+        ("## Refused flags", names(&VLLM_FLAGS.refused)),
+    ] {
         assert_eq!(flags.symmetric_difference(&listed(heading)).collect::<Vec<_>>(), [""; 0], "{heading}");
     }
 }

@@ -41,10 +41,10 @@ pub struct DoctorArgs {
 }
 
 impl DoctorArgs {
-    /// The settings to examine.
-    pub fn settings(&self) -> Result<Settings, String> {
+    /// The settings to examine. Adds to `notes` what the user should know of the flags.
+    pub fn settings(&self, notes: &mut Vec<String>) -> Result<Settings, String> {
         let mut settings = Settings::default();
-        self.settings.apply(&mut settings, None, &mut Vec::new())?;
+        self.settings.apply(&mut settings, None, notes)?;
         Ok(settings)
     }
 }

@@ -7,10 +7,22 @@ use jumar::{ExecutionMode, PromptLookup, Settings, Switch, WeightLayout};
 use serde_json::Value;
 
 use super::Environment;
-use super::foreign::is_vllm_variable;
 use super::launch::Notes;
 use super::settings::{LAYOUTS, MODES};
 use super::values::{self, Object, SWITCH, name_of, object};
+
+/// Variables of PyTorch, OpenMP and vllm-ascend, beside those that start with `VLLM_`.
+const VARIABLES: &[&str] = &[
+    "CPU_AFFINITY_CONF",
+    "DYNAMIC_EPLB",
+    "GLOO_SOCKET_IFNAME",
+    "NPU_MEMORY_FRACTION",
+    "OMP_NUM_THREADS",
+    "OMP_PROC_BIND",
+    "PYTORCH_NPU_ALLOC_CONF",
+    "TASK_QUEUE_ENABLE",
+    "TP_SOCKET_IFNAME",
+];
 
 /// vLLM's flags that take JSON.
 #[derive(Args, Debug)]
@@ -19,6 +31,15 @@ pub struct VllmArgs {
     /// Speculate by prompt lookup: '{"method": "ngram", "num_speculative_tokens": 3}', with prompt_lookup_min and prompt_lookup_max
     #[arg(long, value_name = "JSON", value_parser = object)]
     speculative_config: Option<Object>,
+    /// The same as method in --speculative-config
+    #[arg(long, value_name = "METHOD")]
+    spec_method: Option<String>,
+    /// The same as model in --speculative-config
+    #[arg(long, value_name = "MODEL")]
+    spec_model: Option<String>,
+    /// The same as num_speculative_tokens in --speculative-config
+    #[arg(long, value_name = "N")]
+    spec_tokens: Option<String>,
     /// cudagraph_mode and cudagraph_capture_sizes set the execution mode and the batch buckets
     #[arg(long, value_name = "JSON", value_parser = object)]
     compilation_config: Option<Object>,
@@ -40,9 +61,15 @@ impl VllmArgs {
             }
             Ok::<(), String>(())
         };
-        for (name, value) in variables.iter().filter(|(name, _)| is_vllm_variable(name)) {
-            // These three are read where they apply.
-            if !matches!(name.as_str(), "VLLM_API_KEY" | "VLLM_USE_MODELSCOPE" | "VLLM_LOGGING_LEVEL") {
+        for (name, value) in variables.iter() {
+            // The key, the hub and the level are read where they apply.
+            let is_read_elsewhere = match name.as_str() {
+                "VLLM_API_KEY" => true,
+                "VLLM_USE_MODELSCOPE" => values::boolean(value).is_some(),
+                "VLLM_LOGGING_LEVEL" => super::log_level(value).is_ok(),
+                _ => false,
+            };
+            if !is_read_elsewhere && (name.starts_with("VLLM_") || VARIABLES.contains(&name.as_str())) {
                 note(name.clone(), variable(name, value, settings))?;
             }
         }
@@ -51,12 +78,28 @@ impl VllmArgs {
         }
         for (key, value) in members(&self.additional_config) {
             note(format!("--additional-config {key}"), additional(key, value, settings))?;
+            for member in unread_members(key, value) {
+                note(format!("--additional-config {key}.{member}"), Ok(None))?;
+            }
         }
-        if let Some(config) = &self.speculative_config {
+        if let Some(config) = &self.speculative_config() {
             settings.scheduling.prompt_lookup =
                 speculation(config, notes).map_err(|cause| format!("--speculative-config: {cause}"))?;
         }
         Ok(())
+    }
+
+    /// `--speculative-config`, with the flags that stand for its members.
+    fn speculative_config(&self) -> Option<Object> {
+        let mut config = self.speculative_config.clone();
+        let shorthands =
+            [("method", &self.spec_method), ("model", &self.spec_model), ("num_speculative_tokens", &self.spec_tokens)];
+        for (key, value) in shorthands {
+            if let Some(value) = value {
+                config.get_or_insert_default().insert(key.to_owned(), value.as_str().into());
+            }
+        }
+        config
     }
 }
 
@@ -88,8 +131,10 @@ fn compilation(key: &str, value: &Value, settings: &mut Settings) -> Translation
     match key {
         "cudagraph_mode" => match value.as_str().map(str::to_uppercase).as_deref() {
             Some("NONE") => mode(ExecutionMode::Eager, settings),
-            Some("FULL_DECODE_ONLY") => mode(ExecutionMode::DecodeOnly, settings),
-            Some("FULL" | "PIECEWISE" | "FULL_AND_PIECEWISE") => mode(ExecutionMode::Full, settings),
+            // Operators write FULL_DECODE_ONLY to get vLLM's fastest mode, so it too gets ours.
+            Some("FULL" | "FULL_DECODE_ONLY" | "PIECEWISE" | "FULL_AND_PIECEWISE") => {
+                mode(ExecutionMode::Full, settings)
+            }
             _ => Err(format!("expected NONE, PIECEWISE, FULL, FULL_DECODE_ONLY or FULL_AND_PIECEWISE, not {value}")),
         },
         "cudagraph_capture_sizes" => {
@@ -121,6 +166,16 @@ fn additional(key: &str, value: &Value, settings: &mut Settings) -> Translation 
         "weight_nz_mode" => layout(value, settings),
         _ => Ok(None),
     }
+}
+
+/// The members that [`additional`] passes over in an object that it translates.
+fn unread_members<'a>(key: &str, value: &'a Value) -> Vec<&'a String> {
+    let read: &[&str] = match key {
+        "xlite_graph_config" => &["enabled", "full_mode"],
+        "weight_prefetch_config" => &["enabled"],
+        _ => return Vec::new(),
+    };
+    value.as_object().into_iter().flat_map(Object::keys).filter(|member| !read.contains(&member.as_str())).collect()
 }
 
 fn speculation(config: &Object, notes: &mut Notes) -> Result<Option<PromptLookup>, String> {

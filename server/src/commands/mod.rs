@@ -28,15 +28,17 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
         .init();
     match cli.command {
         Command::Serve(mut args) => {
-            if args.server.api_key.is_empty() {
-                args.server.api_key.extend(environment.get("VLLM_API_KEY").map(|key| key.trim().to_owned()));
-            }
-            serve::run(launch(&args.engine, environment)?, args.server)
+            args.server.read_key(environment)?;
+            let api_key = args.server.api_key.first().map(String::as_str);
+            serve::run(launch(&args.engine, environment, api_key)?, args.server)
         }
-        Command::Chat(args) => chat::run(launch(&args.engine, environment)?, &args),
-        Command::Plan(args) => print(&launch(&args.engine, environment)?.builder.plan(&args.options())?),
+        Command::Chat(args) => chat::run(launch(&args.engine, environment, None)?, &args),
+        Command::Plan(args) => print(&launch(&args.engine, environment, None)?.builder.plan(&args.options())?),
         Command::Doctor(args) => {
-            let diagnosis = jumar::doctor(&args.settings()?);
+            let mut notes = Vec::new();
+            let settings = args.settings(&mut notes)?;
+            warn_of(&notes);
+            let diagnosis = jumar::doctor(&settings);
             print(&diagnosis.to_string())?;
             if diagnosis.passed() { Ok(()) } else { Err("the device did not pass; the report says why".into()) }
         }
@@ -54,11 +56,19 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
     }
 }
 
-fn launch(args: &EngineArgs, environment: &Environment) -> Outcome<Launch> {
-    let launch = args.launch(environment)?;
-    launch.notes.translations.iter().for_each(|note| tracing::info!("{note}"));
-    launch.notes.warnings.iter().for_each(|note| tracing::warn!("{note}"));
+fn launch(args: &EngineArgs, environment: &Environment, api_key: Option<&str>) -> Outcome<Launch> {
+    let launch = args.launch(environment, api_key)?;
+    for note in &launch.notes.translations {
+        tracing::info!("{note}");
+    }
+    warn_of(&launch.notes.warnings);
     Ok(launch)
+}
+
+fn warn_of(notes: &[String]) {
+    for note in notes {
+        tracing::warn!("{note}");
+    }
 }
 
 /// Writes to standard output. A reader that has left, as `head` does, is no error.

@@ -1,10 +1,14 @@
-//! Who may call: API keys, and the CORS headers that tell a browser which pages may.
+//! Who may call. A program needs the API key, if there is one. A web page must also have an origin that is let in,
+//! because a browser lends any page its user's place on the network.
 
-use hyper::HeaderMap;
-use hyper::header::{self, HeaderValue};
+use std::net::IpAddr;
+
+use hyper::header::{self, HeaderName, HeaderValue};
+use hyper::{HeaderMap, StatusCode, Uri};
 use subtle::{Choice, ConstantTimeEq};
 
-use crate::cli::{CorsArgs, List};
+use crate::api::ApiError;
+use crate::cli::{BrowserArgs, List};
 
 /// Whether the request bears one of `keys`, or there are none. The time taken tells nothing of a key's content.
 pub fn has_key(headers: &HeaderMap, keys: &[String]) -> bool {
@@ -15,33 +19,166 @@ pub fn has_key(headers: &HeaderMap, keys: &[String]) -> bool {
     keys.is_empty() || given.is_some_and(|(_, given)| matches(given.trim_ascii()).into())
 }
 
-/// The CORS headers for the answer to a request with these headers.
-pub fn cors_headers(request: &HeaderMap, cors: &CorsArgs) -> HeaderMap {
-    let mut headers = HeaderMap::new();
-    let Some(origin) = request.get(header::ORIGIN) else { return headers };
-    headers.insert(header::VARY, HeaderValue::from_static("Origin"));
-    if !cors.allowed_origins.0.iter().any(|allowed| allowed == "*" || allowed.trim_end_matches('/') == origin) {
-        return headers;
-    }
-    // With credentials a browser takes no wildcard, so what was asked for is repeated.
-    let wildcard = allows_all(&cors.allowed_origins) && !cors.allow_credentials;
-    let origin = if wildcard { HeaderValue::from_static("*") } else { origin.clone() };
-    headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-    if cors.allow_credentials {
-        headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
-    }
-    for (question, answer, allowed) in [
-        (header::ACCESS_CONTROL_REQUEST_METHOD, header::ACCESS_CONTROL_ALLOW_METHODS, &cors.allowed_methods),
-        (header::ACCESS_CONTROL_REQUEST_HEADERS, header::ACCESS_CONTROL_ALLOW_HEADERS, &cors.allowed_headers),
-    ] {
-        let Some(asked) = request.get(question) else { continue };
-        let value = if allows_all(allowed) { Some(asked.clone()) } else { allowed.0.join(", ").try_into().ok() };
-        headers.extend(value.map(|value| (answer, value)));
-        headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
-    }
-    headers
+/// Keeps foreign web pages out.
+pub struct Gate {
+    args: BrowserArgs,
+    /// The names that the server answers to beside those of loopback, in lower case. `None` stands for any.
+    hosts: Option<Vec<String>>,
 }
 
-fn allows_all(list: &List) -> bool {
-    list.0.iter().any(|name| name == "*")
+impl Gate {
+    /// For a server that listens on `address`, which the user called `name`.
+    pub fn new(args: &BrowserArgs, name: &str, address: IpAddr) -> Self {
+        let listed = match &args.allowed_hosts {
+            Some(list) if list.allows_all() => None,
+            Some(List(names)) => Some(names.as_slice()),
+            // A foreign name for a loopback address comes from a page that has pointed its own name there.
+            None => address.to_canonical().is_loopback().then_some(&[][..]),
+        };
+        let hosts = listed.map(|names| names.iter().map(String::as_str).chain([name]).filter_map(host_of).collect());
+        Self { args: args.clone(), hosts }
+    }
+
+    /// The CORS headers for the answer to a request with these headers.
+    ///
+    /// # Errors
+    /// 403, if the request names a host or comes from an origin that is not let in.
+    pub fn admit(&self, request: &HeaderMap) -> Result<HeaderMap, ApiError> {
+        let refusal = |message: &str| Err(ApiError::new(StatusCode::FORBIDDEN, message));
+        if request.contains_key(header::HOST) && !self.answers_to(text(request, header::HOST)) {
+            return refusal(
+                "this server does not answer to the name in the Host header; to let a proxy in, start the server \
+                 with that name in --allowed-hosts",
+            );
+        }
+        match request.get(header::ORIGIN) {
+            None => Ok(HeaderMap::new()),
+            Some(origin) if self.trusts_origin(request) => Ok(self.cors_headers(origin, request)),
+            Some(_) => refusal(
+                "pages of this origin may not call the server; to let them in, start the server with the origin in \
+                 --allowed-origins",
+            ),
+        }
+    }
+
+    fn answers_to(&self, authority: &str) -> bool {
+        // Clients reach this host as 0.0.0.0 too, and no page can take that name for itself.
+        let is_local = |host: String| is_loopback(&host) || address_of(&host).is_some_and(|ip| ip.is_unspecified());
+        self.hosts.is_none() || self.is_listed(authority) || host_of(authority).is_some_and(is_local)
+    }
+
+    fn is_listed(&self, uri: &str) -> bool {
+        host_of(uri).is_some_and(|host| self.hosts.iter().flatten().any(|name| *name == host))
+    }
+
+    fn trusts_origin(&self, request: &HeaderMap) -> bool {
+        let origin = text(request, header::ORIGIN);
+        let authority = origin.split_once("://").map(|(_, authority)| authority);
+        let is_own = authority.is_some_and(|authority| authority.eq_ignore_ascii_case(text(request, header::HOST)))
+            // Behind a proxy that rewrites Host, only the browser knows. A page cannot set this header.
+            || text(request, HeaderName::from_static("sec-fetch-site")) == "same-origin";
+        let allowed = &self.args.allowed_origins;
+        let is_named = allowed.0.iter().any(|name| name.trim_end_matches('/').eq_ignore_ascii_case(origin));
+        is_own || is_named || allowed.allows_all() || host_of(origin).is_some_and(|host| is_loopback(&host))
+    }
+
+    fn cors_headers(&self, origin: &HeaderValue, request: &HeaderMap) -> HeaderMap {
+        let BrowserArgs { allowed_origins, allowed_methods, allowed_headers, allow_credentials, .. } = &self.args;
+        let mut headers = HeaderMap::new();
+        headers.insert(header::VARY, HeaderValue::from_static("Origin"));
+        // With credentials a browser takes no wildcard, so what was asked for is repeated.
+        let wildcard = allowed_origins.allows_all() && !allow_credentials;
+        let origin = if wildcard { HeaderValue::from_static("*") } else { origin.clone() };
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        if *allow_credentials {
+            headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
+        }
+        for (question, answer, allowed) in [
+            (header::ACCESS_CONTROL_REQUEST_METHOD, header::ACCESS_CONTROL_ALLOW_METHODS, allowed_methods),
+            (header::ACCESS_CONTROL_REQUEST_HEADERS, header::ACCESS_CONTROL_ALLOW_HEADERS, allowed_headers),
+        ] {
+            let Some(asked) = request.get(question) else { continue };
+            let value = if allowed.allows_all() { Some(asked.clone()) } else { allowed.0.join(", ").try_into().ok() };
+            headers.extend(value.map(|value| (answer, value)));
+            headers.insert(header::ACCESS_CONTROL_MAX_AGE, HeaderValue::from_static("600"));
+        }
+        headers
+    }
+}
+
+/// A header's value, or nothing if it is absent or not ASCII.
+fn text(headers: &HeaderMap, name: HeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+/// The host in a URL or in `host:port`, in lower case.
+fn host_of(uri: &str) -> Option<String> {
+    Some(uri.parse::<Uri>().ok()?.host()?.trim_end_matches('.').to_lowercase())
+}
+
+fn address_of(host: &str) -> Option<IpAddr> {
+    host.trim_matches(['[', ']']).parse::<IpAddr>().ok().map(|address| address.to_canonical())
+}
+
+/// Whether `host` is one that no DNS server has a say in, and that is always this machine.
+fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.ends_with(".localhost") || address_of(host).is_some_and(|ip| ip.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::{self, Command};
+
+    /// Whether a server on `address` with these flags lets a request with these headers in.
+    fn admits(address: &str, flags: &str, headers: &[(&'static str, &'static str)]) -> bool {
+        let line = format!("jumar serve m {flags}");
+        let Command::Serve(args) = cli::parse(line.split_whitespace().map(Into::into)).unwrap().command else {
+            unreachable!()
+        };
+        let headers =
+            headers.iter().map(|&(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)));
+        Gate::new(&args.server.browsers, "mine", address.parse().unwrap()).admit(&headers.collect()).is_ok()
+    }
+
+    #[test]
+    fn on_loopback_only_local_and_listed_names_are_answered() {
+        for host in ["localhost", "LocalHost:80", "a.localhost", "127.0.0.2:1", "[::1]:1", "0.0.0.0:1", "mine:1"] {
+            assert!(admits("127.0.0.1", "", &[("host", host)]), "{host}");
+        }
+        for host in ["a.example", "localhost.a.example", "127.0.0.1.a.example", "notlocalhost", "192.0.2.1", ""] {
+            assert!(!admits("127.0.0.1", "", &[("host", host)]), "{host}");
+            assert!(!admits("::1", "--allowed-hosts b.example", &[("host", host)]), "{host}");
+        }
+        for flags in ["--allowed-hosts A.example", "--allowed-hosts https://a.example:1/", "--allowed-hosts *"] {
+            assert!(admits("127.0.0.1", flags, &[("host", "a.example:443")]), "{flags}");
+        }
+    }
+
+    #[test]
+    fn elsewhere_any_name_is_answered_until_some_are_listed() {
+        assert!(admits("0.0.0.0", "", &[("host", "a.example")]));
+        assert!(!admits("0.0.0.0", "--allowed-hosts b.example", &[("host", "a.example")]));
+    }
+
+    #[test]
+    fn only_own_local_and_listed_origins_get_in() {
+        let from = |origin, flags| admits("0.0.0.0", flags, &[("host", "a.example:8000"), ("origin", origin)]);
+        for origin in ["http://a.example:8000", "http://localhost:3000", "http://[::1]:5", "tauri://localhost"] {
+            assert!(from(origin, ""), "{origin}");
+        }
+        for origin in ["https://b.example", "http://a.example:9000", "http://localhost.b.example", "null", ""] {
+            assert!(!from(origin, ""), "{origin}");
+            assert!(from(origin, "--allowed-origins *"), "{origin}");
+        }
+        assert!(from("https://b.example", "--allowed-origins https://B.example/"));
+        assert!(!from("http://b.example", "--allowed-origins https://b.example"));
+    }
+
+    #[test]
+    fn the_page_works_behind_a_proxy_that_rewrites_the_host() {
+        let behind_proxy = |site| [("host", "127.0.0.1:1"), ("origin", "https://a.example"), ("sec-fetch-site", site)];
+        assert!(admits("127.0.0.1", "", &behind_proxy("same-origin")));
+        assert!(!admits("127.0.0.1", "", &behind_proxy("cross-site")));
+    }
 }

@@ -55,8 +55,11 @@ impl Route {
 }
 
 /// Answers any request.
-pub async fn answer(service: &Arc<Service>, request: Request<Incoming>) -> Response {
-    let cors = access::cors_headers(request.headers(), &service.args.cors);
+pub async fn answer(service: &Arc<Service>, gate: &access::Gate, request: Request<Incoming>) -> Response {
+    let cors = match gate.admit(request.headers()) {
+        Ok(cors) => cors,
+        Err(refusal) => return refusal.response(),
+    };
     let mut response = route(service, request).await.unwrap_or_else(ApiError::response);
     response.headers_mut().extend(cors);
     response

@@ -15,6 +15,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
+use super::access::Gate;
 use super::routes;
 use super::socket::{Socket, raise_descriptor_limit};
 use crate::api::{ApiError, Service};
@@ -46,7 +47,8 @@ impl Server {
         let reach = if address.ip().is_loopback() { " (this host only; --host 0.0.0.0 lets others in)" } else { "" };
         info!("serving {:?} at http://{address}{reach}", service.name());
         let (draining, receiver) = watch::channel(false);
-        tokio::spawn(accept(listener, service, wanted.min(room).min(Semaphore::MAX_PERMITS), receiver));
+        let gate = Arc::new(Gate::new(&service.args.browsers, &service.args.host, address.ip()));
+        tokio::spawn(accept(listener, service, gate, wanted.min(room).min(Semaphore::MAX_PERMITS), receiver));
         Ok(Self { draining })
     }
 
@@ -57,7 +59,13 @@ impl Server {
     }
 }
 
-async fn accept(listener: TcpListener, service: Arc<Service>, most: usize, mut draining: watch::Receiver<bool>) {
+async fn accept(
+    listener: TcpListener,
+    service: Arc<Service>,
+    gate: Arc<Gate>,
+    most: usize,
+    mut draining: watch::Receiver<bool>,
+) {
     let places = Arc::new(Semaphore::new(most));
     let mut last_warning: Option<Instant> = None;
     let mut warn_rarely = |message: String| {
@@ -73,7 +81,7 @@ async fn accept(listener: TcpListener, service: Arc<Service>, most: usize, mut d
         };
         match accepted.map(|(stream, _)| (stream, Arc::clone(&places).try_acquire_owned())) {
             Ok((stream, Ok(place))) => {
-                let connection = serve(stream, Arc::clone(&service), draining.clone());
+                let connection = serve(stream, Arc::clone(&service), Arc::clone(&gate), draining.clone());
                 tokio::spawn(async move {
                     connection.await;
                     drop(place);
@@ -93,7 +101,7 @@ async fn accept(listener: TcpListener, service: Arc<Service>, most: usize, mut d
     }
 }
 
-async fn serve(mut stream: TcpStream, service: Arc<Service>, mut draining: watch::Receiver<bool>) {
+async fn serve(mut stream: TcpStream, service: Arc<Service>, gate: Arc<Gate>, mut draining: watch::Receiver<bool>) {
     let limits = &service.args.limits;
     if let Err(error) = tune(&stream, limits.send_timeout) {
         debug!("cannot set a connection's options: {error}");
@@ -101,7 +109,8 @@ async fn serve(mut stream: TcpStream, service: Arc<Service>, mut draining: watch
     {
         let answer = service_fn(|request| {
             let service = Arc::clone(&service);
-            async move { Ok::<_, Infallible>(routes::answer(&service, request).await) }
+            let gate = Arc::clone(&gate);
+            async move { Ok::<_, Infallible>(routes::answer(&service, &gate, request).await) }
         });
         // Half-closed connections stay off: a client that leaves drops its request, and so cancels it.
         let mut connection = pin!(

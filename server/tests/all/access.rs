@@ -3,7 +3,7 @@
 use jumar_tests::fixtures;
 use serde_json::json;
 
-use crate::support::{CHAT, COMPLETIONS, Server, read_all, serve};
+use crate::support::{CHAT, COMPLETIONS, Server, read_all, refusal, serve};
 
 #[test]
 fn a_key_guards_every_route_that_tokenises_or_generates() {
@@ -34,6 +34,32 @@ fn vllms_variable_sets_the_key() {
 }
 
 #[test]
+fn an_empty_variable_does_not_open_the_server() {
+    for key in ["", " \r"] {
+        assert!(refusal(serve(fixtures::path("qwen3"), "").env("VLLM_API_KEY", key)).contains("VLLM_API_KEY"));
+    }
+}
+
+#[test]
+fn a_foreign_page_reaches_no_route_and_is_told_of_the_flag() {
+    let server = Server::fixture("qwen3", "");
+    let body = json!({"prompt": "a", "max_tokens": 1}).to_string();
+    for (method, path, body) in [("POST", COMPLETIONS, body.as_str()), ("OPTIONS", CHAT, ""), ("GET", "/metrics", "")] {
+        for (header, flag) in
+            [(("origin", "https://a.example"), "--allowed-origins"), (("host", "a.example"), "--allowed-hosts")]
+        {
+            let answer = server.send(method, path, &[header], body);
+            assert!(!answer.headers.contains_key("access-control-allow-origin"));
+            assert!(answer.error(403)["message"].as_str().unwrap().contains(flag));
+        }
+    }
+    assert_eq!(server.metric("prompt_tokens_total"), 0.0);
+    let local = server.send("POST", COMPLETIONS, &[("origin", "http://localhost:3000")], &body);
+    assert_eq!(local.headers["access-control-allow-origin"], "http://localhost:3000");
+    local.json();
+}
+
+#[test]
 fn cors_lets_in_all_origins_or_the_listed_ones() {
     let preflight = |server: &Server, origin| {
         let asking = [
@@ -43,7 +69,7 @@ fn cors_lets_in_all_origins_or_the_listed_ones() {
         ];
         server.send("OPTIONS", CHAT, &asking, "").headers
     };
-    let open = Server::fixture("qwen3", "--api-key secret");
+    let open = Server::fixture("qwen3", "--api-key secret --allowed-origins *");
     let headers = preflight(&open, "https://a.example");
     assert_eq!(
         [&headers["access-control-allow-origin"], &headers["access-control-allow-headers"]],

@@ -86,9 +86,40 @@ fn a_host_that_differs_is_turned_away_and_the_right_one_can_still_join() {
     assert!(refusal(hosts.command(1).args(["--max-num-seqs", "3"])).contains("differ in --max-num-seqs"));
     let other_model = Hosts { model: fixtures::path("qwen3-moe"), flags: hosts.flags.clone() };
     assert!(refusal(&mut other_model.command(1)).contains("differ in the model's config"));
+    assert!(refusal(hosts.command(1).args(["--load-format", "dummy"])).contains("differ in the model's weights"));
+    let damaged = fixtures::copy("qwen3");
+    let file = damaged.path().join("model.safetensors");
+    let mut bytes = std::fs::read(&file).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    std::fs::write(file, bytes).unwrap();
+    let one_bit_off = Hosts { model: damaged.path().into(), flags: hosts.flags.clone() };
+    assert!(refusal(&mut one_bit_off.command(1)).contains("differ in the model's weights"));
 
     let _follower = hosts.spawn(1);
     post_to(&Server::ready(leader), 1, &json!({"prompt": "a"})).json();
+}
+
+#[test]
+fn off_loopback_a_leader_needs_a_key_before_it_listens() {
+    let hosts = Hosts::new(&fixtures::path("qwen3"), 2, "--data-parallel-address 0.0.0.0");
+    for key in ["", " "] {
+        assert!(refusal(hosts.command(0).env("JUMAR_CLUSTER_KEY", key)).contains("set JUMAR_CLUSTER_KEY"));
+    }
+}
+
+#[test]
+fn the_api_key_stands_in_for_the_cluster_key() {
+    let hosts = Hosts::new(&fixtures::path("qwen3"), 2, "");
+    let with_key = |replica, key| {
+        let mut command = hosts.command(replica);
+        command.env_remove("JUMAR_CLUSTER_KEY").env("VLLM_API_KEY", key);
+        command
+    };
+    let leader = Process::spawn(&mut with_key(0, "secret"));
+    assert!(refusal(&mut with_key(1, "guess")).contains("differ in JUMAR_CLUSTER_KEY"));
+    let _follower = Process::spawn(&mut with_key(1, "secret"));
+    assert_eq!(Server::ready(leader).get("/health").status, 200);
 }
 
 #[test]

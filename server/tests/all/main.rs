@@ -7,6 +7,7 @@ mod commands;
 mod completions;
 mod disk;
 mod emulator;
+mod idle;
 mod lifecycle;
 mod limits;
 mod metrics;

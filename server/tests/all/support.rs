@@ -20,7 +20,8 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 pub fn jumar() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_jumar"));
     for (name, _) in std::env::vars_os() {
-        if ["VLLM_", "JUMAR_", "OPENAI_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+        if ["VLLM_", "JUMAR_", "OPENAI_", "ASCEND_RT_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+        {
             command.env_remove(name);
         }
     }
@@ -227,7 +228,7 @@ impl Server {
     pub fn raw_post(&self, path: &str, body: &Value) -> TcpStream {
         let body = body.to_string();
         let headers = format!("Connection: close\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
-        self.raw(&format!("POST {path} HTTP/1.1\r\nHost: test\r\n{headers}\r\n\r\n{body}"))
+        self.raw(&format!("POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n\r\n{body}"))
     }
 
     /// The sum of the samples of `vllm:NAME` whose labels hold `label`.
