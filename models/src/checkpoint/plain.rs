@@ -10,9 +10,8 @@ use crate::Result;
 
 const TABLE: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
-/// Rows at each end of the vocabulary in which a head is compared with the embedding. Training a head changes every
-/// row, and training an embedding those of the commonest tokens and of added ones.
-const COMPARED_ROWS: usize = 1024;
+/// How many rows of a head are compared with the embedding at a time: few enough to stay in a core's cache.
+const COMPARED_ROWS: usize = 32;
 
 pub(super) fn find(store: &Store, tensor: &Tensor) -> Result<Matrix> {
     if !store.has(&tensor.name) {
@@ -32,14 +31,24 @@ pub(super) fn find(store: &Store, tensor: &Tensor) -> Result<Matrix> {
 
 /// Whether the checkpoint holds a head of floats that is no copy of its embedding. Both have `shape`.
 pub(crate) fn has_own_head(folder: &Path, shape: [usize; 2]) -> Result<bool> {
-    let (store, [rows, columns]) = (Store::open(folder)?, shape);
-    let ends = |name| {
-        let matrix = store.get(name)?.matrix(shape)?;
-        matrix.float_type()?;
-        let ends = [0..rows.min(COMPARED_ROWS), rows.saturating_sub(COMPARED_ROWS)..rows];
-        ends.iter().map(|rows| matrix.read(rows, &(0..columns))).collect::<Result<Vec<_>>>()
-    };
-    Ok(store.has(HEAD) && ends(HEAD)? != ends(TABLE)?)
+    let store = Store::open(folder)?;
+    if !store.has(HEAD) {
+        return Ok(false);
+    }
+    let head = store.get(HEAD)?.matrix(shape)?;
+    let table = store.get(TABLE)?.matrix(shape)?;
+    if head.float_type()? != table.float_type()? {
+        return Ok(true);
+    }
+    // Training may have changed only the rows of a few tokens, anywhere.
+    let [rows, columns] = shape;
+    for first in (0..rows).step_by(COMPARED_ROWS) {
+        let compared = first..rows.min(first + COMPARED_ROWS);
+        if head.read(&compared, &(0..columns))? != table.read(&compared, &(0..columns))? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// An expert's projection within a tensor that holds all the layer's experts: `[experts, parts * rows, columns]`.

@@ -2,6 +2,7 @@
 //!
 //! A setting that would change the numbers is either computed or refused by name, never ignored.
 
+mod attention;
 mod rope;
 mod spelling;
 
@@ -89,15 +90,12 @@ impl Config {
         if head_dim % 2 != 0 || !(2..=MAX_HEADS).contains(&head_dim) {
             bail!("`head_dim` is {head_dim}, but rope needs an even number from 2 to {MAX_HEADS}");
         }
-        if let Some(activation) = json.text("hidden_act")?.filter(|name| !matches!(*name, "silu" | "swish")) {
-            bail!("`hidden_act` is \"{activation}\", but the only activation that Jumar computes is \"silu\"");
-        }
+        refuse_other_computations(json)?;
 
         let usual_positions = if architecture == Llama { 2048 } else { 32768 };
         let positions = json.size("max_position_embeddings", MAX_CONTEXT)?.unwrap_or(usual_positions);
         let (rope, context) = rope::parse(json, head_dim, positions)?;
-        let context = context.min(context_without_chunks(json)?.unwrap_or(context));
-        refuse_sliding_window(json, architecture, layers, context)?;
+        let context = attention::causal_context(json, architecture, layers, context)?;
 
         let vocab_size = json.required_size("vocab_size", MAX_WIDTH)?;
         let attention_bias = json.flag("attention_bias")?.unwrap_or(false);
@@ -131,6 +129,19 @@ fn architecture(json: Fields) -> Result<Architecture> {
     Ok(architecture)
 }
 
+fn refuse_other_computations(json: Fields) -> Result<()> {
+    if let Some(activation) = json.text("hidden_act")?.filter(|name| !matches!(*name, "silu" | "swish")) {
+        bail!("`hidden_act` is \"{activation}\", but the only activation that Jumar computes is \"silu\"");
+    }
+    if let Some(scale) = json.positive("logit_scale")?.filter(|&scale| scale != 1.0) {
+        bail!("`logit_scale` is {scale}, but Jumar does not scale logits");
+    }
+    if json.object("per_layer_config")?.is_some_and(|layers| !layers.0.is_empty()) {
+        bail!("`per_layer_config` gives some layers settings of their own, which Jumar does not compute");
+    }
+    Ok(())
+}
+
 fn dtype(json: Fields) -> Result<DType> {
     let dtype = json.read("dtype", "\"bfloat16\", \"float16\" or \"float32\"", |value| {
         match value.as_str()?.trim_start_matches("torch.") {
@@ -159,37 +170,4 @@ fn mlps(json: Fields, architecture: Architecture, layers: usize) -> Result<Vec<M
     let dense_layers = json.indices("mlp_only_layers")?;
     let is_sparse = |layer| !dense_layers.contains(&layer) && (layer + 1) % step == 0;
     (0..layers).map(|layer| if is_sparse(layer) { Ok(Mlp::Sparse(experts)) } else { dense() }).collect()
-}
-
-/// Qwen's models for a million tokens get there by dual chunk attention, which Jumar does not compute. Plain attention
-/// serves them up to the length that they were trained on.
-fn context_without_chunks(json: Fields) -> Result<Option<usize>> {
-    let Some(chunks) = json.object("dual_chunk_attention_config")? else { return Ok(None) };
-    Ok(chunks.size("original_max_position_embeddings", MAX_CONTEXT)?.or(chunks.size("chunk_size", MAX_CONTEXT)?))
-}
-
-/// A window matters only if it is switched on, some layer uses it, and a sequence can outgrow it.
-fn refuse_sliding_window(json: Fields, architecture: Architecture, layers: usize, context: usize) -> Result<()> {
-    let kinds = json.texts("layer_types")?;
-    if let Some(kind) = kinds.iter().find(|kind| !matches!(**kind, "full_attention" | "sliding_attention")) {
-        bail!("`layer_types` lists \"{kind}\", but Jumar computes only \"full_attention\"");
-    }
-    if architecture == Architecture::Llama || json.flag("use_sliding_window")? != Some(true) {
-        return Ok(());
-    }
-    // In transformers an absent window has a default, and a null one is none.
-    let absent = (!json.0.contains_key("sliding_window")).then_some(4096);
-    let Some(window) = json.size("sliding_window", MAX_CONTEXT)?.or(absent) else { return Ok(()) };
-    let used = match (architecture, kinds.as_slice()) {
-        (Architecture::Qwen3Moe, _) => true,
-        (_, []) => json.indices("max_window_layers")?.first().copied().unwrap_or(28) < layers,
-        (_, kinds) => kinds.contains(&"sliding_attention"),
-    };
-    if used && window < context {
-        bail!(
-            "`use_sliding_window` is true with a `sliding_window` of {window}, which Jumar does not compute; to serve \
-             sequences that fit the window, pass --hf-overrides '{{\"max_position_embeddings\": {window}}}'"
-        );
-    }
-    Ok(())
 }

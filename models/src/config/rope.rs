@@ -9,7 +9,7 @@ use crate::error::bail;
 use crate::json::{Fields, required};
 use crate::{Error, Result};
 
-/// The context before it was stretched. It stands in the rope object, or else beside it.
+/// The context before it was stretched. It stands beside the rope object, or else in it.
 const ORIGINAL: &str = "original_max_position_embeddings";
 
 /// The rotation, and the context that it covers in a model of `positions` positions.
@@ -17,11 +17,14 @@ pub(super) fn parse(config: Fields, head_dim: usize, positions: usize) -> Result
     if let Some(share) = config.positive("partial_rotary_factor")?.filter(|&share| share != 1.0) {
         bail!("`partial_rotary_factor` is {share}, but Jumar rotates whole heads only");
     }
+    if let Some(width) = config.size("rope_dim", MAX_CONTEXT)?.filter(|&width| width != head_dim) {
+        bail!("`rope_dim` is {width}, but Jumar rotates whole heads only");
+    }
     let theta = config.positive("rope_theta")?.unwrap_or(10_000.0);
     // In f32, as in training: a frequency's last bit is a hundredth of a radian at position 100,000.
     let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_dim as f32);
     let mut rope = Rope { frequencies: (0..head_dim / 2).map(frequency).collect(), scale: 1.0 };
-    let original = config.size(ORIGINAL, MAX_CONTEXT)?.unwrap_or(positions);
+    let original = config.size(ORIGINAL, MAX_CONTEXT)?;
     let context = match config.object("rope_scaling")? {
         Some(scaling) => stretch(&mut rope, scaling, theta, positions, original)
             .map_err(|error| Error::new(format_args!("in `rope_scaling` or `rope_parameters`, {error}")))?,
@@ -30,8 +33,8 @@ pub(super) fn parse(config: Fields, head_dim: usize, positions: usize) -> Result
     Ok((rope, context.clamp(1, MAX_CONTEXT)))
 }
 
-fn stretch(rope: &mut Rope, scaling: Fields, theta: f64, positions: usize, original: usize) -> Result<usize> {
-    let original = scaling.size(ORIGINAL, MAX_CONTEXT)?.unwrap_or(original) as f64;
+fn stretch(rope: &mut Rope, scaling: Fields, theta: f64, positions: usize, original: Option<usize>) -> Result<usize> {
+    let original = original.or(scaling.size(ORIGINAL, MAX_CONTEXT)?).unwrap_or(positions) as f64;
     let factor = || required("factor", scaling.positive("factor")?);
     match required("rope_type", scaling.text("rope_type")?.or(scaling.text("type")?))? {
         "linear" => {
@@ -68,9 +71,11 @@ fn yarn(rope: &mut Rope, scaling: Fields, theta: f64, original: f64, factor: f64
     let mut first = pair_that_turns(scaling.positive("beta_fast")?.unwrap_or(32.0));
     let mut last = pair_that_turns(scaling.positive("beta_slow")?.unwrap_or(1.0));
     if scaling.flag("truncate")?.unwrap_or(true) {
-        (first, last) = (first.floor(), last.ceil());
+        first = first.floor();
+        last = last.ceil();
     }
-    let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+    let first = first.max(0.0);
+    let last = last.min(2.0 * pairs - 1.0);
     let ramp = if first == last { 0.001 } else { last - first };
     slow_down(rope, factor, |pair, _| (pair as f64 - first) / ramp);
 
@@ -80,8 +85,6 @@ fn yarn(rope: &mut Rope, scaling: Fields, theta: f64, original: f64, factor: f64
         (Some(rotated), Some(all)) => sharpening(rotated) / sharpening(all),
         _ => sharpening(1.0),
     };
-    // `attn_factor` is vLLM's own key, and multiplies where transformers' `attention_factor` replaces.
-    let derived = derived * scaling.positive("attn_factor")?.unwrap_or(1.0);
     rope.scale = scaling.positive("attention_factor")?.unwrap_or(derived) as f32;
     Ok(())
 }

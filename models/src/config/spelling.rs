@@ -10,6 +10,9 @@ use crate::json::{Fields, Object};
 const SYNONYMS: [(&str, &str); 3] =
     [("torch_dtype", "dtype"), ("num_local_experts", "num_experts"), ("compression_config", "quantization_config")];
 
+/// The members of a rope object that hold whether or not it stretches the context. They move to the top level.
+const UNSCALED_KEYS: [&str; 3] = ["rope_theta", "partial_rotary_factor", "rope_dim"];
+
 /// Replaces top-level keys of `config`. `rope_theta` is a key of its own, so it outlives a replaced rope object.
 pub(crate) fn with_overrides(config: Object, overrides: Object) -> Result<Object> {
     let mut config = respell(config)?;
@@ -29,20 +32,23 @@ fn respell(mut json: Object) -> Result<Object> {
 
     // Both are present where someone followed Qwen's advice on YaRN in a config that transformers 5 had saved.
     let objects = [Fields(&json).object("rope_scaling")?, Fields(&json).object("rope_parameters")?];
-    let objects = || objects.into_iter().flatten();
-    let theta = objects().find_map(|rope| rope.get("rope_theta")).cloned();
-    let scaling = objects().find(|&rope| is_scaled(rope)).map_or(Value::Null, |rope| rope.0.clone().into());
-    let partial = objects().find_map(|rope| rope.get("partial_rotary_factor")).cloned();
+    let objects = || objects.into_iter().flatten().filter(|rope| !rope.0.is_empty());
+    let scaling = objects().next().filter(|&rope| is_scaled(rope));
+    let mut respelled = Object::new();
+    respelled.insert("rope_scaling".into(), scaling.map_or(Value::Null, |rope| rope.0.clone().into()));
+    for key in UNSCALED_KEYS {
+        if let Some(value) = objects().find_map(|rope| rope.get(key)) {
+            respelled.insert(key.into(), value.clone());
+        }
+    }
     json.shift_remove("rope_parameters");
-    json.insert("rope_scaling".into(), scaling);
-    json.extend(theta.map(|theta| ("rope_theta".into(), theta)));
-    json.extend(partial.map(|partial| ("partial_rotary_factor".into(), partial)));
+    json.extend(respelled);
     Ok(json)
 }
 
 fn is_scaled(rope: Fields) -> bool {
     match rope.get("rope_type").or(rope.get("type")) {
         Some(kind) => kind != "default",
-        None => rope.0.keys().any(|key| !matches!(key.as_str(), "rope_theta" | "partial_rotary_factor")),
+        None => rope.0.keys().any(|key| !UNSCALED_KEYS.contains(&key.as_str())),
     }
 }

@@ -7,7 +7,7 @@
 use jumar_devices::InputScale;
 use safetensors::Dtype;
 
-use super::{ACTIVATION_ORDER, Module, Reader, group_block, integer_bits, square_block, unsupported};
+use super::{ACTIVATION_ORDER, Module, Reader, group_block, square_block, unsupported};
 use crate::Result;
 use crate::checkpoint::codes::{Axis, Codes, Packing};
 use crate::checkpoint::quantized::{Block, Kind, Quantized};
@@ -16,8 +16,8 @@ use crate::json::{Fields, required};
 
 pub(super) const NAMES: &[&str] = &["compressed-tensors", "compressed_tensors"];
 
-const LAYOUTS: [&str; 6] =
-    ["dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"];
+const LAYOUTS: [&str; 7] =
+    ["dense", "fakequant", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"];
 
 #[derive(Debug)]
 pub(super) struct Compressed {
@@ -39,16 +39,27 @@ impl Compressed {
         let sparsity = settings.object("sparsity_config")?.map(|it| it.text("format")).transpose()?.flatten();
         if let Some(layout) = sparsity.filter(|&layout| layout != "dense") {
             return Err(unsupported(format_args!("a sparse checkpoint (\"{layout}\")")));
-        } else if settings.get("kv_cache_scheme").is_some() {
+        }
+        // The first releases kept the quantisation's settings in an object beside the sparsity's.
+        let settings = settings.object("quantization_config")?.unwrap_or(settings);
+        if settings.get("kv_cache_scheme").is_some() {
             return Err(unsupported("a quantised KV cache (`kv_cache_scheme`)"));
-        } else if settings.object("transform_config")?.is_some_and(|transforms| !transforms.0.is_empty()) {
-            return Err(unsupported("a checkpoint with rotations (`transform_config`)"));
+        }
+        for (key, what) in [("transform_config", "rotations"), ("moe_sparsity_config", "pruned experts")] {
+            if settings.object(key)?.is_some_and(|it| !it.0.is_empty()) {
+                return Err(unsupported(format_args!("a checkpoint with {what} (`{key}`)")));
+            }
         }
         check_layout(settings)?;
         let mut schemes = Vec::new();
         if let Some(groups) = settings.object("config_groups")? {
-            for name in groups.0.keys() {
-                schemes.extend(groups.object(name)?.map(Scheme::parse).transpose()?.flatten());
+            for (name, group) in groups.0 {
+                // A group is a scheme, or a list of modules under the name of a preset.
+                if group.is_array() {
+                    schemes.extend(Scheme::preset(name)?);
+                } else if let Some(group) = groups.object(name)? {
+                    schemes.extend(Scheme::parse(group)?);
+                }
             }
         }
         schemes.sort_by_key(|scheme| std::cmp::Reverse(scheme.bits));
@@ -63,35 +74,82 @@ fn check_layout(settings: Fields) -> Result<()> {
     }
 }
 
+/// The member of one of the library's enums, which it reads in any case.
+fn choice(arguments: Fields, key: &str) -> Option<String> {
+    let value = arguments.get(key)?;
+    Some(value.as_str().map_or_else(|| value.to_string(), str::to_lowercase))
+}
+
+fn bits(arguments: Fields) -> Result<usize> {
+    Ok(arguments.size("num_bits", 64)?.unwrap_or(8))
+}
+
+/// The weights that share a scale.
+fn block(weights: Fields) -> Result<Block> {
+    match choice(weights, "strategy").as_deref() {
+        None => Ok(group_block(weights, "group_size")?.unwrap_or(Block::TENSOR)),
+        Some("tensor") => Ok(Block::TENSOR),
+        Some("channel") => Ok(Block::ROW),
+        Some("group") => required("group_size", group_block(weights, "group_size")?),
+        Some("block") => required("block_structure", square_block(weights, "block_structure")?),
+        Some(other) => Err(unsupported(format_args!("the strategy \"{other}\""))),
+    }
+}
+
+/// Whether inputs are rounded to int8 by one scale that the checkpoint stores.
+fn is_static_int8(input: Fields) -> Result<bool> {
+    let is = |key, default: &str| choice(input, key).is_none_or(|value| value == default);
+    Ok(bits(input)? == 8 && is("type", "int") && is("dynamic", "false") && block(input) == Ok(Block::TENSOR))
+}
+
 impl Scheme {
     /// Nothing for a group that leaves the weights alone.
     fn parse(group: Fields) -> Result<Option<Self>> {
         check_layout(group)?;
         let Some(weights) = group.object("weights")? else { return Ok(None) };
-        let (bits, input) =
-            (integer_bits(weights, &["num_bits"], "compressed-tensors")?, group.object("input_activations")?);
-        let float = weights.text("type")? == Some("float");
-        let input_bits = input.map(|input| input.required_size("num_bits", 64)).transpose()?.unwrap_or(16);
-        if input_bits < 8 || float && bits != 8 {
-            let kind = if float { " in FP4" } else { "" };
-            return Err(unsupported(format_args!("the scheme W{bits}A{input_bits}{kind}")));
-        } else if weights.get("actorder").is_some_and(|order| order == "group" || order == "dynamic" || order == true) {
+        let float = match choice(weights, "type").as_deref() {
+            None | Some("int") => false,
+            Some("float") => true,
+            Some(other) => return Err(unsupported(format_args!("the weight type \"{other}\""))),
+        };
+        let input = group.object("input_activations")?;
+        let weight_bits = bits(weights)?;
+        let input_bits = input.map_or(Ok(16), bits)?;
+        if input_bits < 8 || !matches!((float, weight_bits), (_, 8) | (false, 4)) {
+            let kind = if float { format!(" in FP{weight_bits}") } else { format!(" with {weight_bits} bits") };
+            return Err(unsupported(format_args!("the scheme W{weight_bits}A{input_bits}{kind}")));
+        }
+        if matches!(choice(weights, "actorder").as_deref(), Some("group" | "dynamic" | "true")) {
             bail!("{ACTIVATION_ORDER}");
         }
-        let groups = group_block(weights, "group_size")?;
-        let block = match weights.text("strategy")? {
-            None => groups.unwrap_or(Block::TENSOR),
-            Some("tensor") => Block::TENSOR,
-            Some("channel") => Block::ROW,
-            Some("group") => required("group_size", groups)?,
-            Some("block") => required("block_structure", square_block(weights, "block_structure")?)?,
-            Some(other) => return Err(unsupported(format_args!("the strategy \"{other}\""))),
-        };
-        let static_input = input.is_some_and(|input| {
-            let is = |key, usual: &str| input.get(key).is_none_or(|value| value == usual);
-            is("type", "int") && is("strategy", "tensor") && input.get("dynamic").is_none_or(|dynamic| dynamic == false)
-        });
-        Ok(Some(Self { float, bits, block, symmetric: weights.flag("symmetric")?.unwrap_or(true), static_input }))
+        if choice(weights, "scale_dtype").is_some_and(|dtype| dtype.ends_with("uint8")) {
+            return Err(unsupported("a checkpoint whose scales are exponents (`scale_dtype` uint8)"));
+        }
+        Ok(Some(Self {
+            float,
+            bits: weight_bits as u8,
+            block: block(weights)?,
+            symmetric: weights.flag("symmetric")?.unwrap_or(true),
+            static_input: input.map_or(Ok(false), is_static_int8)?,
+        }))
+    }
+
+    /// One of the schemes that the library knows by name.
+    fn preset(name: &str) -> Result<Option<Self>> {
+        let int4 = Self { float: false, bits: 4, block: Block([1, 128]), symmetric: true, static_input: false };
+        let int8 = Self { bits: 8, ..int4 };
+        let fp8 = Self { float: true, ..int8 };
+        Ok(Some(match name.to_uppercase().as_str() {
+            "UNQUANTIZED" => return Ok(None),
+            "W4A16" | "W4A8" | "W4AFP8" => int4,
+            "W4A16_ASYM" => Self { symmetric: false, ..int4 },
+            "W8A16" => int8,
+            "W8A8" | "INT8" => Self { block: Block::ROW, ..int8 },
+            "FP8" => Self { block: Block::TENSOR, ..fp8 },
+            "FP8_DYNAMIC" => Self { block: Block::ROW, ..fp8 },
+            "FP8_BLOCK" => Self { block: Block([128, 128]), ..fp8 },
+            _ => return Err(unsupported(format_args!("the scheme {name}"))),
+        }))
     }
 
     fn packing(&self, along: Axis) -> Packing {
@@ -99,7 +157,8 @@ impl Scheme {
     }
 
     fn zero_points(&self, module: &Module) -> Result<Codes> {
-        let (stored, grid) = (module.get("weight_zero_point")?, self.block.grid(module.shape));
+        let stored = module.get("weight_zero_point")?;
+        let grid = self.block.grid(module.shape);
         let packing = self.packing(Axis::Outputs);
         Ok(match stored.dtype {
             Dtype::I32 => Codes::Packed(stored.matrix(packing.words(grid))?, packing),
@@ -129,7 +188,8 @@ impl Reader for Compressed {
         let packed = module.find("weight_packed");
         let small = || module.find("weight").filter(|weight| matches!(weight.dtype, Dtype::I8 | Dtype::F8_E4M3));
         let Some(weight) = packed.or_else(small) else { return Ok(None) };
-        let (float, scales) = (weight.dtype == Dtype::F8_E4M3, module.get("weight_scale")?);
+        let float = weight.dtype == Dtype::F8_E4M3;
+        let scales = module.get("weight_scale")?;
 
         let misfits = |scheme: &&Scheme| {
             let width = packed.is_some() && !weight.fits(scheme.packing(Axis::Inputs).words(module.shape));

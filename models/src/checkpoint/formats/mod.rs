@@ -135,12 +135,17 @@ fn group_block(settings: Fields, key: &str) -> Result<Option<Block>> {
     }
 }
 
-/// A block given as `[rows, columns]`.
+/// A block given as `[rows, columns]` or as `"ROWSxCOLUMNS"`.
 fn square_block(settings: Fields, key: &str) -> Result<Option<Block>> {
-    match settings.indices(key)?[..] {
+    let Some(value) = settings.get(key) else { return Ok(None) };
+    let sides = match value.as_str() {
+        Some(text) => text.split('x').map(|side| side.trim().parse().unwrap_or(0)).collect(),
+        None => settings.indices(key)?,
+    };
+    match sides[..] {
         [] => Ok(None),
-        [rows, columns] if rows > 0 && columns > 0 => Ok(Some(Block([rows, columns]))),
-        ref other => bail!("`{key}` is {other:?}, but must be two positive numbers"),
+        [rows @ 1..=MAX_GROUP, columns @ 1..=MAX_GROUP] => Ok(Some(Block([rows, columns]))),
+        _ => bail!("`{key}` is {:.80}, but must be two positive numbers", value.to_string()),
     }
 }
 

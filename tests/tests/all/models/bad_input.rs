@@ -63,6 +63,11 @@ fn a_setting_that_we_do_not_compute_or_that_misfits_the_weights_is_named() {
         ("qwen3", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         ("qwen3", json!({"layer_types": ["linear_attention"]}), "linear_attention"),
         ("qwen3-moe", json!({"use_sliding_window": true, "sliding_window": 64}), "sliding_window"),
+        ("qwen3", json!({"is_causal": false}), "is_causal"),
+        ("qwen3-moe", json!({"attention_chunk_size": 64}), "attention_chunk_size"),
+        ("qwen3", json!({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}), "per_layer_config"),
+        ("qwen3", json!({"rope_parameters": {"rope_type": "default", "rope_dim": 64}}), "rope_dim"),
+        ("forms/llama3-f32", json!({"logit_scale": 0.5}), "logit_scale"),
         ("qwen3", json!({"hidden_size": null}), "hidden_size"),
         ("qwen3", json!({"hidden_size": "128"}), "hidden_size"),
         ("qwen3", json!({"num_hidden_layers": 1e9}), "num_hidden_layers"),
@@ -95,6 +100,7 @@ fn settings_without_effect_are_accepted() {
         json!({"architectures": ["FSDPQwen3ForCausalLM"]}),
         json!({"tie_word_embeddings": true}),
         json!({"num_hidden_layers": 1}),
+        json!({"is_causal": true, "per_layer_config": {}, "logit_scale": 1, "layer_types": ["attention", "attention"]}),
     ] {
         load(&fixtures::path("qwen3"), &overriding(overrides)).unwrap();
     }
@@ -110,6 +116,12 @@ fn a_scheme_that_we_do_not_compute_is_named() {
         ("compressed-fp8-moe", format!("{GROUP}/weights/num_bits"), json!(4), "FP4"),
         ("compressed-w4a16-moe", format!("{GROUP}/weights/actorder"), json!("group"), "activation order"),
         ("compressed-w4a16-moe", format!("{GROUP}/weights/group_size"), json!(32), "weight_scale"),
+        ("compressed-w4a16-moe", format!("{GROUP}/weights/actorder"), json!("GROUP"), "activation order"),
+        ("compressed-w4a16-moe", format!("{GROUP}/weights/type"), json!("codebook"), "codebook"),
+        ("compressed-w4a16-moe", format!("{GROUP}/weights/num_bits"), json!(3), "3 bits"),
+        ("compressed-fp8-moe", format!("{GROUP}/weights/scale_dtype"), json!("torch.uint8"), "scale_dtype"),
+        ("compressed-w4a16-moe", "/config_groups".into(), json!({"NVFP4": ["Linear"]}), "NVFP4"),
+        ("compressed-w4a16-moe", "/moe_sparsity_config".into(), json!({"method": "prune"}), "pruned experts"),
         ("compressed-w4a16-moe", "/format".into(), json!("marlin-24"), "marlin-24"),
         ("compressed-w8a8-moe", "/sparsity_config".into(), json!({"format": "sparse-24-bitmask"}), "sparse"),
         ("compressed-w8a8-moe", "/kv_cache_scheme".into(), json!({"num_bits": 8}), "KV cache"),

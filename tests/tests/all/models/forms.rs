@@ -69,6 +69,23 @@ fn the_original_context_may_stand_beside_the_rope_object() {
 }
 
 #[test]
+fn rope_settings_have_the_precedence_that_transformers_gives_them() {
+    let yarn = json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 64, "attn_factor": 0.5});
+    let beside = json!({"rope_scaling": yarn, "original_max_position_embeddings": 512});
+    assert_exact(&open(&fixtures::path("forms/qwen3-yarn"), &overriding(beside)).unwrap(), "forms/qwen3-yarn");
+    let both = json!({"rope_scaling": {"rope_type": "default"}, "rope_parameters": yarn});
+    assert_exact(&open(&fixtures::path("qwen3"), &overriding(both)).unwrap(), "qwen3");
+}
+
+#[test]
+fn a_llama_with_a_sliding_window_is_served_within_it() {
+    let context = |overrides| open(&fixtures::path("forms/llama3-f32"), &overriding(overrides)).unwrap().context();
+    assert_eq!(context(json!({"sliding_window": 64})), 64);
+    assert_eq!(context(json!({"sliding_window": 0})), 2048);
+    assert_eq!(context(json!({"sliding_window": 64, "use_sliding_window": false})), 2048);
+}
+
+#[test]
 fn a_context_that_needs_dual_chunk_attention_ends_at_the_trained_length() {
     let chunks = json!({"chunk_size": 262_144, "local_size": 8192, "original_max_position_embeddings": 262_144});
     let million = json!({"max_position_embeddings": 1_010_000, "dual_chunk_attention_config": chunks});
@@ -90,6 +107,24 @@ fn a_head_that_differs_from_the_embedding_is_used_although_the_config_ties_them(
     assert_eq!(tied.weights.len(), untied.graph().weights.len() - 1);
     edit_tensors(folder.path(), |it| drop(it.insert("lm_head.weight".into(), it["model.embed_tokens.weight"].clone())));
     assert!(open(folder.path(), &OpenOptions::default()).unwrap().graph() == tied, "a copy is not loaded twice");
+}
+
+#[test]
+fn a_head_that_differs_in_one_number_is_noticed() {
+    let folder = fixtures::copy("qwen3");
+    edit_tensors(folder.path(), |tensors| {
+        let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
+        table.shape[0] *= 16;
+        table.data = table.data.repeat(16);
+        let mut head = table.clone();
+        head.data[table.data.len() / 2] ^= 1;
+        tensors.insert("lm_head.weight".into(), head);
+    });
+    fixtures::edit_json(&folder.path().join("config.json"), |config| {
+        config["tie_word_embeddings"] = json!(true);
+        config["vocab_size"] = json!(16 * 384);
+    });
+    assert_eq!(open(folder.path(), &OpenOptions::default()).unwrap().config()["tie_word_embeddings"], false);
 }
 
 #[test]

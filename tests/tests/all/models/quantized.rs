@@ -4,11 +4,11 @@ use jumar_devices::quantize::Scheme;
 use jumar_devices::{Encoding, Role, Tensor};
 use jumar_models::{Model, OpenOptions};
 use jumar_tests::fixtures::{self, Expected};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::tensors::{Tensors, edit_tensors};
-use super::{open, quantizing, reference_scores};
+use super::{open, overriding, quantizing, reference_scores};
 
 fn tensors(model: &Model) -> Vec<Tensor> {
     model.graph().weights.into_iter().flat_map(|weight| weight.parts).collect()
@@ -21,6 +21,30 @@ fn every_format_gives_the_numbers_of_transformers_on_the_reference() {
         let errors = expected.errors(&reference_scores(&model, &expected.prompt));
         // Undoing a shift also drops the share of the weights' rounding error that the shift brought in.
         assert!(errors.p95 < if name.contains("shifted") { 0.02 } else { 1e-4 }, "{name}: {errors:?}");
+    }
+}
+
+#[test]
+fn every_spelling_of_a_compressed_tensors_scheme_gives_the_same_numbers() {
+    let preset = |name: &str| json!({"config_groups": {name: ["Linear"]}});
+    let weights = |weights: Value| json!({"format": "fakequant", "config_groups": {"group": {"weights": weights}}});
+    for (name, mut settings) in [
+        ("w8a8-moe", preset("W8A8")),
+        ("w8a8-moe", json!({"quantization_config": preset("int8"), "sparsity_config": {"format": "dense"}})),
+        ("w8a8-moe", weights(json!({"group_size": -1}))),
+        ("w8a8-moe", weights(json!({"type": "INT", "strategy": "Channel", "group_size": 0}))),
+        ("w4a16-moe", weights(json!({"num_bits": 4, "group_size": 64, "actorder": "STATIC"}))),
+        ("w4a16-moe", weights(json!({"num_bits": 4, "strategy": "block", "block_structure": "1x64"}))),
+        ("fp8-moe", weights(json!({"type": "FLOAT", "strategy": "CHANNEL"}))),
+        ("fp8-moe", preset("FP8_DYNAMIC")),
+        ("fp8-dense", preset("FP8")),
+    ] {
+        let name = format!("quantized/compressed-{name}");
+        settings["quant_method"] = "compressed-tensors".into();
+        let model = open(&fixtures::path(&name), &overriding(json!({"quantization_config": settings}))).unwrap();
+        let expected = Expected::of(&name);
+        let errors = expected.errors(&reference_scores(&model, &expected.prompt));
+        assert!(errors.p95 < 1e-4, "{settings}: {errors:?}");
     }
 }
 
