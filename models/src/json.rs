@@ -1,34 +1,14 @@
-//! The small text files of a model folder, read as people really save them, and typed access to their JSON.
+//! JSON files, and typed access to their members.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::error::{At, bail};
-use crate::{Error, Result};
-
-/// Several times the largest tokenizer or index in use.
-const MAX_TEXT_BYTES: u64 = 256 << 20;
+use crate::error::bail;
+use crate::{Error, Result, read_text};
 
 pub(crate) type Object = Map<String, Value>;
-
-/// Reads a text file in UTF-8 or, by its byte order mark, UTF-16. The mark is dropped and CRLF becomes LF.
-pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).at(path)?;
-    if bytes.len() as u64 > MAX_TEXT_BYTES {
-        return Err(Error::at(
-            path,
-            format_args!("is larger than {} MiB; is it the right file?", MAX_TEXT_BYTES >> 20),
-        ));
-    }
-    refuse_lfs_pointer(path, &bytes)?;
-    let text = decode(bytes).ok_or_else(|| Error::at(path, "is not text in UTF-8; save or download it again"))?;
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n") } else { text })
-}
 
 /// Parses a JSON file that [`read_text`] can read. An error names the file, and the line where there is one.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -60,37 +40,6 @@ fn quote_non_finite(mut text: &str) -> String {
 /// Like [`read_json`], for a file that a folder need not have. A link that leads nowhere is still an error.
 pub(crate) fn read_optional(path: &Path) -> Result<Option<Object>> {
     path.symlink_metadata().is_ok().then(|| read_json(path)).transpose()
-}
-
-/// Opens a regular file. Opening a pipe would wait for ever.
-pub(crate) fn open(path: &Path) -> Result<File> {
-    match path.metadata() {
-        Ok(metadata) if metadata.is_file() => File::open(path).at(path),
-        Ok(_) => Err(Error::at(path, "is not a regular file")),
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::at(path, error)),
-        Err(_) if path.is_symlink() => Err(Error::at(path, "is a link whose target is missing; copy with `cp -L`")),
-        Err(_) => Err(Error::at(path, "is missing; check the folder, or download the model again")),
-    }
-}
-
-/// Fails if `start`, the first bytes of a file, are what Git leaves in place of a file that it did not fetch.
-pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
-    if start.starts_with(b"version https://git-lfs") {
-        return Err(Error::at(path, "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"));
-    }
-    Ok(())
-}
-
-fn decode(mut bytes: Vec<u8>) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
-    };
-    match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, ..] => String::from_utf8(bytes.split_off(3)).ok(),
-        _ => String::from_utf8(bytes).ok(),
-    }
 }
 
 /// The members of a JSON object. A null counts as absent, and an error names the key and its value.

@@ -6,6 +6,7 @@
 
 mod builder;
 mod checkpoint;
+mod companions;
 mod config;
 mod decoder;
 mod dummy;
@@ -16,11 +17,14 @@ mod json;
 mod model;
 mod progress;
 mod random;
+mod text_file;
 mod workers;
 
+pub use companions::named_templates;
 pub use error::{Error, Result};
 pub use export::quantize;
 pub use hub::locate;
-pub use json::{read_json, read_text};
+pub use json::read_json;
 pub use model::{Model, OpenOptions};
 pub use random::random_model;
+pub use text_file::{decode_text, read_text};

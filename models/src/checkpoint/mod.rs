@@ -82,7 +82,7 @@ impl Checkpoint {
             }
             entries.insert(tensor.name.clone(), entry);
         }
-        store.unused().into_iter().try_for_each(|stored| excuse(stored, graph.geometry.layers, fewer_layers))?;
+        store.unused().into_iter().try_for_each(|stored| check_unread(stored, graph.geometry.layers, fewer_layers))?;
         Ok(Self { entries })
     }
 
@@ -93,7 +93,7 @@ impl Checkpoint {
 }
 
 /// Fails if leaving `stored` unread would make the model another than the one that was saved.
-fn excuse(stored: &Arc<Stored>, layers: usize, fewer_layers: bool) -> Result<()> {
+fn check_unread(stored: &Arc<Stored>, layers: usize, fewer_layers: bool) -> Result<()> {
     let name = stored.name.as_str();
     let layer = name.strip_prefix("model.layers.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
     let harmless = match layer {

@@ -18,7 +18,7 @@ use super::bands::Bands;
 use super::matrix::Matrix;
 use super::shards;
 use crate::error::At;
-use crate::{Error, Result, json};
+use crate::{Error, Result, text_file};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -50,7 +50,7 @@ impl Store {
         let (mut tensors, bands) = (HashMap::new(), Arc::<Bands>::default());
         for name in shards::list(folder)? {
             let path = folder.join(name);
-            let shard = Arc::new(Shard { file: json::open(&path)?, path, bands: bands.clone() });
+            let shard = Arc::new(Shard { file: text_file::open(&path)?, path, bands: bands.clone() });
             let (header, data_start) = shard.header()?;
             for (name, info) in header.tensors() {
                 let (shape, start) = (info.shape.clone(), data_start + info.data_offsets.0 as u64);
@@ -96,7 +96,7 @@ impl Shard {
         let size = self.file.metadata().at(&self.path)?.len();
         let mut start = [0; 32];
         self.file.read_exact_at(&mut start[..size.min(32) as usize], 0).at(&self.path)?;
-        json::refuse_lfs_pointer(&self.path, &start)?;
+        text_file::refuse_lfs_pointer(&self.path, &start)?;
 
         let length = u64::from_le_bytes(start.as_chunks().0[0]);
         if size > 8 && length > MAX_HEADER_BYTES {

@@ -14,9 +14,9 @@ use jumar_devices::quantize::{Quantizer, Scheme};
 use serde_json::{Value, json};
 
 use crate::checkpoint::shards::{INDEX, SINGLE};
+use crate::companions::{self, TEMPLATE_FOLDER};
 use crate::config::TIED;
 use crate::error::{At, bail, is_full};
-use crate::hub::COMPANIONS;
 use crate::json::{Object, read_json};
 use crate::progress::Progress;
 use crate::{Error, Model, OpenOptions, Result};
@@ -48,9 +48,9 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
     config.extend(model.config().get(TIED).map(|tied| (TIED.into(), tied.clone())));
     config.insert("quantization_config".into(), layout::settings(&items, scheme));
     (&draft.config).write_all(pretty(&config.into()).as_bytes()).map_err(|error| unwritable(&draft.folder, error))?;
-    for name in COMPANIONS.into_iter().filter(|name| model.folder().join(name).is_file()) {
-        let path = model.folder().join(name);
-        draft.write(name, &fs::read(&path).at(&path)?)?;
+    for name in companions::in_folder(model.folder()) {
+        let path = model.folder().join(&name);
+        draft.write(&name, &fs::read(&path).at(&path)?)?;
     }
 
     let total: u64 = items.iter().map(Item::bytes).sum();
@@ -121,6 +121,7 @@ impl Draft {
 
     fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let path = self.folder.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(&self.folder)).map_err(|error| unwritable(&path, error))?;
         let written = File::create_new(&path).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
         written.map_err(|error| unwritable(&path, error))
     }
@@ -143,17 +144,25 @@ impl Draft {
         for name in names(&self.folder).iter().filter(|name| is_ours(name) && which(name)) {
             drop(fs::remove_file(self.folder.join(name)));
         }
+        drop(fs::remove_dir(self.folder.join(TEMPLATE_FOLDER)));
     }
 }
 
+/// What a folder holds, with the folder of templates opened.
 fn names(folder: &Path) -> Vec<String> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+    let list = |folder: &Path| {
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
+    };
+    let templates = folder.join(TEMPLATE_FOLDER);
+    let is_opened = |name: &String| name == TEMPLATE_FOLDER && templates.is_dir() && !templates.is_symlink();
+    let inner = list(&templates).map(|name| format!("{TEMPLATE_FOLDER}/{name}"));
+    list(folder).filter(|name| !is_opened(name)).chain(inner).collect()
 }
 
 fn is_ours(name: &str) -> bool {
     [DRAFT, INDEX].contains(&name)
-        || COMPANIONS.contains(&name)
+        || companions::includes(name)
         || name.starts_with("model") && name.ends_with(".safetensors")
 }
 
@@ -168,6 +177,8 @@ mod tests {
             "num_attention_heads": 2, "vocab_size": 99,
         });
         fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        fs::create_dir(folder.path().join(TEMPLATE_FOLDER)).unwrap();
+        fs::write(folder.path().join(TEMPLATE_FOLDER).join("tool_use.jinja"), "tools").unwrap();
         (folder, OpenOptions { dummy_weights: true, ..OpenOptions::default() })
     }
 
@@ -184,7 +195,7 @@ mod tests {
         quantize(name, &options, &out, Scheme::W4A8).unwrap();
         let mut names = names(&out);
         names.sort();
-        assert_eq!(names, ["config.json", "model.safetensors"]);
+        assert_eq!(names, ["additional_chat_templates/tool_use.jinja", "config.json", "model.safetensors"]);
     }
 
     #[test]

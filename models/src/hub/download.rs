@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use super::http::{self, Client, Failure};
+use super::http::{self, Client};
+use super::retry::{Failure, Retries};
 use crate::error::{At, is_full};
 use crate::progress::Progress;
 use crate::{Error, Result, workers};
@@ -60,7 +61,8 @@ impl Download {
     }
 
     fn run(&self, client: &Client, progress: &Progress) -> Result<()> {
-        let (_lock, partial) = (self.take_lock()?, self.partial());
+        let _lock = self.take_lock()?;
+        let partial = self.partial();
         if self.is_at(&self.target) {
             // Another process has fetched it, perhaps before this one made its stump.
             drop(fs::remove_file(&partial));
@@ -72,7 +74,7 @@ impl Download {
         progress.advance(resumed);
         // What was there before may be damaged or of another revision, so a resumed file gets a second chance.
         for _ in 0..if resumed > 0 { 2 } else { 1 } {
-            while !http::persevere(|| self.extend(client, &mut file, &partial, progress))? {}
+            while !Retries::PATIENT.run(|| self.extend(client, &mut file, &partial, progress))? {}
             if self.is_at(&partial) {
                 file.sync_all().map_err(|error| unwritable(&partial, error))?;
                 return fs::rename(&partial, &self.target).map_err(|error| unwritable(&self.target, error));
@@ -102,7 +104,8 @@ impl Download {
         }
         // One byte more than expected is enough to know that it is the wrong file.
         let room = self.size.map_or(u64::MAX, |size| (size - position).saturating_add(1));
-        let (mut body, mut buffer) = (response.into_body().into_reader().take(room), vec![0; BUFFER_BYTES]);
+        let mut body = response.into_body().into_reader().take(room);
+        let mut buffer = vec![0; BUFFER_BYTES];
         let problem = loop {
             match body.read(&mut buffer) {
                 Ok(0) if self.size.is_none_or(|size| position >= size) => return Ok(true),
@@ -120,9 +123,8 @@ impl Download {
             return Ok(false);
         }
         let name = &self.name;
-        Err(Failure::Passing(Error::new(format_args!(
-            "the download of {name} broke off ({problem}); start again to resume it"
-        ))))
+        let error = Error::new(format_args!("the download of {name} broke off ({problem}); start again to resume it"));
+        Err(Failure::Passing(error))
     }
 
     /// Whether the file at `path` is this one.
@@ -137,7 +139,8 @@ impl Download {
     fn checksum_fits(&self, path: &Path, size: u64) -> io::Result<bool> {
         let mut file = File::open(path)?;
         let mut fits = |algorithm, prefix: &str| {
-            let (mut context, mut buffer) = (Context::new(algorithm), vec![0; BUFFER_BYTES]);
+            let mut context = Context::new(algorithm);
+            let mut buffer = vec![0; BUFFER_BYTES];
             context.update(prefix.as_bytes());
             file.rewind()?;
             while let count @ 1.. = file.read(&mut buffer)? {

@@ -1,26 +1,28 @@
-//! Requests to a hub. Redirects are followed here, so that the token goes to the hub's own origin and nowhere else.
+//! Requests to a hub. Redirects are followed here, so that the token goes to the hub itself and nowhere else.
 
-use std::fmt::Write;
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-use ureq::http::{HeaderValue, Method, Request, Response, Uri};
+use ureq::http::{HeaderValue, Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body, Proxy};
+use ureq::{Agent, Body, Timeout};
+use url::Url;
 
-use super::Environment;
+use super::retry::{Failure, Retries};
+use super::{HubVariables, proxy};
 use crate::error::bail;
 use crate::{Error, Result};
 
-const MAX_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 20;
 const MAX_LISTING_BYTES: u64 = 64 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a hub may stay silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` says otherwise.
 const READ_TIMEOUT_SECONDS: u32 = 30;
-/// Tries in a row that may bring nothing. The pause between them doubles.
-const ATTEMPTS: u32 = 6;
-const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
+/// All but the characters that mean nothing in a URL.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// The variables to point a user to when a hub fails.
 pub(super) struct Advice {
@@ -30,44 +32,30 @@ pub(super) struct Advice {
 
 pub(super) struct Client<'a> {
     agent: Agent,
-    environment: &'a Environment,
-    /// Without a trailing slash.
-    endpoint: String,
-    origin: Origin,
+    variables: &'a HubVariables,
+    /// With a trailing slash.
+    endpoint: Url,
     credentials: Vec<(&'static str, HeaderValue)>,
     advice: Advice,
 }
 
-/// Why a request brought no useful answer.
-pub(super) enum Failure {
-    /// Trying again may help.
-    Passing(Error),
-    Lasting(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Failure::Lasting(error)
-    }
-}
-
 impl<'a> Client<'a> {
     pub fn new(
-        environment: &'a Environment,
+        variables: &'a HubVariables,
         endpoint: &str,
         credentials: Vec<(&'static str, String)>,
         advice: Advice,
     ) -> Result<Self> {
         let scheme = if endpoint.contains("://") { "" } else { "https://" };
-        let endpoint = format!("{scheme}{}", endpoint.trim_end_matches('/'));
-        let Some(origin) = Origin::of(&endpoint) else {
+        let endpoint = Url::parse(&format!("{scheme}{}/", endpoint.trim_end_matches('/')));
+        let Some(endpoint) = endpoint.ok().filter(|url| matches!(url.scheme(), "http" | "https")) else {
             bail!("{} is not an http or https address", advice.endpoint_variable);
         };
         let header = |(name, value): (_, String)| Some((name, HeaderValue::try_from(value).ok()?));
         let Some(credentials) = credentials.into_iter().map(header).collect() else {
             bail!("the access token holds characters that no token has; check {}", advice.token_variable);
         };
-        let seconds = environment.get(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|seconds| seconds.parse().ok());
+        let seconds = variables.get(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|seconds| seconds.parse().ok());
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds without CMake")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
@@ -80,24 +68,31 @@ impl<'a> Client<'a> {
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(Duration::from_secs(seconds.unwrap_or(READ_TIMEOUT_SECONDS).max(1).into())));
-        Ok(Self { agent: config.build().new_agent(), environment, endpoint, origin, credentials, advice })
+        Ok(Self { agent: config.build().new_agent(), variables, endpoint, credentials, advice })
     }
 
     /// The first request to a hub, which fails at once where there is no network. `what` names the model.
-    pub fn json(&self, path: &str, what: &str) -> Result<Value> {
-        let response = persevere(|| {
-            let response =
-                self.follow(Method::GET, path, 0).map_err(|(Failure::Passing(e) | Failure::Lasting(e))| e)?;
-            self.accept(response, what)
-        });
-        let body = response?.into_body().into_with_config().limit(MAX_LISTING_BYTES).read_to_vec();
-        let json = body.map_err(|error| self.unreachable(&self.origin, error))?;
-        serde_json::from_slice(&json).map_err(|_| self.unexpected(what))
+    pub fn json(&self, path: &str, what: &str, retries: Retries) -> Result<Value> {
+        let mut reached = false;
+        retries.run(|| {
+            let response = match self.follow(Method::GET, path, 0) {
+                Err(Failure::Unreachable(error)) if !reached => return Err(Failure::Lasting(error)),
+                response => response,
+            };
+            reached = true;
+            let body = self.accept(response?, what)?.into_body().into_with_config().limit(MAX_LISTING_BYTES);
+            let json = body.read_to_vec().map_err(|error| self.broken(&self.endpoint, error))?;
+            match serde_json::from_slice(&json) {
+                Ok(json) => Ok(json),
+                Err(error) if error.is_eof() => Err(Failure::Passing(self.unexpected(what))),
+                Err(_) => Err(Failure::Lasting(self.unexpected(what))),
+            }
+        })
     }
 
     /// The headers of a file. A redirect to a store is not followed if it describes the file itself.
     pub fn head(&self, path: &str, what: &str) -> Result<Response<Body>> {
-        persevere(|| self.accept(self.follow(Method::HEAD, path, 0)?, what))
+        Retries::PATIENT.run(|| self.accept(self.follow(Method::HEAD, path, 0)?, what))
     }
 
     /// A file, from `offset` on if the server can do that.
@@ -109,145 +104,128 @@ impl<'a> Client<'a> {
     }
 
     pub fn unexpected(&self, what: &str) -> Error {
+        let hub = origin(&self.endpoint);
         let variable = self.advice.endpoint_variable;
-        Error::new(format_args!("{} does not describe {what} as a model hub would; check {variable}", self.origin))
+        Error::new(format_args!("{hub} does not describe {what} as a model hub would; check {variable}"))
     }
 
     fn follow(&self, method: Method, path: &str, offset: u64) -> Result<Response<Body>, Failure> {
-        let (mut url, mut origin) = (format!("{}{path}", self.endpoint), self.origin.clone());
+        let mut url = self.endpoint.join(&format!(".{path}")).map_err(Error::new)?;
         for _ in 0..MAX_REDIRECTS {
-            let mut request = Request::builder().method(&method).uri(&url).header("accept-encoding", "identity");
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
+            let response = self.send(&method, &url, offset)?;
+            if !response.status().is_redirection() {
+                return Ok(response);
             }
-            for (name, value) in self.credentials.iter().filter(|_| origin == self.origin) {
+            let next = redirect_target(&url, &response);
+            let has = |name| response.headers().contains_key(name);
+            // A store's own tag is no checksum, and its signed address may be good for GET alone.
+            let leaves = !next.as_ref().is_ok_and(|next| self.is_hub(next));
+            if method == Method::HEAD && (has("x-linked-size") || leaves && (has("x-linked-etag") || has("etag"))) {
+                return Ok(response);
+            }
+            url = next?;
+        }
+        Err(Error::new(format_args!("{} redirects in a circle; try another mirror", origin(&self.endpoint))).into())
+    }
+
+    fn send(&self, method: &Method, url: &Url, offset: u64) -> Result<Response<Body>, Failure> {
+        let mut request = Request::builder().method(method).uri(url.as_str()).header("accept-encoding", "identity");
+        if offset > 0 {
+            request = request.header("range", format!("bytes={offset}-"));
+        }
+        if self.is_hub(url) {
+            for (name, value) in &self.credentials {
                 request = request.header(*name, value);
             }
-            let request = request.body(()).map_err(|error| self.unreachable(&origin, error.into()))?;
-            let response = self.agent.run(self.agent.configure_request(request).proxy(self.proxy(&origin)?).build());
-            let response = response.map_err(|error| Failure::Passing(self.unreachable(&origin, error)))?;
-
-            let described = method == Method::HEAD && response.headers().contains_key("x-linked-size");
-            let location = header(&response, "location").filter(|_| response.status().is_redirection() && !described);
-            let Some(location) = location else { return Ok(response) };
-            url = origin.resolve(&url, location);
-            origin = Origin::of(&url).filter(|next| next.secure || !origin.secure).ok_or_else(|| {
-                Error::new(format_args!("{origin} redirects to an address that is not https; try another mirror"))
-            })?;
         }
-        Err(Error::new(format_args!("{} redirects in a circle; try another mirror", self.origin)).into())
+        let request = request.body(()).map_err(|error| self.broken(url, error.into()))?;
+        let request = self.agent.configure_request(request).proxy(proxy::choose(self.variables, url)?).build();
+        self.agent.run(request).map_err(|error| self.broken(url, error))
+    }
+
+    /// Whether `url` has the hub's host and port. A hub on the usual port of http may move to that of https.
+    fn is_hub(&self, url: &Url) -> bool {
+        let hub = &self.endpoint;
+        let is_upgrade = url.scheme() == "https" && url.host() == hub.host() && url.port().or(hub.port()).is_none();
+        url.origin() == hub.origin() || is_upgrade
     }
 
     fn accept(&self, response: Response<Body>, what: &str) -> Result<Response<Body>, Failure> {
-        let (status, token) = (response.status(), self.advice.token_variable);
-        let failure = |advice: &str| Error::new(format_args!("{} answers {status} for {what}; {advice}", self.origin));
+        let status = response.status();
+        let hub = origin(&self.endpoint);
+        let error = |advice: &str| Error::new(format_args!("{hub} answers {status} for {what}; {advice}"));
         match status.as_u16() {
             200..=399 => Ok(response),
-            401 | 403 => Err(Failure::Lasting(failure(&format!(
-                "check the name, and if the model is private or gated, set {token} to a token that may read it"
+            401 | 403 => Err(Failure::Lasting(error(&format!(
+                "check the name, and if the model is private or gated, set {} to a token that may read it",
+                self.advice.token_variable
             )))),
-            404 => Err(Failure::Lasting(failure("check the name of the model or the folder, and the revision"))),
-            408 | 429 | 500.. => Err(Failure::Passing(failure("try again later"))),
-            _ => Err(Failure::Lasting(failure("try another mirror"))),
+            404 => Err(Failure::Lasting(error("check the name of the model or the folder, and the revision"))),
+            408 | 429 | 500.. => Err(match requested_wait(&response) {
+                Some(wait) => Failure::Postponed(error("try again later"), wait),
+                None => Failure::Passing(error("try again later")),
+            }),
+            _ => Err(Failure::Lasting(error("try another mirror"))),
         }
     }
 
-    fn unreachable(&self, origin: &Origin, error: ureq::Error) -> Error {
-        Error::new(format_args!(
-            "cannot reach {origin} ({error}); check the network and HTTPS_PROXY, set {} to a mirror, or name a folder \
-             that holds the model",
+    /// Tells a connection that broke from one that was never made.
+    fn broken(&self, url: &Url, cause: ureq::Error) -> Failure {
+        use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+        let error = Error::new(format_args!(
+            "cannot reach {} ({cause}); check the network and HTTPS_PROXY, set {} to a mirror, or name a folder that \
+             holds the model",
+            origin(url),
             self.advice.endpoint_variable
-        ))
-    }
-
-    /// The proxy that curl and Python would use.
-    fn proxy(&self, origin: &Origin) -> Result<Option<Proxy>> {
-        let own = if origin.secure { ["https_proxy", "HTTPS_PROXY"] } else { ["http_proxy", "HTTP_PROXY"] };
-        let exempts = |entry: &str| {
-            let entry = entry.trim().trim_start_matches(['*', '.']).to_lowercase();
-            let host =
-                if entry.contains(':') { format!("{}:{}", origin.host, origin.port) } else { origin.host.clone() };
-            host == entry || host.ends_with(&format!(".{entry}"))
+        ));
+        let was_connected = match cause {
+            ureq::Error::Io(io) => {
+                matches!(io.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+            }
+            ureq::Error::Timeout(stage) => !matches!(stage, Timeout::Resolve | Timeout::Connect),
+            ureq::Error::Protocol(_) => true,
+            _ => false,
         };
-        let exempt = self.environment.get(&["no_proxy", "NO_PROXY"]);
-        if exempt.is_some_and(|list| list == "*" || list.split(',').any(exempts)) {
-            return Ok(None);
-        }
-        let proxy = self.environment.get(&own).or(self.environment.get(&["all_proxy", "ALL_PROXY"]));
-        // The address is not quoted, as it may hold a password.
-        proxy.map(Proxy::new).transpose().map_err(|_| Error::new(format_args!("{} is not a proxy's address", own[1])))
+        if was_connected { Failure::Passing(error) } else { Failure::Unreachable(error) }
     }
 }
 
-/// Repeats `attempt` while it fails in ways that may pass.
-pub(super) fn persevere<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-    let mut failures = 0;
-    loop {
-        match attempt() {
-            Ok(done) => return Ok(done),
-            Err(Failure::Passing(error)) if failures + 1 < ATTEMPTS => tracing::warn!("trying again: {error}"),
-            Err(Failure::Passing(error) | Failure::Lasting(error)) => return Err(error),
-        }
-        std::thread::sleep(FIRST_PAUSE * (1 << failures));
-        failures += 1;
+/// Where a redirect from `url` leads. It may not lead from https to http.
+fn redirect_target(url: &Url, response: &Response<Body>) -> Result<Url> {
+    let location = response.headers().get("location").map(|value| String::from_utf8_lossy(value.as_bytes()));
+    let Some(target) = location.and_then(|location| url.join(&location).ok()) else {
+        bail!("{} redirects without a usable address; try another mirror", origin(url));
+    };
+    if target.scheme() != "https" && target.scheme() != url.scheme() {
+        bail!("{} redirects to an address that is not https; try another mirror", origin(url));
     }
+    Ok(target)
+}
+
+/// The pause that a hub asks for: `RateLimit: "resolvers";r=0;t=55` with no request remaining, or `Retry-After: 55`.
+fn requested_wait(response: &Response<Body>) -> Option<Duration> {
+    let until_reset = |limit: &str| {
+        let parameter = |name: &str| {
+            let mut parameters = limit.split(';').filter_map(|parameter| parameter.split_once('='));
+            parameters.find(|(key, _)| key.trim() == name)?.1.trim().parse::<u64>().ok()
+        };
+        parameter("t").filter(|_| parameter("r") == Some(0))
+    };
+    let limits = header(response, "ratelimit").filter(|_| response.status() == 429).unwrap_or_default();
+    let retry_after = || header(response, "retry-after")?.trim().parse().ok();
+    limits.split(',').filter_map(until_reset).max().or_else(retry_after).map(Duration::from_secs)
 }
 
 pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// Escapes all but the characters that mean nothing in a URL.
+/// `text` as one part of a URL's path or query.
 pub(super) fn escape(text: &str) -> String {
-    text.bytes().fold(String::new(), |mut escaped, byte| {
-        match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            true => escaped.push(byte.into()),
-            false => write!(escaped, "%{byte:02X}").expect("a string takes any text"),
-        }
-        escaped
-    })
+    utf8_percent_encode(text, RESERVED).to_string()
 }
 
-#[derive(Clone, PartialEq, Eq)]
-struct Origin {
-    secure: bool,
-    host: String,
-    port: u16,
-}
-
-impl Origin {
-    fn of(url: &str) -> Option<Self> {
-        let uri: Uri = url.parse().ok()?;
-        let secure = [("http", false), ("https", true)].into_iter().find(|(name, _)| uri.scheme_str() == Some(name))?.1;
-        Some(Self { secure, host: uri.host()?.to_lowercase(), port: uri.port_u16().unwrap_or(usual_port(secure)) })
-    }
-
-    /// Where `location` leads from `url`, which is on this origin.
-    fn resolve(&self, url: &str, location: &str) -> String {
-        let before_query = |url: &'_ str| url.split('?').next().unwrap_or_default().to_owned();
-        if before_query(location).contains("://") {
-            location.into()
-        } else if location.starts_with("//") {
-            format!("{}:{location}", self.scheme())
-        } else if location.starts_with('/') {
-            format!("{self}{location}")
-        } else {
-            format!("{}{location}", before_query(url).trim_end_matches(|c| c != '/'))
-        }
-    }
-
-    fn scheme(&self) -> &'static str {
-        if self.secure { "https" } else { "http" }
-    }
-}
-
-impl std::fmt::Display for Origin {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}://{}", self.scheme(), self.host)?;
-        if self.port == usual_port(self.secure) { Ok(()) } else { write!(f, ":{}", self.port) }
-    }
-}
-
-fn usual_port(secure: bool) -> u16 {
-    if secure { 443 } else { 80 }
+/// An address as messages show it. The rest of it may hold a password or a signature.
+fn origin(url: &Url) -> String {
+    url.origin().ascii_serialization()
 }

@@ -1,20 +1,23 @@
 //! Hugging Face and its mirrors, with the cache of `huggingface_hub`: `blobs/` named by their tags,
-//! `snapshots/COMMIT/` of links to them, and `refs/BRANCH` that names the commit.
+//! `snapshots/COMMIT/` of links to them, and `refs/BRANCH` that names the commit. `.no_exist/COMMIT/` marks files that
+//! a commit lacks, and `trees/COMMIT.json`, which that client writes when it downloads a whole model, lists them all.
 
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use ring::digest::{SHA256, digest};
+use serde_json::Value;
 
 use super::download::{self, Download, hex, make_parent, unwritable};
 use super::http::{Advice, Client, escape, header};
-use super::{Environment, Hub, Snapshot, is_plain};
+use super::retry::Retries;
+use super::{Hub, HubVariables, Snapshot, is_plain};
 use crate::error::is_full;
-use crate::{OpenOptions, Result, read_text};
+use crate::{OpenOptions, Result, read_json, read_text};
 
 pub(super) struct HuggingFace<'a> {
-    environment: &'a Environment,
+    variables: &'a HubVariables,
     model: &'a str,
     options: &'a OpenOptions,
     home: PathBuf,
@@ -37,15 +40,23 @@ pub(super) fn snapshot_within(repository: &Path, revision: Option<&str>) -> Opti
     is_plain(commit.trim()).then(|| repository.join("snapshots").join(commit.trim())).filter(|path| path.is_dir())
 }
 
+fn commit_of(snapshot: &Path) -> &str {
+    snapshot.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
 impl<'a> HuggingFace<'a> {
-    pub fn new(environment: &'a Environment, model: &'a str, options: &'a OpenOptions) -> Self {
-        let caches = || environment.path(&["XDG_CACHE_HOME"]).unwrap_or_else(|| environment.home().join(".cache"));
-        let home = environment.path(&["HF_HOME"]).unwrap_or_else(|| caches().join("huggingface"));
+    pub fn new(variables: &'a HubVariables, model: &'a str, options: &'a OpenOptions) -> Self {
+        let caches = || variables.path(&["XDG_CACHE_HOME"]).unwrap_or_else(|| variables.home().join(".cache"));
+        let home = variables.path(&["HF_HOME"]).unwrap_or_else(|| caches().join("huggingface"));
         let chosen =
-            options.download_dir.clone().or_else(|| environment.path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]));
-        let (cache, name) =
-            (chosen.unwrap_or_else(|| home.join("hub")), format!("models--{}", model.replace('/', "--")));
-        Self { environment, model, options, home, cache, name }
+            options.download_dir.clone().or_else(|| variables.path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]));
+        let cache = chosen.unwrap_or_else(|| home.join("hub"));
+        let name = format!("models--{}", model.replace('/', "--"));
+        Self { variables, model, options, home, cache, name }
+    }
+
+    fn repository(&self) -> PathBuf {
+        self.cache.join(&self.name)
     }
 
     fn revision(&self) -> &str {
@@ -54,11 +65,11 @@ impl<'a> HuggingFace<'a> {
 
     fn token(&self) -> Option<String> {
         let implicit = || {
-            let file = self.environment.path(&["HF_TOKEN_PATH"]).unwrap_or_else(|| self.home.join("token"));
-            let variable = self.environment.get(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
+            let file = self.variables.path(&["HF_TOKEN_PATH"]).unwrap_or_else(|| self.home.join("token"));
+            let variable = self.variables.get(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]);
             variable.map(String::from).or_else(|| read_text(&file).ok())
         };
-        let allowed = !self.environment.flag("HF_HUB_DISABLE_IMPLICIT_TOKEN");
+        let allowed = !self.variables.flag("HF_HUB_DISABLE_IMPLICIT_TOKEN");
         let token = self.options.token.clone().or_else(|| implicit().filter(|_| allowed))?;
         Some(token.trim().to_owned()).filter(|token| !token.is_empty())
     }
@@ -66,22 +77,32 @@ impl<'a> HuggingFace<'a> {
 
 impl Hub for HuggingFace<'_> {
     fn cached(&self) -> Vec<PathBuf> {
-        Vec::from_iter(snapshot_within(&self.cache.join(&self.name), Some(self.revision())))
+        Vec::from_iter(snapshot_within(&self.repository(), Some(self.revision())))
     }
 
-    fn list(&self) -> Result<Box<dyn Snapshot + '_>> {
-        let endpoint = self.environment.get(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co");
+    fn absence_marks(&self, snapshot: &Path) -> PathBuf {
+        self.repository().join(".no_exist").join(commit_of(snapshot))
+    }
+
+    fn stored_listing(&self, snapshot: &Path) -> Option<Vec<String>> {
+        let tree: Value = read_json(&self.repository().join(format!("trees/{}.json", commit_of(snapshot)))).ok()?;
+        let files = tree["files"].as_object().filter(|_| tree["format_version"] == 1)?;
+        Some(files.keys().cloned().collect())
+    }
+
+    fn list(&self, cached: Option<&Path>, retries: Retries) -> Result<Box<dyn Snapshot + '_>> {
+        let endpoint = self.variables.get(&["HF_ENDPOINT"]).unwrap_or("https://huggingface.co");
         let credentials = Vec::from_iter(self.token().map(|token| ("authorization", format!("Bearer {token}"))));
         let advice = Advice { endpoint_variable: "HF_ENDPOINT", token_variable: "HF_TOKEN" };
-        let client = Client::new(self.environment, endpoint, credentials, advice)?;
+        let client = Client::new(self.variables, endpoint, credentials, advice)?;
 
-        let info =
-            client.json(&format!("/api/models/{}/revision/{}", self.model, escape(self.revision())), self.model)?;
-        let (Some(hash), Some(files)) =
-            (info["sha"].as_str().filter(|hash| is_plain(hash)), info["siblings"].as_array())
-        else {
-            return Err(client.unexpected(self.model));
-        };
+        // The branch may have moved on, and files of two commits must not mix.
+        let pinned = cached.map(commit_of);
+        let revision = escape(pinned.unwrap_or(self.revision()));
+        let info = client.json(&format!("/api/models/{}/revision/{revision}", self.model), self.model, retries)?;
+        let hash = pinned.or(info["sha"].as_str()).filter(|hash| is_plain(hash));
+        let hash = hash.ok_or_else(|| client.unexpected(self.model))?;
+        let files = info["siblings"].as_array().ok_or_else(|| client.unexpected(self.model))?;
         let names = files.iter().filter_map(|file| file["rfilename"].as_str()).map(String::from).collect();
         Ok(Box::new(Commit { hub: self, client, hash: hash.into(), names }))
     }
@@ -93,7 +114,7 @@ impl Snapshot for Commit<'_> {
     }
 
     fn fetch(&self, names: &[&str]) -> Result<PathBuf> {
-        let repository = self.hub.cache.join(&self.hub.name);
+        let repository = self.hub.repository();
         let folder = repository.join("snapshots").join(&self.hash);
         let missing = names.iter().filter(|name| !folder.join(name).is_file());
         let downloads = missing.map(|name| self.describe(name)).collect::<Result<Vec<_>>>()?;
@@ -121,7 +142,7 @@ impl Commit<'_> {
         Ok(Download {
             name: name.into(),
             size,
-            target: self.hub.cache.join(&self.hub.name).join("blobs").join(&checksum),
+            target: self.hub.repository().join("blobs").join(&checksum),
             lock: self.hub.cache.join(".locks").join(&self.hub.name).join(format!("{checksum}.lock")),
             checksum,
             url_path,

@@ -1,46 +1,43 @@
 //! From a model's name to a folder: the user's own, one in a hub's cache, or a fresh download.
 //!
 //! A cache that holds the whole model is used without asking the network. A download takes the small files first and
-//! the weights last, so one that is cut short never looks whole.
+//! the weights last, so one that is cut short never looks whole. Other clients take only what they are asked for, so
+//! the small files of a cached model are checked, and completed if the hub can be reached.
 
 mod download;
-mod environment;
 mod http;
 mod hugging_face;
 mod modelscope;
+mod proxy;
+mod retry;
+mod small_files;
 #[cfg(test)]
 mod tests;
+mod variables;
 
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::shards;
 use crate::error::bail;
 use crate::{Error, OpenOptions, Result};
-use environment::Environment;
 use hugging_face::HuggingFace;
 use modelscope::ModelScope;
-
-/// The files that belong with a model's weights, whatever their format.
-pub(crate) const COMPANIONS: [&str; 10] = [
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "merges.txt",
-    "vocab.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "tokenizer.json",
-];
+use retry::Retries;
+use variables::HubVariables;
 
 /// One model on one hub.
 trait Hub {
     /// Where the hub's own clients would have put it.
     fn cached(&self) -> Vec<PathBuf>;
 
-    /// Asks the hub what the model's revision holds.
-    fn list(&self) -> Result<Box<dyn Snapshot + '_>>;
+    /// A folder with an empty file for each file that the hub is known not to have for `cached`.
+    fn absence_marks(&self, cached: &Path) -> PathBuf;
+
+    /// The names of all the model's files, if a client has stored them for `cached`.
+    fn stored_listing(&self, cached: &Path) -> Option<Vec<String>>;
+
+    /// Asks the hub what the model holds: at the revision that was asked for, or for the folder `cached`.
+    fn list(&self, cached: Option<&Path>, retries: Retries) -> Result<Box<dyn Snapshot + '_>>;
 }
 
 /// A revision of a model on a hub.
@@ -58,13 +55,13 @@ pub fn locate(model: &str, options: &OpenOptions) -> Result<PathBuf> {
 
 /// Like [`locate`], but downloads no weights unless `check` accepts the folder with the small files.
 pub(crate) fn locate_checked(model: &str, options: &OpenOptions, check: Check) -> Result<PathBuf> {
-    locate_in(&Environment::of_process(), model, options, check)
+    locate_in(&HubVariables::of_process(), model, options, check)
 }
 
 type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
 
-fn locate_in(environment: &Environment, model: &str, options: &OpenOptions, check: Check) -> Result<PathBuf> {
-    let path = environment.expand_home(model);
+fn locate_in(variables: &HubVariables, model: &str, options: &OpenOptions, check: Check) -> Result<PathBuf> {
+    let path = variables.expand_home(model);
     if path.is_dir() {
         return Ok(hugging_face::snapshot_within(&path, options.revision.as_deref()).unwrap_or(path));
     } else if model.to_lowercase().ends_with(".gguf") {
@@ -77,52 +74,56 @@ fn locate_in(environment: &Environment, model: &str, options: &OpenOptions, chec
         bail!("the revision \"{revision}\" is not the name of a branch, a tag or a commit");
     }
 
-    let (hugging_face, modelscope) =
-        (HuggingFace::new(environment, model, options), ModelScope::new(environment, model, options));
-    let hubs: [&dyn Hub; 2] = match options.modelscope || environment.flag("VLLM_USE_MODELSCOPE") {
-        true => [&modelscope, &hugging_face],
-        false => [&hugging_face, &modelscope],
-    };
+    let hugging_face = HuggingFace::new(variables, model, options);
+    let modelscope = ModelScope::new(variables, model, options);
+    let mut hubs: [&dyn Hub; 2] = [&hugging_face, &modelscope];
+    if options.modelscope || variables.flag("VLLM_USE_MODELSCOPE") {
+        hubs.reverse();
+    }
+    let [hub, _] = hubs;
     let weights = !options.config_only && !options.dummy_weights;
+    let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| variables.flag(name));
+
     let usable: Vec<_> = hubs.iter().flat_map(|hub| hub.cached()).filter(|path| is_usable(path, weights)).collect();
-    let has_tokenizer =
-        |folder: &&PathBuf| ["tokenizer.json", "tokenizer_config.json"].iter().all(|name| folder.join(name).is_file());
-    if let Some(folder) = usable.iter().find(has_tokenizer) {
-        return Ok(folder.clone());
+    let cached = usable.iter().find(|folder| small_files::has_tokenizer(folder)).or(usable.first());
+    if let Some(folder) = cached {
+        // The hub that the user did not choose is never asked.
+        if hub.cached().contains(folder) {
+            small_files::complete(hub, model, folder, offline);
+            return Ok(folder.clone());
+        }
+        if small_files::has_tokenizer(folder) {
+            return Ok(folder.clone());
+        }
     }
 
-    let listed = match ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| environment.flag(name)) {
+    let listed = match offline {
         Some(offline) => Err(Error::new(format_args!(
             "{model} is not a folder, no cache holds all of it, and {offline} forbids a download; unset it, or copy \
              the model here and name its folder"
         ))),
-        None => hubs[0].list(),
+        None => hub.list(None, Retries::PATIENT),
     };
     match listed {
-        Ok(snapshot) => fetch(model, &*snapshot, weights, check),
+        Ok(snapshot) => fetch(hub, model, &*snapshot, weights, check),
         // The tokenizer may be coming from elsewhere.
-        Err(error) => usable.into_iter().next().ok_or(error),
+        Err(error) => cached.cloned().ok_or(error),
     }
 }
 
-fn fetch(model: &str, snapshot: &dyn Snapshot, weights: bool, check: Check) -> Result<PathBuf> {
+fn fetch(hub: &dyn Hub, model: &str, snapshot: &dyn Snapshot, weights: bool, check: Check) -> Result<PathBuf> {
     let names = snapshot.names();
-    let (whole, index) = shards::candidates(&names);
-    let describes_format = |name: &&str| name.contains("quant") && name.ends_with(".json") && is_plain(name);
-    let mut small: Vec<&str> = names.iter().copied().filter(describes_format).chain(index).collect();
-    small.sort_unstable();
-    small.dedup();
-    small.extend(COMPANIONS.iter().filter(|name| names.contains(name)));
-    small.retain(|name| shards::stays_inside(name));
-    let mut folder = snapshot.fetch(&small)?;
-    // Last, because a cached folder that has it is taken to have the others.
+    let folder = snapshot.fetch(&small_files::among(&names))?;
+    small_files::mark_absent(hub, &folder, &names);
+    // Last, because only a folder that has it counts as cached.
     if names.contains(&"config.json") {
-        folder = snapshot.fetch(&["config.json"])?;
+        snapshot.fetch(&["config.json"])?;
     }
     if !weights {
         return Ok(folder);
     }
 
+    let (whole, index) = shards::candidates(&names);
     let indexed = index.map(|index| shards::indexed(&folder.join(index))).transpose()?;
     let files = shards::choose(whole, indexed, |name| names.contains(&name));
     if files.is_empty() {

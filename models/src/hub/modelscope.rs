@@ -1,18 +1,19 @@
 //! ModelScope, with the protocol and the cache of its client `modelscope_hub`, and the caches of older clients.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::download::{self, Download};
 use super::http::{Advice, Client, escape};
-use super::{Environment, Hub, Snapshot};
+use super::retry::Retries;
+use super::{Hub, HubVariables, Snapshot};
 use crate::{OpenOptions, Result};
 
 const DEFAULT_REVISION: &str = "master";
 
 pub(super) struct ModelScope<'a> {
-    environment: &'a Environment,
+    variables: &'a HubVariables,
     model: &'a str,
     revision: &'a str,
     cache: PathBuf,
@@ -22,13 +23,15 @@ struct Listing<'a> {
     hub: &'a ModelScope<'a>,
     client: Client<'a>,
     files: Vec<Value>,
+    /// Where the files go.
+    folder: PathBuf,
 }
 
 impl<'a> ModelScope<'a> {
-    pub fn new(environment: &'a Environment, model: &'a str, options: &'a OpenOptions) -> Self {
-        let chosen = options.download_dir.clone().or_else(|| environment.path(&["MODELSCOPE_CACHE"]));
-        let cache = chosen.unwrap_or_else(|| environment.home().join(".cache/modelscope"));
-        Self { environment, model, revision: options.revision.as_deref().unwrap_or(DEFAULT_REVISION), cache }
+    pub fn new(variables: &'a HubVariables, model: &'a str, options: &'a OpenOptions) -> Self {
+        let chosen = options.download_dir.clone().or_else(|| variables.path(&["MODELSCOPE_CACHE"]));
+        let cache = chosen.unwrap_or_else(|| variables.home().join(".cache/modelscope"));
+        Self { variables, model, revision: options.revision.as_deref().unwrap_or(DEFAULT_REVISION), cache }
     }
 
     /// Where today's client puts the model.
@@ -49,23 +52,32 @@ impl Hub for ModelScope<'_> {
         places.iter().flat_map(|place| [self.cache.join(place), self.cache.join("hub").join(place)]).collect()
     }
 
-    fn list(&self) -> Result<Box<dyn Snapshot + '_>> {
-        let endpoint = self.environment.get(&["MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN"]);
+    fn absence_marks(&self, _: &Path) -> PathBuf {
+        self.cache.join(".no_exist").join(self.snapshot())
+    }
+
+    fn stored_listing(&self, _: &Path) -> Option<Vec<String>> {
+        None
+    }
+
+    fn list(&self, cached: Option<&Path>, retries: Retries) -> Result<Box<dyn Snapshot + '_>> {
+        let endpoint = self.variables.get(&["MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN"]);
         // Its older routes know only the cookie.
-        let credentials = self.environment.get(&["MODELSCOPE_API_TOKEN"]).map_or_else(Vec::new, |token| {
+        let credentials = self.variables.get(&["MODELSCOPE_API_TOKEN"]).map_or_else(Vec::new, |token| {
             vec![("authorization", format!("Bearer {token}")), ("cookie", format!("m_session_id={token}"))]
         });
         let advice = Advice { endpoint_variable: "MODELSCOPE_ENDPOINT", token_variable: "MODELSCOPE_API_TOKEN" };
-        let client = Client::new(self.environment, endpoint.unwrap_or("https://modelscope.cn"), credentials, advice)?;
+        let client = Client::new(self.variables, endpoint.unwrap_or("https://modelscope.cn"), credentials, advice)?;
 
         let path =
             format!("/api/v1/models/{}/repo/files?Revision={}&Recursive=True", self.model, escape(self.revision));
-        let answer = client.json(&path, self.model)?;
+        let answer = client.json(&path, self.model, retries)?;
         let Some(files) = answer["Data"]["Files"].as_array().or(answer["Data"].as_array()) else {
             return Err(client.unexpected(self.model));
         };
         let files = files.iter().filter(|file| file["Type"] != "tree").cloned().collect();
-        Ok(Box::new(Listing { hub: self, client, files }))
+        let folder = cached.map_or_else(|| self.cache.join(self.snapshot()), PathBuf::from);
+        Ok(Box::new(Listing { hub: self, client, files, folder }))
     }
 }
 
@@ -76,7 +88,6 @@ impl Snapshot for Listing<'_> {
 
     fn fetch(&self, names: &[&str]) -> Result<PathBuf> {
         let ModelScope { model, revision, cache, .. } = self.hub;
-        let folder = cache.join(self.hub.snapshot());
         let describe = |&name: &&str| {
             let file = self.files.iter().find(|file| file["Path"] == name)?;
             Some(Download {
@@ -88,11 +99,11 @@ impl Snapshot for Listing<'_> {
                 ),
                 size: file["Size"].as_u64(),
                 checksum: file["Sha256"].as_str().unwrap_or_default().into(),
-                target: folder.join(name),
+                target: self.folder.join(name),
                 lock: cache.join(".lock").join(self.hub.snapshot()).join(name),
             })
         };
         download::all(&self.client, model, &names.iter().filter_map(describe).collect::<Vec<_>>())?;
-        Ok(folder)
+        Ok(self.folder.clone())
     }
 }

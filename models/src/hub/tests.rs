@@ -6,18 +6,21 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::download::hex;
-use super::{Environment, locate_in};
+use super::{HubVariables, locate_in};
 use crate::{Error, OpenOptions, Result};
 
 const MODEL: &str = "owner/tiny-0.1";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const WEIGHTS: &str = "model.safetensors";
+const TEMPLATES: [&str; 3] =
+    ["generation_config.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"];
 
 #[derive(Default)]
 struct State {
@@ -34,6 +37,13 @@ struct State {
     corrupts: bool,
     /// How many requests still get a 503.
     busy: usize,
+    /// Raw answers for the next requests that hold these words, each used once.
+    scripted: Vec<(&'static str, String)>,
+    /// Requests get a 429 with this header, for half a second from the first of them.
+    limit: Option<&'static str>,
+    limited_since: Option<Instant>,
+    /// The branch has moved on to another commit.
+    moved_on: bool,
 }
 
 struct Mock {
@@ -59,14 +69,14 @@ impl Mock {
         self.state.lock().unwrap()
     }
 
-    fn environment(&self, variables: &[(&str, &str)]) -> Environment {
+    fn variables(&self, variables: &[(&str, &str)]) -> HubVariables {
         let home = self.home.path().to_str().unwrap();
         let usual = [("HOME", home), ("HF_ENDPOINT", &self.address), ("MODELSCOPE_ENDPOINT", &self.address)];
-        Environment(usual.iter().chain(variables).map(|&(name, value)| (name.into(), value.into())).collect())
+        HubVariables(usual.iter().chain(variables).map(|&(name, value)| (name.into(), value.into())).collect())
     }
 
     fn locate(&self, variables: &[(&str, &str)]) -> Result<PathBuf> {
-        locate_in(&self.environment(variables), MODEL, &OpenOptions::default(), &|_| Ok(()))
+        locate_in(&self.variables(variables), MODEL, &OpenOptions::default(), &|_| Ok(()))
     }
 
     /// Downloads, and demands the weights whole.
@@ -91,6 +101,17 @@ impl Mock {
         self.home.path().join(".cache/huggingface/hub/models--owner--tiny-0.1")
     }
 
+    /// Adds the files that another client might pass over.
+    fn add_templates(&self) {
+        self.state().files.extend(TEMPLATES.map(|name| (name.to_owned(), name.as_bytes().to_vec())));
+    }
+
+    fn script(&self, words: &'static str, head: &str) {
+        self.state()
+            .scripted
+            .push((words, format!("HTTP/1.1 {head}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n")));
+    }
+
     fn partial_weights(&self) -> PathBuf {
         let blobs = self.repository().join("blobs");
         fs::create_dir_all(&blobs).unwrap();
@@ -112,6 +133,9 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
         return serve(stream, state);
     }
     let mut state = state.lock().unwrap();
+    if let Some(index) = state.scripted.iter().position(|(words, _)| request.contains(words)) {
+        return drop(stream.write_all(state.scripted.remove(index).1.as_bytes()));
+    }
     let (status, headers, body) = answer(&request, &mut state);
     let cut = state.cut_after.filter(|_| request.contains(WEIGHTS)).unwrap_or(usize::MAX);
     let sent = if request.starts_with("HEAD") { 0 } else { body.len().min(cut) };
@@ -122,10 +146,18 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
 fn answer(request: &str, state: &mut State) -> (u16, String, Vec<u8>) {
     let plain = |status, body: serde_json::Value| (status, String::new(), body.to_string().into_bytes());
     let path = request.split(' ').nth(1).unwrap_or_default();
+    if let Some(header) = state.limit
+        && state.limited_since.get_or_insert_with(Instant::now).elapsed() < Duration::from_millis(500)
+    {
+        return (429, format!("{header}\r\n"), Vec::new());
+    }
+    let revision = path.split_once(&format!("/api/models/{MODEL}/revision/")).map(|(_, revision)| revision);
     if state.busy > 0 {
         state.busy -= 1;
         return plain(503, json!({}));
-    } else if path.ends_with(&format!("/api/models/{MODEL}/revision/main")) {
+    } else if revision == Some("main") && state.moved_on {
+        return plain(200, json!({"sha": "f".repeat(40), "siblings": []}));
+    } else if matches!(revision, Some("main" | COMMIT)) {
         let siblings: Vec<_> = state.files.keys().map(|name| json!({"rfilename": name})).collect();
         return plain(200, json!({"sha": COMMIT, "siblings": siblings}));
     } else if path == format!("/api/v1/models/{MODEL}/repo/files?Revision=master&Recursive=True") {
@@ -135,6 +167,7 @@ fn answer(request: &str, state: &mut State) -> (u16, String, Vec<u8>) {
 
     let routes = [format!("/{MODEL}/resolve/{COMMIT}/"), format!("/{MODEL}/repo?Revision=master&FilePath=")];
     let name = routes.iter().find_map(|route| Some(path.split_once(route)?.1)).unwrap_or_default();
+    let name = &*percent_encoding::percent_decode_str(name).decode_utf8_lossy();
     let Some(mut bytes) = state.files.get(name).cloned() else { return plain(404, json!({})) };
     if name != WEIGHTS {
         let object = [format!("blob {}\0", bytes.len()).as_bytes(), &bytes].concat();
@@ -311,6 +344,126 @@ fn a_token_goes_to_its_own_hub_and_not_along_a_redirect() {
 }
 
 #[test]
+fn a_relative_redirect_is_followed_with_the_token() {
+    let hub = Mock::start();
+    let address = hub.address.strip_prefix("http:").unwrap();
+    hub.script("/revision/", "307 X\r\nlocation: ../revision/main#top");
+    hub.script("/config.json", "307 X\r\nlocation: ./other/../config.json");
+    hub.script(WEIGHTS, &format!("308 X\r\nlocation: {address}/a b/{MODEL}/resolve/{COMMIT}/{WEIGHTS}"));
+    hub.download(&[("HF_TOKEN", "secret")]);
+    assert_eq!(hub.requests(&["/a%20b/"]), 1);
+    assert_eq!(hub.requests(&["bearer secret"]), hub.requests(&[]));
+}
+
+#[test]
+fn a_store_is_not_asked_for_headers_that_the_redirect_to_it_has() {
+    for tag in ["etag", "x-linked-etag"] {
+        let (hub, store) = (Mock::start(), Mock::start());
+        let checksum = sha256(&hub.state().files[WEIGHTS]);
+        hub.script(WEIGHTS, &format!("302 X\r\n{tag}: \"{checksum}\"\r\nlocation: {}/signed", store.address));
+        hub.download(&[]);
+        assert_eq!(store.requests(&[]), 0);
+    }
+}
+
+#[test]
+fn a_redirect_that_leads_nowhere_is_explained() {
+    for (head, words) in [("302 X", "usable address"), ("302 X\r\nlocation: file:///x", "not https")] {
+        let hub = Mock::start();
+        hub.script("/revision/", head);
+        hub.refusal(&[], words);
+    }
+}
+
+#[test]
+fn a_hub_that_limits_requests_is_given_the_time_that_it_asks_for() {
+    for header in [r#"ratelimit: "pages";r=9;t=9999, "api"; r=0; t=0"#, "retry-after: 0"] {
+        let hub = Mock::start();
+        hub.state().limit = Some(header);
+        hub.download(&[]);
+        assert_eq!(hub.requests(&["/revision/"]), 2);
+    }
+    let hub = Mock::start();
+    hub.state().limit = Some("retry-after: 86400");
+    hub.refusal(&[], "86400 seconds");
+}
+
+#[test]
+fn a_connection_that_drops_before_or_within_the_listing_is_made_again() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        let cut = ["", "HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{", "HTTP/1.0 200 OK\r\n\r\n{"];
+        hub.state().scripted.extend(cut.map(|answer| ("/api/", answer.to_owned())));
+        hub.state().scripted.push((WEIGHTS, String::new()));
+        hub.download(variables);
+        assert!(hub.state().scripted.is_empty());
+    }
+}
+
+#[test]
+fn small_files_that_another_client_left_out_are_fetched_from_the_same_commit() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        hub.add_templates();
+        let folder = hub.download(variables);
+        TEMPLATES.iter().for_each(|name| fs::remove_file(folder.join(name)).unwrap());
+        hub.state().requests.clear();
+        assert_eq!(hub.download(&[variables, &[("HF_HUB_OFFLINE", "1")]].concat()), folder);
+        assert_eq!(hub.requests(&[]), 0);
+
+        hub.state().busy = 2;
+        assert_eq!(hub.download(variables), folder, "a hub that fails leaves the cache usable");
+        assert!(!folder.join(TEMPLATES[0]).exists());
+
+        hub.state().moved_on = true;
+        assert_eq!(hub.download(variables), folder);
+        assert!(TEMPLATES.iter().all(|name| fs::read(folder.join(name)).unwrap() == name.as_bytes()));
+        assert_eq!(hub.requests(&[WEIGHTS]), 0);
+    }
+}
+
+#[test]
+fn a_hub_is_asked_only_once_about_files_that_it_lacks() {
+    let hub = Mock::start();
+    hub.download(&[]);
+    let marks = hub.repository().join(".no_exist").join(COMMIT);
+    fs::remove_file(marks.join("chat_template.jinja")).unwrap();
+    hub.state().requests.clear();
+    hub.download(&[]);
+    hub.download(&[]);
+    assert_eq!(hub.requests(&[]), 1);
+}
+
+#[test]
+fn a_listing_that_huggingface_hub_stored_says_what_is_missing() {
+    let hub = Mock::start();
+    let folder = hub.download(&[]);
+    fs::remove_dir_all(hub.repository().join(".no_exist")).unwrap();
+    fs::create_dir(hub.repository().join("trees")).unwrap();
+    let store_listing = || {
+        let files: BTreeMap<_, _> = hub.state().files.keys().map(|name| (name.clone(), json!({}))).collect();
+        let tree = json!({"format_version": 1, "files": files});
+        fs::write(hub.repository().join(format!("trees/{COMMIT}.json")), tree.to_string()).unwrap();
+    };
+    store_listing();
+    hub.state().requests.clear();
+    hub.download(&[]);
+    assert_eq!(hub.requests(&[]), 0);
+
+    hub.state().files.insert("special_tokens_map.json".into(), vec![1]);
+    store_listing();
+    hub.download(&[]);
+    assert!(folder.join("special_tokens_map.json").is_file());
+}
+
+#[test]
+fn variables_within_the_path_of_a_cache_are_expanded() {
+    let hub = Mock::start();
+    let folder = hub.download(&[("HF_HUB_CACHE", "$HOME/${DISK}1/$UNSET"), ("DISK", "fast")]);
+    assert!(folder.starts_with(hub.home.path().join("fast1/$UNSET")), "{}", folder.display());
+}
+
+#[test]
 fn a_proxy_is_used_unless_the_host_is_exempt() {
     let (hub, proxy) = (Mock::start(), Mock::start());
     hub.download(&[("HTTP_PROXY", &proxy.address), ("HF_HUB_CACHE", "~/proxied")]);
@@ -341,10 +494,10 @@ fn names_in_a_listing_or_an_index_cannot_leave_the_cache() {
 #[test]
 fn no_weights_are_downloaded_for_a_config_that_is_refused_or_for_dummy_weights() {
     let hub = Mock::start();
-    let refused = locate_in(&hub.environment(&[]), MODEL, &OpenOptions::default(), &|_| Err(Error::new("no")));
+    let refused = locate_in(&hub.variables(&[]), MODEL, &OpenOptions::default(), &|_| Err(Error::new("no")));
     assert_eq!(refused, Err(Error::new("no")));
     let dummy = OpenOptions { dummy_weights: true, ..OpenOptions::default() };
-    assert!(locate_in(&hub.environment(&[]), MODEL, &dummy, &|_| Ok(())).unwrap().join("config.json").is_file());
+    assert!(locate_in(&hub.variables(&[]), MODEL, &dummy, &|_| Ok(())).unwrap().join("config.json").is_file());
     assert_eq!(hub.requests(&[WEIGHTS]), 0);
 }
 
@@ -358,7 +511,7 @@ fn a_name_that_is_nowhere_is_explained() {
         ("owner/..", "no folder"),
         ("model.gguf", "GGUF"),
     ] {
-        let error = locate_in(&hub.environment(&[]), model, &OpenOptions::default(), &|_| Ok(())).unwrap_err();
+        let error = locate_in(&hub.variables(&[]), model, &OpenOptions::default(), &|_| Ok(())).unwrap_err();
         assert!(error.to_string().contains(words), "{model}: {error}");
     }
 }
