@@ -1,90 +1,71 @@
-//! The files of a model folder that describe its tokenizer.
+//! The files of a model folder that describe its tokenizer, with the precedence that transformers gives them.
 //!
 //! They are read at once, so that a missing one is reported before the weights load. Parsing is slow and comes later.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use jumar_models::{read_json, read_text};
+use jumar_models::{named_templates, read_json, read_text};
 use serde_json::{Map, Value, json};
-use tokenizers::models::bpe::BPE;
-use tokenizers::{
-    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
-};
 
+use super::class::Class;
+use super::special_tokens::SpecialTokens;
 use super::vocabulary::byte_alphabet;
-use crate::{Error, Result};
+use crate::{Error, Result, TokenId};
 
-/// How Qwen's tokenizers split text. `vocab.json` and `merges.txt` do not say.
-const QWEN_SPLIT: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-/// Read as this, a large vocabulary is not first copied into a JSON tree, as it is for a model of unknown kind.
-type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+/// The member of the config that lists the added tokens by id.
+pub(super) const ADDED_TOKENS: &str = "added_tokens_decoder";
 
 pub(crate) struct TokenizerFiles {
     /// The file to blame for `json`.
     pub path: PathBuf,
-    /// The text of `tokenizer.json`.
+    /// The text of `tokenizer.json`, or the same made of `vocab.json` and `merges.txt`.
     pub json: String,
-    /// `tokenizer_config.json`, with its special tokens as strings and the folder's chat template.
+    /// `tokenizer_config.json`, with its special tokens as strings and the folder's chat templates.
     pub config: Map<String, Value>,
+    pub(super) class: Option<Class>,
+    pub(super) special_tokens: SpecialTokens,
+    /// `added_tokens.json`.
+    pub(super) added_ids: BTreeMap<String, TokenId>,
 }
 
 impl TokenizerFiles {
     pub fn read(folder: &Path) -> Result<Self> {
-        let present = |name: &str| Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok());
-        let object = |name: &str| present(name).map_or(Ok(Map::new()), |path| read_json(&path));
-        let mut config = object("tokenizer_config.json")?;
-        for (name, token) in object("special_tokens_map.json")? {
-            config.entry(name).or_insert(token);
-        }
-        for (_, token) in config.iter_mut().filter(|(name, _)| name.ends_with("_token")) {
-            if let Some(content) = token.get("content") {
-                *token = content.clone();
-            }
-        }
-        if let Some(path) = present("chat_template.jinja") {
-            config.insert("chat_template".into(), read_text(&path)?.into());
-        }
+        let mut config: Map<_, _> = read_optional(folder, "tokenizer_config.json")?;
+        // A tokenizer's folder needs no model, and a model's own config has been checked.
+        let model: Value = read_json(&folder.join("config.json")).unwrap_or_default();
 
-        let is_qwen = config.get("tokenizer_class").and_then(Value::as_str).is_some_and(|c| c.starts_with("Qwen2"));
-        let (path, json) = match (present("tokenizer.json"), present("vocab.json")) {
-            (None, Some(path)) if is_qwen => {
-                let merges = read_text(&folder.join("merges.txt"))?;
-                let merges = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
-                let json = qwen_tokenizer(read_json(&path)?, merges.collect());
-                (path, json)
-            }
-            _ => (folder.join("tokenizer.json"), read_text(&folder.join("tokenizer.json"))?),
-        };
-        Ok(Self { path, json, config })
+        let (path, json) = read_vocabulary(folder, Class::choose(&config, &model, true))?;
+        let class = Class::choose(&config, &model, path.ends_with("vocab.json") || json.contains("\"ByteLevel\""));
+
+        // The config's list of added tokens took the place of two older files, which may have been left behind.
+        let mut special_map = Map::new();
+        let mut added_ids = BTreeMap::new();
+        if !config.contains_key(ADDED_TOKENS) {
+            special_map = read_optional(folder, "special_tokens_map.json")?;
+            added_ids = read_optional(folder, "added_tokens.json")?;
+        }
+        for (name, token) in class.into_iter().flat_map(Class::default_tokens) {
+            config.entry(name).or_insert(token.into());
+        }
+        let special_tokens = SpecialTokens::gather(&mut config, special_map);
+        if let Some(templates) = read_templates(folder, config.get("chat_template"))? {
+            config.insert("chat_template".into(), templates);
+        }
+        Ok(Self { path, json, config, class, special_tokens, added_ids })
     }
 
     /// A tokenizer with a token for each byte, for made-up weights that came without one.
     pub fn bytes_only() -> Self {
         let vocabulary = byte_alphabet().iter().zip(0..).map(|(letter, id)| (letter.to_string(), id.into())).collect();
-        Self { path: PathBuf::new(), json: qwen_tokenizer(vocabulary, Vec::new()), config: Map::new() }
-    }
-
-    pub fn parse(&self) -> Result<tokenizers::Tokenizer> {
-        let mut tokenizer = match serde_json::from_str::<BpeTokenizer>(&self.json) {
-            Ok(tokenizer) => tokenizer.into(),
-            Err(_) => self.json.parse::<tokenizers::Tokenizer>().map_err(|error| self.blame(error))?,
-        };
-        // A tokenizer saved after training may still have these, and would cut or pad every prompt.
-        tokenizer.with_padding(None).with_truncation(None).map_err(|error| self.blame(error))?;
-
-        let listed = self.config.get("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
-        let mut added: Vec<(u32, AddedToken)> = listed
-            .filter_map(|(id, token)| Some((id.parse().ok()?, added_token(token)?)))
-            .filter(|(_, token)| tokenizer.token_to_id(&token.content).is_none())
-            .collect();
-        added.sort_by_key(|&(id, _)| id);
-        tokenizer.add_tokens(added.iter().map(|(_, token)| token.clone())).map_err(|error| self.blame(error))?;
-        match added.iter().find(|(id, token)| tokenizer.token_to_id(&token.content) != Some(*id)) {
-            Some((id, token)) => Err(self.blame(format_args!("it cannot give {:?} the id {id}", token.content))),
-            None => Ok(tokenizer),
+        Self {
+            path: PathBuf::new(),
+            json: byte_pairs(vocabulary, Vec::new()),
+            config: Map::new(),
+            class: Some(Class::Qwen2),
+            special_tokens: SpecialTokens::default(),
+            added_ids: BTreeMap::new(),
         }
     }
 
@@ -94,20 +75,57 @@ impl TokenizerFiles {
     }
 }
 
-fn added_token(entry: &Value) -> Option<AddedToken> {
-    let flag = |name: &str| entry[name].as_bool().unwrap_or(false);
-    let token = AddedToken::from(entry["content"].as_str()?, flag("special")).normalized(flag("normalized"));
-    Some(token.lstrip(flag("lstrip")).rstrip(flag("rstrip")).single_word(flag("single_word")))
+/// A link that leads nowhere counts as a file, so that reading it says what is wrong.
+fn find(folder: &Path, name: &str) -> Option<PathBuf> {
+    Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())
 }
 
-fn qwen_tokenizer(vocabulary: Map<String, Value>, merges: Vec<&str>) -> String {
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let split = json!({"type": "Split", "pattern": {"Regex": QWEN_SPLIT}, "behavior": "Isolated", "invert": false});
-    let tokenizer = json!({
-        "normalizer": {"type": "NFC"},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
-        "decoder": bytes,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges},
-    });
-    tokenizer.to_string()
+fn read_optional<T: serde::de::DeserializeOwned + Default>(folder: &Path, name: &str) -> Result<T> {
+    Ok(find(folder, name).map(|path| read_json(&path)).transpose()?.unwrap_or_default())
+}
+
+/// The text of `tokenizer.json` and its path. Given a `class`, `vocab.json` and `merges.txt` can stand in for it.
+fn read_vocabulary(folder: &Path, class: Option<Class>) -> Result<(PathBuf, String)> {
+    if find(folder, "tokenizer.json").is_none() {
+        if let Some(path) = find(folder, "vocab.json").filter(|_| class.is_some()) {
+            let merges = read_text(&folder.join("merges.txt"))?;
+            let merges = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
+            let json = byte_pairs(read_json(&path)?, merges.collect());
+            return Ok((path, json));
+        }
+        if let Some(path) = find(folder, "tokenizer.model") {
+            return Err(needs_converting(&path));
+        }
+    }
+    let path = folder.join("tokenizer.json");
+    let json = read_text(&path)?;
+    Ok((path, json))
+}
+
+fn byte_pairs(vocabulary: Map<String, Value>, merges: Vec<&str>) -> String {
+    json!({"model": {"type": "BPE", "vocab": vocabulary, "merges": merges}}).to_string()
+}
+
+fn needs_converting(path: &Path) -> Error {
+    Error::Startup(format!(
+        "{}: Jumar does not read this format, and there is no tokenizer.json beside it; make one with transformers: \
+         AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)",
+        path.display()
+    ))
+}
+
+/// The templates that have files of their own, spelled as in a config. They replace the config's, `configured`.
+fn read_templates(folder: &Path, configured: Option<&Value>) -> Result<Option<Value>> {
+    let default = find(folder, "chat_template.jinja").map(|path| read_text(&path)).transpose()?.map(Value::from);
+    let others = named_templates(folder);
+    if others.is_empty() {
+        return Ok(default);
+    }
+    // Where the files have no default, transformers would refuse plain chats. The config's template can serve them.
+    let default = default.or(configured.filter(|template| template.is_string()).cloned());
+    let mut templates = Vec::from_iter(default.map(|template| json!({"name": "default", "template": template})));
+    for (name, path) in others {
+        templates.push(json!({"name": name, "template": read_text(&path)?}));
+    }
+    Ok(Some(templates.into()))
 }

@@ -1,8 +1,11 @@
 //! Text into tokens and back: the tokenizer and the chat template, as transformers reads and runs them.
 
+mod assembly;
+mod class;
 mod detokenizer;
 mod files;
 mod python;
+mod special_tokens;
 mod template;
 mod tokenizer;
 mod vocabulary;

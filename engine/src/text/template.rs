@@ -1,5 +1,6 @@
 //! Renders a [`Chat`] through a checkpoint's Jinja template, within limits of work and size.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use minijinja::{Environment, ErrorKind};
@@ -15,8 +16,8 @@ const END_MARK: &str = "JUMAR_END_OF_MESSAGE ";
 /// A checkpoint's chat templates, and the variables that every chat starts with.
 pub(crate) struct ChatTemplates {
     default: Result<Template, String>,
-    /// A few checkpoints have another for chats with tools.
-    tool_use: Option<Result<Template, String>>,
+    /// The templates of a checkpoint that has several, but for the default. `tool_use` is for chats with tools.
+    named: BTreeMap<String, Result<Template, String>>,
     variables: Map<String, Value>,
     limits: Limits,
 }
@@ -30,16 +31,13 @@ pub(crate) struct Rendered {
 
 impl ChatTemplates {
     pub fn new(tokenizer_config: &Map<String, Value>, arguments: Map<String, Value>, limits: &Limits) -> Self {
-        let named = |name: &str| match tokenizer_config.get("chat_template")? {
-            Value::Array(list) => list.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
-            single => single.as_str().filter(|_| name == "default"),
-        };
-        let compile = |name| named(name).map(|source| Template::new(source, limits));
-        let missing = || Err("the model has no chat template; give it one, or send a plain prompt".into());
+        let sources = sources(tokenizer_config.get("chat_template").unwrap_or(&Value::Null));
+        let mut named: BTreeMap<_, _> =
+            sources.into_iter().map(|(name, source)| (name.to_owned(), Template::new(source, limits))).collect();
+        let default = named.remove("default").unwrap_or_else(|| Err(why_no_default(named.keys())));
         let tokens = tokenizer_config.iter().filter(|(name, token)| name.ends_with("_token") && token.is_string());
         let variables = tokens.map(|(name, token)| (name.clone(), token.clone())).chain(arguments).collect();
-        let (default, tool_use) = (compile("default").unwrap_or_else(missing), compile("tool_use"));
-        Self { default, tool_use, variables, limits: limits.clone() }
+        Self { default, named, variables, limits: limits.clone() }
     }
 
     /// Why chats will be refused, if they will.
@@ -48,9 +46,10 @@ impl ChatTemplates {
     }
 
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
-        let own = chat.template.as_deref().map(|source| Template::new(source, &self.limits));
-        let for_tools = self.tool_use.as_ref().filter(|_| !chat.tools.is_empty());
-        let template = own.as_ref().or(for_tools).unwrap_or(&self.default).as_ref();
+        let chosen = self.choose(chat);
+        let own = chat.template.as_deref().filter(|_| chosen.is_none());
+        let own = own.map(|source| Template::new(source, &self.limits));
+        let template = own.as_ref().or(chosen).unwrap_or(&self.default).as_ref();
         let template =
             template.map_err(|problem| Error::invalid("chat_template", format_args!("is unusable: {problem}")))?;
 
@@ -61,6 +60,15 @@ impl ChatTemplates {
             text.truncate(if text[end..].starts_with(END_MARK) { end } else { text[..end].trim_end().len() });
         }
         Ok(Rendered { text, knows_thoughts: template.knows_thoughts, xml_calls: template.xml_calls })
+    }
+
+    /// The checkpoint's template that `chat` names or needs. Nothing if the chat brings the source of its own.
+    fn choose(&self, chat: &Chat) -> Option<&Result<Template, String>> {
+        match chat.template.as_deref() {
+            None if !chat.tools.is_empty() => self.named.get("tool_use").or(Some(&self.default)),
+            None | Some("default") => Some(&self.default),
+            Some(name) => self.named.get(name),
+        }
     }
 
     fn context(&self, chat: &Chat, template: &Template) -> Result<Value> {
@@ -87,6 +95,24 @@ impl ChatTemplates {
         context["messages"] = messages.into();
         Ok(context)
     }
+}
+
+/// Each template's name and source. A config has one source, a list of names and sources, or an object of them.
+fn sources(configured: &Value) -> Vec<(&str, &str)> {
+    match configured {
+        Value::String(source) => vec![("default", source)],
+        Value::Array(list) => list.iter().filter_map(|it| it["name"].as_str().zip(it["template"].as_str())).collect(),
+        Value::Object(map) => map.iter().filter_map(|(name, source)| Some((name.as_str(), source.as_str()?))).collect(),
+        _ => Vec::new(),
+    }
+}
+
+fn why_no_default<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    let names: Vec<_> = names.collect();
+    if names.is_empty() {
+        return "the model has no chat template; give it one, or send a plain prompt".into();
+    }
+    format!("the model has the chat templates {names:?}, but none named \"default\"; choose one")
 }
 
 fn add_details(message: &Message, turn: &mut Value) -> serde_json::Result<()> {
@@ -230,6 +256,27 @@ mod tests {
         assert_eq!(render(source, &chat).unwrap(), format!(r#"{tool}{{"b": 1, "a": 2}}{{}}"#));
         chat.messages[0].tool_calls[0].arguments.pop();
         assert!(matches!(render(source, &chat), Err(Error::InvalidRequest { field: "messages", .. })));
+    }
+
+    #[test]
+    fn a_named_template_is_chosen_by_tools_or_by_its_name() {
+        let templates = |configured: Value| {
+            let config = Map::from_iter([("chat_template".into(), configured)]);
+            ChatTemplates::new(&config, Map::new(), &Limits::default())
+        };
+        let plain = || Chat::new([Message::user("")]);
+        let naming = |name: &str| Chat { template: Some(name.into()), ..plain() };
+        let sources = [("default", "plain"), ("tool_use", "{{ tools[0].function.name }}"), ("rag", "documents")];
+        let list = sources.map(|(name, template)| json!({"name": name, "template": template}));
+        for templates in [templates(json!(list)), templates(Value::from_iter(sources))] {
+            let text = |chat: Chat| templates.render(&chat).unwrap().text;
+            assert_eq!(text(plain()), "plain");
+            assert_eq!(text(plain().tool(Tool::new("f"))), "f");
+            assert_eq!(text(naming("rag")), "documents");
+            assert_eq!(text(naming("default")), "plain");
+            assert_eq!(text(naming("{{ 1 + 1 }}")), "2");
+        }
+        assert!(templates(json!({"rag": "documents"})).problem().unwrap().contains("rag"));
     }
 
     #[test]

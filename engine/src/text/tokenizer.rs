@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::TokenizerFiles;
+use super::assembly::assemble;
 use super::vocabulary::Vocabulary;
 use crate::{Error, LoadOptions, Result, TokenId};
 
@@ -27,13 +28,9 @@ impl Tokenizer {
 
     pub(crate) fn new(files: TokenizerFiles) -> Result<Self> {
         // The library panics on some malformed files.
-        let encoder = catch_unwind(|| files.parse()).unwrap_or_else(|_| Err(files.blame("it is malformed")))?;
-        let mut vocabulary = Vocabulary::new(&encoder).map_err(|problem| files.blame(problem))?;
-        for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
-            if let Some(id) = files.config.get(name).and_then(|token| encoder.token_to_id(token.as_str()?)) {
-                vocabulary.special[id as usize] = true;
-            }
-        }
+        let assembled = catch_unwind(|| assemble(&files)).unwrap_or_else(|_| Err("it is malformed".into()));
+        let encoder = assembled.map_err(|problem| files.blame(problem))?;
+        let vocabulary = Vocabulary::new(&encoder).map_err(|problem| files.blame(problem))?;
         Ok(Self { encoder, vocabulary, config: files.config })
     }
 
@@ -47,7 +44,9 @@ impl Tokenizer {
     }
 
     fn encode_in_pieces(&self, text: &str, piece_bytes: usize) -> Result<Vec<TokenId>> {
-        let (mut tokens, mut start, mut next) = (Vec::new(), 0, piece_bytes);
+        let mut tokens = Vec::new();
+        let mut start = 0;
+        let mut next = piece_bytes;
         while let Some(cut) = (next..text.len()).find(|&at| starts_word(text, at)) {
             if self.splits_at(text, cut)? {
                 tokens.extend(self.encode_whole(&text[start..cut], false)?);
@@ -62,7 +61,8 @@ impl Tokenizer {
     /// Whether the text around `cut` has the same tokens in two parts as in one. An added token may span a space.
     fn splits_at(&self, text: &str, cut: usize) -> Result<bool> {
         let reach = 2 * self.longest_token();
-        let (start, end) = (text.floor_char_boundary(cut.saturating_sub(reach)), text.ceil_char_boundary(cut + reach));
+        let start = text.floor_char_boundary(cut.saturating_sub(reach));
+        let end = text.ceil_char_boundary(cut + reach);
         let encode = |part: &str| self.encode_whole(part, false);
         Ok([encode(&text[start..cut])?, encode(&text[cut..end])?].concat() == encode(&text[start..end])?)
     }
@@ -208,7 +208,8 @@ mod tests {
 
     #[test]
     fn the_config_names_and_adds_special_tokens() {
-        let config = json!({"bos_token": {"content": "<s>"}, "added_tokens_decoder": {"261": {"content": "<think>"}}});
+        let think = json!({"content": "<think>", "normalized": false});
+        let config = json!({"bos_token": {"content": "<s>"}, "added_tokens_decoder": {"261": think}});
         let files = [("tokenizer.json", sentence_piece().to_string()), ("tokenizer_config.json", config.to_string())];
         let tokenizer = open(&files).unwrap();
         assert_eq!(tokenizer.config()["bos_token"], "<s>");
@@ -235,5 +236,7 @@ mod tests {
         {
             assert!(open(&files).unwrap_err().to_string().contains("tokenizer.json"));
         }
+        let error = open(&[("tokenizer.model", String::new())]).unwrap_err().to_string();
+        assert!(error.contains("tokenizer.model") && error.contains("save_pretrained"), "{error}");
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use serde_json::Value;
+use tokenizers::Model;
 
 use crate::TokenId;
 
@@ -30,11 +31,17 @@ impl Vocabulary {
             return Err(format!("it has the id {}", size - 1));
         }
         let added = tokenizer.get_added_tokens_decoder();
-        let (mut bytes, mut bounds, mut special, mut longest) = (Vec::new(), vec![0], Vec::new(), 1);
+        let mut bytes = Vec::new();
+        let mut bounds = vec![0];
+        let mut special = Vec::new();
+        let mut longest = 1;
         for id in 0..size as TokenId {
             let start = bytes.len();
             match added.get(&id) {
-                Some(token) if decoder.letters.is_some() => bytes.extend(token.content.bytes()),
+                // A token beyond the byte-level vocabulary is plain text, and is not spelled in its letters.
+                Some(token) if decoder.letters.is_some() && tokenizer.get_model().id_to_token(id).is_none() => {
+                    bytes.extend(token.content.bytes())
+                }
                 _ => decoder.decode(tokenizer.id_to_token(id).unwrap_or_default(), &mut bytes),
             }
             longest = longest.max(bytes.len() - start);

@@ -5,6 +5,7 @@ mod forms;
 mod quantized;
 mod served;
 mod tensors;
+mod tokenizers;
 
 use std::path::Path;
 use std::sync::Arc;
