@@ -1,171 +1,63 @@
-// Tests the page at / in headless Chromium, against a real server. Run it through check-page.
-//
-//     check-page JUMAR [MODEL SCREENSHOT_FOLDER]
-//
-// With a model and a folder it takes screenshots instead.
+// Tests the page at / in headless Chromium. Run it through check-page, which says how.
 
 import assert from "node:assert/strict";
-import { spawn } from "node:child_process";
 import { createRequire } from "node:module";
-import { createInterface } from "node:readline";
-import { fileURLToPath } from "node:url";
+import { parseArgs } from "node:util";
+
+import * as actions from "./page/cases/actions.mjs";
+import * as failures from "./page/cases/failures.mjs";
+import * as keeping from "./page/cases/keeping.mjs";
+import * as reading from "./page/cases/reading.mjs";
+import * as rendering from "./page/cases/rendering.mjs";
+import * as thoughts from "./page/cases/thoughts.mjs";
+import { takeScreenshots } from "./page/screenshots.mjs";
+import { OTHER_HOST, Stage } from "./page/stage.mjs";
 
 const { chromium } = createRequire(import.meta.url)("playwright-core");
-const [jumar, model = fileURLToPath(new URL("../../tests/fixtures/qwen3", import.meta.url)), folder] = process.argv.slice(2);
-const KEY = "a-key";
 
-const REPLY = `Here <b>it</b> is.
-# Title
-Some **bold**, *slanted* and \`coded\` text, snake_case_name and 2 * 3 * 4.
-<img src="https://example.invalid/a.png" onerror="document.title='run'"><script>document.title='run'</script>
-[bad](javascript:document.title='run') ![picture](https://example.invalid/b.png)
+const BROWSER_FLAGS = [
+  "--disable-gpu",
+  "--disable-quic",
+  "--no-first-run",
+  "--disable-background-networking",
+  "--disable-component-update",
+  "--disable-sync",
+  `--host-resolver-rules=MAP ${OTHER_HOST} 127.0.0.1`,
+];
 
-1. one
-   - inner
-2. two
+const { positionals, values } = parseArgs({ allowPositionals: true, options: { only: { type: "string" } } });
+const [jumar, model, folder] = positionals;
 
-| a | b |
-|---|---|
-| 你好 | ${"wide ".repeat(30)} |
-
-\`\`\`html
-<b>${"long".repeat(40)}</b>
-\`\`\``;
-
-async function listening(server) {
-  const log = [];
-  for await (const line of createInterface({ input: server.stderr })) {
-    log.push(line);
-    const url = /at (http:\S+)/.exec(line)?.[1];
-    if (url) return server.stderr.resume(), url;
+/** Runs `body` on a stage of its own, and clears up after it. */
+async function perform(browser, body) {
+  const stage = await Stage.create(browser, jumar);
+  try {
+    await body(stage);
+    assert.deepEqual(stage.complaints, []);
+  } finally {
+    await stage.close();
   }
-  throw new Error(`the server did not start:\n${log.join("\n")}`);
 }
 
-async function send(page, text) {
-  await page.getByLabel("Message", { exact: true }).fill(text);
-  await page.keyboard.press("Enter");
-  return page.locator("article.assistant").last();
-}
-
-async function enterKey(page) {
-  await page.getByLabel("API key").fill(KEY);
-  await page.keyboard.press("Tab");
-}
-
-const settled = (page) => page.locator("article.assistant:last-child[aria-busy=false]").waitFor();
-const shows = (page, selector, hasText) => page.locator(selector, { hasText }).first().waitFor();
-
-async function test(page, url) {
-  // The fixture has random weights, so each request gets further fields that steer its reply.
-  let [steering, sent] = [{}, null];
-  await page.route("**/v1/chat/completions", (route) => {
-    sent = route.request().postDataJSON();
-    return route.continue({ postData: JSON.stringify({ ...sent, ...steering }) });
-  });
-  const problems = [];
-  page.on("pageerror", (error) => problems.push(error.message));
-  page.on("request", (request) => request.url().startsWith(url) || problems.push(request.url()));
-  page.on("console", (message) => message.text().includes("Content Security Policy") && problems.push(message.text()));
-  const step = async (name, body) => {
-    await body();
-    assert.deepEqual(problems, []);
-    console.log(`ok: ${name}`);
-  };
-  await page.goto(url);
-
-  await step("without the key, the page asks for it and keeps the message", async () => {
-    await send(page, "hello");
-    await shows(page, "[role=alert]", "API key");
-    await settled(page);
-    assert.equal(await page.locator("#message").inputValue(), "hello");
-    await enterKey(page);
-    await shows(page, "#model", "qwen3");
-  });
-
-  await step("a reply is Markdown, and markup in it stays text", async () => {
-    steering = { structured_outputs: { choice: [REPLY] }, max_tokens: 1500 };
-    await page.getByLabel("Temperature").fill("0");
-    await page.getByLabel("System prompt").fill("Be brief.");
-    const turn = await send(page, "<i>mine</i>");
-    await settled(page);
-    assert.deepEqual([sent.temperature, sent.messages.map((message) => message.content)], [0, ["Be brief.", "<i>mine</i>"]]);
-    const texts = (selector) => turn.locator(selector).allTextContents();
-    const found = await Promise.all(["h2", "strong", "em", "p code", "ol ul li", "td:first-child", "a"].map(texts));
-    assert.deepEqual(found, [["Title"], ["bold"], ["slanted"], ["coded"], ["inner"], ["你好"], ["picture"]]);
-    assert.match(await turn.textContent(), /<script>document\.title.*\n\[bad\]\(javascript:/);
-    assert.equal(await page.locator("#turns :is(img, script, b, i)").count(), 0);
-    assert.equal(await page.title(), "Jumar");
-  });
-
-  await step("thoughts are folded, whether the server parses them or not", async () => {
-    const forms = [[{ reasoning: "Hm <b>." }, { content: "Yes." }], [{ content: "<think>Hm <b>.</thi" }, { content: "nk>Yes." }]];
-    for (const deltas of forms) {
-      const body = `${deltas.map((delta) => `data: ${JSON.stringify({ choices: [{ delta }] })}\n\n`).join("")}data: [DONE]\n\n`;
-      await page.route("**/v1/chat/completions", (route) => route.fulfill({ body }), { times: 1 });
-      const turn = await send(page, "Well?");
-      await settled(page);
-      assert.equal(await turn.locator(".text").textContent(), "Yes.");
-      assert.equal(await turn.getByText("Hm <b>.").isVisible(), false);
-      await turn.getByText("Reasoning").press("Enter");
-      assert.equal(await turn.getByText("Hm <b>.").isVisible(), true);
+async function runCases(browser) {
+  const all = [keeping, thoughts, rendering, reading, failures, actions].flatMap((file) => Object.entries(file.cases));
+  const chosen = all.filter(([name]) => name.includes(values.only ?? ""));
+  assert.notEqual(chosen.length, 0, `no case has "${values.only}" in its name`);
+  for (const [name, body] of chosen) {
+    try {
+      await perform(browser, body);
+      console.log(`ok: ${name}`);
+    } catch (error) {
+      console.log(`FAILED: ${name}\n${error.stack}`);
+      process.exitCode = 1;
     }
-  });
-
-  await step("it fits a phone's width, and follows dark mode", async () => {
-    const overflow = (selector) => page.locator(selector).evaluate((node) => node.scrollWidth - node.clientWidth);
-    for (const width of [1100, 360]) {
-      await page.setViewportSize({ width, height: 700 });
-      assert.deepEqual(await Promise.all(["html", "aside", "#turns"].map(overflow)), [0, 0, 0]);
-    }
-    const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);
-    const light = await background();
-    await page.emulateMedia({ colorScheme: "dark" });
-    assert.notEqual(await background(), light);
-    await page.setViewportSize({ width: 1100, height: 700 });
-  });
-
-  await step("the live view moves, and Esc or Stop ends the request on the server", async () => {
-    steering = { ignore_eos: true, n: 256, temperature: 1, max_tokens: 1900 };
-    for (const stop of [() => page.keyboard.press("Escape"), () => page.getByRole("button", { name: "Stop" }).click()]) {
-      await page.getByRole("button", { name: "New chat" }).click();
-      await send(page, "Go on.");
-      await shows(page, "#queue", /^[1-9]/);
-      await shows(page, "#rate", /[1-9]/);
-      await stop();
-      await shows(page, "article small", "stopped");
-      await shows(page, "#queue", /^0 \/ 0$/);
-      assert.equal(sent.messages.length, 2);
-    }
-    await shows(page, "#first-token", /\d ms/);
-  });
-}
-
-async function screenshots(page, url) {
-  await page.goto(url);
-  await enterKey(page);
-  await page.getByLabel("Temperature").fill("0");
-  await page.getByLabel("Max tokens").fill("150");
-  for (const question of ["What is the capital of France?", "Write a short Python function that reverses a string."]) {
-    await send(page, question);
-    await settled(page);
   }
-  await page.screenshot({ path: `${folder}/page.png` });
-  await page.emulateMedia({ colorScheme: "dark" });
-  await page.getByText("Settings").click();
-  await page.setViewportSize({ width: 380, height: 720 });
-  await page.screenshot({ path: `${folder}/page-phone.png` });
 }
 
-const server = spawn(jumar, ["serve", model, "--port", "0", "--api-key", KEY], { stdio: ["ignore", "ignore", "pipe"] });
-let browser;
+const browser = await chromium.launch({ executablePath: process.env.CHROMIUM, args: BROWSER_FLAGS });
 try {
-  const url = await listening(server);
-  browser = await chromium.launch({ executablePath: process.env.CHROMIUM, args: ["--disable-gpu", "--disable-quic"] });
-  const page = await browser.newPage({ viewport: { width: 1100, height: 700 }, colorScheme: "light" });
-  page.setDefaultTimeout(120_000);
-  await (folder ? screenshots : test)(page, url);
+  if (folder) await perform(browser, (stage) => takeScreenshots(stage, model, folder));
+  else await runCases(browser);
 } finally {
-  server.kill("SIGKILL");
-  await browser?.close();
+  await browser.close();
 }
