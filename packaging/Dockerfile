@@ -3,7 +3,9 @@
 #   docker build -f packaging/Dockerfile -t jumar .
 #   docker run --device /dev/davinci0 --device /dev/davinci_manager --device /dev/devmm_svm --device /dev/hisi_hdc \
 #     -v /usr/local/Ascend/driver:/usr/local/Ascend/driver:ro -v /usr/local/dcmi:/usr/local/dcmi:ro \
-#     -v ~/.cache:/root/.cache -p 8000:8000 jumar serve Qwen/Qwen3-0.6B --host 0.0.0.0
+#     -v ~/.cache:/root/.cache -p 127.0.0.1:8000:8000 jumar serve Qwen/Qwen3-0.6B --host 0.0.0.0 --device ascend
+#
+# To let other hosts in, publish the port with -p 8000:8000, and set a key with -e VLLM_API_KEY.
 
 # Huawei's CANN image for the family at hand: its tags name the CANN version and the family (910b, a3, 310p).
 ARG CANN_IMAGE=ascendai/cann:9.1.0-910b-ubuntu22.04-py3.12

@@ -33,6 +33,7 @@ mod load;
 mod offline;
 mod prepare;
 mod reply;
+mod rescale;
 mod runtime;
 mod settings;
 mod start;

@@ -9,6 +9,7 @@ use jumar_models::Model;
 use crate::grammar::Grammars;
 use crate::load::name_of;
 use crate::prepare::{Defaults, Preparer};
+use crate::rescale;
 use crate::runtime::{Runtime, cluster};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
 use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, Result, TokenId, Tokenizer};
@@ -38,7 +39,9 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
         let parse = || drop(text.set(Text::new(files, &model, limits)));
         let thread = std::thread::Builder::new().name("jumar-tokenizer".into()).spawn_scoped(scope, parse);
         thread.map_err(|error| Error::Startup(format!("no thread could be started: {error}")))?;
-        Runtime::start(&model.graph(), model.weights()?, model.context(), settings, constraints)
+        let graph = model.graph();
+        let weights = rescale::into_range(&graph, model.weights()?)?;
+        Runtime::start(&graph, weights, model.context(), settings, constraints)
     })?;
     let Text { tokenizer, grammars, end_tokens } = text.wait().clone()?;
 

@@ -31,8 +31,8 @@ at_level! {
     fn rope = rope_with(x: &mut [f32], angles: &[f32]);
     /// `Σ exp(x - largest)`.
     fn exp_sum = exp_sum_with(x: &[f32], largest: f32) -> f32;
-    /// Rounds to `f16`. What is too large becomes the largest `f16`, since an infinity would turn into NaN.
-    fn narrow = narrow_with(x: &[f32], out: &mut [f16]);
+    /// Rounds to `f16`, and tells whether every result is finite.
+    fn narrow = narrow_with(x: &[f32], out: &mut [f16]) -> bool;
 }
 
 #[inline(always)]
@@ -102,10 +102,14 @@ fn exp_sum_with<V: Vector>(x: &[f32], largest: f32) -> f32 {
 }
 
 #[inline(always)]
-fn narrow_with<V: Vector>(x: &[f32], out: &mut [f16]) {
-    let (lowest, highest) = (V::splat(f16::MIN.to_f32_const()), V::splat(f16::MAX.to_f32_const()));
+fn narrow_with<V: Vector>(x: &[f32], out: &mut [f16]) -> bool {
+    // The least number that rounds to infinity. No number is above a NaN either.
+    const OVERFLOW: f32 = 65_520.0;
+
+    let mut fits = true;
     for (x, out) in zip(x.chunks(V::LANES), out.chunks_mut(V::LANES)) {
-        let x = highest.min(lowest.max(V::load_padded(x, 0.0)));
+        let x = V::load_padded(x, 0.0);
+        fits &= V::splat(OVERFLOW).above(x.max(V::zero() - x)).count_ones() as usize == V::LANES;
         if out.len() == V::LANES {
             // SAFETY: `out` is as long as the vector.
             unsafe { x.write_f16(out.as_mut_ptr()) };
@@ -116,6 +120,7 @@ fn narrow_with<V: Vector>(x: &[f32], out: &mut [f16]) {
             out.copy_from_slice(&lanes[..out.len()]);
         }
     }
+    fits
 }
 
 #[cfg(test)]
@@ -123,12 +128,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn numbers_too_large_for_the_cache_saturate() {
+    fn narrowing_tells_of_any_number_that_does_not_fit() {
         for level in Level::available() {
-            let mut out = [f16::ZERO; 4];
-            narrow(level, &[1e9, f32::NEG_INFINITY, 0.5, f32::NAN], &mut out);
-            assert_eq!(out[..3], [f16::MAX, f16::MIN, f16::from_f32(0.5)]);
-            assert!(out[3].is_nan(), "a NaN must not pass for a number");
+            let mut out = [f16::ZERO; 19];
+            assert!(narrow(level, &[-65_519.0; 19], &mut out));
+            assert_eq!(out, [f16::MIN; 19]);
+            for (place, misfit) in [(0, 65_520.0), (5, -1e9), (17, f32::NAN), (18, f32::INFINITY)] {
+                let mut numbers = [0.5; 19];
+                numbers[place] = misfit;
+                assert!(!narrow(level, &numbers, &mut out), "{misfit} at {level}");
+            }
         }
     }
 }

@@ -10,8 +10,6 @@ use jumar_devices::{Backend, DType, Encoding, Graph, Grouping, Op, Topology, Wei
 
 use crate::{ActivationType, DeviceKind, DeviceSettings, Error, ExecutionMode, Result, Settings, Switch, WeightLayout};
 
-/// The variable through which CANN is told which NPUs to use.
-const VISIBLE_DEVICES: &str = "ASCEND_RT_VISIBLE_DEVICES";
 /// The file that every host with an NPU driver has.
 const NPU_DRIVER: &str = "/dev/davinci_manager";
 
@@ -28,13 +26,13 @@ pub(super) fn open(device: &DeviceSettings, topology: &Topology) -> jumar_device
         }
         Ok(npu) => Ok(Arc::new(npu)),
         Err(jumar_devices::Error::Unavailable(reason)) if device.kind == DeviceKind::Auto => {
-            if let Some(setting) = demand_for_an_npu(device) {
+            if let Some(sign) = sign_of_an_npu(device) {
                 return Err(jumar_devices::Error::Unavailable(format!(
-                    "{setting} asks for an NPU, but none can be used: {reason}. To serve on the CPU, give --device cpu"
+                    "{sign}, but no NPU can be used: {reason}. To serve on the CPU, give --device cpu"
                 )));
             }
-            if Path::new(NPU_DRIVER).exists() || is_set("ASCEND_HOME_PATH") {
-                tracing::warn!("This host is set up for NPUs, but the CPU serves: {reason}");
+            if Path::new(NPU_DRIVER).exists() {
+                tracing::warn!("This host has an NPU, but the CPU serves: {reason}");
             }
             Ok(Arc::new(cpu()?))
         }
@@ -42,12 +40,17 @@ pub(super) fn open(device: &DeviceSettings, topology: &Topology) -> jumar_device
     }
 }
 
-/// The setting, if any, which shows that the user expects an NPU.
-fn demand_for_an_npu(device: &DeviceSettings) -> Option<&'static str> {
+/// What shows, if anything does, that the user expects an NPU.
+fn sign_of_an_npu(device: &DeviceSettings) -> Option<&'static str> {
     if device.cann_library.is_some() {
-        return Some("--cann-library");
+        Some("--cann-library is given")
+    } else if is_set("ASCEND_RT_VISIBLE_DEVICES") {
+        Some("ASCEND_RT_VISIBLE_DEVICES is set")
+    } else if is_set("ASCEND_HOME_PATH") && Path::new(NPU_DRIVER).exists() {
+        Some("this host has CANN and an NPU driver")
+    } else {
+        None
     }
-    is_set(VISIBLE_DEVICES).then_some(VISIBLE_DEVICES)
 }
 
 fn is_set(variable: &str) -> bool {

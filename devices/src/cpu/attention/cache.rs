@@ -42,15 +42,20 @@ impl Cache {
 
     /// Stores one head of a token's key and value.
     ///
+    /// If either does not fit an `f16`, the key becomes NaN. That reaches the logits of exactly the rows that attend to
+    /// this token, now or through the prefix cache, and fails their requests. The value becomes zero, because earlier
+    /// rows of the same step still multiply it by a weight of zero.
+    ///
     /// # Safety
     /// Nothing else uses this head of this slot meanwhile.
     pub(in crate::cpu) unsafe fn write(&self, level: Level, head: Head, slot: usize, key: &[f32], value: &[f32]) {
         assert!(key.len() == self.head_dim && value.len() == self.head_dim);
         let (strip, token) = self.locate(head, slot / self.block_size, slot % self.block_size);
         let mut narrowed = [f16::ZERO; 64];
+        let mut fits = true;
         for (first, key) in (0..).step_by(narrowed.len()).zip(key.chunks(narrowed.len())) {
             let narrowed = &mut narrowed[..key.len()];
-            kernels::narrow(level, key, narrowed);
+            fits &= kernels::narrow(level, key, narrowed);
             for (column, &number) in (first..).zip(&*narrowed) {
                 // SAFETY: this is the token's own lane of the strip's keys.
                 unsafe { strip.add(column * self.strip + token).write(number) };
@@ -58,7 +63,12 @@ impl Cache {
         }
         // SAFETY: this is the token's own row of the strip's values.
         let row = unsafe { std::slice::from_raw_parts_mut(strip.add(self.value_offset(token)), self.head_dim) };
-        kernels::narrow(level, value, row);
+        fits &= kernels::narrow(level, value, row);
+        if !fits {
+            row.fill(f16::ZERO);
+            // SAFETY: this is the token's own lane of the first column of keys.
+            unsafe { strip.add(token).write(f16::NAN) };
+        }
     }
 
     /// The strip of [`STRIP`] tokens that starts at `position` of a sequence, if the cache keeps it in that form.

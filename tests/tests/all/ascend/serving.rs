@@ -2,13 +2,17 @@
 
 use std::iter::zip;
 
-use jumar::{DeviceKind, Engine, ExecutionMode, LoadOptions, Request, Settings, Switch, TokenId};
+use jumar::{Choice, DeviceKind, Engine, ExecutionMode, LoadOptions, PromptLookup, Request, Settings, Switch, TokenId};
 use jumar_tests::emulator::{self, Counters, SOCS};
 use jumar_tests::fixtures::Expected;
 
 use super::{greedy, on, on_every_family, score, start, start_with};
 
-on_every_family!(a_dense_model_keeps_its_numbers_under_load, a_sharded_moe_model_keeps_its_numbers_under_load);
+on_every_family!(
+    a_dense_model_keeps_its_numbers_under_load,
+    a_sharded_moe_model_keeps_its_numbers_under_load,
+    speculation_keeps_the_numbers
+);
 
 fn on_the_cpu(fixture: &str) -> Engine {
     let mut settings = Settings::default();
@@ -32,7 +36,15 @@ fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
     let choices = engine.submit(requests.collect::<Vec<_>>()).unwrap().wait().unwrap().choices;
     assert!(engine.stats().iter().any(|stats| stats.preemptions > 0), "the pool was meant to run short");
 
-    let (cpu, mut errors) = (on_the_cpu(fixture), Vec::new());
+    assert_the_cpu_agrees(fixture, &prompts, choices);
+    expected.assert_matches(&score(&engine, &expected.prompt), fixture);
+}
+
+/// Demands that the CPU gives the generated tokens the log-probabilities that they came with.
+fn assert_the_cpu_agrees(fixture: &str, prompts: &[&[TokenId]], choices: Vec<Choice>) {
+    let expected = Expected::of(fixture);
+    let cpu = on_the_cpu(fixture);
+    let mut errors = Vec::new();
     for (prompt, choice) in zip(prompts, choices) {
         let all: Vec<TokenId> = prompt.iter().copied().chain(choice.tokens.iter().map(|token| token.id)).collect();
         let found = choice.tokens.iter().map(|token| token.logprobs.as_ref().unwrap().logprob);
@@ -45,7 +57,6 @@ fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
         "{median}, {p90}, {:?}",
         expected.bf16
     );
-    expected.assert_matches(&score(&engine, &expected.prompt), fixture);
 }
 
 fn a_dense_model_keeps_its_numbers_under_load(soc: &str) {
@@ -66,6 +77,31 @@ fn a_sharded_moe_model_keeps_its_numbers_under_load(soc: &str) {
         (settings.execution.mode, settings.parallel.flashcomm) = (ExecutionMode::DecodeOnly, Switch::On);
     }
     assert_numbers_under_load("qwen3-moe", settings);
+}
+
+/// Prompts and replies are made of the same two tokens, so that drafts are both accepted and refuted.
+fn speculation_keeps_the_numbers(soc: &str) {
+    const TOKENS: [TokenId; 2] = [5, 9];
+    let mut settings = emulator::settings();
+    settings.scheduling.prompt_lookup = Some(PromptLookup::default());
+    settings.cache.block_size = Some(64);
+    if soc == SOCS[1] {
+        settings.parallel.tensor_parallel = 2;
+    }
+    let engine = start("qwen3", settings).unwrap();
+
+    // The longer replies cross the end of a block.
+    let pattern: Vec<TokenId> = (0..58u32).map(|at| TOKENS[at.count_ones() as usize % 2]).collect();
+    let prompts = [&pattern[..], &pattern[5..], &pattern[..9]];
+    let requests = prompts.map(|prompt| {
+        let mut request = greedy(prompt, 20).logprobs(0);
+        request.sampling.allowed_tokens = Some(TOKENS.into());
+        engine.prepare(request).unwrap()
+    });
+    let choices = engine.submit(requests).unwrap().wait().unwrap().choices;
+    let stats = engine.stats().remove(0);
+    assert!(0 < stats.accepted_tokens && stats.accepted_tokens < stats.draft_tokens, "{stats:?}");
+    assert_the_cpu_agrees("qwen3", &prompts, choices);
 }
 
 fn generate(engine: &Engine, request: Request) -> Vec<TokenId> {

@@ -3,6 +3,7 @@
 mod bad_input;
 mod forms;
 mod quantized;
+mod range;
 mod served;
 mod tensors;
 mod tokenizers;

@@ -35,7 +35,7 @@ fn split(mut settings: Settings, expert_parallel: bool) -> Settings {
 }
 
 /// The log-probability of each token after the first.
-fn scores(folder: &Path, settings: &Settings, quantization: Option<&str>, prompt: &[u32]) -> Vec<f32> {
+pub fn scores(folder: &Path, settings: &Settings, quantization: Option<&str>, prompt: &[u32]) -> Vec<f32> {
     let mut load = LoadOptions::default();
     load.quantization = quantization.map(String::from);
     let engine = Engine::builder(folder.to_str().unwrap()).settings(settings.clone()).load_options(load).build();
