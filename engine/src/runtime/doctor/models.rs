@@ -9,6 +9,7 @@ use jumar_devices::reference::Reference;
 use jumar_devices::sampling::{Params, Sampled, Sampler};
 use jumar_devices::{Backend, TokenId, Topology};
 use serde_json::{Value, json};
+use tracing::subscriber::NoSubscriber;
 
 use super::Diagnosis;
 use crate::runtime::{Runtime, backend};
@@ -111,7 +112,10 @@ fn prompt(length: usize) -> Vec<TokenId> {
 fn start(backend: Arc<dyn Backend>, config: &Value, settings: &Settings) -> Result<Runtime> {
     let (graph, weights) = jumar_models::random_model(config)?;
     let no_constraints = Arc::new(|_: &str| Err(Error::Generation("there are no other hosts".to_owned())));
-    Runtime::start_on(backend, &graph, weights, CONTEXT, settings, no_constraints)
+    // These settings are the doctor's own, so warnings about them would only mislead. Ranks log from other threads.
+    tracing::subscriber::with_default(NoSubscriber::new(), || {
+        Runtime::start_on(backend, &graph, weights, CONTEXT, settings, no_constraints)
+    })
 }
 
 /// For each prompt: its scores if `params` ask for them, and then what was generated.
