@@ -37,7 +37,7 @@ pub(super) struct Retries {
 impl Retries {
     /// For what a start cannot do without. Hugging Face counts requests in windows of five minutes.
     pub const PATIENT: Self = Self { attempts: 6, longest_wait: Duration::from_secs(600) };
-    /// For a question about a model that is cached already.
+    /// For a question about a cached model that can start without the answer.
     pub const BRIEF: Self = Self { attempts: 2, longest_wait: Duration::from_secs(30) };
 
     /// Repeats `attempt` while it fails in ways that may pass.

@@ -73,7 +73,8 @@ fn expected(folder: &Path) -> Vec<&'static str> {
 }
 
 fn fetch_missing(hub: &dyn Hub, folder: &Path) -> Result<()> {
-    let snapshot = hub.list(Some(folder), Retries::BRIEF)?;
+    let retries = if has_tokenizer(folder) { Retries::BRIEF } else { Retries::PATIENT };
+    let snapshot = hub.list(Some(folder), retries)?;
     let names = snapshot.names();
     let mut missing = among(&names);
     missing.retain(|name| !folder.join(name).is_file());

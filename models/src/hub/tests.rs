@@ -423,6 +423,16 @@ fn small_files_that_another_client_left_out_are_fetched_from_the_same_commit() {
 }
 
 #[test]
+fn a_cache_without_a_tokenizer_waits_for_a_busy_hub() {
+    let hub = Mock::start();
+    let tokenizer = hub.download(&[]).join("tokenizer.json");
+    fs::remove_file(tokenizer.canonicalize().unwrap()).unwrap();
+    hub.state().busy = 4;
+    hub.download(&[]);
+    assert!(tokenizer.is_file());
+}
+
+#[test]
 fn a_hub_is_asked_only_once_about_files_that_it_lacks() {
     let hub = Mock::start();
     hub.download(&[]);
