@@ -91,7 +91,8 @@ impl ModelArgs {
         load.tokenizer.clone_from(&self.tokenizer);
         load.config_overrides = self.hf_overrides.clone().unwrap_or_default();
         if let Some(scaling) = &self.rope_scaling {
-            if load.config_overrides.insert("rope_scaling".to_owned(), scaling.clone().into()).is_some() {
+            let replaced = load.config_overrides.insert("rope_scaling".to_owned(), scaling.clone().into());
+            if replaced.is_some() {
                 notes.push("--hf-overrides rope_scaling has no effect here: --rope-scaling wins over it".to_owned());
             }
         }
