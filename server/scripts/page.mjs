@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { createRequire } from "node:module";
+import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
 
 import * as actions from "./page/cases/actions.mjs";
@@ -25,6 +26,9 @@ const BROWSER_FLAGS = [
   `--host-resolver-rules=MAP ${OTHER_HOST} 127.0.0.1`,
 ];
 
+/** The browser bounds its own waits, but not one for a server or a proxy. */
+const CASE_DEADLINE_MS = 300_000;
+
 const { positionals, values } = parseArgs({ allowPositionals: true, options: { only: { type: "string" } } });
 const [jumar, model, folder] = positionals;
 
@@ -39,13 +43,18 @@ async function perform(browser, body) {
   }
 }
 
+async function failAtDeadline() {
+  await sleep(CASE_DEADLINE_MS, null, { ref: false });
+  assert.fail("the case hangs");
+}
+
 async function runCases(browser) {
   const all = [keeping, thoughts, rendering, reading, failures, actions].flatMap((file) => Object.entries(file.cases));
   const chosen = all.filter(([name]) => name.includes(values.only ?? ""));
   assert.notEqual(chosen.length, 0, `no case has "${values.only}" in its name`);
   for (const [name, body] of chosen) {
     try {
-      await perform(browser, body);
+      await perform(browser, (stage) => Promise.race([body(stage), failAtDeadline()]));
       console.log(`ok: ${name}`);
     } catch (error) {
       console.log(`FAILED: ${name}\n${error.stack}`);

@@ -71,7 +71,7 @@ function show(id, figure, format) {
 /** The figure's points as `[x, y]`, scaled to its peak, in one list for each stretch of time in which it was known. */
 function stretches(figure) {
   const known = samples.filter((sample) => Number.isFinite(sample[figure]));
-  const peak = Math.max(1, ...known.map((sample) => sample[figure]));
+  const peak = Math.max(...known.map((sample) => sample[figure])) || 1;
   const end = samples.at(-1).time;
   const runs = [];
   for (const [index, sample] of samples.entries()) {

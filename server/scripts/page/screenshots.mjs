@@ -16,6 +16,7 @@ export async function takeScreenshots(stage, model, folder) {
     await tab.send(question);
     await tab.idle();
   }
+  await page.mouse.move(0, 0);
 
   for (const [size, viewport] of [["page", DESKTOP], ["phone", PHONE]]) {
     await page.setViewportSize(viewport);
