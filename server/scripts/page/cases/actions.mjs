@@ -22,6 +22,16 @@ export const cases = {
     assert.equal(tab.requests.length, 2);
   },
 
+  async "a double click on Send is one action though the message fails within it"(stage) {
+    const tab = await stage.openScripted();
+    await tab.box.fill("Count.");
+    (await tab.replyTo(() => tab.button("Send").click())).cut();
+    await tab.idle();
+    await tab.page.mouse.down({ clickCount: 2 });
+    await tab.page.mouse.up({ clickCount: 2 });
+    assert.equal(await tab.box.inputValue(), "Count.");
+  },
+
   async "a press meant for Stop sends nothing if the reply has just ended"(stage) {
     const tab = await stage.openScripted();
     const reply = await tab.ask("Count.");
