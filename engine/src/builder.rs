@@ -65,8 +65,8 @@ impl EngineBuilder {
         Self { generation_config, ..self }
     }
 
-    /// Replaces members of the generation config: `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty` and
-    /// `max_new_tokens`.
+    /// Replaces members of the generation config: `temperature`, `top_p`, `top_k`, `min_p`, the three penalties,
+    /// `skip_special_tokens`, and `max_new_tokens`, which then also caps every request.
     pub fn generation_overrides(self, generation_overrides: Map<String, Value>) -> Self {
         Self { generation_overrides, ..self }
     }

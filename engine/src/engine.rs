@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::prepare::Preparer;
 use crate::runtime::Runtime;
-use crate::{EngineBuilder, Error, Generation, Limits, Prepared, Request, Result, Stats, TokenId, Tokenizer};
+use crate::{EngineBuilder, Error, Generation, Limits, Prepared, Prompt, Request, Result, Stats, TokenId, Tokenizer};
 
 /// A running model. Clones share it, and it stops when the last clone and the last [`Generation`] are dropped.
 ///
@@ -54,6 +54,12 @@ impl Engine {
         Self(Arc::new(Shared { runtime, preparer }))
     }
 
+    /// Like [`Request::new`], and its presence penalty, frequency penalty and `skip_special_tokens` start as the
+    /// generation config has them.
+    pub fn request(&self, prompt: impl Into<Prompt>) -> Request {
+        self.0.preparer.defaults.request(prompt.into())
+    }
+
     /// Prepares one request and submits it. It blocks as [`Self::prepare`] does, and does not wait for the reply.
     pub fn generate(&self, request: impl Into<Request>) -> Result<Generation> {
         self.submit([self.prepare(request)?])
@@ -62,22 +68,23 @@ impl Engine {
     /// Checks a request, renders and tokenises its prompt, and compiles its grammar. It blocks, for a time that grows
     /// with the prompt and the grammar. An error names the field at fault.
     pub fn prepare(&self, request: impl Into<Request>) -> Result<Prepared> {
-        self.0.preparer.prepare(request.into())
+        let mut request = request.into();
+        let prompt = request.take_prompt();
+        Ok(self.0.preparer.prepare(&request, vec![prompt])?.remove(0))
+    }
+
+    /// Prepares a request for each of `prompts`, with the options of `request`, whose own prompt is not read. The
+    /// options are prepared once, and the requests share the result. It blocks as [`Self::prepare`] does.
+    pub fn prepare_batch(&self, request: &Request, prompts: impl IntoIterator<Item = Prompt>) -> Result<Vec<Prepared>> {
+        self.0.preparer.prepare(request, prompts.into_iter().collect())
     }
 
     /// Queues requests together, all or none. It never blocks.
     pub fn submit(&self, requests: impl IntoIterator<Item = Prepared>) -> Result<Generation> {
         let requests: Vec<Prepared> = requests.into_iter().collect();
-        let Preparer { limits, tokenizer, .. } = &self.0.preparer;
-        if !(1..=limits.prompts).contains(&requests.len()) {
-            let problem = format!("must be given from 1 to {} times, not {}", limits.prompts, requests.len());
-            return Err(Error::invalid("prompt", problem));
-        }
         let choices = requests.iter().map(Prepared::choices).fold(0, usize::saturating_add);
-        if choices > limits.choices {
-            let problem = format!("adds up to {choices} choices over all prompts, and the limit is {}", limits.choices);
-            return Err(Error::invalid("n", problem));
-        }
+        self.0.preparer.check_counts(requests.len(), choices)?;
+        let tokenizer = &self.0.preparer.tokenizer;
         if requests.iter().any(|request| !Arc::ptr_eq(&request.tokenizer, tokenizer)) {
             return Err(Error::invalid("prompt", "was prepared by another engine"));
         }
@@ -94,7 +101,7 @@ impl Engine {
 
     /// The tokens of a request's prompt, uncut, whether or not they fit the context. It blocks.
     pub fn tokenize(&self, request: impl Into<Request>) -> Result<Vec<TokenId>> {
-        self.0.preparer.tokenize(&request.into())
+        self.0.preparer.tokenize(request.into())
     }
 
     /// The model's tokenizer.

@@ -5,16 +5,17 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use flume::r#async::RecvStream;
 use futures_core::Stream;
 use jumar_actors::{Failure, Update};
 use jumar_devices::sampling::Sampled;
+use pollster::block_on;
 
 use crate::reply::Reply;
 use crate::runtime::Ticket;
+use crate::schema::Checker;
 use crate::{Choice, Delta, Engine, Error, Event, Finish, Logprobs, Prepared, Response, Result, Token, Usage};
 
 /// Replies under way. Dropping it cancels them.
@@ -27,44 +28,54 @@ pub struct Generation {
     /// None once every choice has ended.
     ticket: Option<Ticket>,
     updates: RecvStream<'static, (usize, Update)>,
+    prompts: Vec<Prompted>,
     choices: Vec<Progress>,
     unfinished: usize,
     ready: VecDeque<Result<Event>>,
+    /// Started for the first reply that has a schema to fit.
+    checker: Option<Checker>,
+    /// The last delta of the reply that is being checked.
+    unchecked: Option<Delta>,
     usage: Usage,
     engine: Engine,
 }
 
-struct Progress {
-    request: Arc<Prepared>,
-    /// It is its request's first choice, for which the prompt is counted.
-    first: bool,
-    /// The prompt's tokens that have been scored, until all have.
+/// One prompt of the generation.
+struct Prompted {
+    request: Prepared,
+    /// The number of its first choice, for which the prompt is counted and scored.
+    first_choice: usize,
+    /// Its tokens that have been scored.
     scores: Vec<Token>,
-    /// None once it has ended.
-    reply: Option<Reply>,
+}
+
+/// A choice costs next to nothing while it is not running.
+enum Progress {
+    Waiting,
+    Running(Box<Reply>),
+    Ended,
 }
 
 impl Generation {
     pub(crate) fn new(engine: Engine, ticket: Ticket, requests: Vec<Prepared>) -> Self {
-        let usage =
-            Usage { prompt_tokens: requests.iter().map(|request| request.prompt.len()).sum(), ..Usage::default() };
+        let prompt_tokens = requests.iter().map(|request| request.prompt.len()).sum();
+        let mut prompts = Vec::with_capacity(requests.len());
         let mut choices = Vec::new();
-        for request in requests.into_iter().map(Arc::new) {
-            choices.extend((0..request.choices).map(|choice| Progress {
-                request: request.clone(),
-                first: choice == 0,
-                scores: Vec::new(),
-                reply: Some(Reply::new(request.reading.clone())),
-            }));
+        for request in requests {
+            let first_choice = choices.len();
+            choices.resize_with(first_choice + request.choices, || Progress::Waiting);
+            prompts.push(Prompted { request, first_choice, scores: Vec::new() });
         }
-        let updates = ticket.updates.clone().into_stream();
         Self {
+            updates: ticket.updates.clone().into_stream(),
             ticket: Some(ticket),
-            updates,
+            prompts,
             unfinished: choices.len(),
             choices,
             ready: VecDeque::new(),
-            usage,
+            checker: None,
+            unchecked: None,
+            usage: Usage { prompt_tokens, ..Usage::default() },
             engine,
         }
     }
@@ -77,7 +88,7 @@ impl Generation {
     /// Waits until the replies have ended, and adds up the events that have not been read.
     pub async fn response(mut self) -> Result<Response> {
         let mut choices = vec![Choice::empty(); self.choices.len()];
-        while let Some(event) = poll_fn(|context| Pin::new(&mut self).poll_next(context)).await.transpose()? {
+        while let Some(event) = poll_fn(|context| self.poll_event(context)).await.transpose()? {
             choices[event.choice()].add(event);
         }
         Ok(Response { choices, usage: self.usage })
@@ -85,70 +96,121 @@ impl Generation {
 
     /// [`Self::response`], by blocking.
     pub fn wait(self) -> Result<Response> {
-        let mut choices = vec![Choice::empty(); self.choices.len()];
-        let mut events = self.into_iter();
-        while let Some(event) = events.next().transpose()? {
-            choices[event.choice()].add(event);
-        }
-        Ok(Response { choices, usage: events.usage() })
+        block_on(self.response())
     }
 
-    /// Takes in an update, or the news that none will come.
-    fn receive(&mut self, update: Option<(usize, Update)>) {
-        let Some((choice, update)) = update else {
-            return self.fail(self.engine.health().err().unwrap_or(Error::Stopped("the engine has stopped".into())));
-        };
-        let progress = &mut self.choices[choice];
+    fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
+        while self.ready.is_empty() {
+            let outcome = match &mut self.checker {
+                Some(checker) if self.unchecked.is_some() => {
+                    let verdict = ready!(checker.poll_verdict(context));
+                    self.take_verdict(verdict)
+                }
+                _ if self.ticket.is_none() => break,
+                _ => match ready!(Pin::new(&mut self.updates).poll_next(context)) {
+                    Some((choice, update)) => self.take_update(choice, update),
+                    None => Err(self.engine.health().err().unwrap_or(Error::Stopped("the engine has stopped".into()))),
+                },
+            };
+            if let Err(error) = outcome {
+                self.ticket = None;
+                self.ready.push_back(Err(error));
+            }
+        }
+        Poll::Ready(self.ready.pop_front())
+    }
+
+    fn take_update(&mut self, choice: usize, update: Update) -> Result<()> {
         // A choice that met a stop string ran on until the scheduler heard of it.
-        let Some(reply) = &mut progress.reply else { return };
-        let request = &*progress.request;
+        if matches!(self.choices[choice], Progress::Ended) {
+            return Ok(());
+        }
+        let place = self.prompts.partition_point(|prompt| prompt.first_choice <= choice) - 1;
+        let Prompted { request, first_choice, scores } = &mut self.prompts[place];
+        let is_first = choice == *first_choice;
         match update {
             Update::Started { cached_tokens, replica } => {
-                self.usage.cached_tokens += if progress.first { cached_tokens } else { 0 };
+                self.choices[choice] = Progress::Running(Box::new(Reply::new(request.reading.clone())));
                 self.ready.push_back(Ok(Event::Started { choice, cached_tokens, replica }));
-                if request.params.prompt_logprobs.is_some() {
-                    progress.scores.push(Token { id: request.prompt[0], logprobs: None });
+                if is_first {
+                    self.usage.cached_tokens += cached_tokens;
+                    scores.extend(
+                        request.params.prompt_logprobs.map(|_| Token { id: request.prompt[0], logprobs: None }),
+                    );
                 }
             }
-            Update::PromptScores(scores) => progress.scores.extend(scores.into_iter().map(token)),
-            Update::Token(_, _) if request.max_tokens == 0 => {
-                return self.grow(choice, Delta { finish: Some(Finish::Length), ..Delta::default() });
-            }
-            Update::Token(sampled, finish) => {
-                let finish = finish.map(|finish| match finish {
-                    jumar_actors::Finish::Length => Finish::Length,
-                    jumar_actors::Finish::Stop if request.end_token == Some(sampled.token) => Finish::End,
-                    jumar_actors::Finish::Stop => Finish::StopToken(sampled.token),
-                });
-                let thought = reply.reasoning_tokens;
-                let delta = reply.push(&request.tokenizer, token(sampled), finish);
-                self.usage.completion_tokens += 1;
-                self.usage.reasoning_tokens += reply.reasoning_tokens - thought;
-                return self.grow(choice, delta);
-            }
-            Update::Failed(Failure::Engine(cause)) => return self.fail(Error::Stopped(cause)),
-            Update::Failed(failure) => return self.fail(Error::Generation(failure.to_string())),
+            Update::PromptScores(more) if is_first => scores.extend(more.into_iter().map(token)),
+            Update::PromptScores(_) => return Ok(()),
+            Update::Token(sampled, finish) => return self.take_token(choice, place, sampled, finish),
+            Update::Failed(Failure::Engine(cause)) => return Err(Error::Stopped(cause)),
+            Update::Failed(failure) => return Err(Error::Generation(failure.to_string())),
         }
-        if progress.scores.len() == request.prompt.len() {
-            self.ready.push_back(Ok(Event::PromptScored { choice, tokens: std::mem::take(&mut progress.scores) }));
+        if scores.len() == request.prompt.len() {
+            let tokens = if request.choices == 1 { std::mem::take(scores) } else { scores.clone() };
+            self.ready.push_back(Ok(Event::PromptScored { choice, tokens }));
         }
+        Ok(())
     }
 
-    fn grow(&mut self, choice: usize, delta: Delta) {
-        if let (Some(Finish::StopString(_)), Some(ticket)) = (&delta.finish, &self.ticket) {
-            ticket.cancel(choice);
+    fn take_token(
+        &mut self,
+        choice: usize,
+        prompt: usize,
+        sampled: Sampled,
+        finish: Option<jumar_actors::Finish>,
+    ) -> Result<()> {
+        let request = &self.prompts[prompt].request;
+        let Progress::Running(reply) = &mut self.choices[choice] else { return Ok(()) };
+        if request.max_tokens == 0 {
+            return self.end(Delta { choice, finish: Some(Finish::Length), ..Delta::default() });
         }
+        let finish = finish.map(|finish| match finish {
+            jumar_actors::Finish::Length => Finish::Length,
+            jumar_actors::Finish::Stop if request.end_token == Some(sampled.token) => Finish::End,
+            jumar_actors::Finish::Stop => Finish::StopToken(sampled.token),
+        });
+        let thought = reply.reasoning_tokens;
+        let delta = Delta { choice, ..reply.push(&request.tokenizer, token(sampled), finish)? };
+        self.usage.completion_tokens += 1;
+        self.usage.reasoning_tokens += reply.reasoning_tokens - thought;
         if delta.finish.is_some() {
-            self.choices[choice].reply = None;
-            self.unfinished -= 1;
+            return self.end(delta);
         }
-        self.ticket.take_if(|_| self.unfinished == 0);
-        self.ready.push_back(Ok(Event::Delta(Delta { choice, ..delta })));
+        self.ready.push_back(Ok(Event::Delta(delta)));
+        Ok(())
     }
 
-    fn fail(&mut self, error: Error) {
-        self.ticket = None;
-        self.ready.push_back(Err(error));
+    /// Ends a choice with its last delta, which is held back if the reply must first be checked.
+    fn end(&mut self, last: Delta) -> Result<()> {
+        if let (Some(Finish::StopString(_)), Some(ticket)) = (&last.finish, &self.ticket) {
+            ticket.cancel(last.choice);
+        }
+        self.unfinished -= 1;
+        self.ticket.take_if(|_| self.unfinished == 0);
+        let unchecked = match (std::mem::replace(&mut self.choices[last.choice], Progress::Ended), &last.finish) {
+            (Progress::Running(reply), Some(finish)) => reply.into_unchecked(finish),
+            _ => None,
+        };
+        let Some((check, answer)) = unchecked else {
+            self.ready.push_back(Ok(Event::Delta(last)));
+            return Ok(());
+        };
+        let checker = self.checker.take().map_or_else(Checker::start, Ok)?;
+        self.checker.insert(checker).submit(check, answer);
+        self.unchecked = Some(last);
+        Ok(())
+    }
+
+    fn take_verdict(&mut self, verdict: Result<(), String>) -> Result<()> {
+        let last = self.unchecked.take().expect("a verdict is awaited only for a reply that has ended");
+        verdict.map_err(|miss| match last.finish {
+            Some(Finish::StopString(_)) => {
+                Error::invalid("stop", format_args!("cut the reply short of its format: {miss}"))
+            }
+            _ => Error::invalid("response_format", format_args!("is not met by the model's reply: {miss}")),
+        })?;
+        self.ready.push_back(Ok(Event::Delta(last)));
+        Ok(())
     }
 }
 
@@ -162,11 +224,7 @@ impl Stream for Generation {
     type Item = Result<Event>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        while self.ready.is_empty() && self.ticket.is_some() {
-            let update = ready!(Pin::new(&mut self.updates).poll_next(context));
-            self.receive(update);
-        }
-        Poll::Ready(self.ready.pop_front())
+        self.poll_event(context)
     }
 }
 
@@ -174,9 +232,7 @@ impl IntoIterator for Generation {
     type Item = Result<Event>;
     type IntoIter = Events;
 
-    fn into_iter(mut self) -> Events {
-        // A stream that was left pending would take the wake-up that the blocked thread needs.
-        self.updates = self.updates.clone();
+    fn into_iter(self) -> Events {
         Events(self)
     }
 }
@@ -205,10 +261,6 @@ impl Iterator for Events {
     type Item = Result<Event>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.0.ready.is_empty() {
-            let update = self.0.ticket.as_ref()?.updates.recv().ok();
-            self.0.receive(update);
-        }
-        self.0.ready.pop_front()
+        block_on(poll_fn(|context| self.0.poll_event(context)))
     }
 }

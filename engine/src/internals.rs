@@ -4,19 +4,19 @@ pub use crate::compile::{Compiler, check_collectives};
 use crate::reply::Reply;
 pub use crate::runtime::Runtime;
 use crate::runtime::cluster::wire;
-use crate::{Choice, Event, Finish, Prepared, Token, TokenId};
+use crate::{Choice, Event, Finish, Prepared, Result, Token, TokenId};
 
 /// What a request's caller would get if the model wrote `tokens` and ran out of room.
-pub fn read_reply(request: &Prepared, tokens: &[TokenId]) -> Choice {
+pub fn read_reply(request: &Prepared, tokens: &[TokenId]) -> Result<Choice> {
     let (mut reply, mut choice) = (Reply::new(request.reading.clone()), Choice::empty());
     for (index, &id) in tokens.iter().enumerate() {
         let finish = (index + 1 == tokens.len()).then_some(Finish::Length);
-        choice.add(Event::Delta(reply.push(&request.tokenizer, Token { id, logprobs: None }, finish)));
+        choice.add(Event::Delta(reply.push(&request.tokenizer, Token { id, logprobs: None }, finish)?));
         if choice.finish != Finish::Length {
             break;
         }
     }
-    choice
+    Ok(choice)
 }
 
 /// Reads a control link's frames from `bytes` until one is bad, and counts them.

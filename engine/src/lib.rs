@@ -35,6 +35,7 @@ mod prepare;
 mod reply;
 mod rescale;
 mod runtime;
+mod schema;
 mod settings;
 mod start;
 mod text;

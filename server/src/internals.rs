@@ -1,9 +1,9 @@
 //! Reads request bodies without a socket, for the fuzzer. It is no part of any API.
 
 use hyper::HeaderMap;
-use jumar::{Engine, Settings};
+use jumar::{Cancellation, Engine, Settings};
 
-use crate::api::{Endpoint, Service};
+use crate::api::{Endpoint, Held, Service};
 use crate::cli::{self, Command};
 
 /// The routes that take a body, up to the point where they would generate.
@@ -21,7 +21,8 @@ impl RequestReader {
     /// The status that `body` gets from the route that any number picks.
     pub fn status(&self, route: usize, body: &[u8]) -> u16 {
         let endpoint = [Endpoint::Chat, Endpoint::Completions, Endpoint::Tokenize, Endpoint::Detokenize][route % 4];
-        let understood = self.0.understand(endpoint, &HeaderMap::new(), body);
+        let body = Held { bytes: body.to_vec(), hold: self.0.budget.hold() };
+        let understood = self.0.understand(endpoint, &HeaderMap::new(), body, &Cancellation::default());
         understood.map_or_else(|error| error.response().status().as_u16(), |_| 200)
     }
 }

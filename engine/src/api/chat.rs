@@ -15,6 +15,11 @@ pub struct Chat {
     pub tool_choice: ToolChoice,
     /// Keeps the reply to at most one call.
     pub single_tool_call: bool,
+    /// Passes on a call of more than 1 KiB while it is written, for a reader that shows it. If such a call then turns
+    /// out to be unreadable, the request fails. Otherwise a call comes in one piece, or stays text.
+    pub stream_tool_calls: bool,
+    /// Takes the thoughts out of the text, whatever the engine's [`ReasoningParser`](crate::ReasoningParser) is.
+    pub separate_reasoning: bool,
     /// Variables for the template, such as `enable_thinking`. They win over the engine's.
     pub template_arguments: Map<String, Value>,
     /// How the prompt ends.
@@ -150,9 +155,9 @@ pub enum ToolChoice {
     Auto,
     /// The tools are shown to the model, but its reply is read as text.
     None,
-    /// The reply is one or more calls, whose arguments fit their schemas.
+    /// The reply is one or more calls, whose arguments fit all that a grammar can enforce of their schemas.
     Required,
-    /// The reply is one call of this function, whose arguments fit its schema.
+    /// The reply is one such call, of this function.
     Function(String),
 }
 

@@ -1,5 +1,6 @@
 //! The plain data of the public API: what a caller asks for, and what comes back.
 
+mod cancellation;
 mod chat;
 mod event;
 mod options;
@@ -7,6 +8,7 @@ mod request;
 mod response;
 mod stats;
 
+pub use cancellation::Cancellation;
 pub use chat::*;
 pub use event::*;
 pub use options::*;

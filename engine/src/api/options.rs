@@ -97,6 +97,10 @@ pub enum ToolParser {
     Hermes,
     /// Qwen3-Coder's `<function=…>` and `<parameter=…>`, inside `<tool_call>`.
     Qwen3Xml,
+    /// Llama's JSON objects with `name` and `parameters`, at the start of a reply or after `<|python_tag|>`.
+    Llama3Json,
+    /// A Python list of calls with keyword arguments, as in `[weather(city="Oslo")]`.
+    Pythonic,
 }
 
 /// The most that one request may ask for. Past a limit it is refused.
@@ -121,7 +125,7 @@ pub struct Limits {
     pub template_bytes: usize,
     /// Bytes of a schema, regular expression or grammar.
     pub grammar_bytes: usize,
-    /// The time to compile one.
+    /// The time to compile one, and likewise to check a reply against a schema.
     pub grammar_time: Duration,
 }
 

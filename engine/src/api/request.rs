@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{Chat, Message, TokenId};
+use crate::{Cancellation, Chat, Message, TokenId};
 
 /// What the model continues.
 #[derive(Clone, Debug, PartialEq)]
@@ -78,10 +78,13 @@ pub struct Request {
     pub cache_salt: Option<String>,
     /// The replica to run on. By default the engine chooses.
     pub replica: Option<usize>,
+    /// Lets another thread end the preparing of this request. A generation is cancelled by dropping it.
+    pub cancellation: Cancellation,
 }
 
 impl Request {
-    /// One reply to `prompt`, sampled as the checkpoint's generation config says.
+    /// One reply to `prompt`, with the generation config's temperature, filters and repetition penalty.
+    /// [`Engine::request`](crate::Engine::request) also starts from its other options.
     pub fn new(prompt: impl Into<Prompt>) -> Self {
         Self {
             prompt: prompt.into(),
@@ -97,6 +100,7 @@ impl Request {
             priority: 0,
             cache_salt: None,
             replica: None,
+            cancellation: Cancellation::default(),
         }
     }
 
@@ -146,6 +150,11 @@ impl Request {
         self.logprobs = Some(alternatives);
         self
     }
+
+    /// Leaves only the options.
+    pub(crate) fn take_prompt(&mut self) -> Prompt {
+        std::mem::replace(&mut self.prompt, Prompt::Tokens(Vec::new()))
+    }
 }
 
 impl<P: Into<Prompt>> From<P> for Request {
@@ -154,7 +163,8 @@ impl<P: Into<Prompt>> From<P> for Request {
     }
 }
 
-/// Which tokens of a long prompt are kept. `usize::MAX` keeps as many as leave room for the reply.
+/// Which tokens of a long prompt are kept. `usize::MAX` keeps as many as leave room for the reply, and at least
+/// half of the context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Truncation {
@@ -196,12 +206,13 @@ pub struct Sampling {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stopping {
-    /// The most tokens of one reply. By default the generation config's, or the rest of the context.
-    /// At 0 the prompt is only read and scored.
+    /// The most tokens of one reply. By default the generation config's. The rest of the context, and a
+    /// `max_new_tokens` that the engine was given, cap it. At 0 the prompt is only read and scored.
     pub max_tokens: Option<usize>,
     /// Nothing but `max_tokens` ends a reply before it has this many tokens.
     pub min_tokens: usize,
-    /// The reply ends at the first of these, which may span tokens.
+    /// The reply ends at the first of these, which may span tokens. Thoughts and calls that are taken out of the text
+    /// are searched only for a string that names a tag, such as `</think>`.
     pub strings: Vec<String>,
     /// The reply ends at any of these tokens.
     pub tokens: Vec<TokenId>,
@@ -217,7 +228,7 @@ pub struct Stopping {
 pub enum Format {
     /// Any JSON object.
     JsonObject,
-    /// JSON that fits this schema. `oneOf` is read as `anyOf` where its cases overlap.
+    /// JSON that fits this schema. A finished reply that breaks a keyword which no grammar can enforce is an error.
     JsonSchema(Value),
     /// Text that matches this regular expression from start to end.
     Regex(String),

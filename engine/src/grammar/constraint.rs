@@ -26,6 +26,10 @@ pub(crate) struct Grammar {
 }
 
 impl Grammar {
+    pub fn source_bytes(&self) -> usize {
+        self.text.len()
+    }
+
     pub fn constraint(self: &Arc<Self>) -> Box<dyn Constraint> {
         let phase = match self.thoughts {
             Thoughts::Never => Phase::Bound,

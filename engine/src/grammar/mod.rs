@@ -1,35 +1,29 @@
-//! Structured output: formats and forced tool calls, compiled by llguidance into a sampler's [`Constraint`].
+//! Structured output: formats and tool calls, compiled by llguidance into a sampler's [`Constraint`].
 //!
 //! A grammar is compiled once for all who use it at a time, on a thread of its own so that the caller can give up on it.
 
+mod compile;
 mod constraint;
 mod gbnf;
 mod live;
 mod source;
 #[cfg(test)]
 mod tests;
+mod workshop;
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use jumar_devices::sampling::Constraint;
+use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 
 pub(crate) use self::constraint::Grammar;
 use self::live::Live;
-pub(crate) use self::source::Source;
+pub(crate) use self::source::{Answer, Calls, Source};
+use self::workshop::Workshop;
 use crate::reply::tags;
 use crate::text::return_free_memory;
-use crate::{Error, Limits, Result, TokenId, Tokenizer};
-
-/// A compilation that ran out of time cannot be stopped. While this many are still running, no other starts.
-const MAX_OVERDUE: usize = 2;
-
-/// Rules that refer to each other are compiled by recursion, so the stack grows with the grammar. Only the pages
-/// that are used are ever resident.
-const STACK_BYTES: usize = 16 << 20;
-const STACK_BYTES_PER_GRAMMAR_BYTE: usize = 1024;
+use crate::{Cancellation, Error, Limits, Result, TokenId, Tokenizer};
 
 /// Compiles grammars for one model.
 pub(crate) struct Grammars {
@@ -37,11 +31,10 @@ pub(crate) struct Grammars {
     /// The model's number of logits.
     vocabulary: usize,
     end_tokens: Vec<TokenId>,
-    limits: Limits,
     /// Built for the first grammar, since its tries cost time and memory that most engines never need.
     factory: OnceLock<Result<Arc<ParserFactory>, String>>,
     live: Live,
-    overdue: Mutex<Vec<JoinHandle<()>>>,
+    workshop: Workshop,
 }
 
 impl Grammars {
@@ -50,54 +43,28 @@ impl Grammars {
             tokenizer,
             vocabulary,
             end_tokens,
-            limits,
             factory: OnceLock::new(),
             live: Live::default(),
-            overdue: Mutex::default(),
+            workshop: Workshop::new(limits.grammar_time),
         }
     }
 
     /// Compiles a grammar, or blames `field`.
-    pub fn compile(&self, source: Source, field: &'static str) -> Result<Arc<Grammar>> {
+    pub fn compile(&self, source: Source, field: &'static str, cancellation: &Cancellation) -> Result<Arc<Grammar>> {
         let refuse = |problem: String| Error::invalid(field, format_args!("cannot be enforced: {problem}"));
-        let Limits { grammar_bytes, grammar_time, .. } = self.limits;
-        if source.bytes > grammar_bytes {
-            return Err(refuse(format!("it has {} bytes, and the limit is {grammar_bytes}", source.bytes)));
-        }
         let text = serde_json::to_string(&source).map_err(|error| refuse(error.to_string()))?;
         if let Some(grammar) = self.live.find(&text) {
             return Ok(grammar);
         }
         let factory = self.factory.get_or_init(|| self.factory()).clone().map_err(refuse)?;
-        let overdue = || self.overdue.lock().unwrap_or_else(PoisonError::into_inner);
-        overdue().retain(|thread| !thread.is_finished());
-        if overdue().len() >= MAX_OVERDUE {
-            return Err(Error::Overloaded("earlier grammars are still being compiled; try again later".into()));
-        }
-
-        let (sender, receiver) = flume::bounded(1);
-        let (Source { grammar, thoughts, calls, .. }, tokens) = (source, factory.tok_env().clone());
-        let thread = std::thread::Builder::new()
-            .name("jumar-grammar".into())
-            .stack_size(STACK_BYTES + STACK_BYTES_PER_GRAMMAR_BYTE * text.len())
-            .spawn(move || {
-                let mut matcher = Matcher::new(factory.create_parser(grammar));
-                // The first mask shows a grammar that allows nothing, and does work that every choice would repeat.
-                drop(sender.send(matcher.compute_mask_or_eos().map(|_| matcher).map_err(explain)));
-            })
-            .map_err(|error| Error::Overloaded(format!("no thread could be started for a grammar: {error}")))?;
-        match receiver.recv_timeout(grammar_time) {
-            Ok(matcher) => {
-                let (matcher, think) = (Mutex::new(matcher.map_err(refuse)?), self.tokenizer.id(tags::THINK));
-                let think = think.filter(|&token| (token as usize) < self.vocabulary);
-                Ok(self.live.share(Grammar { matcher, tokens, think, thoughts, calls, text }))
-            }
-            Err(flume::RecvTimeoutError::Disconnected) => Err(refuse("the grammar compiler failed on it".into())),
-            Err(flume::RecvTimeoutError::Timeout) => {
-                overdue().push(thread);
-                Err(refuse(format!("compiling it took longer than the limit of {grammar_time:?}")))
-            }
-        }
+        let tokens = factory.tok_env().clone();
+        let thoughts = source.thoughts;
+        let calls = source.has_tagged_calls();
+        let compile = move |abandoned: &Cancellation| compile::first_state(&source, &factory, abandoned);
+        let matcher =
+            self.workshop.run(text.len(), cancellation, compile)?.and_then(|matcher| matcher).map_err(refuse)?;
+        let think = self.tokenizer.id(tags::THINK).filter(|&token| (token as usize) < self.vocabulary);
+        Ok(self.live.share(Grammar { matcher: Mutex::new(matcher), tokens, think, thoughts, calls, text }))
     }
 
     /// The constraint whose [`Constraint::source`] another host has sent.
@@ -106,7 +73,7 @@ impl Grammars {
             return Ok(grammar.constraint());
         }
         let source = serde_json::from_str(text).map_err(|error| Error::invalid("response_format", error))?;
-        Ok(self.compile(source, "response_format")?.constraint())
+        Ok(self.compile(source, "response_format", &Cancellation::default())?.constraint())
     }
 
     fn factory(&self) -> Result<Arc<ParserFactory>, String> {

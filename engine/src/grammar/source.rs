@@ -1,81 +1,126 @@
-//! Formats and tool choices, written in llguidance's terms.
+//! What a reply may be, as plain data. It is the key under which grammars are shared, and what another host is sent.
 
-use llguidance::api::TopLevelGrammar;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::gbnf;
-use crate::reply::Thoughts;
-use crate::reply::tags::{CALL, END_CALL};
+use crate::reply::{CallStyle, Thoughts};
+use crate::schema::Schema;
 use crate::{Error, Format, Result, Tool};
 
-/// What may stand between two tokens of JSON. Without a bound, a model can write whitespace for ever.
-const JSON_WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
-
-/// All that defines a constraint.
+/// All that defines a constraint. After any thoughts, the reply is the answer or the calls.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Source {
-    pub(super) grammar: TopLevelGrammar,
+    pub answer: Option<Answer>,
+    pub calls: Option<Calls>,
     /// Whether thoughts come first. They are free.
-    pub(super) thoughts: Thoughts,
-    /// The grammar is one of tool calls, so the start of a call also ends the thoughts.
-    pub(super) calls: bool,
-    /// The size of what the request gave.
-    pub(super) bytes: usize,
+    pub thoughts: Thoughts,
 }
 
 impl Source {
-    pub fn of_format(format: &Format, thoughts: Thoughts) -> Result<Self> {
-        let refuse = |problem: &str| Error::invalid("response_format", problem);
-        let schema = |schema: &Value| {
-            let bounded = bounded(schema).ok_or_else(|| refuse("must have a JSON schema that is an object"))?;
-            Ok::<_, Error>((TopLevelGrammar::from_json_schema(bounded), schema.to_string().len()))
-        };
-        let (grammar, bytes) = match format {
-            Format::JsonObject => schema(&json!({"type": "object"}))?,
-            Format::JsonSchema(given) => schema(given)?,
-            Format::Regex(pattern) => (TopLevelGrammar::from_regex(pattern), pattern.len()),
-            Format::Choice(texts) if texts.is_empty() => return Err(refuse("must offer at least one choice")),
-            Format::Choice(texts) => {
-                let texts = texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | ");
-                (TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {texts}")), texts.len())
-            }
-            Format::Grammar(text) if gbnf::is_gbnf(text) => {
-                let lark =
-                    gbnf::to_lark(text).map_err(|problem| refuse(&format!("is not valid GBNF: {problem:.200}")))?;
-                (TopLevelGrammar::from_lark(lark), text.len())
-            }
-            Format::Grammar(text) => (TopLevelGrammar::from_lark(text.clone()), text.len()),
-        };
-        Ok(Self { grammar, thoughts, calls: false, bytes })
-    }
-
-    /// One call of any of `tools`, or several. They are always written in JSON, where a schema can bind them.
-    pub fn of_calls(tools: &[&Tool], several: bool, thoughts: Thoughts) -> Result<Self> {
-        let more = if several { r#" ("\n" call)*"# } else { "" };
-        let names: Vec<_> = (0..tools.len()).map(|index| format!("tool{index}")).collect();
-        let (open, close) = (literal(&format!("{CALL}\n{{\"name\": ")), literal(&format!("}}\n{END_CALL}")));
-        let mut lark = format!("start: call{more}\ncall: {open} ({}) {close}\n", names.join(" | "));
-        for (rule, tool) in names.iter().zip(tools) {
-            let none = json!({"properties": {}, "additionalProperties": false});
-            let mut schema = bounded(tool.parameters.as_ref().unwrap_or(&none))
-                .ok_or_else(|| Error::invalid("tools", "must have JSON schemas as their parameters"))?;
-            schema["type"] = "object".into();
-            let name = literal(&format!("{}, \"arguments\": ", literal(&tool.name)));
-            lark += &format!("{rule}: {name} %json {schema}\n");
-        }
-        Ok(Self { bytes: lark.len(), grammar: TopLevelGrammar::from_lark(lark), thoughts, calls: true })
+    /// Whether the start of a call also ends the thoughts.
+    pub(super) fn has_tagged_calls(&self) -> bool {
+        self.calls.as_ref().is_some_and(|calls| calls.style.is_tagged())
     }
 }
 
-/// A schema with llguidance's options added. `oneOf` is read as `anyOf` where its cases cannot be told apart.
-fn bounded(schema: &Value) -> Option<Value> {
-    let mut members = if schema == true { Default::default() } else { schema.as_object()?.clone() };
-    members.insert("x-guidance".into(), json!({"whitespace_pattern": JSON_WHITESPACE, "coerce_one_of": true}));
-    Some(members.into())
+/// A [`Format`] that has been read.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Json(Schema),
+    /// A grammar as the client wrote it.
+    Lark(String),
+    /// One that was written here, and that no error may quote.
+    Translated(String),
+}
+
+impl Answer {
+    /// Reads a format of at most `max_bytes`.
+    pub fn new(format: &Format, max_bytes: usize) -> Result<Self> {
+        let refuse = |problem: String| Error::invalid("response_format", problem);
+        let bytes = match format {
+            Format::JsonObject => 0,
+            Format::JsonSchema(schema) => schema.to_string().len(),
+            Format::Regex(text) | Format::Grammar(text) => text.len(),
+            Format::Choice(texts) => texts.iter().map(|text| text.len() + 1).sum(),
+        };
+        if bytes > max_bytes {
+            return Err(refuse(format!("has {bytes} bytes, and the limit is {max_bytes}")));
+        }
+        match format {
+            Format::JsonObject => Ok(Self::Json(any_object())),
+            Format::JsonSchema(schema) => match Schema::read(schema) {
+                (schema, None) => Ok(Self::Json(schema)),
+                (_, Some(fault)) => Err(format!("has a JSON schema that is not valid: {fault}")),
+            },
+            Format::Regex(pattern) => match regex_syntax::ast::parse::Parser::new().parse(pattern) {
+                Ok(_) => Ok(Self::Translated(format!("start: /{}/", llguidance::regex_to_lark(pattern, "")))),
+                Err(error) => {
+                    Err(format!("cannot be enforced: {} at byte {}", error.kind(), error.span().start.offset))
+                }
+            },
+            Format::Choice(texts) if texts.is_empty() => Err("must offer at least one choice".into()),
+            Format::Choice(texts) => Ok(Self::Translated(format!("start: CHOICE\nCHOICE: {}", one_of(texts)))),
+            Format::Grammar(text) if gbnf::is_gbnf(text) => gbnf::to_lark(text)
+                .map(Self::Translated)
+                .map_err(|problem| format!("is not valid GBNF: {problem:.200}")),
+            Format::Grammar(text) => Ok(Self::Lark(text.clone())),
+        }
+        .map_err(refuse)
+    }
+
+    pub fn schema(&self) -> Option<&Schema> {
+        if let Self::Json(schema) = self { Some(schema) } else { None }
+    }
+}
+
+/// One call of any of some functions, or several.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Calls {
+    pub style: CallStyle,
+    pub(super) several: bool,
+    pub(super) names: Vec<String>,
+    /// The arguments of each function, if they are bound.
+    pub(super) schemas: Option<Vec<Schema>>,
+}
+
+impl Calls {
+    /// Calls that the model chooses to make. It writes them in its own style, with arguments in any order.
+    pub fn free(tools: &[Tool], style: CallStyle, several: bool) -> Self {
+        Self { style, several, names: tools.iter().map(|tool| tool.name.clone()).collect(), schemas: None }
+    }
+
+    /// Calls that it must make. They are written in the JSON that is nearest to its style, where a schema can bind them.
+    pub fn forced(tools: &[&Tool], style: CallStyle, several: bool) -> Self {
+        let schema = |tool: &&Tool| Schema::read(tool.parameters.as_ref().unwrap_or(&Value::Null)).0.into_arguments();
+        Self {
+            style: if style.is_tagged() { CallStyle::Hermes } else { CallStyle::Llama },
+            several,
+            names: tools.iter().map(|tool| tool.name.clone()).collect(),
+            schemas: Some(tools.iter().map(schema).collect()),
+        }
+    }
+
+    pub fn without_schemas(&self) -> Self {
+        Self { names: self.names.clone(), schemas: None, ..*self }
+    }
+
+    /// Its bytes in JSON.
+    pub fn size(&self) -> usize {
+        serde_json::to_vec(self).map_or(0, |json| json.len())
+    }
+}
+
+pub(super) fn any_object() -> Schema {
+    Schema::read(&json!({"type": "object"})).0
 }
 
 /// A string as Lark and JSON both quote it.
 pub(super) fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', r"\u007f")
+}
+
+/// Lark for any of these texts.
+pub(super) fn one_of(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    texts.into_iter().map(|text| literal(text.as_ref())).collect::<Vec<_>>().join(" | ")
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
-use crate::reply::Thoughts;
+use crate::reply::{CallStyle, Thoughts};
 use crate::text::TokenizerFiles;
 use crate::{Format, Tool};
 
@@ -21,10 +21,22 @@ fn grammars(limits: Limits) -> Grammars {
     Grammars::new(Arc::new(Tokenizer::new(files).unwrap()), VOCABULARY, vec![END], limits)
 }
 
+fn compile(grammars: &Grammars, source: Source) -> Result<Arc<Grammar>> {
+    grammars.compile(source, "response_format", &Cancellation::default())
+}
+
+fn of_format(format: &Format, thoughts: Thoughts) -> Source {
+    Source { answer: Some(Answer::new(format, usize::MAX).unwrap()), calls: None, thoughts }
+}
+
+fn of_calls(tools: &[&Tool], style: CallStyle, several: bool) -> Source {
+    Source { answer: None, calls: Some(Calls::forced(tools, style, several)), thoughts: Thoughts::Maybe }
+}
+
 /// Whether a model that wants to write `reply` and end is let to, by a constraint that was rebuilt from its source.
 fn allows(source: Source, reply: &str) -> bool {
     let grammars = grammars(Limits::default());
-    let text = grammars.compile(source, "response_format").unwrap().constraint().source();
+    let text = compile(&grammars, source).unwrap().constraint().source();
     let mut constraint = grammars.rebuild(&text).unwrap();
     grammars.tokenizer.encode(reply, false).unwrap().into_iter().chain([END, END]).all(|token| {
         let mut logits = [0.0; VOCABULARY];
@@ -37,12 +49,13 @@ fn allows(source: Source, reply: &str) -> bool {
 #[track_caller]
 fn check(format: Format, thoughts: Thoughts, good: &[&str], bad: &[&str]) {
     for reply in good.iter().chain(bad) {
-        assert_eq!(allows(Source::of_format(&format, thoughts).unwrap(), reply), good.contains(reply), "{reply:?}");
+        assert_eq!(allows(of_format(&format, thoughts), reply), good.contains(reply), "{reply:?}");
     }
 }
 
 fn refusal(format: Format, limits: Limits) -> String {
-    let compiled = Source::of_format(&format, Thoughts::Never).and_then(|source| grammars(limits).compile(source, "f"));
+    let compiled = Answer::new(&format, limits.grammar_bytes)
+        .and_then(|_| compile(&grammars(limits), of_format(&format, Thoughts::Never)));
     compiled.err().expect("it should be refused").to_string()
 }
 
@@ -71,9 +84,8 @@ fn one_of_allows_a_text_that_fits_two_of_its_cases() {
 #[test]
 fn a_grammar_is_compiled_once_while_it_is_in_use_and_is_not_kept() {
     let grammars = grammars(Limits::default());
-    let compile = |pattern: &str, thoughts| {
-        grammars.compile(Source::of_format(&Format::Regex(pattern.into()), thoughts).unwrap(), "f").unwrap()
-    };
+    let compile =
+        |pattern: &str, thoughts| compile(&grammars, of_format(&Format::Regex(pattern.into()), thoughts)).unwrap();
     let first = compile("ab", Thoughts::Never);
     assert!(Arc::ptr_eq(&first, &compile("ab", Thoughts::Never)));
     assert!(!Arc::ptr_eq(&first, &compile("ac", Thoughts::Never)));
@@ -113,10 +125,10 @@ fn a_grammar_starts_after_the_thoughts() {
     check(format(), Thoughts::Begun, &["no</think>yes"], &["yes", "no</think>!yes"]);
     check(format(), Thoughts::Never, &["yes"], &["<think></think>yes"]);
 
-    let source = Source::of_format(&format(), Thoughts::Maybe).unwrap();
+    let source = of_format(&format(), Thoughts::Maybe);
     let mut logits = [0.0; VOCABULARY];
     (logits[THINK as usize], logits[usize::from(b'n')]) = (1.0, 2.0);
-    grammars(Limits::default()).compile(source, "f").unwrap().constraint().mask(&mut logits).unwrap();
+    compile(&grammars(Limits::default()), source).unwrap().constraint().mask(&mut logits).unwrap();
     assert_eq!(logits[THINK as usize], f32::NEG_INFINITY, "thoughts open only as the model's first wish");
 }
 
@@ -138,7 +150,7 @@ fn forced_calls_name_a_tool_and_fit_its_schema() {
         (call("h", "{}"), true, false),
         (String::new(), true, false),
     ] {
-        assert_eq!(allows(Source::of_calls(&[&f, &g], several, Thoughts::Maybe).unwrap(), &reply), expected, "{reply}");
+        assert_eq!(allows(of_calls(&[&f, &g], CallStyle::Hermes, several), &reply), expected, "{reply}");
     }
 }
 
@@ -146,13 +158,114 @@ fn forced_calls_name_a_tool_and_fit_its_schema() {
 fn a_grammar_that_is_wrong_or_past_a_limit_is_refused() {
     let usual = Limits::default;
     assert!(refusal(Format::Regex("(".into()), usual()).contains("cannot be enforced"));
+    assert!(refusal(Format::JsonSchema(json!({"$ref": "other.json"})), usual()).contains("`$ref`"));
+    assert!(refusal(Format::JsonSchema(json!({"pattern": "("})), usual()).contains("`pattern`"));
     assert!(
-        refusal(Format::JsonSchema(json!({"type": "array", "uniqueItems": true})), usual()).contains("uniqueItems")
+        refusal(Format::JsonSchema(json!({"type": "integer", "minimum": 2, "maximum": 1})), usual())
+            .contains("minimum")
     );
-    assert!(refusal(Format::JsonSchema(json!({"$ref": "other.json"})), usual()).contains("cannot be enforced"));
+    for format in [Format::Regex(r"a\bb".into()), Format::Grammar("root ::= \"a\"{3,1} ) root".into())] {
+        let message = refusal(format, usual());
+        assert!(!message.contains("start:") && !message.contains("r0"), "{message}");
+    }
     assert!(refusal(Format::Grammar("root ::= root".into()), usual()).ends_with("no text can fit it"));
     assert!(refusal(Format::JsonSchema(json!(3)), usual()).contains("object"));
     assert!(refusal(Format::Regex("abcde".into()), Limits { grammar_bytes: 4, ..usual() }).contains("limit is 4"));
     let many = Format::Choice((0..20_000).map(|n| n.to_string()).collect());
     assert!(refusal(many, Limits { grammar_time: Duration::ZERO, ..usual() }).contains("took longer"));
+}
+
+#[test]
+fn every_ordinary_schema_is_enforced_as_far_as_a_grammar_can() {
+    let text = |more: Value| json!({"allOf": [{"type": "string"}, more]});
+    let uuid = |version| format!("\"12345678-1234-{version}234-8234-123456789012\"");
+    let keyed = |names: Value| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "null"}, "$defs": {"k": {"enum": ["a.", "b"]}}});
+    let tree = json!({"type": "object", "properties": {"next": {"$ref": "#/$defs/tree", "required": []}}});
+    let knot = json!({"type": "object", "properties": {"next": {"$ref": "#/$defs/knot", "minProperties": 0}}});
+    for (schema, good, bad) in [
+        (json!({"type": "array", "items": {"type": "null"}, "uniqueItems": true}), "[null]", "[1]"),
+        (text(json!({"format": "path", "maxLength": 2})), "\"/a\"", "\"/ab\""),
+        (text(json!({"format": "uuid4"})), &uuid(4), &uuid(1)),
+        (text(json!({"pattern": r"^(?=.*\d)(?!x)\w+\b$"})), "\"a1\"", "\"ab\""),
+        (text(json!({"maxLength": i64::MAX, "minLength": 1})), "\"a\"", "\"\""),
+        (keyed(json!({"$ref": "#/$defs/k"})), r#"{"b": null, "a.": null}"#, r#"{"ax": null}"#),
+        (keyed(json!({"pattern": "^[0-9]+$"})), r#"{"1": null}"#, r#"{"1": 1}"#),
+        (keyed(json!({"maxLength": 1})), r#"{"a": null}"#, r#"{"ab": null}"#),
+        (json!({"type": "integer", "minimum": 3, "maximum": u64::MAX}), "12345678901234567890", "2"),
+        (json!({"type": "integer", "minimum": -9007199254740991i64, "maximum": 9007199254740991i64}), "-5", "1.5"),
+        (json!({"type": "number", "exclusiveMinimum": 0, "maximum": f64::MAX, "multipleOf": 1e-9}), "0.5", "-1"),
+        (json!({"type": "object", "properties": [], "additionalProperties": false}), "{}", r#"{"a": 1}"#),
+        (json!({"type": "object", "patternProperties": {"a": {"type": "null"}, "b": {}}}), r#"{"ab": null}"#, "[]"),
+        (json!({"$ref": "#/$defs/tree", "$defs": {"tree": tree}}), r#"{"next": {}}"#, r#"{"next": 1}"#),
+        (json!({"$ref": "#/$defs/knot", "$defs": {"knot": knot}}), r#"{"next": {}}"#, r#"{"next": 1}"#),
+        (json!({"type": "object", "if": {"required": ["a"]}, "then": {"required": ["b"]}}), "{}", "1"),
+    ] {
+        println!("{schema}");
+        check(Format::JsonSchema(schema), Thoughts::Never, &[good], &[bad]);
+    }
+}
+
+#[test]
+fn a_forced_call_has_only_the_arguments_that_its_schema_asks_for() {
+    let flag = json!({"type": "boolean"});
+    let named = |name: &str| json!({"properties": {name: flag}});
+    let impossible =
+        Tool::new("g").parameters(json!({"properties": {"a": false}, "required": ["a"], "$ref": "other.json"}));
+    for (schema, good, bad) in [
+        (named("a"), r#"{"a": true}"#, r#"{"a": true, "b": true}"#),
+        (json!({"type": "object"}), "{}", r#"{"b": true}"#),
+        (json!({"required": ["a"]}), r#"{"a": 1}"#, r#"{"a": 1, "b": 1}"#),
+        (json!({"additionalProperties": flag}), r#"{"b": true}"#, r#"{"b": 1}"#),
+        (json!({"properties": {"o": named("a"), "m": {"type": "object"}}}), r#"{"m": {"b": 1}}"#, r#"{"o": {"b": 1}}"#),
+        (json!({"allOf": [named("a"), named("b")]}), r#"{"a": true, "b": true}"#, r#"{"c": true}"#),
+        (json!({"$ref": "#/$defs/a", "$defs": {"a": named("a")}}), r#"{"a": true}"#, r#"{"b": true}"#),
+    ] {
+        let f = Tool::new("f").parameters(schema.clone());
+        for arguments in [good, bad] {
+            let reply = format!("{{\"name\": \"f\", \"parameters\": {arguments}}}");
+            assert_eq!(
+                allows(of_calls(&[&f, &impossible], CallStyle::Llama, false), &reply),
+                arguments == good,
+                "{schema} {reply}"
+            );
+        }
+    }
+}
+
+#[test]
+fn with_tools_and_a_format_the_reply_is_a_call_in_the_models_style_or_the_answer() {
+    let schema = json!({"type": ["object", "array"], "properties": {"name": {"const": "Bob"}}, "required": ["name"]});
+    for (style, call) in [
+        (CallStyle::Hermes, "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"b\": 1, \"a\": 2}}\n</tool_call>"),
+        (CallStyle::Xml, "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"),
+        (CallStyle::Llama, "{\"name\": \"f\", \"parameters\": {\"a\": 1}}"),
+        (CallStyle::Python, "[f(a=1)]"),
+    ] {
+        let allowed = |format: &Format, reply: &str| {
+            let calls = Some(Calls::free(&[Tool::new("f")], style, true));
+            allows(Source { calls, ..of_format(format, Thoughts::Maybe) }, reply)
+        };
+        let json = Format::JsonSchema(schema.clone());
+        for reply in [call, r#"{"name": "Bob"}"#, "[false]"] {
+            assert!(
+                allowed(&json, reply) && allowed(&json, &format!("<think>so</think>\n\n{reply}")),
+                "{style:?} {reply}"
+            );
+        }
+        for reply in ["Hello", "{}", &call.replace("f(", "h(").replace("=f", "=h").replace("\"f\"", "\"h\"")] {
+            assert!(!allowed(&json, reply), "{style:?} {reply}");
+        }
+        for format in [Format::Regex("yes|no".into()), Format::Grammar("start: \"yes\"".into())] {
+            assert!(allowed(&format, call) && allowed(&format, "yes") && !allowed(&format, "maybe"), "{style:?}");
+        }
+    }
+}
+
+#[test]
+fn a_cancelled_request_does_not_wait_for_its_grammar() {
+    let (release, blocked) = flume::bounded::<()>(0);
+    let cancellation = Cancellation::default();
+    cancellation.cancel();
+    assert!(Workshop::new(Duration::MAX).run(0, &cancellation, move |_| blocked.recv()).is_err());
+    drop(release);
 }

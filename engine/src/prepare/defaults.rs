@@ -7,15 +7,31 @@ use jumar_devices::sampling::Params;
 use jumar_models::Model;
 use serde_json::{Map, Value};
 
-use crate::{Error, GenerationConfig, Result, Sampling};
+use crate::{Error, GenerationConfig, Prompt, Request, Result, Sampling};
 
 /// A lower temperature would only magnify rounding errors.
 const MIN_TEMPERATURE: f32 = 0.01;
 
+/// The members of a generation config that count, as in vLLM.
+const MEMBERS: [&str; 9] = [
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "skip_special_tokens",
+    "max_new_tokens",
+];
+
 #[derive(Debug)]
 pub(crate) struct Defaults {
     sampling: Sampling,
+    skip_special_tokens: bool,
     pub max_tokens: Option<usize>,
+    /// The operator chose `max_tokens`, so no request gets more. A checkpoint's is only a default.
+    pub is_capped: bool,
 }
 
 impl Defaults {
@@ -26,8 +42,23 @@ impl Defaults {
             GenerationConfig::Neutral => Map::new(),
         };
         config.extend(overrides.clone());
-        Self::new(&config)
-            .map_err(|error| Error::Startup(format!("in the generation config or its overrides, {error}; override it")))
+        let mut defaults = Self::new(&config).map_err(|error| {
+            Error::Startup(format!("in the generation config or its overrides, {error}; override it"))
+        })?;
+        defaults.is_capped = matches!(source, GenerationConfig::Folder(_)) || overrides.contains_key("max_new_tokens");
+        for name in overrides.keys().filter(|name| !MEMBERS.contains(&name.as_str())) {
+            tracing::warn!("the generation override {name:?} has no effect; these do: {}", MEMBERS.join(", "));
+        }
+        Ok(defaults)
+    }
+
+    /// A request that starts with the defaults of the fields which cannot be left unset.
+    pub fn request(&self, prompt: Prompt) -> Request {
+        let mut request = Request::new(prompt);
+        request.sampling.presence_penalty = self.sampling.presence_penalty;
+        request.sampling.frequency_penalty = self.sampling.frequency_penalty;
+        request.skip_special_tokens = self.skip_special_tokens;
+        request
     }
 
     fn new(config: &Map<String, Value>) -> Result<Self> {
@@ -44,10 +75,19 @@ impl Defaults {
             top_k: count("top_k")?,
             min_p: real("min_p")?,
             repetition_penalty: real("repetition_penalty")?,
+            presence_penalty: real("presence_penalty")?.unwrap_or(0.0),
+            frequency_penalty: real("frequency_penalty")?.unwrap_or(0.0),
             ..Sampling::default()
         };
-        let defaults = Self { sampling, max_tokens: count("max_new_tokens")?.filter(|&tokens| tokens > 0) };
-        defaults.fill(&Sampling::default())?;
+        let skip_special_tokens = match config.get("skip_special_tokens") {
+            None | Some(Value::Null) => true,
+            Some(value) => {
+                value.as_bool().ok_or_else(|| Error::invalid("skip_special_tokens", "must be true or false"))?
+            }
+        };
+        let max_tokens = count("max_new_tokens")?.filter(|&tokens| tokens > 0);
+        let defaults = Self { sampling, skip_special_tokens, max_tokens, is_capped: false };
+        defaults.fill(&defaults.sampling)?;
         Ok(defaults)
     }
 
@@ -94,8 +134,8 @@ mod tests {
         let config =
             json!({"temperature": 0.6, "top_k": 20, "top_p": null, "presence_penalty": 1.5, "do_sample": false});
         let defaults = Defaults::new(config.as_object().unwrap()).unwrap();
-        let plain = defaults.fill(&Sampling::default()).unwrap();
-        assert_eq!(plain, Params { temperature: 0.6, top_k: 20, ..Params::default() });
+        let plain = defaults.fill(&defaults.request("".into()).sampling).unwrap();
+        assert_eq!(plain, Params { temperature: 0.6, top_k: 20, presence_penalty: 1.5, ..Params::default() });
         let given =
             defaults.fill(&Sampling { temperature: Some(1e-5), top_k: Some(0), ..Sampling::default() }).unwrap();
         assert_eq!(given, Params { temperature: 0.01, ..Params::default() });

@@ -1,9 +1,10 @@
 //! From a [`Request`] to a [`Prepared`] one. Every check on a request is made here, the cheap ones first.
 
 mod defaults;
+mod form;
 mod prompt;
-mod syntax;
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -11,10 +12,11 @@ use jumar_actors::Terms;
 use jumar_devices::sampling::{Params, Sampler};
 
 pub(crate) use self::defaults::Defaults;
+use self::form::Form;
 use crate::grammar::{Grammar, Grammars};
-use crate::reply::{Reading, StopStrings};
+use crate::reply::{Reading, Stops};
 use crate::text::ChatTemplates;
-use crate::{EngineInfo, Error, Limits, ReasoningParser, Request, Result, TokenId, Tokenizer, ToolParser};
+use crate::{EngineInfo, Error, Limits, Prompt, ReasoningParser, Request, Result, TokenId, Tokenizer, ToolParser};
 
 /// A request that has passed every check. [`Engine::prepare`](crate::Engine::prepare) makes one, for
 /// [`Engine::submit`](crate::Engine::submit) of the same engine. Its seed is settled, so a clone gives the same replies.
@@ -30,6 +32,7 @@ pub struct Prepared {
     pub(crate) params: Params,
     /// Tells which engine it is for.
     pub(crate) tokenizer: Arc<Tokenizer>,
+    memory: usize,
     terms: Terms,
     grammar: Option<Arc<Grammar>>,
 }
@@ -48,6 +51,12 @@ impl Prepared {
     /// How many replies it asks for.
     pub fn choices(&self) -> usize {
         self.choices
+    }
+
+    /// About how many bytes it holds, for a caller that keeps a budget. What the requests of a
+    /// [batch](crate::Engine::prepare_batch) share is counted for the first.
+    pub fn memory(&self) -> usize {
+        self.memory
     }
 
     pub(crate) fn for_scheduler(&self) -> jumar_actors::Request {
@@ -85,56 +94,102 @@ pub(crate) struct Preparer {
     pub next_seed: AtomicU64,
 }
 
-impl Preparer {
-    pub fn prepare(&self, request: Request) -> Result<Prepared> {
-        self.check(&request)?;
-        let mut params = self.params(&request)?;
-        let (prompt, rendered) = self.prompt(&request)?;
-        let max_tokens = self.max_tokens(&request, prompt.len())?;
-        let (syntax, grammar) = self.syntax(&request, rendered.as_ref())?;
+/// What all the prompts of a request share. Each gets clones of the handles, and no copy of anything.
+struct Shared {
+    params: Params,
+    terms: Terms,
+    /// For replies that are all text, and for those that are split into parts.
+    stops: [OnceCell<Stops>; 2],
+    /// The form of a reply to a prompt that is no chat.
+    plain_form: OnceCell<Result<Form>>,
+}
 
-        let Request { choices, stopping, skip_special_tokens, .. } = request;
+impl Preparer {
+    /// Prepares each of `prompts` with the options of `request`, whose own prompt is not read.
+    pub fn prepare(&self, request: &Request, prompts: Vec<Prompt>) -> Result<Vec<Prepared>> {
+        self.check_counts(prompts.len(), prompts.len().saturating_mul(request.choices))?;
+        self.check(request, prompts.iter().any(|prompt| matches!(prompt, Prompt::Chat(_))))?;
+        let shared = self.share(request)?;
+        let prepared = prompts.into_iter().map(|prompt| self.prepare_prompt(request, &shared, prompt));
+        let mut prepared = prepared.collect::<Result<Vec<_>>>()?;
+        prepared[0].memory += shared.size();
+        Ok(prepared)
+    }
+
+    /// Checks the numbers of prompts and of all their choices.
+    pub fn check_counts(&self, prompts: usize, choices: usize) -> Result<()> {
+        let limits = &self.limits;
+        if !(1..=limits.prompts).contains(&prompts) {
+            let problem = format!("must have from 1 to {} prompts, not {prompts}", limits.prompts);
+            return Err(Error::invalid("prompt", problem));
+        }
+        if !(1..=limits.choices).contains(&choices) {
+            let problem = format!("must ask for 1 to {} choices over all prompts, not {choices}", limits.choices);
+            return Err(Error::invalid("n", problem));
+        }
+        Ok(())
+    }
+
+    fn share(&self, request: &Request) -> Result<Shared> {
         // An id outside the vocabulary is never chosen, so it stops nothing.
-        let stops = stopping.tokens.iter().filter(|&&token| (token as usize) < self.info.vocabulary);
-        let ends = if stopping.ignore_eos { &[] } else { &self.end_tokens[..] };
-        params.stop_tokens = distinct(stops.clone().chain(&self.end_tokens));
-        params.seed =
-            request.sampling.seed.unwrap_or_else(|| self.next_seed.fetch_add(choices as u64, Ordering::Relaxed));
+        let stops = request.stopping.tokens.iter().filter(|&&token| (token as usize) < self.info.vocabulary);
+        let params = Params { stop_tokens: distinct(stops.clone().chain(&self.end_tokens)), ..self.params(request)? };
+        let terms = Terms {
+            max_tokens: 1,
+            stop_tokens: distinct(stops.chain(self.ends(request))),
+            priority: request.priority,
+            cache_salt: request.cache_salt.as_deref().map(Arc::from),
+        };
+        Ok(Shared { params, terms, stops: Default::default(), plain_form: OnceCell::new() })
+    }
+
+    /// The checkpoint's tokens that end a reply to `request`.
+    fn ends(&self, request: &Request) -> &[TokenId] {
+        if request.stopping.ignore_eos { &[] } else { &self.end_tokens }
+    }
+
+    fn prepare_prompt(&self, request: &Request, shared: &Shared, mut prompt: Prompt) -> Result<Prepared> {
+        request.cancellation.check()?;
+        let (tokens, rendered) = self.tokens(request, &mut prompt)?;
+        let max_tokens = self.max_tokens(request, tokens.len())?;
+        let mut memory = size_of::<Prepared>() + size_of_val(&*tokens);
+        let Form { syntax, grammar, check } = match (&prompt, &rendered) {
+            (Prompt::Chat(chat), Some(rendered)) => {
+                self.chat_form(request, chat, rendered).inspect(|form| memory += form.size())?
+            }
+            _ => shared.plain_form.get_or_init(|| self.plain_form(request)).clone()?,
+        };
+
+        let Request { choices, ref stopping, skip_special_tokens, .. } = *request;
+        let parsed = !syntax.is_plain();
+        let stops = shared.stops[usize::from(parsed)]
+            .get_or_init(|| Stops::new(stopping.strings.clone(), stopping.include_stop, parsed));
+        let seed = request.sampling.seed.unwrap_or_else(|| self.next_seed.fetch_add(choices as u64, Ordering::Relaxed));
         Ok(Prepared {
             reading: Reading {
                 syntax,
-                stop_strings: Arc::new(StopStrings::new(stopping.strings, stopping.include_stop)),
+                stops: stops.clone(),
+                check,
                 include_stop: stopping.include_stop,
                 min_tokens: stopping.min_tokens,
                 skip_special_tokens,
-                starts_text: skip_special_tokens && prompt.iter().all(|&token| self.tokenizer.is_special(token)),
+                starts_text: skip_special_tokens && tokens.iter().all(|&token| self.tokenizer.is_special(token)),
             },
-            terms: Terms {
-                max_tokens: max_tokens.max(1),
-                stop_tokens: distinct(stops.chain(ends)),
-                priority: request.priority,
-                cache_salt: request.cache_salt.map(Arc::from),
-            },
-            prompt: prompt.into(),
+            terms: Terms { max_tokens: max_tokens.max(1), ..shared.terms.clone() },
+            params: Params { seed, ..shared.params.clone() },
+            prompt: tokens.into(),
             choices,
             max_tokens,
+            memory,
             replica: request.replica,
-            end_token: ends.first().copied(),
-            params,
+            end_token: self.ends(request).first().copied(),
             tokenizer: self.tokenizer.clone(),
             grammar,
         })
     }
 
-    fn check(&self, request: &Request) -> Result<()> {
+    fn check(&self, request: &Request, is_chat: bool) -> Result<()> {
         let limits = &self.limits;
-        if !(1..=limits.choices).contains(&request.choices) {
-            return Err(Error::invalid(
-                "n",
-                format_args!("must be from 1 to {}, not {}", limits.choices, request.choices),
-            ));
-        }
-        let is_chat = matches!(request.prompt, crate::Prompt::Chat(_));
         let alternatives = if is_chat { "top_logprobs" } else { "logprobs" };
         for (field, count) in [(alternatives, request.logprobs), ("prompt_logprobs", request.prompt_logprobs)] {
             if count.is_some_and(|count| count.min(self.info.vocabulary) > limits.logprobs) {
@@ -184,10 +239,11 @@ impl Preparer {
             "" => vec![word.clone()],
             word => vec![word.to_owned(), format!(" {word}")],
         });
+        let encode = |word: String| request.cancellation.check().and_then(|()| self.tokenizer.encode(&word, false));
         Ok(Params {
             logit_bias: sampling.logit_bias.iter().map(|&(token, bias)| (token, bias.clamp(-100.0, 100.0))).collect(),
             allowed_tokens: sampling.allowed_tokens.as_ref().map(distinct),
-            bad_words: spellings.map(|word| self.tokenizer.encode(&word, false)).collect::<Result<_>>()?,
+            bad_words: spellings.map(encode).collect::<Result<_>>()?,
             min_tokens: request.stopping.min_tokens,
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs,
@@ -203,6 +259,21 @@ impl Preparer {
                 format_args!("has the id {token}, outside the vocabulary of {vocabulary} tokens"),
             ))
         })
+    }
+}
+
+impl Shared {
+    /// The bytes behind the handles.
+    fn size(&self) -> usize {
+        let Params { logit_bias, allowed_tokens, bad_words, stop_tokens, .. } = &self.params;
+        let tokens = 2 * stop_tokens.len()
+            + allowed_tokens.as_ref().map_or(0, |tokens| tokens.len())
+            + bad_words.iter().map(Vec::len).sum::<usize>();
+        tokens * size_of::<TokenId>()
+            + size_of_val(&**logit_bias)
+            + self.terms.cache_salt.as_ref().map_or(0, |salt| salt.len())
+            + self.stops.iter().filter_map(OnceCell::get).map(Stops::size).sum::<usize>()
+            + self.plain_form.get().into_iter().flatten().map(Form::size).sum::<usize>()
     }
 }
 

@@ -4,80 +4,95 @@ use std::fmt::Display;
 
 use super::Preparer;
 use crate::text::Rendered;
-use crate::{Error, Prompt, Request, Result, TokenId, Truncation};
+use crate::{Error, Prompt, Request, Result, Stopping, TokenId, Truncation};
+
+/// Text with no break between words is tokenised at once, in over a hundred times its size. So its length is limited,
+/// to this, or to what fills the context.
+const MIN_LONGEST_WORD: usize = 512 << 10;
+const BYTES_PER_TOKEN: usize = 4;
 
 impl Preparer {
     /// The prompt's tokens, whether or not they fit the context.
-    pub fn tokenize(&self, request: &Request) -> Result<Vec<TokenId>> {
-        self.encode(request, self.render(request)?.as_ref())
+    pub fn tokenize(&self, mut request: Request) -> Result<Vec<TokenId>> {
+        let mut prompt = request.take_prompt();
+        let rendered = self.render(&prompt)?;
+        self.encode(&request, &mut prompt, rendered.as_ref())
     }
 
-    /// The prompt's tokens, checked and cut, and its text if it is a chat.
-    pub(super) fn prompt(&self, request: &Request) -> Result<(Vec<TokenId>, Option<Rendered>)> {
+    /// A prompt's tokens, checked and cut, and its text if it is a chat. Token ids are moved out of it.
+    pub(super) fn tokens(&self, request: &Request, prompt: &mut Prompt) -> Result<(Vec<TokenId>, Option<Rendered>)> {
+        let field = field(prompt);
         let kept = request.truncation.map(|truncation| self.kept_tokens(request, truncation)).transpose()?;
-        let rendered = self.render(request)?;
-        let fewest = text(request, rendered.as_ref()).len() / self.tokenizer.longest_token();
+        let rendered = self.render(prompt)?;
+        let fewest = text(prompt, rendered.as_ref()).len() / self.tokenizer.longest_token();
         if kept.is_none() && fewest > self.info.max_model_len {
-            return Err(self.too_long(field(request), format_args!("at least {fewest}"), "which is too many"));
+            return Err(self.too_long(field, format_args!("at least {fewest}"), "which is too many"));
         }
-        let mut tokens = self.encode(request, rendered.as_ref())?;
+        let mut tokens = self.encode(request, prompt, rendered.as_ref())?;
         match (request.truncation, kept) {
             (Some(Truncation::KeepFirst(_)), Some(kept)) => tokens.truncate(kept),
             (_, Some(kept)) => drop(tokens.drain(..tokens.len().saturating_sub(kept))),
             (_, None) => {}
         }
-        if tokens.is_empty() || matches!(&request.prompt, Prompt::Text(text) if text.is_empty()) {
-            return Err(Error::invalid(field(request), "must not be empty"));
+        if tokens.is_empty() || matches!(prompt, Prompt::Text(text) if text.is_empty()) {
+            return Err(Error::invalid(field, "must not be empty"));
         }
-        self.check_ids(field(request), &tokens)?;
+        if tokens.len() >= self.info.max_model_len {
+            return Err(self.too_long(field, tokens.len(), "which leaves no room for a reply"));
+        }
+        self.check_ids(field, &tokens)?;
         Ok((tokens, rendered))
     }
 
+    /// The most tokens of a reply to a prompt of this length.
     pub(super) fn max_tokens(&self, request: &Request, prompt: usize) -> Result<usize> {
-        let room = self.info.max_model_len.saturating_sub(prompt);
-        let max_tokens = match request.stopping.max_tokens {
-            _ if room == 0 => return Err(self.too_long(field(request), prompt, "which leaves no room for a reply")),
-            Some(asked) if asked > room => {
-                let problem = format!("and `max_tokens` asks for {asked} more, where {room} are left");
-                return Err(self.too_long("max_tokens", prompt, &problem));
-            }
-            Some(asked) => asked,
-            None => self.defaults.max_tokens.map_or(room, |default| default.max(request.stopping.min_tokens).min(room)),
-        };
-        if request.stopping.min_tokens > max_tokens {
-            return Err(Error::invalid(
-                "min_tokens",
-                format_args!("must be at most `max_tokens`, which is {max_tokens}"),
-            ));
+        let Stopping { max_tokens, min_tokens, .. } = request.stopping;
+        let wanted = max_tokens.or(self.defaults.max_tokens.map(|default| default.max(min_tokens)));
+        let cap = self.defaults.max_tokens.filter(|_| self.defaults.is_capped);
+        let most = wanted.into_iter().chain(cap).fold(self.info.max_model_len - prompt, usize::min);
+        if min_tokens > most {
+            let problem = format!("must be at most {most}, which is all that `max_tokens` and the context allow");
+            return Err(Error::invalid("min_tokens", problem));
         }
-        Ok(max_tokens)
+        Ok(most)
     }
 
     fn kept_tokens(&self, request: &Request, truncation: Truncation) -> Result<usize> {
         let context = self.info.max_model_len;
         let (Truncation::KeepFirst(kept) | Truncation::KeepLast(kept)) = truncation;
+        // `max_tokens` is only a cap, and a generous one must not cost the prompt.
+        let reply = request.stopping.max_tokens.unwrap_or(1).min(context / 2).max(1);
         match kept {
-            usize::MAX => Ok(context.saturating_sub(request.stopping.max_tokens.unwrap_or(1).max(1)).max(1)),
+            usize::MAX => Ok(context.saturating_sub(reply).max(1)),
             _ if (1..=context).contains(&kept) => Ok(kept),
             _ => Err(Error::invalid("truncate_prompt_tokens", format_args!("must be from 1 to {context}, not {kept}"))),
         }
     }
 
-    fn render(&self, request: &Request) -> Result<Option<Rendered>> {
-        let Prompt::Chat(chat) = &request.prompt else { return Ok(None) };
+    fn render(&self, prompt: &Prompt) -> Result<Option<Rendered>> {
+        let Prompt::Chat(chat) = prompt else { return Ok(None) };
         self.templates.render(chat).map(Some)
     }
 
-    fn encode(&self, request: &Request, rendered: Option<&Rendered>) -> Result<Vec<TokenId>> {
-        if let Prompt::Tokens(tokens) = &request.prompt {
-            return Ok(tokens.clone());
+    fn encode(&self, request: &Request, prompt: &mut Prompt, rendered: Option<&Rendered>) -> Result<Vec<TokenId>> {
+        if let Prompt::Tokens(tokens) = prompt {
+            return Ok(std::mem::take(tokens));
         }
-        let (text, limit) = (text(request, rendered), self.limits.prompt_bytes);
-        if text.len() > limit {
-            let problem = format!("has {} bytes of text, and the limit is {limit}", text.len());
-            return Err(Error::invalid(field(request), problem));
+        let text = text(prompt, rendered);
+        if text.len() > self.limits.prompt_bytes {
+            let problem = format!("has {} bytes of text, and the limit is {}", text.len(), self.limits.prompt_bytes);
+            return Err(Error::invalid(field(prompt), problem));
         }
-        self.tokenizer.encode(text, request.add_special_tokens.unwrap_or(rendered.is_none()))
+        let add_special_tokens = request.add_special_tokens.unwrap_or(rendered.is_none());
+        let longest = MIN_LONGEST_WORD.max(BYTES_PER_TOKEN * self.info.max_model_len);
+        self.tokenizer.encode_watched(text, add_special_tokens, |bytes| {
+            if bytes > longest {
+                let problem =
+                    format!("has {bytes} bytes of text that cannot be tokenised in parts, and the limit is {longest}");
+                return Err(Error::invalid(field(prompt), problem));
+            }
+            request.cancellation.check()
+        })
     }
 
     /// Gateways and agents look for the words "maximum context length is N tokens".
@@ -90,13 +105,13 @@ impl Preparer {
     }
 }
 
-fn text<'a>(request: &'a Request, rendered: Option<&'a Rendered>) -> &'a str {
-    match (&request.prompt, rendered) {
+fn text<'a>(prompt: &'a Prompt, rendered: Option<&'a Rendered>) -> &'a str {
+    match (prompt, rendered) {
         (_, Some(Rendered { text, .. })) | (Prompt::Text(text), _) => text,
         _ => "",
     }
 }
 
-fn field(request: &Request) -> &'static str {
-    if matches!(request.prompt, Prompt::Chat(_)) { "messages" } else { "prompt" }
+fn field(prompt: &Prompt) -> &'static str {
+    if matches!(prompt, Prompt::Chat(_)) { "messages" } else { "prompt" }
 }

@@ -1,16 +1,14 @@
 //! Splits a chat's reply into thoughts, text and calls.
 //!
 //! It is one machine that takes a character at a time and never looks back, so the parts do not depend on how the
-//! reply was cut, and the cost is linear. A block is text until its function's name is known, and a call from then on.
-
-use std::sync::Arc;
+//! reply was cut, and the cost is linear.
 
 use serde::{Deserialize, Serialize};
 
-use super::hermes::JsonCall;
-use super::tags::{CALL, END_CALL, END_THINK, FUNCTION, THINK, TagScanner};
-use super::xml::{Signatures, XmlCall};
-use crate::{Delta, ToolCallDelta};
+use super::block::{Block, Calls};
+use super::calls::{CallStyle, CallSyntax, JsonCall, PythonCalls, Step, XmlCall};
+use super::tags::{CALL, END_CALL, END_PYTHON, END_THINK, FUNCTION, PYTHON, PYTHON_TAG, THINK, TagScanner};
+use crate::Delta;
 
 /// Whether a reply starts with thoughts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,13 +22,6 @@ pub(crate) enum Thoughts {
     Begun,
 }
 
-/// How calls are written.
-#[derive(Clone, Debug)]
-pub(crate) enum CallSyntax {
-    Json,
-    Xml(Arc<Signatures>),
-}
-
 /// What to look for in a reply. By default it is all text.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Syntax {
@@ -38,13 +29,19 @@ pub(crate) struct Syntax {
     pub calls: Option<CallSyntax>,
     /// Calls after the first are dropped.
     pub single_call: bool,
-    /// A grammar binds the text, so nothing may be taken out of it.
-    pub verbatim: bool,
+    /// A long call is passed on before its end.
+    pub streams_calls: bool,
+    /// A grammar binds the reply, so once it has turned out to be text, nothing may be taken out of it.
+    pub bound: bool,
 }
 
 impl Syntax {
     pub fn is_plain(&self) -> bool {
         self.thoughts == Thoughts::Never && self.calls.is_none()
+    }
+
+    pub fn has_tagged_calls(&self) -> bool {
+        self.calls.as_ref().is_some_and(|calls| calls.style.is_tagged())
     }
 }
 
@@ -53,35 +50,12 @@ pub(crate) fn ends_of_thoughts(calls: bool) -> &'static [&'static str] {
     if calls { &[END_THINK, CALL] } else { &[END_THINK] }
 }
 
-/// What a call's machine has made of the block so far.
-#[derive(Debug, Default)]
-pub(super) struct Call {
-    pub name: Option<String>,
-    /// The text of the arguments that has not been passed on.
-    pub arguments: String,
-}
-
-/// What a character does to a block.
-pub(super) enum Step {
-    Continues,
-    /// It was the block's last.
-    Ends,
-    /// The block ended before it.
-    Breaks,
-}
-
-#[derive(Debug)]
-enum Machine {
-    Json(JsonCall),
-    Xml(XmlCall),
-}
-
-#[derive(Debug)]
-struct Block {
-    machine: Machine,
-    call: Call,
-    /// All of the block, for as long as it may turn out to be text.
-    raw: Option<String>,
+/// What became of a call whose name the model wrote, but whose arguments could not be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BrokenCall {
+    KeptAsText,
+    /// Its start had been passed on.
+    Lost,
 }
 
 #[derive(Debug)]
@@ -103,25 +77,39 @@ pub(crate) struct Parser {
     scanner: TagScanner,
     /// The tags that count in text.
     text_tags: Vec<&'static str>,
-    calls: usize,
-    /// Nothing but whitespace and its closing tag has followed the last call.
-    after_call: bool,
+    calls: Calls,
+    /// There has been text other than whitespace.
+    has_text: bool,
+    /// Nothing but whitespace and punctuation has followed the last call, or the tag that announces one.
+    among_calls: bool,
     /// The last call's closing tag has not come yet.
     unclosed: bool,
+    pub broken_call: Option<BrokenCall>,
 }
 
 impl Parser {
     pub fn new(syntax: Syntax) -> Self {
         let state = match syntax.thoughts {
             Thoughts::Never => State::Text,
-            _ => State::Opening { space: String::new(), matched: 0 },
+            Thoughts::Maybe | Thoughts::Begun => State::Opening { space: String::new(), matched: 0 },
         };
-        let text_tags = match syntax.calls {
+        let text_tags = match syntax.calls.as_ref().map(|calls| calls.style) {
             None => Vec::new(),
-            Some(CallSyntax::Json) => vec![CALL, END_CALL],
-            Some(CallSyntax::Xml(_)) => vec![CALL, END_CALL, FUNCTION],
+            Some(CallStyle::Hermes) => vec![CALL, END_CALL],
+            Some(CallStyle::Xml) => vec![CALL, END_CALL, FUNCTION],
+            Some(CallStyle::Llama | CallStyle::Python) => vec![PYTHON_TAG, PYTHON, END_PYTHON],
         };
-        Self { syntax, state, scanner: TagScanner::default(), text_tags, calls: 0, after_call: false, unclosed: false }
+        Self {
+            calls: Calls { count: 0, single: syntax.single_call },
+            syntax,
+            state,
+            scanner: TagScanner::default(),
+            text_tags,
+            has_text: false,
+            among_calls: false,
+            unclosed: false,
+            broken_call: None,
+        }
     }
 
     pub fn is_thinking(&self) -> bool {
@@ -131,23 +119,27 @@ impl Parser {
         }
     }
 
+    pub fn has_calls(&self) -> bool {
+        self.calls.count > 0
+    }
+
     pub fn push(&mut self, text: &str, delta: &mut Delta) {
         if matches!(self.state, State::Text) && self.text_tags.is_empty() {
             delta.text += text;
-        } else {
-            text.chars().for_each(|letter| self.step(letter, delta));
+            return;
+        }
+        for letter in text.chars() {
+            self.step(letter, delta);
         }
     }
 
-    /// Releases all that is held, at the end of the reply.
-    pub fn finish(&mut self, delta: &mut Delta) {
+    /// Releases all that is held, at the end of the reply. A call that the limit on tokens has `cut` stays a call, as
+    /// the reply's finish tells its reader not to run it.
+    pub fn finish(&mut self, cut: bool, delta: &mut Delta) {
         self.leave_opening(delta);
         if let State::Block(block) = &mut self.state {
-            if let Machine::Xml(machine) = &mut block.machine {
-                machine.finish(&mut block.call);
-            }
-            self.pass_on_call(delta);
-            self.leave_block(delta);
+            let is_call = block.finish() || cut && block.is_named();
+            self.leave_block(is_call, delta);
         }
         match self.state {
             State::Thinking => self.scanner.flush(&mut delta.reasoning),
@@ -170,44 +162,27 @@ impl Parser {
                 self.step(letter, delta);
             }
             State::Thinking => {
-                let ends = ends_of_thoughts(self.syntax.calls.is_some());
+                let ends = ends_of_thoughts(self.syntax.has_tagged_calls());
                 let Some(tag) = self.scanner.push(letter, ends, &mut delta.reasoning) else { return };
                 self.state = State::Text;
-                if !self.syntax.verbatim {
+                if tag == CALL {
+                    // The model may still close the thoughts that its call has ended.
                     self.text_tags.push(END_THINK);
-                }
-                self.on_tag(tag, delta);
-            }
-            State::Text => {
-                let filler = letter.is_whitespace() || self.unclosed && letter == '}';
-                if filler && self.after_call && self.scanner.held().is_empty() {
-                    return;
-                }
-                let before = delta.text.len();
-                let tag = self.scanner.push(letter, &self.text_tags, &mut delta.text);
-                self.after_call &= delta.text.len() == before;
-                if let Some(tag) = tag {
                     self.on_tag(tag, delta);
                 }
             }
-            State::Block(block) => {
-                let step = match &mut block.machine {
-                    Machine::Json(machine) => machine.push(letter, &mut block.call),
-                    Machine::Xml(machine) => machine.push(letter, &mut block.call),
-                };
-                if let (Some(raw), Step::Continues | Step::Ends) = (&mut block.raw, &step) {
-                    raw.push(letter);
+            State::Text => self.in_text(letter, delta),
+            State::Block(block) => match block.push(letter) {
+                Step::Continues if self.syntax.streams_calls && block.is_long() => {
+                    block.pass_on(&mut self.calls, &mut delta.tool_calls);
                 }
-                self.pass_on_call(delta);
-                match step {
-                    Step::Continues => {}
-                    Step::Ends => self.leave_block(delta),
-                    Step::Breaks => {
-                        self.leave_block(delta);
-                        self.step(letter, delta);
-                    }
+                Step::Continues => {}
+                Step::Ends => self.leave_block(true, delta),
+                step @ (Step::EndedBefore | Step::Fails) => {
+                    self.leave_block(step == Step::EndedBefore, delta);
+                    self.step(letter, delta);
                 }
-            }
+            },
         }
     }
 
@@ -219,35 +194,79 @@ impl Parser {
         self.push(&held, delta);
     }
 
-    fn on_tag(&mut self, tag: &str, delta: &mut Delta) {
-        let machine = match (tag, &self.syntax.calls) {
-            (CALL, Some(CallSyntax::Json)) => Machine::Json(JsonCall::default()),
-            (CALL | FUNCTION, Some(CallSyntax::Xml(tools))) => {
-                Machine::Xml(XmlCall::new(tools.clone(), tag == FUNCTION))
+    fn in_text(&mut self, letter: char, delta: &mut Delta) {
+        if self.scanner.held().is_empty() {
+            let is_filler = letter.is_whitespace() || matches!(letter, ',' | ';') || self.unclosed && letter == '}';
+            if self.among_calls && is_filler {
+                return;
             }
-            (END_CALL, _) if !std::mem::take(&mut self.unclosed) => return delta.text.push_str(tag),
-            _ => return,
-        };
-        self.state = State::Block(Box::new(Block { machine, call: Call::default(), raw: Some(tag.to_owned()) }));
-    }
-
-    fn pass_on_call(&mut self, delta: &mut Delta) {
-        let State::Block(block) = &mut self.state else { return };
-        let Some(name) = &block.call.name else { return };
-        let name = block.raw.take().map(|_| name.clone());
-        self.calls += usize::from(name.is_some());
-        let (index, arguments) = (self.calls - 1, &mut block.call.arguments);
-        match delta.tool_calls.last_mut() {
-            _ if index > 0 && self.syntax.single_call || name.is_none() && arguments.is_empty() => {}
-            Some(last) if last.index == index => last.arguments += arguments,
-            _ => delta.tool_calls.push(ToolCallDelta { index, name, arguments: arguments.clone() }),
+            if let Some(block) = self.block_without_tag(letter) {
+                self.state = State::Block(Box::new(block));
+                return self.step(letter, delta);
+            }
         }
-        arguments.clear();
+        let before = delta.text.len();
+        let tag = self.scanner.push(letter, &self.text_tags, &mut delta.text);
+        self.note_text(&delta.text[before..]);
+        if let Some(tag) = tag {
+            self.on_tag(tag, delta);
+        }
     }
 
-    fn leave_block(&mut self, delta: &mut Delta) {
-        let State::Block(block) = std::mem::replace(&mut self.state, State::Text) else { return };
-        (self.after_call, self.unclosed) = (block.raw.is_none(), block.raw.is_none());
-        delta.text += &block.raw.unwrap_or_default();
+    fn note_text(&mut self, text: &str) {
+        self.among_calls &= text.is_empty();
+        self.has_text |= !text.trim().is_empty();
+        if self.has_text && self.syntax.bound && !self.has_calls() {
+            self.text_tags.clear();
+        }
+    }
+
+    /// The block that `letter` opens, where a call needs no tag before it.
+    fn block_without_tag(&self, letter: char) -> Option<Block> {
+        let CallSyntax { style, functions } = self.syntax.calls.as_ref()?;
+        let may_call = self.among_calls || !self.has_text;
+        match (style, letter) {
+            (CallStyle::Hermes, '{') if self.among_calls && self.unclosed => Some(Block::new(JsonCall::tagged(), "")),
+            (CallStyle::Llama, '{') if may_call => Some(Block::new(JsonCall::bare(functions.clone()), "")),
+            (CallStyle::Python, '[') if may_call => Some(Block::new(PythonCalls::new(functions.clone()), "")),
+            _ => None,
+        }
+    }
+
+    fn on_tag(&mut self, tag: &str, delta: &mut Delta) {
+        let Some(CallSyntax { style, functions }) = &self.syntax.calls else { return };
+        let block = match tag {
+            CALL if *style == CallStyle::Hermes => Block::new(JsonCall::tagged(), tag),
+            CALL | FUNCTION => Block::new(XmlCall::new(functions.clone(), tag == FUNCTION), tag),
+            _ => {
+                match tag {
+                    END_CALL if !std::mem::take(&mut self.unclosed) => delta.text += tag,
+                    END_THINK => self.text_tags.retain(|&known| known != END_THINK),
+                    PYTHON_TAG | PYTHON => self.among_calls = true,
+                    _ => {}
+                }
+                return;
+            }
+        };
+        self.state = State::Block(Box::new(block));
+    }
+
+    fn leave_block(&mut self, is_call: bool, delta: &mut Delta) {
+        let State::Block(mut block) = std::mem::replace(&mut self.state, State::Text) else { return };
+        self.among_calls = is_call;
+        self.unclosed = is_call && self.syntax.has_tagged_calls();
+        if is_call {
+            return block.pass_on(&mut self.calls, &mut delta.tool_calls);
+        }
+        let is_named = block.is_named();
+        let Some(text) = block.into_text() else {
+            self.broken_call = Some(BrokenCall::Lost);
+            return;
+        };
+        if is_named {
+            self.broken_call.get_or_insert(BrokenCall::KeptAsText);
+        }
+        self.note_text(&text);
+        delta.text += &text;
     }
 }

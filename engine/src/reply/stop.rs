@@ -14,20 +14,29 @@ pub(crate) struct StopStrings {
 struct Pattern {
     text: String,
     /// Entry `i` is the length of the longest proper prefix that is also a suffix of the first `i + 1` bytes.
-    borders: Vec<usize>,
+    borders: Vec<u32>,
 }
 
 impl StopStrings {
     pub fn new(strings: Vec<String>, include: bool) -> Self {
         Self { patterns: strings.into_iter().map(Pattern::new).collect(), include }
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.patterns.is_empty()
+    }
+
+    /// The bytes that it holds.
+    pub fn size(&self) -> usize {
+        self.patterns.iter().map(|pattern| pattern.text.len() + size_of_val(&*pattern.borders)).sum()
+    }
 }
 
 impl Pattern {
     fn new(text: String) -> Self {
-        let mut pattern = Self { text, borders: vec![0] };
+        let mut pattern = Self { borders: vec![0; text.len()], text };
         for at in 1..pattern.text.len() {
-            pattern.borders.push(pattern.advance(pattern.borders[at - 1], pattern.text.as_bytes()[at]));
+            pattern.borders[at] = pattern.advance(pattern.borders[at - 1] as usize, pattern.text.as_bytes()[at]) as u32;
         }
         pattern
     }
@@ -38,7 +47,7 @@ impl Pattern {
             match matched {
                 _ if self.text.as_bytes().get(matched) == Some(&byte) => return matched + 1,
                 0 => return 0,
-                _ => matched = self.borders[matched - 1],
+                _ => matched = self.borders[matched - 1] as usize,
             }
         }
     }

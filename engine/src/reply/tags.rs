@@ -4,11 +4,23 @@ pub(crate) const THINK: &str = "<think>";
 pub(crate) const END_THINK: &str = "</think>";
 pub(crate) const CALL: &str = "<tool_call>";
 pub(crate) const END_CALL: &str = "</tool_call>";
-pub(super) const FUNCTION: &str = "<function=";
+pub(crate) const FUNCTION: &str = "<function=";
+/// Llama 3 may write this before its calls.
+pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
+/// Llama 4 writes these around them.
+pub(super) const PYTHON: &str = "<|python_start|>";
+pub(super) const END_PYTHON: &str = "<|python_end|>";
+
+const TAGS: [&str; 7] = [THINK, END_THINK, CALL, END_CALL, PYTHON_TAG, PYTHON, END_PYTHON];
 
 /// Whether a token is one of the tags. Some tokenizers mark those as special, and they must still be read.
 pub(crate) fn is_tag(token: &[u8]) -> bool {
-    [THINK, END_THINK, CALL, END_CALL].iter().any(|tag| tag.as_bytes() == token)
+    TAGS.iter().any(|tag| tag.as_bytes() == token)
+}
+
+/// Whether a stop string names one of the tags, which may lack its last character.
+pub(super) fn is_named_in(text: &str) -> bool {
+    TAGS.iter().chain(&[FUNCTION, "</function>"]).any(|tag| text.contains(&tag[..tag.len() - 1]))
 }
 
 /// Passes text on, and holds back what may be the start of a tag. A tag has one `<`, at its start.

@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 use std::io;
 
 use minijinja::{Environment, ErrorKind};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::history::{END_MARK, History, Probes, ToolPart};
 use super::python;
-use crate::{Chat, ChatEnding, Error, Limits, Message, Result, Tool};
-
-/// Put after a message that is to be continued, to find its end in whatever the template makes of it. If the space
-/// is gone, the template trims messages.
-const END_MARK: &str = "JUMAR_END_OF_MESSAGE ";
+use crate::reply::CallStyle;
+use crate::{Chat, ChatEnding, Error, Limits, Message, Result, ToolChoice};
 
 /// A checkpoint's chat templates, and the variables that every chat starts with.
 pub(crate) struct ChatTemplates {
@@ -26,7 +24,7 @@ pub(crate) struct ChatTemplates {
 pub(crate) struct Rendered {
     pub text: String,
     pub knows_thoughts: bool,
-    pub xml_calls: bool,
+    pub call_style: CallStyle,
 }
 
 impl ChatTemplates {
@@ -46,20 +44,53 @@ impl ChatTemplates {
     }
 
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
+        self.with_template(chat, |template| self.render_with(template, chat))
+    }
+
+    /// Refuses a chat whose tools, calls or results the template would keep from the model, which would then make up
+    /// its answer. A forced call needs only the results, as its grammar does the rest.
+    pub fn check_tools_are_shown(&self, chat: &Chat) -> Result<()> {
+        let is_of_tools = |message: &Message| message.role == "tool" || !message.tool_calls.is_empty();
+        if chat.tools.is_empty() && !chat.messages.iter().any(is_of_tools) {
+            return Ok(());
+        }
+        // A template that takes only names which it knows fails on the probes, and does show those.
+        let Ok((text, probes)) = self.with_template(chat, |template| self.run(template, chat, true)) else {
+            return Ok(());
+        };
+        let dropped = probes.missing(&text).find_map(|part| match (part, &chat.tool_choice) {
+            (ToolPart::Definition, ToolChoice::Auto) => Some(("tools", "a tool")),
+            (ToolPart::Call, ToolChoice::Auto | ToolChoice::None) => Some(("messages", "an earlier call")),
+            (ToolPart::Result, _) => Some(("messages", "a tool's result")),
+            _ => None,
+        });
+        let Some((field, part)) = dropped else { return Ok(()) };
+        let advice = "use a model or a chat template (--chat-template) that supports tools";
+        Err(Error::invalid(
+            field,
+            format_args!("has {part} that the chat template would not show to the model; {advice}"),
+        ))
+    }
+
+    fn with_template<T>(&self, chat: &Chat, work: impl FnOnce(&Template) -> Result<T>) -> Result<T> {
         let chosen = self.choose(chat);
         let own = chat.template.as_deref().filter(|_| chosen.is_none());
         let own = own.map(|source| Template::new(source, &self.limits));
         let template = own.as_ref().or(chosen).unwrap_or(&self.default).as_ref();
-        let template =
-            template.map_err(|problem| Error::invalid("chat_template", format_args!("is unusable: {problem}")))?;
+        work(template.map_err(|problem| Error::invalid("chat_template", format_args!("is unusable: {problem}")))?)
+    }
 
-        let mut text = template.render(&self.context(chat, template)?, &self.limits)?;
+    fn render_with(&self, template: &Template, chat: &Chat) -> Result<Rendered> {
+        if chat.messages.is_empty() {
+            return Err(Error::invalid("messages", "must not be empty"));
+        }
+        let (mut text, _) = self.run(template, chat, false)?;
         if chat.ending == ChatEnding::Continue {
             let dropped = || Error::invalid("continue_final_message", "is set, but the template drops that message");
             let end = text.rfind(END_MARK.trim_end()).ok_or_else(dropped)?;
             text.truncate(if text[end..].starts_with(END_MARK) { end } else { text[..end].trim_end().len() });
         }
-        Ok(Rendered { text, knows_thoughts: template.knows_thoughts, xml_calls: template.xml_calls })
+        Ok(Rendered { text, knows_thoughts: template.knows_thoughts, call_style: template.call_style })
     }
 
     /// The checkpoint's template that `chat` names or needs. Nothing if the chat brings the source of its own.
@@ -71,29 +102,22 @@ impl ChatTemplates {
         }
     }
 
-    fn context(&self, chat: &Chat, template: &Template) -> Result<Value> {
-        let last = chat.messages.len().checked_sub(1).ok_or_else(|| Error::invalid("messages", "must not be empty"))?;
-        let mut messages = Vec::with_capacity(chat.messages.len());
-        for (index, message) in chat.messages.iter().enumerate() {
-            let role = if message.role == "developer" && !template.knows_developer { "system" } else { &message.role };
-            let mark = if index == last && chat.ending == ChatEnding::Continue { END_MARK } else { "" };
-            let mut turn = json!({"role": role, "content": format!("{}{mark}", message.content)});
-            add_details(message, &mut turn).map_err(|error| {
-                Error::invalid(
-                    "messages",
-                    format_args!("has a call in turn {index} whose arguments are not JSON: {error}"),
-                )
-            })?;
-            messages.push(turn);
-        }
-        let tools = Some(chat.tools.iter().map(tool).collect::<Vec<_>>()).filter(|tools| !tools.is_empty());
-        let mut context =
-            json!({"tools": tools, "documents": null, "add_generation_prompt": chat.ending == ChatEnding::NewTurn});
-        for (name, value) in self.variables.iter().chain(&chat.template_arguments) {
-            context[name] = value.clone();
-        }
-        context["messages"] = messages.into();
-        Ok(context)
+    /// Instructions are merged where the template does not know `developer`, as in vLLM, and where it refuses them
+    /// as they stand.
+    fn run(&self, template: &Template, chat: &Chat, probed: bool) -> Result<(String, Probes)> {
+        let attempt = |history: History| {
+            let mut probes = Probes::default();
+            let variables = history.variables(&self.variables, probed.then_some(&mut probes));
+            Ok((template.render(variables, &self.limits)?, probes))
+        };
+        let has_developer = chat.messages.iter().any(|message| message.role == "developer");
+        let history = History { chat, merges_instructions: has_developer && !template.knows_developer };
+        attempt(history).or_else(|error| {
+            if history.merges_instructions || !history.has_instructions_to_merge() {
+                return Err(error);
+            }
+            attempt(History { merges_instructions: true, ..history })
+        })
     }
 }
 
@@ -115,43 +139,11 @@ fn why_no_default<'a>(names: impl Iterator<Item = &'a String>) -> String {
     format!("the model has the chat templates {names:?}, but none named \"default\"; choose one")
 }
 
-fn add_details(message: &Message, turn: &mut Value) -> serde_json::Result<()> {
-    let Message { reasoning, tool_call_id, name, .. } = message;
-    for (key, text) in
-        [("reasoning", reasoning), ("reasoning_content", reasoning), ("tool_call_id", tool_call_id), ("name", name)]
-    {
-        if let Some(text) = text {
-            turn[key] = text.as_str().into();
-        }
-    }
-    let calls = message.tool_calls.iter().map(|call| {
-        let arguments = match call.arguments.trim() {
-            "" | "null" => json!({}),
-            text => serde_json::from_str(text)?,
-        };
-        let id = call.id.as_deref().unwrap_or_default();
-        Ok(json!({"id": id, "type": "function", "function": {"name": call.name, "arguments": arguments}}))
-    });
-    if !message.tool_calls.is_empty() {
-        turn["tool_calls"] = calls.collect::<serde_json::Result<Vec<_>>>()?.into();
-    }
-    Ok(())
-}
-
-/// The members and their order are vLLM's, so that a prompt has the same tokens there and here.
-fn tool(tool: &Tool) -> Value {
-    let mut function = json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters});
-    if let Some(strict) = tool.strict {
-        function["strict"] = strict.into();
-    }
-    json!({"type": "function", "function": function})
-}
-
 struct Template {
     environment: Environment<'static>,
     knows_developer: bool,
     knows_thoughts: bool,
-    xml_calls: bool,
+    call_style: CallStyle,
 }
 
 impl Template {
@@ -172,16 +164,16 @@ impl Template {
             environment,
             knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
             knows_thoughts: source.contains("think>"),
-            xml_calls: source.contains("<function="),
+            call_style: CallStyle::of_template(&source),
         })
     }
 
-    fn render(&self, context: &Value, limits: &Limits) -> Result<String> {
+    fn render(&self, variables: minijinja::Value, limits: &Limits) -> Result<String> {
         let mut output = Bounded { bytes: Vec::new(), limit: limits.template_bytes };
         let rendered = self
             .environment
             .get_template(Self::NAME)
-            .and_then(|template| template.render_captured_to(python::from_json(context), &mut output).map(drop));
+            .and_then(|template| template.render_captured_to(variables, &mut output).map(drop));
         let problem = match rendered {
             Ok(()) => return Ok(String::from_utf8_lossy(&output.bytes).into_owned()),
             Err(error) => match error.kind() {
@@ -214,8 +206,10 @@ impl io::Write for Bounded {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
-    use crate::ToolCall;
+    use crate::{Tool, ToolCall};
 
     fn render(source: &str, chat: &Chat) -> Result<String> {
         let config = json!({"chat_template": source, "eos_token": "</s>"});
@@ -254,8 +248,46 @@ mod tests {
         let source = "{{ tools[0] | tojson }}{% for c in messages[0].tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}";
         let tool = r#"{"type": "function", "function": {"name": "f", "description": null, "parameters": null}}"#;
         assert_eq!(render(source, &chat).unwrap(), format!(r#"{tool}{{"b": 1, "a": 2}}{{}}"#));
-        chat.messages[0].tool_calls[0].arguments.pop();
-        assert!(matches!(render(source, &chat), Err(Error::InvalidRequest { field: "messages", .. })));
+        for odd in [r#"{"b":1,"a"#, "[1]", "7", "null", r#""text""#] {
+            chat.messages[0].tool_calls[0].arguments = odd.into();
+            assert_eq!(render(source, &chat).unwrap(), format!("{tool}{{}}{{}}"));
+        }
+    }
+
+    #[test]
+    fn instructions_are_merged_for_a_template_that_needs_it() {
+        let plain = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}";
+        let strict = format!("{{{{ raise_exception('first') if messages[-1].role == 'system' }}}}{plain}");
+        let knowing = format!("{{# 'developer' #}}{plain}");
+        let chat = |role| Chat::new([Message::system("A"), Message::user("B"), Message::new(role, "C")]);
+        for (source, role, expected) in [
+            (plain, "system", "s:A;u:B;s:C;"),
+            (plain, "developer", "s:A\n\nC;u:B;"),
+            (&knowing, "developer", "s:A;u:B;d:C;"),
+            (&strict, "system", "s:A\n\nC;u:B;"),
+        ] {
+            assert_eq!(render(source, &chat(role)).unwrap(), expected, "{source} {role}");
+        }
+    }
+
+    #[test]
+    fn a_template_may_drop_no_tool_call_or_result() {
+        let mut calling = Message::assistant("");
+        calling.tool_calls = vec![ToolCall::new("f", ""), ToolCall::new("f", "")];
+        let chat = Chat::new([Message::user("f"), calling, Message::tool("snow")]).tool(Tool::new("f"));
+        let dropped = |source: &str, choice| {
+            let chat = Chat { template: Some(source.into()), ..chat.clone().tool_choice(choice) };
+            let outcome = ChatTemplates::new(&Map::new(), Map::new(), &Limits::default()).check_tools_are_shown(&chat);
+            outcome.err().map_or(String::new(), |error| error.to_string())
+        };
+        let contents = "{% for m in messages %}{{ m.content }}{% endfor %}";
+        assert_eq!(dropped("{{ tools | tojson }}{{ messages }}", ToolChoice::Auto), "");
+        assert!(dropped("{{ messages }}", ToolChoice::Auto).contains("a tool that the chat template"));
+        assert_eq!(dropped("{{ messages }}", ToolChoice::None), "");
+        let first_call = format!("{{{{ tools }}}}{{{{ messages[1].tool_calls[0] }}}}{contents}");
+        assert!(dropped(&first_call, ToolChoice::Auto).contains("an earlier call"));
+        assert_eq!(dropped(contents, ToolChoice::Required), "");
+        assert!(dropped("{{ messages[0].content }}", ToolChoice::Required).contains("result"));
     }
 
     #[test]

@@ -36,25 +36,50 @@ impl Tokenizer {
 
     /// The tokens of `text`, between the tokenizer's opening and closing tokens if `add_special_tokens`.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
-        let wrapped = || add_special_tokens && !self.encode_whole("", true).is_ok_and(|tokens| tokens.is_empty());
-        if text.len() <= PIECE_BYTES || !self.vocabulary.byte_level || wrapped() {
-            return self.encode_whole(text, add_special_tokens);
-        }
-        self.encode_in_pieces(text, PIECE_BYTES)
+        self.encode_watched(text, add_special_tokens, |_| Ok(()))
     }
 
-    fn encode_in_pieces(&self, text: &str, piece_bytes: usize) -> Result<Vec<TokenId>> {
+    /// The same, but `watch` is told the bytes of each piece before it is tokenised, and may end the work.
+    pub(crate) fn encode_watched(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        watch: impl Fn(usize) -> Result<()>,
+    ) -> Result<Vec<TokenId>> {
+        if text.len() <= PIECE_BYTES || !self.vocabulary.byte_level {
+            watch(text.len())?;
+            return self.encode_whole(text, add_special_tokens);
+        }
+        let mut tokens = self.encode_in_pieces(text, PIECE_BYTES, watch)?;
+        if add_special_tokens {
+            // The opening and closing tokens are those that stand around any other text.
+            let bare = self.encode_whole("a", false)?;
+            let wrapped = self.encode_whole("a", true)?;
+            let opening = (0..wrapped.len()).find(|&at| wrapped[at..].starts_with(&bare)).unwrap_or(0);
+            tokens.splice(..0, wrapped[..opening].iter().copied());
+            tokens.extend(wrapped.iter().skip(opening + bare.len()));
+        }
+        Ok(tokens)
+    }
+
+    fn encode_in_pieces(
+        &self,
+        text: &str,
+        piece_bytes: usize,
+        watch: impl Fn(usize) -> Result<()>,
+    ) -> Result<Vec<TokenId>> {
+        let encode = |piece: &str| watch(piece.len()).and_then(|()| self.encode_whole(piece, false));
         let mut tokens = Vec::new();
         let mut start = 0;
         let mut next = piece_bytes;
         while let Some(cut) = (next..text.len()).find(|&at| starts_word(text, at)) {
             if self.splits_at(text, cut)? {
-                tokens.extend(self.encode_whole(&text[start..cut], false)?);
+                tokens.extend(encode(&text[start..cut])?);
                 start = cut;
             }
             next = cut + piece_bytes;
         }
-        tokens.extend(self.encode_whole(&text[start..], false)?);
+        tokens.extend(encode(&text[start..])?);
         Ok(tokens)
     }
 
@@ -127,12 +152,14 @@ impl Tokenizer {
     }
 }
 
-/// Whether a byte-level tokenizer starts a word at `at`: at a lone space, or after a line break, before a letter.
+/// Whether a byte-level tokenizer starts a word at `at`: at a lone space or at punctuation that follows a word, or at a
+/// letter that follows a line break.
 fn starts_word(text: &str, at: usize) -> bool {
     let Some((before, after)) = text.split_at_checked(at) else { return false };
     match after.strip_prefix(' ') {
-        Some(word) => before.ends_with(|last: char| !last.is_whitespace()) && word.starts_with(char::is_alphabetic),
-        None => before.ends_with('\n') && after.starts_with(char::is_alphabetic),
+        Some(word) => before.ends_with(|last: char| !last.is_whitespace()) && word.starts_with(char::is_alphanumeric),
+        None if before.ends_with('\n') => after.starts_with(char::is_alphabetic),
+        None => before.ends_with(char::is_alphanumeric) && after.starts_with([',', '.', '"', '/', '，', '。']),
     }
 }
 
@@ -201,9 +228,9 @@ mod tests {
         files.json = json.to_string();
         files.config.insert("added_tokens_decoder".into(), json!({"263": {"content": "<a a>"}}));
         let (tokenizer, mut rng) = (Tokenizer::new(files).unwrap(), fastrand::Rng::with_seed(5));
-        let words = ["a", " a", " ", "\n", ".", "北", "e\u{301}", "<a a>", "'s"];
+        let words = ["a", " a", " ", "\n", ".", "北", "e\u{301}", "<a a>", "'s", "1", ",", "。"];
         let text: String = (0..1500).map(|_| words[rng.usize(..words.len())]).collect();
-        assert_eq!(tokenizer.encode_in_pieces(&text, 3), tokenizer.encode_whole(&text, false));
+        assert_eq!(tokenizer.encode_in_pieces(&text, 3, |_| Ok(())), tokenizer.encode_whole(&text, false));
     }
 
     #[test]

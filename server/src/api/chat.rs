@@ -1,61 +1,57 @@
 //! `/v1/chat/completions`.
 
-use hyper::HeaderMap;
-use jumar::{TokenId, ToolCallDelta, ToolChoice, Usage};
+use jumar::{ToolCallDelta, ToolChoice, Usage};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::delivery::{Delivery, random_id};
 use super::envelope::Envelope;
 use super::fields::Fields;
 use super::job::{Job, Shape};
-use super::part::Part;
+use super::lazy::{Joined, List};
+use super::part::{Part, StopReason};
 use super::stream::write_event;
-use super::{Result, Service, messages, options};
+use super::{Incoming, Result, messages, options};
 
 const ROLE: &str = "assistant";
 
 /// Understands a request, and renders and tokenises its conversation.
-pub fn job(service: &Service, headers: &HeaderMap, mut fields: Fields) -> Result<Job> {
-    let limit = if fields.peek("max_completion_tokens").is_some() { "max_completion_tokens" } else { "max_tokens" };
-    let mut request = options::request(service, headers, &mut fields)?;
-    let delivery = Delivery::read(service, headers, &mut fields, &request)?;
+pub fn job(incoming: &Incoming, fields: &Fields) -> Result<Job> {
+    let service = incoming.service;
+    let mut request = options::request(incoming, fields)?;
+    let delivery = Delivery::read(incoming, fields, &request)?;
     if request.stopping.max_tokens == Some(0) {
+        let limit = if fields.peek("max_completion_tokens").is_some() { "max_completion_tokens" } else { "max_tokens" };
         return Err(fields.invalid(limit, "must be at least 1"));
     }
-    let alternatives = options::alternatives(service, &mut fields, "top_logprobs")?.unwrap_or(0);
+    let alternatives = options::alternatives(service, fields, "top_logprobs")?.unwrap_or(0);
     request.logprobs = fields.take_or_default::<bool>("logprobs")?.then_some(alternatives);
     if request.logprobs.is_none() && alternatives > 0 {
         return Err(fields.invalid("top_logprobs", "needs logprobs to be true"));
     }
 
-    let chat = messages::chat(service, &mut fields)?;
-    let echo: bool = fields.take_or_default("echo")?;
-    let echoed = chat.messages.last().filter(|last| echo && last.role == ROLE);
-    let mut shape = ChatShape {
-        logprobs: request.logprobs.is_some(),
-        reasoning: fields.take("include_reasoning")?.unwrap_or(true),
-        named_tool: matches!(chat.tool_choice, ToolChoice::Function(_)),
-        echo: echoed.map(|last| last.content.clone()).unwrap_or_default(),
-        progress: Vec::new(),
-    };
-    let choices = request.choices;
-    request.prompt = chat.into();
-    let prepared = vec![service.engine.prepare(request)?];
-    // Only now is the number of choices known to be within its limit.
-    shape.progress.resize(choices, Progress::default());
-    Job::new(service, prepared, choices, echo, delivery, Shape::Chat(shape))
+    let mut chat = messages::chat(service, fields)?;
+    let reasoning = fields.take("include_reasoning")?.unwrap_or(true);
+    chat.separate_reasoning = fields.take_or_default("separate_reasoning")? || !reasoning;
+    chat.stream_tool_calls = delivery.stream;
+    let named_tool = matches!(chat.tool_choice, ToolChoice::Function(_));
+    let echoed = chat.messages.last().filter(|last| delivery.echo && last.role == ROLE);
+    let echo = echoed.map(|last| last.content.clone()).unwrap_or_default();
+    let prepared = service.engine.prepare_batch(&request, [chat.into()])?;
+    let progress = vec![Progress::default(); request.choices];
+    let shape = ChatShape { logprobs: request.logprobs.is_some(), reasoning, named_tool, echo, progress };
+    Job::new(service, &request, prepared, delivery, Shape::Chat(shape))
 }
 
 /// Writes the choices of a chat.
 pub struct ChatShape {
     logprobs: bool,
     /// Whether the client wants the thoughts.
-    reasoning: bool,
+    pub reasoning: bool,
     /// Whether the client named the function to call, in which case the reply ends with `stop`.
     named_tool: bool,
     /// What each choice's content opens with.
     echo: String,
+    /// Of each streamed choice.
     progress: Vec<Progress>,
 }
 
@@ -66,16 +62,16 @@ struct Progress {
 }
 
 #[derive(Serialize)]
-struct Choice<'a> {
+struct Choice<'a, L, T> {
     index: usize,
     #[serde(flatten)]
     body: Body<'a>,
-    logprobs: Option<Value>,
+    logprobs: Option<L>,
     finish_reason: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    stop_reason: Option<Value>,
+    stop_reason: Option<Option<StopReason<'a>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    token_ids: Option<Option<Vec<TokenId>>>,
+    token_ids: Option<Option<T>>,
 }
 
 #[derive(Serialize)]
@@ -90,7 +86,7 @@ struct Message<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    content: Option<Option<&'a str>>,
+    content: Option<Option<Joined<&'a str, &'a str>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning: Option<Option<&'a str>>,
     /// The same, under the name that older clients read.
@@ -122,17 +118,15 @@ impl ChatShape {
     /// The `object` of a chunk.
     pub const CHUNK: &str = "chat.completion.chunk";
 
-    /// Writes a whole reply.
-    pub fn write_whole(&mut self, envelope: &Envelope, mut parts: Vec<Part>, usage: Usage, out: &mut Vec<u8>) {
-        for part in &mut parts {
-            part.delta.text.insert_str(0, &self.echo);
-        }
-        let choices: Vec<_> =
-            parts.iter().enumerate().map(|(index, part)| self.choice(envelope, index, part)).collect();
-        let mut reply = envelope.wrap("chat.completion", &choices, Some(usage));
-        reply.prompt_logprobs = Some(parts.first().and_then(|part| envelope.prompt_logprobs(part)));
-        reply.prompt_token_ids = Some(envelope.prompt_ids(0));
-        reply.write(out);
+    /// The bytes of the text that it keeps.
+    pub fn bytes(&self) -> usize {
+        self.echo.len()
+    }
+
+    /// A whole reply.
+    pub fn whole<'a>(&'a self, envelope: &'a Envelope, parts: &'a [Part], usage: Usage) -> impl Serialize {
+        let choices = parts.iter().enumerate().map(|(index, part)| self.choice(envelope, index, part));
+        envelope.with_prompt(envelope.wrap("chat.completion", List(choices), Some(usage)), 0, &parts[0], true)
     }
 
     /// Writes the events for a part of a choice. The role waits for the first token, as clients time that by it.
@@ -140,37 +134,37 @@ impl ChatShape {
         &mut self,
         envelope: &Envelope,
         index: usize,
-        part: Part,
+        part: &Part,
         usage: Option<Usage>,
         out: &mut Vec<u8>,
     ) {
         if !std::mem::replace(&mut self.progress[index].begun, true) {
-            let body = Body::Delta(Message { role: Some(ROLE), content: Some(Some(&self.echo)), ..Message::default() });
-            let opening =
-                [Choice { index, body, logprobs: None, finish_reason: None, stop_reason: None, token_ids: None }];
-            let mut chunk = envelope.wrap(Self::CHUNK, &opening, usage);
-            chunk.prompt_logprobs = envelope.prompt_logprobs(&part).map(Some);
-            chunk.prompt_token_ids = envelope.prompt_ids(0).map(Some);
-            write_event(out, &chunk);
+            let content = Some(Some(Joined(self.echo.as_str(), "")));
+            let body = Body::Delta(Message { role: Some(ROLE), content, ..Message::default() });
+            let opening: Choice<(), ()> =
+                Choice { index, body, logprobs: None, finish_reason: None, stop_reason: None, token_ids: None };
+            write_event(out, &envelope.with_prompt(envelope.wrap(Self::CHUNK, [opening], usage), index, part, true));
         }
         let delta = &part.delta;
+        self.progress[index].has_calls |= !delta.tool_calls.is_empty();
         let says_something =
             !delta.text.is_empty() || !delta.tool_calls.is_empty() || (self.reasoning && !delta.reasoning.is_empty());
-        if says_something || delta.finish.is_some() || self.logprobs || envelope.delivery.token_ids {
-            write_event(out, &envelope.wrap(Self::CHUNK, &[self.choice(envelope, index, &part)], usage));
+        if says_something || delta.finish.is_some() || !delta.tokens.is_empty() {
+            write_event(out, &envelope.wrap(Self::CHUNK, [self.choice(envelope, index, part)], usage));
         }
     }
 
-    fn choice<'a>(&mut self, envelope: &Envelope, index: usize, part: &'a Part) -> Choice<'a> {
-        let (delta, delivery) = (&part.delta, &envelope.delivery);
-        let has_calls = &mut self.progress[index].has_calls;
-        *has_calls |= !delta.tool_calls.is_empty();
-        let has_only_text = delta.reasoning.is_empty() && !*has_calls;
+    fn choice<'a>(&'a self, envelope: &'a Envelope, index: usize, part: &'a Part) -> impl Serialize {
+        let delta = &part.delta;
+        let delivery = &envelope.delivery;
+        let has_calls = self.progress[index].has_calls || !delta.tool_calls.is_empty();
+        let echo = if delivery.stream { "" } else { self.echo.as_str() };
+        let has_content = !echo.is_empty() || !delta.text.is_empty() || delta.reasoning.is_empty() && !has_calls;
         let reasoning =
             delivery.member(Some(delta.reasoning.as_str()).filter(|text| self.reasoning && !text.is_empty()));
         let message = Message {
             role: (!delivery.stream).then_some(ROLE),
-            content: delivery.member(Some(delta.text.as_str()).filter(|text| has_only_text || !text.is_empty())),
+            content: delivery.member(has_content.then_some(Joined(echo, delta.text.as_str()))),
             reasoning,
             reasoning_content: reasoning,
             tool_calls: calls(&delta.tool_calls, delivery.stream),
@@ -180,7 +174,7 @@ impl ChatShape {
             body: if delivery.stream { Body::Delta(message) } else { Body::Message(message) },
             logprobs: self.logprobs.then(|| envelope.speller().chat(&delta.tokens)),
             finish_reason: match part.finish_reason() {
-                Some("stop") if *has_calls && !self.named_tool => Some("tool_calls"),
+                Some("stop") if has_calls && !self.named_tool => Some("tool_calls"),
                 reason => reason,
             },
             stop_reason: delta.finish.is_some().then(|| part.stop_reason()),

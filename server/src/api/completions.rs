@@ -1,77 +1,55 @@
 //! `/v1/completions`.
 
-use hyper::HeaderMap;
-use jumar::{Prompt, TokenId, Usage};
+use std::borrow::Cow;
+
+use jumar::{Prompt, Token, Usage};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::delivery::Delivery;
 use super::envelope::Envelope;
-use super::fields::Fields;
+use super::fields::{Fields, Kind};
 use super::job::{Job, Shape};
-use super::part::Part;
+use super::lazy::{Joined, List};
+use super::part::{Part, StopReason};
 use super::stream::write_event;
-use super::{Result, Service, options};
+use super::{Incoming, Result, options};
 
 /// OpenAI's default.
 const MAX_TOKENS: usize = 16;
 
 /// Understands a request, and tokenises its prompts.
-pub fn job(service: &Service, headers: &HeaderMap, mut fields: Fields) -> Result<Job> {
-    let mut common = options::request(service, headers, &mut fields)?;
-    let delivery = Delivery::read(service, headers, &mut fields, &common)?;
-    let echo: bool = fields.take_or_default("echo")?;
-    if *common.stopping.max_tokens.get_or_insert(MAX_TOKENS) == 0 && !echo {
+pub fn job(incoming: &Incoming, fields: &Fields) -> Result<Job> {
+    let mut request = options::request(incoming, fields)?;
+    let delivery = Delivery::read(incoming, fields, &request)?;
+    if *request.stopping.max_tokens.get_or_insert(MAX_TOKENS) == 0 && !delivery.echo {
         return Err(fields.invalid("max_tokens", "must be at least 1, unless echo is set"));
     }
-    common.logprobs = match fields.peek("logprobs") {
+    request.logprobs = match fields.kind("logprobs") {
         // Clients that share their code with chats send a switch.
-        Some(&Value::Bool(on)) => on.then_some(1),
-        _ => options::alternatives(service, &mut fields, "logprobs")?,
+        Some(Kind::Switch) => fields.require::<bool>("logprobs")?.then_some(1),
+        _ => options::alternatives(incoming.service, fields, "logprobs")?,
     };
-    if echo {
-        common.prompt_logprobs = common.prompt_logprobs.or(common.logprobs);
+    if delivery.echo {
+        request.prompt_logprobs = request.prompt_logprobs.or(request.logprobs);
     }
 
-    // The engine would refuse these too, but only after every prompt has been prepared.
-    let prompts = prompts(&mut fields)?;
-    let limits = service.engine.limits();
-    if prompts.len() > limits.prompts {
-        let complaint = format!("has {} prompts, and the limit is {} (--max-prompts)", prompts.len(), limits.prompts);
-        return Err(fields.invalid("prompt", complaint));
-    }
-    let all_choices = prompts.len().saturating_mul(common.choices);
-    if all_choices > limits.choices {
-        let complaint = format!("asks for {all_choices} choices, and the limit is {} (--max-choices)", limits.choices);
-        return Err(fields.invalid("n", complaint));
-    }
-
-    let (mut prepared, mut echoes) = (Vec::new(), Vec::new());
-    for prompt in prompts {
-        let verbatim = match &prompt {
-            Prompt::Text(text) if echo && common.truncation.is_none() => Some(text.clone()),
-            _ => None,
-        };
-        let mut request = common.clone();
-        request.prompt = prompt;
-        let one = service.engine.prepare(request)?;
-        if echo {
-            echoes.push(verbatim.unwrap_or_else(|| service.engine.tokenizer().decode(one.prompt_tokens(), false)));
-        }
-        prepared.push(one);
-    }
-    let shape = CompletionShape { logprobs: common.logprobs.is_some(), echoes, offsets: vec![None; all_choices] };
-    Job::new(service, prepared, common.choices, echo, delivery, Shape::Completion(shape))
+    let prompts = prompts(fields)?;
+    let verbatim = |prompt: &Prompt| if let Prompt::Text(text) = prompt { Some(text.clone()) } else { None };
+    let texts = prompts.iter().filter(|_| delivery.echo && request.truncation.is_none()).filter_map(verbatim).collect();
+    let prepared = incoming.service.engine.prepare_batch(&request, prompts)?;
+    let offsets = vec![None; prepared.len() * request.choices];
+    let shape = CompletionShape { logprobs: request.logprobs.is_some(), texts, offsets };
+    Job::new(incoming.service, &request, prepared, delivery, Shape::Completion(shape))
 }
 
-fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>> {
-    let Some(Value::Array(items)) = fields.peek("prompt") else {
+fn prompts(fields: &Fields) -> Result<Vec<Prompt>> {
+    let Some(list) = fields.peek("prompt").filter(|prompt| prompt.kind() == Kind::List) else {
         return Ok(vec![Prompt::Text(fields.require("prompt")?)]);
     };
-    Ok(match items.first() {
+    Ok(match list.first_kind() {
         None => return Err(fields.invalid("prompt", "is empty")),
-        Some(Value::String(_)) => fields.require::<Vec<_>>("prompt")?.into_iter().map(Prompt::Text).collect(),
-        Some(Value::Array(_)) => fields.require::<Vec<_>>("prompt")?.into_iter().map(Prompt::Tokens).collect(),
+        Some(Kind::Text) => fields.require::<Vec<_>>("prompt")?.into_iter().map(Prompt::Text).collect(),
+        Some(Kind::List) => fields.require::<Vec<_>>("prompt")?.into_iter().map(Prompt::Tokens).collect(),
         Some(_) => vec![Prompt::Tokens(fields.require("prompt")?)],
     })
 }
@@ -79,36 +57,36 @@ fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>> {
 /// Writes the choices of a completion.
 pub struct CompletionShape {
     logprobs: bool,
-    /// Each prompt's text, if its choices open with it.
-    echoes: Vec<String>,
-    /// For each choice that has begun, the characters in its tokens so far.
+    /// Each prompt as the client wrote it, if its choices open with that and not with the text of its tokens.
+    texts: Vec<String>,
+    /// For each streamed choice that has begun, the characters in its tokens so far.
     offsets: Vec<Option<usize>>,
 }
 
 #[derive(Serialize)]
-struct Choice<'a> {
+struct Choice<'a, L, T> {
     index: usize,
-    text: String,
-    logprobs: Option<Value>,
+    text: Joined<Cow<'a, str>, &'a str>,
+    logprobs: Option<L>,
     finish_reason: Option<&'static str>,
-    stop_reason: Value,
+    stop_reason: Option<StopReason<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    token_ids: Option<Option<Vec<TokenId>>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_logprobs: Option<Option<Value>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<Option<&'a [TokenId]>>,
+    token_ids: Option<Option<T>>,
 }
 
 impl CompletionShape {
     /// The `object` of a reply and of its chunks.
     pub const OBJECT: &str = "text_completion";
 
-    /// Writes a whole reply.
-    pub fn write_whole(&mut self, envelope: &Envelope, parts: Vec<Part>, usage: Usage, out: &mut Vec<u8>) {
-        let choices: Vec<_> =
-            parts.into_iter().enumerate().map(|(index, part)| self.choice(envelope, index, part)).collect();
-        envelope.wrap(Self::OBJECT, &choices, Some(usage)).write(out);
+    /// The bytes of the texts that it keeps.
+    pub fn bytes(&self) -> usize {
+        self.texts.iter().map(String::len).sum()
+    }
+
+    /// A whole reply.
+    pub fn whole<'a>(&'a self, envelope: &'a Envelope, parts: &'a [Part], usage: Usage) -> impl Serialize {
+        let choices = parts.iter().enumerate().map(|(index, part)| self.choice(envelope, index, part));
+        envelope.wrap(Self::OBJECT, List(choices), Some(usage))
     }
 
     /// Writes the event for a part of a choice.
@@ -116,30 +94,39 @@ impl CompletionShape {
         &mut self,
         envelope: &Envelope,
         index: usize,
-        part: Part,
+        part: &Part,
         usage: Option<Usage>,
         out: &mut Vec<u8>,
     ) {
-        write_event(out, &envelope.wrap(Self::OBJECT, &[self.choice(envelope, index, part)], usage));
+        write_event(out, &envelope.wrap(Self::OBJECT, [self.choice(envelope, index, part)], usage));
+        let tokens = echoed(envelope, part).iter().chain(&part.delta.tokens);
+        *self.offsets[index].get_or_insert(0) +=
+            tokens.map(|token| envelope.speller().characters(token)).sum::<usize>();
     }
 
-    fn choice<'a>(&mut self, envelope: &'a Envelope, index: usize, mut part: Part) -> Choice<'a> {
+    fn choice<'a>(&'a self, envelope: &'a Envelope, index: usize, part: &'a Part) -> impl Serialize {
+        let Envelope { delivery, choices, .. } = envelope;
+        let speller = envelope.speller();
         let opens = self.offsets[index].is_none();
-        let offset = self.offsets[index].get_or_insert(0);
-        let echo = self.echoes.get(index / envelope.choices).filter(|_| opens);
-        let mut text = std::mem::take(&mut part.delta.text);
-        text.insert_str(0, echo.map_or("", String::as_str));
-        let tokens = part.prompt.iter().filter(|_| echo.is_some()).chain(&part.delta.tokens);
-        let delivery = &envelope.delivery;
-        Choice {
+        let echo = match self.texts.get(index / choices) {
+            _ if !delivery.echo || !opens => "".into(),
+            Some(text) => text.into(),
+            None => speller.tokenizer.decode(envelope.prompt_ids(index), false).into(),
+        };
+        let offset = self.offsets[index].unwrap_or(0);
+        let choice = Choice {
             index,
-            text,
-            logprobs: self.logprobs.then(|| envelope.speller().completion(tokens, offset)),
+            text: Joined(echo, &part.delta.text),
+            logprobs: self.logprobs.then(|| speller.completion(echoed(envelope, part), &part.delta.tokens, offset)),
             finish_reason: part.finish_reason(),
             stop_reason: part.stop_reason(),
             token_ids: delivery.member(delivery.token_ids.then(|| part.token_ids())),
-            prompt_logprobs: delivery.member(envelope.prompt_logprobs(&part)),
-            prompt_token_ids: delivery.member(envelope.prompt_ids(index).filter(|_| opens)),
-        }
+        };
+        envelope.with_prompt(choice, index, part, opens)
     }
+}
+
+/// The scored tokens of the prompt that a part opens with.
+fn echoed<'a>(envelope: &Envelope, part: &'a Part) -> &'a [Token] {
+    if envelope.delivery.echo { part.prompt() } else { &[] }
 }

@@ -1,10 +1,10 @@
 //! The fields that chats and completions share, which say how a reply is sent.
 
-use hyper::{HeaderMap, StatusCode};
+use hyper::StatusCode;
 use jumar::Request;
 
 use super::fields::Fields;
-use super::{ApiError, Result, Service};
+use super::{ApiError, Incoming, Result};
 
 /// The most bytes of an id that a client chooses.
 const MAX_ID: usize = 256;
@@ -20,6 +20,8 @@ pub struct Delivery {
     pub include_usage: bool,
     /// Adds the usage so far to every chunk.
     pub continuous_usage: bool,
+    /// Opens each choice with its prompt.
+    pub echo: bool,
     /// Adds the ids of the prompt's tokens and the reply's.
     pub token_ids: bool,
     /// Spells tokens as `token_id:N`.
@@ -30,10 +32,11 @@ pub struct Delivery {
 
 impl Delivery {
     /// Reads the fields that shape the reply to `request`.
-    pub fn read(service: &Service, headers: &HeaderMap, fields: &mut Fields, request: &Request) -> Result<Self> {
+    pub(super) fn read(incoming: &Incoming, fields: &Fields, request: &Request) -> Result<Self> {
+        let Incoming { service, headers, .. } = incoming;
         let stream: bool = fields.take_or_default("stream")?;
         let (mut include_usage, mut continuous_usage) = (false, false);
-        if let Some(mut options) = fields.take::<Fields>("stream_options")? {
+        if let Some(options) = fields.take::<Fields>("stream_options")? {
             include_usage = options.take_or_default("include_usage")?;
             continuous_usage = options.take_or_default("continuous_usage_stats")?;
         }
@@ -55,12 +58,18 @@ impl Delivery {
             stream,
             include_usage,
             continuous_usage: include_usage && continuous_usage,
+            echo: fields.take_or_default("echo")?,
             token_ids: fields.take_or_default("return_token_ids")?,
             tokens_as_ids: fields
                 .take("return_tokens_as_token_ids")?
                 .unwrap_or(service.args.return_tokens_as_token_ids),
             prompt_logprobs: request.prompt_logprobs.is_some(),
         })
+    }
+
+    /// Whether each choice repeats something of its prompt.
+    pub fn repeats_prompt(&self) -> bool {
+        self.echo || self.prompt_logprobs || self.token_ids
     }
 
     /// An optional member of the reply. Unused, it is null in a whole reply and left out of a chunk.

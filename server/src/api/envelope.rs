@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use jumar::{Prepared, TokenId, Usage};
 use serde::Serialize;
-use serde_json::{Value, json};
 
 use super::delivery::Delivery;
 use super::logprobs::Speller;
 use super::part::Part;
-use super::{Service, unix_time, write_json};
+use super::{Service, unix_time};
 
 /// What all of a reply's choices and chunks have in common.
 pub struct Envelope {
@@ -19,8 +18,8 @@ pub struct Envelope {
     created: u64,
     /// Choices for each prompt.
     pub choices: usize,
-    /// Each prompt's tokens, if they were asked for.
-    prompt_ids: Vec<Vec<TokenId>>,
+    /// The prompts, if the reply may repeat their tokens.
+    prompts: Vec<Prepared>,
     /// How the reply is delivered.
     pub delivery: Delivery,
 }
@@ -32,47 +31,80 @@ pub struct Wrapped<'a, C> {
     object: &'static str,
     created: u64,
     model: &'a str,
-    choices: &'a [C],
+    choices: C,
     #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Value>,
-    /// In a chat only.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub prompt_logprobs: Option<Option<Value>>,
-    /// In a chat only.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub prompt_token_ids: Option<Option<&'a [TokenId]>>,
+    usage: Option<Counts>,
 }
 
-impl<C: Serialize> Wrapped<'_, C> {
-    /// Writes it as a whole reply.
-    pub fn write(&self, out: &mut Vec<u8>) {
-        write_json(out, self);
-    }
+#[derive(Serialize)]
+struct Counts {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: Option<PromptDetails>,
+    completion_tokens_details: Option<CompletionDetails>,
+}
+
+#[derive(Serialize)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
+
+#[derive(Serialize)]
+struct CompletionDetails {
+    reasoning_tokens: usize,
+}
+
+/// Something with the members that tell of its prompt: a chat's reply, or a completion's choice.
+#[derive(Serialize)]
+struct WithPrompt<'a, T, L> {
+    #[serde(flatten)]
+    rest: T,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<Option<L>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Option<&'a [TokenId]>>,
 }
 
 impl Envelope {
     /// For a reply whose id opens with `prefix`, and which has `choices` for each of the `prompts`.
     pub fn new(service: &Arc<Service>, prefix: &str, prompts: &[Prepared], choices: usize, delivery: Delivery) -> Self {
-        let id = format!("{prefix}-{}", delivery.request_id);
-        let prompt_ids = prompts.iter().filter(|_| delivery.token_ids).map(|one| one.prompt_tokens().into()).collect();
-        Self { service: Arc::clone(service), id, created: unix_time(), choices, prompt_ids, delivery }
+        Self {
+            service: Arc::clone(service),
+            id: format!("{prefix}-{}", delivery.request_id),
+            created: unix_time(),
+            choices,
+            prompts: if delivery.repeats_prompt() { prompts.to_vec() } else { Vec::new() },
+            delivery,
+        }
     }
 
-    /// Puts choices into the envelope.
-    pub fn wrap<'a, C>(&'a self, object: &'static str, choices: &'a [C], usage: Option<Usage>) -> Wrapped<'a, C> {
-        let (id, created, model) = (self.id.as_str(), self.created, self.service.name());
-        let usage = usage.map(|usage| self.usage(usage));
-        Wrapped { id, object, created, model, choices, usage, prompt_logprobs: None, prompt_token_ids: None }
+    /// Puts a list of choices into the envelope.
+    pub fn wrap<C>(&self, object: &'static str, choices: C, usage: Option<Usage>) -> Wrapped<'_, C> {
+        let usage = usage.map(|usage| self.counts(usage));
+        Wrapped { id: &self.id, object, created: self.created, model: self.service.name(), choices, usage }
     }
 
-    /// The tokens of the prompt that `choice` answers, if they were asked for.
-    pub fn prompt_ids(&self, choice: usize) -> Option<&[TokenId]> {
-        self.prompt_ids.get(choice / self.choices).map(Vec::as_slice)
+    /// Adds to `rest` what the client asked to be told of the prompt of `choice`, if `part` opens that choice.
+    pub fn with_prompt<'a, T: Serialize>(
+        &'a self,
+        rest: T,
+        choice: usize,
+        part: &'a Part,
+        opens: bool,
+    ) -> impl Serialize {
+        let delivery = &self.delivery;
+        let scores = part.scores.as_ref().filter(|_| delivery.prompt_logprobs);
+        WithPrompt {
+            rest,
+            prompt_logprobs: delivery.member(scores.map(|tokens| self.speller().prompt(tokens))),
+            prompt_token_ids: delivery.member((delivery.token_ids && opens).then(|| self.prompt_ids(choice))),
+        }
     }
 
-    /// `prompt_logprobs`, if they were asked for and `part` has them.
-    pub fn prompt_logprobs(&self, part: &Part) -> Option<Value> {
-        (self.delivery.prompt_logprobs && !part.prompt.is_empty()).then(|| self.speller().prompt(&part.prompt))
+    /// The tokens of the prompt that `choice` answers, in a reply that repeats them.
+    pub fn prompt_ids(&self, choice: usize) -> &[TokenId] {
+        self.prompts[choice / self.choices].prompt_tokens()
     }
 
     /// Names tokens as the client asked.
@@ -80,15 +112,18 @@ impl Envelope {
         Speller { tokenizer: self.service.engine.tokenizer(), as_ids: self.delivery.tokens_as_ids }
     }
 
-    fn usage(&self, usage: Usage) -> Value {
+    fn counts(&self, usage: Usage) -> Counts {
         let Usage { prompt_tokens, completion_tokens, cached_tokens, reasoning_tokens, .. } = usage;
-        let cached = self.service.args.enable_prompt_tokens_details.then(|| json!({"cached_tokens": cached_tokens}));
-        json!({
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": cached,
-            "completion_tokens_details": (reasoning_tokens > 0).then(|| json!({"reasoning_tokens": reasoning_tokens})),
-        })
+        Counts {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            prompt_tokens_details: self
+                .service
+                .args
+                .enable_prompt_tokens_details
+                .then_some(PromptDetails { cached_tokens }),
+            completion_tokens_details: (reasoning_tokens > 0).then_some(CompletionDetails { reasoning_tokens }),
+        }
     }
 }

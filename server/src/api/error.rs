@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::{Endpoint, Response};
 
 /// Why a request got no reply.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     status: StatusCode,
     message: String,
@@ -26,8 +27,11 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
-    /// 400 about `field`, which the message opens with.
+    /// 400 about `field`, which the message opens with. The body itself has no name.
     pub(super) fn invalid(field: &str, complaint: impl std::fmt::Display) -> Self {
+        if field.is_empty() {
+            return Self::new(StatusCode::BAD_REQUEST, format!("the body {complaint}"));
+        }
         Self::new(StatusCode::BAD_REQUEST, format!("{field} {complaint}")).about(field)
     }
 

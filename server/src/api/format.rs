@@ -1,7 +1,6 @@
 //! The fields that bind a reply to a form.
 
 use jumar::Format;
-use serde_json::Value;
 
 use super::Result;
 use super::error::excerpt;
@@ -10,23 +9,23 @@ use super::options::refuse_unsupported;
 
 /// The one form that the reply must have. vLLM's former `guided_` fields still count: ignored, they would leave a
 /// client with unchecked output.
-pub fn read(fields: &mut Fields) -> Result<Option<Format>> {
+pub fn read(fields: &Fields) -> Result<Option<Format>> {
     let mut formats = constraints(fields, "guided_")?;
-    if let Some(mut outputs) = fields.take::<Fields>("structured_outputs")? {
-        refuse_unsupported(&mut outputs, 1)?;
-        let given = constraints(&mut outputs, "")?;
+    if let Some(outputs) = fields.take::<Fields>("structured_outputs")? {
+        refuse_unsupported(&outputs, 1)?;
+        let given = constraints(&outputs, "")?;
         if given.len() != 1 {
             let complaint = "must have exactly one of json, regex, choice, grammar and json_object";
             return Err(fields.invalid("structured_outputs", complaint));
         }
         formats.extend(given);
     }
-    if let Some(mut response) = fields.take::<Fields>("response_format")? {
+    if let Some(response) = fields.take::<Fields>("response_format")? {
         match response.require::<String>("type")?.as_str() {
             "text" => {}
             "json_object" => formats.push(Format::JsonObject),
             "json_schema" => {
-                let schema = schema(&mut response.require("json_schema")?, "schema")?;
+                let schema = schema(&response.require("json_schema")?, "schema")?;
                 formats.push(schema.ok_or_else(|| response.invalid("json_schema.schema", "is required"))?);
             }
             other => {
@@ -46,7 +45,7 @@ pub fn read(fields: &mut Fields) -> Result<Option<Format>> {
     Ok(formats.pop())
 }
 
-fn constraints(fields: &mut Fields, prefix: &str) -> Result<Vec<Format>> {
+fn constraints(fields: &Fields, prefix: &str) -> Result<Vec<Format>> {
     let name = |kind: &str| format!("{prefix}{kind}");
     let given = [
         schema(fields, &name("json"))?,
@@ -59,12 +58,8 @@ fn constraints(fields: &mut Fields, prefix: &str) -> Result<Vec<Format>> {
 }
 
 /// A JSON schema, which may come as a string.
-fn schema(fields: &mut Fields, name: &str) -> Result<Option<Format>> {
-    let schema = match fields.take(name)? {
-        Some(Value::String(text)) => Some(
-            serde_json::from_str(&text).map_err(|error| fields.invalid(name, format!("is not valid JSON: {error}")))?,
-        ),
-        schema => schema,
-    };
-    Ok(schema.map(Format::JsonSchema))
+fn schema(fields: &Fields, name: &str) -> Result<Option<Format>> {
+    let Some(json) = fields.peek(name) else { return Ok(None) };
+    let schema = serde_json::from_str(&json.unquoted(&|| fields.name(name))?);
+    Ok(Some(Format::JsonSchema(schema.map_err(|error| fields.invalid(name, format!("is not valid JSON: {error}")))?)))
 }

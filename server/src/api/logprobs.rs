@@ -1,11 +1,14 @@
-//! The three shapes that log-probabilities take on the wire.
+//! The three shapes that log-probabilities take on the wire. Each is written straight from the tokens.
 //!
 //! Every value is widened to f64 in the same way, as lm-eval compares a token's with its alternatives' for equality.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use jumar::{Logprobs, Token, TokenId, Tokenizer};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+
+use super::lazy::{List, Object};
 
 /// Names tokens as the client asked.
 #[derive(Clone, Copy)]
@@ -16,8 +19,38 @@ pub struct Speller<'a> {
     pub as_ids: bool,
 }
 
-impl Speller<'_> {
-    fn text(&self, token: TokenId) -> Cow<'_, str> {
+#[derive(Serialize)]
+struct InChat<T> {
+    content: T,
+}
+
+#[derive(Serialize)]
+struct ChatToken<'a, T> {
+    token: Cow<'a, str>,
+    logprob: f64,
+    /// The token's own, which may be part of a character.
+    bytes: &'a [u8],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<T>,
+}
+
+#[derive(Serialize)]
+struct InCompletion<A, B, C, D> {
+    text_offset: A,
+    token_logprobs: B,
+    tokens: C,
+    top_logprobs: D,
+}
+
+#[derive(Serialize)]
+struct PromptToken<'a> {
+    logprob: f64,
+    rank: usize,
+    decoded_token: Cow<'a, str>,
+}
+
+impl<'a> Speller<'a> {
+    fn text(self, token: TokenId) -> Cow<'a, str> {
         if self.as_ids {
             format!("token_id:{token}").into()
         } else {
@@ -25,62 +58,57 @@ impl Speller<'_> {
         }
     }
 
-    /// A chat's `logprobs`. `bytes` are the token's own, which may be part of a character.
-    pub fn chat(&self, tokens: &[Token]) -> Value {
-        let entry = |token, logprob: f32| json!({"token": self.text(token), "logprob": f64::from(logprob), "bytes": self.tokenizer.bytes(token)});
-        let content = tokens.iter().filter_map(|token| {
-            let logprobs = token.logprobs.as_ref()?;
-            let mut chosen = entry(token.id, logprobs.logprob);
-            chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
-            Some(chosen)
-        });
-        object([("content", content.collect())])
+    /// A character counts at its first byte, so one that spans tokens counts once.
+    pub fn characters(self, token: &Token) -> usize {
+        self.tokenizer.bytes(token.id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
     }
 
-    /// A completion's `logprobs`, for tokens whose text starts `offset` characters in. Moves `offset` past them.
-    pub fn completion<'t>(&self, tokens: impl Iterator<Item = &'t Token>, offset: &mut usize) -> Value {
-        let (mut offsets, mut texts, mut chosen, mut tops) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for token in tokens {
-            offsets.push(Value::from(*offset));
-            // A character counts at its first byte, so one that spans tokens counts once.
-            *offset += self.tokenizer.bytes(token.id).iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
-            texts.push(self.text(token.id).into());
-            chosen.push(token.logprobs.as_ref().map(|logprobs| f64::from(logprobs.logprob)).into());
-            tops.push(token.logprobs.as_ref().map_or(Value::Null, |logprobs| {
-                let mut top = Map::new();
-                // Of two tokens with the same text, the likelier stays.
-                for (token, logprob, _) in candidates(token.id, logprobs) {
-                    top.entry(self.text(token)).or_insert(logprob.into());
-                }
-                top.into()
-            }));
+    fn chat_token<T>(self, token: TokenId, logprob: f32, top_logprobs: Option<T>) -> ChatToken<'a, T> {
+        ChatToken { token: self.text(token), logprob: logprob.into(), bytes: self.tokenizer.bytes(token), top_logprobs }
+    }
+
+    /// A chat's `logprobs`.
+    pub fn chat(self, tokens: &'a [Token]) -> impl Serialize + use<'a> {
+        let entry = move |token: &'a Token| {
+            let logprobs = token.logprobs.as_ref()?;
+            let top = logprobs.top.iter().map(move |&(token, logprob)| self.chat_token::<()>(token, logprob, None));
+            Some(self.chat_token(token.id, logprobs.logprob, Some(List(top))))
+        };
+        InChat { content: List(tokens.iter().filter_map(entry)) }
+    }
+
+    /// A completion's `logprobs`, for a prompt's tokens and then a reply's, whose text starts `offset` characters in.
+    pub fn completion(self, prompt: &'a [Token], reply: &'a [Token], offset: usize) -> impl Serialize + use<'a> {
+        let tokens = prompt.iter().chain(reply);
+        let offsets = tokens
+            .clone()
+            .scan(offset, move |next, token| Some(std::mem::replace(next, *next + self.characters(token))));
+        let top = move |token: &'a Token| {
+            // Of two tokens with the same text, the likelier stays.
+            let mut seen = HashSet::new();
+            let spelled = candidates(token.id, token.logprobs.as_ref()?)
+                .map(move |(token, logprob, _)| (self.text(token), logprob));
+            Some(Object(spelled.filter(move |(text, _)| seen.insert(text.clone()))))
+        };
+        InCompletion {
+            text_offset: List(offsets),
+            token_logprobs: List(tokens.clone().map(|token| Some(f64::from(token.logprobs.as_ref()?.logprob)))),
+            tokens: List(tokens.clone().map(move |token| self.text(token.id))),
+            top_logprobs: List(tokens.map(top)),
         }
-        let lists = [("text_offset", offsets), ("token_logprobs", chosen), ("tokens", texts), ("top_logprobs", tops)];
-        object(lists.map(|(name, list)| (name, Value::Array(list))))
     }
 
     /// `prompt_logprobs`: for each position but the first, its candidates by id.
-    pub fn prompt(&self, tokens: &[Token]) -> Value {
-        let entry = |(token, logprob, rank): (TokenId, f64, usize)| {
-            (token.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": self.text(token)}))
-        };
-        let position =
-            |token: &Token| Some(candidates(token.id, token.logprobs.as_ref()?).map(entry).collect::<Value>());
-        tokens.iter().map(position).collect()
+    pub fn prompt(self, tokens: &'a [Token]) -> impl Serialize + use<'a> {
+        let entry =
+            move |(token, logprob, rank)| (token, PromptToken { logprob, rank, decoded_token: self.text(token) });
+        List(tokens.iter().map(move |token| Some(Object(candidates(token.id, token.logprobs.as_ref()?).map(entry)))))
     }
 }
 
-/// Unlike `json!`, this copies no member.
-fn object<const N: usize>(members: [(&str, Value); N]) -> Value {
-    members.into_iter().collect()
-}
-
 /// The most likely tokens, then the one that stands there unless it is among them: id, log-probability and rank.
-fn candidates(token: TokenId, logprobs: &Logprobs) -> impl Iterator<Item = (TokenId, f64, usize)> {
-    let own = logprobs.top.iter().all(|&(other, _)| other != token).then_some((
-        token,
-        logprobs.logprob.into(),
-        logprobs.rank,
-    ));
+fn candidates(token: TokenId, logprobs: &Logprobs) -> impl Iterator<Item = (TokenId, f64, usize)> + Clone {
+    let is_among_them = logprobs.top.iter().any(|&(other, _)| other == token);
+    let own = (!is_among_them).then_some((token, logprobs.logprob.into(), logprobs.rank));
     logprobs.top.iter().zip(1..).map(|(&(token, logprob), rank)| (token, logprob.into(), rank)).chain(own)
 }

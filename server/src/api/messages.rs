@@ -4,15 +4,15 @@ use jumar::{Chat, ChatEnding, Message, Tool, ToolCall, ToolChoice};
 use serde_json::{Map, Value};
 
 use super::error::excerpt;
-use super::fields::Fields;
+use super::fields::{Fields, FromJson, Json, Kind, Name};
 use super::{Result, Service};
 
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 /// Reads every field that goes into the chat template.
-pub fn chat(service: &Service, fields: &mut Fields) -> Result<Chat> {
-    let mut chat = Chat::new(each(fields.require("messages")?, message)?);
-    chat.tools = each(fields.take_or_default("tools")?, tool)?;
+pub fn chat(service: &Service, fields: &Fields) -> Result<Chat> {
+    let mut chat = Chat::new(fields.require::<Vec<Message>>("messages")?);
+    chat.tools = fields.take_or_default("tools")?;
     chat.tool_choice = tool_choice(fields)?;
     chat.single_tool_call = fields.take("parallel_tool_calls")? == Some(false);
     chat.template_arguments = fields.take_or_default("chat_template_kwargs")?;
@@ -42,69 +42,132 @@ pub fn chat(service: &Service, fields: &mut Fields) -> Result<Chat> {
     Ok(chat)
 }
 
-fn each<T>(items: Vec<Fields>, read: fn(Fields) -> Result<T>) -> Result<Vec<T>> {
-    items.into_iter().map(read).collect()
-}
-
-fn message(mut fields: Fields) -> Result<Message> {
-    let content = match fields.peek("content") {
-        Some(Value::Array(_)) => text_parts(&mut fields)?,
-        _ => fields.take_or_default("content")?,
-    };
-    let mut message = Message::new(fields.require::<String>("role")?, content);
-    message.reasoning = fields.take("reasoning")?.or(fields.take("reasoning_content")?);
-    message.tool_calls = each(fields.take_or_default("tool_calls")?, tool_call)?;
-    message.tool_call_id = fields.take("tool_call_id")?;
-    message.name = fields.take("name")?;
-    Ok(message)
-}
-
-fn text_parts(message: &mut Fields) -> Result<String> {
-    if message.peek("content").and_then(|parts| parts.get(0)).is_some_and(Value::is_string) {
-        return Ok(message.require::<Vec<String>>("content")?.join("\n"));
-    }
-    let text = |mut part: Fields| match part.take::<String>("type")?.as_deref() {
-        None | Some("text" | "input_text" | "output_text") => part.require::<String>("text"),
-        Some("refusal") => part.require("refusal"),
-        Some(other) => {
-            Err(part.invalid("type", format!("{:?} is not supported: the model reads text", excerpt(other))))
+impl FromJson<'_> for Message {
+    fn from_json(json: Json, name: Name) -> Result<Self> {
+        let fields = Fields::from_json(json, name)?;
+        let role: String = fields.require("role")?;
+        // `function` and `function_call` are what `tool` and `tool_calls` were before there were tools.
+        let mut message = Message::new(if role == "function" { "tool".into() } else { role }, "");
+        message.tool_calls = fields.take_or_default("tool_calls")?;
+        if let Some(function) = fields.take("function_call")?.filter(|_| message.tool_calls.is_empty()) {
+            message.tool_calls.push(call(&function, "arguments")?);
         }
-    };
-    Ok(each(message.require("content")?, text)?.join("\n"))
+        message.reasoning = fields.take("reasoning")?.or(fields.take("reasoning_content")?);
+        message.tool_call_id = fields.take("tool_call_id")?;
+        message.name = fields.take("name")?;
+        match fields.peek("content") {
+            None => message.content = fields.take_or_default("refusal")?,
+            Some(content) if content.kind() == Kind::List => add_parts(fields.require("content")?, &mut message),
+            Some(content) if content.kind() != Kind::Text && message.role == "tool" => {
+                message.content = content.text().into()
+            }
+            Some(_) => message.content = fields.require("content")?,
+        }
+        Ok(message)
+    }
+}
+
+/// A part of a message's content.
+enum Content {
+    Text(String),
+    Thoughts(String),
+    /// A call, which the message usually also has among its `tool_calls`.
+    Call(ToolCall),
+    /// One that another provider wrote for itself.
+    Nothing,
+}
+
+impl FromJson<'_> for Content {
+    fn from_json(json: Json, name: Name) -> Result<Self> {
+        if json.kind() == Kind::Text {
+            return String::from_json(json, name).map(Self::Text);
+        }
+        let part = Fields::from_json(json, name)?;
+        Ok(match part.take::<String>("type")?.as_deref() {
+            None | Some("text" | "input_text" | "output_text" | "summary_text" | "reasoning_text") => {
+                Self::Text(part.require("text")?)
+            }
+            Some("refusal") => Self::Text(part.require("refusal")?),
+            Some("thinking" | "reasoning") => {
+                let member =
+                    ["thinking", "reasoning", "text", "summary"].into_iter().find(|member| part.peek(member).is_some());
+                member.map_or(Ok(Self::Nothing), |member| thoughts(&part, member).map(Self::Thoughts))?
+            }
+            Some("redacted_thinking") => Self::Nothing,
+            Some("tool_use") => Self::Call(call(&part, "input")?),
+            Some(other) => {
+                return Err(
+                    part.invalid("type", format!("{:?} is not supported: the model reads text", excerpt(other)))
+                );
+            }
+        })
+    }
+}
+
+/// Thoughts are a text, or parts of text themselves.
+fn thoughts(part: &Fields, member: &str) -> Result<String> {
+    if part.kind(member) != Some(Kind::List) {
+        return part.require(member);
+    }
+    let texts = part.require::<Vec<Fields>>(member)?.into_iter().map(|inner| inner.take_or_default::<String>("text"));
+    Ok(texts.collect::<Result<Vec<_>>>()?.join("\n"))
+}
+
+fn add_parts(parts: Vec<Content>, message: &mut Message) {
+    let mut texts = Vec::new();
+    let mut thoughts = Vec::new();
+    let has_calls = !message.tool_calls.is_empty();
+    for part in parts {
+        match part {
+            Content::Text(text) => texts.push(text),
+            Content::Thoughts(text) => thoughts.push(text),
+            Content::Call(call) if !has_calls => message.tool_calls.push(call),
+            Content::Call(_) | Content::Nothing => {}
+        }
+    }
+    message.content = texts.join("\n");
+    if message.reasoning.is_none() && !thoughts.is_empty() {
+        message.reasoning = Some(thoughts.join("\n"));
+    }
 }
 
 /// The member `function` of a tool, a call or a choice.
-fn function(fields: &mut Fields) -> Result<Fields> {
-    if fields.take::<String>("type")?.is_some_and(|kind| kind != "function") {
+fn function<'a>(fields: &Fields<'a>) -> Result<Fields<'a>> {
+    if fields.take::<String>("type")?.is_some_and(|kind| !kind.is_empty() && kind != "function") {
         return Err(fields.invalid("type", "must be \"function\""));
     }
     fields.require("function")
 }
 
-fn tool_call(mut fields: Fields) -> Result<ToolCall> {
-    let mut function = function(&mut fields)?;
-    let arguments = match function.take("arguments")? {
-        Some(Value::String(text)) => text,
-        Some(parsed) => parsed.to_string(),
-        None => String::new(),
-    };
-    let mut call = ToolCall::new(function.require::<String>("name")?, arguments);
-    call.id = fields.take("id")?;
-    Ok(call)
+/// A call as a client put it together from a stream, which may have been cut anywhere.
+fn call(function: &Fields, arguments: &str) -> Result<ToolCall> {
+    let arguments = function.peek(arguments).map(|json| json.unquoted(&|| function.name(arguments))).transpose()?;
+    Ok(ToolCall::new(function.take_or_default::<String>("name")?, arguments.unwrap_or_default()))
 }
 
-fn tool(mut fields: Fields) -> Result<Tool> {
-    let mut function = function(&mut fields)?;
-    let mut tool = Tool::new(function.require::<String>("name")?);
-    tool.description = function.take("description")?;
-    tool.parameters = function.take::<Map<_, _>>("parameters")?.map(Value::Object);
-    tool.strict = function.take("strict")?;
-    Ok(tool)
+impl FromJson<'_> for ToolCall {
+    fn from_json(json: Json, name: Name) -> Result<Self> {
+        let fields = Fields::from_json(json, name)?;
+        let mut call = call(&function(&fields)?, "arguments")?;
+        call.id = fields.take("id")?;
+        Ok(call)
+    }
 }
 
-fn tool_choice(fields: &mut Fields) -> Result<ToolChoice> {
-    if fields.peek("tool_choice").is_some_and(Value::is_object) {
-        return Ok(ToolChoice::Function(function(&mut fields.require("tool_choice")?)?.require("name")?));
+impl FromJson<'_> for Tool {
+    fn from_json(json: Json, name: Name) -> Result<Self> {
+        let function = function(&Fields::from_json(json, name)?)?;
+        let mut tool = Tool::new(function.require::<String>("name")?);
+        tool.description = function.take("description")?;
+        tool.parameters = function.take::<Map<_, _>>("parameters")?.map(Value::Object);
+        tool.strict = function.take("strict")?;
+        Ok(tool)
+    }
+}
+
+fn tool_choice(fields: &Fields) -> Result<ToolChoice> {
+    if fields.kind("tool_choice") == Some(Kind::Object) {
+        return Ok(ToolChoice::Function(function(&fields.require("tool_choice")?)?.require("name")?));
     }
     match fields.take::<String>("tool_choice")?.as_deref() {
         None | Some("auto") => Ok(ToolChoice::Auto),

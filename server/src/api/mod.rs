@@ -3,6 +3,7 @@
 //! A body is parsed, rendered and tokenised on a blocking thread, which gives a [`job::Job`]. The I/O thread submits
 //! that and turns its events into JSON. This module checks the types of fields, and the engine checks their values.
 
+mod budget;
 mod chat;
 mod completions;
 mod delivery;
@@ -11,6 +12,7 @@ mod error;
 mod fields;
 mod format;
 mod job;
+mod lazy;
 mod logprobs;
 mod messages;
 mod options;
@@ -19,16 +21,20 @@ mod service;
 mod stream;
 mod tokenize;
 
+use std::io::{self, BufWriter, Write};
 use std::time::SystemTime;
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
+use jumar::Cancellation;
 use serde::Serialize;
 use tokio::task::AbortHandle;
 
+pub use budget::{Budget, Held, Hold};
 pub use error::ApiError;
+use service::Incoming;
 pub use service::{Endpoint, Service};
 
 /// An answer, whole or streamed.
@@ -36,16 +42,20 @@ pub type Response = hyper::Response<Either<Full<Bytes>, stream::EventStream>>;
 
 type Result<T> = std::result::Result<T, ApiError>;
 
-/// Runs `work` where it holds up no stream. If the client leaves before a thread is free, it does not run at all.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    struct Wanted(AbortHandle);
+/// Runs `work` where it holds up no stream. If the client leaves, work that has not begun never does, and work that
+/// has is told to end.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce(&Cancellation) -> T + Send + 'static) -> Result<T> {
+    struct Wanted(AbortHandle, Cancellation);
     impl Drop for Wanted {
         fn drop(&mut self) {
             self.0.abort();
+            self.1.cancel();
         }
     }
-    let task = tokio::task::spawn_blocking(work);
-    let _wanted = Wanted(task.abort_handle());
+    let cancellation = Cancellation::default();
+    let told = cancellation.clone();
+    let task = tokio::task::spawn_blocking(move || work(&told));
+    let _wanted = Wanted(task.abort_handle(), cancellation);
     let outcome = task.await;
     outcome.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed; its log has the cause"))
 }
@@ -71,6 +81,17 @@ pub fn json(value: &impl Serialize) -> Response {
     let mut body = Vec::new();
     write_json(&mut body, value);
     whole("application/json", body.into())
+}
+
+/// 200 with this JSON, which is all that `hold` counts from now until it has been sent.
+fn held_json(value: &impl Serialize, hold: Hold) -> Result<Response> {
+    let mut body = Held::new(hold);
+    let mut writer = BufWriter::with_capacity(1024, &mut body);
+    let written = serde_json::to_writer(&mut writer, value).map_err(io::Error::from).and_then(|()| writer.flush());
+    drop(writer);
+    written.map_err(|error| error.downcast::<ApiError>().expect("only the budget refuses a write"))?;
+    body.hold.set(body.bytes.len())?;
+    Ok(whole("application/json", Bytes::from_owner(body)))
 }
 
 fn write_json(out: &mut Vec<u8>, value: &impl Serialize) {

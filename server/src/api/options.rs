@@ -1,11 +1,9 @@
 //! The fields that chats and completions share, which say what to generate.
 
-use hyper::HeaderMap;
 use jumar::{Request, Sampling, Stopping, TokenId, Truncation};
-use serde_json::{Map, Value};
 
-use super::fields::{CountOrAll, Fields, FromJson};
-use super::{Result, Service, format};
+use super::fields::{CountOrAll, Fields, FromJson, Kind};
+use super::{ApiError, Incoming, Result, Service, format};
 
 /// Fields that would change the reply and are not implemented, with what to use in their place.
 const UNSUPPORTED: &[(&str, &str)] = &[
@@ -25,48 +23,47 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 ];
 
 /// Reads the shared fields into a request whose prompt is still empty.
-pub fn request(service: &Service, headers: &HeaderMap, fields: &mut Fields) -> Result<Request> {
-    let mut request = Request::new("");
+pub fn request(incoming: &Incoming, fields: &Fields) -> Result<Request> {
+    let Incoming { service, headers, cancellation, .. } = *incoming;
+    let mut request = service.engine.request("");
+    request.cancellation = cancellation.clone();
     request.choices = fields.take("n")?.unwrap_or(1);
     refuse_unsupported(fields, request.choices)?;
-    // Each of a request's prompts gets a copy of these.
-    let vocabulary = service.engine.info().vocabulary;
-    for name in ["allowed_token_ids", "stop_token_ids", "logit_bias"] {
-        let length = |value: &Value| value.as_array().map(Vec::len).or(value.as_object().map(Map::len));
-        if fields.peek(name).and_then(length).is_some_and(|length| length > vocabulary) {
-            return Err(fields.invalid(name, format!("has more entries than the vocabulary, which has {vocabulary}")));
-        }
-    }
-    request.sampling = sampling(fields)?;
+    read_sampling(fields, &mut request.sampling)?;
     request.stopping = stopping(fields)?;
     request.format = format::read(fields)?;
     request.truncation = truncation(fields)?;
     request.add_special_tokens = fields.take("add_special_tokens")?;
-    request.skip_special_tokens = fields.take("skip_special_tokens")?.unwrap_or(true);
+    request.skip_special_tokens = fields.take("skip_special_tokens")?.unwrap_or(request.skip_special_tokens);
     request.priority = fields.take_or_default("priority")?;
     request.cache_salt = fields.take("cache_salt")?;
     request.prompt_logprobs = alternatives(service, fields, "prompt_logprobs")?;
     if let Some(rank) = headers.get("x-data-parallel-rank") {
-        let rank = String::from_utf8_lossy(rank.as_bytes()).into();
-        request.replica = Some(usize::from_json(rank, &|| "X-data-parallel-rank".to_owned())?);
+        let rank = rank.to_str().ok().and_then(|rank| rank.trim().parse().ok());
+        request.replica =
+            Some(rank.ok_or_else(|| ApiError::invalid("X-data-parallel-rank", "must be a whole number from 0"))?);
+    }
+    let vocabulary = service.engine.info().vocabulary;
+    let lengths = [
+        ("allowed_token_ids", request.sampling.allowed_tokens.as_ref().map_or(0, Vec::len)),
+        ("stop_token_ids", request.stopping.tokens.len()),
+        ("logit_bias", request.sampling.logit_bias.len()),
+    ];
+    if let Some((name, _)) = lengths.into_iter().find(|&(_, length)| length > vocabulary) {
+        return Err(fields.invalid(name, format!("has more entries than the vocabulary, which has {vocabulary}")));
     }
     Ok(request)
 }
 
 /// A number of most likely tokens, where -1 is all.
-pub fn alternatives(service: &Service, fields: &mut Fields, name: &str) -> Result<Option<usize>> {
+pub fn alternatives(service: &Service, fields: &Fields, name: &str) -> Result<Option<usize>> {
     Ok(fields.take(name)?.map(|CountOrAll(count)| count.unwrap_or(service.engine.info().vocabulary)))
 }
 
 /// Refuses the fields that would change a reply of this many `choices`, and are not implemented.
-pub fn refuse_unsupported(fields: &mut Fields, choices: usize) -> Result<()> {
-    let asks_nothing = |value: &Value| match value {
-        Value::Array(items) => items.is_empty(),
-        Value::Object(members) => members.is_empty(),
-        value => value == false || value == "",
-    };
+pub fn refuse_unsupported(fields: &Fields, choices: usize) -> Result<()> {
     for (name, advice) in UNSUPPORTED {
-        if fields.peek(name).is_some_and(|value| !asks_nothing(value)) {
+        if fields.peek(name).is_some_and(|value| !value.is_blank()) {
             return Err(fields.invalid(name, format!("is not supported; {advice}")));
         }
     }
@@ -79,31 +76,35 @@ pub fn refuse_unsupported(fields: &mut Fields, choices: usize) -> Result<()> {
     Ok(())
 }
 
-fn sampling(fields: &mut Fields) -> Result<Sampling> {
-    let mut sampling = Sampling::default();
+fn read_sampling(fields: &Fields, sampling: &mut Sampling) -> Result<()> {
     sampling.temperature = fields.take("temperature")?;
     sampling.top_p = fields.take("top_p")?;
     sampling.top_k = fields.take("top_k")?.map(|CountOrAll(count)| count.unwrap_or(0));
     sampling.min_p = fields.take("min_p")?;
     sampling.repetition_penalty = fields.take("repetition_penalty")?;
-    sampling.presence_penalty = fields.take_or_default("presence_penalty")?;
-    sampling.frequency_penalty = fields.take_or_default("frequency_penalty")?;
+    sampling.presence_penalty = fields.take("presence_penalty")?.unwrap_or(sampling.presence_penalty);
+    sampling.frequency_penalty = fields.take("frequency_penalty")?.unwrap_or(sampling.frequency_penalty);
     sampling.seed = fields.take::<i64>("seed")?.filter(|seed| *seed != -1).map(i64::cast_unsigned);
     sampling.allowed_tokens = fields.take("allowed_token_ids")?;
     sampling.bad_words = fields.take_or_default("bad_words")?;
+    let Some(biases) = fields.peek("logit_bias").filter(|biases| biases.text() != "[]") else { return Ok(()) };
     let name = || "logit_bias".to_owned();
-    for (token, bias) in fields.take_or_default::<Map<_, _>>("logit_bias")? {
-        sampling.logit_bias.push((TokenId::from_json(token.into(), &name)?, f32::from_json(bias, &name)?));
-    }
-    Ok(sampling)
+    biases.each_member(&name, |token, bias| {
+        let token = token
+            .trim()
+            .parse::<TokenId>()
+            .map_err(|_| fields.invalid("logit_bias", "must have token ids as its keys"))?;
+        sampling.logit_bias.push((token, f32::from_json(bias, &name)?));
+        Ok(())
+    })
 }
 
-fn stopping(fields: &mut Fields) -> Result<Stopping> {
+fn stopping(fields: &Fields) -> Result<Stopping> {
     let mut stopping = Stopping::default();
     stopping.max_tokens = fields.take("max_completion_tokens")?.or(fields.take("max_tokens")?);
     stopping.min_tokens = fields.take_or_default("min_tokens")?;
-    stopping.strings = match fields.peek("stop") {
-        Some(Value::String(_)) => vec![fields.require("stop")?],
+    stopping.strings = match fields.kind("stop") {
+        Some(Kind::Text) => vec![fields.require("stop")?],
         _ => fields.take_or_default("stop")?,
     };
     stopping.tokens = fields.take_or_default("stop_token_ids")?;
@@ -112,7 +113,7 @@ fn stopping(fields: &mut Fields) -> Result<Stopping> {
     Ok(stopping)
 }
 
-fn truncation(fields: &mut Fields) -> Result<Option<Truncation>> {
+fn truncation(fields: &Fields) -> Result<Option<Truncation>> {
     let keep = match fields.take::<String>("truncation_side")?.as_deref() {
         None | Some("left") => Truncation::KeepLast,
         Some("right") => Truncation::KeepFirst,

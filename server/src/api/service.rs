@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hyper::{HeaderMap, StatusCode};
-use jumar::{Engine, Settings};
+use jumar::{Cancellation, Engine, Settings};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::error::excerpt;
-use super::fields::Fields;
+use super::fields::{Allowance, Fields};
 use super::job::Job;
-use super::{ApiError, Response, Result, chat, completions, json, off_thread, tokenize, unix_time};
+use super::{ApiError, Budget, Held, Hold, Response, Result, chat, completions, off_thread, tokenize, unix_time};
 use crate::cli::ServerArgs;
 use crate::metrics::Metrics;
 
@@ -19,6 +19,8 @@ use crate::metrics::Metrics;
 const LARGE_BODY: usize = 256 << 10;
 /// So few of those are worked on at once that they leave threads and memory for the others.
 const LARGE_BODIES_AT_ONCE: usize = 2;
+/// While a body is understood, its text is also held as strings, as a template's variables and output, and as tokens.
+const BODY_COPIES: usize = 6;
 
 /// A route that takes a JSON body.
 #[derive(Clone, Copy, Debug)]
@@ -41,16 +43,27 @@ pub struct Service {
     pub args: ServerArgs,
     /// What `/metrics` shows.
     pub metrics: Metrics,
+    /// The memory of all requests.
+    pub budget: Arc<Budget>,
     started: u64,
     large_bodies: Arc<Semaphore>,
+}
+
+/// What a request brings beside its body.
+pub(super) struct Incoming<'a> {
+    pub service: &'a Service,
+    pub headers: &'a HeaderMap,
+    /// Thrown when the client leaves.
+    pub cancellation: &'a Cancellation,
+    pub hold: &'a Hold,
 }
 
 /// What is left to do when a body has been understood.
 pub enum Understood {
     /// Nothing.
     Answer(Response),
-    /// To run it.
-    Generate(Job),
+    /// To run it, on this account.
+    Generate(Job, Hold),
 }
 
 impl Service {
@@ -60,7 +73,11 @@ impl Service {
             args.served_model_name.push(engine.info().model.clone());
         }
         let metrics = Metrics::new(&engine, &args.served_model_name[0], settings);
+        let limits = &args.limits;
+        let largest_body =
+            limits.max_body_bytes.saturating_mul(BODY_COPIES).saturating_add(Allowance::bytes(limits.max_json_values));
         Self {
+            budget: Budget::new(limits.max_total_body_bytes, largest_body),
             engine,
             args,
             metrics,
@@ -76,36 +93,46 @@ impl Service {
 
     /// The answer to `/v1/models`.
     pub fn models(&self) -> Value {
+        let cards: Value = self.args.served_model_name.iter().map(|name| self.card(name)).collect();
+        json!({"object": "list", "data": cards})
+    }
+
+    /// The answer to `/v1/models/NAME`.
+    pub fn model(&self, name: &str) -> Result<Value> {
+        self.check_name(name).map(|()| self.card(name))
+    }
+
+    fn card(&self, name: &str) -> Value {
         let info = self.engine.info();
-        let card = |name: &String| {
-            json!({
-                "id": name, "object": "model", "created": self.started, "owned_by": "vllm", "root": info.model,
-                "parent": null, "max_model_len": info.max_model_len, "permission": [],
-            })
-        };
-        json!({"object": "list", "data": self.args.served_model_name.iter().map(card).collect::<Value>()})
+        json!({
+            "id": name, "object": "model", "created": self.started, "owned_by": "vllm", "root": info.model,
+            "parent": null, "max_model_len": info.max_model_len, "permission": [],
+        })
+    }
+
+    fn check_name(&self, name: &str) -> Result<()> {
+        if self.args.served_model_name.iter().any(|served| served == name) {
+            return Ok(());
+        }
+        let message = format!("The model `{}` does not exist. This server has `{}`.", excerpt(name), self.name());
+        Err(ApiError::new(StatusCode::NOT_FOUND, message).about("model"))
     }
 
     /// Answers a request with a body. Dropping the future, or the answer, cancels the request.
-    pub async fn post(
-        self: &Arc<Self>,
-        endpoint: Endpoint,
-        headers: HeaderMap,
-        body: impl AsRef<[u8]> + Send + 'static,
-    ) -> Result<Response> {
+    pub async fn post(self: &Arc<Self>, endpoint: Endpoint, headers: HeaderMap, body: Held) -> Result<Response> {
         let arrived = Instant::now();
-        let turn = match body.as_ref().len() >= LARGE_BODY {
-            true => Arc::clone(&self.large_bodies).acquire_owned().await.ok(),
-            false => None,
-        };
+        let mut turn = None;
+        if body.bytes.len() >= LARGE_BODY {
+            turn = Arc::clone(&self.large_bodies).acquire_owned().await.ok();
+        }
         let service = Arc::clone(self);
-        let understood = off_thread(move || {
+        let understood = off_thread(move |cancellation| {
             let _turn = turn;
-            service.understand(endpoint, &headers, body.as_ref())
+            service.understand(endpoint, &headers, body, cancellation)
         });
         let answer = match understood.await.flatten() {
             Ok(Understood::Answer(response)) => Ok(response),
-            Ok(Understood::Generate(job)) => job.run(self, arrived).await,
+            Ok(Understood::Generate(job, hold)) => job.run(self, hold, arrived).await,
             Err(error) => Err(error),
         };
         if let Err(error) = &answer
@@ -117,20 +144,27 @@ impl Service {
     }
 
     /// Parses, checks and tokenises a body. It blocks.
-    pub fn understand(&self, endpoint: Endpoint, headers: &HeaderMap, body: &[u8]) -> Result<Understood> {
-        let mut fields = Fields::parse(body, self.args.limits.max_json_depth.into())?;
-        if let Some(name) = fields.take::<String>("model")?
-            && !name.is_empty()
-            && !self.args.served_model_name.contains(&name)
-        {
-            let message = format!("The model `{}` does not exist. This server has `{}`.", excerpt(&name), self.name());
-            return Err(ApiError::new(StatusCode::NOT_FOUND, message).about("model"));
+    pub fn understand(
+        &self,
+        endpoint: Endpoint,
+        headers: &HeaderMap,
+        body: Held,
+        cancellation: &Cancellation,
+    ) -> Result<Understood> {
+        let Held { bytes, hold } = &body;
+        let limits = &self.args.limits;
+        hold.set(bytes.len() * BODY_COPIES)?;
+        let allowance = Allowance::new(limits.max_json_values, hold);
+        let fields = Fields::parse(bytes, limits.max_json_depth.into(), &allowance)?;
+        if let Some(name) = fields.take::<String>("model")?.filter(|name| !name.is_empty()) {
+            self.check_name(&name)?;
         }
+        let incoming = Incoming { service: self, headers, cancellation, hold };
         Ok(match endpoint {
-            Endpoint::Chat => Understood::Generate(chat::job(self, headers, fields)?),
-            Endpoint::Completions => Understood::Generate(completions::job(self, headers, fields)?),
-            Endpoint::Tokenize => Understood::Answer(json(&tokenize::tokenize(self, fields)?)),
-            Endpoint::Detokenize => Understood::Answer(json(&tokenize::detokenize(self, fields)?)),
+            Endpoint::Chat => Understood::Generate(chat::job(&incoming, &fields)?, hold.take()),
+            Endpoint::Completions => Understood::Generate(completions::job(&incoming, &fields)?, hold.take()),
+            Endpoint::Tokenize => Understood::Answer(tokenize::tokenize(&incoming, &fields)?),
+            Endpoint::Detokenize => Understood::Answer(tokenize::detokenize(&incoming, &fields)?),
         })
     }
 }

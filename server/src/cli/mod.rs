@@ -31,7 +31,7 @@ use tracing::level_filters::LevelFilter;
 pub use bench::{BenchArgs, Route};
 pub use environment::Environment;
 pub use launch::{EngineArgs, Launch};
-pub use server::{BrowserArgs, HttpLimits, List, ServerArgs};
+pub use server::{BrowserArgs, List, ServerArgs};
 pub use settings::summary;
 pub use tools::{DoctorArgs, PlanArgs, QuantizeArgs};
 use vocabulary::Vocabulary;

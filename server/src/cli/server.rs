@@ -82,12 +82,15 @@ pub struct HttpLimits {
     /// The size of a request's body
     #[arg(long, value_name = "BYTES", value_parser = count, default_value = "32M")]
     pub max_body_bytes: usize,
-    /// The size of all the bodies that are being read or tokenised; past it a request gets 429
+    /// The memory of all requests, from their bodies to their replies; past it a request gets 429
     #[arg(long, value_name = "BYTES", value_parser = count, default_value = "1G")]
     pub max_total_body_bytes: usize,
     /// How deeply a body's JSON may nest, up to 127
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=127), default_value = "64")]
     pub max_json_depth: u8,
+    /// JSON values in a request's messages, tools and schemas; token ids do not count
+    #[arg(long, value_name = "N", value_parser = count, default_value = "128K")]
+    pub max_json_values: usize,
     /// Prompt tokens that a reply with echo, prompt_logprobs or return_token_ids repeats for its further choices
     #[arg(long, value_name = "TOKENS", value_parser = count, default_value = "256K")]
     pub max_repeated_tokens: usize,

@@ -19,6 +19,11 @@ const TOOL_PARSERS: &[(&str, ToolParser)] = &[
     ("hermes", ToolParser::Hermes),
     ("qwen3_coder", ToolParser::Qwen3Xml),
     ("qwen3_xml", ToolParser::Qwen3Xml),
+    ("qwen3_json", ToolParser::Hermes),
+    ("llama3_json", ToolParser::Llama3Json),
+    ("llama4_json", ToolParser::Llama3Json),
+    ("pythonic", ToolParser::Pythonic),
+    ("llama4_pythonic", ToolParser::Pythonic),
 ];
 
 /// How prompts are made and replies are read.

@@ -3,7 +3,7 @@
 use std::io::{BufRead, IsTerminal, stderr, stdin};
 use std::time::Instant;
 
-use jumar::{Engine, Error, Event, Finish, Message, Request};
+use jumar::{Chat, Engine, Error, Event, Finish, Message};
 
 use super::{Outcome, remark, write_out};
 use crate::cli::{ChatArgs, Launch};
@@ -48,7 +48,7 @@ pub fn run(launch: Launch, args: &ChatArgs) -> Outcome {
 
 /// Prints the assistant's next turn as it comes, and returns it.
 fn reply(engine: &Engine, messages: &[Message], args: &ChatArgs) -> Outcome<Message> {
-    let mut request = Request::chat(messages.to_vec());
+    let mut request = engine.request(Chat::new(messages.to_vec()));
     request.sampling.temperature = args.temperature;
     request.stopping.max_tokens = args.max_tokens;
     let (dim, plain) = if stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };

@@ -22,6 +22,8 @@ const TEXT_THREADS: usize = 16;
 const LAST_WORDS: Duration = Duration::from_secs(2);
 /// How long clients get to take the error that ends their stream.
 const FLUSH: Duration = Duration::from_secs(1);
+/// How long the engine's threads get to end, once its requests have.
+const LAST_STEP: Duration = Duration::from_secs(3);
 
 /// Serves until a signal, which is a success, or until the engine dies.
 pub fn run(launch: Launch, args: ServerArgs) -> Outcome {
@@ -87,9 +89,19 @@ async fn serve(launch: Launch, args: ServerArgs) -> Outcome {
     Ok(health?)
 }
 
+/// On a thread of its own, since those of the runtime may all be at work on requests.
 async fn shut_down(engine: &Engine) -> Outcome {
     let engine = engine.clone();
-    Ok(spawn_blocking(move || engine.shutdown()).await?)
+    let (done, ended) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().name("shutdown".into()).spawn(move || {
+        engine.shutdown();
+        _ = done.send(());
+    })?;
+    match timeout(LAST_STEP, ended).await {
+        Ok(outcome) => outcome?,
+        Err(_) => warn!("a step is still running after {LAST_STEP:?}, and is not waited for"),
+    }
+    Ok(())
 }
 
 /// The signals that ask the server to stop.

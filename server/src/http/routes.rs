@@ -5,15 +5,20 @@ use std::sync::Arc;
 use hyper::body::Incoming;
 use hyper::header::{ALLOW, HeaderValue, WWW_AUTHENTICATE};
 use hyper::{Method, Request, StatusCode};
+use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::{access, body, page};
 use crate::api::{self, ApiError, Endpoint, Response, Service};
 
+/// A model's name follows, which may have slashes of its own.
+const MODEL: &str = "/v1/models/";
+
 #[derive(Clone, Copy)]
 enum Route {
     Post(Endpoint),
     Models,
+    Model,
     TokenizerInfo,
     Health,
     Ping,
@@ -37,6 +42,7 @@ impl Route {
             "/metrics" => Self::Metrics,
             "/load" => Self::Load,
             "/version" => Self::Version,
+            path if path.starts_with(MODEL) => Self::Model,
             path => Self::Page(page::File::at(path).filter(|_| with_page)?),
         })
     }
@@ -50,7 +56,7 @@ impl Route {
     }
 
     fn needs_key(self) -> bool {
-        matches!(self, Self::Post(_) | Self::Models | Self::TokenizerInfo)
+        matches!(self, Self::Post(_) | Self::Models | Self::Model | Self::TokenizerInfo)
     }
 }
 
@@ -87,10 +93,13 @@ async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Res
     }
     Ok(match route {
         Route::Post(endpoint) => {
-            let body = body::read(&head.headers, body, &service.args.limits).await?;
+            let body = body::read(&head.headers, body, service).await?;
             service.post(endpoint, head.headers, body).await?
         }
         Route::Models => api::json(&service.models()),
+        Route::Model => {
+            api::json(&service.model(&percent_decode_str(&head.uri.path()[MODEL.len()..]).decode_utf8_lossy())?)
+        }
         Route::TokenizerInfo => api::json(service.engine.tokenizer().config()),
         Route::Health | Route::Ping => service.engine.health().map(|()| api::empty())?,
         Route::Metrics => api::whole(crate::metrics::CONTENT_TYPE, service.metrics.encode().into()),

@@ -84,6 +84,13 @@ fn thoughts_are_told_from_text_by_the_reasoning_parser() {
 
     let plain = Server::start(&mut serve(model.path(), ""));
     assert_eq!(ask(&plain, json!({})), Reply::new("", &THOUGHT.concat(), "stop"));
+    assert_eq!(
+        ask(&plain, json!({"separate_reasoning": true, "stop": "two"})),
+        Reply::new("Two and two make four.", "It is 4.", "stop")
+    );
+    assert_eq!(ask(&plain, json!({"include_reasoning": false})), Reply::new("", "It is 4.", "stop"));
+    let hidden = plain.post(CHAT, request(json!({"include_reasoning": false, "logprobs": true}))).text();
+    assert!(hidden.contains("logprob") && !hidden.contains("make four"), "{hidden}");
 }
 
 #[test]
@@ -172,4 +179,90 @@ fn the_fields_of_a_chat_reach_the_template() {
         prompt(json!({"messages": messages, "tools": weather(), "chat_template": template})),
         "why Lima c weather"
     );
+}
+
+fn form(schema: Value) -> Value {
+    json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}})
+}
+
+#[test]
+fn a_format_leaves_tools_callable_in_each_style() {
+    let fields = json!({"tools": weather(), "response_format": form(json!({"required": ["sunny"], "type": "object"}))});
+    for (parser, call) in [
+        ("hermes", "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Lima\"}}\n</tool_call>"),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=weather>\n<parameter=city>\nLima\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("llama3_json", "{\"name\": \"weather\", \"parameters\": {\"city\": \"Lima\"}}"),
+        ("pythonic", "[weather(city='Lima')]"),
+    ] {
+        let model = parrot::reciting(&["<think>", "Hm, yes.", "</think>", &format!("\n\n{call}")]);
+        let server = Server::start(&mut serve(model.path(), &format!("--tool-call-parser {parser}")));
+        for fields in [fields.clone(), json!({"tools": weather()})] {
+            let reply = ask(&server, fields);
+            assert_eq!(
+                (reply.parsed_calls(), &*reply.finish),
+                (json!([["weather", {"city": "Lima"}]]), "tool_calls"),
+                "{parser}"
+            );
+        }
+    }
+    let answer = "{\"sunny\": \"<tool_call>\"}";
+    let model = parrot::reciting(&[answer]);
+    assert_eq!(ask(&Server::start(&mut serve(model.path(), "")), fields), Reply::new("", answer, "stop"));
+}
+
+#[test]
+fn a_finished_reply_that_misses_its_schema_is_an_error() {
+    let model = parrot::reciting(&["[1, ", "1.0]"]);
+    let server = Server::start(&mut serve(model.path(), ""));
+    assert_eq!(ask(&server, json!({"response_format": form(json!({"type": "array"}))})).content, "[1, 1.0]");
+    let unique = request(json!({"response_format": form(json!({"uniqueItems": true}))}));
+    let error = server.post(CHAT, unique.clone()).error(400);
+    assert!(error["message"].as_str().unwrap().contains("`uniqueItems`"), "{error}");
+    let events: Vec<_> = server.post(CHAT, with(unique.clone(), json!({"stream": true}))).events().collect();
+    assert_eq!(events.last().unwrap()["error"], error);
+    assert!(events.iter().all(|event| event["choices"][0]["finish_reason"].is_null()));
+    assert_eq!(server.post(CHAT, with(unique.clone(), json!({"stop": ","}))).error(400)["param"], "stop");
+    assert_eq!(
+        server.post(CHAT, with(unique, json!({"max_tokens": 1}))).json()["choices"][0]["finish_reason"],
+        "length"
+    );
+}
+
+#[test]
+fn tools_that_the_template_would_drop_are_refused_unless_a_call_is_forced() {
+    let server = Server::fixture("qwen3", "--trust-request-chat-template");
+    let blind = json!({"tools": weather(), "chat_template": "{{ messages[0].content }}", "parallel_tool_calls": false});
+    assert!(server.post(CHAT, request(blind.clone())).error(400)["message"].as_str().unwrap().contains("template"));
+    assert_eq!(ask(&server, with(blind, json!({"tool_choice": "required"}))).calls.len(), 1);
+}
+
+#[test]
+fn any_history_that_a_client_replays_is_taken() {
+    let server = Server::fixture("qwen3", "--trust-request-chat-template");
+    let template = "{% for m in messages %}{{ m.role }}|{{ m.reasoning }}|{{ m.content }}|\
+                    {% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}{% endfor %}";
+    let call = |arguments: Value| json!([{"id": "c", "function": {"name": "f", "arguments": arguments}}]);
+    let thinking =
+        json!([{"type": "thinking", "thinking": "hm"}, {"type": "redacted_thinking", "data": "x"}, "a", {"text": "b"}]);
+    let summary = json!([{"type": "reasoning", "summary": [{"type": "summary_text", "text": "hm"}]}]);
+    let using = json!([{"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}]);
+    let with_a = r#"assistant|||{"name": "f", "arguments": {"a": 1}}"#;
+    for (message, expected) in [
+        (json!({"tool_calls": call(json!("{\"a\": "))}), r#"assistant|||{"name": "f", "arguments": {}}"#),
+        (json!({"tool_calls": call(json!({"a": 1}))}), with_a),
+        (json!({"function_call": {"name": "f", "arguments": "{\"a\": 1}"}}), with_a),
+        (json!({"content": using}), with_a),
+        (json!({"content": using, "tool_calls": call(json!({"a": 1}))}), with_a),
+        (json!({"content": thinking}), "assistant|hm|a\nb|"),
+        (json!({"content": summary}), "assistant|hm||"),
+        (json!({"refusal": "no"}), "assistant||no|"),
+        (json!({"role": "function", "content": {"a": 1}}), "tool||{\"a\":1}|"),
+    ] {
+        let body = json!({"messages": [with(json!({"role": "assistant"}), message)], "chat_template": template, "max_tokens": 1});
+        server.post(CHAT, body.clone()).json();
+        assert_eq!(server.post("/detokenize", server.post("/tokenize", body).json()).json()["prompt"], expected);
+    }
 }

@@ -1,8 +1,9 @@
 //! `/v1/completions`, the fields that it shares with chats, and the small routes.
 
+use jumar_tests::fixtures;
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, COMPLETIONS, Server, list, with};
+use crate::support::{CHAT, COMPLETIONS, Server, list, serve, with};
 
 /// A request whose reply is `text`.
 fn reciting(text: &str) -> Value {
@@ -55,6 +56,25 @@ fn echo_scores_the_prompt_as_lm_eval_reads_it() {
     let positions: Vec<Value> = list(&only["choices"][0]["prompt_logprobs"]);
     assert!(positions.len() == length && positions[0].is_null());
     assert!(positions[1].as_object().unwrap().values().any(|entry| entry["logprob"] == logprobs["token_logprobs"][1]));
+}
+
+#[test]
+fn every_choice_gets_the_scores_of_its_own_prompt() {
+    let server = Server::fixture("qwen3", "");
+    let prompts = [vec![11; 300], vec![12, 13, 14]];
+    let body = json!({"prompt": prompts, "n": 3, "echo": true, "logprobs": 0, "max_tokens": 1});
+    let whole = list::<Value>(&server.post(COMPLETIONS, body.clone()).json()["choices"]);
+    let streamed = server
+        .post(COMPLETIONS, with(body, json!({"stream": true})))
+        .events()
+        .map(|mut event| event["choices"][0].take());
+    let choices: Vec<Value> = whole.into_iter().chain(streamed).collect();
+    assert_eq!(choices.len(), 12);
+    for choice in choices {
+        let prompt = &prompts[choice["index"].as_u64().unwrap() as usize / 3];
+        let scores = list::<Option<f32>>(&choice["logprobs"]["token_logprobs"]);
+        assert_eq!(scores[..prompt.len()].iter().flatten().copied().collect::<Vec<_>>(), server.score(prompt));
+    }
 }
 
 #[test]
@@ -112,6 +132,37 @@ fn sampling_fields_reach_the_sampler() {
 }
 
 #[test]
+fn a_checkpoints_options_are_defaults_and_the_operators_length_is_a_cap() {
+    let model = fixtures::copy("qwen3");
+    fixtures::edit_json(&model.path().join("generation_config.json"), |config| {
+        let options =
+            json!({"max_new_tokens": 3, "frequency_penalty": 2, "presence_penalty": 2, "skip_special_tokens": false});
+        config.extend(options.as_object().unwrap().clone());
+    });
+    let chat = |server: &Server, fields| {
+        let body = json!({"messages": [{"role": "user", "content": "hi"}], "temperature": 0, "ignore_eos": true});
+        server.post(CHAT, with(body, fields)).json()
+    };
+    let length =
+        |server: &Server, most: Value| chat(server, json!({"max_tokens": most}))["usage"]["completion_tokens"].take();
+    let server = Server::start(&mut serve(model.path(), "--max-model-len 64"));
+    assert_eq!([json!(null), json!(5)].map(|most| length(&server, most)), [3, 5]);
+    assert_eq!(chat(&server, json!({"max_tokens": 9999}))["usage"]["total_tokens"], 64);
+
+    let text =
+        |fields| chat(&server, with(json!({"max_tokens": 40}), fields))["choices"][0]["message"]["content"].take();
+    assert_eq!(text(json!({})), text(json!({"frequency_penalty": 2, "presence_penalty": 2})));
+    assert_ne!(text(json!({})), text(json!({"frequency_penalty": 0, "presence_penalty": 0})));
+    assert_eq!(text(json!({"allowed_token_ids": [370], "max_tokens": 1})), "<|im_end|>");
+
+    let folder = format!("--generation-config {}", model.path().display());
+    for (flags, cap) in [(r#"--override-generation-config {"max_new_tokens":4}"#, 4), (&folder, 3)] {
+        let capped = Server::start(&mut serve(model.path(), flags));
+        assert_eq!([json!(null), json!(2), json!(50)].map(|most| length(&capped, most)), [cap, 2, cap]);
+    }
+}
+
+#[test]
 fn a_null_is_an_absent_field() {
     let server = Server::fixture("qwen3", "");
     let fields = "model n stop stream stream_options temperature top_k seed logprobs top_logprobs logit_bias tools \
@@ -156,6 +207,8 @@ fn the_small_routes_answer_as_vllms_do() {
     let server = Server::fixture("qwen3", "--served-model-name m alias --max-model-len 1K");
     let models = server.get("/v1/models").json();
     assert_eq!((&models["data"][1]["id"], &models["data"][0]["max_model_len"]), (&json!("alias"), &json!(1024)));
+    assert_eq!(server.get("/v1/models/a%6Cias").json(), models["data"][1]);
+    assert_eq!(server.get("/v1/models/some/other").error(404)["param"], "model");
     assert!(models["data"][0]["root"].as_str().unwrap().ends_with("fixtures/qwen3"));
 
     let text = "<|im_start|>naïve 你好";

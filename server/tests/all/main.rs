@@ -10,6 +10,7 @@ mod emulator;
 mod idle;
 mod lifecycle;
 mod limits;
+mod memory;
 mod metrics;
 mod numbers;
 mod parrot;

@@ -112,6 +112,8 @@ fn truncation_keeps_the_end_that_was_asked_for() {
     assert_eq!(kept(Truncation::KeepFirst(2)), [0, 1]);
     assert_eq!(kept(Truncation::KeepLast(2)), [298, 299]);
     assert_eq!(kept(Truncation::KeepLast(usize::MAX)).len(), 2000);
+    let generous = with(endless(vec![1; 3000], 9999), |r| r.truncation = Some(Truncation::KeepLast(usize::MAX)));
+    assert_eq!(shared().prepare(generous).unwrap().prompt_tokens().len(), 1024);
 }
 
 #[test]

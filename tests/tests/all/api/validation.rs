@@ -1,6 +1,6 @@
 //! A request that is wrong is refused by name, and disturbs no other.
 
-use jumar::{Chat, Error, Format, Limits, Message, Prompt, Request, Tool, ToolChoice, Truncation};
+use jumar::{Chat, Error, Format, Limits, Message, Prepared, Prompt, Request, Tool, ToolChoice, Truncation};
 
 use super::{builder, endless, shared, with};
 
@@ -40,7 +40,6 @@ fn each_bad_value_is_named() {
         ("stop", |r| r.stopping.strings = vec!["a".into(); 257]),
         ("stop", |r| r.stopping.strings = vec!["a".repeat(1025)]),
         ("min_tokens", |r| (r.stopping.min_tokens, r.stopping.max_tokens) = (3, Some(2))),
-        ("max_tokens", |r| r.stopping.max_tokens = Some(usize::MAX)),
         ("logprobs", |r| r.logprobs = Some(21)),
         ("prompt_logprobs", |r| r.prompt_logprobs = Some(usize::MAX)),
         ("truncate_prompt_tokens", |r| r.truncation = Some(Truncation::KeepLast(0))),
@@ -67,11 +66,10 @@ fn each_bad_value_is_named() {
 #[test]
 fn a_request_that_overruns_the_context_is_told_both_counts() {
     assert_eq!(shared().prepare(vec![1; 2040]).unwrap().max_tokens(), 8);
-    for (request, count) in [
-        (Request::new(vec![1; 2048]), "2048 tokens, which"),
-        (Request::new(vec![1; 2040]).max_tokens(9), "2040 tokens"),
-        (Request::new("a".repeat(20 << 20)), "at least"),
-    ] {
+    assert_eq!(shared().prepare(Request::new(vec![1; 2040]).max_tokens(usize::MAX)).unwrap().max_tokens(), 8);
+    for (request, count) in
+        [(Request::new(vec![1; 2048]), "2048 tokens, which"), (Request::new("a".repeat(20 << 20)), "at least")]
+    {
         let (_, message) = blamed(shared().prepare(request));
         assert!(message.contains("maximum context length is 2048 tokens") && message.contains(count), "{message}");
     }
@@ -100,4 +98,20 @@ fn a_request_that_leaves_no_token_to_choose_fails_alone() {
         with(Request::new("a").format(Format::Regex("a".into())), |r| r.sampling.bad_words = vec!["a".into()]);
     assert!(matches!(shared().generate(request).unwrap().wait(), Err(Error::Generation(_))));
     assert_eq!(other.wait().unwrap().usage.completion_tokens, 50);
+}
+
+#[test]
+fn a_batch_shares_its_options_and_a_cancelled_one_is_not_prepared() {
+    let request = with(endless("", 1), |r| r.cache_salt = Some("s".repeat(100_000)));
+    let prompts = || ["a", "b", "c"].map(Prompt::from);
+    let memory: usize = shared().prepare_batch(&request, prompts()).unwrap().iter().map(Prepared::memory).sum();
+    assert!((100_000..200_000).contains(&memory), "{memory}");
+    request.cancellation.cancel();
+    assert!(matches!(shared().prepare_batch(&request, prompts()), Err(Error::Generation(_))));
+    assert!(matches!(shared().tokenize(request), Err(Error::Generation(_))));
+}
+
+#[test]
+fn text_that_cannot_be_tokenised_in_parts_is_limited() {
+    assert!(blamed(shared().tokenize("a".repeat(600_000))).1.contains("in parts"));
 }

@@ -1,0 +1,120 @@
+//! The form of a request's replies: what to look for in them, the grammar that binds them, and the check at their end.
+
+use std::sync::Arc;
+
+use super::Preparer;
+use crate::grammar::{Answer, Calls, Grammar, Source};
+use crate::reply::tags::{END_THINK, THINK};
+use crate::reply::{CallStyle, CallSyntax, Syntax, Thoughts};
+use crate::schema::Check;
+use crate::text::Rendered;
+use crate::{Chat, ChatEnding, Error, ReasoningParser, Request, Result, Tool, ToolChoice};
+
+/// About how many bytes a compiled grammar takes for each byte of its source.
+const GRAMMAR_GROWTH: usize = 100;
+
+#[derive(Clone, Default)]
+pub(super) struct Form {
+    pub syntax: Syntax,
+    pub grammar: Option<Arc<Grammar>>,
+    pub check: Option<Arc<Check>>,
+}
+
+impl Form {
+    /// About how many bytes it holds.
+    pub fn size(&self) -> usize {
+        self.grammar.as_ref().map_or(0, |grammar| GRAMMAR_GROWTH * grammar.source_bytes())
+            + self.check.as_ref().map_or(0, |check| check.size())
+            + self.syntax.calls.as_ref().map_or(0, CallSyntax::size)
+    }
+}
+
+impl Preparer {
+    pub(super) fn plain_form(&self, request: &Request) -> Result<Form> {
+        self.bind_format(request, Syntax::default(), None)
+    }
+
+    pub(super) fn chat_form(&self, request: &Request, chat: &Chat, rendered: &Rendered) -> Result<Form> {
+        let forced = forced_tools(chat, request.format.is_some())?;
+        self.templates.check_tools_are_shown(chat)?;
+        let mut syntax = Syntax {
+            thoughts: self.thoughts(chat, rendered),
+            single_call: chat.single_tool_call,
+            streams_calls: chat.stream_tool_calls,
+            ..Syntax::default()
+        };
+        let style = CallStyle::choose(self.tool_parser, rendered.call_style);
+        if let Some(tools) = forced {
+            let several = chat.tool_choice == ToolChoice::Required && !chat.single_tool_call;
+            return self.bind_calls(request, syntax, Calls::forced(&tools, style, several), &chat.tools);
+        }
+        let mut calls = None;
+        if !chat.tools.is_empty() && chat.tool_choice == ToolChoice::Auto {
+            syntax.calls = Some(CallSyntax::new(style, &chat.tools));
+            calls = Some(Calls::free(&chat.tools, style, !chat.single_tool_call));
+        }
+        self.bind_format(request, syntax, calls)
+    }
+
+    /// Binds a reply to the request's format, if it has one, or else to `calls`.
+    fn bind_format(&self, request: &Request, syntax: Syntax, calls: Option<Calls>) -> Result<Form> {
+        let Some(format) = &request.format else { return Ok(Form { syntax, ..Form::default() }) };
+        let answer = Answer::new(format, self.limits.grammar_bytes)?;
+        let check = answer.schema().map(|schema| Arc::new(Check::new(schema, self.limits.grammar_time)));
+        let source = Source { answer: Some(answer), calls, thoughts: syntax.thoughts };
+        let grammar = self.grammars.compile(source, "response_format", &request.cancellation)?;
+        Ok(Form { syntax: Syntax { bound: true, ..syntax }, grammar: Some(grammar), check })
+    }
+
+    /// A tool's schema never fails a request: if the schemas are too much, only the names are enforced.
+    fn bind_calls(&self, request: &Request, syntax: Syntax, calls: Calls, tools: &[Tool]) -> Result<Form> {
+        let compile = |calls| {
+            let source = Source { answer: None, calls: Some(calls), thoughts: syntax.thoughts };
+            self.grammars.compile(source, "tools", &request.cancellation)
+        };
+        let names_only = calls.without_schemas();
+        let syntax = Syntax { calls: Some(CallSyntax::new(calls.style, tools)), bound: true, ..syntax.clone() };
+        let grammar = match Some(calls).filter(|calls| calls.size() <= self.limits.grammar_bytes).map(compile) {
+            None | Some(Err(Error::InvalidRequest { .. })) => compile(names_only)?,
+            Some(compiled) => compiled?,
+        };
+        Ok(Form { syntax, grammar: Some(grammar), check: None })
+    }
+
+    /// The end of the prompt decides: hybrid, thinking and instruct models differ only there and in their first token.
+    fn thoughts(&self, chat: &Chat, rendered: &Rendered) -> Thoughts {
+        let parsed = match self.reasoning_parser {
+            _ if chat.separate_reasoning => true,
+            ReasoningParser::Auto => !chat.tools.is_empty() && rendered.knows_thoughts,
+            ReasoningParser::Off => false,
+            ReasoningParser::Qwen3 => true,
+        };
+        let prompt = rendered.text.trim_end();
+        let continued = chat.messages.last().filter(|_| chat.ending == ChatEnding::Continue);
+        match continued.map_or("", |message| message.content.trim()) {
+            _ if !parsed || prompt.ends_with(END_THINK) => Thoughts::Never,
+            _ if prompt.ends_with(THINK) => Thoughts::Begun,
+            "" => Thoughts::Maybe,
+            start if start.starts_with(THINK) && !start.contains(END_THINK) => Thoughts::Begun,
+            _ => Thoughts::Never,
+        }
+    }
+}
+
+/// The tools of which the reply must call one, if it must.
+fn forced_tools(chat: &Chat, has_format: bool) -> Result<Option<Vec<&Tool>>> {
+    if chat.tools.iter().any(|tool| tool.name.is_empty()) {
+        return Err(Error::invalid("tools", "must all have names"));
+    }
+    let refuse = |problem: &str| Err(Error::invalid("tool_choice", problem));
+    match &chat.tool_choice {
+        ToolChoice::Auto | ToolChoice::None => Ok(None),
+        _ if chat.tools.is_empty() => refuse("demands a call, but there are no `tools`"),
+        ToolChoice::Required => Ok(Some(chat.tools.iter().collect())),
+        ToolChoice::Function(_) if has_format => refuse("cannot name a function when the reply also has a format"),
+        ToolChoice::Function(name) => match chat.tools.iter().find(|tool| tool.name == *name) {
+            Some(tool) => Ok(Some(vec![tool])),
+            None => refuse(&format!("names {:?}, which is not among the `tools`", format!("{name:.100}"))),
+        },
+    }
+}

@@ -1,0 +1,143 @@
+//! A schema that llguidance can compile, and that allows all that the client's allows.
+
+use serde_json::{Value, json};
+
+use super::{COMBINATIONS, Members, Schema, also, pattern};
+
+/// What may stand between two tokens of JSON. Without a bound, a model can write whitespace for ever.
+const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
+
+/// llguidance holds bounds as doubles, and these lose whole numbers above 2^53.
+const WIDEST_BOUND: f64 = 9e15;
+/// A bound that is nearer to 0 takes an automaton with a state for each of its many digits.
+const FINEST_BOUND: f64 = 1e-15;
+/// A larger `maxLength` or `maxItems` is there to mean "any", and counting up to it would slow every mask.
+const LARGEST_COUNT: u64 = 10_000;
+
+const STRUCTURE: [&str; 11] =
+    ["$ref", "allOf", "anyOf", "oneOf", "type", "const", "enum", "properties", "required", "prefixItems", "items"];
+const BOUNDS: [&str; 4] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
+
+/// How much of a schema a grammar keeps. Where one cannot be compiled, the next is tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Detail {
+    /// All that a grammar can express.
+    Full,
+    /// Types, properties and listed values.
+    Structure,
+    /// The same, without intersections, which cannot be worked out for schemas that hold themselves.
+    Outline,
+    /// The type of the whole.
+    Type,
+}
+
+impl Detail {
+    pub const LOOSER: [Self; 3] = [Self::Structure, Self::Outline, Self::Type];
+}
+
+impl Schema {
+    /// What llguidance is to enforce of it.
+    pub fn loosened(&self, detail: Detail) -> Value {
+        let mut document = if detail == Detail::Type {
+            self.root.get("type").map_or_else(|| json!({}), |types| json!({"type": types}))
+        } else {
+            let mut loose = self.clone();
+            loose.change_each(|members| loosen(self, members, detail));
+            loose.into_document()
+        };
+        document["x-guidance"] = json!({"whitespace_pattern": WHITESPACE, "coerce_one_of": true, "lenient": true});
+        document
+    }
+}
+
+fn loosen(whole: &Schema, members: &mut Members, detail: Detail) {
+    let is_combined = |members: &Members| COMBINATIONS.iter().chain(&["$ref"]).any(|&name| members.contains_key(name));
+    if let Some(rest) = members.shift_remove("unevaluatedProperties").filter(|_| !is_combined(members)) {
+        let is_conditional = members.contains_key("if") || members.contains_key("dependentSchemas");
+        members.entry("additionalProperties").or_insert(if is_conditional { true.into() } else { rest });
+    }
+    if detail == Detail::Full {
+        express_names(whole, members);
+        express_text(members);
+    }
+    let keeps_patterns = members.get("patternProperties").and_then(Value::as_object).is_none_or(|schemas| {
+        detail == Detail::Full && schemas.keys().all(|names| pattern::enforceable(names) == [names.as_str()])
+    });
+    members.retain(|keyword, value| match keyword.as_str() {
+        keyword if STRUCTURE.contains(&keyword) => true,
+        // Without the patterns, the names that they allow would count as additional.
+        "patternProperties" | "additionalProperties" => keeps_patterns,
+        _ => detail == Detail::Full && is_enforceable(keyword, value),
+    });
+    if detail == Detail::Outline {
+        keep_one_operand(members);
+    }
+}
+
+fn is_enforceable(keyword: &str, value: &Value) -> bool {
+    let size = value.as_f64().unwrap_or(0.0).abs();
+    match keyword {
+        keyword if BOUNDS.contains(&keyword) => size == 0.0 || (FINEST_BOUND..=WIDEST_BOUND).contains(&size),
+        "maxLength" | "maxItems" | "maxProperties" => value.as_u64().is_some_and(|most| most <= LARGEST_COUNT),
+        // The automaton has a state for each remainder.
+        "multipleOf" => size <= 1e4 && (size * 1e4).fract() == 0.0,
+        "minLength" | "minItems" | "minProperties" | "pattern" | "format" => true,
+        _ => false,
+    }
+}
+
+/// Writes a string's `pattern`, and the version of a UUID, as patterns that an automaton can match.
+fn express_text(members: &mut Members) {
+    let given = members.shift_remove("pattern");
+    let mut patterns = given.as_ref().and_then(Value::as_str).map_or(Vec::new(), pattern::enforceable);
+    let version = members.get("format").and_then(|format| format.as_str()?.strip_prefix("uuid"));
+    if let Some(version) = version.filter(|version| !version.is_empty()) {
+        patterns.push(format!("^.{{14}}{version}.{{4}}[89ab]"));
+        members.insert("format".into(), "uuid".into());
+    }
+    members.extend(patterns.pop().map(|pattern| ("pattern".into(), pattern.into())));
+    for pattern in patterns {
+        also(members, json!({"pattern": pattern}));
+    }
+}
+
+/// Writes the `propertyNames` of a map as a pattern for its keys.
+fn express_names(whole: &Schema, members: &mut Members) {
+    let Some(names) = members.get("propertyNames").filter(|_| !members.contains_key("patternProperties")) else {
+        return;
+    };
+    let names = super::referred(names).map_or(names, |number| &whole.definitions[number]);
+    let listed = names["enum"].as_array().map(Vec::as_slice).or(names.get("const").map(std::slice::from_ref));
+    let keys = match (listed, names["pattern"].as_str()) {
+        (Some(listed), _) => Some(pattern::one_of(listed.iter().filter_map(Value::as_str))),
+        (None, Some(given)) => pattern::enforceable(given).pop(),
+        (None, None) if names.get("minLength").or(names.get("maxLength")).is_some() => {
+            let count = |keyword: &str| names.get(keyword).map(Value::to_string);
+            Some(format!(
+                "^(?s:.){{{},{}}}$",
+                count("minLength").unwrap_or("0".into()),
+                count("maxLength").unwrap_or_default()
+            ))
+        }
+        (None, None) => None,
+    };
+    // A pattern would also bind the values of the named properties.
+    let has_named = members.get("properties").and_then(Value::as_object).is_some_and(|named| !named.is_empty());
+    if let Some(keys) = keys.filter(|_| !has_named) {
+        let values = members.insert("additionalProperties".into(), false.into()).unwrap_or(true.into());
+        members.insert("patternProperties".into(), json!({keys: values}));
+    }
+}
+
+/// Of all that a value must fit at once, keeps what says the most.
+fn keep_one_operand(members: &mut Members) {
+    let operands = ["$ref", "allOf", "anyOf", "oneOf"];
+    if members.contains_key("properties") || members.contains_key("items") {
+        members.retain(|keyword, _| !operands.contains(&keyword.as_str()));
+    } else if let Some(kept) = operands.into_iter().find(|&keyword| members.contains_key(keyword)) {
+        members.retain(|keyword, _| keyword == kept);
+    }
+    if let Some(Value::Array(all)) = members.get_mut("allOf") {
+        all.truncate(1);
+    }
+}
