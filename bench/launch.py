@@ -27,11 +27,19 @@ class Server:
     start_seconds: float
 
     def post(self, route: str, **body: Any) -> Any:
+        with self._open(route, body) as response:
+            return json.load(response)
+
+    def events(self, route: str, **body: Any) -> Iterator[Any]:
+        """The events of a streamed reply, as they arrive."""
+        with self._open(route, {**body, "stream": True}) as response:
+            yield from (json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {"))
+
+    def _open(self, route: str, body: dict[str, Any]) -> Any:
         request = urllib.request.Request(
             self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
-        with _opener.open(request, timeout=600) as response:
-            return json.load(response)
+        return _opener.open(request, timeout=600)
 
     def peak_gigabytes(self) -> float:
         return peak_gigabytes(self.pid)

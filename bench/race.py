@@ -46,20 +46,28 @@ def time_server(options: argparse.Namespace, command: Sequence[object], workload
         return Run(score, server.start_seconds, server.peak_gigabytes())
 
 
-def time_jumar(options: argparse.Namespace, bits: int, workload: Workload) -> Run:
+def jumar_command(options: argparse.Namespace, bits: int, workload: Workload) -> list[object]:
     command = [options.jumar, "serve", options.model, "--no-enable-prefix-caching", *QUANTIZATION[bits]]
     command += ["--max-num-seqs", workload.clients, "--max-model-len", workload.context]
     if not any(options.model.glob("*.safetensors")):
         command += ["--load-format", "dummy"]
     if options.tokenizer:
         command += ["--tokenizer", options.tokenizer]
-    return time_server(options, command, workload)
+    return command
+
+
+def llama_cpp_command(options: argparse.Namespace, gguf: Path, workload: Workload) -> list[object]:
+    command = [options.llama_server, "--model", gguf, "--threads", len(os.sched_getaffinity(0))]
+    command += ["--parallel", workload.clients, "--ctx-size", workload.clients * workload.context]
+    return [*command, "--cache-ram", 0, "--no-cache-prompt", "--log-disable"]
+
+
+def time_jumar(options: argparse.Namespace, bits: int, workload: Workload) -> Run:
+    return time_server(options, jumar_command(options, bits, workload), workload)
 
 
 def time_llama_cpp(options: argparse.Namespace, gguf: Path, workload: Workload) -> Run:
-    command = [options.llama_server, "--model", gguf, "--threads", len(os.sched_getaffinity(0))]
-    command += ["--parallel", workload.clients, "--ctx-size", workload.clients * workload.context]
-    return time_server(options, [*command, "--cache-ram", 0, "--no-cache-prompt", "--log-disable"], workload)
+    return time_server(options, llama_cpp_command(options, gguf, workload), workload)
 
 
 def time_openvino(gguf: Path, workload: Workload) -> Run:

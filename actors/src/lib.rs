@@ -7,6 +7,7 @@
 //! Messages from one actor to another arrive in the order in which they were sent. Nothing else is assumed.
 
 pub mod blocks;
+pub mod grammar;
 pub mod prefetcher;
 mod request;
 mod routes;

@@ -1,37 +1,87 @@
 //! What callers ask of the scheduler and hear back, all in tokens.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use jumar_devices::TokenId;
-use jumar_devices::sampling::{Sampled, Sampler};
+use jumar_devices::sampling::{Params, Sampled};
 use serde::{Deserialize, Serialize};
+
+use crate::grammar::Grammar;
 
 /// Names a sequence for its whole life. No two have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SequenceId(pub u64);
 
+impl SequenceId {
+    /// The id that is `count` further on.
+    pub fn after(self, count: usize) -> Self {
+        Self(self.0 + count as u64)
+    }
+
+    /// A range of just this one.
+    pub fn alone(self) -> Range<Self> {
+        self..self.after(1)
+    }
+
+    /// Every id in a range.
+    pub fn each(ids: Range<Self>) -> impl Iterator<Item = Self> {
+        (ids.start.0..ids.end.0).map(Self)
+    }
+}
+
+/// Names a [`Submission`], on every replica that has a part of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SubmissionId(pub u64);
+
+/// The requests that one caller hands in together. Submissions take turns, however many sequences they have.
+#[derive(Clone, Debug)]
+pub struct Submission {
+    /// Its name.
+    pub id: SubmissionId,
+    /// Each with the id of its first choice. The other choices have the next ids.
+    pub requests: Vec<(SequenceId, Request)>,
+}
+
 /// One prompt, already checked: it is not empty, its ids are in the vocabulary, and with `max_tokens` it fits the
-/// context.
+/// context. A clone shares all that is large.
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// A sampler for each sequence to generate. They have the same prompt, and share its blocks.
-    /// The prompt is scored for those whose sampler has `prompt_logprobs`.
-    pub choices: Vec<Sampler>,
+    /// The choices share it, and its blocks.
+    pub prompt: Arc<[TokenId]>,
+    /// How many sequences to generate.
+    pub choices: usize,
+    /// How the first choice samples. Each of the others has the next seed, and does not score the prompt.
+    pub params: Params,
+    /// What every choice is held to.
+    pub grammar: Option<Arc<dyn Grammar>>,
     /// When a choice ends, and how it is scheduled.
     pub terms: Terms,
 }
+
+impl Request {
+    /// One choice of `max_tokens`, with no grammar, stop token, priority or salt.
+    pub fn plain(prompt: impl IntoIterator<Item = TokenId>, params: Params, max_tokens: usize) -> Self {
+        let terms = Terms { max_tokens, stop_tokens: Arc::default(), priority: 0, cache_salt: None };
+        Self { prompt: prompt.into_iter().collect(), choices: 1, params, grammar: None, terms }
+    }
+}
+
+/// The SHA-256 digest of a cache salt. The text may be of any length, and the prefix index keeps what it is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Salt(pub [u8; 32]);
 
 /// What the scheduler needs to know of a request beside its prompt.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
     /// The most tokens of one choice; at least 1.
     pub max_tokens: usize,
-    /// A choice ends after any of these.
+    /// A choice ends after any of these, which are in ascending order.
     pub stop_tokens: Arc<[TokenId]>,
     /// Lower runs first.
     pub priority: i64,
     /// Only requests with the same salt share cached blocks.
-    pub cache_salt: Option<Arc<str>>,
+    pub cache_salt: Option<Salt>,
 }
 
 /// News of one sequence. Exactly one is final: a token with a [`Finish`], or a [`Failure`].
@@ -44,7 +94,8 @@ pub enum Update {
         /// Where it runs.
         replica: usize,
     },
-    /// The next of the prompt's tokens, scored; the first token has no score. All come before any generated token.
+    /// The next of the prompt's tokens, scored; the first token has no score. Only a request's first choice
+    /// gets them, before its own tokens and before any other choice starts.
     PromptScores(Vec<Sampled>),
     /// A generated token.
     Token(Sampled, Option<Finish>),
@@ -77,7 +128,13 @@ pub enum Failure {
     /// The caller left too many updates unread.
     #[error("the client stopped reading, and its output passed the limit on buffered tokens")]
     Stalled,
-    /// Its sampler failed.
+    /// Its grammar is too slow or too large, or cannot go on.
+    #[error("{0}")]
+    Grammar(String),
+    /// Its own rules exclude every token.
+    #[error("the request's format, allowed tokens and bad words together leave no token to choose")]
+    NothingAllowed,
+    /// Its logits could not be sampled.
     #[error("{0}")]
     Sampling(String),
     /// The engine has stopped.

@@ -10,6 +10,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use jumar_devices::sampling::SpanMasks;
 use jumar_devices::{Command, EventId, Plan, Program, SegmentId, Shape, Step, Stream};
 
 use crate::prefetcher::Warming;
@@ -38,6 +39,8 @@ pub enum Job {
 pub enum Message {
     /// To the main stream.
     Job(Job),
+    /// To the main stream of the rank that samples. They are passed on at once, since their step may be waiting.
+    Masks(SpanMasks),
     /// From a peer: the record is queued, so a wait may be. It does not say that the work has finished.
     EventRecorded(Walk, EventId),
     /// From the Prefetcher to the prefetch stream: what to warm in this walk.
@@ -168,6 +171,7 @@ impl Machine for StreamActor {
     fn handle(&mut self, message: Message, _: Time, effects: &mut Vec<Effect>) {
         match message {
             Message::Job(job) => self.jobs.push_back(job),
+            Message::Masks(masks) => effects.push(Effect::Submit(Command::Masks(masks))),
             Message::EventRecorded(walk, event) => {
                 self.recorded[event.index()] = walk.number;
                 self.join(walk, None);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use divan::Bencher;
-use jumar_devices::sampling::{Logits, Params, Sampler};
+use jumar_devices::sampling::{Logits, Params, Sampler, Tokens};
 
 fn main() {
     divan::main();
@@ -23,7 +23,7 @@ fn sample(bencher: Bencher, name: &str) {
     let row: Vec<f32> = (0..151_936).map(|_| (0..12).map(|_| rng.f32() - 0.5).sum::<f32>() * 3.0).collect();
     bencher
         .with_inputs(|| {
-            (Sampler::new(Arc::new([0]), Params { seed: rng.u64(..), ..params.clone() }, None), row.clone())
+            (Params { seed: rng.u64(..), ..params.clone() }, Sampler::new(Tokens::new(Arc::new([0]))), row.clone())
         })
-        .bench_local_refs(|(sampler, row)| sampler.sample(1, Logits::Full(row)));
+        .bench_local_refs(|(params, sampler, row)| sampler.sample(params, 1, Logits::Full(row), None));
 }

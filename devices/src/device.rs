@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::sampling::SpanMasks;
 use crate::{
     EventId, Extent, PlanId, Program, Rank, Result, SegmentId, Shape, Step, StepOutput, Stream, ValueId, WeightId,
     WeightSource,
@@ -74,6 +75,8 @@ pub enum Command {
     Wait { stream: Stream, event: EventId },
     /// Queues again what was recorded for this shape.
     Replay(Shape),
+    /// Hands masks to the rank that samples. It may come between any two commands, before its step or after it.
+    Masks(SpanMasks),
     /// Samples after the main stream's work, and then calls the [`Completion`].
     End,
     /// Starts a recording.

@@ -36,4 +36,6 @@ ids! {
     EventId,
     /// A block of the KV pool: the same tokens' keys and values, in every layer.
     BlockId,
+    /// One of the [`Samplers`](crate::sampling::Samplers) of a device. A sequence has one while it runs.
+    SamplerId,
 }

@@ -1,9 +1,9 @@
 //! The inputs and results of one forward pass over many sequences.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crate::sampling::{Logits, SampleError, Sampled, Sampler};
+use crate::sampling::{SampleError, Sampled, Sampling};
 use crate::{BlockId, SegmentId, TokenId};
 
 /// What differs from one step to the next. It may be empty, when a replica only lends its experts to the others.
@@ -12,12 +12,16 @@ use crate::{BlockId, SegmentId, TokenId};
 /// numbers of no meaning, and never read or write a block of the pool.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
+    /// Counts a replica's steps, so that masks can say which step they are for.
+    pub number: u64,
     /// A token per row, span after span.
     pub tokens: Vec<TokenId>,
     /// The sequences, those with one row first.
     pub spans: Vec<Span>,
     /// The spans' block tables, end to end.
     pub blocks: Vec<BlockId>,
+    /// How long the sampling may wait for masks, once the logits are there.
+    pub patience: Duration,
     /// Whether to fill in [`StepOutput::timeline`].
     pub timed: bool,
 }
@@ -33,11 +37,11 @@ pub struct Span {
     pub blocks: Range<usize>,
     /// How many of its last rows need logits.
     pub outputs: usize,
-    /// The first row's token was still being sampled when the step was built, and `sampler` has it by the time the
-    /// step starts. Only a device with [`chains_steps`](crate::Capabilities::chains_steps) sees this set.
+    /// The first row's token was still being sampled when the step was built, and its sampler has it by the time
+    /// the step starts. Only a device with [`chains_steps`](crate::Capabilities::chains_steps) sees this set.
     pub pending: bool,
-    /// Turns the sequence's logits into tokens.
-    pub sampler: Sampler,
+    /// How its logits become tokens.
+    pub sampling: Sampling,
 }
 
 impl Span {
@@ -63,15 +67,6 @@ impl Step {
         &self.blocks[span.blocks.clone()]
     }
 
-    /// Every row's token, once the step before has been sampled.
-    pub fn resolved_tokens(&self) -> impl Iterator<Item = TokenId> + '_ {
-        self.spans.iter().flat_map(|span| {
-            // A sampler that failed has no token. Its sequence is over, and this row's result will be dropped.
-            let first = span.pending.then(|| span.sampler.token(span.position).unwrap_or(0));
-            first.into_iter().chain(self.tokens[span.rows.clone()].iter().copied().skip(usize::from(span.pending)))
-        })
-    }
-
     /// Every row's position.
     pub fn positions(&self) -> impl Iterator<Item = usize> + '_ {
         self.spans.iter().flat_map(|span| span.position..span.end())
@@ -84,23 +79,10 @@ impl Step {
             (span.position..span.end()).map(move |at| table[at / block_size].index() * block_size + at % block_size)
         })
     }
-
-    /// Samples from a span's output rows, given in order, and stops after a token that refutes the next row's draft.
-    pub fn sample<'a>(&self, span: &Span, logits: impl IntoIterator<Item = Logits<'a>>) -> SpanOutput {
-        let mut tokens = Vec::with_capacity(span.outputs);
-        for (row, logits) in span.output_rows().zip(logits) {
-            let sampled = span.sampler.sample(span.position + (row - span.rows.start) + 1, logits)?;
-            let refuted = row + 1 < span.rows.end && self.tokens[row + 1] != sampled.token;
-            tokens.push(sampled);
-            if refuted {
-                break;
-            }
-        }
-        Ok(tokens)
-    }
 }
 
-/// What [`Step::sample`] gives for one span.
+/// A result for each of a span's output rows, or for the first few: rows after a wrong draft give none, and neither
+/// does a row whose mask or pending token never came. Such rows are computed again in a later step.
 pub type SpanOutput = Result<Vec<Sampled>, SampleError>;
 
 /// The results of a step.

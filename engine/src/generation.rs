@@ -139,10 +139,16 @@ impl Generation {
                     );
                 }
             }
-            Update::PromptScores(more) if is_first => scores.extend(more.into_iter().map(token)),
-            Update::PromptScores(_) => return Ok(()),
+            Update::PromptScores(more) => scores.extend(more.into_iter().map(token)),
             Update::Token(sampled, finish) => return self.take_token(choice, place, sampled, finish),
             Update::Failed(Failure::Engine(cause)) => return Err(Error::Stopped(cause)),
+            Update::Failed(Failure::Grammar(problem)) => {
+                return Err(Error::invalid(request.grammar_field(), format_args!("cannot be enforced: {problem}")));
+            }
+            Update::Failed(failure @ Failure::NothingAllowed) => {
+                let field = if request.params.allowed_tokens.is_some() { "allowed_token_ids" } else { "bad_words" };
+                return Err(Error::invalid(field, format_args!("is too strict: {failure}")));
+            }
             Update::Failed(failure) => return Err(Error::Generation(failure.to_string())),
         }
         if scores.len() == request.prompt.len() {

@@ -4,6 +4,7 @@ pub use crate::compile::{Compiler, check_collectives};
 use crate::reply::Reply;
 pub use crate::runtime::Runtime;
 use crate::runtime::cluster::wire;
+pub use crate::runtime::replica::scheduler_config;
 use crate::{Choice, Event, Finish, Prepared, Result, Token, TokenId};
 
 /// What a request's caller would get if the model wrote `tokens` and ran out of room.

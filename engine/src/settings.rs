@@ -180,16 +180,24 @@ impl Default for CacheSettings {
 pub struct SchedulingSettings {
     /// The most sequences in a step.
     pub max_sequences: usize,
-    /// The most tokens in a step.
+    /// The most tokens in a step. By default the device chooses, and while streams run, a step takes only as much of a
+    /// prompt as it can compute in a short time.
     pub max_step_tokens: Option<usize>,
+    /// The most tokens of one prompt in a step, while there are other requests.
+    pub max_chunk_tokens: Option<usize>,
+    /// What a request's priority means.
+    pub policy: SchedulingPolicy,
     /// Builds the next step while this one runs.
     pub asynchronous: bool,
     /// Speculative decoding with drafts from the sequence itself.
     pub prompt_lookup: Option<PromptLookup>,
-    /// A request is refused while this many sequences are waiting.
+    /// A request is refused if it would bring the waiting sequences above this number.
     pub max_waiting: usize,
-    /// A request fails when its caller has left this many tokens unread.
+    /// A request is paused when its caller has left this many tokens unread, and fails if the caller then stalls. A
+    /// token with log-probabilities counts as several.
     pub max_buffered_tokens: usize,
+    /// A request fails if its grammar takes more processor time than this over one token.
+    pub mask_timeout: Duration,
 }
 
 impl Default for SchedulingSettings {
@@ -197,12 +205,28 @@ impl Default for SchedulingSettings {
         Self {
             max_sequences: 256,
             max_step_tokens: None,
+            max_chunk_tokens: None,
+            policy: SchedulingPolicy::Auto,
             asynchronous: true,
             prompt_lookup: None,
             max_waiting: 16_384,
             max_buffered_tokens: 65_536,
+            mask_timeout: Duration::from_secs(1),
         }
     }
+}
+
+/// What a request's priority means. Requests of the same priority take turns under every policy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SchedulingPolicy {
+    /// The more urgent request is admitted first, and preempted last.
+    #[default]
+    Auto,
+    /// Priority is ignored.
+    Fcfs,
+    /// The more urgent request also takes the place of a less urgent one that runs.
+    Priority,
 }
 
 /// Speculative decoding that drafts what followed the sequence's last tokens when they stood there before.

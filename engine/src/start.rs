@@ -31,7 +31,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
 
     // The runtime needs grammars only for requests from another host, and those come after the start.
     let text = Arc::new(OnceLock::<Result<Text>>::new());
-    let constraints = {
+    let grammar_compiler = {
         let text = text.clone();
         Arc::new(move |source: &str| text.wait().clone()?.grammars.rebuild(source))
     };
@@ -41,7 +41,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
         thread.map_err(|error| Error::Startup(format!("no thread could be started: {error}")))?;
         let graph = model.graph();
         let weights = rescale::into_range(&graph, model.weights()?)?;
-        Runtime::start(&graph, weights, model.context(), settings, constraints)
+        Runtime::start(&graph, weights, model.context(), settings, grammar_compiler)
     })?;
     let Text { tokenizer, grammars, end_tokens } = text.wait().clone()?;
 

@@ -13,13 +13,14 @@ static FRAMES: LazyLock<[Value; 6]> = LazyLock::new(|| {
         "frequency_penalty": 0, "seed": 1, "logit_bias": [[1, 2]], "allowed_tokens": [1], "bad_words": [[2]],
         "min_tokens": 1, "stop_tokens": [1], "logprobs": 1, "prompt_logprobs": null,
     });
-    let terms = json!({"max_tokens": 2, "stop_tokens": [1], "priority": 0, "cache_salt": "s"});
+    let terms = json!({"max_tokens": 2, "stop_tokens": [1], "priority": 0, "cache_salt": vec![7; 32]});
+    let prompt = json!({"first": 7, "tokens": [1], "choices": 1, "seed": 1, "max_tokens": 2});
     let sampled = json!({"token": 1, "logprobs": {"chosen": -1, "rank": 1, "top": [[1, -1]]}});
     let frames = [
         json!({"Notice": ["key", [1, 2]]}),
-        json!({"Intent": {"replica": 1, "round": 1, "demand": {"rows": 1, "decode": true}}}),
-        json!({"Submit": [1, [[7, {"prompt": [1], "params": params, "constraint": "c", "seeds": [1], "terms": terms}]]]}),
-        json!({"Cancel": [1, 7, {"Engine": "why"}]}),
+        json!({"Intent": {"replica": 1, "round": 1, "demand": {"rows": 1, "decode": true}, "streams": true}}),
+        json!({"Submit": [1, {"id": 7, "runs": [{"params": params, "terms": terms, "grammar": "g", "prompts": [prompt]}]}]}),
+        json!({"Order": [1, {"Cancel": [{"start": 7, "end": 8}, {"Engine": "why"}]}]}),
         json!({"Updates": [[7, {"PromptScores": [sampled]}], [7, {"Token": [sampled, "Stop"]}]]}),
         json!({"Stop": {"Err": "why"}}),
     ];

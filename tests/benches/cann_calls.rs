@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use jumar::internals::Runtime;
 use jumar::{ExecutionMode, Settings};
-use jumar_actors::{Request, Terms, Update};
+use jumar_actors::{Request, Update};
 use jumar_devices::ascend::{Ascend, Options};
-use jumar_devices::sampling::{Params, Sampler};
+use jumar_devices::sampling::Params;
 use jumar_devices::{
     Backend, Capabilities, Command, Completion, DType, Device, Encoding, Extent, Memory, PlanId, Program, Rank,
     Rendezvous, Result, Slab, Tensor, Topology, ValueId, WeightId, WeightSource,
@@ -143,9 +143,8 @@ fn run(mode: ExecutionMode) -> Vec<Reading> {
             .unwrap();
     let request = |number: usize| {
         let (prompt, max_tokens) = if number < SEQUENCES { (PROMPT / 8, 3 * STEPS) } else { (PROMPT, 1) };
-        let sampler = Sampler::new((number..number + prompt).map(|id| id as u32).collect(), Params::default(), None);
-        let terms = Terms { max_tokens, stop_tokens: [].into(), priority: 0, cache_salt: None };
-        runtime.submit(vec![Request { choices: vec![sampler], terms }], None).unwrap()
+        let request = Request::plain((number..number + prompt).map(|id| id as u32), Params::default(), max_tokens);
+        runtime.submit(vec![request], None).unwrap()
     };
     // A channel for each request, as a server has. They are read in turn, so that one caller's time counts and not all.
     let tickets: Vec<_> = (0..SEQUENCES + STEPS).map(request).collect();

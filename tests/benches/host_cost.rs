@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use jumar::internals::Runtime;
 use jumar::{ExecutionMode, Settings, Switch};
-use jumar_actors::{Request, Terms};
+use jumar_actors::Request;
 use jumar_devices::reference::Reference;
-use jumar_devices::sampling::{Logits, Params, Sampler};
+use jumar_devices::sampling::{Logits, Params, Samplers, StepMasks};
 use jumar_devices::{
     Backend, Capabilities, Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Rank, Rendezvous,
     Result, Step, StepOutput, Topology, ValueId, WeightId, WeightSource,
@@ -37,6 +37,7 @@ struct IdleDevice {
     starts: Starts,
     step: Arc<Step>,
     inputs: Vec<usize>,
+    samplers: Samplers,
     completion: Option<Completion>,
 }
 
@@ -51,7 +52,13 @@ impl Backend for Idle {
 
     fn open(&self, _: Rank, _: &dyn Rendezvous) -> Result<Box<dyn Device>> {
         let starts = self.starts.clone();
-        Ok(Box::new(IdleDevice { starts, step: Arc::default(), inputs: Vec::new(), completion: None }))
+        Ok(Box::new(IdleDevice {
+            starts,
+            step: Arc::default(),
+            inputs: Vec::new(),
+            samplers: Samplers::default(),
+            completion: None,
+        }))
     }
 }
 
@@ -77,15 +84,18 @@ impl Device for IdleDevice {
         match black_box(command) {
             Command::Begin { step, .. } => {
                 self.starts.lock().unwrap().push((Instant::now(), step.tokens.len()));
+                self.samplers.begin(&step);
                 self.inputs.clear();
-                self.inputs.extend(step.resolved_tokens().map(|token| token as usize));
+                self.inputs.extend(self.samplers.tokens(&step).into_iter().map(|token| token as usize));
                 self.inputs.extend(step.positions().chain(step.slots(BLOCK_SIZE)));
                 self.inputs.extend(step.blocks.iter().map(|block| block.index()));
                 black_box(&self.inputs);
                 self.step = step;
             }
             Command::End => {
-                let spans = self.step.spans.iter().map(|span| self.step.sample(span, [Logits::Top(&[(7, 0.0)])]));
+                let masks = StepMasks::default();
+                let sample = |index| self.samplers.sample(&self.step, index, &masks, [Logits::Top(&[(7, 0.0)])]);
+                let spans = (0..self.step.spans.len()).map(sample);
                 self.completion.as_ref().unwrap()(Ok(StepOutput { spans: spans.collect(), timeline: Vec::new() }));
             }
             _ => {}
@@ -99,9 +109,10 @@ impl Device for IdleDevice {
 }
 
 fn requests(numbers: std::ops::Range<usize>, max_tokens: usize) -> Vec<Request> {
-    let request = |number: usize| Request {
-        choices: vec![Sampler::new((number..number + PROMPT).map(|id| id as u32).collect(), Params::default(), None)],
-        terms: Terms { max_tokens, stop_tokens: [0, 1].into(), priority: 0, cache_salt: None },
+    let request = |number: usize| {
+        let mut request = Request::plain((number..number + PROMPT).map(|id| id as u32), Params::default(), max_tokens);
+        request.terms.stop_tokens = [0, 1].into();
+        request
     };
     numbers.map(request).collect()
 }

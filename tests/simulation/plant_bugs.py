@@ -19,10 +19,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 SIMULATION = ("-p", "jumar-simulation", "two_thousand_seeds")
 
+ADMISSION = "actors/src/scheduler/admission.rs"
 BATCH = "actors/src/scheduler/batch.rs"
 BLOCKS = "actors/src/blocks/mod.rs"
+GUIDANCE = "actors/src/scheduler/guidance.rs"
 QUEUES = "actors/src/scheduler/queues.rs"
 SCHEDULER = "actors/src/scheduler/mod.rs"
+SEQUENCE = "actors/src/scheduler/sequence.rs"
 STREAM = "actors/src/stream.rs"
 
 
@@ -38,28 +41,29 @@ BUGS = [
     Bug(
         "a block is freed a step early",
         QUEUES,
-        "match sequence.last_step > self.retired {",
-        "match sequence.last_step > self.retired + 1 {",
+        "if sequence.last_step > self.retired {",
+        "if sequence.last_step > self.retired + 1 {",
     ),
     Bug(
         "a prefix is published before it is written",
         QUEUES,
-        "sequence.written = (end - refuted).min(",
-        "sequence.written = sequence.scheduled.max(end - refuted).min(",
+        "sequence.written = end.min(",
+        "sequence.written = sequence.scheduled.max(end).min(",
     ),
     Bug(
         "a late result is accepted by the next sequence",
         QUEUES,
-        "let Some(sequence) = self.running.get_mut(&key) else",
-        "let Some((&key, sequence)) = self.running.range_mut(key..).next() else",
+        "let Some(sequence) = self.running.get_mut(&share.id) else",
+        "let Some((&id, sequence)) = self.running.range_mut(share.id..).next() else { return };\n"
+        "let Some(share) = Some(Share { id, positions: sequence.written..share.positions.end, ..share }) else",
     ),
-    Bug("a refuted draft stays in the cache", QUEUES, "sequence.scheduled -= refuted;", ""),
-    Bug("the cache salt is ignored", QUEUES, "Scope::Salt(terms.cache_salt.clone())", "Scope::Salt(None)"),
+    Bug("a refuted draft stays in the cache", QUEUES, "sequence.scheduled = end;", ""),
+    Bug("the cache salt is ignored", SEQUENCE, "Scope::Salt(request.terms.cache_salt)", "Scope::Salt(None)"),
     Bug(
         "a cancel during admission leaks its blocks",
         QUEUES,
-        "false => self.to_blocks.push(",
-        "false if sequence.table.is_empty() => {}\nfalse => self.to_blocks.push(",
+        "None => self.outbox.blocks.push(blocks::Message::Release(admitted.sequence)),",
+        "None => {}",
     ),
     Bug("a block matches after any prefix", BLOCKS, "prefix = Some(longer);", "drop(longer);"),
     Bug(
@@ -73,23 +77,56 @@ BUGS = [
     Bug(
         "a cache hit covers the row whose logits are needed",
         BLOCKS,
-        "admission.tokens[..admission.reusable]",
-        "admission.tokens[..]",
+        "0..admission.reusable /",
+        "0..admission.tokens.end() /",
     ),
     Bug("a token that is still being sampled is not waited for", BATCH, "            pending,", "pending: false,"),
     Bug("a draft goes on past a stop token", BATCH, "!sequence.stops_at(**token)", "sequence.stops_at(**token) | true"),
     Bug(
+        "a sampler is not told of a sequence that comes back",
+        QUEUES,
+        "sequence.seat = seat;",
+        "sequence.seat = Seat { introduced: sequence.seat.introduced, ..seat };",
+    ),
+    Bug(
+        "a mask is used for the token after its own",
+        GUIDANCE,
+        "debt.position == tokens.end()",
+        "debt.position >= tokens.end()",
+    ),
+    Bug("the row behind a late mask counts", QUEUES, "share.positions.start != sequence.written", "false"),
+    Bug("a mask that was late wakes nobody", QUEUES, "= guidance.holds_back();", "= false;"),
+    Bug(
+        "a late mask holds up every stream",
+        SCHEDULER,
+        "self.flights.len() <= usize::from(chains)",
+        "!self.queues.running.values().any(|s| s.guidance.as_ref().is_some_and(|g| g.holds_back())) "
+        "&& self.flights.len() <= usize::from(chains)",
+    ),
+    Bug("a mask that fails is not reported", SCHEDULER, "self.queues.fail(sequence, Failure::Grammar(problem));", ""),
+    Bug("many choices keep their seats", ADMISSION, "other.siblings > running;", "other.siblings > running + 99;"),
+    Bug("priority never preempts", ADMISSION, "config.priorities == Priorities::Preemptive", "false"),
+    Bug("a short prompt waits for a long one", ADMISSION, "prompt.backlog() / 2", "prompt.backlog() / 999"),
+    Bug("short prompts starve a long one", BATCH, "oldest.take(half, &mut budget, occasion);", ""),
+    Bug(
+        "the latest submission goes first",
+        "actors/src/scheduler/line.rs",
+        "turn: members.turn,",
+        "turn: u64::MAX - members.turn,",
+    ),
+    Bug("a choice starts before its prompt is scored", ADMISSION, " || origin.scores(origin.first)", ""),
+    Bug(
         "replicas that share experts pad to their own shapes",
         SCHEDULER,
-        "Some(demand) => self.launch(step, shares, demand, effects),",
-        "Some(_) => { let own = Demand::of(&step).max(Demand { rows: 1, decode: true }); "
-        "self.launch(step, shares, own, effects) }",
+        "Some(demand) => self.launch(batch, demand, effects),",
+        "Some(_) => { let own = Demand::of(&batch.step).max(Demand { rows: 1, decode: true }); "
+        "self.launch(batch, own, effects) }",
     ),
     Bug(
         "an idle replica does not lend its experts",
         SCHEDULER,
-        "if shares.is_empty() && !self.lockstep.is_open(round) {",
-        "if shares.is_empty() {\nif self.lockstep.is_open(round) { return Phase::Proposed(step, shares); }",
+        "if batch.shares.is_empty() && !self.lockstep.is_open(round) {",
+        "if batch.shares.is_empty() {\nif self.lockstep.is_open(round) { return Phase::Proposed(batch); }",
     ),
     Bug("the watchdog is set only once", SCHEDULER, "self.alarm_set = false;", ""),
     Bug(

@@ -9,19 +9,19 @@ mod pool;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
+use jumar_devices::sampling::Tokens;
 use jumar_devices::{BlockId, TokenId};
 
 pub use self::pool::Census;
 use self::pool::{Pool, Prefix};
-use crate::{Machine, SequenceId, Time};
+use crate::{Machine, Salt, SequenceId, Time};
 
 /// Whose blocks a sequence may share.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     /// Those of every request with this salt.
-    Salt(Option<Arc<str>>),
+    Salt(Option<Salt>),
     /// Only those of the request whose first choice this is.
     Request(SequenceId),
 }
@@ -31,10 +31,16 @@ pub enum Scope {
 pub struct Reserve {
     /// Running sequences, the most deserving first, each with the number of blocks that it lacks.
     pub grow: Vec<(SequenceId, usize)>,
-    /// Waiting sequences, in order. None is admitted unless all before it were, and all of `grow` was granted.
+    /// Waiting sequences, in order. None is admitted unless all of `grow` was granted, nor after one that lacks blocks.
     pub admit: Vec<Admission>,
-    /// Admission stops once the admitted sequences have this many tokens to compute.
+    /// The most that are admitted.
+    pub seats: usize,
+    /// They are admitted in turn until they have this many tokens to compute.
     pub token_budget: usize,
+    /// After that, only those that have at most this many to compute are admitted.
+    pub short: usize,
+    /// And those only until they have this many together.
+    pub short_budget: usize,
 }
 
 /// A sequence that asks for blocks for all its tokens.
@@ -43,7 +49,7 @@ pub struct Admission {
     /// The sequence.
     pub sequence: SequenceId,
     /// Its prompt, and what it generated before it was preempted.
-    pub tokens: Arc<Vec<TokenId>>,
+    pub tokens: Tokens,
     /// How many of the first tokens may come from the cache. The logits of the others are needed.
     pub reusable: usize,
     /// None if it neither reads the prefix index nor adds to it.
@@ -57,6 +63,8 @@ pub struct Grant {
     pub grown: Vec<(SequenceId, BlockId)>,
     /// The first running sequence for which the pool had too few.
     pub starved: Option<SequenceId>,
+    /// The waiting sequence for which it had too few, if no other was passed over before that one.
+    pub refused: Option<SequenceId>,
     /// The sequences that were admitted.
     pub admitted: Vec<Admitted>,
 }
@@ -70,6 +78,8 @@ pub struct Admitted {
     pub table: Vec<BlockId>,
     /// How many of its first tokens are in those blocks already.
     pub cached_tokens: usize,
+    /// It was admitted for being [short](Reserve::short).
+    pub overtook: bool,
 }
 
 /// What the BlockManager can be told.
@@ -107,6 +117,12 @@ struct Lease {
     prefix: Option<Prefix>,
 }
 
+/// The longest beginning of a sequence that the index has.
+struct Hit {
+    blocks: Vec<BlockId>,
+    prefix: Option<Prefix>,
+}
+
 impl BlockManager {
     /// A pool of `blocks` that are all free.
     pub fn new(blocks: usize, block_size: usize) -> Self {
@@ -130,30 +146,47 @@ impl BlockManager {
                 grant.grown.push((sequence, block));
             }
         }
-        let mut budget = reserve.token_budget;
-        for admission in reserve.admit {
-            if budget == 0 {
+        let Reserve { mut token_budget, mut short_budget, .. } = reserve;
+        for (place, admission) in reserve.admit.iter().enumerate() {
+            let overtook = token_budget == 0;
+            if grant.admitted.len() == reserve.seats || overtook && short_budget.min(reserve.short) == 0 {
                 break;
             }
-            let Some(admitted) = self.admit(&admission) else { break };
-            budget = budget.saturating_sub(admission.tokens.len() - admitted.cached_tokens);
-            grant.admitted.push(admitted);
+            let hit = self.find(admission);
+            let cached_tokens = hit.blocks.len() * self.block_size;
+            let to_compute = admission.tokens.end() - cached_tokens;
+            if overtook && to_compute > reserve.short {
+                continue;
+            }
+            let Some(table) = self.lease(admission, hit) else {
+                grant.refused = (place == grant.admitted.len()).then_some(admission.sequence);
+                break;
+            };
+            let budget = if overtook { &mut short_budget } else { &mut token_budget };
+            *budget = budget.saturating_sub(to_compute);
+            grant.admitted.push(Admitted { sequence: admission.sequence, table, cached_tokens, overtook });
         }
         grant
     }
 
-    /// Shares the longest prefix that the index has and allocates the rest, or does nothing if the pool has too few.
-    fn admit(&mut self, admission: &Admission) -> Option<Admitted> {
+    fn find(&self, admission: &Admission) -> Hit {
         let mut prefix = admission.scope.clone().map(Prefix::Empty);
-        let mut table = Vec::new();
-        for tokens in admission.tokens[..admission.reusable].chunks_exact(self.block_size) {
-            let Some((block, longer)) = prefix.as_ref().and_then(|prefix| self.pool.find(prefix, tokens)) else {
+        let mut blocks = Vec::new();
+        for index in 0..admission.reusable / self.block_size {
+            let tokens = admission.tokens.slice(index * self.block_size..(index + 1) * self.block_size);
+            let Some((block, longer)) = prefix.as_ref().and_then(|prefix| self.pool.find(prefix, &tokens)) else {
                 break;
             };
-            table.push(block);
+            blocks.push(block);
             prefix = Some(longer);
         }
-        let (indexed, blocks) = (table.len(), admission.tokens.len().div_ceil(self.block_size));
+        Hit { blocks, prefix }
+    }
+
+    /// Shares the blocks that were found and allocates the rest, or does nothing if the pool has too few.
+    fn lease(&mut self, admission: &Admission, Hit { blocks: mut table, prefix }: Hit) -> Option<Vec<BlockId>> {
+        let indexed = table.len();
+        let blocks = admission.tokens.end().div_ceil(self.block_size);
         let taken = blocks - table.iter().filter(|&&block| self.pool.is_held(block)).count();
         // Room for the others to grow, or the newcomer would be preempted as soon as its prompt is computed.
         let headroom = self.leases.len().min(self.pool.size() / 64);
@@ -164,7 +197,7 @@ impl BlockManager {
         table.extend(self.pool.allocate(blocks - indexed));
         let earlier = self.leases.insert(admission.sequence, Lease { table: table.clone(), indexed, prefix });
         assert!(earlier.is_none(), "{:?} was admitted twice", admission.sequence);
-        Some(Admitted { sequence: admission.sequence, table, cached_tokens: indexed * self.block_size })
+        Some(table)
     }
 
     fn publish(&mut self, sequence: SequenceId, tokens: &[TokenId]) {

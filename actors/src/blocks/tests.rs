@@ -7,12 +7,12 @@ const BLOCK_SIZE: usize = 2;
 
 fn admission(id: u64, tokens: &[TokenId]) -> Admission {
     let (sequence, scope) = (SequenceId(id), Some(Scope::Salt(None)));
-    Admission { sequence, tokens: Arc::new(tokens.to_vec()), reusable: tokens.len(), scope }
+    Admission { sequence, tokens: Tokens::new(tokens.into()), reusable: tokens.len(), scope }
 }
 
 /// The cached tokens of each that is admitted.
 fn admit(manager: &mut BlockManager, admit: Vec<Admission>, token_budget: usize) -> Vec<usize> {
-    let grant = manager.reserve(Reserve { grow: Vec::new(), admit, token_budget });
+    let grant = manager.reserve(Reserve { seats: admit.len(), admit, token_budget, ..Reserve::default() });
     grant.admitted.iter().map(|admitted| admitted.cached_tokens).collect()
 }
 
@@ -91,7 +91,13 @@ fn running_sequences_grow_in_order_and_nobody_passes_one_that_starves() {
     admit(&mut manager, (0..3).map(|id| admission(id, &[1])).collect(), 9);
     let mut reserve = |grow: &[(u64, usize)]| {
         let grow = grow.iter().map(|&(id, blocks)| (SequenceId(id), blocks)).collect();
-        let grant = manager.reserve(Reserve { grow, admit: vec![admission(3, &[1])], token_budget: 9 });
+        let grant = manager.reserve(Reserve {
+            grow,
+            admit: vec![admission(3, &[1])],
+            seats: 1,
+            token_budget: 9,
+            ..Reserve::default()
+        });
         (grant.grown.len(), grant.starved, grant.admitted.len())
     };
     assert_eq!(reserve(&[(0, 1), (1, 3), (2, 1)]), (1, Some(SequenceId(1)), 0));

@@ -1,92 +1,194 @@
-//! Shares a step's tokens among the running sequences.
+//! Shares a step's rows among the running sequences.
 //!
-//! Every decoding sequence gets its row first, so a long prompt never stalls a stream by more than one step. Drafts
-//! come next, and prompts take what is left, in order, a chunk at a time.
+//! Every decoding sequence gets its row first, and drafts come next. Of what is left for prompts, half goes to the one
+//! that was admitted first, so that none is starved, and the rest to the shortest, so that none waits for a long one.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use jumar_devices::{Span, Step, TokenId};
 
-use super::Config;
-use super::sequence::{Key, Sequence};
+use super::guidance::{Debt, Guidance};
+use super::outbox::Outbox;
+use super::pace::{Pace, Prefill};
+use super::sequence::Sequence;
+use super::{Config, Speculation};
+use crate::{SequenceId, Time};
 
 /// What the scheduler remembers of a span until its result is in.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Share {
-    pub(super) key: Key,
-    /// The position after its last row.
-    pub(super) end: usize,
-    /// How many of its last rows are guesses.
+    pub(super) id: SequenceId,
+    pub(super) positions: Range<usize>,
+    /// How many of its last rows need logits.
+    pub(super) outputs: usize,
+    /// How many of those are guesses.
     pub(super) drafted: usize,
 }
 
+/// A step, and what the scheduler remembers of it.
+pub(super) struct Batch {
+    pub(super) step: Step,
+    pub(super) shares: Vec<Share>,
+    pub(super) prefill: Prefill,
+    /// Whether it has decoding sequences.
+    pub(super) decodes: bool,
+}
+
+/// What a step is built from, beside the sequences.
+pub(super) struct Occasion<'a> {
+    pub(super) config: &'a Config,
+    pub(super) number: u64,
+    pub(super) now: Time,
+    /// Given if prefill is to be sized by time.
+    pub(super) pace: Option<&'a Pace>,
+    /// The most rows of one prompt.
+    pub(super) max_chunk: usize,
+}
+
 struct Pick<'a> {
-    key: Key,
+    id: SequenceId,
     sequence: &'a mut Sequence,
     /// Rows for known tokens, or one for a pending token.
     rows: usize,
     draft: Vec<TokenId>,
 }
 
-/// Builds step `number` from the blocks that the sequences hold, and marks its rows as scheduled.
-pub(super) fn build(running: &mut BTreeMap<Key, Sequence>, config: &Config, number: u64) -> (Step, Vec<Share>) {
-    let room = |sequence: &Sequence| sequence.table.len() * config.block_size - sequence.scheduled;
-    let (mut picks, prompts): (Vec<_>, Vec<_>) = running
-        .iter_mut()
-        .filter(|(_, sequence)| room(sequence) > 0 && (sequence.backlog() > 0 || sequence.awaits_token()))
-        .map(|(&key, sequence)| Pick { key, sequence, rows: 1, draft: Vec::new() })
-        .partition(|pick| pick.sequence.backlog() <= 1);
-    let mut tokens = config.max_extent.rows - picks.len();
+/// What is left of a step.
+#[derive(Clone, Copy)]
+struct Budget {
+    rows: usize,
+    outputs: usize,
+    /// For prefill, if it is sized by time.
+    seconds: f64,
+}
+
+/// Builds a step from the blocks that the sequences hold, and marks its rows as scheduled.
+pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occasion, outbox: &mut Outbox) -> Batch {
+    let config = occasion.config;
+    let mut picks = Vec::with_capacity(running.len());
+    let mut prompts = Vec::new();
+    for (&id, sequence) in running {
+        if room(sequence, config) == 0 || sequence.rows_wanted() == 0 {
+            continue;
+        }
+        if sequence.backlog() <= 1 {
+            picks.push(Pick { id, sequence, rows: 1, draft: Vec::new() });
+        } else {
+            prompts.push(Pick { id, sequence, rows: 0, draft: Vec::new() });
+        }
+    }
+    let decodes = !picks.is_empty();
+    let mut rows = config.max_extent.rows - picks.len();
     let mut outputs = config.max_extent.outputs - picks.len();
 
     if let Some(speculation) = &config.speculation {
-        for Pick { sequence, draft, .. } in &mut picks {
-            let ahead = room(sequence).min(sequence.horizon() - sequence.scheduled) - 1;
-            let limit = speculation.draft_tokens.min(ahead).min(tokens).min(outputs);
-            if limit > 0 && sequence.backoff.is_due() {
-                *draft = speculation.proposer.propose(&sequence.tokens, limit);
-                // Nothing may be sampled after a stop token: a grammar that has ended would fail the whole span.
-                draft.truncate(draft.iter().take_while(|token| !sequence.stops_at(**token)).count());
-                tokens -= draft.len();
-                outputs -= draft.len();
-            }
-        }
+        // Guesses must not starve the prompts.
+        let spare = rows.min(outputs) / if prompts.is_empty() { 1 } else { 2 };
+        let drafted = draft(&mut picks, spare, speculation, config);
+        rows -= drafted;
+        outputs -= drafted;
     }
-    for Pick { key, sequence, draft, .. } in prompts {
-        let without_logits = sequence.first_output().saturating_sub(sequence.scheduled);
-        let rows = sequence.backlog().min(tokens).min(without_logits + outputs);
-        if rows > 0 {
-            tokens -= rows;
-            outputs -= rows.saturating_sub(without_logits);
-            picks.push(Pick { key, sequence, rows, draft });
-        }
+    share_among(&mut prompts, Budget { rows, outputs, seconds: 0.0 }, occasion);
+    let mut prefill = Prefill::default();
+    for prompt in prompts.into_iter().filter(|prompt| prompt.rows > 0) {
+        prefill.add(Prefill::chunk(prompt.sequence.scheduled, prompt.rows));
+        picks.push(prompt);
     }
 
     // Devices want the spans of one row first.
     picks.sort_by_key(|pick| pick.rows + pick.draft.len() > 1);
-    let mut step = Step { timed: number <= config.timed_steps, ..Step::default() };
+    let mut step = Step { number: occasion.number, timed: occasion.number <= config.timed_steps, ..Step::default() };
     step.spans.reserve(picks.len());
-    let shares = picks.into_iter().map(|pick| pick.append_to(&mut step, config.block_size, number)).collect();
-    (step, shares)
+    let shares = picks.into_iter().map(|pick| pick.append_to(&mut step, occasion, outbox)).collect();
+    Batch { step, shares, prefill, decodes }
+}
+
+/// The positions that a sequence has blocks for, and has not given to a step.
+fn room(sequence: &Sequence, config: &Config) -> usize {
+    sequence.table.len() * config.block_size - sequence.scheduled
+}
+
+/// Gives the decoding sequences drafts of at most `most` tokens in all, and says how many those came to.
+fn draft(picks: &mut [Pick], most: usize, speculation: &Speculation, config: &Config) -> usize {
+    let mut drafted = 0;
+    for Pick { sequence, draft, .. } in picks {
+        let ahead = room(sequence, config).min(sequence.horizon() - sequence.scheduled) - 1;
+        let limit = speculation.draft_tokens.min(ahead).min(most - drafted);
+        if limit > 0 && sequence.guidance.as_ref().is_none_or(Guidance::takes_draft) && sequence.backoff.is_due() {
+            *draft = speculation.proposer.propose(&sequence.tokens, limit);
+            // Nothing may be sampled after a stop token: if nothing were allowed there, the whole span would fail.
+            draft.truncate(draft.iter().take_while(|token| !sequence.stops_at(**token)).count());
+            drafted += draft.len();
+        }
+    }
+    drafted
+}
+
+fn share_among(prompts: &mut [Pick], mut budget: Budget, occasion: &Occasion) {
+    let oldest = prompts.iter_mut().min_by_key(|prompt| (prompt.sequence.priority(), prompt.sequence.seat.number));
+    let Some(oldest) = oldest else { return };
+    budget.seconds = occasion.pace.map_or(0.0, |pace| pace.allowance(oldest.sequence.scheduled));
+    let half =
+        Budget { rows: budget.rows.div_ceil(2), outputs: budget.outputs.div_ceil(2), seconds: budget.seconds / 2.0 };
+    oldest.take(half, &mut budget, occasion);
+
+    prompts.sort_by_key(|Pick { sequence, .. }| (sequence.priority(), sequence.backlog(), sequence.seat.number));
+    for prompt in prompts {
+        prompt.take(budget, &mut budget, occasion);
+    }
 }
 
 impl Pick<'_> {
-    fn append_to(self, step: &mut Step, block_size: usize, number: u64) -> Share {
-        let Pick { key, sequence, rows, draft } = self;
-        let (position, pending) = (sequence.scheduled, sequence.backlog() == 0);
-        let (first_row, first_block, end) = (step.tokens.len(), step.blocks.len(), position + rows + draft.len());
-        step.tokens.extend(if pending { &[0] } else { &sequence.tokens[position..][..rows] });
+    /// Adds as many rows of a prompt as fit in `offer`, and charges them to `budget`.
+    fn take(&mut self, offer: Budget, budget: &mut Budget, occasion: &Occasion) {
+        let position = self.sequence.scheduled + self.rows;
+        let without_logits = self.sequence.first_output().saturating_sub(position);
+        let wanted = self.sequence.rows_wanted().min(occasion.max_chunk) - self.rows;
+        let mut rows = wanted.min(offer.rows).min(without_logits + offer.outputs);
+        if let Some(pace) = occasion.pace {
+            rows = rows.min(pace.rows_within(offer.seconds, position));
+            budget.seconds = (budget.seconds - pace.seconds(Prefill::chunk(position, rows))).max(0.0);
+        }
+        budget.rows -= rows;
+        budget.outputs -= rows.saturating_sub(without_logits);
+        self.rows += rows;
+    }
+
+    fn append_to(self, step: &mut Step, occasion: &Occasion, outbox: &mut Outbox) -> Share {
+        let Pick { id, sequence, rows, draft } = self;
+        let position = sequence.scheduled;
+        let end = position + rows + draft.len();
+        let outputs = end.saturating_sub(position.max(sequence.first_output()));
+        let pending = sequence.backlog() == 0;
+
+        let chooses = position + rows >= sequence.tokens.end();
+        let masked = chooses && sequence.guidance.is_some();
+        if masked && let Some(guidance) = &mut sequence.guidance {
+            guidance.ask(&sequence.tokens, &draft, occasion.now, outbox);
+            guidance.owe(Debt { step: step.number, span: step.spans.len(), position: position + rows });
+            guidance.pay(&sequence.tokens, outbox);
+        }
+
+        let first_row = step.tokens.len();
+        if pending {
+            step.tokens.push(0);
+        } else {
+            step.tokens.extend_from_slice(&sequence.tokens.slice(position..position + rows));
+        }
         step.tokens.extend(&draft);
-        step.blocks.extend(&sequence.table[..end.div_ceil(block_size)]);
+        let first_block = step.blocks.len();
+        step.blocks.extend(&sequence.table[..end.div_ceil(occasion.config.block_size)]);
         step.spans.push(Span {
             rows: first_row..step.tokens.len(),
             position,
             blocks: first_block..step.blocks.len(),
-            outputs: end.saturating_sub(position.max(sequence.first_output())),
+            outputs,
             pending,
-            sampler: sequence.sampler.clone(),
+            sampling: sequence.sampling(masked),
         });
-        (sequence.scheduled, sequence.last_step) = (end, number);
-        Share { key, end, drafted: draft.len() }
+        sequence.scheduled = end;
+        sequence.last_step = step.number;
+        Share { id, positions: position..end, outputs, drafted: draft.len() }
     }
 }

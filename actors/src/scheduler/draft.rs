@@ -6,11 +6,12 @@
 use std::sync::Arc;
 
 use jumar_devices::TokenId;
+use jumar_devices::sampling::Tokens;
 
 /// A source of guesses.
 pub trait Proposer: Send + Sync {
     /// At most `limit` tokens that are likely to follow `tokens`; none without a good guess.
-    fn propose(&self, tokens: &[TokenId], limit: usize) -> Vec<TokenId>;
+    fn propose(&self, tokens: &Tokens, limit: usize) -> Vec<TokenId>;
 }
 
 /// How drafts are made.
@@ -32,11 +33,11 @@ pub struct PromptLookup {
 }
 
 impl Proposer for PromptLookup {
-    fn propose(&self, tokens: &[TokenId], limit: usize) -> Vec<TokenId> {
+    fn propose(&self, tokens: &Tokens, limit: usize) -> Vec<TokenId> {
         let (mut longest, mut after) = (self.min_match - 1, None);
-        for end in (1..tokens.len()).rev() {
-            let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(self.max_match);
-            let length = pairs.take_while(|(earlier, last)| earlier == last).count();
+        for end in (1..tokens.end()).rev() {
+            let matches = |&back: &usize| tokens.get(end - back) == tokens.get(tokens.end() - back);
+            let length = (1..=end.min(self.max_match)).take_while(matches).count();
             if length > longest {
                 (longest, after) = (length, Some(end));
             }
@@ -45,7 +46,8 @@ impl Proposer for PromptLookup {
             }
         }
         // A match that runs into the end of the text is a repetition, which is taken to go on.
-        after.map(|after| tokens[after..].iter().copied().cycle().take(limit).collect()).unwrap_or_default()
+        let positions = after.into_iter().flat_map(|after| (after..tokens.end()).cycle().take(limit));
+        positions.filter_map(|position| tokens.get(position)).collect()
     }
 }
 
@@ -79,7 +81,8 @@ mod tests {
 
     #[test]
     fn lookup_takes_the_longest_match_and_then_the_latest() {
-        let propose = |tokens: &[TokenId]| PromptLookup { min_match: 2, max_match: 3 }.propose(tokens, 3);
+        let propose =
+            |tokens: &[TokenId]| PromptLookup { min_match: 2, max_match: 3 }.propose(&Tokens::new(tokens.into()), 3);
         assert_eq!(propose(&[1, 2, 3, 7, 8, 9, 2, 3, 5, 1, 2, 3]), [7, 8, 9]);
         assert_eq!(propose(&[2, 3, 7, 2, 3, 5, 6, 0, 2, 3]), [5, 6, 0]);
         assert_eq!(propose(&[4, 5, 4, 5]), [4, 5, 4]);

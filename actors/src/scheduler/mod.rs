@@ -4,12 +4,19 @@
 //! step's blocks are reserved while this one runs. On a device that chains steps it is also built and launched by
 //! then, with a pending row for each token that is still being sampled.
 //!
-//! When the pool runs out, the steps in flight end first and only then is a sequence preempted. So a result is late
-//! only if its sequence has ended, and since ids are never reused, it is simply not found.
+//! A sequence is preempted only once the steps in flight have ended. So a result is late only if its sequence has
+//! ended, and since ids are never reused, it is simply not found.
 
+mod admission;
 mod batch;
+mod config;
 mod draft;
+mod guidance;
+mod line;
 mod lockstep;
+mod messages;
+mod outbox;
+mod pace;
 mod queues;
 mod sequence;
 #[cfg(test)]
@@ -19,84 +26,25 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jumar_devices::{Extent, SpanOutput, Step};
+use jumar_devices::SpanOutput;
 
-use self::batch::Share;
+use self::batch::{Batch, Occasion, Share};
+pub use self::config::{Config, Priorities};
 pub use self::draft::{PromptLookup, Proposer, Speculation};
 pub use self::lockstep::Intent;
 use self::lockstep::Lockstep;
+pub use self::messages::{Effect, Message};
+pub use self::pace::Pacing;
+use self::pace::{Pace, Prefill};
 use self::queues::Queues;
+use self::sequence::Sequence;
 use crate::blocks::{self, Grant};
-use crate::{Demand, Failure, Launch, Machine, Request, Routes, SequenceId, Stats, Time, Update};
+use crate::{Demand, Failure, Machine, SequenceId, Stats, Time};
 
-/// The fixed terms on which a scheduler works. The pool must hold the longest sequence that can be submitted.
-#[derive(Clone)]
-pub struct Config {
-    /// Which replica this is.
-    pub replica: usize,
-    /// Its ranks, all of which run every step.
-    pub shards: usize,
-    /// How many replicas step together; 1 unless they share their experts.
-    pub lockstep_replicas: usize,
-    /// How steps are launched.
-    pub routes: Routes,
-    /// The most rows and outputs in a step.
-    pub max_extent: Extent,
-    /// The most sequences that hold blocks; no more than either figure of `max_extent`.
-    pub max_running: usize,
-    /// Tokens in a block.
-    pub block_size: usize,
-    /// Whether requests share blocks with one another.
-    pub prefix_caching: bool,
-    /// Whether the next step is prepared while one runs.
-    pub asynchronous: bool,
-    /// The device's [`chains_steps`](jumar_devices::Capabilities::chains_steps).
-    pub chains_steps: bool,
-    /// Speculative decoding.
-    pub speculation: Option<Speculation>,
-    /// The engine stops if a step takes longer.
-    pub step_timeout: Duration,
-    /// How many of the first steps are timed for a trace.
-    pub timed_steps: u64,
-}
-
-/// What the scheduler can be told.
-#[derive(Debug)]
-pub enum Message {
-    /// Requests that arrive together, each with the id of its first choice. The other choices have the next ids.
-    Submit(Vec<(SequenceId, Request)>),
-    /// End a sequence, unless it has ended.
-    Cancel(SequenceId, Failure),
-    /// From the BlockManager.
-    Granted(Grant),
-    /// A shard has finished its oldest step. Shard 0 has an output for every span.
-    Completed { shard: usize, spans: Vec<SpanOutput> },
-    /// From the scheduler of another replica.
-    Intent(Intent),
-    /// The time of an [`Effect::Alarm`] has come.
-    Alarm,
-    /// The engine has stopped for this reason. Every sequence fails, and so does every later one.
-    Stop(String),
-}
-
-/// What the scheduler asks for.
-#[derive(Debug)]
-pub enum Effect {
-    /// Tell the BlockManager.
-    Blocks(blocks::Message),
-    /// Give a step to the main stream of every shard.
-    Launch(Arc<Step>, Launch),
-    /// Tell the schedulers of all other replicas.
-    Announce(Intent),
-    /// Send [`Message::Alarm`] at this time.
-    Alarm(Time),
-    /// The figures have changed. The numbers of blocks are the BlockManager's to fill in.
-    Report(Box<Stats>),
-    /// Tell the callers.
-    Notify(Vec<(SequenceId, Update)>),
-    /// Stop the whole engine, for this reason.
-    Halt(String),
-}
+/// A step waits for masks for at most one part in this many of a decode step's time, if anybody else is in it.
+const PATIENCE_PARTS: u32 = 8;
+/// Otherwise it waits this long. That costs less than computing the rows again, and delays only a newcomer.
+const LONE_PATIENCE: Duration = Duration::from_millis(50);
 
 /// How far the next step has come.
 enum Phase {
@@ -106,10 +54,10 @@ enum Phase {
     AwaitingGrant,
     /// It has its blocks, and is built as soon as it can be launched.
     Granted,
-    /// A sequence lacks blocks that another should give up, which has to wait for the steps in flight.
+    /// A sequence should give up its place, which has to wait for the steps in flight.
     Draining,
     /// It is built, and waits for the other replicas' intents.
-    Proposed(Step, Vec<Share>),
+    Proposed(Batch),
     /// There will be none, and every sequence fails in this way.
     Stopped(Failure),
 }
@@ -118,6 +66,10 @@ enum Phase {
 struct Flight {
     shares: Vec<Share>,
     outputs: Vec<SpanOutput>,
+    prefill: Prefill,
+    decodes: bool,
+    /// It does not wait for a larger prefill on another replica, so the time that it takes is its own.
+    sets_the_pace: bool,
 }
 
 /// The state of one replica's scheduler.
@@ -131,6 +83,7 @@ pub struct Scheduler {
     /// By shard: how many of `flights` it has finished.
     finished: Vec<usize>,
     lockstep: Lockstep,
+    pace: Pace,
     /// When the oldest step in flight, or else the proposed one, began to be waited for.
     waiting_since: Time,
     alarm_set: bool,
@@ -142,12 +95,13 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         assert!(config.max_running <= config.max_extent.rows.min(config.max_extent.outputs));
         Self {
-            queues: Queues::default(),
+            queues: Queues::new(config.max_running),
             phase: Phase::Unplanned,
             changed: false,
             flights: VecDeque::new(),
             finished: vec![0; config.shards],
             lockstep: Lockstep::new(config.lockstep_replicas),
+            pace: Pace::new(config.pacing.unwrap_or_default()),
             waiting_since: Time::ZERO,
             alarm_set: false,
             reported: Stats::default(),
@@ -165,79 +119,123 @@ impl Scheduler {
         !self.flights.is_empty() || matches!(self.phase, Phase::Proposed(..))
     }
 
+    /// Whether the next step may be built now.
+    fn can_build(&self) -> bool {
+        let Config { asynchronous, chains_steps, speculation, pacing, .. } = &self.config;
+        // A draft continues the latest token, so the host must have it.
+        let chains = *asynchronous && *chains_steps && speculation.is_none();
+        let is_long = |flight: &Flight| pacing.is_some() && self.pace.is_long(flight.prefill);
+        self.flights.len() <= usize::from(chains) && !self.flights.iter().any(is_long)
+    }
+
     /// Takes the next step as far as it can go now.
     fn advance(&mut self, now: Time, effects: &mut Vec<Effect>) {
-        let Config { asynchronous, chains_steps, ref speculation, .. } = self.config;
-        let prepared_ahead = usize::from(asynchronous);
-        // A draft continues the latest token, so the host must have it.
-        let launched_ahead = usize::from(asynchronous && chains_steps && speculation.is_none());
+        let can_reserve = |flights: usize, config: &Config| flights <= usize::from(config.asynchronous);
         loop {
-            let ahead = self.flights.len();
             self.phase = match std::mem::replace(&mut self.phase, Phase::Unplanned) {
-                Phase::Unplanned if ahead <= prepared_ahead && self.changed => self.reserve(),
+                Phase::Unplanned if self.changed && can_reserve(self.flights.len(), &self.config) => self.reserve(),
                 // With nothing of its own to run, a replica still owes its peers an empty step.
                 Phase::Unplanned if self.lockstep.is_open(self.round()) && !self.changed => Phase::Granted,
-                Phase::Draining if ahead == 0 => self.reserve(),
-                Phase::Granted if ahead <= launched_ahead => self.propose(now, effects),
+                Phase::Draining if self.flights.is_empty() => self.reserve(),
+                Phase::Granted if self.can_build() => self.propose(now, effects),
                 // The step cannot be built yet, so a newcomer may still join it.
                 Phase::Granted if self.changed => self.reserve(),
-                Phase::Proposed(step, shares) => match self.lockstep.close(self.round()) {
-                    Some(demand) => self.launch(step, shares, demand, effects),
-                    None => return self.phase = Phase::Proposed(step, shares),
+                Phase::Proposed(batch) => match self.lockstep.close(self.round()) {
+                    Some(demand) => self.launch(batch, demand, effects),
+                    None => {
+                        self.phase = Phase::Proposed(batch);
+                        return;
+                    }
                 },
-                stuck => return self.phase = stuck,
+                stuck => {
+                    self.phase = stuck;
+                    return;
+                }
             };
         }
     }
 
     fn reserve(&mut self) -> Phase {
         self.changed = false;
+        if self.queues.running.len() == self.config.max_running
+            && let Some(victim) = self.queues.victim_for_first_in_line(&self.config)
+        {
+            return self.preempt(victim);
+        }
         let reserve = self.queues.reserve(&self.config);
         // Most decode steps need no new block, and then no round trip either.
         if reserve.grow.is_empty() && reserve.admit.is_empty() {
             return Phase::Granted;
         }
-        self.queues.to_blocks.push(blocks::Message::Reserve(reserve));
+        self.queues.outbox.blocks.push(blocks::Message::Reserve(reserve));
         Phase::AwaitingGrant
     }
 
-    fn take_grant(&mut self, grant: Grant) -> Phase {
-        let starved = grant.starved;
-        self.queues.take_grant(grant, self.config.replica);
-        match starved {
-            // With no victim, the starved sequence is the least deserving, and sits out until blocks come free.
-            Some(starved) if self.queues.has_victim_for(starved) => {
-                if !self.flights.is_empty() {
-                    return Phase::Draining;
-                }
-                self.queues.preempt();
-                self.reserve()
+    fn take_grant(&mut self, grant: Grant, now: Time) -> Phase {
+        let Grant { starved, refused, .. } = grant;
+        self.queues.take_grant(grant, self.config.replica, now);
+        let victim = match starved {
+            // If the starved sequence is the least deserving, it sits out. That must not shut the line out as well.
+            Some(starved) => {
+                self.queues.victim_for_growth(starved).or_else(|| self.queues.victim_for_first_in_line(&self.config))
             }
-            _ => Phase::Granted,
+            None => refused.and_then(|refused| self.queues.victim_for_admission(refused, &self.config)),
+        };
+        victim.map_or(Phase::Granted, |victim| self.preempt(victim))
+    }
+
+    /// Preempts and asks for blocks again. With steps in flight it only waits, since they may make room themselves.
+    fn preempt(&mut self, victim: SequenceId) -> Phase {
+        if !self.flights.is_empty() {
+            return Phase::Draining;
         }
+        self.queues.preempt(victim);
+        self.reserve()
     }
 
     fn propose(&mut self, now: Time, effects: &mut Vec<Effect>) -> Phase {
         let round = self.round();
-        let (step, shares) = batch::build(&mut self.queues.running, &self.config, round);
-        if shares.is_empty() && !self.lockstep.is_open(round) {
+        let streams = self.queues.running.values().any(Sequence::is_streaming);
+        let is_paced = self.config.pacing.is_some() && (streams || self.lockstep.peers_stream(self.config.replica));
+        let has_company = self.queues.running.len() + self.queues.line.waiting() > 1;
+        let occasion = Occasion {
+            config: &self.config,
+            number: round,
+            now,
+            pace: is_paced.then_some(&self.pace),
+            max_chunk: if has_company { self.config.max_chunk } else { usize::MAX },
+        };
+        let mut batch = batch::build(&mut self.queues.running, &occasion, &mut self.queues.outbox);
+        if batch.shares.is_empty() && !self.lockstep.is_open(round) {
             return Phase::Unplanned;
         }
+        batch.step.patience = self.patience();
         if self.flights.is_empty() {
             self.waiting_since = now;
         }
-        let intent = Intent { replica: self.config.replica, round, demand: Demand::of(&step) };
+        let intent = Intent { replica: self.config.replica, round, demand: Demand::of(&batch.step), streams };
         self.lockstep.hear(intent);
         if self.config.lockstep_replicas > 1 {
             effects.push(Effect::Announce(intent));
         }
-        Phase::Proposed(step, shares)
+        Phase::Proposed(batch)
     }
 
-    fn launch(&mut self, step: Step, shares: Vec<Share>, demand: Demand, effects: &mut Vec<Effect>) -> Phase {
+    /// How long the next step may wait for masks.
+    fn patience(&self) -> Duration {
+        let brief = self.pace.decode_step() / PATIENCE_PARTS;
+        let is_lone = self.queues.line.parties() == 1 && self.config.lockstep_replicas == 1;
+        let patience = if is_lone { brief.max(LONE_PATIENCE) } else { brief };
+        patience.min(self.config.step_timeout / PATIENCE_PARTS)
+    }
+
+    fn launch(&mut self, batch: Batch, demand: Demand, effects: &mut Vec<Effect>) -> Phase {
+        let Batch { step, shares, prefill, decodes } = batch;
+        let sets_the_pace = demand.decode || step.tokens.len() == demand.rows;
         self.queues.totals.count_step(step.tokens.len());
+        self.queues.outbox.send_masks(effects);
         effects.push(Effect::Launch(Arc::new(step), self.config.routes.launch(demand)));
-        self.flights.push_back(Flight { shares, outputs: Vec::new() });
+        self.flights.push_back(Flight { shares, outputs: Vec::new(), prefill, decodes, sets_the_pace });
         self.changed = true;
         Phase::Unplanned
     }
@@ -247,12 +245,19 @@ impl Scheduler {
             self.flights[self.finished[shard]].outputs = spans;
         }
         self.finished[shard] += 1;
-        if self.finished.iter().all(|&steps| steps > 0) {
-            self.finished.iter_mut().for_each(|steps| *steps -= 1);
-            let Flight { shares, outputs } = self.flights.pop_front().expect("a step that completes was launched");
-            self.queues.retire(shares, outputs, self.config.block_size);
-            (self.waiting_since, self.changed) = (now, true);
+        if self.finished.contains(&0) {
+            return;
         }
+        for steps in &mut self.finished {
+            *steps -= 1;
+        }
+        let flight = self.flights.pop_front().expect("a step that completes was launched");
+        if flight.sets_the_pace {
+            self.pace.record(flight.prefill, flight.decodes, now - self.waiting_since);
+        }
+        self.queues.retire(flight.shares, flight.outputs, &self.config, now);
+        self.waiting_since = now;
+        self.changed = true;
     }
 
     /// Why the engine must stop, if a step is overdue.
@@ -276,15 +281,16 @@ impl Scheduler {
     }
 
     fn flush(&mut self, effects: &mut Vec<Effect>) {
-        effects.extend(self.queues.to_blocks.drain(..).map(Effect::Blocks));
+        self.queues.outbox.send_masks(effects);
+        effects.extend(self.queues.outbox.blocks.drain(..).map(Effect::Blocks));
         // Before the callers hear, so that none of them can read figures that leave out its own request.
         let stats = self.queues.stats();
         if stats != self.reported {
             self.reported = stats.clone();
             effects.push(Effect::Report(Box::new(stats)));
         }
-        if !self.queues.to_callers.is_empty() {
-            effects.push(Effect::Notify(std::mem::take(&mut self.queues.to_callers)));
+        if !self.queues.outbox.updates.is_empty() {
+            effects.push(Effect::Notify(std::mem::take(&mut self.queues.outbox.updates)));
         }
     }
 }
@@ -295,16 +301,27 @@ impl Machine for Scheduler {
 
     fn handle(&mut self, message: Message, now: Time, effects: &mut Vec<Effect>) {
         match message {
-            Message::Submit(requests) => {
-                requests.into_iter().for_each(|(first, request)| self.queues.submit(first, request, &self.config));
+            Message::Submit(submission) => {
+                self.queues.submit(submission, &self.config);
                 self.changed = true;
             }
             _ if matches!(self.phase, Phase::Stopped(_)) => {}
-            Message::Cancel(sequence, failure) => {
-                self.queues.fail(sequence, failure);
+            Message::Cancel(sequences, failure) => {
+                self.queues.fail_each(sequences, &failure);
                 self.changed = true;
             }
-            Message::Granted(grant) => self.phase = self.take_grant(grant),
+            Message::Pause(submission) | Message::Resume(submission) => {
+                self.queues.pause(submission, matches!(message, Message::Pause(_)));
+                self.changed = true;
+            }
+            Message::Granted(grant) => self.phase = self.take_grant(grant, now),
+            Message::Masked(sequence, Ok(masked)) => {
+                self.changed |= self.queues.take_masks(sequence, masked, now, self.pace.decode_step());
+            }
+            Message::Masked(sequence, Err(problem)) => {
+                self.queues.fail(sequence, Failure::Grammar(problem));
+                self.changed = true;
+            }
             Message::Completed { shard, spans } => self.complete(shard, spans, now),
             Message::Intent(intent) => self.lockstep.hear(intent),
             Message::Alarm => {

@@ -1,183 +1,255 @@
 //! A replica's sequences, and every change in their lives: arrival, admission, results, preemption and the end.
-//!
-//! What the BlockManager and the callers must hear of these changes collects in two outboxes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use jumar_devices::SpanOutput;
-use jumar_devices::sampling::Sampled;
+use jumar_devices::sampling::{SampleError, Sampled};
+use jumar_devices::{SamplerId, SpanOutput};
 
 use super::Config;
 use super::batch::Share;
-use super::sequence::{Key, Sequence};
-use crate::blocks::{self, Admitted, Grant, Reserve, Scope};
-use crate::{Failure, Request, SequenceId, Stats, Update};
+use super::line::Line;
+use super::outbox::Outbox;
+use super::sequence::{Origin, Seat, Sequence};
+use crate::blocks::{self, Admitted, Grant, Scope};
+use crate::grammar::Masked;
+use crate::{Failure, SequenceId, Stats, Submission, SubmissionId, Time, Update};
 
-#[derive(Default)]
 pub(super) struct Queues {
-    pub(super) running: BTreeMap<Key, Sequence>,
-    waiting: BTreeMap<Key, Sequence>,
-    /// Of every sequence in either queue.
-    keys: BTreeMap<SequenceId, Key>,
+    pub(super) running: BTreeMap<SequenceId, Sequence>,
+    /// All that wait, for their first admission or after a preemption.
+    pub(super) line: Line,
+    pub(super) preempted: BTreeMap<SequenceId, Sequence>,
+    /// The submissions whose callers have fallen behind.
+    pub(super) paused: BTreeSet<SubmissionId>,
+    /// The requests by their first choice, each with the number of its choices that are alive.
+    origins: BTreeMap<SequenceId, (Arc<Origin>, usize)>,
+    /// A sampler is free as soon as its sequence stops running, since the device takes steps in order.
+    free_samplers: Vec<SamplerId>,
+    admissions: u64,
     /// Sequences that have ended, by the number of the last step in flight that uses their blocks.
     parting: BTreeMap<u64, Vec<SequenceId>>,
     /// The number of the latest step whose results are in.
     retired: u64,
     pub(super) totals: Stats,
-    pub(super) to_blocks: Vec<blocks::Message>,
-    pub(super) to_callers: Vec<(SequenceId, Update)>,
+    pub(super) outbox: Outbox,
 }
 
 impl Queues {
+    pub(super) fn new(max_running: usize) -> Self {
+        Self {
+            running: BTreeMap::new(),
+            line: Line::default(),
+            preempted: BTreeMap::new(),
+            paused: BTreeSet::new(),
+            origins: BTreeMap::new(),
+            free_samplers: (0..max_running).rev().map(SamplerId::new).collect(),
+            admissions: 0,
+            parting: BTreeMap::new(),
+            retired: 0,
+            totals: Stats::default(),
+            outbox: Outbox::default(),
+        }
+    }
+
     pub(super) fn stats(&self) -> Stats {
-        Stats { running: self.running.len(), waiting: self.waiting.len(), ..self.totals.clone() }
+        Stats { running: self.running.len(), waiting: self.line.waiting(), ..self.totals.clone() }
     }
 
-    /// Queues a request whose choices are numbered from `first`.
-    pub(super) fn submit(&mut self, first: SequenceId, Request { choices, terms }: Request, config: &Config) {
-        let Some(prompt) = choices.first().map(|sampler| Arc::new(sampler.prompt().to_vec())) else { return };
-        let scope = match config.prefix_caching {
-            true => Some(Scope::Salt(terms.cache_salt.clone())),
-            false => (choices.len() > 1).then_some(Scope::Request(first)),
-        };
-        let leader = Key { priority: terms.priority, id: first };
-        for (id, sampler) in (first.0..).map(SequenceId).zip(choices) {
-            let mut sequence = Sequence::new(sampler, prompt.clone(), terms.clone(), scope.clone());
-            sequence.leader = (id != first).then_some(leader);
-            self.keys.insert(id, Key { id, ..leader });
-            self.waiting.insert(Key { id, ..leader }, sequence);
+    /// The request of a sequence that is running or waiting.
+    pub(super) fn origin(&self, id: SequenceId) -> Option<&Arc<Origin>> {
+        let (_, (origin, _)) = self.origins.range(..=id).next_back()?;
+        let is_alive = self.running.contains_key(&id) || self.line.is_waiting(origin.party, id);
+        (origin.ids().contains(&id) && is_alive).then_some(origin)
+    }
+
+    pub(super) fn submit(&mut self, submission: Submission, config: &Config) {
+        for (first, request) in submission.requests.into_iter().filter(|(_, request)| request.choices > 0) {
+            let choices = request.choices;
+            let origin = Origin::new(submission.id, first, request, config);
+            self.line.arrive(origin.party, SequenceId::each(origin.ids()));
+            self.origins.insert(first, (Arc::new(origin), choices));
         }
     }
 
-    /// What the next step needs, whatever the steps in flight turn out to give.
-    pub(super) fn reserve(&self, config: &Config) -> Reserve {
-        let rows = 1 + config.speculation.as_ref().map_or(0, |speculation| speculation.draft_tokens);
-        let mut reserve = Reserve { token_budget: config.max_extent.rows, ..Reserve::default() };
-        for (key, sequence) in &self.running {
-            let blocks = (sequence.scheduled + rows).min(sequence.horizon()).div_ceil(config.block_size);
-            if blocks > sequence.table.len() {
-                reserve.grow.push((key.id, blocks - sequence.table.len()));
-            }
-            reserve.token_budget = reserve.token_budget.saturating_sub(sequence.backlog().max(1));
+    pub(super) fn pause(&mut self, submission: SubmissionId, paused: bool) {
+        if paused {
+            self.paused.insert(submission);
+        } else {
+            self.paused.remove(&submission);
         }
-        let seats = if reserve.token_budget > 0 { config.max_running - self.running.len() } else { 0 };
-        let is_prefilling = |leader: Key| {
-            let running = self.running.get(&leader);
-            running.map_or_else(|| self.waiting.contains_key(&leader), |leader| leader.written < leader.prompt_len())
-        };
-        // The other choices of a request wait for the first to publish the blocks of their prompt, if it fills any.
-        let ready = self.waiting.iter().take(seats).filter(|(_, sequence)| {
-            sequence.prompt_len() <= config.block_size || !sequence.leader.is_some_and(is_prefilling)
-        });
-        reserve.admit = ready.map(|(key, sequence)| sequence.admission(key.id)).collect();
-        reserve
+        for sequence in self.running.values_mut().filter(|sequence| sequence.origin.party.submission == submission) {
+            sequence.paused = paused;
+        }
     }
 
-    /// Passes over sequences that have ended since the request. Their release is on its way already.
-    pub(super) fn take_grant(&mut self, grant: Grant, replica: usize) {
+    pub(super) fn take_grant(&mut self, grant: Grant, replica: usize, now: Time) {
         for (id, block) in grant.grown {
-            if let Some(sequence) = self.keys.get(&id).and_then(|key| self.running.get_mut(key)) {
+            // If it has ended since, its release is on its way.
+            if let Some(sequence) = self.running.get_mut(&id) {
                 sequence.table.push(block);
             }
         }
-        for Admitted { sequence: id, table, cached_tokens } in grant.admitted {
-            let waiting = self.keys.get(&id).and_then(|key| self.waiting.remove_entry(key));
-            let Some((key, mut sequence)) = waiting else { continue };
-            (sequence.table, sequence.scheduled, sequence.written) = (table, cached_tokens, cached_tokens);
-            if !std::mem::replace(&mut sequence.started, true) {
-                self.to_callers.push((id, Update::Started { cached_tokens, replica }));
-                if matches!(sequence.scope, Some(Scope::Salt(_))) {
-                    self.totals.prefix_queries += sequence.prompt_len() as u64;
-                    self.totals.prefix_hits += cached_tokens as u64;
-                }
+        for admitted in grant.admitted {
+            match self.origin(admitted.sequence) {
+                Some(origin) => self.admit(origin.clone(), admitted, replica, now),
+                None => self.outbox.blocks.push(blocks::Message::Release(admitted.sequence)),
             }
-            self.running.insert(key, sequence);
         }
     }
 
-    /// Whether a running sequence deserves its blocks less than `starved` does.
-    pub(super) fn has_victim_for(&self, starved: SequenceId) -> bool {
-        let last = self.running.last_key_value().map(|(key, _)| key);
-        self.keys.get(&starved).zip(last).is_some_and(|(starved, last)| starved < last)
+    fn admit(&mut self, origin: Arc<Origin>, admitted: Admitted, replica: usize, now: Time) {
+        let Admitted { sequence: id, table, cached_tokens, overtook } = admitted;
+        self.line.admit(origin.party, id);
+        self.admissions += 1;
+        let sampler = self.free_samplers.pop().expect("no more are admitted than there are seats");
+        let seat = Seat { sampler, number: self.admissions, overtook, introduced: false };
+        let mut sequence = self.preempted.remove(&id).unwrap_or_else(|| {
+            self.outbox.updates.push((id, Update::Started { cached_tokens, replica }));
+            if matches!(origin.scope, Some(Scope::Salt(_))) {
+                self.totals.prefix_queries += origin.request.prompt.len() as u64;
+                self.totals.prefix_hits += cached_tokens as u64;
+            }
+            Sequence::new(id, origin, seat)
+        });
+        sequence.seat = seat;
+        sequence.table = table;
+        sequence.scheduled = cached_tokens;
+        sequence.written = cached_tokens;
+        sequence.paused = self.paused.contains(&sequence.origin.party.submission);
+        if let Some(guidance) = &mut sequence.guidance {
+            guidance.ask(&sequence.tokens, &[], now, &mut self.outbox);
+        }
+        self.running.insert(id, sequence);
     }
 
-    /// Sends the least deserving sequence back to the queue. No step may be in flight, so it has no results to come.
-    pub(super) fn preempt(&mut self) {
-        let (key, mut sequence) = self.running.pop_last().expect("there is a victim");
-        assert!(sequence.last_step <= self.retired, "{:?} was preempted with a step in flight", key.id);
-        (sequence.table, sequence.scheduled, sequence.written) = (Vec::new(), 0, 0);
-        self.to_blocks.push(blocks::Message::Release(key.id));
-        self.waiting.insert(key, sequence);
+    /// Sends a running sequence back to the line. No step may be in flight, so it has no results to come.
+    pub(super) fn preempt(&mut self, id: SequenceId) {
+        let mut sequence = self.running.remove(&id).expect("a victim runs");
+        assert!(sequence.last_step <= self.retired, "{id:?} was preempted with a step in flight");
+        sequence.table = Vec::new();
+        self.free_samplers.push(sequence.seat.sampler);
+        self.outbox.blocks.push(blocks::Message::Release(id));
+        self.line.preempt(sequence.origin.party, id);
+        self.preempted.insert(id, sequence);
         self.totals.preemptions += 1;
     }
 
+    /// Takes the masks of a sequence, unless it has ended. Returns whether it was held back for them.
+    pub(super) fn take_masks(&mut self, id: SequenceId, masked: Masked, now: Time, step_time: Duration) -> bool {
+        let Some(sequence) = self.running.get_mut(&id).or_else(|| self.preempted.get_mut(&id)) else { return false };
+        let guidance = sequence.guidance.as_mut().expect("only a sequence with a grammar asks for masks");
+        let was_held_back = guidance.holds_back();
+        guidance.receive(masked, now, step_time);
+        guidance.pay(&sequence.tokens, &mut self.outbox);
+        was_held_back
+    }
+
     /// Takes the results of the oldest step in flight. Those of sequences that have ended meanwhile are dropped.
-    pub(super) fn retire(&mut self, shares: Vec<Share>, outputs: Vec<SpanOutput>, block_size: usize) {
+    pub(super) fn retire(&mut self, shares: Vec<Share>, outputs: Vec<SpanOutput>, config: &Config, now: Time) {
         assert_eq!(shares.len(), outputs.len(), "the device must answer every span");
         self.retired += 1;
-        self.to_callers.reserve(shares.len());
+        self.outbox.updates.reserve(shares.len());
         for (share, output) in shares.into_iter().zip(outputs) {
             match output {
-                Ok(results) => self.take_results(share, results, block_size),
-                Err(error) => self.fail(share.key.id, Failure::Sampling(error.to_string())),
+                Ok(results) => self.take_results(share, results, config, now),
+                Err(SampleError::NothingAllowed) => self.fail(share.id, Failure::NothingAllowed),
+                Err(SampleError::Fault(cause)) => self.fail(share.id, Failure::Sampling(cause)),
             }
         }
         let parted = self.parting.remove(&self.retired).unwrap_or_default();
-        self.to_blocks.extend(parted.into_iter().map(blocks::Message::Release));
+        self.outbox.blocks.extend(parted.into_iter().map(blocks::Message::Release));
     }
 
-    fn take_results(&mut self, Share { key, end, drafted }: Share, results: Vec<Sampled>, block_size: usize) {
-        let Some(sequence) = self.running.get_mut(&key) else { return };
-        let mut refuted = 0;
-        if drafted > 0 {
-            let accepted = results.len() - 1;
-            refuted = drafted - accepted;
-            sequence.backoff.record(accepted);
-            self.totals.count_draft(drafted, accepted);
+    fn take_results(&mut self, share: Share, results: Vec<Sampled>, config: &Config, now: Time) {
+        let Some(sequence) = self.running.get_mut(&share.id) else { return };
+        // Its token was pending on a row whose mask came late.
+        if share.positions.start != sequence.written {
+            return;
+        }
+        if share.drafted > 0 && !results.is_empty() {
+            sequence.backoff.record(results.len() - 1);
+            self.totals.count_draft(share.drafted, results.len() - 1);
+        }
+        let unanswered = share.outputs - results.len();
+        let end = share.positions.end - unanswered;
+        if unanswered > 0 {
+            sequence.scheduled = end;
         }
 
-        let known = sequence.tokens.len();
-        let ended = sequence.accept(results, |update| self.to_callers.push((key.id, update)));
-        self.totals.generated_tokens += (sequence.tokens.len() - known) as u64;
-        if known == sequence.prompt_len() && sequence.tokens.len() > known && sequence.leader.is_none() {
+        let known = sequence.tokens.end();
+        let ended = sequence.accept(results, |update| self.outbox.updates.push((share.id, update)));
+        let generated = sequence.tokens.end() - known;
+        self.totals.generated_tokens += generated as u64;
+        if known == sequence.prompt_len() && generated > 0 && share.id == sequence.origin.first {
             self.totals.prompt_tokens += known as u64;
         }
 
-        let in_full_blocks = |positions: usize| positions / block_size * block_size;
+        let in_full_blocks = |positions: usize| positions / config.block_size * config.block_size;
         let published = in_full_blocks(sequence.written);
-        sequence.scheduled -= refuted;
-        sequence.written = (end - refuted).min(sequence.tokens.len());
-        let filled = &sequence.tokens[published..in_full_blocks(sequence.written)];
-        if !filled.is_empty() && sequence.scope.is_some() {
-            self.to_blocks.push(blocks::Message::Publish(key.id, filled.to_vec()));
+        sequence.written = end.min(sequence.tokens.end());
+        let filled = published..in_full_blocks(sequence.written);
+        if !filled.is_empty() && sequence.origin.scope.is_some() {
+            self.outbox.blocks.push(blocks::Message::Publish(share.id, sequence.tokens.slice(filled).into_owned()));
         }
+
         if ended {
-            self.remove(key.id);
+            self.remove(share.id);
+        } else if let Some(guidance) = &mut sequence.guidance {
+            if generated > 0 {
+                guidance.move_on();
+                // A draft needs masks too, and is made only when the next step is built.
+                if config.speculation.is_none() || !guidance.is_punctual() {
+                    guidance.ask(&sequence.tokens, &[], now, &mut self.outbox);
+                }
+            } else if unanswered > 0 {
+                guidance.miss(&mut self.outbox);
+            }
         }
     }
 
     /// Ends a sequence, unless it has ended already.
     pub(super) fn fail(&mut self, id: SequenceId, failure: Failure) {
         if self.remove(id) {
-            self.to_callers.push((id, Update::Failed(failure)));
+            self.outbox.updates.push((id, Update::Failed(failure)));
+        }
+    }
+
+    pub(super) fn fail_each(&mut self, ids: Range<SequenceId>, failure: &Failure) {
+        for id in SequenceId::each(ids) {
+            self.fail(id, failure.clone());
         }
     }
 
     pub(super) fn fail_all(&mut self, failure: &Failure) {
-        while let Some((&id, _)) = self.keys.first_key_value() {
-            self.fail(id, failure.clone());
+        while let Some((_, (origin, _))) = self.origins.first_key_value() {
+            self.fail_each(origin.ids(), failure);
         }
     }
 
     /// Forgets a sequence, and has its blocks released once no step uses them. Returns whether it was still alive.
     fn remove(&mut self, id: SequenceId) -> bool {
-        let Some(key) = self.keys.remove(&id) else { return false };
-        let sequence = self.running.remove(&key).or_else(|| self.waiting.remove(&key)).expect("a key has a sequence");
-        // A waiting sequence is released too: a grant for it may be on its way.
-        match sequence.last_step > self.retired {
-            true => self.parting.entry(sequence.last_step).or_default().push(id),
-            false => self.to_blocks.push(blocks::Message::Release(id)),
+        let Some(origin) = self.origin(id).cloned() else { return false };
+        self.line.leave(origin.party, id);
+        let (_, alive) = self.origins.get_mut(&origin.first).expect("it was just found");
+        *alive -= 1;
+        if *alive == 0 {
+            self.origins.remove(&origin.first);
+        }
+
+        let running = self.running.remove(&id);
+        if let Some(sequence) = &running {
+            self.free_samplers.push(sequence.seat.sampler);
+            if sequence.last_step > self.retired {
+                self.parting.entry(sequence.last_step).or_default().push(id);
+            } else {
+                self.outbox.blocks.push(blocks::Message::Release(id));
+            }
+        }
+        if let Some(guidance) = running.or_else(|| self.preempted.remove(&id)).and_then(|sequence| sequence.guidance) {
+            guidance.close(&mut self.outbox);
         }
         true
     }

@@ -1,30 +1,66 @@
-//! One sequence, as the scheduler sees it.
+//! One request and one sequence, as the scheduler sees them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use jumar_devices::sampling::{Sampled, Sampler};
-use jumar_devices::{BlockId, TokenId};
+use jumar_devices::sampling::{Params, Sampled, Sampling, Tokens};
+use jumar_devices::{BlockId, SamplerId, TokenId};
 
 use super::draft::Backoff;
+use super::guidance::Guidance;
+use super::line::Party;
+use super::{Config, Priorities};
 use crate::blocks::{Admission, Scope};
-use crate::{Finish, SequenceId, Terms, Update};
+use crate::{Finish, Request, SequenceId, SubmissionId, Update};
 
-/// Orders sequences: the smallest is admitted first and preempted last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key {
-    pub(super) priority: i64,
-    pub(super) id: SequenceId,
+/// A request that has been submitted. Its choices share it, and have nothing of their own until they are admitted.
+pub(super) struct Origin {
+    pub(super) request: Request,
+    /// Its first choice, which computes the prompt for all, and scores it.
+    pub(super) first: SequenceId,
+    pub(super) party: Party,
+    pub(super) scope: Option<Scope>,
 }
 
-/// While it runs, `written <= scheduled`, and `scheduled` passes `tokens.len()` only by rows whose token is pending or
-/// drafted. Every position is given to a step once, unless its draft was wrong or the sequence was preempted.
+impl Origin {
+    pub(super) fn new(submission: SubmissionId, first: SequenceId, request: Request, config: &Config) -> Self {
+        let scope = if config.prefix_caching {
+            Some(Scope::Salt(request.terms.cache_salt))
+        } else {
+            (request.choices > 1).then_some(Scope::Request(first))
+        };
+        let priority = if config.priorities == Priorities::Ignored { 0 } else { request.terms.priority };
+        Self { request, first, party: Party { priority, submission }, scope }
+    }
+
+    pub(super) fn ids(&self) -> Range<SequenceId> {
+        self.first..self.first.after(self.request.choices)
+    }
+
+    /// Whether the prompt is scored for this choice.
+    pub(super) fn scores(&self, id: SequenceId) -> bool {
+        id == self.first && self.request.params.prompt_logprobs.is_some()
+    }
+
+    /// What a choice that has never run asks of the BlockManager.
+    pub(super) fn admission(&self, id: SequenceId) -> Admission {
+        let tokens = Tokens::new(self.request.prompt.clone());
+        Admission { sequence: id, tokens, reusable: self.unreported(id) - 1, scope: self.scope.clone() }
+    }
+
+    /// The first position that a choice's caller wants to hear of.
+    fn unreported(&self, id: SequenceId) -> usize {
+        if self.scores(id) { 1 } else { self.request.prompt.len() }
+    }
+}
+
+/// A choice that has been admitted, even if it was preempted since.
+///
+/// While it runs, `written <= scheduled`, and `scheduled` passes `tokens.end()` only by rows whose token is pending or
+/// drafted. Every position is given to a step once, unless its row gave no result or the sequence was preempted.
 pub(super) struct Sequence {
-    pub(super) sampler: Sampler,
-    pub(super) scope: Option<Scope>,
-    /// The first choice of its request, unless it is that choice.
-    pub(super) leader: Option<Key>,
-    /// The prompt and what was generated. Choices share it until they generate.
-    pub(super) tokens: Arc<Vec<TokenId>>,
+    pub(super) origin: Arc<Origin>,
+    pub(super) tokens: Tokens,
     pub(super) table: Vec<BlockId>,
     /// Positions that are in the cache or in a step in flight.
     pub(super) scheduled: usize,
@@ -32,38 +68,64 @@ pub(super) struct Sequence {
     pub(super) written: usize,
     /// The number of the latest step that it was part of.
     pub(super) last_step: u64,
-    pub(super) started: bool,
+    /// Of its latest admission.
+    pub(super) seat: Seat,
+    /// Its caller has fallen behind, so it takes no rows.
+    pub(super) paused: bool,
     pub(super) backoff: Backoff,
-    terms: Terms,
+    pub(super) guidance: Option<Guidance>,
+    params: Arc<Params>,
     /// Positions that the caller has heard of, or does not care about.
     reported: usize,
 }
 
+/// A sequence's place among those that run.
+#[derive(Clone, Copy)]
+pub(super) struct Seat {
+    pub(super) sampler: SamplerId,
+    /// Counts the replica's admissions.
+    pub(super) number: u64,
+    /// It was admitted ahead of its turn, for being short.
+    pub(super) overtook: bool,
+    /// A step has told the sampler whom it now serves.
+    pub(super) introduced: bool,
+}
+
 impl Sequence {
-    pub(super) fn new(sampler: Sampler, prompt: Arc<Vec<TokenId>>, terms: Terms, scope: Option<Scope>) -> Self {
+    pub(super) fn new(id: SequenceId, origin: Arc<Origin>, seat: Seat) -> Self {
+        let Request { prompt, params, grammar, .. } = &origin.request;
+        let params = Params {
+            seed: params.seed.wrapping_add(id.0 - origin.first.0),
+            prompt_logprobs: params.prompt_logprobs.filter(|_| origin.scores(id)),
+            ..params.clone()
+        };
         Self {
-            reported: if sampler.params().prompt_logprobs.is_some() { 1 } else { prompt.len() },
-            sampler,
-            scope,
-            leader: None,
-            tokens: prompt,
+            tokens: Tokens::new(prompt.clone()),
             table: Vec::new(),
             scheduled: 0,
             written: 0,
             last_step: 0,
-            started: false,
+            seat,
+            paused: false,
             backoff: Backoff::default(),
-            terms,
+            guidance: grammar.clone().map(|grammar| Guidance::new(id, origin.party.submission, grammar)),
+            params: Arc::new(params),
+            reported: origin.unreported(id),
+            origin,
         }
     }
 
     pub(super) fn prompt_len(&self) -> usize {
-        self.sampler.prompt().len()
+        self.tokens.prompt().len()
+    }
+
+    pub(super) fn priority(&self) -> i64 {
+        self.origin.party.priority
     }
 
     /// The most positions that it can come to need. Its last token is never fed back.
     pub(super) fn horizon(&self) -> usize {
-        self.prompt_len() + self.terms.max_tokens - 1
+        self.prompt_len() + self.origin.request.terms.max_tokens - 1
     }
 
     /// The first position whose logits are needed.
@@ -73,20 +135,41 @@ impl Sequence {
 
     /// Known tokens that no step has taken yet.
     pub(super) fn backlog(&self) -> usize {
-        self.tokens.len().saturating_sub(self.scheduled)
+        self.tokens.end().saturating_sub(self.scheduled)
     }
 
-    /// Whether it can take a row for the token that a step in flight is about to sample.
-    pub(super) fn awaits_token(&self) -> bool {
-        self.scheduled == self.tokens.len() && self.scheduled < self.horizon()
+    /// Whether it is past its prompt, and its caller waits for more tokens.
+    pub(super) fn is_streaming(&self) -> bool {
+        !self.paused && self.backlog() <= 1 && self.scheduled < self.horizon()
+    }
+
+    /// The rows that it could take now: those of its backlog, or one for the token that a step is about to sample.
+    pub(super) fn rows_wanted(&self) -> usize {
+        if self.paused {
+            return 0;
+        }
+        if self.backlog() > 0 {
+            return self.backlog() - usize::from(self.guidance.as_ref().is_some_and(Guidance::holds_back));
+        }
+        let awaits_token = self.scheduled == self.tokens.end() && self.scheduled < self.horizon();
+        usize::from(awaits_token && self.guidance.as_ref().is_none_or(Guidance::is_punctual))
     }
 
     pub(super) fn stops_at(&self, token: TokenId) -> bool {
-        self.terms.stop_tokens.contains(&token)
+        self.origin.request.terms.stop_tokens.binary_search(&token).is_ok()
     }
 
-    pub(super) fn admission(&self, sequence: SequenceId) -> Admission {
-        Admission { sequence, tokens: self.tokens.clone(), reusable: self.first_output(), scope: self.scope.clone() }
+    /// What it asks of the BlockManager after a preemption.
+    pub(super) fn admission(&self, id: SequenceId) -> Admission {
+        let scope = self.origin.scope.clone();
+        Admission { sequence: id, tokens: self.tokens.clone(), reusable: self.first_output(), scope }
+    }
+
+    /// For its next span.
+    pub(super) fn sampling(&mut self, masked: bool) -> Sampling {
+        let history = (!self.seat.introduced).then(|| self.tokens.clone());
+        self.seat.introduced = true;
+        Sampling { sampler: self.seat.sampler, params: self.params.clone(), history, masked }
     }
 
     /// Takes the results of a span's output rows, up to the one that ends the sequence. Returns whether one did.
@@ -97,10 +180,10 @@ impl Sequence {
             notify(Update::PromptScores(results.drain(..scores).collect()));
         }
         for sampled in results {
-            Arc::make_mut(&mut self.tokens).push(sampled.token);
+            self.tokens.push(sampled.token);
             self.reported += 1;
             let stop = self.stops_at(sampled.token).then_some(Finish::Stop);
-            let finish = stop.or((self.tokens.len() > self.horizon()).then_some(Finish::Length));
+            let finish = stop.or((self.tokens.end() > self.horizon()).then_some(Finish::Length));
             notify(Update::Token(sampled, finish));
             if finish.is_some() {
                 return true;

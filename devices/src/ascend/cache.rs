@@ -155,7 +155,7 @@ impl Cache {
         for (index, window) in model.needs.windows.iter().enumerate() {
             // The row after a table's last is zeros, and stands for the tokens of other ranks.
             let row = |token: usize| if window.contains(&token) { token - window.start } else { window.len() };
-            let tokens = step.resolved_tokens().chain(std::iter::repeat(0)).take(rows);
+            let tokens = step.tokens.iter().copied().chain(std::iter::repeat(0)).take(rows);
             put(host, layout.start(Input::Tokens(index)), tokens.map(|token| row(token as usize)));
         }
         for (sequence, &length) in batch.contexts.iter().enumerate() {

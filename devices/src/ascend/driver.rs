@@ -102,6 +102,10 @@ impl Driver {
     pub fn submit(&mut self, command: Command) -> Result<()> {
         let resources = &mut self.resources;
         match (&mut self.state, command) {
+            (_, Command::Masks(masks)) => {
+                self.watcher.send_masks(masks);
+                Ok(())
+            }
             (State::Idle, Command::Begin { step, shape }) => self.begin(step, shape),
             (State::Stepping(_), Command::End) => self.end(),
             (State::Stepping(stepping), Command::Replay(shape)) => {

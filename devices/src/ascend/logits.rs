@@ -10,7 +10,7 @@ use super::cann::operators::Topk;
 use super::cann::{Context, DataType, Pinned, Queue, Stream, Tensor};
 use super::model::Model;
 use super::weights::{Constant, widen};
-use crate::sampling::{Logits, SampleError};
+use crate::sampling::{Logits, SampleError, Samplers, StepMasks};
 use crate::{DType, Result, Span, SpanOutput, Step, TokenId};
 
 /// The candidates that are found for a row. A graph fixes the number, and this serves a top-k of up to 28; Qwen3's
@@ -110,7 +110,7 @@ impl Fetched {
         let mut end = 0;
         let wants = step.spans.iter().map(|span| {
             end += span.outputs;
-            let whole = span.outputs == 0 || span.sampler.candidates().is_none_or(|wanted| wanted > self.candidates);
+            let whole = span.outputs == 0 || span.sampling.candidates().is_none_or(|wanted| wanted > self.candidates);
             Want { rows: end - span.outputs..end, whole }
         });
         (self.wants, self.logits) = (wants.collect(), logits);
@@ -143,7 +143,7 @@ impl Fetched {
     /// no step is launched before this one has been sampled. After an error the device must be abandoned.
     pub fn settle_ties(&mut self, step: &Step, stream: &Stream) -> Result<()> {
         let short = |(span, want): &(&Span, &Want)| {
-            !want.whole && want.rows.clone().any(|row| !span.sampler.suffices(&self.top(row)))
+            !want.whole && want.rows.clone().any(|row| !span.sampling.suffices(&self.top(row)))
         };
         let tied: Vec<_> =
             zip(&step.spans, &self.wants).enumerate().filter(|(_, pair)| short(pair)).map(|(index, _)| index).collect();
@@ -157,26 +157,28 @@ impl Fetched {
     }
 
     /// Samples every span, once the copies have arrived.
-    pub fn sample(&self, step: &Step) -> Vec<SpanOutput> {
+    pub fn sample(&self, step: &Step, samplers: &Samplers, masks: &StepMasks) -> Vec<SpanOutput> {
         let whole_rows: usize = self.wants.iter().filter(|want| want.whole).map(|want| want.rows.len()).sum();
         let share = step.spans.len().div_ceil((whole_rows / ROWS_PER_THREAD).clamp(1, MOST_THREADS)).max(1);
-        let shares = super::in_parallel(zip(step.spans.chunks(share), self.wants.chunks(share)), |(spans, wants)| {
-            zip(spans, wants).map(|(span, want)| self.sample_span(step, span, want)).collect::<Vec<_>>()
+        let shares = super::in_parallel((0..step.spans.len()).step_by(share), |first| {
+            let indices = first..step.spans.len().min(first + share);
+            indices.map(|index| self.sample_span(step, index, samplers, masks)).collect::<Vec<_>>()
         });
         shares.into_iter().flatten().collect()
     }
 
-    fn sample_span(&self, step: &Step, span: &Span, want: &Want) -> SpanOutput {
+    fn sample_span(&self, step: &Step, index: usize, samplers: &Samplers, masks: &StepMasks) -> SpanOutput {
+        let want = &self.wants[index];
         if want.whole {
             let bytes = |row| &self.rows.bytes()[2 * row * self.logits.size(1)..][..2 * self.vocabulary];
             let mut rows: Vec<Vec<f32>> =
                 want.rows.clone().map(|row| widen(bytes(row), self.dtype).collect()).collect();
             self.check_finite(rows.iter().flatten().copied())?;
-            return step.sample(span, rows.iter_mut().map(|row| Logits::Full(row)));
+            return samplers.sample(step, index, masks, rows.iter_mut().map(|row| Logits::Full(row)));
         }
         let rows: Vec<_> = want.rows.clone().map(|row| self.top(row)).collect();
         self.check_finite(rows.iter().flatten().map(|candidate| candidate.1))?;
-        step.sample(span, rows.iter().map(|top| Logits::Top(top)))
+        samplers.sample(step, index, masks, rows.iter().map(|top| Logits::Top(top)))
     }
 
     /// Equal logits are common in 16 bits and the device may order them as it likes, so the lower token is put first.
@@ -196,6 +198,6 @@ impl Fetched {
             DType::F16 => "the activations overflowed float16, and need a device with bfloat16",
             _ => "the checkpoint may be damaged",
         };
-        Err(SampleError(format!("the logits are not finite: {cause}")))
+        Err(SampleError::Fault(format!("the logits are not finite: {cause}")))
     }
 }

@@ -15,7 +15,8 @@ use super::batch::Lengths;
 use super::cann::{Context, Event, Pinned, Stream};
 use super::logits::Fetched;
 use super::{PATIENCE, Shared};
-use crate::{Completion, Error, Result, SegmentId, Step, StepOutput};
+use crate::sampling::{MaskInbox, Samplers, SpanMasks};
+use crate::{Completion, Error, Result, SegmentId, SpanOutput, Step, StepOutput};
 
 /// How often a waiting watcher looks whether it should give up.
 pub const POLL: Duration = Duration::from_secs(1);
@@ -66,6 +67,7 @@ impl Common {
 pub struct Watcher {
     running: Option<(mpsc::Sender<Job>, JoinHandle<()>)>,
     common: Arc<Common>,
+    masks: mpsc::Sender<SpanMasks>,
     /// For the updates, and for late copies of logits.
     pub stream: Arc<Stream>,
 }
@@ -75,12 +77,14 @@ impl Watcher {
     pub fn start(shared: Arc<Shared>, context: &Arc<Context>, completion: Completion) -> Result<Self> {
         let (common, stream) = (Arc::<Common>::default(), Arc::new(Stream::new(context)?));
         let (jobs, inbox) = mpsc::channel();
-        let watch = Watch { shared, common: common.clone(), stream: stream.clone(), completion };
+        let (masks, mask_inbox) = MaskInbox::open();
+        let samplers = Samplers::default();
+        let watch = Watch { shared, common: common.clone(), stream: stream.clone(), completion, samplers, mask_inbox };
         let thread = std::thread::Builder::new().name(format!("npu-{}-watcher", context.device()));
         let thread = thread
             .spawn(move || watch.run(inbox))
             .map_err(|error| Error::Fault(format!("cannot start a thread: {error}")))?;
-        Ok(Self { running: Some((jobs, thread)), common, stream })
+        Ok(Self { running: Some((jobs, thread)), common, masks, stream })
     }
 
     /// A slot that no step is using.
@@ -103,6 +107,11 @@ impl Watcher {
         Err(Error::Fault("the thread that watches the NPU has ended".into()))
     }
 
+    /// Hands over masks, past the jobs that are queued. If the thread has ended, the next job reports that.
+    pub fn send_masks(&self, masks: SpanMasks) {
+        _ = self.masks.send(masks);
+    }
+
     /// Ends the thread, which gives a step that is still running one more [`POLL`].
     pub fn stop(&mut self) {
         self.common.closing.store(true, Ordering::Release);
@@ -118,10 +127,12 @@ struct Watch {
     common: Arc<Common>,
     stream: Arc<Stream>,
     completion: Completion,
+    samplers: Samplers,
+    mask_inbox: MaskInbox,
 }
 
 impl Watch {
-    fn run(self, inbox: mpsc::Receiver<Job>) {
+    fn run(mut self, inbox: mpsc::Receiver<Job>) {
         // After a failure nothing that the device computes can be trusted, so every later step fails with it.
         let mut health = self.stream.context().enter();
         for job in inbox {
@@ -134,7 +145,7 @@ impl Watch {
                     health = health.and_then(|()| self.wait(&slot.done)).and_then(|()| {
                         slot.logits.as_mut().map_or(Ok(()), |logits| logits.settle_ties(&step, &self.stream))
                     });
-                    let output = health.clone().and_then(|()| output(&step, &slot, timeline.as_ref()));
+                    let output = health.clone().and_then(|()| self.output(&step, &slot, timeline.as_ref()));
                     match health {
                         Ok(()) => self.common.idle().push(*slot),
                         Err(_) => self.stream.context().abandon(),
@@ -143,6 +154,19 @@ impl Watch {
                 }
             }
         }
+    }
+
+    fn output(&mut self, step: &Step, slot: &Slot, timeline: Option<&Timeline>) -> Result<StepOutput> {
+        let spans = slot.logits.as_ref().map_or(Ok(Vec::new()), |logits| self.sample(step, logits))?;
+        // A trace is not worth a step.
+        Ok(StepOutput { spans, timeline: timeline.and_then(|timeline| timeline.read().ok()).unwrap_or_default() })
+    }
+
+    fn sample(&mut self, step: &Step, logits: &Fetched) -> Result<Vec<SpanOutput>> {
+        self.samplers.begin(step);
+        let masks = self.mask_inbox.wait(step);
+        catch_unwind(AssertUnwindSafe(|| logits.sample(step, &self.samplers, &masks)))
+            .map_err(|_| Error::Fault("a sampler panicked".into()))
     }
 
     fn wait(&self, done: &Event) -> Result<()> {
@@ -161,14 +185,6 @@ impl Watch {
             }
         }
     }
-}
-
-fn output(step: &Step, slot: &Slot, timeline: Option<&Timeline>) -> Result<StepOutput> {
-    let spans =
-        catch_unwind(AssertUnwindSafe(|| slot.logits.as_ref().map_or(Vec::new(), |logits| logits.sample(step))));
-    let spans = spans.map_err(|_| Error::Fault("a sampler panicked".into()))?;
-    // A trace is not worth a step.
-    Ok(StepOutput { spans, timeline: timeline.and_then(|timeline| timeline.read().ok()).unwrap_or_default() })
 }
 
 impl Timeline {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use self::cases::Cases;
 pub use self::rig::Rig;
 use crate::reference::Reference;
-use crate::sampling::{Params, Sampler};
+use crate::sampling::{Params, Sampling};
 use crate::{
     Backend, BlockId, DType, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Rendezvous, Result, Shape,
     Span, Step, TokenId, Topology,
@@ -142,8 +142,8 @@ fn check_rank(
             recordings += 1;
             agree(device.record(recording), recordings, notices, topology, rank)?;
         }
-        let sampled = device.run(with_new_samplers(step), shape, recording)?;
-        oracle.run(with_new_samplers(step), shape, None)?;
+        let sampled = device.run(step.clone(), shape, recording)?;
+        oracle.run(step.clone(), shape, None)?;
 
         let extent = Extent { rows: step.tokens.len(), outputs: step.outputs() };
         let mut worst: f32 = 0.0;
@@ -215,7 +215,7 @@ fn steps(block_size: usize, vocab_size: usize) -> [Step; 3] {
                 blocks: first_block..step.blocks.len(),
                 outputs: 1,
                 pending: false,
-                sampler: Sampler::new(prompt, Params::default(), None),
+                sampling: Sampling::start(sequence, prompt, Params::default()),
             });
         }
         step
@@ -225,15 +225,6 @@ fn steps(block_size: usize, vocab_size: usize) -> [Step; 3] {
         step(&[(0, 1, 1), (2, 5, 1), (1, block_size + 2, 4), (3, 0, 3)]),
         step(&[(3, 3, 1), (1, block_size + 6, 1), (2, 6, 1)]),
     ]
-}
-
-/// Samplers remember their tokens, so each run needs its own.
-fn with_new_samplers(step: &Step) -> Step {
-    let mut step = step.clone();
-    for span in &mut step.spans {
-        span.sampler = Sampler::new(span.sampler.prompt().clone(), Params::default(), None);
-    }
-    step
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use super::executor::{Crew, Executor, Launch};
 use super::host;
 use super::schedule::{Schedule, Walk};
 use super::workers::Chores;
+use crate::sampling::{MaskInbox, SpanMasks};
 use crate::{
     Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Result, Shape, Step, ValueId, WeightId,
     WeightSource, panic_text,
@@ -31,6 +32,7 @@ struct Installed {
     /// The first worker holds it during a step, and the driver during set-up.
     executor: Arc<Mutex<Executor>>,
     steps: mpsc::Sender<Launch>,
+    masks: mpsc::Sender<SpanMasks>,
     first_worker: JoinHandle<()>,
 }
 
@@ -73,14 +75,15 @@ impl Device for CpuDevice {
     }
 
     fn install(&mut self, program: Arc<Program>, block_size: usize, completion: Completion) -> Result<()> {
-        let executor = Arc::new(Mutex::new(Executor::new(self.crew.clone(), program.clone(), block_size)?));
+        let (masks, inbox) = MaskInbox::open();
+        let executor = Arc::new(Mutex::new(Executor::new(self.crew.clone(), program.clone(), block_size, inbox)?));
         let (steps, queue) = mpsc::channel();
         let (crew, shared) = (self.crew.clone(), executor.clone());
         let first_worker = thread::Builder::new()
             .name("jumar-cpu-0".into())
             .spawn(move || run_steps(&crew, &shared, queue, &completion))
             .map_err(|error| Error::Unavailable(format!("cannot start a CPU worker: {error}")))?;
-        self.installed = Some(Installed { program, executor, steps, first_worker });
+        self.installed = Some(Installed { program, executor, steps, masks, first_worker });
         Ok(())
     }
 
@@ -93,6 +96,11 @@ impl Device for CpuDevice {
     }
 
     fn submit(&mut self, command: Command) -> Result<()> {
+        if let Command::Masks(masks) = command {
+            // The executor holds the other end, and lives as long as this one.
+            _ = self.installed()?.masks.send(masks);
+            return Ok(());
+        }
         if let State::Recording(shape, walk) | State::Walking(_, shape, walk) = &mut self.state
             && let Some(installed) = &self.installed
             && !matches!(command, Command::Replay(_) | Command::End | Command::EndRecording)

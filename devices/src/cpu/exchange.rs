@@ -7,7 +7,7 @@ use super::kernels;
 use super::memory::Mapping;
 use super::simd::Level;
 use super::workers::{Barrier, Pool};
-use crate::{Collective, Error, Result, ValueId};
+use crate::{Collective, Error, Result, TokenId, ValueId};
 
 /// Numbers that a worker takes at least: a few microseconds.
 const GRAIN: usize = 8192;
@@ -16,6 +16,8 @@ const GRAIN: usize = 8192;
 pub(super) struct Meeting {
     barrier: Barrier,
     offers: Vec<Mutex<Option<Offer>>>,
+    /// The latest broadcast.
+    tokens: Mutex<Vec<TokenId>>,
 }
 
 /// A rank's input to a collective. It keeps the arena mapped, even if its rank fails and leaves.
@@ -36,7 +38,8 @@ pub(super) struct Seat {
 
 impl Meeting {
     pub(super) fn new(ranks: usize) -> Arc<Self> {
-        Arc::new(Self { barrier: Barrier::new(ranks), offers: (0..ranks).map(|_| Mutex::new(None)).collect() })
+        let offers = (0..ranks).map(|_| Mutex::new(None)).collect();
+        Arc::new(Self { barrier: Barrier::new(ranks), offers, tokens: Mutex::default() })
     }
 
     /// Makes every rank that waits here, now or later, fail.
@@ -50,9 +53,21 @@ impl Meeting {
 
 impl Seat {
     /// Waits until every rank of the group has come this far.
-    pub(super) fn meet(&self) -> Result<()> {
+    fn meet(&self) -> Result<()> {
         let gone = || Error::Fault("another rank has failed or stopped, so this one gave up waiting for it".into());
         self.meeting.barrier.wait().then_some(()).ok_or_else(gone)
+    }
+
+    /// Gives every rank the tokens that the first one makes.
+    pub(super) fn broadcast(&self, make: impl FnOnce() -> Vec<TokenId>) -> Result<Vec<TokenId>> {
+        let posted = || self.meeting.tokens.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.index == 0 {
+            *posted() = make();
+        }
+        self.meet()?;
+        let tokens = posted().clone();
+        self.meet()?;
+        Ok(tokens)
     }
 
     /// Runs a collective from `x` into `out`.

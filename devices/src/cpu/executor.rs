@@ -1,5 +1,6 @@
 //! What a rank owns, and the loop that takes a step through its phases.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -16,8 +17,10 @@ use super::simd::Level;
 use super::warm::{Warmer, Warming};
 use super::weights::Weights;
 use super::workers::{Chores, Pool};
+use crate::sampling::{MaskInbox, Samplers, StepMasks};
 use crate::{
-    Error, Extent, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, ValueId, WeightId, WeightSource,
+    Error, Extent, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId, ValueId, WeightId,
+    WeightSource,
 };
 
 /// What all threads of a rank share.
@@ -76,10 +79,13 @@ pub(super) struct Executor {
     cache: Cache,
     /// The input of the matmul at hand, in the form that its kernel reads.
     prepared: Mapping,
+    /// Used on shard 0 alone, as are the masks.
+    samplers: Samplers,
+    masks: RefCell<MaskInbox>,
 }
 
 impl Executor {
-    pub(super) fn new(crew: Arc<Crew>, program: Arc<Program>, block_size: usize) -> Result<Self> {
+    pub(super) fn new(crew: Arc<Crew>, program: Arc<Program>, block_size: usize, masks: MaskInbox) -> Result<Self> {
         if block_size == 0 {
             return Err(Error::Unsupported("--block-size must be at least 1; multiples of 16 are fastest".into()));
         }
@@ -91,6 +97,8 @@ impl Executor {
             arena: Arc::new(Mapping::huge(program.arena_bytes())?),
             cache: Cache::new(&program.geometry, block_size, 0)?,
             prepared: Mapping::new(0)?,
+            samplers: Samplers::default(),
+            masks: RefCell::new(masks),
             crew,
             program,
             block_size,
@@ -123,21 +131,26 @@ impl Executor {
                 step.tokens.len()
             )));
         }
-        // Shard 0 comes here only after it has sampled the step before.
-        if step.spans.iter().any(|span| span.pending) {
-            self.crew.shards.meet()?;
-        }
-        let frame = self.frame(step, shape.plan, extent);
-        let timeline = Timeline(step.timed.then(Mutex::default));
         let samples = self.crew.shards.index == 0;
+        if samples {
+            self.samplers.begin(step);
+        }
+        let tokens = if step.spans.iter().any(|span| span.pending) {
+            self.crew.shards.broadcast(|| self.samplers.tokens(step))?
+        } else {
+            step.tokens.clone()
+        };
+        let frame = self.frame(step, tokens, shape.plan, extent);
+        let timeline = Timeline(step.timed.then(Mutex::default));
         let head = schedule.ops.last().filter(|last| samples && frame.can_shortlist(last.node));
 
         self.run_phases(&frame, schedule, schedule.ops.len() - usize::from(head.is_some()), &timeline)?;
+        let masks = if samples { self.masks.borrow_mut().wait(step) } else { StepMasks::default() };
         // SAFETY: every op before has ended, and `&mut self` keeps other steps away.
         let spans = unsafe {
             match head {
                 Some(head) => timeline.time(head.segment, || frame.sample_from_shortlists(&self.pool, head.node)),
-                None if samples => frame.sample(&self.pool),
+                None if samples => frame.sample(&self.pool, &masks),
                 None => Vec::new(),
             }
         };
@@ -146,7 +159,7 @@ impl Executor {
 
     pub(super) fn read(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
         let step = Step::default();
-        let frame = self.frame(&step, plan, extent);
+        let frame = self.frame(&step, Vec::new(), plan, extent);
         // SAFETY: `&mut self` keeps steps away.
         unsafe { frame.materialise(&self.pool, value) }?;
         Ok(frame.values.all(value).to_vec())
@@ -193,7 +206,7 @@ impl Executor {
         Ok(())
     }
 
-    fn frame<'a>(&'a self, step: &'a Step, plan: PlanId, extent: Extent) -> Frame<'a> {
+    fn frame<'a>(&'a self, step: &'a Step, tokens: Vec<TokenId>, plan: PlanId, extent: Extent) -> Frame<'a> {
         Frame {
             crew: &self.crew,
             geometry: &self.program.geometry,
@@ -202,8 +215,9 @@ impl Executor {
             prepared: &self.prepared,
             shortcuts: &self.shortcuts[plan.index()],
             values: Values { arena: &self.arena, plan: self.program.plan(plan), extent },
+            samplers: &self.samplers,
             step,
-            inputs: Inputs::new(&self.pool, step, &self.program.geometry, self.block_size),
+            inputs: Inputs::new(&self.pool, step, tokens, &self.program.geometry, self.block_size),
         }
     }
 }

@@ -8,12 +8,12 @@ mod ops;
 mod weights;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use self::exchange::Exchange;
 use self::ops::{Context, State};
 pub use self::weights::MemoryWeights;
-use crate::sampling::Logits;
+use crate::sampling::{MaskInbox, Samplers, SpanMasks};
 use crate::{
     Backend, Capabilities, Command, Completion, Device, Error, Extent, Fusions, Memory, PlanId, Program, Rank,
     Rendezvous, Result, SegmentId, Shape, Step, StepOutput, Topology, ValueId, WeightId, WeightSource,
@@ -57,11 +57,15 @@ impl Backend for Reference {
     }
 
     fn open(&self, rank: Rank, _: &dyn Rendezvous) -> Result<Box<dyn Device>> {
+        let (to_inbox, inbox) = MaskInbox::open();
         Ok(Box::new(ReferenceDevice {
             rank,
             exchange: self.exchange.clone(),
             installed: None,
             state: State::default(),
+            samplers: Samplers::default(),
+            to_inbox,
+            inbox,
             step: None,
             recording: None,
             recordings: BTreeMap::new(),
@@ -78,6 +82,9 @@ struct ReferenceDevice {
     exchange: Arc<Exchange>,
     installed: Option<(Arc<Program>, Completion)>,
     state: State,
+    samplers: Samplers,
+    to_inbox: mpsc::Sender<SpanMasks>,
+    inbox: MaskInbox,
     step: Option<(Arc<Step>, Shape)>,
     recording: Option<Shape>,
     recordings: BTreeMap<Shape, Vec<SegmentId>>,
@@ -96,6 +103,7 @@ impl ReferenceDevice {
             program,
             plan: program.plan(shape.plan),
             step,
+            samplers: &self.samplers,
             extent: Extent { rows: shape.rows, outputs: step.outputs() },
             rank: self.rank,
             exchange: &self.exchange,
@@ -109,17 +117,16 @@ impl ReferenceDevice {
     }
 
     fn sample(&mut self) -> Result<StepOutput> {
+        let (step, _) = self.step.as_ref().ok_or_else(out_of_order)?;
+        // Masks come on this very thread, so it is no use to wait for them.
+        let masks = self.inbox.take(step);
         let context = self.context()?;
+        if context.rank.shard != 0 {
+            return Ok(StepOutput::default());
+        }
         let mut logits = context.read(context.plan.logits);
-        let vocab_size = context.program.geometry.vocab_size;
-        let mut rows = logits.iter_mut().map(|row| Logits::Full(&mut row[..vocab_size]));
-        let spans = context
-            .step
-            .spans
-            .iter()
-            .filter(|_| context.rank.shard == 0)
-            .map(|span| context.step.sample(span, rows.by_ref().take(span.outputs).collect::<Vec<_>>()));
-        Ok(StepOutput { spans: spans.collect(), timeline: Vec::new() })
+        let rows = logits.iter_mut().map(|row| &mut row[..context.program.geometry.vocab_size]);
+        Ok(StepOutput { spans: context.samplers.sample_all(context.step, &masks, rows), timeline: Vec::new() })
     }
 }
 
@@ -149,8 +156,10 @@ impl Device for ReferenceDevice {
         match command {
             Command::Begin { step, shape } => {
                 self.state.arena.fill(f32::NAN);
+                self.samplers.begin(&step);
                 self.step = Some((step, shape));
             }
+            Command::Masks(masks) => _ = self.to_inbox.send(masks),
             Command::Run(segment) => match self.recording {
                 Some(shape) => self.recordings.entry(shape).or_default().push(segment),
                 None => self.run(segment)?,

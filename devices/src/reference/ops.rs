@@ -5,6 +5,7 @@ use std::iter::{repeat, zip};
 use std::ops::Range;
 
 use super::exchange::Exchange;
+use crate::sampling::Samplers;
 use crate::{Collective, Error, Extent, Norm, Op, Plan, Program, Rank, Result, Step, ValueId, WeightId};
 
 /// Rows of numbers. Indices and counts are small, so f32 holds them exactly too.
@@ -37,6 +38,7 @@ pub(super) struct Context<'a> {
     pub(super) program: &'a Program,
     pub(super) plan: &'a Plan,
     pub(super) step: &'a Step,
+    pub(super) samplers: &'a Samplers,
     pub(super) extent: Extent,
     pub(super) rank: Rank,
     pub(super) exchange: &'a Exchange,
@@ -46,7 +48,7 @@ impl Context<'_> {
     pub(super) fn run(&mut self, op: &Op) -> Result<()> {
         match *op {
             Op::Embed { table, first_token, out } => {
-                let rows = self.step.resolved_tokens().map(|token| {
+                let rows = self.samplers.tokens(self.step).into_iter().map(|token| {
                     let row = token.checked_sub(first_token).and_then(|row| self.rows(table, 0).nth(row as usize));
                     row.map_or_else(|| vec![0.0; self.plan.value(out).width], <[f32]>::to_vec)
                 });

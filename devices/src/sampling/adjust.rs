@@ -1,18 +1,34 @@
 //! Masks, biases and penalties. Minus infinity stays minus infinity, and every other logit stays finite.
 
-use super::{Params, row};
+use super::{Params, Tokens, row};
 use crate::TokenId;
 use crate::cpu::simd::Level;
 
-/// The distinct tokens of a sequence in ascending order, each with the number of times that it was generated.
+/// The tokens that are penalised, in ascending order, each with the number of times that it was generated.
+#[derive(Debug)]
 pub(super) struct Seen(Vec<(TokenId, u32)>);
 
 impl Seen {
-    pub(super) fn new(prompt: &[TokenId]) -> Self {
-        let mut tokens = prompt.to_vec();
-        tokens.sort_unstable();
-        tokens.dedup();
-        Self(tokens.into_iter().map(|token| (token, 0)).collect())
+    /// Takes time in proportion to the tokens. Sorting a long prompt for each of many choices would hold up the step.
+    pub(super) fn new(params: &Params, tokens: &Tokens, vocabulary: usize) -> Self {
+        let mut seen = Self(Vec::new());
+        // Only this penalty counts the prompt.
+        if params.repetition_penalty != 1.0 {
+            let mut in_prompt = vec![0u64; vocabulary.div_ceil(64)];
+            for &token in tokens.prompt().iter().filter(|&&token| (token as usize) < vocabulary) {
+                in_prompt[token as usize / 64] |= 1 << (token % 64);
+            }
+            for (first, mut bits) in (0..).step_by(64).zip(in_prompt) {
+                while bits != 0 {
+                    seen.0.push((first + bits.trailing_zeros(), 0));
+                    bits &= bits - 1;
+                }
+            }
+        }
+        for &token in tokens.generated() {
+            seen.add(token);
+        }
+        seen
     }
 
     pub(super) fn add(&mut self, token: TokenId) {

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::TokenId;
 
+/// Up to this top-k, the survivors are listed and sorted. Above it, the draw works on the whole row.
+pub(super) const MAX_LISTED: usize = 512;
+
 /// How a sequence chooses its tokens. The default is greedy. A clone is cheap.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Params {
@@ -25,7 +28,7 @@ pub struct Params {
     pub frequency_penalty: f32,
     /// With the position, it decides the draw.
     pub seed: u64,
-    /// Added to these tokens' logits.
+    /// Added to these tokens' logits. Each token is there once, so the work is bounded by the vocabulary.
     pub logit_bias: Arc<[(TokenId, f32)]>,
     /// The only tokens that may be chosen, in ascending order.
     pub allowed_tokens: Option<Arc<[TokenId]>>,
@@ -75,6 +78,15 @@ impl Params {
     /// Whether a token from far down the raw row may come out on top.
     pub(super) fn reweighs(&self) -> bool {
         self.penalises() || !self.logit_bias.is_empty() || self.allowed_tokens.is_some()
+    }
+
+    /// How many of the largest raw logits, with their ties, hold every token that can be chosen; none if too many.
+    pub(super) fn decisive(&self) -> Option<usize> {
+        let kept = if self.is_greedy() { 1 } else { self.top_k };
+        let banned = self.bad_words.len() + if self.min_tokens > 0 { self.stop_tokens.len() } else { 0 };
+        let scored = self.logprobs.is_some() || self.prompt_logprobs.is_some();
+        let whole = scored || self.reweighs() || kept == 0;
+        Some(kept.saturating_add(banned)).filter(|&count| !whole && count <= MAX_LISTED)
     }
 
     /// The tokens that would complete a bad word after `output`.

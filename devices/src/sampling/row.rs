@@ -15,6 +15,18 @@ pub(super) fn likeliest_first(a: &(TokenId, f32), b: &(TokenId, f32)) -> Orderin
 
 /// The likeliest token and its logit. None if that is not finite, or if any logit is NaN.
 pub(super) fn peak(level: Level, row: &[f32]) -> Option<(TokenId, f32)> {
+    let (peak, sum) = peak_and_sum(level, row)?;
+    // Huge finite logits of both signs can also sum to NaN.
+    (!sum.is_nan() || !row.iter().any(|logit| logit.is_nan())).then_some(peak)
+}
+
+/// The same for a raw row, in which nothing is masked yet. None unless every logit is finite.
+pub(super) fn finite_peak(level: Level, row: &[f32]) -> Option<(TokenId, f32)> {
+    let (peak, sum) = peak_and_sum(level, row)?;
+    (sum.is_finite() || row.iter().all(|logit| logit.is_finite())).then_some(peak)
+}
+
+fn peak_and_sum(level: Level, row: &[f32]) -> Option<((TokenId, f32), f32)> {
     #[inline(always)]
     fn kernel<V: Vector>(row: &[f32]) -> (usize, f32, f32) {
         let (mut start, mut best) = (0, f32::NEG_INFINITY);
@@ -30,12 +42,11 @@ pub(super) fn peak(level: Level, row: &[f32]) -> Option<(TokenId, f32)> {
         (start, best, sum.sum())
     }
     let (start, best, sum) = dispatch!(level, kernel(row));
-    // Huge finite logits of both signs can also sum to NaN.
-    if !best.is_finite() || sum.is_nan() && row.iter().any(|logit| logit.is_nan()) {
+    if !best.is_finite() {
         return None;
     }
     let offset = row[start..].iter().position(|&logit| logit == best)?;
-    Some(((start + offset) as TokenId, best))
+    Some((((start + offset) as TokenId, best), sum))
 }
 
 /// Lane by lane, over at most a [`BLOCK`].

@@ -1,5 +1,7 @@
 //! The chain against a plain reference, which sorts the row and works in f64.
 
+use super::draw::Dice;
+use super::sampler::score;
 use super::*;
 
 const MASKED: f32 = f32::NEG_INFINITY;
@@ -32,14 +34,23 @@ fn reference_probabilities(row: &[f32], params: &Params) -> Vec<f64> {
     weights.iter().map(|weight| weight / sum).collect()
 }
 
-fn sampler(params: Params) -> Sampler {
-    Sampler::new(Arc::new([0]), params, None)
+fn sampler(prompt: &[TokenId]) -> Sampler {
+    Sampler::new(Tokens::new(prompt.into()))
 }
 
-/// The tokens that follow the prompt `[0]` when every position has the same logits.
+/// The token that follows the prompt `[0]`.
+fn first(params: &Params, logits: Logits<'_>, mask: Option<&Mask>) -> Result<TokenId, SampleError> {
+    sampler(&[0]).sample(params, 1, logits, mask).map(|sampled| sampled.token)
+}
+
+/// The next tokens when every position has the same logits.
+fn go_on(sampler: &mut Sampler, params: &Params, row: &[f32], count: usize) -> Vec<TokenId> {
+    let positions = (sampler.tokens().end()..).take(count);
+    positions.map(|at| sampler.sample(params, at, Logits::Full(&mut row.to_vec()), None).unwrap().token).collect()
+}
+
 fn generate(params: Params, row: &[f32], count: usize) -> Vec<TokenId> {
-    let sampler = sampler(params);
-    (1..=count).map(|position| sampler.sample(position, Logits::Full(&mut row.to_vec())).unwrap().token).collect()
+    go_on(&mut sampler(&[0]), &params, row, count)
 }
 
 #[test]
@@ -103,15 +114,15 @@ fn the_largest_logits_give_the_token_that_the_whole_row_gives() {
         }
         // A device may order ties as it likes.
         top.sort_by(|a, b| b.1.total_cmp(&a.1).then(b.0.cmp(&a.0)));
-        let sampler = sampler(params.clone());
-        top.truncate(sampler.candidates().unwrap());
-        if sampler.suffices(&top) {
-            assert_eq!(sampler.sample(1, Logits::Top(&top)).unwrap().token, generate(params, &row, 1)[0]);
+        let sampling = Sampling::start(0, [0], params.clone());
+        top.truncate(sampling.candidates().unwrap());
+        if sampling.suffices(&top) {
+            assert_eq!(first(&params, Logits::Top(&top), None).unwrap(), generate(params, &row, 1)[0]);
             compared += 1;
         }
     }
     assert!(compared > 380, "{compared}");
-    assert!(!sampler(Params::default()).suffices(&ranked(&[1.0; 10])));
+    assert!(!Sampling::start(0, [0], Params::default()).suffices(&ranked(&[1.0; 10])));
 }
 
 #[test]
@@ -123,23 +134,47 @@ fn a_sampler_that_may_reach_far_down_asks_for_the_whole_row() {
         Params { logit_bias: Arc::new([(3, 1.0)]), ..Params::default() },
         Params { allowed_tokens: Some(Arc::new([3])), ..Params::default() },
     ] {
-        let sampler = sampler(params);
-        assert_eq!(sampler.candidates(), None);
-        assert!(sampler.sample(1, Logits::Top(&[(0, 1.0)])).is_err());
+        assert!(first(&params, Logits::Top(&[(0, 1.0)]), None).is_err());
+        assert_eq!(Sampling::start(0, [0], params).candidates(), None);
     }
+    assert_eq!(Sampling { masked: true, ..Sampling::start(0, [0], Params::default()) }.candidates(), None);
 }
 
 #[test]
-fn a_logit_that_is_not_a_number_is_an_error_even_where_it_is_masked() {
-    for (at, bad) in [0, 100, 1023, 1030].into_iter().flat_map(|at| [(at, f32::NAN), (at, f32::INFINITY)]) {
-        let mut row = coarse_row(3, 1031);
-        row[at] = bad;
-        assert!(Level::available().into_iter().all(|level| row::peak(level, &row).is_none()));
-        let sampler = sampler(Params { allowed_tokens: Some(Arc::new([5])), ..Params::default() });
-        assert_eq!(sampler.sample(1, Logits::Full(&mut row)), Err(not_numbers()));
-        assert_eq!(sampler.sample(2, Logits::Full(&mut [0.0; 9])), Err(not_numbers()));
+fn a_logit_that_is_not_finite_is_an_error_on_every_path() {
+    let restricted = Params { allowed_tokens: Some(Arc::new([5])), ..Params::default() };
+    let scored = Params { prompt_logprobs: Some(0), ..Params::default() };
+    for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        for at in [0, 100, 1023, 1030] {
+            let mut row = coarse_row(3, 1031);
+            row[at] = bad;
+            assert!(Level::available().into_iter().all(|level| row::finite_peak(level, &row).is_none()));
+            assert_eq!(first(&restricted, Logits::Full(&mut row.clone()), None), Err(not_finite()));
+            for params in [&scored, &Params::default()] {
+                assert_eq!(sampler(&[0, 1]).sample(params, 1, Logits::Full(&mut row), None), Err(not_finite()));
+            }
+        }
+        assert_eq!(first(&Params::default(), Logits::Top(&[(1, bad), (2, 0.0)]), None), Err(not_finite()));
+
+        let sampling = Sampling { masked: true, ..Sampling::start(0, [0], Params::default()) };
+        let span = crate::Span { rows: 0..1, position: 0, blocks: 0..0, outputs: 1, pending: false, sampling };
+        let unmasked = crate::Step { tokens: vec![0], spans: vec![span], ..Default::default() };
+        let mut samplers = Samplers::default();
+        samplers.begin(&unmasked);
+        assert_eq!(samplers.sample_all(&unmasked, &StepMasks::default(), [&mut [0.0, bad][..]]), [Err(not_finite())]);
     }
-    assert_eq!(sampler(Params::default()).sample(1, Logits::Top(&[(1, f32::NAN), (2, 0.0)])), Err(not_numbers()));
+    assert_eq!(first(&Params::default(), Logits::Full(&mut [f32::MAX; 99]), None), Ok(0), "only their sum overflows");
+}
+
+#[test]
+fn a_sampler_that_starts_from_a_history_goes_on_as_the_first_would_have() {
+    let row = coarse_row(9, 200);
+    let bad_words = Arc::new([generate(Params::default(), &row, 2)]);
+    let params = Params { repetition_penalty: 1.1, frequency_penalty: 0.2, bad_words, ..Params::default() };
+    let mut unbroken = sampler(&[3, 64, 199, 64]);
+    go_on(&mut unbroken, &params, &row, 20);
+    let mut resumed = Sampler::new(unbroken.tokens().clone());
+    assert_eq!(go_on(&mut resumed, &params, &row, 20), go_on(&mut unbroken, &params, &row, 20));
 }
 
 #[test]
@@ -162,20 +197,29 @@ fn masks_and_biases_steer_the_choice() {
     assert_eq!(generate(words, &row, 4), [0, 0, 2, 0]);
     let long = Params { min_tokens: 2, stop_tokens: Arc::new([0]), ..Params::default() };
     assert_eq!(generate(long.clone(), &row, 3), [1, 1, 0]);
-    assert_eq!(generate(long, &[1.0, MASKED], 1), [0]);
-    let nothing = sampler(Params { bad_words: Arc::new([vec![0]]), ..Params::default() });
-    assert_eq!(nothing.sample(1, Logits::Full(&mut [1.0, MASKED])), Err(nothing_allowed()));
+    let only_the_first = Mask { bits: vec![1], exception: None };
+    assert_eq!(first(&long, Logits::Full(&mut [1.0, 2.0]), Some(&only_the_first)), Ok(0));
+    let nothing = Params { bad_words: Arc::new([vec![0]]), ..Params::default() };
+    assert_eq!(first(&nothing, Logits::Full(&mut [1.0, 2.0]), Some(&only_the_first)), Err(SampleError::NothingAllowed));
+}
+
+#[test]
+fn a_masks_exception_is_taken_only_as_the_first_wish() {
+    let mask = Mask { bits: vec![0b001], exception: Some(1) };
+    let chosen = |mut row: [f32; 3]| first(&Params::default(), Logits::Full(&mut row), Some(&mask));
+    assert_eq!([chosen([1.0, 3.0, 2.0]), chosen([1.0, 2.0, 3.0])], [Ok(1), Ok(0)]);
 }
 
 #[test]
 fn logprobs_are_the_raw_ones_and_never_below_the_floor() {
     let bias = Arc::new([(1, 100.0)]);
     let params = Params { temperature: 0.5, logit_bias: bias, logprobs: Some(1), ..Params::default() };
-    let sampler = Sampler::new(Arc::new([0, 2]), Params { prompt_logprobs: Some(0), ..params }, None);
-    let row = [0.75f32.ln(), 0.25f32.ln(), MASKED];
-    let scored = sampler.sample(1, Logits::Full(&mut row.clone())).unwrap();
+    let params = Params { prompt_logprobs: Some(0), ..params };
+    let mut sampler = sampler(&[0, 2]);
+    let row = [0.75f32.ln(), 0.25f32.ln(), -1e6];
+    let scored = sampler.sample(&params, 1, Logits::Full(&mut row.clone()), None).unwrap();
     assert_eq!((scored.token, *scored.logprobs.unwrap()), (2, Logprobs { chosen: -9999.0, rank: 3, top: vec![] }));
-    let sampled = sampler.sample(2, Logits::Full(&mut row.clone())).unwrap();
+    let sampled = sampler.sample(&params, 2, Logits::Full(&mut row.clone()), None).unwrap();
     let logprobs = sampled.logprobs.unwrap();
     assert_eq!((sampled.token, logprobs.rank, logprobs.top[0].0), (1, 2, 0));
     assert!((logprobs.chosen - row[1]).abs() < 1e-6 && (logprobs.top[0].1 - row[0]).abs() < 1e-6);
@@ -188,8 +232,9 @@ fn a_seed_repeats_and_a_position_keeps_its_token() {
     let tokens = generate(seeded(1), &row, 30);
     assert_eq!(tokens, generate(seeded(1), &row, 30));
     assert_ne!(tokens, generate(seeded(2), &row, 30));
-    let resumed = Sampler::new([&[0], &tokens[..9]].concat().into(), seeded(1), None);
-    assert_eq!(resumed.sample(10, Logits::Full(&mut row.clone())).unwrap().token, tokens[9]);
-    assert_eq!(resumed.sample(10, Logits::Full(&mut [0.0; 300])).unwrap().token, tokens[9]);
-    assert!(resumed.sample(12, Logits::Full(&mut row.clone())).is_err());
+    let mut resumed = sampler(&[&[0], &tokens[..9]].concat());
+    let mut sample = |position, mut row: Vec<f32>| resumed.sample(&seeded(1), position, Logits::Full(&mut row), None);
+    assert_eq!(sample(10, row.clone()).unwrap().token, tokens[9]);
+    assert_eq!(sample(10, vec![0.0; 300]).unwrap().token, tokens[9]);
+    assert!(sample(12, row).is_err());
 }

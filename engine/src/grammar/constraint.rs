@@ -5,9 +5,10 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use jumar_devices::sampling::{Constraint, SampleError, argmax};
+use jumar_actors::grammar::{Constraint, Interrupter};
+use jumar_devices::sampling::Mask;
 use llguidance::Matcher;
-use llguidance::toktrie::TokEnv;
+use llguidance::toktrie::{SimpleVob, TokEnv};
 
 use crate::TokenId;
 use crate::reply::tags::{CALL, TagScanner};
@@ -30,16 +31,35 @@ impl Grammar {
         self.text.len()
     }
 
-    pub fn constraint(self: &Arc<Self>) -> Box<dyn Constraint> {
+    /// Whether it holds tool calls to their form.
+    pub fn has_calls(&self) -> bool {
+        self.calls
+    }
+}
+
+impl jumar_actors::grammar::Grammar for Grammar {
+    fn start(self: Arc<Self>) -> Result<Box<dyn Constraint>, String> {
         let phase = match self.thoughts {
             Thoughts::Never => Phase::Bound,
             Thoughts::Maybe => Phase::Opening,
             Thoughts::Begun => Phase::Thinking(TagScanner::default()),
         };
-        Box::new(Guide { grammar: self.clone(), phase, matcher: None })
+        let matcher = self.matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone().into_cancellable();
+        Ok(Box::new(Guide { grammar: self, phase, matcher }))
+    }
+
+    fn source(&self) -> &str {
+        &self.text
     }
 }
 
+impl std::fmt::Debug for Grammar {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Grammar").finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone)]
 enum Phase {
     /// The first token opens thoughts only if the model, left alone, would most likely open them.
     Opening,
@@ -49,21 +69,16 @@ enum Phase {
     Ended,
 }
 
+#[derive(Clone)]
 struct Guide {
     grammar: Arc<Grammar>,
     phase: Phase,
-    /// Copied when it is first needed, so that a choice in the queue costs little.
-    matcher: Option<Box<Matcher>>,
+    matcher: Matcher,
 }
 
 impl Guide {
-    fn matcher(&mut self) -> &mut Matcher {
-        let first = &self.grammar.matcher;
-        self.matcher.get_or_insert_with(|| Box::new(first.lock().unwrap_or_else(PoisonError::into_inner).deep_clone()))
-    }
-
     /// Thoughts may not end the reply, nor end inside a token whose other bytes would escape the grammar.
-    fn mask_thoughts(&self, held: &str, logits: &mut [f32]) {
+    fn allowed_in_thoughts(&self, held: &str) -> SimpleVob {
         let trie = self.grammar.tokens.tok_trie();
         let mut banned = trie.eos_tokens().to_vec();
         for rest in ends_of_thoughts(self.grammar.calls).iter().filter_map(|tag| tag.strip_prefix(held)) {
@@ -72,45 +87,37 @@ impl Guide {
                 nodes.extend(trie.node_children(node).inspect(|child| banned.extend(child.token_id())));
             }
         }
+        let mut allowed = SimpleVob::alloc_ones(trie.vocab_size());
         for token in banned {
-            logits[token as usize] = f32::NEG_INFINITY;
+            allowed.disallow_token(token);
         }
+        allowed
     }
 }
 
 impl Constraint for Guide {
-    fn mask(&mut self, logits: &mut [f32]) -> Result<(), SampleError> {
-        let trie = self.grammar.tokens.tok_trie();
-        let allowed = match (&self.phase, self.grammar.think) {
-            (Phase::Opening, Some(think)) if argmax(logits) == Some(think) => trie.singleton_token_set(think),
-            (Phase::Opening | Phase::Bound, _) => {
-                self.phase = Phase::Bound;
-                self.matcher().compute_mask_or_eos().map_err(failure)?
-            }
-            (Phase::Thinking(scanner), _) => {
-                self.mask_thoughts(scanner.held(), logits);
-                return Ok(());
-            }
-            (Phase::Ended, _) => trie.eos_token_set(),
+    fn mask(&mut self) -> Result<Mask, String> {
+        let mut allowed = match &self.phase {
+            Phase::Opening | Phase::Bound => self.matcher.compute_mask_or_eos().map_err(failure)?,
+            Phase::Thinking(scanner) => self.allowed_in_thoughts(scanner.held()),
+            Phase::Ended => self.grammar.tokens.tok_trie().eos_token_set(),
         };
-        for (logits, &bits) in logits.chunks_mut(32).zip(allowed.as_slice().iter().chain(std::iter::repeat(&0))) {
-            if bits == 0 {
-                logits.fill(f32::NEG_INFINITY);
-                continue;
-            }
-            let mut banned = !bits;
-            while let Some(logit) = logits.get_mut(banned.trailing_zeros() as usize) {
-                *logit = f32::NEG_INFINITY;
-                banned &= banned - 1;
-            }
+        let exception = self.grammar.think.filter(|_| matches!(self.phase, Phase::Opening));
+        if let Some(think) = exception {
+            // In this place it would open thoughts, even where the grammar could take it as text.
+            allowed.disallow_token(think);
         }
-        Ok(())
+        Ok(Mask { bits: allowed.as_slice().to_vec(), exception })
     }
 
-    fn accept(&mut self, token: TokenId) -> Result<(), SampleError> {
+    fn accept(&mut self, token: TokenId) -> Result<(), String> {
         let trie = self.grammar.tokens.tok_trie();
         match &mut self.phase {
-            Phase::Opening => self.phase = Phase::Thinking(TagScanner::default()),
+            Phase::Opening if self.grammar.think == Some(token) => self.phase = Phase::Thinking(TagScanner::default()),
+            Phase::Opening => {
+                self.phase = Phase::Bound;
+                self.accept(token)?;
+            }
             Phase::Thinking(_) if trie.is_special_token(token) => {}
             Phase::Thinking(scanner) => {
                 let (ends, mut passed) = (ends_of_thoughts(self.grammar.calls), String::new());
@@ -120,21 +127,38 @@ impl Constraint for Guide {
                 {
                     let opening = trie.greedy_tokenize(if tag == CALL { CALL.as_bytes() } else { &[] });
                     self.phase = Phase::Bound;
-                    self.matcher().consume_tokens(&opening).map_err(failure)?;
+                    self.matcher.consume_tokens(&opening).map_err(failure)?;
                 }
             }
             Phase::Bound if trie.eos_tokens().contains(&token) => self.phase = Phase::Ended,
-            Phase::Bound => self.matcher().consume_token(token).map_err(failure)?,
+            Phase::Bound => self.matcher.consume_token(token).map_err(failure)?,
             Phase::Ended => {}
         }
         Ok(())
     }
 
-    fn source(&self) -> String {
-        self.grammar.text.clone()
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
+    }
+
+    fn interrupter(&self) -> Interrupter {
+        let handle = self.matcher.cancellation_handle().expect("a guide's matcher is cancellable");
+        Box::new(move || handle.cancel())
     }
 }
 
-fn failure(error: impl std::fmt::Display) -> SampleError {
-    SampleError(format!("the reply could not be held to its format: {}", super::explain(error)))
+impl std::fmt::Debug for Guide {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Guide").finish_non_exhaustive()
+    }
+}
+
+/// Our own words for one of llguidance's errors, whose text may hold its translation of the grammar, or a backtrace.
+fn failure(error: impl std::fmt::Display) -> String {
+    if error.to_string().contains("NoExtension") {
+        return "no token of this model can continue the reply within it".to_owned();
+    }
+    "too many ways through it are open at once; use fewer optional properties or alternatives, and left recursion in \
+     place of right or ambiguous recursion"
+        .to_owned()
 }

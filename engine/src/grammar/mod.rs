@@ -1,4 +1,4 @@
-//! Structured output: formats and tool calls, compiled by llguidance into a sampler's [`Constraint`].
+//! Structured output: formats and tool calls, compiled by llguidance into what makes a reply's masks.
 //!
 //! A grammar is compiled once for all who use it at a time, on a thread of its own so that the caller can give up on it.
 
@@ -13,7 +13,6 @@ mod workshop;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use jumar_devices::sampling::Constraint;
 use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
@@ -67,13 +66,13 @@ impl Grammars {
         Ok(self.live.share(Grammar { matcher: Mutex::new(matcher), tokens, think, thoughts, calls, text }))
     }
 
-    /// The constraint whose [`Constraint::source`] another host has sent.
-    pub fn rebuild(&self, text: &str) -> Result<Box<dyn Constraint>> {
+    /// The grammar whose source another host has sent.
+    pub fn rebuild(&self, text: &str) -> Result<Arc<dyn jumar_actors::grammar::Grammar>> {
         if let Some(grammar) = self.live.find(text) {
-            return Ok(grammar.constraint());
+            return Ok(grammar);
         }
         let source = serde_json::from_str(text).map_err(|error| Error::invalid("response_format", error))?;
-        Ok(self.compile(source, "response_format", &Cancellation::default())?.constraint())
+        Ok(self.compile(source, "response_format", &Cancellation::default())?)
     }
 
     fn factory(&self) -> Result<Arc<ParserFactory>, String> {

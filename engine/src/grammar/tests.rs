@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jumar_actors::grammar::Grammar as _;
 use serde_json::{Value, json};
 
 use super::*;
@@ -36,14 +37,10 @@ fn of_calls(tools: &[&Tool], style: CallStyle, several: bool) -> Source {
 /// Whether a model that wants to write `reply` and end is let to, by a constraint that was rebuilt from its source.
 fn allows(source: Source, reply: &str) -> bool {
     let grammars = grammars(Limits::default());
-    let text = compile(&grammars, source).unwrap().constraint().source();
-    let mut constraint = grammars.rebuild(&text).unwrap();
-    grammars.tokenizer.encode(reply, false).unwrap().into_iter().chain([END, END]).all(|token| {
-        let mut logits = [0.0; VOCABULARY];
-        logits[token as usize] = 1.0;
-        constraint.mask(&mut logits).unwrap();
-        logits[token as usize] == 1.0 && constraint.accept(token).is_ok()
-    })
+    let text = compile(&grammars, source).unwrap().source().to_owned();
+    let mut constraint = grammars.rebuild(&text).unwrap().start().unwrap();
+    let mut tokens = grammars.tokenizer.encode(reply, false).unwrap().into_iter().chain([END, END]);
+    tokens.all(|token| constraint.mask().unwrap().may_allow(token) && constraint.accept(token).is_ok())
 }
 
 #[track_caller]
@@ -91,10 +88,10 @@ fn a_grammar_is_compiled_once_while_it_is_in_use_and_is_not_kept() {
     assert!(!Arc::ptr_eq(&first, &compile("ac", Thoughts::Never)));
     assert!(!Arc::ptr_eq(&first, &compile("ab", Thoughts::Begun)));
 
-    let mut rebuilt = grammars.rebuild(&first.text).unwrap();
+    let mut rebuilt = grammars.rebuild(&first.text).unwrap().start().unwrap();
     assert_eq!(Arc::strong_count(&first), 2);
     rebuilt.accept(b'a'.into()).unwrap();
-    assert!(first.constraint().accept(b'a'.into()).is_ok(), "each reply starts from the first state");
+    assert!(first.clone().start().unwrap().accept(b'a'.into()).is_ok(), "each reply starts from the first state");
 
     let gone = Arc::downgrade(&first);
     drop((first, rebuilt));
@@ -125,11 +122,21 @@ fn a_grammar_starts_after_the_thoughts() {
     check(format(), Thoughts::Begun, &["no</think>yes"], &["yes", "no</think>!yes"]);
     check(format(), Thoughts::Never, &["yes"], &["<think></think>yes"]);
 
-    let source = of_format(&format(), Thoughts::Maybe);
-    let mut logits = [0.0; VOCABULARY];
-    (logits[THINK as usize], logits[usize::from(b'n')]) = (1.0, 2.0);
-    compile(&grammars(Limits::default()), source).unwrap().constraint().mask(&mut logits).unwrap();
-    assert_eq!(logits[THINK as usize], f32::NEG_INFINITY, "thoughts open only as the model's first wish");
+    let source = of_format(&Format::Regex(".*".into()), Thoughts::Maybe);
+    let mut mask = compile(&grammars(Limits::default()), source).unwrap().start().unwrap().mask().unwrap();
+    assert_eq!(mask.exception.take(), Some(THINK));
+    assert!(!mask.may_allow(THINK), "thoughts open only as the model's first wish");
+}
+
+#[test]
+fn a_constraint_can_be_interrupted_and_its_fork_goes_its_own_way() {
+    let source = of_format(&Format::Regex("ab".into()), Thoughts::Never);
+    let mut constraint = compile(&grammars(Limits::default()), source).unwrap().start().unwrap();
+    let mut fork = constraint.fork();
+    fork.accept(b'a'.into()).unwrap();
+    fork.interrupter()();
+    assert!(fork.mask().is_err());
+    assert!(constraint.mask().unwrap().may_allow(b'a'.into()));
 }
 
 #[test]

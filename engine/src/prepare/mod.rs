@@ -5,11 +5,12 @@ mod form;
 mod prompt;
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use jumar_actors::Terms;
-use jumar_devices::sampling::{Params, Sampler};
+use jumar_actors::{Salt, Terms};
+use jumar_devices::sampling::Params;
 
 pub(crate) use self::defaults::Defaults;
 use self::form::Form;
@@ -59,12 +60,19 @@ impl Prepared {
         self.memory
     }
 
+    /// The field to blame if its grammar fails.
+    pub(crate) fn grammar_field(&self) -> &'static str {
+        if self.grammar.as_ref().is_some_and(|grammar| grammar.has_calls()) { "tools" } else { "response_format" }
+    }
+
     pub(crate) fn for_scheduler(&self) -> jumar_actors::Request {
-        let sampler = |choice| {
-            let params = Params { seed: self.params.seed.wrapping_add(choice), ..self.params.clone() };
-            Sampler::new(self.prompt.clone(), params, self.grammar.as_ref().map(Grammar::constraint))
-        };
-        jumar_actors::Request { choices: (0..self.choices as u64).map(sampler).collect(), terms: self.terms.clone() }
+        jumar_actors::Request {
+            prompt: self.prompt.clone(),
+            choices: self.choices,
+            params: self.params.clone(),
+            grammar: self.grammar.clone().map(|grammar| grammar as _),
+            terms: self.terms.clone(),
+        }
     }
 }
 
@@ -138,7 +146,7 @@ impl Preparer {
             max_tokens: 1,
             stop_tokens: distinct(stops.chain(self.ends(request))),
             priority: request.priority,
-            cache_salt: request.cache_salt.as_deref().map(Arc::from),
+            cache_salt: request.cache_salt.as_deref().map(salt),
         };
         Ok(Shared { params, terms, stops: Default::default(), plain_form: OnceCell::new() })
     }
@@ -241,7 +249,7 @@ impl Preparer {
         });
         let encode = |word: String| request.cancellation.check().and_then(|()| self.tokenizer.encode(&word, false));
         Ok(Params {
-            logit_bias: sampling.logit_bias.iter().map(|&(token, bias)| (token, bias.clamp(-100.0, 100.0))).collect(),
+            logit_bias: summed(&sampling.logit_bias),
             allowed_tokens: sampling.allowed_tokens.as_ref().map(distinct),
             bad_words: spellings.map(encode).collect::<Result<_>>()?,
             min_tokens: request.stopping.min_tokens,
@@ -271,10 +279,23 @@ impl Shared {
             + bad_words.iter().map(Vec::len).sum::<usize>();
         tokens * size_of::<TokenId>()
             + size_of_val(&**logit_bias)
-            + self.terms.cache_salt.as_ref().map_or(0, |salt| salt.len())
             + self.stops.iter().filter_map(OnceCell::get).map(Stops::size).sum::<usize>()
             + self.plain_form.get().into_iter().flatten().map(Form::size).sum::<usize>()
     }
+}
+
+fn salt(text: &str) -> Salt {
+    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+    Salt(digest.as_ref().try_into().expect("SHA-256 has 32 bytes"))
+}
+
+/// Each token once, with the sum of its biases, so that a step's work is bounded by the vocabulary.
+fn summed(biases: &[(TokenId, f32)]) -> Arc<[(TokenId, f32)]> {
+    let mut sums = BTreeMap::new();
+    for &(token, bias) in biases {
+        *sums.entry(token).or_insert(0.0) += bias.clamp(-100.0, 100.0);
+    }
+    sums.into_iter().collect()
 }
 
 fn distinct<'a>(tokens: impl IntoIterator<Item = &'a TokenId>) -> Arc<[TokenId]> {

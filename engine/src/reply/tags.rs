@@ -24,7 +24,7 @@ pub(super) fn is_named_in(text: &str) -> bool {
 }
 
 /// Passes text on, and holds back what may be the start of a tag. A tag has one `<`, at its start.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct TagScanner {
     held: String,
 }

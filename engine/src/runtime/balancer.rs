@@ -29,11 +29,13 @@ impl Balancer {
         self.turn += 1;
         let in_turn = (0..loads.len()).map(|offset| (self.turn + offset) % loads.len());
         let idlest = in_turn.min_by_key(|&replica| loads[replica]).unwrap_or(0);
-        let Some(sampler) = request.choices.first().filter(|_| !self.homes.is_empty()) else { return idlest };
+        if self.homes.is_empty() {
+            return idlest;
+        }
 
         let mut hasher = DefaultHasher::new();
         request.terms.cache_salt.hash(&mut hasher);
-        let hashes = sampler.prompt().chunks_exact(self.block_size).map(|block| {
+        let hashes = request.prompt.chunks_exact(self.block_size).map(|block| {
             block.hash(&mut hasher);
             hasher.finish()
         });
@@ -55,14 +57,15 @@ fn is_clearly_busier(load: usize, least: usize) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use jumar_actors::Terms;
-    use jumar_devices::sampling::{Params, Sampler};
+    use jumar_actors::Salt;
+    use jumar_devices::sampling::Params;
 
     use super::*;
 
-    fn request(prompt: &[u32], salt: Option<&str>) -> Request {
-        let terms = Terms { max_tokens: 1, stop_tokens: [].into(), priority: 0, cache_salt: salt.map(Into::into) };
-        Request { choices: vec![Sampler::new(prompt.into(), Params::default(), None)], terms }
+    fn request(prompt: &[u32], salt: Option<Salt>) -> Request {
+        let mut request = Request::plain(prompt.iter().copied(), Params::default(), 1);
+        request.terms.cache_salt = salt;
+        request
     }
 
     #[test]
@@ -72,7 +75,7 @@ mod tests {
         assert_eq!(balancer.choose(&request(&[1, 2, 9], None), &[0, 8, 1]), 1);
         assert_eq!(balancer.choose(&request(&[1, 2, 5, 6], None), &[1, 9, 0]), 2);
         assert_eq!(balancer.choose(&request(&[1, 2, 3, 4, 5], None), &[0, 3, 3]), 1);
-        assert_eq!(balancer.choose(&request(&[1, 2, 3, 4, 5], Some("other")), &[0, 3, 3]), 0);
+        assert_eq!(balancer.choose(&request(&[1, 2, 3, 4, 5], Some(Salt([1; 32]))), &[0, 3, 3]), 0);
     }
 
     #[test]

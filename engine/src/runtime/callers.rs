@@ -3,16 +3,16 @@
 //! A final update is sent by whoever removes the sequence's entry, so there is exactly one, even when a scheduler has
 //! panicked or its host has vanished.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use dashmap::DashMap;
-use flume::{Receiver, Sender};
+use flume::Receiver;
 use jumar_actors::{Failure, SequenceId, Update};
 
+use super::outlet::{Outlet, Reply, Straggler};
 use crate::{Error, Result, SchedulingSettings};
-
-type Reply = (usize, Update);
 
 pub(super) struct Callers {
     live: DashMap<SequenceId, Caller>,
@@ -26,8 +26,7 @@ pub(super) struct Callers {
 }
 
 struct Caller {
-    replies: Sender<Reply>,
-    choice: usize,
+    outlet: Arc<Outlet>,
     replica: usize,
     started: bool,
 }
@@ -44,22 +43,27 @@ impl Callers {
         }
     }
 
-    /// Gives ids and a channel to a submission, unless the queue is full. Each choice must then be entered.
-    pub(super) fn admit(&self, choices: usize) -> Result<(SequenceId, Sender<Reply>, Receiver<Reply>)> {
-        let grown = |waiting: usize| (waiting < self.max_waiting).then_some(waiting + choices);
+    /// Gives ids and a channel to a submission, if the queue has room for all its choices. Each must then be entered.
+    pub(super) fn admit(&self, choices: usize) -> Result<(Arc<Outlet>, Receiver<Reply>)> {
+        let limit = self.max_waiting;
+        if choices > limit {
+            let problem = format!("adds up to {choices} choices, and the queue holds {limit} (--max-num-queued-reqs)");
+            return Err(Error::invalid("n", problem));
+        }
+        let grown = |waiting: usize| (choices <= limit - waiting).then(|| waiting + choices);
         if let Err(waiting) = self.waiting.fetch_update(Relaxed, Relaxed, grown) {
             return Err(Error::Overloaded(format!(
-                "{waiting} requests are waiting already, and the limit is {}; try again shortly",
-                self.max_waiting
+                "{waiting} sequences are waiting already, and {choices} more would pass the limit of {limit}; try again \
+                 shortly"
             )));
         }
-        let (sender, receiver) = flume::unbounded();
-        Ok((SequenceId(self.next_id.fetch_add(choices as u64, Relaxed)), sender, receiver))
+        let first = SequenceId(self.next_id.fetch_add(choices as u64, Relaxed));
+        Ok(Outlet::open(first..first.after(choices), self.max_buffered))
     }
 
-    pub(super) fn enter(&self, id: SequenceId, choice: usize, replica: usize, replies: Sender<Reply>) {
+    pub(super) fn enter(&self, id: SequenceId, replica: usize, outlet: Arc<Outlet>) {
         self.loads[replica].fetch_add(1, Relaxed);
-        self.live.insert(id, Caller { replies, choice, replica, started: false });
+        self.live.insert(id, Caller { outlet, replica, started: false });
     }
 
     pub(super) fn loads(&self) -> Vec<usize> {
@@ -70,22 +74,19 @@ impl Callers {
         self.live.get(&id).map(|caller| caller.replica)
     }
 
-    /// Passes an update on. Returns the sequence's replica if its caller has fallen too far behind.
-    pub(super) fn deliver(&self, id: SequenceId, update: Update) -> Option<usize> {
+    /// Passes an update on, and says so if its caller has just fallen behind.
+    pub(super) fn deliver(&self, id: SequenceId, update: Update) -> Option<Straggler> {
         if update.is_final() {
             let (_, caller) = self.live.remove(&id)?;
             self.loads[caller.replica].fetch_sub(1, Relaxed);
             self.waiting.fetch_sub(usize::from(!caller.started), Relaxed);
-            // A caller that has left needs no answer.
-            _ = caller.replies.send((caller.choice, update));
-            return None;
+            return caller.outlet.send(id, update);
         }
         let mut caller = self.live.get_mut(&id)?;
         if !std::mem::replace(&mut caller.started, true) {
             self.waiting.fetch_sub(1, Relaxed);
         }
-        _ = caller.replies.send((caller.choice, update));
-        (caller.replies.len() > self.max_buffered).then_some(caller.replica)
+        caller.outlet.send(id, update)
     }
 
     pub(super) fn fail_all(&self, reason: &str) {
@@ -98,20 +99,19 @@ impl Callers {
 
 #[cfg(test)]
 mod tests {
-    use jumar_devices::sampling::Sampled;
-
     use super::*;
 
-    fn one_caller(max_waiting: usize, max_buffered_tokens: usize) -> (Callers, SequenceId, Receiver<Reply>) {
-        let callers = Callers::new(2, &SchedulingSettings { max_waiting, max_buffered_tokens, ..Default::default() });
-        let (id, sender, receiver) = callers.admit(1).unwrap();
-        callers.enter(id, 0, 1, sender);
+    fn one_caller(max_waiting: usize) -> (Callers, SequenceId, Receiver<Reply>) {
+        let callers = Callers::new(2, &SchedulingSettings { max_waiting, ..Default::default() });
+        let (outlet, receiver) = callers.admit(1).unwrap();
+        let id = outlet.ids.start;
+        callers.enter(id, 1, outlet);
         (callers, id, receiver)
     }
 
     #[test]
     fn a_sequence_gets_one_final_update_however_many_are_sent() {
-        let (callers, id, receiver) = one_caller(9, 9);
+        let (callers, id, receiver) = one_caller(9);
         callers.fail_all("dead");
         callers.deliver(id, Update::Failed(Failure::Cancelled));
         assert_eq!(Vec::from_iter(receiver), [(0, Update::Failed(Failure::Engine("dead".into())))]);
@@ -119,17 +119,11 @@ mod tests {
     }
 
     #[test]
-    fn a_full_queue_refuses_until_a_sequence_leaves_it() {
-        let (callers, id, _receiver) = one_caller(1, 9);
-        assert!(matches!(callers.admit(1), Err(Error::Overloaded(_))));
+    fn the_queue_never_passes_its_limit() {
+        let (callers, id, _receiver) = one_caller(3);
+        assert!(matches!(callers.admit(4), Err(Error::InvalidRequest { field: "n", .. })));
+        assert!(matches!(callers.admit(3), Err(Error::Overloaded(_))));
         callers.deliver(id, Update::Started { cached_tokens: 0, replica: 1 });
-        assert!(callers.admit(1).is_ok());
-    }
-
-    #[test]
-    fn a_caller_that_does_not_read_is_noticed() {
-        let (callers, id, _receiver) = one_caller(9, 2);
-        let token = Update::Token(Sampled { token: 7, logprobs: None }, None);
-        assert_eq!([(); 3].map(|()| callers.deliver(id, token.clone())), [None, None, Some(1)]);
+        assert!(callers.admit(3).is_ok());
     }
 }

@@ -9,33 +9,35 @@ mod callers;
 pub(crate) mod cluster;
 mod doctor;
 pub(crate) mod idle;
+mod masks;
+mod outlet;
 pub(crate) mod pool;
 mod rank;
-mod replica;
+pub(crate) mod replica;
 mod switchboard;
 mod system;
 #[cfg(test)]
 mod tests;
 mod trace;
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use jumar_actors::scheduler::Message;
-use jumar_actors::{Failure, Request, SequenceId, Stats, Update};
-use jumar_devices::sampling::Constraint;
+use jumar_actors::grammar::Grammar;
+use jumar_actors::{Failure, Request, SequenceId, Stats, Submission, Update};
 use jumar_devices::{Backend, Capabilities, Graph, Topology, WeightSource};
 
 use self::balancer::Balancer;
 pub use self::doctor::{Diagnosis, doctor};
 use self::pool::Layout;
 use self::rank::Assignment;
-use self::switchboard::Switchboard;
+use self::switchboard::{Order, Switchboard};
 use self::system::System;
 use crate::compile::{Compiler, check_collectives};
 use crate::{Error, ParallelSettings, Result, Settings};
 
-/// Builds a constraint again from its source, for a request that comes from another host.
-pub(crate) type Constraints = Arc<dyn Fn(&str) -> Result<Box<dyn Constraint>> + Send + Sync>;
+/// Compiles a grammar again from its source, for a request that comes from another host.
+pub(crate) type GrammarCompiler = Arc<dyn Fn(&str) -> Result<Arc<dyn Grammar>> + Send + Sync>;
 
 /// A running engine. Dropping it shuts it down.
 pub struct Runtime {
@@ -52,10 +54,10 @@ impl Runtime {
         weights: Arc<dyn WeightSource>,
         context: usize,
         settings: &Settings,
-        constraints: Constraints,
+        grammars: GrammarCompiler,
     ) -> Result<Self> {
         let backend = backend::open_checked(graph, &*weights, settings)?;
-        Self::start_on(backend, graph, weights, context, settings, constraints)
+        Self::start_on(backend, graph, weights, context, settings, grammars)
     }
 
     /// The same, on a back end that is open already.
@@ -65,7 +67,7 @@ impl Runtime {
         weights: Arc<dyn WeightSource>,
         context: usize,
         settings: &Settings,
-        constraints: Constraints,
+        grammars: GrammarCompiler,
     ) -> Result<Self> {
         let (topology, capabilities) = (topology(&settings.parallel)?, backend.capabilities());
         check(settings, context, capabilities, &backend.describe())?;
@@ -80,7 +82,7 @@ impl Runtime {
 
         let (board, mailboxes) = Switchboard::new(backend, topology, settings)?;
         if let Some(cluster) = &settings.parallel.cluster {
-            cluster::join(&board, cluster, cluster::terms(&board, graph, &*weights, &ranks[0])?, constraints)?;
+            cluster::join(&board, cluster, cluster::terms(&board, graph, &*weights, &ranks[0])?, grammars)?;
         }
         let (system, layout) = System::start(board.clone(), ranks, mailboxes)?;
         let balancer = Mutex::new(Balancer::new(layout.replicas, layout.block_size, settings.cache.prefix_caching));
@@ -97,28 +99,30 @@ impl Runtime {
         if !board.leads() {
             return Err(Error::Stopped("this host takes its requests from the cluster's leader".to_owned()));
         }
-        let choices = requests.iter().map(|request| request.choices.len()).sum();
-        let (first, sender, updates) = board.callers.admit(choices)?;
-        let ticket = Ticket { updates, first, choices, board: board.clone() };
+        let (outlet, updates) = board.callers.admit(requests.iter().map(|request| request.choices).sum())?;
+        let ticket = Ticket { updates, ids: outlet.ids.clone(), board: board.clone() };
 
-        let (mut batches, mut choice) = (vec![Vec::new(); replicas], 0);
+        let mut batches = vec![Vec::new(); replicas];
+        let mut first = outlet.ids.start;
         for request in requests {
             let replica = replica.unwrap_or_else(|| {
                 let mut balancer = self.balancer.lock().unwrap_or_else(PoisonError::into_inner);
                 balancer.choose(&request, &board.callers.loads())
             });
-            let (id, choices) = (ticket.id(choice), choice..choice + request.choices.len());
-            choice = choices.end;
-            choices.for_each(|choice| board.callers.enter(ticket.id(choice), choice, replica, sender.clone()));
-            batches[replica].push((id, request));
+            let end = first.after(request.choices);
+            for id in SequenceId::each(first..end) {
+                board.callers.enter(id, replica, outlet.clone());
+            }
+            batches[replica].push((first, request));
+            first = end;
         }
         // After entering, so that a stop either is seen here or finds the callers and fails them.
         if let Some(reason) = board.stop_reason() {
             board.callers.fail_all(reason);
             return Err(Error::Stopped(reason.to_owned()));
         }
-        for (replica, batch) in batches.into_iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
-            board.tell(replica, Message::Submit(batch));
+        for (replica, requests) in batches.into_iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
+            board.submit(replica, Submission { id: outlet.submission(), requests });
         }
         Ok(ticket)
     }
@@ -162,27 +166,25 @@ impl Drop for Runtime {
 pub struct Ticket {
     /// Each comes with its choice, counted over all the requests.
     pub updates: flume::Receiver<(usize, Update)>,
-    first: SequenceId,
-    choices: usize,
+    ids: Range<SequenceId>,
     board: Arc<Switchboard>,
 }
 
 impl Ticket {
     /// Ends one choice. Updates that are on their way still arrive, up to a final one.
     pub(crate) fn cancel(&self, choice: usize) {
-        if let Some(replica) = self.board.callers.replica_of(self.id(choice)) {
-            self.board.tell(replica, Message::Cancel(self.id(choice), Failure::Cancelled));
+        let id = self.ids.start.after(choice);
+        if let Some(replica) = self.board.callers.replica_of(id) {
+            self.board.order(replica, Order::Cancel(id.alone(), Failure::Cancelled));
         }
-    }
-
-    fn id(&self, choice: usize) -> SequenceId {
-        SequenceId(self.first.0 + choice as u64)
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        (0..self.choices).for_each(|choice| self.cancel(choice));
+        if SequenceId::each(self.ids.clone()).any(|id| self.board.callers.replica_of(id).is_some()) {
+            self.board.order_all(&Order::Cancel(self.ids.clone(), Failure::Cancelled));
+        }
     }
 }
 

@@ -5,16 +5,17 @@ use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use actix::Arbiter;
+use jumar_actors::Routes;
 use jumar_actors::blocks::{self, BlockManager};
-use jumar_actors::scheduler::{Config, Effect, Message, PromptLookup, Scheduler, Speculation};
+use jumar_actors::scheduler::{Config, Effect, Message, Pacing, Priorities, PromptLookup, Scheduler, Speculation};
 use jumar_actors::shell::{self, Mailbox};
 use jumar_actors::stream::{self, Job};
-use jumar_devices::{Capabilities, Extent, Rank};
+use jumar_devices::{Capabilities, Extent, Program, Rank, Topology};
 
 use super::rank::Ready;
 use super::switchboard::Switchboard;
 use super::trace::{self, Track};
-use crate::{Error, Result, Settings};
+use crate::{Error, Result, SchedulingPolicy, Settings};
 
 /// An NPU's longest step takes seconds.
 const NPU_STEP_TIMEOUT: Duration = Duration::from_secs(2 * 60);
@@ -32,6 +33,10 @@ pub(super) fn check(settings: &Settings, capabilities: &Capabilities, device: &s
             lookup.min_match, lookup.max_match
         ),
         _ if settings.scheduling.max_waiting == 0 => "the limit on waiting requests must be at least 1".to_owned(),
+        _ if settings.scheduling.max_chunk_tokens == Some(0) => {
+            "a chunk of a prompt must have at least 1 token".to_owned()
+        }
+        _ if settings.scheduling.mask_timeout.is_zero() => "--mask-timeout must be above 0".to_owned(),
         _ if settings.execution.step_timeout == Some(Duration::ZERO) => "--step-timeout must be above 0".to_owned(),
         _ => return Ok(()),
     };
@@ -45,8 +50,10 @@ pub(super) fn start(
     shards: &[Ready],
     mailbox: Mailbox<Scheduler>,
 ) -> Arbiter {
-    let scheduler = Scheduler::new(config(board, replica, &shards[0]));
-    let manager = BlockManager::new(shards[0].layout.blocks, shards[0].layout.block_size);
+    let Ready { program, routes, layout, .. } = &shards[0];
+    let config = scheduler_config(&board.settings, board.backend.capabilities(), &board.topology, program, routes);
+    let scheduler = Scheduler::new(Config { replica, ..config });
+    let manager = BlockManager::new(layout.blocks, layout.block_size);
     let streams: Vec<_> = shards.iter().map(|shard| shard.main_stream.clone()).collect();
     let (arbiter, board, rank) = (Arbiter::new(), board.clone(), Rank { replica, shard: 0 });
     arbiter.spawn_fn(move || {
@@ -64,6 +71,13 @@ pub(super) fn start(
                 board.steps_in_flight.fetch_add(streams.len(), Release);
                 streams.iter().for_each(|main| main.send(stream::Message::Job(Job::Step(step.clone(), launch))));
             }
+            Effect::MakeMasks(job) => {
+                let sequence = job.sequence;
+                let scheduler = board.scheduler(replica).expect("the replica is on this host").clone();
+                board.masks.submit(job, move |masked| scheduler.send(Message::Masked(sequence, masked)));
+            }
+            Effect::DropMasks(sequence) => board.masks.cancel(sequence),
+            Effect::Masks(masks) => streams[0].send(stream::Message::Masks(masks)),
             Effect::Announce(intent) => board.announce(intent),
             Effect::Alarm(time) => {
                 let board = board.clone();
@@ -83,8 +97,15 @@ pub(super) fn start(
     arbiter
 }
 
-fn config(board: &Switchboard, replica: usize, Ready { program, routes, layout, .. }: &Ready) -> Config {
-    let (Settings { scheduling, execution, cache, .. }, device) = (&board.settings, board.backend.capabilities());
+/// The terms on which the scheduler of replica 0 works. Those of the others differ only in that number.
+pub fn scheduler_config(
+    settings: &Settings,
+    device: &Capabilities,
+    topology: &Topology,
+    program: &Program,
+    routes: &Routes,
+) -> Config {
+    let Settings { scheduling, execution, cache, .. } = settings;
     // The program's own bound is rounded up to a multiple of the shards.
     let rows = scheduling.max_step_tokens.unwrap_or(device.step_tokens).min(program.max_extent.rows);
     let speculation = scheduling.prompt_lookup.map(|lookup| Speculation {
@@ -93,19 +114,26 @@ fn config(board: &Switchboard, replica: usize, Ready { program, routes, layout, 
     });
     let default_timeout = if device.host_memory { CPU_STEP_TIMEOUT } else { NPU_STEP_TIMEOUT };
     Config {
-        replica,
-        shards: board.topology.shards,
-        lockstep_replicas: if board.topology.replicas_share_experts() { board.topology.replicas } else { 1 },
+        replica: 0,
+        shards: topology.shards,
+        lockstep_replicas: if topology.replicas_share_experts() { topology.replicas } else { 1 },
         routes: routes.clone(),
         max_extent: Extent { rows, ..program.max_extent },
         max_running: program.max_spans.min(rows),
-        block_size: layout.block_size,
+        max_chunk: scheduling.max_chunk_tokens.unwrap_or(usize::MAX),
+        pacing: scheduling.max_step_tokens.is_none().then(Pacing::default),
+        priorities: match scheduling.policy {
+            SchedulingPolicy::Auto => Priorities::Ordered,
+            SchedulingPolicy::Fcfs => Priorities::Ignored,
+            SchedulingPolicy::Priority => Priorities::Preemptive,
+        },
+        block_size: cache.block_size.unwrap_or(device.block_size),
         prefix_caching: cache.prefix_caching,
         asynchronous: scheduling.asynchronous,
         chains_steps: device.chains_steps,
         speculation,
         // A year is as good as forever, and adding it to the time cannot overflow.
         step_timeout: execution.step_timeout.unwrap_or(default_timeout).min(Duration::from_hours(365 * 24)),
-        timed_steps: if board.trace.is_some() { trace::STEPS } else { 0 },
+        timed_steps: if execution.trace.is_some() { trace::STEPS } else { 0 },
     }
 }

@@ -21,6 +21,9 @@ const DRAIN: Duration = Duration::from_secs(2);
 /// How long a shutdown waits in all. A device that has hung never lets its thread go, and is left to the process's end.
 const PATIENCE: Duration = Duration::from_secs(6);
 
+/// How often overdue masks and callers that have fallen behind are looked at.
+const TICK: Duration = Duration::from_millis(50);
+
 pub(super) struct System {
     /// Disconnects when the thread ends.
     alive: flume::Receiver<Result<Layout>>,
@@ -77,7 +80,12 @@ async fn run(
         ready[0].layout.clone()
     }));
 
-    let in_order = board.stopped().await.is_ok();
+    let in_order = loop {
+        match tokio::time::timeout(TICK, board.stopped()).await {
+            Ok(outcome) => break outcome.is_ok(),
+            Err(_elapsed) => board.tick(TICK),
+        }
+    };
     stop(replica_arbiters);
     let deadline = Instant::now() + DRAIN;
     while in_order && board.steps_in_flight.load(Acquire) > 0 && Instant::now() < deadline {

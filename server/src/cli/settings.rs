@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use jumar::{ActivationType, DeviceKind, ExecutionMode, Secret, Settings, Switch, WeightLayout};
+use jumar::{ActivationType, DeviceKind, ExecutionMode, SchedulingPolicy, Secret, Settings, Switch, WeightLayout};
 
 use super::parallel::ParallelArgs;
 use super::values::{self, CountOrAuto, SWITCH, count, name_of, one_of, set, size, timeout};
@@ -26,6 +26,8 @@ const DTYPES: &[(&str, ActivationType)] = &[
 /// The names of a [`WeightLayout`].
 pub const LAYOUTS: &[(&str, WeightLayout)] =
     &[("auto", WeightLayout::Auto), ("nd", WeightLayout::Nd), ("nz", WeightLayout::Nz)];
+const POLICIES: &[(&str, SchedulingPolicy)] =
+    &[("auto", SchedulingPolicy::Auto), ("fcfs", SchedulingPolicy::Fcfs), ("priority", SchedulingPolicy::Priority)];
 /// The names of an [`ExecutionMode`].
 pub const MODES: &[(&str, ExecutionMode)] =
     &[("eager", ExecutionMode::Eager), ("decode-only", ExecutionMode::DecodeOnly), ("full", ExecutionMode::Full)];
@@ -97,18 +99,27 @@ struct SchedulingArgs {
     /// The most sequences in a step [default: 256]
     #[arg(long, value_name = "N", value_parser = count)]
     max_num_seqs: Option<usize>,
-    /// The most tokens in a step [default: the device's choice]
+    /// The most tokens in a step [default: the device's choice, cut to a fifth of a second of prefill beside streams]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     max_num_batched_tokens: Option<usize>,
+    /// The most tokens of one prompt in a step, while there are other requests [default: 0, which sets no limit]
+    #[arg(long, value_name = "TOKENS", value_parser = size)]
+    long_prefill_token_threshold: Option<usize>,
+    /// With auto, priority orders the queue; with priority, it also preempts; fcfs ignores it [default: auto]
+    #[arg(long, value_name = "POLICY", value_parser = one_of(POLICIES))]
+    scheduling_policy: Option<SchedulingPolicy>,
     /// Do not build the next step while this one runs
     #[arg(long)]
     no_async_scheduling: bool,
-    /// Refuse requests with 429 while this many sequences wait [default: 16384]
+    /// Refuse requests with 429 if more than this many sequences would wait [default: 16384]
     #[arg(long, value_name = "N", value_parser = count)]
     max_num_queued_reqs: Option<usize>,
-    /// End a request whose client has left this many tokens unread [default: 65536]
+    /// Pause a request whose client has left this many tokens unread, and end it if the client stalls [default: 65536]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     max_buffered_tokens: Option<usize>,
+    /// Fail a request whose grammar takes more processor time than this over one token [default: 1]
+    #[arg(long, value_name = "SECONDS", value_parser = timeout)]
+    mask_timeout: Option<Duration>,
 }
 
 #[derive(Args, Debug)]
@@ -163,8 +174,11 @@ impl SettingsArgs {
         set(&mut settings.cache.memory_utilization, cache.gpu_memory_utilization);
 
         settings.scheduling.max_step_tokens = scheduling.max_num_batched_tokens;
+        settings.scheduling.max_chunk_tokens = scheduling.long_prefill_token_threshold.filter(|&tokens| tokens > 0);
         settings.scheduling.asynchronous = !scheduling.no_async_scheduling;
         set(&mut settings.scheduling.max_sequences, scheduling.max_num_seqs);
+        set(&mut settings.scheduling.policy, scheduling.scheduling_policy);
+        set(&mut settings.scheduling.mask_timeout, scheduling.mask_timeout);
         set(&mut settings.scheduling.max_waiting, scheduling.max_num_queued_reqs);
         set(&mut settings.scheduling.max_buffered_tokens, scheduling.max_buffered_tokens);
 
@@ -200,6 +214,7 @@ pub fn summary(settings: &Settings) -> String {
         format!("NPU memory share {}", cache.memory_utilization),
         format!("sequences a step {}", scheduling.max_sequences),
         format!("tokens a step {}", or_auto(scheduling.max_step_tokens)),
+        format!("scheduling policy {}", name_of(POLICIES, &scheduling.policy)),
         format!("prefix caching {}", on(cache.prefix_caching)),
         format!("async scheduling {}", on(scheduling.asynchronous)),
     ]

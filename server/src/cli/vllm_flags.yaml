@@ -10,11 +10,11 @@ ours: [additional-config, allow-credentials, allowed-headers, allowed-methods, a
   data-parallel-start-rank, default-chat-template-kwargs, device-memory-utilization, disable-log-stats, download-dir,
   dtype, enable-expert-parallel, enable-force-include-usage, enable-log-requests, enable-prefix-caching,
   enable-prompt-tokens-details, enforce-eager, generation-config, gpu-memory-utilization, headless, hf-overrides,
-  hf-token, host, kv-cache-memory-bytes, load-format, log-level, max-logprobs, max-model-len, max-num-batched-tokens,
-  max-num-queued-reqs, max-num-seqs, model, num-gpu-blocks-override, override-generation-config, port, quantization,
-  reasoning-parser, return-tokens-as-token-ids, revision, seed, served-model-name, shutdown-timeout, spec-method,
-  spec-model, spec-tokens, speculative-config, tensor-parallel-size, tokenizer, tool-call-parser,
-  trust-request-chat-template]
+  hf-token, host, kv-cache-memory-bytes, load-format, log-level, long-prefill-token-threshold, max-logprobs,
+  max-model-len, max-num-batched-tokens, max-num-queued-reqs, max-num-seqs, model, num-gpu-blocks-override,
+  override-generation-config, port, quantization, reasoning-parser, return-tokens-as-token-ids, revision,
+  scheduling-policy, seed, served-model-name, shutdown-timeout, spec-method, spec-model, spec-tokens,
+  speculative-config, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template]
 
 # Ignoring one of these would change a result or open a door, so it ends the start. It is taken if it is neutral: a
 # switch that is off, or a value that is empty, None, or one of `unless`. Where a group has `members`, only these
@@ -170,10 +170,6 @@ harmless:
   - why: prefill is always chunked, and --max-num-batched-tokens sets the size
     switches: [enable-chunked-prefill]
     values: [max-num-scheduled-tokens]
-  - why: a request's priority is always honoured
-    values: [scheduling-policy]
-  - why: decodes always go before the chunks of a prefill
-    values: [long-prefill-token-threshold]
   - why: it tunes the scheduler of vLLM, and ours has rules of its own
     switches: [enable-prefill-hold, long-prefill-token-threshold-adaptive, scheduler-reserve-full-isl]
     values: [async-scheduling-depth, cache-aware-admission-threshold, cache-aware-admission-window,

@@ -75,10 +75,11 @@ fn bodies_that_are_too_much_together_give_429() {
 
 #[test]
 fn a_full_queue_gives_429() {
-    let server = Server::fixture("qwen3", "--max-num-seqs 1 --max-num-queued-reqs 32");
+    let server = Server::fixture("qwen3", "--max-num-seqs 1 --max-num-queued-reqs 64");
+    server.post(COMPLETIONS, with(short(), json!({"n": 65}))).error(400);
     let crowd = server.raw_post(COMPLETIONS, &endless());
     wait_for("the queue to fill", || (server.metric("num_requests_waiting") >= 32.0).then_some(()));
-    let refused = server.post(COMPLETIONS, short());
+    let refused = server.post(COMPLETIONS, with(short(), json!({"n": 33})));
     assert_eq!(refused.headers["retry-after"], "1");
     refused.error(429);
     drop(crowd);

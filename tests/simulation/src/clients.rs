@@ -37,10 +37,10 @@ impl<'a> Clients<'a> {
     /// The request to submit, with the id of its first choice.
     pub fn arrive(&mut self, arrival: &'a Arrival) -> (SequenceId, Request) {
         let first = SequenceId(self.clients.len() as u64);
-        self.clients.extend(arrival.request().choices.iter().enumerate().map(|(choice, sampler)| Client {
+        self.clients.extend((0..arrival.request.choices).map(|choice| Client {
             arrival,
             choice,
-            solo: Solo::run(self.layers, sampler, &arrival.terms),
+            solo: Solo::run(self.layers, &arrival.request, choice),
             queued: false,
             cached_tokens: None,
             scores: 0,
@@ -48,7 +48,7 @@ impl<'a> Clients<'a> {
             cancelled: None,
             last: None,
         }));
-        (first, arrival.request())
+        (first, arrival.request.clone())
     }
 
     pub fn queued(&mut self, first: SequenceId, choices: usize) {
@@ -60,6 +60,10 @@ impl<'a> Clients<'a> {
         let client = &mut self.clients[id.0 as usize];
         client.cancelled = Some(failure);
         client.arrival.replica
+    }
+
+    pub fn arrival(&self, id: SequenceId) -> &Arrival {
+        self.clients[id.0 as usize].arrival
     }
 
     pub fn has_ended(&self, id: SequenceId) -> bool {
@@ -86,11 +90,12 @@ impl<'a> Clients<'a> {
                 client.scores += scores.len();
             }
             Update::Token(sampled, finish) => {
-                let Solo { scores, tokens, finish: last } = &client.solo;
+                let Solo { scores, tokens, end } = &client.solo;
                 assert!(client.cached_tokens.is_some() && client.scores == scores.len(), "{id:?} got a token early");
                 assert_eq!(Some(sampled), tokens.get(client.tokens), "{id:?} got another token than alone");
                 client.tokens += 1;
-                assert_eq!(*finish, last.filter(|_| client.tokens == tokens.len()), "{id:?} ends otherwise than alone");
+                let last = end.as_ref().ok().filter(|_| client.tokens == tokens.len());
+                assert_eq!(finish.as_ref(), last, "{id:?} ends otherwise than alone");
                 reaction = match client.arrival.habits[client.choice] {
                     Habit::StopsAfter(tokens) if tokens == client.tokens => Some(Failure::Cancelled),
                     Habit::StallsAfter(tokens) if tokens == client.tokens => Some(Failure::Stalled),
@@ -100,7 +105,9 @@ impl<'a> Clients<'a> {
             Update::Failed(failure) => {
                 let has_cause = match failure {
                     Failure::Cancelled | Failure::Stalled => client.cancelled.as_ref() == Some(failure),
-                    Failure::Sampling(_) => client.solo.finish.is_none(),
+                    Failure::Grammar(_) | Failure::NothingAllowed | Failure::Sampling(_) => {
+                        client.solo.end.as_ref() == Err(failure)
+                    }
                     Failure::Engine(_) => self.engine_stopped,
                 };
                 assert!(has_cause, "{id:?} failed for no reason of its own: {failure}");
@@ -110,21 +117,22 @@ impl<'a> Clients<'a> {
         reaction
     }
 
-    /// Nobody jumps the queue, and nobody is given blocks of those with whom it may not share.
+    /// No choice starts before its prompt's scores are out, or is given blocks of those with whom it may not share.
     fn check_start(&self, id: SequenceId, cached_tokens: usize) {
-        let (index, own) = (id.0 as usize, self.clients[id.0 as usize].arrival);
-        let neighbours = || self.clients.iter().enumerate().filter(|(_, other)| other.arrival.replica == own.replica);
-        // The later choices of a request stand aside while the first computes their prompt.
-        for (earlier, other) in neighbours().filter(|(earlier, other)| *earlier < index && other.choice == 0) {
-            let waits = other.cached_tokens.is_none() && other.last.is_none();
-            assert!(!waits || other.arrival.terms.priority > own.terms.priority, "{id:?} overtook sequence {earlier}");
-        }
-        let may_share = |other: &Client| match self.scenario.prefix_caching {
-            true => other.arrival.terms.cache_salt == own.terms.cache_salt,
-            false => std::ptr::eq(other.arrival, own),
+        let Client { arrival: own, choice, .. } = self.clients[id.0 as usize];
+        let first = &self.clients[id.0 as usize - choice];
+        let is_scored = first.scores == first.solo.scores.len() || first.last.is_some();
+        assert!(choice == 0 || is_scored, "{id:?} started before its prompt was scored");
+        let may_share = |other: &Client| {
+            if self.scenario.prefix_caching {
+                other.arrival.request.terms.cache_salt == own.request.terms.cache_salt
+            } else {
+                std::ptr::eq(other.arrival, own)
+            }
         };
-        let common = |other: &Client| other.text().zip(own.prompt.iter()).take_while(|(a, b)| a == *b).count();
-        let started = neighbours().map(|(_, other)| other).filter(|other| other.cached_tokens.is_some());
+        let common = |other: &Client| other.text().zip(own.request.prompt.iter()).take_while(|(a, b)| a == *b).count();
+        let started =
+            self.clients.iter().filter(|other| other.arrival.replica == own.replica && other.cached_tokens.is_some());
         let shareable = started.filter(|other| may_share(other)).map(common).max().unwrap_or(0);
         assert!(cached_tokens <= shareable, "{id:?} found {cached_tokens} tokens that are not its to share");
     }
@@ -137,8 +145,11 @@ impl<'a> Clients<'a> {
         let prefilled = |client: &Client| client.choice == 0 && client.tokens > 0;
         assert_eq!(stats.running + stats.waiting, own().filter(|client| client.last.is_none()).count());
         assert_eq!(stats.generated_tokens, sum(&|client| Some(client.tokens)));
-        assert_eq!(stats.prompt_tokens, sum(&|client| prefilled(client).then_some(client.arrival.prompt.len())));
-        assert_eq!(stats.prefix_queries, sum(&|client| looked_up(client).map(|_| client.arrival.prompt.len())));
+        assert_eq!(
+            stats.prompt_tokens,
+            sum(&|client| prefilled(client).then_some(client.arrival.request.prompt.len()))
+        );
+        assert_eq!(stats.prefix_queries, sum(&|client| looked_up(client).map(|_| client.arrival.request.prompt.len())));
         assert_eq!(stats.prefix_hits, sum(&looked_up));
     }
 
@@ -152,7 +163,8 @@ impl<'a> Clients<'a> {
             tally.add("sequences finished", failure.is_none());
             tally.add("sequences cancelled", matches!(failure, Some(Failure::Cancelled)));
             tally.add("sequences cut off for stalling", matches!(failure, Some(Failure::Stalled)));
-            tally.add("sequences failed by their sampler", matches!(failure, Some(Failure::Sampling(_))));
+            tally.add("sequences failed by their grammar", matches!(failure, Some(Failure::Grammar(_))));
+            tally.add("sequences left with no legal token", matches!(failure, Some(Failure::NothingAllowed)));
             tally.add("sequences failed by a stop", matches!(failure, Some(Failure::Engine(_))));
             tally.add("tokens checked", (client.scores + client.tokens) as u64);
         }
@@ -162,6 +174,11 @@ impl<'a> Clients<'a> {
 impl Client<'_> {
     /// Its prompt, and the tokens that it has heard.
     fn text(&self) -> impl Iterator<Item = TokenId> {
-        self.arrival.prompt.iter().copied().chain(self.solo.tokens[..self.tokens].iter().map(|sampled| sampled.token))
+        self.arrival
+            .request
+            .prompt
+            .iter()
+            .copied()
+            .chain(self.solo.tokens[..self.tokens].iter().map(|sampled| sampled.token))
     }
 }

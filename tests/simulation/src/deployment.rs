@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
 use jumar::internals::{Compiler, check_collectives};
-use jumar::{ExecutionMode, PromptLookup, Settings, Switch};
+use jumar::{ExecutionMode, PromptLookup, SchedulingPolicy, Settings, Switch};
 use jumar_actors::Routes;
 use jumar_devices::reference::Reference;
 use jumar_devices::{Backend, Capabilities, Fusions, Graph, Program, Topology};
@@ -63,6 +63,9 @@ impl Deployment {
         settings.parallel.flashcomm_threshold = rng.usize(..12);
         settings.scheduling.max_sequences = pick(rng, [1, 2, 3, 5, 8, 16]);
         settings.scheduling.max_step_tokens = Some(pick(rng, [1, 3, 7, 12, 20, 40, 100]));
+        settings.scheduling.max_chunk_tokens = (rng.u8(..4) == 0).then(|| rng.usize(1..9));
+        settings.scheduling.policy =
+            pick(rng, [SchedulingPolicy::Auto, SchedulingPolicy::Fcfs, SchedulingPolicy::Priority]);
         let mut lookup = PromptLookup::default();
         lookup.draft_tokens = rng.usize(1..6);
         settings.scheduling.prompt_lookup = (rng.u8(..3) == 0).then_some(lookup);

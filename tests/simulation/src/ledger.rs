@@ -93,8 +93,10 @@ impl Ledger {
         assert_eq!((census.held, self.reported_usage), (held, held), "the blocks in use are miscounted");
     }
 
-    /// Each span must go on where its sequence stands, in blocks that are that sequence's alone.
-    pub fn launched(&mut self, step: &Arc<Step>, ranks: usize) {
+    /// Each span must go on where its sequence stands, in blocks that are that sequence's alone. Gives those
+    /// sequences.
+    pub fn launched(&mut self, step: &Arc<Step>, ranks: usize) -> Vec<SequenceId> {
+        let mut sequences = Vec::new();
         for span in &step.spans {
             let table = step.table(span);
             let written = &table[span.position / self.block_size..span.end().div_ceil(self.block_size)];
@@ -102,15 +104,18 @@ impl Ledger {
                 written.iter().all(|block| self.holders[block.index()] == 1),
                 "a span writes to blocks not its own"
             );
-            let lease = self.leases.values_mut().find(|lease| lease.table.starts_with(table));
-            let lease = lease.expect("a span's blocks are one sequence's");
-            let redone = self.speculative && (lease.published..lease.scheduled).contains(&span.position);
+            let lease = self.leases.iter_mut().find(|(_, lease)| lease.table.starts_with(table));
+            let (&id, lease) = lease.expect("a span's blocks are one sequence's");
+            let may_redo = self.speculative || span.sampling.masked;
+            let redone = may_redo && (lease.published..lease.scheduled).contains(&span.position);
             assert!(span.position == lease.scheduled || redone, "a position was skipped, or computed twice");
             lease.scheduled = span.end();
+            sequences.push(id);
         }
         self.flights.push_back((step.clone(), ranks));
         self.steps += 1;
         self.step_tokens += step.tokens.len() as u64;
+        sequences
     }
 
     /// A rank has finished `step`.

@@ -1,8 +1,8 @@
 //! The whole engine in virtual time, from one seed.
 //!
 //! The Scheduler, BlockManager, Streams and Prefetcher are the ones that ship, and they run real compiled plans.
-//! Everything around them is simulated, and checks what it is told: the `device`, the `clients` and the `ledger`.
-//! A broken promise is a panic.
+//! Everything around them is simulated, and checks what it is told: the `device`, the `clients`, the `ledger` and
+//! `fairness`. A broken promise is a panic.
 //!
 //! ```text
 //! jumar-simulation 0..100000    runs these seeds on all cores
@@ -12,6 +12,7 @@
 mod clients;
 mod deployment;
 mod device;
+mod fairness;
 mod ledger;
 mod model;
 mod network;

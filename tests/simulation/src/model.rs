@@ -4,10 +4,13 @@
 //! every token after it. The device computes digests op by op from its own memory; [`Solo`] computes them from the
 //! tokens alone.
 
+use std::sync::Arc;
+
+use jumar_actors::grammar::{Constraint, Grammar, Interrupter};
 use jumar_actors::scheduler::Proposer;
-use jumar_actors::{Finish, Terms};
+use jumar_actors::{Failure, Finish, Request};
 use jumar_devices::TokenId;
-use jumar_devices::sampling::{Constraint, Logits, SampleError, Sampled, Sampler, argmax};
+use jumar_devices::sampling::{Logits, Mask, Params, Sampled, Sampler, Tokens, argmax};
 
 pub type Digest = u64;
 
@@ -45,30 +48,51 @@ impl Forward {
 pub struct Solo {
     pub scores: Vec<Sampled>,
     pub tokens: Vec<Sampled>,
-    /// None if its sampler fails.
-    pub finish: Option<Finish>,
+    pub end: Result<Finish, Failure>,
 }
 
 impl Solo {
-    pub fn run(layers: usize, sampler: &Sampler, terms: &Terms) -> Self {
-        let (mut forward, prompt) = (Forward(vec![0; layers]), sampler.prompt());
-        let mut solo = Self { scores: Vec::new(), tokens: Vec::new(), finish: None };
-        let mut token = prompt[0];
-        for position in 1.. {
-            let Ok(sampled) = sampler.sample(position, Logits::Full(&mut forward.feed(token))) else { break };
-            token = sampled.token;
-            if position < prompt.len() {
-                solo.scores.extend(sampler.params().prompt_logprobs.map(|_| sampled));
-                continue;
-            }
-            solo.tokens.push(sampled);
-            let stop = terms.stop_tokens.contains(&token).then_some(Finish::Stop);
-            solo.finish = stop.or((solo.tokens.len() == terms.max_tokens).then_some(Finish::Length));
-            if solo.finish.is_some() {
-                break;
-            }
+    pub fn run(layers: usize, request: &Request, choice: usize) -> Self {
+        let mut scores = Vec::new();
+        let mut tokens = Vec::new();
+        let end = generate(layers, request, choice, &mut scores, &mut tokens);
+        Self { scores, tokens, end }
+    }
+}
+
+fn generate(
+    layers: usize,
+    Request { prompt, params, grammar, terms, .. }: &Request,
+    choice: usize,
+    scores: &mut Vec<Sampled>,
+    tokens: &mut Vec<Sampled>,
+) -> Result<Finish, Failure> {
+    let params = Params { seed: params.seed + choice as u64, ..params.clone() };
+    let mut forward = Forward(vec![0; layers]);
+    let mut sampler = Sampler::new(Tokens::new(prompt.clone()));
+    let mut row = forward.feed(prompt[0]);
+    for position in 1..prompt.len() {
+        let scored = sampler.sample(&params, position, Logits::Full(&mut row), None).expect("logits are numbers");
+        scores.extend(params.prompt_logprobs.filter(|_| choice == 0).map(|_| scored));
+        row = forward.feed(prompt[position]);
+    }
+    let mut constraint = grammar.clone().map(Grammar::start).transpose().map_err(Failure::Grammar)?;
+    loop {
+        let mask = constraint.as_mut().map(|constraint| constraint.mask()).transpose().map_err(Failure::Grammar)?;
+        let sampled = sampler.sample(&params, sampler.tokens().end(), Logits::Full(&mut row), mask.as_ref());
+        let sampled = sampled.map_err(|_| Failure::NothingAllowed)?;
+        let token = sampled.token;
+        tokens.push(sampled);
+        if terms.stop_tokens.contains(&token) {
+            return Ok(Finish::Stop);
         }
-        solo
+        if tokens.len() == terms.max_tokens {
+            return Ok(Finish::Length);
+        }
+        if let Some(constraint) = &mut constraint {
+            constraint.accept(token).map_err(Failure::Grammar)?;
+        }
+        row = forward.feed(token);
     }
 }
 
@@ -78,7 +102,8 @@ pub struct Clairvoyant {
 }
 
 impl Proposer for Clairvoyant {
-    fn propose(&self, tokens: &[TokenId], limit: usize) -> Vec<TokenId> {
+    fn propose(&self, tokens: &Tokens, limit: usize) -> Vec<TokenId> {
+        let tokens = tokens.slice(0..tokens.end());
         let mut forward = Forward(vec![0; self.layers]);
         let mut row = tokens.iter().map(|&token| forward.feed(token)).fold([0.0; VOCABULARY], |_, row| row);
         let guess = |_| {
@@ -90,20 +115,47 @@ impl Proposer for Clairvoyant {
     }
 }
 
-/// A grammar that allows any text of so many tokens, and then fails.
-pub struct Brittle(pub usize);
+/// A grammar whose every mask depends on all the tokens before it, so a mask that is stale or another's shows.
+#[derive(Clone, Copy, Debug)]
+pub struct Picky {
+    pub state: Digest,
+    /// It fails after so many more tokens.
+    pub life: usize,
+    /// It allows nothing after this token.
+    pub last: Option<TokenId>,
+}
 
-impl Constraint for Brittle {
-    fn mask(&mut self, _: &mut [f32]) -> Result<(), SampleError> {
-        if self.0 == 0 { Err(SampleError("the grammar allows nothing more".into())) } else { Ok(()) }
+impl Grammar for Picky {
+    fn start(self: Arc<Self>) -> Result<Box<dyn Constraint>, String> {
+        Ok(self.fork())
     }
 
-    fn accept(&mut self, _: TokenId) -> Result<(), SampleError> {
-        self.0 -= 1;
+    fn source(&self) -> &str {
+        unreachable!("the simulation has no other hosts")
+    }
+}
+
+impl Constraint for Picky {
+    fn mask(&mut self) -> Result<Mask, String> {
+        if self.life == 0 {
+            return Err("the grammar is too large".into());
+        }
+        // Three tokens in four, so that drafts often pass.
+        Ok(Mask { bits: vec![(self.state | self.state >> 32) as u32], exception: None })
+    }
+
+    fn accept(&mut self, token: TokenId) -> Result<(), String> {
+        assert!(self.mask()?.may_allow(token), "a grammar was given a token that its mask forbids");
+        self.state = if self.last == Some(token) { 0 } else { mix(self.state, token.into()) };
+        self.life -= 1;
         Ok(())
     }
 
-    fn source(&self) -> String {
-        self.0.to_string()
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(*self)
+    }
+
+    fn interrupter(&self) -> Interrupter {
+        Box::new(|| {})
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use jumar_actors::{Failure, SequenceId, Time, blocks, prefetcher, scheduler, stream};
+use jumar_actors::{Failure, SequenceId, SubmissionId, Time, blocks, prefetcher, scheduler, stream};
 use jumar_devices::Stream;
 
 use crate::deployment::pick;
@@ -24,6 +24,10 @@ pub enum Event {
     Arrival(usize),
     /// A client gives up on a sequence.
     Cancel(SequenceId, Failure),
+    /// The caller of a submission to this replica falls behind.
+    FallsBehind(usize, SubmissionId),
+    /// It catches up.
+    CatchesUp(usize, SubmissionId),
 }
 
 /// A path on which messages keep their order.

@@ -1,19 +1,24 @@
 //! What a seed decides before the run: the pool, the requests, how their clients behave, and what breaks.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use jumar_actors::prefetcher::Budget;
-use jumar_actors::{Request, Terms, Time};
+use jumar_actors::scheduler::Pacing;
+use jumar_actors::{Request, Salt, Terms, Time};
 use jumar_devices::TokenId;
-use jumar_devices::sampling::{Constraint, Params, Sampler};
+use jumar_devices::sampling::Params;
 
 use crate::deployment::{Deployment, pick};
-use crate::model::{Brittle, Solo, VOCABULARY};
+use crate::model::{Picky, Solo, VOCABULARY};
 
 /// Far above any step that is merely slow, and below some of the pauses between requests.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What some masks of a slow grammar take: far above any step, and far below the timeout.
+pub const SLOW_MASK: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Scenario {
@@ -21,6 +26,9 @@ pub struct Scenario {
     pub seed: u64,
     pub block_size: usize,
     pub blocks: usize,
+    /// The pool holds all sequences at once, so none ever waits for blocks.
+    pub roomy: bool,
+    pub pacing: Option<Pacing>,
     pub prefix_caching: bool,
     pub asynchronous: bool,
     /// Lowers the plans' own bound, which prompts as short as these would never reach.
@@ -53,11 +61,11 @@ pub struct Arrival {
     /// Since the one before. With none, and the same replica, the two are submitted together.
     pub pause: Time,
     pub replica: usize,
-    pub prompt: Arc<[TokenId]>,
-    pub params: Params,
-    pub terms: Terms,
-    /// After how many tokens its sampler fails.
-    pub brittle: Option<usize>,
+    pub request: Request,
+    /// Some of its masks take [`SLOW_MASK`].
+    pub slow_masks: bool,
+    /// When its caller is behind with reading, counted from the submission.
+    pub behind: Option<Range<Time>>,
     /// One for each choice.
     pub habits: Vec<Habit>,
 }
@@ -81,8 +89,15 @@ impl Scenario {
         let arrivals: Vec<Arrival> = (0..rng.usize(1..=14)).map(|_| traffic.arrival(rng)).collect();
 
         let block_size = pick(rng, [1, 2, 3, 4, 4, 8, 16]);
-        let longest = arrivals.iter().map(|arrival| arrival.prompt.len() + arrival.terms.max_tokens - 1).max();
-        let least_blocks = longest.unwrap_or(1).div_ceil(block_size);
+        let blocks_of = |request: &Request| (request.prompt.len() + request.terms.max_tokens - 1).div_ceil(block_size);
+        let requests = || arrivals.iter().map(|arrival| &arrival.request);
+        let least_blocks = requests().map(blocks_of).max().unwrap_or(1);
+        let all_blocks: usize = requests().map(|request| request.choices * blocks_of(request)).sum();
+        // With the headroom that the BlockManager keeps.
+        let ample = all_blocks + all_blocks / 32;
+        let blocks = ample.min(least_blocks * pick(rng, [1, 1, 1, 2, 3, 12, 100])) + pick(rng, [0, 0, 1, 3]);
+        let pacing =
+            Pacing { time: Duration::from_micros(pick(rng, [100, 2_000, 200_000])), least_rows: rng.usize(2..9) };
         let (rank, replica) = (rng.usize(..deployment.programs.len()), rng.usize(..deployment.topology.replicas));
         let faults = [
             Fault::DeviceError { rank },
@@ -94,7 +109,9 @@ impl Scenario {
         Self {
             seed: rng.u64(..),
             block_size,
-            blocks: least_blocks * pick(rng, [1, 1, 1, 2, 3, 12]) + pick(rng, [0, 0, 1, 3]),
+            blocks,
+            roomy: blocks >= ample,
+            pacing: rng.bool().then_some(pacing),
             prefix_caching: rng.u8(..4) > 0,
             asynchronous: rng.u8(..4) > 0,
             max_outputs: program.max_extent.outputs.min(program.max_spans + pick(rng, [0, 2, 100])),
@@ -111,18 +128,6 @@ impl Scenario {
     }
 }
 
-impl Arrival {
-    /// The request, with samplers that nothing has used yet.
-    pub fn request(&self) -> Request {
-        let sampler = |choice: usize| {
-            let params = Params { seed: self.params.seed + choice as u64, ..self.params.clone() };
-            let constraint = self.brittle.map(|tokens| Box::new(Brittle(tokens)) as Box<dyn Constraint>);
-            Sampler::new(self.prompt.clone(), params, constraint)
-        };
-        Request { choices: (0..self.habits.len()).map(sampler).collect(), terms: self.terms.clone() }
-    }
-}
-
 /// Makes requests. A run has only some of the kinds of trouble, so that one kind does not always hide another.
 struct Traffic {
     layers: usize,
@@ -131,6 +136,8 @@ struct Traffic {
     longest_reply: usize,
     unruly: bool,
     prioritised: bool,
+    /// One request in so many has a grammar.
+    grammars: u8,
     /// Earlier prompts with their replies, from which later prompts take their beginnings.
     conversations: Vec<Vec<TokenId>>,
 }
@@ -144,6 +151,7 @@ impl Traffic {
             longest_reply: pick(rng, [4, 16, 30]),
             unruly: rng.bool(),
             prioritised: rng.u8(..3) == 0,
+            grammars: pick(rng, [2, 10]),
             conversations: Vec::new(),
         }
     }
@@ -155,33 +163,45 @@ impl Traffic {
             Some(earlier) => earlier[..rng.usize(1..earlier.len() * 2).min(earlier.len()).min(40)].to_vec(),
             None => vec![token(rng)],
         };
-        let most = pick(rng, [0, 3, 20]);
+        let most = pick(rng, [0, 3, 20, 40]);
         prompt.extend((0..rng.usize(..=most)).map(|_| token(rng)));
 
-        let arrival = Arrival {
-            pause: match one_in(rng, 20) {
-                true => STEP_TIMEOUT.mul_f64(2.0 * rng.f64()),
-                false => Duration::from_micros(rng.u64(..=self.longest_pause_micros)),
-            },
-            replica: rng.usize(..self.replicas),
+        let stop_token = one_in(rng, 3).then(|| token(rng));
+        let grammar = Picky { state: rng.u64(..), life: rng.usize(..30), last: stop_token };
+        let request = Request {
             prompt: prompt.as_slice().into(),
+            choices: pick(rng, [1, 1, 1, 1, 1, 2, 3, 6]),
             params: Params {
                 temperature: pick(rng, [0.0, 0.0, 1.0]),
+                frequency_penalty: pick(rng, [0.0, 0.0, 0.0, 0.3]),
+                allowed_tokens: one_in(rng, 8).then(|| Arc::from([1, 5])),
                 seed: rng.u32(..).into(),
                 logprobs: rng.bool().then_some(0),
                 prompt_logprobs: one_in(rng, 6).then_some(0),
                 ..Params::default()
             },
+            grammar: one_in(rng, self.grammars).then(|| Arc::new(grammar) as _),
             terms: Terms {
                 max_tokens: rng.usize(1..=self.longest_reply),
-                stop_tokens: one_in(rng, 3).then(|| token(rng)).into_iter().collect(),
+                stop_tokens: stop_token.into_iter().collect(),
                 priority: if self.prioritised { rng.i64(-1..=1) } else { 0 },
-                cache_salt: one_in(rng, 5).then(|| pick(rng, ["a", "b"]).into()),
+                cache_salt: one_in(rng, 5).then(|| Salt([rng.u8(..2); 32])),
             },
-            brittle: one_in(rng, 10).then(|| rng.usize(..8)),
-            habits: (0..pick(rng, [1, 1, 1, 1, 2, 3])).map(|_| self.habit(rng)).collect(),
         };
-        let reply = Solo::run(self.layers, &arrival.request().choices[0], &arrival.terms).tokens;
+        let reply = Solo::run(self.layers, &request, 0).tokens;
+        let falls_behind = Duration::from_micros(rng.u64(..5_000));
+        let arrival = Arrival {
+            pause: if one_in(rng, 20) {
+                STEP_TIMEOUT.mul_f64(2.0 * rng.f64())
+            } else {
+                Duration::from_micros(rng.u64(..=self.longest_pause_micros))
+            },
+            replica: rng.usize(..self.replicas),
+            slow_masks: one_in(rng, 3),
+            behind: (self.unruly && one_in(rng, 4)).then(|| falls_behind..falls_behind * rng.u32(1..9)),
+            habits: (0..request.choices).map(|_| self.habit(rng)).collect(),
+            request,
+        };
         prompt.extend(reply.iter().map(|sampled| sampled.token));
         self.conversations.push(prompt);
         arrival

@@ -6,7 +6,7 @@ use super::*;
 fn a_cancel_is_answered_at_once_and_frees_the_blocks_after_the_last_step_that_uses_them() {
     let mut bench = Bench::new(20, |config| config.asynchronous = true);
     bench.submit([request([7, 7], 9)]);
-    (0..2).for_each(|_| bench.tell(Message::Cancel(SequenceId(0), Failure::Stalled)));
+    (0..2).for_each(|_| bench.tell(Message::Cancel(SequenceId(0).alone(), Failure::Stalled)));
     let held = [(); 2].map(|()| {
         bench.complete();
         bench.blocks.audit().held
@@ -20,7 +20,7 @@ fn a_sequence_that_is_in_no_step_frees_its_blocks_at_once() {
     let mut bench = Bench::new(3, |_| {});
     bench.submit([request([7; 5], 3), request([8; 4], 2)]);
     bench.complete();
-    bench.tell(Message::Cancel(SequenceId(1), Failure::Cancelled));
+    bench.tell(Message::Cancel(SequenceId(1).alone(), Failure::Cancelled));
     assert_eq!(bench.blocks.audit().held, 2);
 }
 
@@ -29,7 +29,7 @@ fn a_block_that_ends_in_a_wrong_guess_is_not_published() {
     let mut bench = Bench::new(20, |config| config.speculation = drafting(3));
     bench.submit([request([7, 7], 9)]);
     (0..2).for_each(|_| bench.complete());
-    bench.tell(Message::Cancel(SequenceId(0), Failure::Cancelled));
+    bench.tell(Message::Cancel(SequenceId(0).alone(), Failure::Cancelled));
     assert_eq!(bench.finish(), ["0..2", "2..6", "3..4"]);
     assert_eq!(bench.blocks.audit().free, 20);
 }
@@ -39,12 +39,22 @@ fn a_sampler_that_fails_ends_only_its_own_sequence() {
     let mut bench = Bench::new(20, |_| {});
     bench.submit([request([7], 2), request([8], 2)]);
     bench.flights.pop_front();
-    let spans = vec![Err(SampleError("stuck".into())), Ok(vec![Sampled { token: 1, logprobs: None }])];
+    let spans = vec![Err(SampleError::Fault("stuck".into())), Ok(vec![Sampled { token: 1, logprobs: None }])];
     bench.tell(Message::Completed { shard: 0, spans });
     bench.finish();
     assert_eq!(bench.heard(0), ["0 cached", r#"Sampling("stuck")"#]);
     assert_eq!(bench.heard(1), ["0 cached", "1", "2 Length"]);
     assert_eq!(bench.blocks.audit().held, 0);
+}
+
+#[test]
+fn a_step_whose_logits_are_not_finite_publishes_none_of_its_blocks_and_nor_does_the_next() {
+    let mut bench = Bench::new(20, |config| config.asynchronous = true);
+    bench.submit([request([7; 7], 9)]);
+    bench.flights.pop_front();
+    bench.tell(Message::Completed { shard: 0, spans: vec![Err(SampleError::Fault("NaN".into()))] });
+    assert_eq!(bench.finish(), ["0..7", "7..8?"]);
+    assert_eq!(bench.blocks.audit().free, 20);
 }
 
 #[test]
@@ -75,14 +85,24 @@ fn an_overdue_step_halts_the_engine_on_time_and_names_the_rank() {
 #[test]
 fn a_replica_that_does_not_join_a_step_is_named() {
     let mut bench = Bench::new(20, |config| config.lockstep_replicas = 3);
-    bench.tell(Message::Intent(Intent { replica: 1, round: 1, demand: Demand { rows: 1, decode: true } }));
+    bench.tell(Message::Intent(Intent {
+        replica: 1,
+        round: 1,
+        demand: Demand { rows: 1, decode: true },
+        streams: true,
+    }));
     assert!(bench.ring().unwrap().starts_with("replica 2 did not join a step"));
 }
 
 #[test]
 fn an_idle_replica_answers_with_an_empty_step_and_then_falls_silent() {
     let mut bench = Bench::new(20, |config| config.lockstep_replicas = 2);
-    bench.tell(Message::Intent(Intent { replica: 1, round: 1, demand: Demand { rows: 1, decode: true } }));
+    bench.tell(Message::Intent(Intent {
+        replica: 1,
+        round: 1,
+        demand: Demand { rows: 1, decode: true },
+        streams: true,
+    }));
     assert_eq!(bench.finish(), [""]);
     assert_eq!(bench.ring(), None);
     assert!(matches!(bench.others[..], [Effect::Announce(Intent { round: 1, demand: Demand::NONE, .. })]));

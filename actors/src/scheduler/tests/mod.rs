@@ -1,14 +1,17 @@
 //! The scheduler, one case at a time. That it stays correct in any order of events is for the simulation to show.
 
+mod fairness;
 mod faults;
+mod masks;
 mod policies;
 
-use jumar_devices::sampling::{Params, SampleError, Sampled, Sampler};
-use jumar_devices::{PlanId, Span, TokenId};
+use jumar_devices::sampling::{Params, SampleError, Sampled, SpanMasks, Tokens};
+use jumar_devices::{Extent, PlanId, Span, Step, TokenId};
 
 use super::*;
 use crate::blocks::BlockManager;
-use crate::{Finish, Route, Terms};
+use crate::grammar::MaskJob;
+use crate::{Finish, Request, Route, Routes, Submission, SubmissionId, Update};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -22,6 +25,9 @@ struct Bench {
     /// Each step's spans, as positions.
     launched: Vec<String>,
     reserves: usize,
+    jobs: VecDeque<MaskJob>,
+    /// Those that the device has been sent.
+    masks: Vec<SpanMasks>,
     updates: Vec<(SequenceId, Update)>,
     stats: Stats,
     /// Alarms, intents and halts.
@@ -33,8 +39,8 @@ struct Bench {
 struct WrongAt(usize);
 
 impl Proposer for WrongAt {
-    fn propose(&self, tokens: &[TokenId], limit: usize) -> Vec<TokenId> {
-        (tokens.len()..).take(limit).map(|position| if position == self.0 { 0 } else { position as TokenId }).collect()
+    fn propose(&self, tokens: &Tokens, limit: usize) -> Vec<TokenId> {
+        (tokens.end()..).take(limit).map(|position| if position == self.0 { 0 } else { position as TokenId }).collect()
     }
 }
 
@@ -43,13 +49,11 @@ fn drafting(wrong_at: usize) -> Option<Speculation> {
 }
 
 fn request(prompt: impl IntoIterator<Item = TokenId>, max_tokens: usize) -> Request {
-    let choices = vec![Sampler::new(prompt.into_iter().collect(), Params::default(), None)];
-    Request { choices, terms: Terms { max_tokens, stop_tokens: Arc::new([]), priority: 0, cache_salt: None } }
+    Request::plain(prompt, Params::default(), max_tokens)
 }
 
 fn scored(prompt: impl IntoIterator<Item = TokenId>) -> Request {
-    let params = Params { prompt_logprobs: Some(0), ..Params::default() };
-    Request { choices: vec![Sampler::new(prompt.into_iter().collect(), params, None)], ..request([], 1) }
+    Request::plain(prompt, Params { prompt_logprobs: Some(0), ..Params::default() }, 1)
 }
 
 impl Bench {
@@ -63,6 +67,9 @@ impl Bench {
             routes: Routes { decode: route.clone(), prefill: route, fixed_shapes: false },
             max_extent: Extent { rows: 10, outputs: 10 },
             max_running: 4,
+            max_chunk: usize::MAX,
+            pacing: None,
+            priorities: Priorities::Ordered,
             block_size: 4,
             prefix_caching: true,
             asynchronous: false,
@@ -79,6 +86,8 @@ impl Bench {
             flights: VecDeque::new(),
             launched: Vec::new(),
             reserves: 0,
+            jobs: VecDeque::new(),
+            masks: Vec::new(),
             updates: Vec::new(),
             stats: Stats::default(),
             others: Vec::new(),
@@ -109,6 +118,8 @@ impl Bench {
                         self.updates.push((id, update));
                     }
                 }
+                Effect::MakeMasks(job) => self.jobs.push_back(job),
+                Effect::Masks(masks) => self.masks.push(masks),
                 Effect::Report(stats) => self.stats = *stats,
                 other => self.others.push(other),
             }
@@ -121,25 +132,30 @@ impl Bench {
     }
 
     fn submit(&mut self, requests: impl IntoIterator<Item = Request>) {
+        let id = SubmissionId(self.next_id);
         let number = |request: Request| {
-            self.next_id += request.choices.len() as u64;
-            (SequenceId(self.next_id - request.choices.len() as u64), request)
+            let first = SequenceId(self.next_id);
+            self.next_id += request.choices as u64;
+            (first, request)
         };
         let requests = requests.into_iter().map(number).collect();
-        self.tell(Message::Submit(requests));
+        self.tell(Message::Submit(Submission { id, requests }));
     }
 
     /// Completes the oldest step on shard 0.
     fn complete(&mut self) {
         let step = self.flights.pop_front().expect("a step is in flight");
-        let answer = |span: &Span| {
+        let answer = |(index, span): (usize, &Span)| {
             let token_after = |row: usize| (span.position + row - span.rows.start + 1) as TokenId;
             let first = span.output_rows().start;
             let confirmed = |&row: &usize| row == first || step.tokens[row] == token_after(row - 1);
-            let rows = span.output_rows().take_while(confirmed);
+            let masks = self.masks.iter().find(|masks| (masks.step, masks.span) == (step.number, index));
+            let masked_rows = if span.sampling.masked { masks.map_or(0, |sent| sent.masks.len()) } else { usize::MAX };
+            let rows = span.output_rows().take_while(confirmed).take(masked_rows);
             Ok(rows.map(|row| Sampled { token: token_after(row), logprobs: None }).collect())
         };
-        self.tell(Message::Completed { shard: 0, spans: step.spans.iter().map(answer).collect() });
+        let spans = step.spans.iter().enumerate().map(answer).collect();
+        self.tell(Message::Completed { shard: 0, spans });
     }
 
     /// Completes all work, and gives the steps since the last call.

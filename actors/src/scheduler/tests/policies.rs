@@ -6,16 +6,15 @@ use super::*;
 fn a_long_prompt_takes_only_what_the_decodes_leave_of_each_step() {
     let mut bench = Bench::new(20, |_| {});
     bench.submit([request([7, 7], 5), request(100..125, 1), request([8, 8], 1)]);
-    assert_eq!(bench.finish(), ["0..2 0..8", "2..3 8..17", "3..4 0..1 17..25", "4..5 1..2", "5..6"]);
+    assert_eq!(bench.finish(), ["0..2 0..8", "2..3 0..2 8..15", "3..4 15..24", "4..5 24..25", "5..6"]);
     assert_eq!(bench.stats.steps_by_tokens[..5], [1, 1, 0, 0, 3]);
 }
 
 #[test]
-fn a_prompt_is_not_admitted_while_those_before_it_fill_the_step() {
+fn a_long_prompt_is_not_admitted_while_those_before_it_fill_the_step() {
     let mut bench = Bench::new(20, |_| {});
-    bench.submit([request(100..130, 1), request([8, 8], 1)]);
-    bench.complete();
-    assert_eq!((bench.stats.running, bench.stats.waiting, bench.reserves), (1, 1, 1));
+    bench.submit([request(100..130, 1), request(100..131, 1)]);
+    assert_eq!(bench.finish(), ["0..10", "10..20", "20..30", "28..31"], "by waiting it finds its beginning cached");
 }
 
 #[test]
@@ -29,7 +28,7 @@ fn a_scored_prompt_is_cut_to_the_rows_of_logits_that_are_left() {
 #[test]
 fn a_prompt_for_which_nothing_is_left_gets_no_span() {
     let mut bench = Bench::new(20, |config| config.max_extent.outputs = 4);
-    bench.submit([scored(0..4), scored(4..8)]);
+    bench.submit([scored(0..4), scored(0..4)]);
     assert_eq!(bench.finish(), ["0..4", "0..4"]);
 }
 
@@ -90,8 +89,7 @@ fn without_prefix_caching_a_lone_sequence_leaves_nothing_behind() {
 fn choices_compute_the_full_blocks_of_their_prompt_once_even_without_prefix_caching() {
     let steps = |prompt: u32| {
         let mut bench = Bench::new(20, |config| config.prefix_caching = false);
-        let one = request(0..prompt, 2);
-        bench.submit([Request { choices: vec![one.choices[0].clone(); 3], ..one }]);
+        bench.submit([Request { choices: 3, ..request(0..prompt, 2) }]);
         bench.finish()
     };
     assert_eq!(steps(13), ["0..10", "10..13", "13..14 12..13 12..13", "13..14 13..14"]);
@@ -104,7 +102,7 @@ fn the_least_urgent_sequence_is_preempted_and_resumes_from_what_is_still_cached(
     let mut urgent = request([8; 4], 6);
     urgent.terms.priority = -1;
     bench.submit([request([7; 5], 5), urgent]);
-    assert_eq!(bench.finish(), ["0..4 0..5", "4..5 5..6", "5..6 6..7", "6..7 7..8", "7..8", "8..9", "4..9"]);
+    assert_eq!(bench.finish(), ["0..4 0..5", "5..6 4..5", "6..7 5..6", "7..8 6..7", "7..8", "8..9", "4..9"]);
     assert_eq!(bench.stats.preemptions, 1);
 }
 
@@ -180,7 +178,7 @@ fn no_more_sequences_run_than_there_are_seats() {
 fn the_least_urgent_sequence_sits_out_when_the_pool_is_empty() {
     let mut bench = Bench::new(3, |_| {});
     bench.submit([request([7; 5], 3), request([8; 4], 2)]);
-    assert_eq!(bench.finish(), ["0..5 0..4", "5..6", "6..7", "4..5"]);
+    assert_eq!(bench.finish(), ["0..4 0..5", "5..6", "6..7", "4..5"]);
     assert_eq!(bench.stats.preemptions, 0);
 }
 
@@ -189,7 +187,7 @@ fn a_preemption_waits_for_the_steps_in_flight_and_costs_the_caller_nothing() {
     let mut bench = Bench::new(2, |config| config.asynchronous = true);
     bench.submit([request([7; 4], 2), request([8; 2], 3)]);
     assert_eq!((bench.flights.len(), bench.stats.preemptions), (1, 0));
-    assert_eq!(bench.finish(), ["0..4 0..2", "4..5", "0..3", "3..4?"]);
+    assert_eq!(bench.finish(), ["0..2 0..4", "4..5", "0..3", "3..4?"]);
     assert_eq!(bench.heard(1), ["0 cached", "2", "3", "4 Length"]);
     assert_eq!((bench.stats.preemptions, bench.stats.prompt_tokens, bench.stats.prefix_queries), (1, 6, 6));
 }
@@ -197,8 +195,7 @@ fn a_preemption_waits_for_the_steps_in_flight_and_costs_the_caller_nothing() {
 #[test]
 fn the_totals_count_a_prompt_once_and_every_token_of_every_choice() {
     let mut bench = Bench::new(20, |_| {});
-    let one = request(0..13, 3);
-    bench.submit([Request { choices: vec![one.choices[0].clone(); 2], ..one }]);
+    bench.submit([Request { choices: 2, ..request(0..13, 3) }]);
     assert_eq!(bench.finish(), ["0..10", "10..13", "13..14 12..13", "14..15 13..14", "14..15"]);
     let Stats { steps, step_tokens, prompt_tokens, generated_tokens, prefix_queries, prefix_hits, .. } = bench.stats;
     assert_eq!([steps, step_tokens, prompt_tokens, generated_tokens], [5, 18, 13, 6]);

@@ -103,7 +103,7 @@ impl Division {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sampling::{Params, Sampler};
+    use crate::sampling::{Params, Sampling};
     use crate::{DType, Rope, Span};
 
     #[test]
@@ -111,8 +111,8 @@ mod tests {
         let rope = Rope { frequencies: Vec::new(), scale: 1.0 };
         let geometry =
             Geometry { layers: 1, query_heads: 8, kv_heads: 1, head_dim: 2, vocab_size: 1, rope, dtype: DType::F32 };
-        let sampler = Sampler::new([0].into(), Params::default(), None);
-        let span = Span { rows: 0..1, position: 128 * TILE - 1, blocks: 0..0, outputs: 1, pending: false, sampler };
+        let sampling = Sampling::start(0, [0], Params::default());
+        let span = Span { rows: 0..1, position: 128 * TILE - 1, blocks: 0..0, outputs: 1, pending: false, sampling };
         let division = Division::new(&Step { tokens: vec![0], spans: vec![span], ..Step::default() }, &geometry, 16);
         assert_eq!(division.pieces.len(), 16 * TASKS_PER_WORKER);
         assert!(division.pieces.iter().flat_map(|piece| piece.tiles.clone()).eq(0..128));

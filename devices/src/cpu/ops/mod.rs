@@ -12,6 +12,7 @@ use super::executor::Crew;
 use super::memory::Mapping;
 use super::weights::Weights;
 use super::workers::Pool;
+use crate::sampling::Samplers;
 use crate::{Access, Error, Geometry, Group, Op, Plan, Resource, Result, Step, TokenId, ValueId};
 
 /// All that the ops of a step work with.
@@ -23,6 +24,7 @@ pub(super) struct Frame<'a> {
     pub(super) prepared: &'a Mapping,
     pub(super) shortcuts: &'a Shortcuts,
     pub(super) values: Values<'a>,
+    pub(super) samplers: &'a Samplers,
     pub(super) step: &'a Step,
     pub(super) inputs: Inputs,
 }
@@ -39,7 +41,7 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    pub(super) fn new(pool: &Pool, step: &Step, geometry: &Geometry, block_size: usize) -> Self {
+    pub(super) fn new(pool: &Pool, step: &Step, tokens: Vec<TokenId>, geometry: &Geometry, block_size: usize) -> Self {
         let positions: Vec<usize> = step.positions().collect();
         let angles = pool.map(positions.len(), &|row| {
             let mut both = vec![0.0; geometry.head_dim];
@@ -49,7 +51,7 @@ impl Inputs {
             both
         });
         Self {
-            tokens: step.resolved_tokens().collect(),
+            tokens,
             slots: step.slots(block_size).collect(),
             angles,
             outputs: step.spans.iter().flat_map(|span| span.output_rows()).collect(),

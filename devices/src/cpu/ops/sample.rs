@@ -13,8 +13,8 @@ use super::{Frame, factors};
 use crate::cpu::matmul::{Epilogue, Product};
 use crate::cpu::simd::{Vector, dispatch};
 use crate::cpu::workers::Pool;
-use crate::sampling::Logits;
-use crate::{Span, SpanOutput, TokenId};
+use crate::sampling::{Logits, StepMasks};
+use crate::{SpanOutput, TokenId};
 
 /// Logits in a slice of the head, over all rows: a quarter of a small second-level cache.
 const SLICE: usize = 32 << 10;
@@ -28,12 +28,12 @@ impl Frame<'_> {
     ///
     /// # Safety
     /// No op runs meanwhile.
-    pub(in crate::cpu) unsafe fn sample(&self, pool: &Pool) -> Vec<SpanOutput> {
-        self.for_each_span(pool, &|span, first| {
+    pub(in crate::cpu) unsafe fn sample(&self, pool: &Pool, masks: &StepMasks) -> Vec<SpanOutput> {
+        self.for_each_span(pool, &|index, rows| {
             // SAFETY: each span has rows of its own.
             let row = |row| unsafe { self.values.rows_mut(self.values.plan.logits, row..row + 1) };
-            let rows = (first..first + span.outputs).map(row);
-            self.step.sample(span, rows.map(|row| Logits::Full(&mut row[..self.geometry.vocab_size])))
+            let logits = rows.map(row).map(|row| Logits::Full(&mut row[..self.geometry.vocab_size]));
+            self.samplers.sample(self.step, index, masks, logits)
         })
     }
 
@@ -44,7 +44,7 @@ impl Frame<'_> {
         self.shortcuts.head == Some(node)
             && plain(node)
             && sampled.peek().is_some()
-            && sampled.all(|span| span.sampler.candidates().is_some())
+            && sampled.all(|span| span.sampling.candidates().is_some())
     }
 
     /// Runs the output head and samples, with the same results as [`Self::sample`] after it.
@@ -53,21 +53,23 @@ impl Frame<'_> {
     /// No op runs meanwhile.
     pub(in crate::cpu) unsafe fn sample_from_shortlists(&self, pool: &Pool, head: usize) -> Vec<SpanOutput> {
         let spans = self.step.spans.iter();
-        let samplers: Vec<_> = spans.flat_map(|span| std::iter::repeat_n(&span.sampler, span.outputs)).collect();
+        let samplings: Vec<_> = spans.flat_map(|span| std::iter::repeat_n(&span.sampling, span.outputs)).collect();
         // Samplers ask for twice what they need, to allow for the ties of 16-bit logits.
-        let lengths: Vec<_> = samplers.iter().map(|sampler| sampler.candidates().unwrap_or(2) / 2).collect();
+        let lengths: Vec<_> = samplings.iter().map(|sampling| sampling.candidates().unwrap_or(2) / 2).collect();
         // SAFETY: passed on from the caller.
         let sets = unsafe { self.shortlists(pool, head, &lengths) };
         let tops = pool.map(lengths.len(), &|row| Shortlist::merge(sets.iter().map(|set| &set[row]), lengths[row]));
-        if !samplers.iter().zip(&tops).all(|(sampler, top)| sampler.suffices(top)) {
+        // A step with a masked span is never shortlisted.
+        let masks = StepMasks::default();
+        if !samplings.iter().zip(&tops).all(|(sampling, top)| sampling.suffices(top)) {
             // SAFETY: passed on from the caller.
             return unsafe {
                 self.multiply(pool, head);
-                self.sample(pool)
+                self.sample(pool, &masks)
             };
         }
-        self.for_each_span(pool, &|span, first| {
-            self.step.sample(span, tops[first..].iter().map(|top| Logits::Top(top)))
+        self.for_each_span(pool, &|index, rows| {
+            self.samplers.sample(self.step, index, &masks, tops[rows].iter().map(|top| Logits::Top(top)))
         })
     }
 
@@ -107,12 +109,16 @@ impl Frame<'_> {
         std::mem::take(&mut idle_sets())
     }
 
-    /// Calls `sample` with each span and its first row of logits.
-    fn for_each_span(&self, pool: &Pool, sample: &(dyn Fn(&Span, usize) -> SpanOutput + Sync)) -> Vec<SpanOutput> {
+    /// Calls `sample` with each span's index and its rows of logits.
+    fn for_each_span(
+        &self,
+        pool: &Pool,
+        sample: &(dyn Fn(usize, Range<usize>) -> SpanOutput + Sync),
+    ) -> Vec<SpanOutput> {
         let spans = &self.step.spans;
         let firsts: Vec<_> =
             spans.iter().scan(0, |end, span| Some(std::mem::replace(end, *end + span.outputs))).collect();
-        pool.map(spans.len(), &|span| sample(&spans[span], firsts[span]))
+        pool.map(spans.len(), &|index| sample(index, firsts[index]..firsts[index] + spans[index].outputs))
     }
 }
 

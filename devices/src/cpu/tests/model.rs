@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::conformance::Rig;
 use crate::cpu::capabilities;
 use crate::reference::MemoryWeights;
-use crate::sampling::{Params, Sampler};
+use crate::sampling::{Params, Sampling};
 use crate::*;
 
 pub(super) const VOCAB: usize = 1001;
@@ -55,7 +55,8 @@ impl Model {
 
 /// A prompt, and the blocks that it lives in.
 pub(super) struct Sequence {
-    pub(super) sampler: Sampler,
+    prompt: Arc<[TokenId]>,
+    sampling: Sampling,
     pub(super) table: Vec<BlockId>,
 }
 
@@ -63,21 +64,23 @@ impl Sequence {
     /// Takes `blocks` from the highest down.
     pub(super) fn new(prompt: impl Iterator<Item = usize>, blocks: Range<usize>, params: Params) -> Self {
         let prompt: Arc<[TokenId]> = prompt.map(|token| (token % VOCAB) as TokenId).collect();
-        Self { sampler: Sampler::new(prompt, params, None), table: blocks.rev().map(BlockId::new).collect() }
+        let sampling = Sampling::start(blocks.start, prompt.clone(), params);
+        Self { prompt, sampling, table: blocks.rev().map(BlockId::new).collect() }
     }
 
     /// Adds some positions to `step`, with logits for all. A token that is not known yet is pending.
     pub(super) fn add_to(&self, step: &mut Step, positions: Range<usize>) {
         let (first_row, first_block) = (step.tokens.len(), step.blocks.len());
-        step.tokens.extend(positions.clone().map(|at| self.sampler.prompt().get(at).copied().unwrap_or(0)));
+        step.tokens.extend(positions.clone().map(|at| self.prompt.get(at).copied().unwrap_or(0)));
         step.blocks.extend(&self.table);
+        let pending = positions.start >= self.prompt.len();
         step.spans.push(Span {
             rows: first_row..step.tokens.len(),
             position: positions.start,
             blocks: first_block..step.blocks.len(),
             outputs: positions.len(),
-            pending: positions.start >= self.sampler.prompt().len(),
-            sampler: self.sampler.clone(),
+            pending,
+            sampling: Sampling { history: self.sampling.history.clone().filter(|_| !pending), ..self.sampling.clone() },
         });
     }
 

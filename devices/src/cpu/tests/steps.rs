@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::cpu;
 use super::model::*;
 use crate::cpu::simd::Level;
-use crate::sampling::Params;
+use crate::sampling::{Mask, Params, SpanMasks};
 use crate::*;
 
 /// A device whose steps are queued without waiting.
@@ -35,6 +35,11 @@ impl Queue {
     fn pop(&self) -> Result<StepOutput> {
         self.results.recv_timeout(Duration::from_secs(120)).expect("the step hangs")
     }
+
+    /// The last token of the next step's first span, if it gives any.
+    fn pop_token(&self) -> Option<TokenId> {
+        Some(self.pop().unwrap().spans.first()?.as_ref().ok()?.last()?.token)
+    }
 }
 
 fn shards(shards: usize) -> Topology {
@@ -52,11 +57,14 @@ fn generate(model: &Model, topology: &Topology, threads: usize, params: Params) 
     let mut prompt = sequence.step(0..5);
     prompt.spans[0].outputs = 1;
     queues.iter_mut().for_each(|queue| queue.push(prompt.clone()));
+    // Shard 0 comes last.
+    let token = |queues: &[Queue]| queues.iter().map(Queue::pop_token).collect::<Vec<_>>().pop().unwrap();
+    let mut tokens = Vec::new();
     for position in 5..30 {
         queues.iter_mut().for_each(|queue| queue.push(sequence.step(position..position + 1)));
-        queues.iter().for_each(|queue| drop(queue.pop().unwrap()));
+        tokens.push(token(&queues));
     }
-    queues.iter().for_each(|queue| drop(queue.pop().unwrap()));
+    tokens.push(token(&queues));
     let last_logits = |queue: &mut Queue| {
         let extent = Extent { rows: 1, outputs: 1 };
         let logits = queue.device.read_value(FUSED, model.program.plan(FUSED).logits, extent).unwrap();
@@ -64,7 +72,7 @@ fn generate(model: &Model, topology: &Topology, threads: usize, params: Params) 
     };
     let logits: Vec<_> = queues.iter_mut().map(last_logits).collect();
     assert!(logits.iter().all(|shard| *shard == logits[0]), "the shards saw different tokens");
-    (5..31).map(|position| sequence.sampler.token(position)).collect()
+    tokens
 }
 
 #[test]
@@ -88,6 +96,31 @@ fn a_shortlist_gives_the_tokens_of_the_whole_row() {
             assert_eq!(generate(&model, &shards(1), 3, params), whole);
         }
     }
+}
+
+#[test]
+fn a_step_waits_for_a_mask_only_as_long_as_it_is_told_to() {
+    let mut queue = Queue::new(&Model::new(), &cpu(Level::current(), 2, &Topology::SINGLE), 0);
+    let step = |number, positions, patience| {
+        let mut step = Step { number, patience, ..greedy(0..1).step(positions) };
+        step.spans[0].outputs = 1;
+        step.spans[0].sampling.masked = true;
+        step
+    };
+    let only = |step, token: TokenId| {
+        let masks = Arc::new([Mask { bits: vec![1 << token], exception: None }]);
+        Command::Masks(SpanMasks { step, span: 0, masks })
+    };
+    queue.push(step(1, 0..5, Duration::ZERO));
+    queue.push(step(2, 5..6, Duration::ZERO));
+    assert_eq!([queue.pop_token(), queue.pop_token()], [None, None]);
+
+    queue.push(step(3, 4..5, Duration::from_secs(100)));
+    for masks in [only(1, 7), only(4, 9), only(3, 8)] {
+        queue.device.submit(masks).unwrap();
+    }
+    queue.push(step(4, 5..6, Duration::ZERO));
+    assert_eq!([queue.pop_token(), queue.pop_token()], [Some(8), Some(9)]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use jumar_actors::Demand;
 use jumar_devices::conformance::Rig;
 use jumar_devices::reference::MemoryWeights;
-use jumar_devices::sampling::{Params, Sampler};
+use jumar_devices::sampling::{Params, Sampling};
 use jumar_devices::{BlockId, DType, Extent, Notices, Plan, PlanId, SegmentId, Shape, Span, Step, Stream};
 
 use super::*;
@@ -28,10 +28,10 @@ fn steps(replica: usize) -> Vec<Step> {
             let (position, row, block) = (positions[sequence], step.tokens.len(), step.blocks.len());
             step.tokens.extend(&prompts[sequence][position..position + rows]);
             step.blocks.push(BlockId::new(sequence));
-            let sampler = Sampler::new(prompts[sequence].clone().into(), Params::default(), None);
+            let sampling = Sampling::start(sequence, prompts[sequence].clone(), Params::default());
             let (rows, blocks) = (row..row + rows, block..block + 1);
             positions[sequence] += rows.len();
-            step.spans.push(Span { rows, position, blocks, outputs, pending: false, sampler });
+            step.spans.push(Span { rows, position, blocks, outputs, pending: false, sampling });
         }
         step
     };

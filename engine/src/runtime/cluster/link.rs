@@ -1,4 +1,4 @@
-//! The threads that serve one link: one writes, one reads, and one rebuilds requests, which may mean compiling grammars.
+//! The threads that serve one link: one writes and one reads.
 
 use std::io::{self, BufReader, ErrorKind};
 use std::net::TcpStream;
@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flume::{Receiver, RecvTimeoutError, Sender};
-use jumar_actors::scheduler::Message;
-use jumar_actors::{Failure, SequenceId, Update};
+use jumar_actors::Submission;
 
 use super::Peer;
-use super::wire::{self, Frame, Portable};
-use crate::runtime::Constraints;
+use super::portable::Portable;
+use super::wire::{self, Frame};
+use crate::runtime::GrammarCompiler;
 use crate::runtime::switchboard::Switchboard;
 
 /// The way to another host. What waits in it is bounded by the live requests and by the silence timeout.
@@ -30,14 +30,8 @@ impl Link {
         _ = self.outbox.send(frame);
     }
 
-    pub(in crate::runtime) fn forward(&self, replica: usize, message: Message) {
-        self.send(match message {
-            Message::Submit(requests) => {
-                Frame::Submit(replica, requests.into_iter().map(|(id, request)| (id, Portable::new(request))).collect())
-            }
-            Message::Cancel(sequence, failure) => Frame::Cancel(replica, sequence, failure),
-            other => unreachable!("{other:?} is for a local scheduler"),
-        });
+    pub(in crate::runtime) fn submit(&self, replica: usize, submission: Submission) {
+        self.send(Frame::Submit(replica, Portable::new(submission)));
     }
 
     /// Waits for [`Frame::Stop`] to be on its way.
@@ -60,7 +54,7 @@ pub(super) fn start(
     board: &Arc<Switchboard>,
     peers: Vec<Peer>,
     silence: Duration,
-    constraints: Constraints,
+    grammars: GrammarCompiler,
 ) -> io::Result<()> {
     let (mut links, mut streams) = (Vec::new(), Vec::new());
     for Peer { stream, replicas } in peers {
@@ -77,17 +71,16 @@ pub(super) fn start(
     // Before any reader runs, since it may have to relay to another link.
     board.links.get_or_init(|| links);
 
-    let (intake, orders) = flume::unbounded();
     for (index, stream) in streams.into_iter().enumerate() {
-        let (board, intake) = (board.clone(), intake.clone());
+        let board = board.clone();
+        let grammars = grammars.clone();
         spawn(move || {
             let link = &board.links()[index];
-            let outcome = read(&board, link, stream, &intake).unwrap_or_else(|error| Err(link.lost(&error, silence)));
+            let outcome = read(&board, link, stream, &grammars).unwrap_or_else(|error| Err(link.lost(&error, silence)));
             board.stop(outcome);
         })?;
     }
-    let board = board.clone();
-    spawn(move || orders.into_iter().for_each(|order| obey(&board, order, &constraints)))
+    Ok(())
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
@@ -106,18 +99,21 @@ fn write(stream: &mut TcpStream, frames: &Receiver<Frame>, heartbeat: Duration) 
 }
 
 /// Returns how the other host says that the engine ended.
-fn read(board: &Switchboard, link: &Link, stream: TcpStream, intake: &Sender<Frame>) -> io::Result<Result<(), String>> {
+fn read(
+    board: &Switchboard,
+    link: &Link,
+    stream: TcpStream,
+    grammars: &GrammarCompiler,
+) -> io::Result<Result<(), String>> {
     let mut stream = BufReader::new(stream);
+    let obeys = |replica| board.scheduler(replica).is_some() && !board.leads();
     loop {
         match wire::read_frame(&mut stream)? {
             Frame::Ping => {}
             Frame::Notice(key, notice) => board.spread(&key, notice, Some(link)),
             Frame::Intent(intent) if intent.replica < board.topology.replicas => board.announce(intent),
-            order @ (Frame::Submit(replica, _) | Frame::Cancel(replica, ..))
-                if board.scheduler(replica).is_some() && !board.leads() =>
-            {
-                _ = intake.send(order);
-            }
+            Frame::Submit(replica, submission) if obeys(replica) => board.submit(replica, submission.restore(grammars)),
+            Frame::Order(replica, order) if obeys(replica) => board.order(replica, order),
             Frame::Updates(updates) if board.leads() => board.notify(updates),
             Frame::Stats(replica, figures) if link.replicas.contains(&replica) => {
                 board.report(replica, |stats| *stats = *figures);
@@ -127,22 +123,5 @@ fn read(board: &Switchboard, link: &Link, stream: TcpStream, intake: &Sender<Fra
             Frame::Stop(outcome) => return Ok(outcome),
             _ => return Err(io::Error::other("it sent a message that was not its to send")),
         }
-    }
-}
-
-fn obey(board: &Switchboard, order: Frame, constraints: &Constraints) {
-    let restore = |(first, request): (SequenceId, Portable)| {
-        let ids = (first.0..).map(SequenceId).take(request.choices());
-        let fail = |error: &crate::Error| {
-            board.notify(ids.map(|id| (id, Update::Failed(Failure::Sampling(error.to_string())))).collect());
-        };
-        Some((first, request.restore(constraints).inspect_err(fail).ok()?))
-    };
-    match order {
-        Frame::Submit(replica, requests) => {
-            board.tell(replica, Message::Submit(requests.into_iter().filter_map(restore).collect()));
-        }
-        Frame::Cancel(replica, sequence, failure) => board.tell(replica, Message::Cancel(sequence, failure)),
-        other => unreachable!("{other:?} is no order"),
     }
 }

@@ -7,6 +7,7 @@
 mod fingerprint;
 mod handshake;
 mod link;
+mod portable;
 pub(crate) mod wire;
 
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
@@ -20,7 +21,7 @@ use self::fingerprint::fingerprint;
 use self::handshake::{Handshake, Terms};
 pub(super) use self::link::Link;
 pub(super) use self::wire::Frame;
-use super::Constraints;
+use super::GrammarCompiler;
 use super::rank::Assignment;
 use super::switchboard::Switchboard;
 use crate::{Cluster, Error, ParallelSettings, Result};
@@ -81,7 +82,7 @@ pub(super) fn terms(
 }
 
 /// Waits for the other hosts, or finds the leader, and starts the links.
-pub(super) fn join(board: &Arc<Switchboard>, cluster: &Cluster, terms: Terms, constraints: Constraints) -> Result<()> {
+pub(super) fn join(board: &Arc<Switchboard>, cluster: &Cluster, terms: Terms, grammars: GrammarCompiler) -> Result<()> {
     let local = board.topology.local_replicas.clone();
     if local.len() == board.topology.replicas {
         return Ok(());
@@ -92,7 +93,7 @@ pub(super) fn join(board: &Arc<Switchboard>, cluster: &Cluster, terms: Terms, co
     } else {
         vec![find_leader(cluster, &handshake, local)?]
     };
-    link::start(board, peers, cluster.silence_timeout, constraints)
+    link::start(board, peers, cluster.silence_timeout, grammars)
         .map_err(|error| Error::Startup(format!("cannot start the control link: {error}")))
 }
 

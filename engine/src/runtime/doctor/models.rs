@@ -4,9 +4,9 @@ use std::iter::zip;
 use std::sync::Arc;
 use std::time::Instant;
 
-use jumar_actors::{Request, Terms, Update};
+use jumar_actors::{Request, Update};
 use jumar_devices::reference::Reference;
-use jumar_devices::sampling::{Params, Sampled, Sampler};
+use jumar_devices::sampling::{Params, Sampled};
 use jumar_devices::{Backend, TokenId, Topology};
 use serde_json::{Value, json};
 use tracing::subscriber::NoSubscriber;
@@ -111,19 +111,16 @@ fn prompt(length: usize) -> Vec<TokenId> {
 
 fn start(backend: Arc<dyn Backend>, config: &Value, settings: &Settings) -> Result<Runtime> {
     let (graph, weights) = jumar_models::random_model(config)?;
-    let no_constraints = Arc::new(|_: &str| Err(Error::Generation("there are no other hosts".to_owned())));
+    let no_grammars = Arc::new(|_: &str| Err(Error::Generation("there are no other hosts".to_owned())));
     // These settings are the doctor's own, so warnings about them would only mislead. Ranks log from other threads.
     tracing::subscriber::with_default(NoSubscriber::new(), || {
-        Runtime::start_on(backend, &graph, weights, CONTEXT, settings, no_constraints)
+        Runtime::start_on(backend, &graph, weights, CONTEXT, settings, no_grammars)
     })
 }
 
 /// For each prompt: its scores if `params` ask for them, and then what was generated.
 fn run(runtime: &Runtime, prompts: &[Vec<TokenId>], max_tokens: usize, params: Params) -> Result<Vec<Vec<Sampled>>> {
-    let requests = prompts.iter().map(|prompt| Request {
-        choices: vec![Sampler::new(prompt[..].into(), params.clone(), None)],
-        terms: Terms { max_tokens, stop_tokens: Arc::default(), priority: 0, cache_salt: None },
-    });
+    let requests = prompts.iter().map(|prompt| Request::plain(prompt.clone(), params.clone(), max_tokens));
     let (ticket, mut results) = (runtime.submit(requests.collect(), None)?, vec![Vec::new(); prompts.len()]);
     for (choice, update) in &ticket.updates {
         match update {

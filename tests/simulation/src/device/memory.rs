@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use jumar_devices::sampling::Logits;
+use jumar_devices::sampling::{MaskInbox, Samplers};
 use jumar_devices::{Access, Extent, Op, Plan, Program, Resource, Shape, Span, Step, TokenId, ValueId};
 
 use super::Completed;
@@ -22,6 +22,7 @@ pub struct Memory<'a> {
     /// The values that this step has written and that nothing has overwritten, with their bytes of the arena.
     arena: Vec<(ValueId, Range<usize>, Rc<[Digest]>)>,
     inputs: Option<Inputs<'a>>,
+    samplers: Samplers,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +42,7 @@ struct Inputs<'a> {
 impl<'a> Memory<'a> {
     pub fn new(program: &'a Program, float_bytes: usize, blocks: usize, block_size: usize) -> Self {
         let cache = vec![vec![None; blocks * block_size]; program.geometry.layers];
-        Self { program, float_bytes, block_size, cache, arena: Vec::new(), inputs: None }
+        Self { program, float_bytes, block_size, cache, arena: Vec::new(), inputs: None, samplers: Samplers::default() }
     }
 
     /// Whether a slot has this token at this position, in every layer.
@@ -54,18 +55,19 @@ impl<'a> Memory<'a> {
     }
 
     pub fn begin(&mut self, step: Arc<Step>, shape: Shape) {
-        let (tokens, extent) = (step.resolved_tokens().collect(), Extent { rows: shape.rows, outputs: step.outputs() });
+        self.samplers.begin(&step);
+        let tokens = self.samplers.tokens(&step);
+        let extent = Extent { rows: shape.rows, outputs: step.outputs() };
         self.inputs = Some(Inputs { step, plan: self.program.plan(shape.plan), extent, tokens });
     }
 
     /// Ends the step, and samples from its logits if this rank `samples`.
-    pub fn end(&mut self, samples: bool) -> Completed {
+    pub fn end(&mut self, samples: bool, inbox: &mut MaskInbox) -> Completed {
         let mut rows: Vec<_> = self.read(self.inputs().plan.logits).iter().copied().map(logits).collect();
         let Inputs { step, .. } = self.inputs.take().expect("a step has begun");
         self.arena.clear();
-        let mut rows = rows.iter_mut().map(|row| Logits::Full(row));
-        let sample = |span: &Span| step.sample(span, rows.by_ref().take(span.outputs).collect::<Vec<_>>());
-        let outputs = step.spans.iter().filter(|_| samples).map(sample).collect();
+        let rows = rows.iter_mut().map(|row| &mut row[..]);
+        let outputs = if samples { self.samplers.sample_all(&step, &inbox.take(&step), rows) } else { Vec::new() };
         (step, outputs)
     }
 

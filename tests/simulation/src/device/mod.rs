@@ -5,9 +5,10 @@
 
 mod memory;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{Arc, mpsc};
 
+use jumar_devices::sampling::{MaskInbox, SpanMasks};
 use jumar_devices::{
     Collective, Command, Group, Op, Program, Rank, SegmentId, Shape, SpanOutput, Step, Stream, Topology, ValueId,
 };
@@ -34,6 +35,9 @@ pub struct Device<'a> {
     /// How many steps have been begun, and how many of them have run to their end.
     begun: u64,
     ended: u64,
+    /// A step never waits for its masks here, since the delays on both sides are random anyway.
+    masks: MaskInbox,
+    to_masks: mpsc::Sender<SpanMasks>,
 }
 
 struct Submission {
@@ -61,6 +65,7 @@ pub type Completed = (Arc<Step>, Vec<SpanOutput>);
 impl<'a> Device<'a> {
     pub fn new(deployment: &'a Deployment, scenario: &'a Scenario, rank: Rank) -> Self {
         let program = &*deployment.programs[deployment.topology.local_index(rank)];
+        let (to_masks, masks) = MaskInbox::open();
         Self {
             deployment,
             scenario,
@@ -74,6 +79,8 @@ impl<'a> Device<'a> {
             reached: Vec::new(),
             begun: 0,
             ended: 0,
+            masks,
+            to_masks,
         }
     }
 
@@ -93,6 +100,10 @@ impl<'a> Device<'a> {
                 self.begun += 1;
                 assert!(self.begun - self.ended <= 2, "more than two steps are in flight");
                 self.queues[Stream::Main as usize].push_back(Item::Begin(step, shape));
+            }
+            Command::Masks(masks) => {
+                assert_eq!(self.rank.shard, 0, "masks went to a rank that does not sample");
+                self.to_masks.send(masks).expect("the device holds the inbox");
             }
             Command::BeginRecording(shape) => self.start(shape, Some(Vec::new())),
             Command::End => {
@@ -161,6 +172,8 @@ impl<'a> Device<'a> {
         assert!(Some(step.tokens.len()) <= self.deployment.settings.scheduling.max_step_tokens, "too many tokens");
         assert!(step.outputs() <= self.scenario.max_outputs && step.spans.len() <= max_spans, "too many outputs");
         assert!(step.spans.is_sorted_by_key(|span| span.rows.len() > 1), "spans of one row come first");
+        let samplers = BTreeSet::from_iter(step.spans.iter().map(|span| span.sampling.sampler));
+        assert_eq!(samplers.len(), step.spans.len(), "two spans have the same sampler");
         let mut next_row = 0;
         for span in &step.spans {
             assert!(span.rows.start == next_row && span.outputs.max(1) <= span.rows.len(), "{span:?} is malformed");
@@ -201,7 +214,7 @@ impl<'a> Device<'a> {
             Item::Wait(_) => {}
             Item::End => {
                 self.ended += 1;
-                return Some(self.memory.end(self.rank.shard == 0));
+                return Some(self.memory.end(self.rank.shard == 0, &mut self.masks));
             }
         }
         None

@@ -102,6 +102,7 @@ impl Bench {
             Command::End => "end".into(),
             Command::BeginRecording(_) => "begin recording".into(),
             Command::EndRecording => "end recording".into(),
+            Command::Masks(_) => "masks".into(),
         }
     }
 }

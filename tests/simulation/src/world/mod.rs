@@ -3,7 +3,7 @@
 mod rank;
 mod replica;
 
-use jumar_actors::{Failure, Machine, Routes, SequenceId, Time, prefetcher, scheduler};
+use jumar_actors::{Failure, Machine, Routes, SequenceId, Submission, SubmissionId, Time, prefetcher, scheduler};
 
 use self::rank::RankActors;
 use self::replica::Replica;
@@ -95,8 +95,10 @@ impl<'a> World<'a> {
                 Event::Arrival(index) => self.arrive(index),
                 Event::Cancel(id, failure) => {
                     let replica = self.clients.cancel(id, failure.clone());
-                    self.call(replica, scheduler::Message::Cancel(id, failure));
+                    self.call(replica, scheduler::Message::Cancel(id.alone(), failure));
                 }
+                Event::FallsBehind(replica, submission) => self.call(replica, scheduler::Message::Pause(submission)),
+                Event::CatchesUp(replica, submission) => self.call(replica, scheduler::Message::Resume(submission)),
             }
         }
         self.tally.add("events", events);
@@ -117,7 +119,12 @@ impl<'a> World<'a> {
             }
             requests.push((first, request));
         }
-        self.call(replica, scheduler::Message::Submit(requests));
+        let id = SubmissionId(requests[0].0.0);
+        self.call(replica, scheduler::Message::Submit(Submission { id, requests }));
+        if let Some(behind) = &arrivals[0].behind {
+            self.network.at(now + behind.start, Event::FallsBehind(replica, id));
+            self.network.at(now + behind.end, Event::CatchesUp(replica, id));
+        }
         if let Some(next) = arrivals.get(together + 1) {
             self.network.at(now + next.pause, Event::Arrival(index + together + 1));
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use jumar::internals::scheduler_config;
 use jumar_actors::blocks::{self, BlockManager};
 use jumar_actors::scheduler::{Config, Effect, Message, PromptLookup, Proposer, Scheduler, Speculation};
 use jumar_actors::stream::{self, Job};
@@ -10,16 +11,18 @@ use jumar_devices::{Extent, Step, Stream};
 
 use super::{World, effects_of};
 use crate::deployment::Deployment;
+use crate::fairness::Fairness;
 use crate::ledger::Ledger;
 use crate::model::Clairvoyant;
 use crate::network::{Event, Link};
-use crate::scenario::{Fault, STEP_TIMEOUT, Scenario};
+use crate::scenario::{Fault, SLOW_MASK, STEP_TIMEOUT, Scenario};
 use crate::tally::Tally;
 
 pub struct Replica {
     scheduler: Scheduler,
     blocks: BlockManager,
     pub ledger: Ledger,
+    fairness: Fairness,
     /// As the scheduler last reported them.
     stats: Stats,
 }
@@ -32,23 +35,20 @@ impl Replica {
             false => Arc::new(PromptLookup { min_match: 1, max_match: 3 }),
         };
         let speculation = settings.scheduling.prompt_lookup;
-        let rows = settings.scheduling.max_step_tokens.unwrap_or(capabilities.step_tokens);
+        let shipped = scheduler_config(settings, capabilities, topology, &programs[0], routes);
         let config = Config {
             replica,
-            shards: topology.shards,
-            lockstep_replicas: if topology.replicas_share_experts() { topology.replicas } else { 1 },
-            routes: routes.clone(),
-            max_extent: Extent { rows, outputs: scenario.max_outputs },
-            max_running: programs[0].max_spans,
+            max_extent: Extent { outputs: scenario.max_outputs, ..shipped.max_extent },
+            pacing: scenario.pacing,
             block_size: scenario.block_size,
             prefix_caching: scenario.prefix_caching,
             asynchronous: scenario.asynchronous,
-            chains_steps: capabilities.chains_steps,
             speculation: speculation.map(|lookup| Speculation { proposer, draft_tokens: lookup.draft_tokens }),
             step_timeout: STEP_TIMEOUT,
-            timed_steps: 0,
+            ..shipped
         };
         Self {
+            fairness: Fairness::new(&config, scenario),
             scheduler: Scheduler::new(config),
             blocks: BlockManager::new(scenario.blocks, scenario.block_size),
             ledger: Ledger::new(scenario.blocks, scenario.block_size, speculation.is_some()),
@@ -57,6 +57,7 @@ impl Replica {
     }
 
     pub fn count(&self, tally: &mut Tally) {
+        self.fairness.count(tally);
         tally.add("preemptions", self.stats.preemptions);
         tally.add("prompt tokens found in the cache", self.stats.prefix_hits);
         tally.add("draft tokens accepted", self.stats.accepted_tokens);
@@ -68,17 +69,20 @@ impl World<'_> {
     pub(super) fn tell_scheduler(&mut self, replica: usize, message: Message) {
         let mut cancelled = None;
         match &message {
-            Message::Submit(requests) => {
-                requests.iter().for_each(|(first, request)| self.clients.queued(*first, request.choices.len()));
+            Message::Submit(submission) => {
+                submission.requests.iter().for_each(|(first, request)| self.clients.queued(*first, request.choices));
             }
-            Message::Cancel(id, _) => cancelled = Some(*id),
+            Message::Cancel(ids, _) => cancelled = Some(ids.start),
             _ => {}
         }
+        self.replicas[replica].fairness.told(&message);
         for effect in effects_of(&mut self.replicas[replica].scheduler, message, self.network.now) {
+            self.replicas[replica].fairness.asked(&effect, self.network.now);
             self.perform(replica, effect);
         }
         assert!(cancelled.is_none_or(|id| self.clients.has_ended(id)), "{cancelled:?} outlives its cancel");
-        let Replica { ledger, stats, .. } = &self.replicas[replica];
+        let Replica { ledger, fairness, stats, .. } = &mut self.replicas[replica];
+        fairness.check();
         ledger.check_stats(stats);
         self.clients.check_stats(replica, stats);
     }
@@ -87,6 +91,23 @@ impl World<'_> {
         match effect {
             Effect::Blocks(message) => self.network.send(Link::ToBlocks { replica }, Event::Blocks(replica, message)),
             Effect::Launch(step, launch) => self.launch(replica, &step, launch),
+            Effect::MakeMasks(job) => {
+                let is_slow = self.clients.arrival(job.sequence).slow_masks && self.network.rng.u8(..4) == 0;
+                let answer = Event::Scheduler(replica, Message::Masked(job.sequence, job.run(drop)));
+                if is_slow {
+                    self.network.at(self.network.now + SLOW_MASK, answer);
+                } else {
+                    self.network.work(answer);
+                }
+            }
+            // The answer may be on its way already, so the scheduler has to cope with one.
+            Effect::DropMasks(_) => self.tally.add("mask jobs dropped", true),
+            Effect::Masks(masks) => {
+                self.tally.add("masks for drafts", masks.masks.len() > 1);
+                let rank = replica * self.deployment.topology.shards;
+                self.network
+                    .send(Link::Jobs { rank }, Event::Stream(rank, Stream::Main, stream::Message::Masks(masks)));
+            }
             Effect::Announce(intent) => {
                 let silent = matches!(self.fault, Some(Fault::SilentReplica { replica: silent }) if silent == replica);
                 for to in (0..self.replicas.len()).filter(|&to| to != replica && !silent) {
@@ -108,7 +129,8 @@ impl World<'_> {
 
     fn launch(&mut self, replica: usize, step: &Arc<Step>, launch: Launch) {
         let shards = self.deployment.topology.shards;
-        self.replicas[replica].ledger.launched(step, shards);
+        let sequences = self.replicas[replica].ledger.launched(step, shards);
+        self.replicas[replica].fairness.launched(step, &sequences);
         for rank in replica * shards..(replica + 1) * shards {
             let job = stream::Message::Job(Job::Step(step.clone(), launch));
             self.network.send(Link::Jobs { rank }, Event::Stream(rank, Stream::Main, job));
@@ -117,6 +139,8 @@ impl World<'_> {
         self.tally.add("steps padded", launch.shape.rows > step.tokens.len());
         self.tally.add("steps that only lend experts", step.spans.is_empty());
         self.tally.add("steps launched before their tokens", step.spans.iter().any(|span| span.pending));
+        let masked_ahead = step.spans.iter().any(|span| span.pending && span.sampling.masked);
+        self.tally.add("steps launched before their masks could be asked for", masked_ahead);
         self.count_step();
     }
 

@@ -96,13 +96,17 @@ fn a_request_that_leaves_no_token_to_choose_fails_alone() {
     let other = shared().generate(endless("a", 50)).unwrap();
     let request =
         with(Request::new("a").format(Format::Regex("a".into())), |r| r.sampling.bad_words = vec!["a".into()]);
-    assert!(matches!(shared().generate(request).unwrap().wait(), Err(Error::Generation(_))));
+    assert!(matches!(
+        shared().generate(request).unwrap().wait(),
+        Err(Error::InvalidRequest { field: "bad_words", .. })
+    ));
     assert_eq!(other.wait().unwrap().usage.completion_tokens, 50);
 }
 
 #[test]
 fn a_batch_shares_its_options_and_a_cancelled_one_is_not_prepared() {
-    let request = with(endless("", 1), |r| r.cache_salt = Some("s".repeat(100_000)));
+    // Each word has two spellings, of a token for each byte.
+    let request = with(endless("", 1), |r| r.sampling.bad_words = vec!["\u{1}".repeat(1000); 16]);
     let prompts = || ["a", "b", "c"].map(Prompt::from);
     let memory: usize = shared().prepare_batch(&request, prompts()).unwrap().iter().map(Prepared::memory).sum();
     assert!((100_000..200_000).contains(&memory), "{memory}");

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jumar_devices::ascend::{Ascend, Options};
 use jumar_devices::conformance::{self, Rig, Spec};
 use jumar_devices::reference::MemoryWeights;
-use jumar_devices::sampling::{Logits, Params, Sampler};
+use jumar_devices::sampling::{Logits, Params, Sampler, Sampling, Tokens};
 use jumar_devices::*;
 use jumar_tests::emulator::{self, Counters, SOCS};
 
@@ -142,14 +142,14 @@ fn sample_rows(table: &[[f32; 256]], params: &Params) -> Vec<SpanOutput> {
     let program = Program { weights: graph.weights, geometry: graph.geometry, plans, max_extent, max_spans: rows };
     let device = ascend.open(Rank::default(), &Notices::new(Duration::ZERO)).unwrap();
     let span = |row: usize| {
-        let sampler = Sampler::new([row as u32].into(), params.clone(), None);
-        Span { rows: row..row + 1, position: 0, blocks: 0..1, outputs: 1, pending: false, sampler }
+        let sampling = Sampling::start(row, [row as u32], params.clone());
+        Span { rows: row..row + 1, position: 0, blocks: 0..1, outputs: 1, pending: false, sampling }
     };
     let step = Step {
         tokens: (0..rows as u32).collect(),
         spans: (0..rows).map(span).collect(),
         blocks: vec![BlockId(0)],
-        timed: false,
+        ..Step::default()
     };
     let mut rig = Rig::new(device, program, &source, 64, 1).unwrap();
     rig.run(step, Shape { plan: PlanId(0), rows, decode: true }, None).unwrap().spans
@@ -162,8 +162,8 @@ fn ties_beyond_the_candidates_can_still_be_drawn() {
         let row = std::array::from_fn(|token| if token < 200 { 1.0 } else { 0.0 });
         let draws = (0..8).map(|seed| {
             let params = Params { seed, ..params.clone() };
-            let sampler = Sampler::new([0].into(), params.clone(), None);
-            let whole = sampler.sample(1, Logits::Full(&mut row.clone())).unwrap().token;
+            let mut sampler = Sampler::new(Tokens::new([0].into()));
+            let whole = sampler.sample(&params, 1, Logits::Full(&mut row.clone()), None).unwrap().token;
             assert_eq!(sample_rows(&[row], &params)[0].as_ref().unwrap()[0].token, whole);
             whole
         });
@@ -181,7 +181,7 @@ fn an_overflow_fails_its_own_sequence_and_no_other() {
             let spans = sample_rows(&table, &Params { logprobs, ..Params::default() });
             assert_eq!(spans[1].as_ref().unwrap()[0].token, 255);
             assert!(
-                [0, 2].iter().all(|&row| spans[row].as_ref().is_err_and(|error| error.0.contains("float16"))),
+                [0, 2].iter().all(|&row| spans[row].as_ref().is_err_and(|error| error.to_string().contains("float16"))),
                 "{spans:?}"
             );
         }

@@ -9,12 +9,11 @@ mod tensors;
 mod tokenizers;
 
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use jumar_devices::conformance::Rig;
 use jumar_devices::reference::Reference;
-use jumar_devices::sampling::{Params, Sampler};
+use jumar_devices::sampling::{Params, Sampling};
 use jumar_devices::{Backend, BlockId, Extent, Notices, Plan, PlanId, Program, Shape, Span, Step, Topology};
 use jumar_models::{Model, OpenOptions};
 use serde_json::Value;
@@ -47,9 +46,9 @@ fn reference_rows(model: &Model, prompt: &[u32], name: &str) -> Vec<Vec<f32>> {
     let device = backend.open(topology.local_ranks().next().unwrap(), &Notices::new(Duration::ZERO)).unwrap();
     let mut rig = Rig::new(device, program, &*model.weights().unwrap(), rows, 1).unwrap();
 
-    let sampler = Sampler::new(Arc::from(prompt), Params::default(), None);
-    let span = Span { rows: 0..rows, position: 0, blocks: 0..1, outputs: rows, pending: false, sampler };
-    let step = Step { tokens: prompt.to_vec(), spans: vec![span], blocks: vec![BlockId(0)], timed: false };
+    let sampling = Sampling::start(0, prompt, Params::default());
+    let span = Span { rows: 0..rows, position: 0, blocks: 0..1, outputs: rows, pending: false, sampling };
+    let step = Step { tokens: prompt.to_vec(), spans: vec![span], blocks: vec![BlockId(0)], ..Step::default() };
     rig.run(step, Shape { plan: PlanId(0), rows, decode: false }, None).unwrap();
     rig.rows(PlanId(0), value, extent).unwrap()
 }

@@ -1,0 +1,56 @@
+//! The fixed terms on which a scheduler works.
+
+use std::time::Duration;
+
+use jumar_devices::Extent;
+
+use super::{Pacing, Speculation};
+use crate::Routes;
+
+/// One replica's terms. The pool must hold the longest sequence that can be submitted.
+#[derive(Clone)]
+pub struct Config {
+    /// Which replica this is.
+    pub replica: usize,
+    /// Its ranks, all of which run every step.
+    pub shards: usize,
+    /// How many replicas step together; 1 unless they share their experts.
+    pub lockstep_replicas: usize,
+    /// How steps are launched.
+    pub routes: Routes,
+    /// The most rows and outputs in a step.
+    pub max_extent: Extent,
+    /// The most sequences that hold blocks; no more than either figure of `max_extent`.
+    pub max_running: usize,
+    /// The most rows of one prompt in a step, while it has company.
+    pub max_chunk: usize,
+    /// Sizes prefill by time while streams run. With none, prompts fill every step.
+    pub pacing: Option<Pacing>,
+    /// What a request's priority means.
+    pub priorities: Priorities,
+    /// Tokens in a block.
+    pub block_size: usize,
+    /// Whether requests share blocks with one another.
+    pub prefix_caching: bool,
+    /// Whether the next step is prepared while one runs.
+    pub asynchronous: bool,
+    /// The device's [`chains_steps`](jumar_devices::Capabilities::chains_steps).
+    pub chains_steps: bool,
+    /// Speculative decoding.
+    pub speculation: Option<Speculation>,
+    /// The engine stops if a step takes longer.
+    pub step_timeout: Duration,
+    /// How many of the first steps are timed for a trace.
+    pub timed_steps: u64,
+}
+
+/// What a request's priority means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priorities {
+    /// Nothing.
+    Ignored,
+    /// The more urgent request is admitted first, and preempted last.
+    Ordered,
+    /// It also takes the place of a less urgent one that runs.
+    Preemptive,
+}

@@ -1,0 +1,90 @@
+//! The sampling state of the sequences that run. It belongs to the device that samples, and only steps change it.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::{Logits, Sampler, StepMasks};
+use crate::{Span, SpanOutput, Step, TokenId};
+
+/// A device's samplers, by [`SamplerId`](crate::SamplerId).
+///
+/// Nobody ever waits for one of the locks. They only let the device's workers sample different spans at once.
+#[derive(Default)]
+pub struct Samplers(Vec<Mutex<Sampler>>);
+
+impl Samplers {
+    /// Starts the samplers for which `step` brings a history. The step before must have been sampled.
+    pub fn begin(&mut self, step: &Step) {
+        for sampling in step.spans.iter().map(|span| &span.sampling) {
+            let Some(history) = &sampling.history else { continue };
+            let index = sampling.sampler.index();
+            if index >= self.0.len() {
+                self.0.resize_with(index + 1, || Mutex::new(Sampler::new(history.clone())));
+            }
+            self.0[index] = Mutex::new(Sampler::new(history.clone()));
+        }
+    }
+
+    /// Every row's token, with the pending ones filled in.
+    pub fn tokens(&self, step: &Step) -> Vec<TokenId> {
+        let mut tokens = step.tokens.clone();
+        for span in step.spans.iter().filter(|span| span.pending) {
+            // After a failure or a late mask there is none. Any token will do, since the row then gives no result.
+            tokens[span.rows.start] = self.of(span).tokens().get(span.position).unwrap_or(0);
+        }
+        tokens
+    }
+
+    /// Samples from the output rows of the span at `index`, given in order. It stops after a token that refutes the
+    /// next row's draft, and before a row that lacks its mask.
+    pub fn sample<'a>(
+        &self,
+        step: &Step,
+        index: usize,
+        masks: &StepMasks,
+        logits: impl IntoIterator<Item = Logits<'a>>,
+    ) -> SpanOutput {
+        let span = &step.spans[index];
+        let mut sampler = self.of(span);
+        let mut results = Vec::with_capacity(span.outputs);
+        if sampler.tokens().end() <= span.position {
+            return Ok(results);
+        }
+        let mut masks = masks.of(index).iter();
+        for (row, logits) in span.output_rows().zip(logits) {
+            let position = span.position + (row - span.rows.start) + 1;
+            let needs_mask = span.sampling.masked && position >= sampler.tokens().end();
+            let mask = if needs_mask { masks.next() } else { None };
+            if needs_mask && mask.is_none() {
+                // The rows before this one are kept, and these logits are the only sign that they are sound.
+                logits.check_finite()?;
+                break;
+            }
+            let sampled = sampler.sample(&span.sampling.params, position, logits, mask)?;
+            let refuted = row + 1 < span.rows.end && step.tokens[row + 1] != sampled.token;
+            results.push(sampled);
+            if refuted {
+                break;
+            }
+        }
+        Ok(results)
+    }
+
+    /// Samples every span in turn, from one whole row of logits for each of the step's outputs.
+    pub fn sample_all<'a>(
+        &self,
+        step: &Step,
+        masks: &StepMasks,
+        rows: impl IntoIterator<Item = &'a mut [f32]>,
+    ) -> Vec<SpanOutput> {
+        let mut rows = rows.into_iter().map(Logits::Full);
+        let sample = |(index, span): (usize, &Span)| {
+            let own: Vec<_> = rows.by_ref().take(span.outputs).collect();
+            self.sample(step, index, masks, own)
+        };
+        step.spans.iter().enumerate().map(sample).collect()
+    }
+
+    fn of(&self, span: &Span) -> MutexGuard<'_, Sampler> {
+        self.0[span.sampling.sampler.index()].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,184 @@
+//! What the engine's threads share, and the way to every scheduler and caller, on this host or another.
+
+mod figures;
+mod rendezvous;
+mod stopping;
+
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use jumar_actors::scheduler::{Intent, Message, Scheduler};
+use jumar_actors::shell::{self, Address, Mailbox};
+use jumar_actors::{Failure, SequenceId, Stats, Submission, SubmissionId, Update};
+use jumar_devices::{Backend, Notices, Topology};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::callers::Callers;
+use super::cluster::{Frame, Link};
+use super::masks::MaskThreads;
+use super::outlet::Straggler;
+use super::trace::Trace;
+use crate::{Result, Settings};
+
+/// How long a rank waits for the others at each stage of the start. Hosts may load from very different disks.
+const START_PATIENCE: Duration = Duration::from_secs(30 * 60);
+
+/// How the engine ended: in order, or for a reason.
+pub(super) type Outcome = Result<(), String>;
+
+/// What the leader tells a scheduler about sequences that it has submitted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Order {
+    Cancel(Range<SequenceId>, Failure),
+    Pause(SubmissionId),
+    Resume(SubmissionId),
+}
+
+pub(super) struct Switchboard {
+    pub(super) backend: Arc<dyn Backend>,
+    pub(super) topology: Topology,
+    pub(super) settings: Settings,
+    pub(super) callers: Callers,
+    pub(super) masks: MaskThreads,
+    pub(super) trace: Option<Trace>,
+    pub(super) epoch: Instant,
+    /// To the leader, or from the leader to every other host.
+    pub(super) links: OnceLock<Vec<Link>>,
+    /// Steps that local ranks have been given and have not completed.
+    pub(super) steps_in_flight: AtomicUsize,
+    /// The callers that have fallen behind, whose submissions are paused.
+    stragglers: Mutex<Vec<Straggler>>,
+    notices: Notices,
+    /// Of the local replicas.
+    schedulers: Vec<Address<Scheduler>>,
+    /// Of all replicas.
+    stats: Vec<Mutex<Stats>>,
+    outcome: OnceLock<Outcome>,
+    has_stopped: watch::Sender<bool>,
+}
+
+impl Switchboard {
+    /// Also gives the mailboxes of the local replicas' schedulers.
+    pub(super) fn new(
+        backend: Arc<dyn Backend>,
+        topology: Topology,
+        settings: &Settings,
+    ) -> Result<(Arc<Self>, Vec<Mailbox<Scheduler>>)> {
+        let (schedulers, mailboxes) = topology.local_replicas.clone().map(|_| shell::address()).unzip();
+        let epoch = Instant::now();
+        let board = Self {
+            backend,
+            settings: settings.clone(),
+            callers: Callers::new(topology.replicas, &settings.scheduling),
+            masks: MaskThreads::start(settings.scheduling.mask_timeout)?,
+            trace: settings.execution.trace.as_deref().map(|path| Trace::create(path, epoch)).transpose()?,
+            epoch,
+            links: OnceLock::new(),
+            steps_in_flight: AtomicUsize::new(0),
+            stragglers: Mutex::default(),
+            notices: Notices::new(START_PATIENCE),
+            schedulers,
+            stats: (0..topology.replicas).map(|_| Mutex::default()).collect(),
+            outcome: OnceLock::new(),
+            has_stopped: watch::Sender::new(false),
+            topology,
+        };
+        Ok((Arc::new(board), mailboxes))
+    }
+
+    /// Whether this host takes the requests.
+    pub(super) fn leads(&self) -> bool {
+        self.topology.local_replicas.start == 0
+    }
+
+    pub(super) fn links(&self) -> &[Link] {
+        self.links.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// The scheduler of a replica on this host.
+    pub(super) fn scheduler(&self, replica: usize) -> Option<&Address<Scheduler>> {
+        self.schedulers.get(replica.checked_sub(self.topology.local_replicas.start)?)
+    }
+
+    /// Sends a message to the scheduler of a replica on this host.
+    pub(super) fn tell(&self, replica: usize, message: Message) {
+        self.scheduler(replica).expect("the replica is on this host").send(message);
+    }
+
+    /// Sends requests to a scheduler, wherever it is.
+    pub(super) fn submit(&self, replica: usize, submission: Submission) {
+        match self.link_to(replica) {
+            Some(link) => link.submit(replica, submission),
+            None => self.tell(replica, Message::Submit(submission)),
+        }
+    }
+
+    /// Sends an order to a scheduler, wherever it is.
+    pub(super) fn order(&self, replica: usize, order: Order) {
+        match (self.link_to(replica), order) {
+            (Some(link), order) => link.send(Frame::Order(replica, order)),
+            (None, Order::Cancel(sequences, failure)) => self.tell(replica, Message::Cancel(sequences, failure)),
+            (None, Order::Pause(submission)) => self.tell(replica, Message::Pause(submission)),
+            (None, Order::Resume(submission)) => self.tell(replica, Message::Resume(submission)),
+        }
+    }
+
+    /// Sends an order to every scheduler, since a submission may be spread over all.
+    pub(super) fn order_all(&self, order: &Order) {
+        for replica in 0..self.topology.replicas {
+            self.order(replica, order.clone());
+        }
+    }
+
+    /// None for a replica on this host.
+    fn link_to(&self, replica: usize) -> Option<&Link> {
+        self.links().iter().find(|link| link.replicas.contains(&replica)).filter(|_| self.scheduler(replica).is_none())
+    }
+
+    /// Gives an intent to every other replica's scheduler.
+    pub(super) fn announce(&self, intent: Intent) {
+        let others = self.topology.local_replicas.clone().filter(|&replica| replica != intent.replica);
+        others.for_each(|replica| self.tell(replica, Message::Intent(intent)));
+        for link in self.links().iter().filter(|link| !link.replicas.contains(&intent.replica)) {
+            // A follower's one link leads to every replica but its own, so it never sends back what came from there.
+            if self.leads() || self.scheduler(intent.replica).is_some() {
+                link.send(Frame::Intent(intent));
+            }
+        }
+    }
+
+    pub(super) fn notify(&self, updates: Vec<(SequenceId, Update)>) {
+        if let [leader] = self.links()
+            && !self.leads()
+        {
+            return leader.send(Frame::Updates(updates));
+        }
+        for (id, update) in updates {
+            if let Some(straggler) = self.callers.deliver(id, update) {
+                // Under the lock, so that no earlier pause of the same submission is ended after this one has begun.
+                let mut stragglers = self.stragglers();
+                self.order_all(&straggler.pause());
+                stragglers.push(straggler);
+            }
+        }
+    }
+
+    /// Sees to what only the clock can settle, now that `passed` has gone by since the last call.
+    pub(super) fn tick(&self, passed: Duration) {
+        self.masks.tick(passed);
+        self.stragglers().retain_mut(|straggler| {
+            let Some(orders) = straggler.review(passed) else { return true };
+            for order in &orders {
+                self.order_all(order);
+            }
+            false
+        });
+    }
+
+    fn stragglers(&self) -> MutexGuard<'_, Vec<Straggler>> {
+        self.stragglers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
