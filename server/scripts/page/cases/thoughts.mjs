@@ -19,7 +19,7 @@ export const cases = {
   },
 
   async "a template that opens the thoughts has them in the fold, though they never close"(stage) {
-    const tab = await stage.open(await stage.server({ flags: ["--chat-template", OPENS_THOUGHTS, "--reasoning-parser", "qwen3"] }));
+    const tab = await stage.open(await stage.server({ flags: ["--chat-template", OPENS_THOUGHTS] }));
     const letterA = 64;
     await tab.steer({ logit_bias: { [letterA]: 100 }, max_tokens: 5 });
     await tab.send("Think.");
