@@ -24,7 +24,7 @@ pub(super) fn first_state(
     match &source.answer {
         Some(Answer::Json(schema)) => {
             Check::verify(schema)?;
-            loosen_until(schema, |loose| whole(Some(GrammarWithLexer::from_json_schema(loose)))).map_err(explain)
+            loosen_until(schema, |loose| whole(Some(GrammarWithLexer::from_json_schema(loose)))).map_err(without_quotes)
         }
         Some(Answer::Lark(lark)) => whole(Some(GrammarWithLexer::from_lark(lark.clone()))).map_err(explain),
         Some(Answer::Translated(lark)) => {
@@ -134,9 +134,14 @@ fn objects(calls: &Calls, member: &str, arguments: &[Value]) -> String {
     lark
 }
 
-/// An error without its place in a grammar that the client never saw, and without the lines that it quotes.
+/// An error without its place in a grammar that the client never saw, and without what it quotes of that grammar.
 fn without_quotes(error: String) -> String {
-    let first = error.lines().next().unwrap_or_default();
-    let place = first.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
-    explain(place.map_or(first, |(_, problem)| problem))
+    let is_in_place = |letter: char| letter.is_ascii_digit() || "(): ".contains(letter);
+    let problem = error.trim_start_matches("at ").trim_start_matches(is_in_place);
+    if problem.starts_with("invalid regex") {
+        return "it has an assertion such as `\\b`, or a class of characters that does not exist".into();
+    }
+    let problem = problem.replace("Regex is empty: ", "no string fits its `pattern`, `format` and lengths\n");
+    let end = ["\n", " (at "].iter().filter_map(|quote| problem.find(quote)).min();
+    explain(&problem[..end.unwrap_or(problem.len())])
 }

@@ -7,8 +7,8 @@ use super::{COMBINATIONS, Members, Schema, also, pattern};
 /// What may stand between two tokens of JSON. Without a bound, a model can write whitespace for ever.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,24}";
 
-/// llguidance holds bounds as doubles, and these lose whole numbers above 2^53.
-const WIDEST_BOUND: f64 = 9e15;
+/// llguidance holds bounds as doubles, which skip whole numbers from about here on.
+const WIDEST_BOUND: f64 = 1e16;
 /// A bound that is nearer to 0 takes an automaton with a state for each of its many digits.
 const FINEST_BOUND: f64 = 1e-15;
 /// A larger `maxLength` or `maxItems` is there to mean "any", and counting up to it would slow every mask.
@@ -16,7 +16,8 @@ const LARGEST_COUNT: u64 = 10_000;
 
 const STRUCTURE: [&str; 11] =
     ["$ref", "allOf", "anyOf", "oneOf", "type", "const", "enum", "properties", "required", "prefixItems", "items"];
-const BOUNDS: [&str; 4] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"];
+const BOUNDS: [[&str; 2]; 2] = [["minimum", "exclusiveMinimum"], ["maximum", "exclusiveMaximum"]];
+const UUID: &str = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$";
 
 /// How much of a schema a grammar keeps. Where one cannot be compiled, the next is tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +60,7 @@ fn loosen(whole: &Schema, members: &mut Members, detail: Detail) {
     if detail == Detail::Full {
         express_names(whole, members);
         express_text(members);
+        express_bounds(members);
     }
     let keeps_patterns = members.get("patternProperties").and_then(Value::as_object).is_none_or(|schemas| {
         detail == Detail::Full && schemas.keys().all(|names| pattern::enforceable(names) == [names.as_str()])
@@ -77,7 +79,7 @@ fn loosen(whole: &Schema, members: &mut Members, detail: Detail) {
 fn is_enforceable(keyword: &str, value: &Value) -> bool {
     let size = value.as_f64().unwrap_or(0.0).abs();
     match keyword {
-        keyword if BOUNDS.contains(&keyword) => size == 0.0 || (FINEST_BOUND..=WIDEST_BOUND).contains(&size),
+        keyword if BOUNDS.as_flattened().contains(&keyword) => true,
         "maxLength" | "maxItems" | "maxProperties" => value.as_u64().is_some_and(|most| most <= LARGEST_COUNT),
         // The automaton has a state for each remainder.
         "multipleOf" => size <= 1e4 && (size * 1e4).fract() == 0.0,
@@ -86,14 +88,41 @@ fn is_enforceable(keyword: &str, value: &Value) -> bool {
     }
 }
 
-/// Writes a string's `pattern`, and the version of a UUID, as patterns that an automaton can match.
+/// Moves each bound that is too wide or too fine outwards, to one that an automaton can hold.
+fn express_bounds(members: &mut Members) {
+    for ([inclusive, exclusive], inwards) in BOUNDS.into_iter().zip([1.0, -1.0]) {
+        for keyword in [inclusive, exclusive] {
+            let Some(bound) = members.get(keyword).and_then(Value::as_f64) else { continue };
+            if bound == 0.0 || (FINEST_BOUND..=WIDEST_BOUND).contains(&bound.abs()) {
+                continue;
+            }
+            members.shift_remove(keyword);
+            let excludes_zero = bound * inwards > 0.0;
+            let looser = match (bound.abs() > 1.0, excludes_zero) {
+                (true, true) => json!({inclusive: WIDEST_BOUND * inwards}),
+                (true, false) => continue,
+                (false, true) => json!({exclusive: 0}),
+                (false, false) => json!({inclusive: -FINEST_BOUND * inwards}),
+            };
+            also(members, looser);
+        }
+    }
+}
+
+/// Writes a string's `pattern`, and what llguidance lacks of its `format`, as patterns that an automaton can match.
 fn express_text(members: &mut Members) {
     let given = members.shift_remove("pattern");
     let mut patterns = given.as_ref().and_then(Value::as_str).map_or(Vec::new(), pattern::enforceable);
-    let version = members.get("format").and_then(|format| format.as_str()?.strip_prefix("uuid"));
-    if let Some(version) = version.filter(|version| !version.is_empty()) {
-        patterns.push(format!("^.{{14}}{version}.{{4}}[89ab]"));
-        members.insert("format".into(), "uuid".into());
+    let format = members.get("format").and_then(Value::as_str).unwrap_or_default();
+    match (format, format.strip_prefix("uuid")) {
+        // It allows a 60th second in any minute.
+        ("date-time", _) => patterns.push("^.{17}[0-5]".into()),
+        ("time", _) => patterns.push("^.{6}[0-5]".into()),
+        (_, Some(version)) if !version.is_empty() => {
+            patterns.push(format!("^.{{14}}{version}.{{4}}[89ab]"));
+            members.insert("format".into(), "uuid".into());
+        }
+        _ => {}
     }
     members.extend(patterns.pop().map(|pattern| ("pattern".into(), pattern.into())));
     for pattern in patterns {
@@ -109,6 +138,10 @@ fn express_names(whole: &Schema, members: &mut Members) {
     let names = super::referred(names).map_or(names, |number| &whole.definitions[number]);
     let listed = names["enum"].as_array().map(Vec::as_slice).or(names.get("const").map(std::slice::from_ref));
     let keys = match (listed, names["pattern"].as_str()) {
+        (Some(listed), _) if !listed.iter().any(Value::is_string) => {
+            members.insert("maxProperties".into(), 0.into());
+            None
+        }
         (Some(listed), _) => Some(pattern::one_of(listed.iter().filter_map(Value::as_str))),
         (None, Some(given)) => pattern::enforceable(given).pop(),
         (None, None) if names.get("minLength").or(names.get("maxLength")).is_some() => {
@@ -119,7 +152,7 @@ fn express_names(whole: &Schema, members: &mut Members) {
                 count("maxLength").unwrap_or_default()
             ))
         }
-        (None, None) => None,
+        (None, None) => names["format"].as_str().filter(|format| format.starts_with("uuid")).map(|_| UUID.into()),
     };
     // A pattern would also bind the values of the named properties.
     let has_named = members.get("properties").and_then(Value::as_object).is_some_and(|named| !named.is_empty());

@@ -25,16 +25,30 @@ fn atoms(pattern: &str) -> Vec<&str> {
 
 /// The same pattern, without the spellings that only some engines know.
 pub(super) fn portable(pattern: &str) -> String {
-    let respell = |atom: &str| match atom {
-        r"\A" => "^".to_owned(),
-        r"\Z" | r"\z" => "$".to_owned(),
-        "[^]" => r"[\s\S]".to_owned(),
-        _ => atom.strip_prefix('[').map_or_else(|| atom.to_owned(), |inside| format!("[{}", class(inside))),
-    };
-    atoms(pattern).into_iter().map(respell).collect()
+    let atoms = atoms(pattern);
+    let mut respelled = String::new();
+    for (at, &atom) in atoms.iter().enumerate() {
+        match atom {
+            r"\A" => respelled += "^",
+            r"\Z" | r"\z" => respelled += "$",
+            "[^]" => respelled += r"[\s\S]",
+            "{" if is_literal_brace(&atoms[..at], &atoms[at + 1..]) => respelled += r"\{",
+            _ if atom.starts_with('[') => respelled.extend(["[", &class(&atom[1..])]),
+            _ => respelled += atom,
+        }
+    }
+    respelled
 }
 
-/// In a class, Rust reads `[`, `&&` and `~~` as operators, and refuses a hyphen beside a shorthand such as `\w`.
+/// Whether a brace between these atoms opens neither a count nor the name in an escape such as `\p{L}`.
+fn is_literal_brace(before: &[&str], after: &[&str]) -> bool {
+    let is_in_count = |atom: &&&str| atom.starts_with(|first: char| first.is_ascii_digit() || first == ',');
+    let count = after.iter().take_while(is_in_count).count();
+    let opens_count = count > 0 && after.get(count) == Some(&"}");
+    !opens_count && !matches!(before, [.., r"\p" | r"\P" | r"\u" | r"\x"])
+}
+
+/// In a class, Rust reads `[`, `&&` and `~~` as operators, and refuses `\0` and a hyphen beside a shorthand.
 fn class(inside: &str) -> String {
     let shorthands = [r"\w", r"\d", r"\s", r"\W", r"\D", r"\S"];
     let mut respelled = String::new();
@@ -45,6 +59,9 @@ fn class(inside: &str) -> String {
             && shorthands.iter().any(|shorthand| before.ends_with(shorthand) || after.starts_with(shorthand));
         if !escaped && (is_lone_hyphen || matches!(letter, '[' | '&' | '~')) {
             respelled.push('\\');
+        }
+        if escaped && letter == '0' && !after.starts_with(|next: char| next.is_ascii_digit()) {
+            respelled += "x0";
         }
         respelled.push(letter);
         escaped = !escaped && letter == '\\';
