@@ -201,8 +201,9 @@ impl Generation {
             self.ready.push_back(Ok(Event::Delta(last)));
             return Ok(());
         };
-        let checker = self.checker.take().map_or_else(Checker::start, Ok)?;
-        self.checker.insert(checker).submit(check, answer);
+        let checker =
+            self.checker.take().filter(|checker| checker.runs(&check)).map_or_else(|| Checker::start(check), Ok)?;
+        self.checker.insert(checker).submit(answer);
         self.unchecked = Some(last);
         Ok(())
     }

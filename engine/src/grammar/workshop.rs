@@ -9,12 +9,8 @@ use std::time::{Duration, Instant};
 
 use flume::RecvTimeoutError;
 
+use crate::schema::stack_for;
 use crate::{Cancellation, Error, Result};
-
-/// Rules that refer to each other are compiled by recursion, so the stack grows with the grammar. Only the pages
-/// that are used are ever resident.
-const STACK_BYTES: usize = 16 << 20;
-const STACK_BYTES_PER_GRAMMAR_BYTE: usize = 1024;
 
 /// How soon a cancelled request is noticed.
 const POLL: Duration = Duration::from_millis(10);
@@ -60,7 +56,7 @@ impl Workshop {
         let signal = given_up.clone();
         let thread = std::thread::Builder::new()
             .name("jumar-grammar".into())
-            .stack_size(STACK_BYTES + STACK_BYTES_PER_GRAMMAR_BYTE * bytes)
+            .stack_size(stack_for(bytes))
             .spawn(move || drop(sender.send(work(&signal))))
             .map_err(|error| Error::Overloaded(format!("no thread could be started for a grammar: {error}")))?;
         let outcome = self.wait(&receiver, cancellation);

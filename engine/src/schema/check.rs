@@ -4,6 +4,7 @@
 //! deep stack. So checks run on a thread of their own, and count their work.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use futures_core::Stream;
 use jsonschema::{Keyword, PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
 
-use super::{Schema, also};
+use super::{Members, Schema, also, stack_for};
 use crate::{Error, Result};
 
 /// The keyword that counts the work. It stands before every reference and every pattern.
@@ -24,16 +25,18 @@ const METER: &str = "x-meter";
 const MAX_STEPS: u32 = 1_000_000;
 /// The same for finding the keyword at fault, which keeps an error for each case that it has tried.
 const MAX_STEPS_TO_EXPLAIN: u32 = 50_000;
-/// Only the pages that are used are ever resident.
-const STACK_BYTES: usize = 256 << 20;
-/// No more references than this are followed one inside another, so that they fit the stack.
-const MAX_STACK_USE: usize = STACK_BYTES / 8;
+/// A check is given up when references inside one another have taken this much of the stack.
+const MAX_STACK_USE: usize = 16 << 20;
+/// What the compiled patterns of a schema may take together. A few characters can ask for megabytes.
+const PATTERN_BYTES: usize = 64 << 20;
 
 /// A schema, as a check needs it.
 #[derive(Debug)]
 pub(crate) struct Check {
     /// As text, which takes a tenth of the memory of a tree.
     document: String,
+    /// How many different ones it has.
+    patterns: usize,
     patience: Duration,
 }
 
@@ -41,7 +44,17 @@ impl Check {
     /// A check that gives up after `patience`.
     pub fn new(schema: &Schema, patience: Duration) -> Self {
         let mut metered = schema.clone();
+        let mut patterns = HashSet::new();
         metered.change_each(|members| {
+            patterns.extend(members.get("pattern").and_then(Value::as_str).map(str::to_owned));
+            patterns.extend(
+                members
+                    .get("patternProperties")
+                    .and_then(Value::as_object)
+                    .into_iter()
+                    .flat_map(Members::keys)
+                    .cloned(),
+            );
             if members.get("format").and_then(Value::as_str).is_some_and(|format| format.starts_with("uuid")) {
                 members.insert("format".into(), "uuid".into());
             }
@@ -51,7 +64,7 @@ impl Check {
                 }
             }
         });
-        Self { document: metered.into_document().to_string(), patience }
+        Self { document: metered.into_document().to_string(), patterns: patterns.len(), patience }
     }
 
     /// Its size in bytes.
@@ -66,14 +79,16 @@ impl Check {
 
     fn validator(&self) -> Result<Validator, String> {
         let document = serde_json::from_str(&self.document).map_err(|error| error.to_string())?;
+        let share = PATTERN_BYTES / self.patterns.max(4);
+        let patterns = PatternOptions::fancy_regex().backtrack_limit(100_000).size_limit(share).dfa_size_limit(share);
         let options = jsonschema::draft202012::options()
             .offline()
             .should_validate_formats(true)
-            .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(100_000))
+            .with_pattern_options(patterns)
             .with_keyword(METER, |_, _, _| Ok(Box::new(Meter)));
         options.build(&document).map_err(|error| match error.instance_path().as_str().rsplit('/').next() {
             Some(keyword) if !keyword.is_empty() => {
-                format!("`{keyword:.100}` is not valid: {:.300}", error.to_string())
+                format!("`{keyword:.100}` is not valid, or too large: {:.300}", error.to_string())
             }
             _ => format!("{:.300}", error.to_string()),
         })
@@ -143,36 +158,38 @@ impl<'i> Keyword<'i> for Meter {
     }
 }
 
-/// The thread that checks the replies of one generation, in order. It ends when this is dropped.
+/// The thread that checks replies against one schema, in order. It ends when this is dropped.
 pub(crate) struct Checker {
-    replies: flume::Sender<(Arc<Check>, String)>,
+    check: Arc<Check>,
+    replies: flume::Sender<String>,
     verdicts: RecvStream<'static, Result<(), String>>,
 }
 
 impl Checker {
-    pub fn start() -> Result<Self> {
-        let (replies, inbox) = flume::unbounded::<(Arc<Check>, String)>();
+    pub fn start(check: Arc<Check>) -> Result<Self> {
+        let (replies, inbox) = flume::unbounded::<String>();
         let (outbox, verdicts) = flume::unbounded();
+        let own = check.clone();
         let serve = move || {
-            // The choices of a request have one schema.
-            let mut built: Option<(Arc<Check>, Result<Validator, String>)> = None;
-            for (check, text) in inbox {
-                built.take_if(|(last, _)| !Arc::ptr_eq(last, &check));
-                let (_, validator) = built.get_or_insert_with(|| (check.clone(), check.validator()));
-                _ = outbox
-                    .send(validator.as_ref().map_err(String::clone).and_then(|validator| check.run(validator, &text)));
+            let validator = own.validator();
+            for text in inbox {
+                _ = outbox.send(validator.as_ref().map_err(String::clone).and_then(|built| own.run(built, &text)));
             }
         };
         std::thread::Builder::new()
             .name("jumar-schema".into())
-            .stack_size(STACK_BYTES)
+            .stack_size(MAX_STACK_USE + stack_for(check.size()))
             .spawn(serve)
             .map_err(|error| Error::Overloaded(format!("no thread could be started to check the reply: {error}")))?;
-        Ok(Self { replies, verdicts: verdicts.into_stream() })
+        Ok(Self { check, replies, verdicts: verdicts.into_stream() })
     }
 
-    pub fn submit(&self, check: Arc<Check>, text: String) {
-        _ = self.replies.send((check, text));
+    pub fn runs(&self, check: &Arc<Check>) -> bool {
+        Arc::ptr_eq(&self.check, check)
+    }
+
+    pub fn submit(&self, text: String) {
+        _ = self.replies.send(text);
     }
 
     /// Why the oldest reply that was submitted does not fit, if it does not.

@@ -13,6 +13,8 @@ const WIDEST_BOUND: f64 = 1e16;
 const FINEST_BOUND: f64 = 1e-15;
 /// A larger `maxLength` or `maxItems` is there to mean "any", and counting up to it would slow every mask.
 const LARGEST_COUNT: u64 = 10_000;
+/// Many maps can refer to one long list of keys, and each gets a copy. Beyond this, keys are left to the check.
+const NAME_BYTES: usize = 256 << 10;
 
 const STRUCTURE: [&str; 11] =
     ["$ref", "allOf", "anyOf", "oneOf", "type", "const", "enum", "properties", "required", "prefixItems", "items"];
@@ -43,7 +45,13 @@ impl Schema {
             self.root.get("type").map_or_else(|| json!({}), |types| json!({"type": types}))
         } else {
             let mut loose = self.clone();
-            loose.change_each(|members| loosen(self, members, detail));
+            let mut room = NAME_BYTES;
+            loose.change_each(|members| {
+                if detail == Detail::Full && room > 0 {
+                    room = room.saturating_sub(express_names(self, members));
+                }
+                loosen(members, detail);
+            });
             loose.into_document()
         };
         document["x-guidance"] = json!({"whitespace_pattern": WHITESPACE, "coerce_one_of": true, "lenient": true});
@@ -51,14 +59,13 @@ impl Schema {
     }
 }
 
-fn loosen(whole: &Schema, members: &mut Members, detail: Detail) {
+fn loosen(members: &mut Members, detail: Detail) {
     let is_combined = |members: &Members| COMBINATIONS.iter().chain(&["$ref"]).any(|&name| members.contains_key(name));
     if let Some(rest) = members.shift_remove("unevaluatedProperties").filter(|_| !is_combined(members)) {
         let is_conditional = members.contains_key("if") || members.contains_key("dependentSchemas");
         members.entry("additionalProperties").or_insert(if is_conditional { true.into() } else { rest });
     }
     if detail == Detail::Full {
-        express_names(whole, members);
         express_text(members);
         express_bounds(members);
     }
@@ -130,36 +137,36 @@ fn express_text(members: &mut Members) {
     }
 }
 
-/// Writes the `propertyNames` of a map as a pattern for its keys.
-fn express_names(whole: &Schema, members: &mut Members) {
-    let Some(names) = members.get("propertyNames").filter(|_| !members.contains_key("patternProperties")) else {
-        return;
-    };
-    let names = super::referred(names).map_or(names, |number| &whole.definitions[number]);
-    let listed = names["enum"].as_array().map(Vec::as_slice).or(names.get("const").map(std::slice::from_ref));
-    let keys = match (listed, names["pattern"].as_str()) {
-        (Some(listed), _) if !listed.iter().any(Value::is_string) => {
-            members.insert("maxProperties".into(), 0.into());
-            None
-        }
-        (Some(listed), _) => Some(pattern::one_of(listed.iter().filter_map(Value::as_str))),
-        (None, Some(given)) => pattern::enforceable(given).pop(),
-        (None, None) if names.get("minLength").or(names.get("maxLength")).is_some() => {
-            let count = |keyword: &str| names.get(keyword).map(Value::to_string);
-            Some(format!(
-                "^(?s:.){{{},{}}}$",
-                count("minLength").unwrap_or("0".into()),
-                count("maxLength").unwrap_or_default()
-            ))
-        }
-        (None, None) => names["format"].as_str().filter(|format| format.starts_with("uuid")).map(|_| UUID.into()),
-    };
-    // A pattern would also bind the values of the named properties.
+/// Writes the `propertyNames` of a map as a pattern for its keys, and gives the bytes that it has read for that.
+fn express_names(whole: &Schema, members: &mut Members) -> usize {
+    // A pattern would also bind the values of named properties.
     let has_named = members.get("properties").and_then(Value::as_object).is_some_and(|named| !named.is_empty());
-    if let Some(keys) = keys.filter(|_| !has_named) {
+    let is_map = !has_named && !members.contains_key("patternProperties");
+    let Some(names) = members.get("propertyNames").filter(|_| is_map) else { return 0 };
+    let names = super::referred(names).map_or(names, |number| &whole.definitions[number]);
+    let bytes = names.to_string().len();
+    if let Some(keys) = keys(names) {
         let values = members.insert("additionalProperties".into(), false.into()).unwrap_or(true.into());
-        members.insert("patternProperties".into(), json!({keys: values}));
+        members.insert("patternProperties".into(), keys.into_iter().map(|keys| (keys, values.clone())).collect());
     }
+    bytes
+}
+
+/// A pattern for the keys that fit a schema, or no pattern if no key does. Nothing if any key may.
+fn keys(names: &Value) -> Option<Vec<String>> {
+    let listed = names["enum"].as_array().map(Vec::as_slice).or(names.get("const").map(std::slice::from_ref));
+    if let Some(listed) = listed {
+        let mut texts = listed.iter().filter_map(Value::as_str).peekable();
+        return Some(if texts.peek().is_some() { vec![pattern::one_of(texts)] } else { Vec::new() });
+    }
+    let [fewest, most] = ["minLength", "maxLength"].map(|keyword| names.get(keyword).map(Value::to_string));
+    let keys = match names["pattern"].as_str() {
+        Some(given) => pattern::enforceable(given).pop()?,
+        None if names["format"].as_str().is_some_and(|format| format.starts_with("uuid")) => UUID.into(),
+        None if fewest.is_none() && most.is_none() => return None,
+        None => format!("^(?s:.){{{},{}}}$", fewest.unwrap_or("0".into()), most.unwrap_or_default()),
+    };
+    Some(vec![keys])
 }
 
 /// Of all that a value must fit at once, keeps what says the most.

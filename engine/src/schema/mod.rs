@@ -29,6 +29,12 @@ pub(crate) struct Schema {
     definitions: Vec<Value>,
 }
 
+/// The stack for compiling a schema or a grammar of this many bytes, which follows its references by recursion. Only
+/// the pages that are used are ever resident.
+pub(crate) fn stack_for(bytes: usize) -> usize {
+    (16 << 20) + 2048 * bytes
+}
+
 /// How a keyword holds further schemas.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Holds {

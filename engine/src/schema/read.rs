@@ -11,6 +11,9 @@ use super::{DEFINITIONS, Holds, Members, Schema, also, holds, pattern};
 const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
+/// Compiling follows references by recursion, at kilobytes of stack for each. The largest public schemas have hundreds.
+const MAX_DEFINITIONS: usize = 4096;
+
 impl Schema {
     /// Reads a schema, and gives its first fault with it. A keyword that is at fault is left out.
     pub fn read(document: &Value) -> (Self, Option<String>) {
@@ -149,6 +152,9 @@ impl<'a> Reader<'a> {
         let place = self.resolve(text, resource).ok_or_else(|| {
             format!("leads to {:?}, which is not in the schema; other documents are never read", format!("{text:.100}"))
         })?;
+        if self.targets.len() == MAX_DEFINITIONS && !self.numbers.contains_key(&std::ptr::from_ref(place.schema)) {
+            return Err(format!("may lead to at most {MAX_DEFINITIONS} different schemas"));
+        }
         let number = *self.numbers.entry(place.schema).or_insert_with(|| {
             self.targets.push(place);
             self.targets.len() - 1

@@ -16,8 +16,8 @@ fn miss(schema: &Value, reply: &Value) -> String {
 fn miss_within(patience: Duration, schema: &Value, reply: &Value) -> String {
     let (schema, fault) = Schema::read(schema);
     assert_eq!(fault, None);
-    let mut checker = Checker::start().unwrap();
-    checker.submit(Arc::new(Check::new(&schema, patience)), reply.to_string());
+    let mut checker = Checker::start(Arc::new(Check::new(&schema, patience))).unwrap();
+    checker.submit(reply.to_string());
     pollster::block_on(poll_fn(|context| checker.poll_verdict(context))).err().unwrap_or_default()
 }
 
@@ -82,4 +82,12 @@ fn assertions_leave_a_pattern_that_allows_more_and_never_less() {
     ] {
         assert_eq!(pattern::enforceable(given), enforced);
     }
+}
+
+#[test]
+fn patterns_that_are_too_large_together_are_refused() {
+    let case = |number| json!({"pattern": format!(r"^\p{{L}}{{20}}{number}$")});
+    let schema = |count| Schema::read(&json!({"anyOf": Value::from_iter((0..count).map(case))})).0;
+    assert_eq!(Check::verify(&schema(1)), Ok(()));
+    assert!(Check::verify(&schema(1000)).unwrap_err().contains("too large"));
 }
