@@ -2,6 +2,7 @@
 """Plants realistic bugs in the shipping code, one at a time, and demands that the simulation catches each.
 
     tests/simulation/plant_bugs.py [WORD]    plants every bug, or those with WORD in their name
+    tests/simulation/plant_bugs.py --check   only checks that every bug still applies to the source
 
 It edits the working tree, and puts each file back afterwards. CARGO names another cargo.
 """
@@ -151,12 +152,17 @@ BUGS = [
 ]
 
 
+def source_for(bug: Bug) -> str:
+    source = (ROOT / bug.file).read_text(encoding="utf-8")
+    if source.count(bug.right) != 1:
+        sys.exit(f"{bug.file} has changed: it does not hold `{bug.right}` exactly once. Update '{bug.name}'.")
+    return source
+
+
 @contextmanager
 def planted(bug: Bug) -> Iterator[None]:
     path = ROOT / bug.file
-    source = path.read_text(encoding="utf-8")
-    if source.count(bug.right) != 1:
-        sys.exit(f"{bug.file} has changed: it does not hold `{bug.right}` exactly once. Update '{bug.name}'.")
+    source = source_for(bug)
     try:
         path.write_text(source.replace(bug.right, bug.wrong), encoding="utf-8")
         yield
@@ -179,6 +185,11 @@ def failure() -> str | None:
 
 
 def main() -> int:
+    if sys.argv[1:] == ["--check"]:
+        for bug in BUGS:
+            source_for(bug)
+        print(f"all {len(BUGS)} bugs apply")
+        return 0
     # Unwinds as Ctrl-C does, so that no bug is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     bugs = [bug for bug in BUGS if " ".join(sys.argv[1:]) in bug.name]

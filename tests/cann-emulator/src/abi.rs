@@ -5,9 +5,11 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
+use std::fs::File;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::error::Result;
 use crate::runtime::{Access, Region};
@@ -62,6 +64,11 @@ impl From<&'static CStr> for Text {
 
 static CALLS: Mutex<BTreeMap<&str, u64>> = Mutex::new(BTreeMap::new());
 
+static CALL_LOG: LazyLock<Option<File>> = LazyLock::new(|| {
+    let path = std::env::var_os("CANN_EMULATOR_CALL_LOG")?;
+    Some(File::options().create(true).append(true).open(path).expect("CANN_EMULATOR_CALL_LOG names a writable file"))
+});
+
 thread_local! {
     static UNREAD_ERROR: RefCell<Option<CString>> = const { RefCell::new(None) };
     static READ_ERROR: RefCell<Option<CString>> = const { RefCell::new(None) };
@@ -74,6 +81,12 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub(crate) fn count(symbol: &'static str) {
     *lock(&CALLS).entry(symbol).or_default() += 1;
+    if let Some(mut log) = CALL_LOG.as_ref() {
+        // SAFETY: the call takes nothing and cannot fail.
+        let thread = unsafe { libc::gettid() };
+        // In one write, so that the lines of several threads do not mix.
+        log.write_all(format!("{thread} {symbol}\n").as_bytes()).expect("the call log is writable");
+    }
 }
 
 /// Turns a panic into an error.

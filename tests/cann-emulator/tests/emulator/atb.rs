@@ -7,10 +7,12 @@ use std::process::Command;
 
 #[test]
 fn a_cpp_program_writes_the_cache_and_attends_by_all_three_routes() {
+    let runner = env::var(format!("CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_RUNNER", env::consts::ARCH.to_uppercase()));
     let compiler = env::var_os("CXX").unwrap_or("c++".into());
-    let target = Command::new(&compiler).arg("-dumpmachine").output();
-    if !target.is_ok_and(|target| target.stdout.starts_with(env::consts::ARCH.as_bytes())) {
-        return eprintln!("skipped: there is no C++ compiler for this architecture");
+    let target = Command::new(&compiler).arg("-dumpmachine").output().expect("a C++ compiler is installed");
+    if !target.stdout.starts_with(env::consts::ARCH.as_bytes()) {
+        assert!(runner.is_ok(), "{compiler:?} compiles for another architecture; set CXX");
+        return eprintln!("skipped: these tests are cross-compiled, and CXX is no cross-compiler");
     }
     // SAFETY: it returns a static string.
     let include = unsafe { CStr::from_ptr(cann_emulator::cannEmulatorAtbInclude()) }.to_str().unwrap();
@@ -19,7 +21,6 @@ fn a_cpp_program_writes_the_cache_and_attends_by_all_three_routes() {
     compile.args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-I", include, "-o"]).arg(&program);
     compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator/atb.cpp"));
     compile.arg(env::current_exe().unwrap().with_file_name("libcann_emulator.so"));
-    let runner = env::var(format!("CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_RUNNER", env::consts::ARCH.to_uppercase()));
     let mut run = Command::new("env");
     run.env_clear().envs(env::vars_os().filter(|(name, _)| name == "PATH" || name == "QEMU_CPU"));
     run.env("CANN_EMULATOR_SOC", "Ascend310P3").args(runner.unwrap_or_default().split_whitespace()).arg(program);
