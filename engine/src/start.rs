@@ -10,7 +10,7 @@ use crate::grammar::Grammars;
 use crate::load::name_of;
 use crate::prepare::{Defaults, Preparer};
 use crate::rescale;
-use crate::runtime::{Runtime, cluster};
+use crate::runtime::{ClusterText, Runtime, cluster};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
 use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, Result, TokenId, Tokenizer};
 
@@ -29,19 +29,14 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let defaults = Defaults::read(&model, &builder.generation_config, &builder.generation_overrides)?;
     let (files, templates) = read_text_files(&builder, &model)?;
 
-    // The runtime needs grammars only for requests from another host, and those come after the start.
-    let text = Arc::new(OnceLock::<Result<Text>>::new());
-    let grammar_compiler = {
-        let text = text.clone();
-        Arc::new(move |source: &str| text.wait().clone()?.grammars.rebuild(source))
-    };
+    let text = Arc::new(OnceLock::new());
     let runtime = std::thread::scope(|scope| {
         let parse = || drop(text.set(Text::new(files, &model, limits)));
         let thread = std::thread::Builder::new().name("jumar-tokenizer".into()).spawn_scoped(scope, parse);
         thread.map_err(|error| Error::Startup(format!("no thread could be started: {error}")))?;
         let graph = model.graph();
         let weights = rescale::into_range(&graph, model.weights()?)?;
-        Runtime::start(&graph, weights, model.context(), settings, grammar_compiler)
+        Runtime::start(&graph, weights, model.context(), settings, Some(for_other_hosts(&text)))
     })?;
     let Text { tokenizer, grammars, end_tokens } = text.wait().clone()?;
 
@@ -70,6 +65,19 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
         next_seed: AtomicU64::new(seed),
     };
     Ok(Engine::new(runtime, preparer))
+}
+
+/// The runtime needs the tokenizer only among several hosts, so a lone host does not wait for it.
+fn for_other_hosts(text: &Arc<OnceLock<Result<Text>>>) -> ClusterText {
+    let for_fingerprint = text.clone();
+    let for_grammars = text.clone();
+    ClusterText {
+        fingerprint: Box::new(move || {
+            let Text { tokenizer, end_tokens, .. } = for_fingerprint.wait().clone()?;
+            Ok(cluster::tokenizer_fingerprint(&tokenizer, &end_tokens))
+        }),
+        grammars: Arc::new(move |source: &str| for_grammars.wait().clone()?.grammars.rebuild(source)),
+    }
 }
 
 fn read_text_files(builder: &EngineBuilder, model: &Model) -> Result<(TokenizerFiles, ChatTemplates)> {

@@ -138,9 +138,7 @@ fn run(mode: ExecutionMode) -> Vec<Reading> {
     let options = Options { library: Some(emulator::library()), ..Options::default() };
     let backend =
         Metered(Ascend::new(options, &Topology::SINGLE).unwrap(), readings.clone(), Arc::new(Counters::open()));
-    let runtime =
-        Runtime::start_on(Arc::new(backend), &graph, Arc::new(Zeros), 40_960, &settings, Arc::new(|_| unreachable!()))
-            .unwrap();
+    let runtime = Runtime::start_on(Arc::new(backend), &graph, Arc::new(Zeros), 40_960, &settings, None).unwrap();
     let request = |number: usize| {
         let (prompt, max_tokens) = if number < SEQUENCES { (PROMPT / 8, 3 * STEPS) } else { (PROMPT, 1) };
         let request = Request::plain((number..number + prompt).map(|id| id as u32), Params::default(), max_tokens);

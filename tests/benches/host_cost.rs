@@ -138,7 +138,7 @@ fn median_step(mode: ExecutionMode, prefill: usize) -> Duration {
         Capabilities { block_size: BLOCK_SIZE, ..Reference::new(&Topology::SINGLE).capabilities().clone() };
     let starts = Starts::default();
     let backend = Arc::new(Idle { capabilities, starts: starts.clone() });
-    let runtime = Runtime::start_on(backend, &graph, weights, 4096, &settings, Arc::new(|_| unreachable!())).unwrap();
+    let runtime = Runtime::start_on(backend, &graph, weights, 4096, &settings, None).unwrap();
     let mut all = requests(0..SEQUENCES, STEPS + SEQUENCES);
     all.extend(requests(SEQUENCES..SEQUENCES + if prefill > 0 { STEPS } else { 0 }, 1));
     // A channel for each request, as a server has. They are read afterwards, as the callers' time is not the engine's.

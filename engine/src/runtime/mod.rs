@@ -39,6 +39,13 @@ use crate::{Error, ParallelSettings, Result, Settings};
 /// Compiles a grammar again from its source, for a request that comes from another host.
 pub(crate) type GrammarCompiler = Arc<dyn Fn(&str) -> Result<Arc<dyn Grammar>> + Send + Sync>;
 
+/// What a host needs of its tokenizer to work with other hosts. The functions may wait for it to be parsed.
+pub struct ClusterText {
+    /// A short name for what the tokens mean, since a grammar is compiled on the host that runs it.
+    pub(crate) fingerprint: Box<dyn Fn() -> Result<String>>,
+    pub(crate) grammars: GrammarCompiler,
+}
+
 /// A running engine. Dropping it shuts it down.
 pub struct Runtime {
     board: Arc<Switchboard>,
@@ -54,10 +61,10 @@ impl Runtime {
         weights: Arc<dyn WeightSource>,
         context: usize,
         settings: &Settings,
-        grammars: GrammarCompiler,
+        text: Option<ClusterText>,
     ) -> Result<Self> {
         let backend = backend::open_checked(graph, &*weights, settings)?;
-        Self::start_on(backend, graph, weights, context, settings, grammars)
+        Self::start_on(backend, graph, weights, context, settings, text)
     }
 
     /// The same, on a back end that is open already.
@@ -67,7 +74,7 @@ impl Runtime {
         weights: Arc<dyn WeightSource>,
         context: usize,
         settings: &Settings,
-        grammars: GrammarCompiler,
+        text: Option<ClusterText>,
     ) -> Result<Self> {
         let (topology, capabilities) = (topology(&settings.parallel)?, backend.capabilities());
         check(settings, context, capabilities, &backend.describe())?;
@@ -82,7 +89,9 @@ impl Runtime {
 
         let (board, mailboxes) = Switchboard::new(backend, topology, settings)?;
         if let Some(cluster) = &settings.parallel.cluster {
-            cluster::join(&board, cluster, cluster::terms(&board, graph, &*weights, &ranks[0])?, grammars)?;
+            let text = text.ok_or_else(|| Error::Startup("a cluster needs a tokenizer".to_owned()))?;
+            let terms = cluster::terms(&board, graph, &*weights, &text, &ranks[0])?;
+            cluster::join(&board, cluster, terms, text.grammars)?;
         }
         let (system, layout) = System::start(board.clone(), ranks, mailboxes)?;
         let balancer = Mutex::new(Balancer::new(layout.replicas, layout.block_size, settings.cache.prefix_caching));

@@ -60,7 +60,7 @@ fn start(change: impl FnOnce(&mut Settings)) -> Runtime {
     settings.cache.blocks = Some(8);
     settings.scheduling.mask_timeout = Duration::from_secs(3600);
     change(&mut settings);
-    Runtime::start(&graph, weights, 64, &settings, Arc::new(|_| unreachable!())).unwrap()
+    Runtime::start(&graph, weights, 64, &settings, None).unwrap()
 }
 
 fn request() -> Request {

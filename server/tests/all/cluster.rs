@@ -87,6 +87,13 @@ fn a_host_that_differs_is_turned_away_and_the_right_one_can_still_join() {
     let other_model = Hosts { model: fixtures::path("qwen3-moe"), flags: hosts.flags.clone() };
     assert!(refusal(&mut other_model.command(1)).contains("differ in the model's config"));
     assert!(refusal(hosts.command(1).args(["--load-format", "dummy"])).contains("differ in the model's weights"));
+    let retokenised = fixtures::copy("qwen3");
+    fixtures::edit_json(&retokenised.path().join("tokenizer.json"), |json| {
+        let vocabulary = &mut json["model"]["vocab"];
+        let id_of_x = vocabulary["x"].take();
+        vocabulary["x"] = std::mem::replace(&mut vocabulary["y"], id_of_x);
+    });
+    assert!(refusal(hosts.command(1).arg("--tokenizer").arg(retokenised.path())).contains("differ in the tokenizer"));
     let damaged = fixtures::copy("qwen3");
     let file = damaged.path().join("model.safetensors");
     let mut bytes = std::fs::read(&file).unwrap();

@@ -1,4 +1,4 @@
-//! A short name for a model's weights, by which hosts tell whether they hold the same ones.
+//! Short names for a model's weights and its tokenizer, by which hosts tell whether they hold the same ones.
 //!
 //! Hashing a large checkpoint would take as long as loading it, so every tensor gives a sample of its rows. That
 //! tells apart fine-tunes, quantisations and a shard file from another revision. A small model is hashed whole.
@@ -9,6 +9,9 @@ use std::panic::resume_unwind;
 use jumar_devices::{Graph, Result, Tensor, WeightSource};
 use ring::digest::{Context, Digest, SHA256};
 
+use super::handshake::digest;
+use crate::{TokenId, Tokenizer};
+
 /// About how many numbers are read, unless one row of each tensor makes more.
 const SAMPLED_NUMBERS: usize = 16 << 20;
 /// A tensor's sample comes in up to this many runs of rows, evenly spread.
@@ -16,8 +19,14 @@ const RUNS: usize = 4;
 /// The reads are small and scattered, so several wait for the disk at once. It must be the same on every host.
 const READERS: usize = 16;
 
+/// The same text for tokenizers whose tokens mean the same, however their files were saved.
+pub(crate) fn of_tokenizer(tokenizer: &Tokenizer, end_tokens: &[TokenId]) -> String {
+    let tokens = (0..tokenizer.size() as TokenId).map(|token| (tokenizer.bytes(token), tokenizer.is_special(token)));
+    digest(&format!("{:?} {end_tokens:?}", Vec::from_iter(tokens)))
+}
+
 /// The same text for the same weights, however they are divided among files.
-pub(super) fn fingerprint(graph: &Graph, source: &dyn WeightSource) -> Result<String> {
+pub(super) fn of_weights(graph: &Graph, source: &dyn WeightSource) -> Result<String> {
     let tensors: Vec<&Tensor> = graph.weights.iter().flat_map(|weight| &weight.parts).collect();
     let numbers_each = SAMPLED_NUMBERS / tensors.len();
     let digests = std::thread::scope(|scope| {
@@ -26,7 +35,7 @@ pub(super) fn fingerprint(graph: &Graph, source: &dyn WeightSource) -> Result<St
         let digests = readers.into_iter().map(|reader| reader.join().unwrap_or_else(|panic| resume_unwind(panic)));
         digests.collect::<Result<Vec<_>>>()
     })?;
-    Ok(super::handshake::digest(&format!("{digests:?}")))
+    Ok(digest(&format!("{digests:?}")))
 }
 
 fn hash(tensors: &[&Tensor], numbers_each: usize, source: &dyn WeightSource) -> Result<Digest> {

@@ -17,13 +17,13 @@ use std::time::{Duration, Instant};
 
 use jumar_devices::{Graph, WeightSource};
 
-use self::fingerprint::fingerprint;
+pub(crate) use self::fingerprint::of_tokenizer as tokenizer_fingerprint;
 use self::handshake::{Handshake, Terms};
 pub(super) use self::link::Link;
 pub(super) use self::wire::Frame;
-use super::GrammarCompiler;
 use super::rank::Assignment;
 use super::switchboard::Switchboard;
+use super::{ClusterText, GrammarCompiler};
 use crate::{Cluster, Error, ParallelSettings, Result};
 
 /// How often a host looks for the others while the cluster forms.
@@ -58,6 +58,7 @@ pub(super) fn terms(
     board: &Switchboard,
     graph: &Graph,
     weights: &dyn WeightSource,
+    text: &ClusterText,
     rank: &Assignment,
 ) -> Result<Terms> {
     let (topology, settings) = (&board.topology, &board.settings);
@@ -66,7 +67,8 @@ pub(super) fn terms(
     let terms = [
         ("the version of Jumar", env!("CARGO_PKG_VERSION").to_owned()),
         ("the model's config", handshake::digest(&model)),
-        ("the model's weights", fingerprint(graph, weights)?),
+        ("the model's weights", fingerprint::of_weights(graph, weights)?),
+        ("the tokenizer or the end tokens", (text.fingerprint)()?),
         ("the kind of device", handshake::digest(&format!("{:?}", board.backend.capabilities()))),
         ("--tensor-parallel-size", topology.shards.to_string()),
         ("--data-parallel-size", topology.replicas.to_string()),

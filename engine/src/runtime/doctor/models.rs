@@ -111,10 +111,9 @@ fn prompt(length: usize) -> Vec<TokenId> {
 
 fn start(backend: Arc<dyn Backend>, config: &Value, settings: &Settings) -> Result<Runtime> {
     let (graph, weights) = jumar_models::random_model(config)?;
-    let no_grammars = Arc::new(|_: &str| Err(Error::Generation("there are no other hosts".to_owned())));
     // These settings are the doctor's own, so warnings about them would only mislead. Ranks log from other threads.
     tracing::subscriber::with_default(NoSubscriber::new(), || {
-        Runtime::start_on(backend, &graph, weights, CONTEXT, settings, no_grammars)
+        Runtime::start_on(backend, &graph, weights, CONTEXT, settings, None)
     })
 }
 
