@@ -53,7 +53,7 @@ fn check(format: Format, thoughts: Thoughts, good: &[&str], bad: &[&str]) {
 fn refusal(format: Format, limits: Limits) -> String {
     let compiled = Answer::new(&format, limits.grammar_bytes)
         .and_then(|_| compile(&grammars(limits), of_format(&format, Thoughts::Never)));
-    compiled.err().expect("it should be refused").to_string()
+    compiled.expect_err("it should be refused").to_string()
 }
 
 #[test]

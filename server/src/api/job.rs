@@ -88,7 +88,7 @@ impl Job {
         let envelope = Envelope::new(service, prefix, &prepared, choices, delivery);
         let sizes = prepared.iter().map(|one| (one.prompt_tokens().len(), one.max_tokens())).collect();
         let parts = vec![Part::default(); prepared.len() * choices];
-        let scores = vec![Weak::new(); prepared.len()];
+        let scores = prepared.iter().map(|_| Weak::new()).collect();
 
         let generation = service.engine.submit(prepared)?;
         hold.run();
