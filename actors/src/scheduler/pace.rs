@@ -14,14 +14,15 @@ pub struct Pacing {
 }
 
 impl Default for Pacing {
-    /// A reader hardly notices a fifth of a second, and an NPU fills it with thousands of rows.
+    /// A reader hardly notices a quarter of a second, and an NPU fills it with thousands of rows.
     fn default() -> Self {
-        Self { time: Duration::from_millis(200), least_rows: 32 }
+        Self { time: Duration::from_millis(250), least_rows: 32 }
     }
 }
 
-/// Where decode steps are slow, prefill may take this many of them, so that it keeps most of the device.
-const DECODE_STEPS: u32 = 6;
+/// Where decode steps are slow, prefill may take this many of them. Every further step reads the weights once more,
+/// so cutting a prompt up then adds at most a tenth to its time.
+const DECODE_STEPS: u32 = 10;
 /// The first guess at the position where a row's attention costs as much as its matmuls. By their operations alone
 /// Qwen's models reach it at 3,000 to 7,000, so the guess errs towards short steps.
 const EVEN_POSITION: f64 = 1024.0;
@@ -152,7 +153,7 @@ mod tests {
             let mut pace = Pace::new(Pacing::default());
             step_times(&mut pace, 4000, even_position);
             let times = step_times(&mut pace, 4000, even_position);
-            assert!(times.iter().all(|seconds| (0.15..0.25).contains(seconds)), "{times:?}");
+            assert!(times.iter().all(|seconds| (0.2..0.3).contains(seconds)), "{times:?}");
         }
     }
 

@@ -9,9 +9,9 @@ use crate::cpu::simd::Level;
 pub(super) struct Seen(Vec<(TokenId, u32)>);
 
 impl Seen {
-    /// Takes time in proportion to the tokens. Sorting a long prompt for each of many choices would hold up the step.
+    /// The prompt is put in order through a bit for each token. Sorting it for each of many choices would hold up the step.
     pub(super) fn new(params: &Params, tokens: &Tokens, vocabulary: usize) -> Self {
-        let mut seen = Self(Vec::new());
+        let mut seen = Vec::new();
         // Only this penalty counts the prompt.
         if params.repetition_penalty != 1.0 {
             let mut in_prompt = vec![0u64; vocabulary.div_ceil(64)];
@@ -20,15 +20,15 @@ impl Seen {
             }
             for (first, mut bits) in (0..).step_by(64).zip(in_prompt) {
                 while bits != 0 {
-                    seen.0.push((first + bits.trailing_zeros(), 0));
+                    seen.push((first + bits.trailing_zeros(), 0));
                     bits &= bits - 1;
                 }
             }
         }
-        for &token in tokens.generated() {
-            seen.add(token);
-        }
-        seen
+        seen.extend(tokens.generated().iter().map(|&token| (token, 1)));
+        seen.sort();
+        let total = |same: &[(TokenId, u32)]| (same[0].0, same.iter().map(|&(_, count)| count).sum());
+        Self(seen.chunk_by(|a, b| a.0 == b.0).map(total).collect())
     }
 
     pub(super) fn add(&mut self, token: TokenId) {
