@@ -71,6 +71,17 @@ fn the_published_launch_line_is_understood() {
 }
 
 #[test]
+fn the_scheduling_flags_reach_the_engine() {
+    let Launch { settings, notes, .. } =
+        launch("m --scheduling-policy priority --long-prefill-token-threshold 2K --mask-timeout 0.5").unwrap();
+    assert_eq!(settings.scheduling.policy, jumar::SchedulingPolicy::Priority);
+    assert_eq!(settings.scheduling.max_chunk_tokens, Some(2048));
+    assert_eq!(settings.scheduling.mask_timeout.as_millis(), 500);
+    assert_eq!(notes, launch::Notes::default());
+    assert_eq!(launch("m --long-prefill-token-threshold 0").unwrap().settings, jumar::Settings::default());
+}
+
+#[test]
 fn a_tutorials_launch_line_is_understood() {
     let variables = [("VLLM_ASCEND_ENABLE_NZ", "2"), ("OMP_NUM_THREADS", "1"), ("JUMAR_CLUSTER_KEY", "secret")];
     let Launch { settings, notes, .. } = launch_in(

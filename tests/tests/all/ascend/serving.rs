@@ -2,7 +2,9 @@
 
 use std::iter::zip;
 
-use jumar::{Choice, DeviceKind, Engine, ExecutionMode, LoadOptions, PromptLookup, Request, Settings, Switch, TokenId};
+use jumar::{
+    Choice, DeviceKind, Engine, ExecutionMode, Format, LoadOptions, PromptLookup, Request, Settings, Switch, TokenId,
+};
 use jumar_tests::emulator::{self, Counters, SOCS};
 use jumar_tests::fixtures::Expected;
 
@@ -11,7 +13,8 @@ use super::{greedy, on, on_every_family, score, start, start_with};
 on_every_family!(
     a_dense_model_keeps_its_numbers_under_load,
     a_sharded_moe_model_keeps_its_numbers_under_load,
-    speculation_keeps_the_numbers
+    speculation_keeps_the_numbers,
+    a_grammar_holds_beside_a_free_stream_and_under_drafts
 );
 
 fn on_the_cpu(fixture: &str) -> Engine {
@@ -80,6 +83,21 @@ fn a_sharded_moe_model_keeps_its_numbers_under_load(soc: &str) {
 }
 
 /// Prompts and replies are made of the same two tokens, so that drafts are both accepted and refuted.
+fn a_grammar_holds_beside_a_free_stream_and_under_drafts(soc: &str) {
+    let mut settings = emulator::settings();
+    settings.scheduling.prompt_lookup = Some(PromptLookup::default());
+    if soc == SOCS[1] {
+        settings.parallel.tensor_parallel = 2;
+    }
+    let engine = start("qwen3", settings).unwrap();
+
+    let free = engine.generate(greedy(&[5, 9], 12)).unwrap();
+    let held = Request::new("1").temperature(0.0).max_tokens(40).format(Format::Regex("(12){8}".into()));
+    assert_eq!(engine.generate(held).unwrap().wait().unwrap().choices[0].text, "12".repeat(8));
+    assert_eq!(free.wait().unwrap().usage.completion_tokens, 12);
+    assert!(engine.stats()[0].accepted_tokens > 0);
+}
+
 fn speculation_keeps_the_numbers(soc: &str) {
     const TOKENS: [TokenId; 2] = [5, 9];
     let mut settings = emulator::settings();
