@@ -7,7 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "server/scripts"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 from harness import FIXTURE, check, free_port, running
 
 # Few, since the binary may be unoptimised and under qemu.

@@ -6,7 +6,7 @@ import { createInterface } from "node:readline";
 import { fileURLToPath } from "node:url";
 
 export function fixture(name) {
-  return fileURLToPath(new URL(`../../../tests/fixtures/${name}`, import.meta.url));
+  return fileURLToPath(new URL(`../../tests/fixtures/${name}`, import.meta.url));
 }
 
 export async function startServer(jumar, { model = fixture("qwen3"), port = 0, flags = [] }) {

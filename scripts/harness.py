@@ -1,4 +1,4 @@
-"""What the scripts in this folder share: starting servers on loopback, and talking to them."""
+"""What the scripts that drive a server share: starting servers on loopback, and talking to them."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 FIXTURE = ROOT / "tests/fixtures/qwen3"
 GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 PATIENCE = 300

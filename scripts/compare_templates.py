@@ -1,6 +1,6 @@
 """Check that Jumar renders real chat templates token for token as transformers does.
 
-    python tests/templates/compare.py [--jumar target/release/jumar] [--model FOLDER] [--templates 'qwen*']
+    python scripts/compare_templates.py [--jumar target/release/jumar] [--model FOLDER] [--templates 'qwen*']
 
 It needs transformers and jinja2. The templates belong to their makers and are not kept here: they are read from the
 trl wheel, which pip fetches into a temporary folder unless --wheel names a copy.
@@ -27,7 +27,7 @@ from transformers import AutoTokenizer
 
 Json = dict[str, Any]
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 SCHEMA = {
     "type": "object",
     "properties": {

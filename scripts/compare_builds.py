@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Shows that a change to the code's shape has changed nothing else, by comparing two builds on every fixture.
 
-    server/scripts/compare_builds.py OLD_BINARY NEW_BINARY
+    scripts/compare_builds.py OLD_BINARY NEW_BINARY
 
 It compares the log-probabilities on the CPU bit for bit, on one rank and on several; the plans that `jumar plan`
 prints; and the CANN calls that each thread makes on the emulator. It fails if any of them differ.

@@ -5,14 +5,14 @@ import { createRequire } from "node:module";
 import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
 
-import * as actions from "./page/cases/actions.mjs";
-import * as failures from "./page/cases/failures.mjs";
-import * as keeping from "./page/cases/keeping.mjs";
-import * as reading from "./page/cases/reading.mjs";
-import * as rendering from "./page/cases/rendering.mjs";
-import * as thoughts from "./page/cases/thoughts.mjs";
-import { takeScreenshots } from "./page/screenshots.mjs";
-import { OTHER_HOST, Stage } from "./page/stage.mjs";
+import * as actions from "./cases/actions.mjs";
+import * as failures from "./cases/failures.mjs";
+import * as keeping from "./cases/keeping.mjs";
+import * as reading from "./cases/reading.mjs";
+import * as rendering from "./cases/rendering.mjs";
+import * as thoughts from "./cases/thoughts.mjs";
+import { takeScreenshots } from "./screenshots.mjs";
+import { OTHER_HOST, Stage } from "./stage.mjs";
 
 const { chromium } = createRequire(import.meta.url)("playwright-core");
 

@@ -4,10 +4,13 @@ Each pair takes turns, round by round, and keeps its best round. The replies wit
 """
 
 import json
+import sys
 import time
 import urllib.request
+from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 from harness import DIRECT, Server, arguments, check, serve
 
 SPECULATION = '{"method": "ngram", "num_speculative_tokens": 3}'

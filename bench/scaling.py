@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import random
+import sys
 import threading
 import time
 import urllib.error
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 from harness import DIRECT, Server, arguments, check, serve
 
 CONTEXT = 32_768
