@@ -90,10 +90,10 @@ impl Guidance {
         self.next = Next::Asked(now);
     }
 
-    /// Takes what a job gave. Masks are in time if they took no longer than `step_time`.
-    pub(super) fn receive(&mut self, Masked { constraint, masks }: Masked, now: Time, step_time: Duration) {
+    /// Takes what a job gave. A step would have had masks that took no longer than `in_time`.
+    pub(super) fn receive(&mut self, Masked { constraint, masks }: Masked, now: Time, in_time: Duration) {
         let Next::Asked(asked) = self.next else { panic!("{:?} got masks that it did not ask for", self.sequence) };
-        self.punctual = now - asked <= step_time;
+        self.punctual = now - asked <= in_time;
         self.constraint = Some(constraint);
         self.next = Next::Ready(masks);
     }

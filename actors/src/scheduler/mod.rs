@@ -316,7 +316,8 @@ impl Machine for Scheduler {
             }
             Message::Granted(grant) => self.phase = self.take_grant(grant, now),
             Message::Masked(sequence, Ok(masked)) => {
-                self.changed |= self.queues.take_masks(sequence, masked, now, self.pace.decode_step());
+                let in_time = self.pace.decode_step() + self.patience();
+                self.changed |= self.queues.take_masks(sequence, masked, now, in_time);
             }
             Message::Masked(sequence, Err(problem)) => {
                 self.queues.fail(sequence, Failure::Grammar(problem));

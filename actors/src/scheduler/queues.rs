@@ -138,11 +138,11 @@ impl Queues {
     }
 
     /// Takes the masks of a sequence, unless it has ended. Returns whether it was held back for them.
-    pub(super) fn take_masks(&mut self, id: SequenceId, masked: Masked, now: Time, step_time: Duration) -> bool {
+    pub(super) fn take_masks(&mut self, id: SequenceId, masked: Masked, now: Time, in_time: Duration) -> bool {
         let Some(sequence) = self.running.get_mut(&id).or_else(|| self.preempted.get_mut(&id)) else { return false };
         let guidance = sequence.guidance.as_mut().expect("only a sequence with a grammar asks for masks");
         let was_held_back = guidance.holds_back();
-        guidance.receive(masked, now, step_time);
+        guidance.receive(masked, now, in_time);
         guidance.pay(&sequence.tokens, &mut self.outbox);
         was_held_back
     }

@@ -70,6 +70,9 @@ impl Review<'_> {
         let is_cut =
             scheduling.max_sequences > most && scheduling.max_sequences != self.defaults.scheduling.max_sequences;
         self.note(is_cut, &format!("--max-num-seqs above {most}"), "a step has no more tokens than that");
+        let rows = self.program.max_extent.rows;
+        let is_above = scheduling.max_chunk_tokens.is_some_and(|tokens| tokens >= rows);
+        self.note(is_above, "--long-prefill-token-threshold", &format!("a step has at most {rows} tokens anyway"));
 
         let Some(buckets) = &execution.batch_buckets else { return };
         if execution.mode == ExecutionMode::Eager {

@@ -28,8 +28,8 @@ pub struct Fairness {
     touched: BTreeSet<SubmissionId>,
     admissions: usize,
     overtakers: u64,
-    /// The steps that were launched since the last check, each as its sequences.
-    unchecked: Vec<Vec<SequenceId>>,
+    /// The steps that were launched since the last check.
+    unchecked: usize,
     /// The steps in a row in which an admission was due, and there was none.
     overdue: usize,
 }
@@ -76,7 +76,7 @@ impl Fairness {
             touched: BTreeSet::new(),
             admissions: 0,
             overtakers: 0,
-            unchecked: Vec::new(),
+            unchecked: 0,
             overdue: 0,
         }
     }
@@ -154,18 +154,18 @@ impl Fairness {
     }
 
     pub fn launched(&mut self, step: &Step, sequences: &[SequenceId]) {
+        self.check_oldest_prompt(sequences);
         for (span, id) in step.spans.iter().zip(sequences) {
             if let Some(run) = self.live.get_mut(id).and_then(|sequence| sequence.run.as_mut()) {
                 run.scheduled = span.end();
             }
         }
-        self.unchecked.push(sequences.to_vec());
+        self.unchecked += 1;
     }
 
     /// After all the effects of a message.
     pub fn check(&mut self) {
-        for step in std::mem::take(&mut self.unchecked) {
-            self.check_oldest_prompt(&step);
+        for _ in 0..std::mem::take(&mut self.unchecked) {
             let due = self.due_for_admission();
             self.overdue = if due.is_some() { self.overdue + 1 } else { 0 };
             assert!(self.overdue <= MOST_STEPS, "{due:?} is kept waiting");
