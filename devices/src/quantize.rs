@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use half::bf16;
 
-use crate::cpu::simd::{Level, MAX_LANES, Vector, dispatch};
+use crate::simd::{Level, MAX_LANES, Vector, dispatch};
 use crate::{DType, Encoding, Error, Grouping, InputScale, Result, Role, Slab, Tensor, WeightSource};
 
 /// With 64, SmolLM2 loses half as much perplexity again.

@@ -40,15 +40,15 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     })?;
     let Text { tokenizer, grammars, end_tokens } = text.wait().clone()?;
 
-    let layout = runtime.layout();
+    let capacity = runtime.capacity();
     let info = EngineInfo {
         model: builder.model.display().to_string(),
-        device: layout.device.clone(),
-        max_model_len: layout.max_model_len,
+        device: capacity.device.clone(),
+        max_model_len: capacity.max_model_len,
         vocabulary: model.vocab_size(),
-        block_size: layout.block_size,
-        blocks: layout.blocks,
-        replicas: layout.replicas,
+        block_size: capacity.block_size,
+        blocks: capacity.blocks,
+        replicas: capacity.replicas,
     };
     // Requests take consecutive seeds, so the runs of neighbouring engine seeds are set far apart.
     let seed = builder.seed.map_or_else(|| RandomState::new().hash_one(()), |seed| seed.rotate_left(32));

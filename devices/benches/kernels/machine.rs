@@ -6,7 +6,7 @@ use std::sync::Barrier;
 use std::time::Instant;
 
 use jumar_devices::cpu::memory::Mapping;
-use jumar_devices::cpu::simd::{Level, prefetch};
+use jumar_devices::simd::{Level, prefetch};
 
 /// Bytes to cycle through, far more than a cache holds.
 pub const WORKING_SET: usize = 512 << 20;

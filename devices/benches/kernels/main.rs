@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 use jumar_devices::cpu::matmul::{Epilogue, Matrix, Product};
 use jumar_devices::cpu::memory::Mapping;
-use jumar_devices::cpu::simd::Level;
 use jumar_devices::quantize::{Quantizer, Scheme};
+use jumar_devices::simd::Level;
 use jumar_devices::{DType, Encoding, Grouping, InputScale, Result, Role, Slab, Tensor, Weight, WeightSource};
 use machine::{WORKING_SET, fastest};
 

@@ -13,7 +13,7 @@ use super::logits::Ranking;
 use super::model::Model;
 use super::ops::Launcher;
 use super::recording::{Recorder, Recording};
-use super::watcher::{Job, POLL, Slot, Timeline, Watcher};
+use super::watcher::{Errand, POLL, Slot, Timeline, Watcher};
 use crate::{Command, Error, Extent, Group, Op, Result, SegmentId, Shape, Step, Stream, WeightId};
 
 /// A device that is ready for steps. The fields drop in the order that CANN asks for: graphs first, streams last.
@@ -154,7 +154,7 @@ impl Driver {
         let State::Stepping(stepping) = std::mem::replace(&mut self.state, State::Idle) else {
             return Err(misplaced(&Command::End));
         };
-        self.watcher.send(Job::Finish(stepping.step, Box::new(stepping.slot), stepping.timeline))
+        self.watcher.send(Errand::Finish(stepping.step, Box::new(stepping.slot), stepping.timeline))
     }
 
     fn end_recording(&mut self) -> Result<()> {
@@ -163,7 +163,7 @@ impl Driver {
         };
         let shape = recorder.batch.shape;
         if recorder.is_sound() {
-            recorder.note(self.resources.rank(shape, self.resources.recorded_extent(shape)));
+            recorder.note(self.resources.find_candidates(shape, self.resources.recorded_extent(shape)));
         }
         self.recordings.push((shape, recorder.end(self.resources.main())?));
         Ok(())
@@ -245,9 +245,9 @@ impl Resources {
     }
 
     /// What comes after its last.
-    fn rank(&mut self, shape: Shape, extent: Extent) -> Result<()> {
+    fn find_candidates(&mut self, shape: Shape, extent: Extent) -> Result<()> {
         let logits = self.logits(shape, extent);
-        self.ranking.as_ref().map_or(Ok(()), |ranking| ranking.rank(&mut self.queues[MAIN], logits))
+        self.ranking.as_ref().map_or(Ok(()), |ranking| ranking.find_candidates(&mut self.queues[MAIN], logits))
     }
 
     fn download(&mut self, stepping: &mut Stepping) -> Result<()> {
@@ -255,7 +255,7 @@ impl Resources {
         if let Some(host) = &mut slot.logits {
             host.plan(&stepping.step, self.logits(shape, extent));
             if stepping.walked && host.wants_candidates() {
-                self.rank(shape, extent)?;
+                self.find_candidates(shape, extent)?;
             }
             if let Some(ranking) = &self.ranking {
                 // SAFETY: the watcher reads the slot only after the event below.
@@ -276,7 +276,7 @@ impl Resources {
         if recording.updates.is_empty() {
             return Ok(());
         }
-        watcher.send(Job::Update(recording.updates.clone(), batch.lengths(0..batch.sequences())))
+        watcher.send(Errand::Update(recording.updates.clone(), batch.lengths(0..batch.sequences())))
     }
 
     fn walk(&mut self, stepping: &mut Stepping, command: Command) -> Result<()> {

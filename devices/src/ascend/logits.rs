@@ -76,7 +76,7 @@ impl Ranking {
     }
 
     /// Queues the search for the candidates of every row.
-    pub fn rank(&self, queue: &mut Queue, logits: Tensor) -> Result<()> {
+    pub fn find_candidates(&self, queue: &mut Queue, logits: Tensor) -> Result<()> {
         if logits.elements() == 0 {
             return Ok(());
         }

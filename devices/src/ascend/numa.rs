@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::cann::Install;
+use crate::host::cpus;
 
 /// Binds this thread if that is `wanted`, or by default if the host has several nodes. A failure only warns.
 pub fn bind(install: &Install, device: usize, wanted: Option<bool>) {
@@ -49,30 +50,17 @@ fn affinity_of(chip: usize, chips: &str, topology: &str) -> Option<String> {
         (fields.nth(1)?.parse() == Ok(chip)).then(|| format!("NPU{card}"))
     })?;
     let rows = topology.lines().filter(|line| line.split_whitespace().next() == Some(&card));
-    rows.filter_map(|row| row.split_whitespace().last()).find(|cpus| parse(cpus).is_some()).map(str::to_owned)
-}
-
-fn parse(list: &str) -> Option<Vec<std::ops::RangeInclusive<usize>>> {
-    let range = |text: &str| {
-        let (first, last) = text.split_once('-').unwrap_or((text, text));
-        Some(first.parse().ok()?..=last.parse().ok()?)
-    };
-    list.split(',').map(range).collect()
+    rows.filter_map(|row| row.split_whitespace().last())
+        .find(|list| cpus::parse_list(list).is_some())
+        .map(str::to_owned)
 }
 
 /// Narrows this thread's CPUs to those in `list`.
 fn restrict_to(list: &str) -> Result<(), String> {
-    let near = parse(list).ok_or_else(|| format!("{list:?} is not a list of CPUs"))?;
-    // SAFETY: all zeros is the empty set, the calls are told its size, and every index is below CPU_SETSIZE.
-    let bound = unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
-        for cpu in (0..libc::CPU_SETSIZE as usize).filter(|cpu| !near.iter().any(|range| range.contains(cpu))) {
-            libc::CPU_CLR(cpu, &mut set);
-        }
-        libc::sched_setaffinity(0, size_of_val(&set), &set) == 0
-    };
-    if bound { Ok(()) } else { Err(format!("this process may use none of the CPUs {list}")) }
+    let near = cpus::parse_list(list).ok_or_else(|| format!("{list:?} is not a list of CPUs"))?;
+    let mut usable = cpus::allowed();
+    usable.retain(|cpu| near.contains(cpu));
+    cpus::bind(&usable).map_err(|_| format!("this process may use none of the CPUs {list}"))
 }
 
 #[cfg(test)]
@@ -95,8 +83,7 @@ mod tests {
     fn binding_narrows_the_thread_and_fails_on_cpus_that_it_may_not_use() {
         std::thread::spawn(|| {
             assert!(restrict_to("100000-100001").unwrap_err().contains("none of the CPUs"));
-            // SAFETY: the call takes nothing.
-            restrict_to(&unsafe { libc::sched_getcpu() }.to_string()).unwrap();
+            restrict_to(&cpus::allowed()[0].to_string()).unwrap();
             assert_eq!(std::thread::available_parallelism().unwrap().get(), 1);
         })
         .join()

@@ -1,7 +1,7 @@
 //! The thread that waits, so that the actors never do: it waits for each step's end, samples, and reports.
 //!
 //! It also gives a replayed decode step its lengths. That must not happen while the previous replay can still read
-//! them, and here it cannot, because this thread has seen that step end before it takes the next job.
+//! them, and here it cannot, because this thread has seen that step end before it takes the next errand.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -44,7 +44,7 @@ pub struct Timeline {
 }
 
 /// What the watcher does, in the order in which it is told.
-pub enum Job {
+pub enum Errand {
     /// Lets a queued replay pass its attention calls.
     Update(Arc<[Update]>, Lengths),
     /// Sees a step through.
@@ -65,7 +65,7 @@ impl Common {
 
 /// The handle to the thread.
 pub struct Watcher {
-    running: Option<(mpsc::Sender<Job>, JoinHandle<()>)>,
+    running: Option<(mpsc::Sender<Errand>, JoinHandle<()>)>,
     common: Arc<Common>,
     masks: mpsc::Sender<SpanMasks>,
     /// For the updates, and for late copies of logits.
@@ -76,7 +76,7 @@ impl Watcher {
     /// Starts the thread.
     pub fn start(shared: Arc<Shared>, context: &Arc<Context>, completion: Completion) -> Result<Self> {
         let (common, stream) = (Arc::<Common>::default(), Arc::new(Stream::new(context)?));
-        let (jobs, inbox) = mpsc::channel();
+        let (errands, inbox) = mpsc::channel();
         let (masks, mask_inbox) = MaskInbox::open();
         let samplers = Samplers::default();
         let watch = Watch { shared, common: common.clone(), stream: stream.clone(), completion, samplers, mask_inbox };
@@ -84,7 +84,7 @@ impl Watcher {
         let thread = thread
             .spawn(move || watch.run(inbox))
             .map_err(|error| Error::Fault(format!("cannot start a thread: {error}")))?;
-        Ok(Self { running: Some((jobs, thread)), common, masks, stream })
+        Ok(Self { running: Some((errands, thread)), common, masks, stream })
     }
 
     /// A slot that no step is using.
@@ -97,17 +97,17 @@ impl Watcher {
         self.common.idle().push(slot);
     }
 
-    /// Hands over a job. An update's graph must live until [`Self::stop`] has returned.
-    pub fn send(&self, job: Job) -> Result<()> {
-        if self.running.as_ref().is_some_and(|(jobs, _)| jobs.send(job).is_ok()) {
+    /// Hands over an errand. An update's graph must live until [`Self::stop`] has returned.
+    pub fn send(&self, errand: Errand) -> Result<()> {
+        if self.running.as_ref().is_some_and(|(errands, _)| errands.send(errand).is_ok()) {
             return Ok(());
         }
-        // The job's slot is gone, although copies may still use it.
+        // The errand's slot is gone, although copies may still use it.
         self.stream.context().abandon();
         Err(Error::Fault("the thread that watches the NPU has ended".into()))
     }
 
-    /// Hands over masks, past the jobs that are queued. If the thread has ended, the next job reports that.
+    /// Hands over masks, past the errands that are queued. If the thread has ended, the next errand reports that.
     pub fn send_masks(&self, masks: SpanMasks) {
         _ = self.masks.send(masks);
     }
@@ -115,8 +115,8 @@ impl Watcher {
     /// Ends the thread, which gives a step that is still running one more [`POLL`].
     pub fn stop(&mut self) {
         self.common.closing.store(true, Ordering::Release);
-        if let Some((jobs, thread)) = self.running.take() {
-            drop(jobs);
+        if let Some((errands, thread)) = self.running.take() {
+            drop(errands);
             let _ = thread.join();
         }
     }
@@ -132,16 +132,16 @@ struct Watch {
 }
 
 impl Watch {
-    fn run(mut self, inbox: mpsc::Receiver<Job>) {
+    fn run(mut self, inbox: mpsc::Receiver<Errand>) {
         // After a failure nothing that the device computes can be trusted, so every later step fails with it.
         let mut health = self.stream.context().enter();
-        for job in inbox {
-            match job {
-                Job::Update(updates, lengths) => {
+        for errand in inbox {
+            match errand {
+                Errand::Update(updates, lengths) => {
                     // SAFETY: the sender keeps the graph until this thread has ended.
                     health = health.and(unsafe { Update::apply(&updates, &lengths, &self.stream) });
                 }
-                Job::Finish(step, mut slot, timeline) => {
+                Errand::Finish(step, mut slot, timeline) => {
                     health = health.and_then(|()| self.wait(&slot.done)).and_then(|()| {
                         slot.logits.as_mut().map_or(Ok(()), |logits| logits.settle_ties(&step, &self.stream))
                     });

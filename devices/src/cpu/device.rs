@@ -8,14 +8,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::{self, JoinHandle};
 
-use super::executor::{Crew, Executor, Launch};
-use super::host;
+use super::executor::{Crew, Executor, ReadyStep};
 use super::schedule::{Schedule, Walk};
 use super::workers::Chores;
 use crate::sampling::{MaskInbox, SpanMasks};
 use crate::{
     Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Result, Shape, Step, ValueId, WeightId,
-    WeightSource, panic_text,
+    WeightSource, host, panic_text,
 };
 
 pub(super) struct CpuDevice {
@@ -31,7 +30,7 @@ struct Installed {
     program: Arc<Program>,
     /// The first worker holds it during a step, and the driver during set-up.
     executor: Arc<Mutex<Executor>>,
-    steps: mpsc::Sender<Launch>,
+    steps: mpsc::Sender<ReadyStep>,
     masks: mpsc::Sender<SpanMasks>,
     first_worker: JoinHandle<()>,
 }
@@ -42,7 +41,7 @@ enum State {
     Idle,
     Recording(Shape, Walk),
     Walking(Arc<Step>, Shape, Walk),
-    Replaying(Launch),
+    Replaying(ReadyStep),
 }
 
 impl CpuDevice {
@@ -60,8 +59,8 @@ impl CpuDevice {
         self.installed()?.executor.lock().map_err(|_| Error::Fault("a CPU worker has panicked".into()))
     }
 
-    fn launch(&self, launch: Launch) -> Result<State> {
-        self.installed()?.steps.send(launch).map_err(|_| Error::Fault("the CPU's workers have stopped".into()))?;
+    fn launch(&self, ready: ReadyStep) -> Result<State> {
+        self.installed()?.steps.send(ready).map_err(|_| Error::Fault("the CPU's workers have stopped".into()))?;
         Ok(State::Idle)
     }
 }
@@ -110,14 +109,14 @@ impl Device for CpuDevice {
         self.state = match (std::mem::take(&mut self.state), command) {
             (State::Idle, Command::Begin { step, shape }) => State::Walking(step, shape, Walk::default()),
             (State::Walking(step, shape, walk), Command::End) => {
-                self.launch(Launch { step, shape, schedule: Arc::new(walk.finish()) })?
+                self.launch(ReadyStep { step, shape, schedule: Arc::new(walk.finish()) })?
             }
             (State::Walking(step, shape, _), Command::Replay(recording)) => {
                 let schedule = self.recordings.get(&recording).filter(|_| recording.plan == shape.plan);
                 let unrecorded = || Error::Fault(format!("{recording:?} was not recorded for {shape:?}"));
-                State::Replaying(Launch { step, shape, schedule: schedule.ok_or_else(unrecorded)?.clone() })
+                State::Replaying(ReadyStep { step, shape, schedule: schedule.ok_or_else(unrecorded)?.clone() })
             }
-            (State::Replaying(launch), Command::End) => self.launch(launch)?,
+            (State::Replaying(ready), Command::End) => self.launch(ready)?,
             (State::Idle, Command::BeginRecording(shape)) => State::Recording(shape, Walk::default()),
             (State::Recording(shape, walk), Command::EndRecording) => {
                 self.recordings.insert(shape, Arc::new(walk.finish()));
@@ -145,11 +144,11 @@ impl Drop for CpuDevice {
 }
 
 /// The first worker's life. After a failure, every later step gets the same error.
-fn run_steps(crew: &Crew, executor: &Mutex<Executor>, queue: mpsc::Receiver<Launch>, completion: &Completion) {
+fn run_steps(crew: &Crew, executor: &Mutex<Executor>, queue: mpsc::Receiver<ReadyStep>, completion: &Completion) {
     crew.settle(0);
     let mut failure: Option<Error> = None;
-    for launch in queue {
-        let run = || executor.lock().map_err(|_| Error::Fault("loading has panicked".into()))?.run(&launch);
+    for ready in queue {
+        let run = || executor.lock().map_err(|_| Error::Fault("loading has panicked".into()))?.run(&ready);
         let result = failure.clone().map_or_else(|| without_panic(run), Err);
         failure = result.as_ref().err().cloned();
         // The cause goes out before the peers can report its effect.

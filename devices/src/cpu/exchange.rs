@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::arena::Values;
 use super::kernels;
 use super::memory::Mapping;
-use super::simd::Level;
 use super::workers::{Barrier, Pool};
+use crate::simd::Level;
 use crate::{Collective, Error, Result, TokenId, ValueId};
 
 /// Numbers that a worker takes at least: a few microseconds.

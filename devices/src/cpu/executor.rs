@@ -9,15 +9,15 @@ use std::time::Instant;
 use super::arena::{self, Values};
 use super::attention::Cache;
 use super::exchange::Seat;
-use super::host;
 use super::memory::Mapping;
 use super::ops::{Frame, Inputs, Shortcuts, factors};
+use super::placement;
 use super::schedule::{Schedule, Scheduled};
-use super::simd::Level;
 use super::warm::{Warmer, Warming};
 use super::weights::Weights;
 use super::workers::{Chores, Pool};
 use crate::sampling::{MaskInbox, Samplers, StepMasks};
+use crate::simd::Level;
 use crate::{
     Error, Extent, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId, ValueId, WeightId,
     WeightSource,
@@ -40,7 +40,7 @@ impl Crew {
 
     /// Keeps the calling thread to the CPUs of the rank's workers.
     pub(super) fn join_node(&self) {
-        host::bind(&self.places.concat());
+        placement::bind(&self.places.concat());
     }
 
     /// Tells the other ranks not to wait for this one any more.
@@ -52,7 +52,7 @@ impl Crew {
 
 impl Chores for Crew {
     fn settle(&self, worker: usize) {
-        host::bind(&self.places[worker]);
+        placement::bind(&self.places[worker]);
     }
 
     fn idle(&self) -> bool {
@@ -61,7 +61,7 @@ impl Chores for Crew {
 }
 
 /// A step that is ready to run.
-pub(super) struct Launch {
+pub(super) struct ReadyStep {
     pub(super) step: Arc<Step>,
     pub(super) shape: Shape,
     pub(super) schedule: Arc<Schedule>,
@@ -123,7 +123,7 @@ impl Executor {
         Ok(())
     }
 
-    pub(super) fn run(&mut self, Launch { step, shape, schedule }: &Launch) -> Result<StepOutput> {
+    pub(super) fn run(&mut self, ReadyStep { step, shape, schedule }: &ReadyStep) -> Result<StepOutput> {
         let (extent, most) = (Extent { rows: shape.rows, outputs: step.outputs() }, self.program.max_extent);
         if step.tokens.len() > extent.rows || extent.rows > most.rows || extent.outputs > most.outputs {
             return Err(Error::Fault(format!(

@@ -6,7 +6,7 @@ use std::iter::zip;
 
 use half::f16;
 
-use super::simd::{Level, MAX_LANES, Vector, dispatch};
+use crate::simd::{Level, MAX_LANES, Vector, dispatch};
 
 /// Defines `name(level, arguments)`, which runs a function that is generic over a [`Vector`].
 macro_rules! at_level {

@@ -11,13 +11,12 @@ mod attention;
 mod device;
 mod exchange;
 mod executor;
-mod host;
 mod kernels;
 pub mod matmul;
 pub mod memory;
 mod ops;
+mod placement;
 mod schedule;
-pub mod simd;
 #[cfg(test)]
 mod tests;
 mod warm;
@@ -30,8 +29,8 @@ use std::sync::Arc;
 use self::device::CpuDevice;
 use self::exchange::{Meeting, Seat};
 use self::executor::Crew;
-pub use self::host::memory as host_memory;
-use self::simd::Level;
+use crate::host::cpus;
+use crate::simd::Level;
 use crate::{Backend, Capabilities, Device, Error, Fusions, Rank, Rendezvous, Result, Topology};
 
 /// Above the CPUs of any host, and below where starting threads would exhaust one.
@@ -88,7 +87,7 @@ impl Cpu {
             level,
             topology: topology.clone(),
             capabilities: capabilities(),
-            places: host::place(&host::nodes(), topology.local_ranks().count(), threads, options.bind),
+            places: placement::place(&cpus::nodes(), topology.local_ranks().count(), threads, options.bind),
             shards: topology.local_replicas.clone().map(|_| Meeting::new(topology.shards)).collect(),
             replicas: (0..sharing).map(|_| Meeting::new(topology.replicas)).collect(),
         })
@@ -102,7 +101,7 @@ pub fn capabilities() -> Capabilities {
         alignment: arena::ALIGNMENT,
         guard_bytes: 0,
         fusions: Fusions::ALL,
-        cache_bytes: host::cache_bytes(),
+        cache_bytes: cpus::cache_bytes(),
         side_streams_pay: false,
         fixed_shapes: false,
         piece_budget: None,

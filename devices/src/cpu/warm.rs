@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use super::simd::prefetch;
+use crate::simd::prefetch;
 use crate::{SegmentId, WeightId};
 
 /// What a worker fetches between two looks at its barrier: about a third of a microsecond.

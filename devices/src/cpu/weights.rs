@@ -1,8 +1,8 @@
 //! A rank's weights, in the forms that the kernels read.
 
 use super::matmul::Matrix;
-use super::simd::Level;
 use super::workers::Pool;
+use crate::simd::Level;
 use crate::{Result, Role, Weight, WeightId, WeightSource};
 
 /// An entry for each of [`Program::weights`](crate::Program::weights).

@@ -2,7 +2,7 @@
 
 use super::{Params, Tokens, row};
 use crate::TokenId;
-use crate::cpu::simd::Level;
+use crate::simd::Level;
 
 /// The tokens that are penalised, in ascending order, each with the number of times that it was generated.
 #[derive(Debug)]

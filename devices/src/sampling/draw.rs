@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::{Params, row};
 use crate::TokenId;
-use crate::cpu::simd::Level;
+use crate::simd::Level;
 
 /// The random numbers of one position: SplitMix64, written out so that no upgrade changes what a seed means.
 pub(super) struct Dice(u64);

@@ -28,7 +28,7 @@ pub use self::params::Params;
 pub use self::sampler::Sampler;
 pub use self::samplers::Samplers;
 pub use self::tokens::Tokens;
-use crate::cpu::simd::Level;
+use crate::simd::Level;
 use crate::{SamplerId, TokenId};
 
 /// How one span is sampled.

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use crate::TokenId;
-use crate::cpu::simd::{Level, MAX_LANES, Vector, dispatch};
+use crate::simd::{Level, MAX_LANES, Vector, dispatch};
 
 /// Logits that a pass takes at a time: enough to hide a reduction, few enough to search one by one.
 pub(super) const BLOCK: usize = 256;

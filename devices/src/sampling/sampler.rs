@@ -7,7 +7,7 @@ use super::draw::{self, Dice};
 use super::params::MAX_LISTED;
 use super::{Logits, Logprobs, Mask, Params, SampleError, Sampled, Tokens, not_finite, row};
 use crate::TokenId;
-use crate::cpu::simd::Level;
+use crate::simd::Level;
 
 /// No log-probability is reported below this, since JSON has no minus infinity.
 const LOGPROB_FLOOR: f32 = -9999.0;

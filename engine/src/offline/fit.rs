@@ -3,7 +3,7 @@
 use jumar_devices::{Capabilities, Encoding, Grouping, InputScale, Memory, Program, Rank, Role, Tensor};
 use jumar_models::Model;
 
-use crate::runtime::pool::{self, bytes};
+use crate::runtime::sizing::{self, bytes};
 use crate::{Result, Settings};
 
 /// A model on devices that are empty.
@@ -40,7 +40,7 @@ impl Fit<'_> {
             least = least.and_then(|least| Ok(blocks?.min(least)));
         }
         let verdict = least.and_then(|blocks| {
-            let length = pool::max_model_len(self.settings, block_size, blocks, self.model.context())?;
+            let length = sizing::max_model_len(self.settings, block_size, blocks, self.model.context())?;
             Ok(format!(
                 "It fits: each replica caches {} tokens, and a sequence may have {length}.",
                 blocks * block_size
@@ -63,13 +63,13 @@ impl Fit<'_> {
                 _ => Encoding::Float(program.geometry.dtype),
             })
         };
-        program.weights.iter().map(|weight| pool::weight_bytes(weight, self.capabilities, encoding)).sum()
+        program.weights.iter().map(|weight| sizing::weight_bytes(weight, self.capabilities, encoding)).sum()
     }
 
     fn blocks(&self, program: &Program, weights: usize, block_size: usize) -> Result<usize> {
         let total = self.memory;
-        pool::check_fit(weights, program, Memory { free: total, total }, self.capabilities)?;
+        sizing::check_fit(weights, program, Memory { free: total, total }, self.capabilities)?;
         let loaded = Memory { free: total.saturating_sub(weights + program.arena_bytes()), total };
-        pool::blocks(self.settings, program, block_size, self.model.context(), loaded, self.capabilities)
+        sizing::blocks(self.settings, program, block_size, self.model.context(), loaded, self.capabilities)
     }
 }

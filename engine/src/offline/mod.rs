@@ -7,13 +7,13 @@ mod tests;
 use std::path::Path;
 
 use jumar_devices::quantize::Scheme;
-use jumar_devices::{Rank, Topology, ascend, cpu};
+use jumar_devices::{Rank, Topology, ascend, cpu, host};
 use jumar_models::{Model, OpenOptions};
 
 use self::fit::Fit;
 use crate::compile::{Compiler, check_collectives, describe};
 use crate::load::name_of;
-use crate::runtime::{self, pool};
+use crate::runtime::{self, sizing};
 use crate::{DeviceKind, EngineBuilder, Error, Result};
 
 /// The chip to plan for when the settings ask for an NPU and none is named.
@@ -43,7 +43,7 @@ impl EngineBuilder {
         let capabilities = &soc.map_or_else(|| Ok(cpu::capabilities()), ascend::capabilities_for)?;
         let memory = match (options.memory, soc) {
             (Some(bytes), _) => bytes,
-            (None, None) => cpu::host_memory()?.total / topology.local_ranks().count(),
+            (None, None) => host::memory()?.total / topology.local_ranks().count(),
             (None, Some(soc)) => ascend::memory_of(soc)
                 .ok_or_else(|| Error::Startup(format!("the memory of {soc:?} is not known; give --device-memory")))?,
         };
@@ -62,7 +62,7 @@ impl EngineBuilder {
         runtime::idle::warn(settings, capabilities, &programs[0]);
 
         let (layers, Topology { shards, replicas, expert_parallel, .. }) = (graph.geometry.layers, topology);
-        let (size, experts) = (pool::bytes(memory), if expert_parallel { ", expert parallel" } else { "" });
+        let (size, experts) = (sizing::bytes(memory), if expert_parallel { ", expert parallel" } else { "" });
         let mut lines = vec![format!(
             "{layers} layers on {device} with {size}: tensor parallel {shards}, data parallel {replicas}{experts}"
         )];

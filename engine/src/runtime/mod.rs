@@ -11,9 +11,9 @@ mod doctor;
 pub(crate) mod idle;
 mod masks;
 mod outlet;
-pub(crate) mod pool;
 mod rank;
 pub(crate) mod replica;
+pub(crate) mod sizing;
 mod switchboard;
 mod system;
 #[cfg(test)]
@@ -29,8 +29,8 @@ use jumar_devices::{Backend, Capabilities, Graph, Topology, WeightSource};
 
 use self::balancer::Balancer;
 pub use self::doctor::{Diagnosis, doctor};
-use self::pool::Layout;
 use self::rank::Assignment;
+use self::sizing::Capacity;
 use self::switchboard::{Order, Switchboard};
 use self::system::System;
 use crate::compile::{Compiler, check_collectives};
@@ -50,7 +50,7 @@ pub struct ClusterText {
 pub struct Runtime {
     board: Arc<Switchboard>,
     system: System,
-    layout: Layout,
+    capacity: Capacity,
     balancer: Mutex<Balancer>,
 }
 
@@ -93,14 +93,14 @@ impl Runtime {
             let terms = cluster::terms(&board, graph, &*weights, &text, &ranks[0])?;
             cluster::join(&board, cluster, terms, text.grammars)?;
         }
-        let (system, layout) = System::start(board.clone(), ranks, mailboxes)?;
-        let balancer = Mutex::new(Balancer::new(layout.replicas, layout.block_size, settings.cache.prefix_caching));
-        Ok(Self { board, system, layout, balancer })
+        let (system, capacity) = System::start(board.clone(), ranks, mailboxes)?;
+        let balancer = Mutex::new(Balancer::new(capacity.replicas, capacity.block_size, settings.cache.prefix_caching));
+        Ok(Self { board, system, capacity, balancer })
     }
 
     /// Queues requests together, on `replica` or else wherever each fits best. Never blocks.
     pub fn submit(&self, requests: Vec<Request>, replica: Option<usize>) -> Result<Ticket> {
-        let (board, replicas) = (&self.board, self.layout.replicas);
+        let (board, replicas) = (&self.board, self.capacity.replicas);
         if let Some(replica) = replica.filter(|&replica| replica >= replicas) {
             let message = format!("there is no replica {replica}; the data-parallel size is {replicas}");
             return Err(Error::InvalidRequest { field: "data_parallel_rank", message });
@@ -136,14 +136,14 @@ impl Runtime {
         Ok(ticket)
     }
 
-    pub(crate) fn layout(&self) -> &Layout {
-        &self.layout
+    pub(crate) fn capacity(&self) -> &Capacity {
+        &self.capacity
     }
 
     /// By replica.
     pub fn stats(&self) -> Vec<Stats> {
         let mut stats = self.board.stats();
-        stats.iter_mut().for_each(|stats| stats.total_blocks = self.layout.blocks);
+        stats.iter_mut().for_each(|stats| stats.total_blocks = self.capacity.blocks);
         stats
     }
 
@@ -200,7 +200,7 @@ impl Drop for Ticket {
 /// Refuses settings that cannot work on this device for a model with this `context`, before anything is loaded.
 pub(crate) fn check(settings: &Settings, context: usize, capabilities: &Capabilities, device: &str) -> Result<()> {
     replica::check(settings, capabilities, device)?;
-    pool::check(settings, context)
+    sizing::check(settings, context)
 }
 
 /// The grid of ranks that the settings ask for.

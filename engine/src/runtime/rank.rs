@@ -13,7 +13,7 @@ use jumar_actors::stream::{self, Job, StreamActor};
 use jumar_actors::{Routes, scheduler};
 use jumar_devices::{Capabilities, Command, Completion, Device, Program, Rank, Stream, Tensor, WeightId, WeightSource};
 
-use super::pool::{self, Layout};
+use super::sizing::{self, Capacity};
 use super::switchboard::Switchboard;
 use super::trace::Track;
 use crate::{Error, Result};
@@ -39,7 +39,7 @@ pub(super) struct Ready {
     pub(super) program: Arc<Program>,
     /// Less the recordings that failed on any rank.
     pub(super) routes: Routes,
-    pub(super) layout: Layout,
+    pub(super) capacity: Capacity,
 }
 
 /// What the actors of one rank share. They all run on one thread.
@@ -65,7 +65,7 @@ impl Assignment {
         device: &Capabilities,
     ) -> Result<Self> {
         let encoding = |part: &Tensor| Ok(source.encoding(&part.stored(0..part.rows.len()))?);
-        let sizes = program.weights.iter().map(|weight| pool::weight_bytes(weight, device, encoding));
+        let sizes = program.weights.iter().map(|weight| sizing::weight_bytes(weight, device, encoding));
         let sizes = sizes.collect::<Result<_>>()?;
         Ok(Self { rank, program: Arc::new(program), routes, context, source, sizes })
     }
@@ -78,7 +78,7 @@ impl Assignment {
         let (rank, program, capabilities) = (self.rank, self.program.clone(), board.backend.capabilities());
         let block_size = board.settings.cache.block_size.unwrap_or(capabilities.block_size);
         let mut device = board.backend.open(rank, &*board)?;
-        pool::check_fit(self.weight_bytes(), &program, device.memory()?, capabilities)?;
+        sizing::check_fit(self.weight_bytes(), &program, device.memory()?, capabilities)?;
         device.install(program.clone(), block_size, completion(&board, rank, &program))?;
 
         let (done, next_done) = flume::unbounded();
@@ -90,10 +90,10 @@ impl Assignment {
         // Ranks may share their memory, so none measures it before all have loaded.
         board.gather("the end of loading", rank, &())?;
         let memory = wiring.device.borrow().memory()?;
-        let blocks = pool::blocks(&board.settings, &program, block_size, self.context, memory, capabilities)?;
+        let blocks = sizing::blocks(&board.settings, &program, block_size, self.context, memory, capabilities)?;
         let blocks = board.gather("the KV pool", rank, &blocks)?.into_iter().min().unwrap_or(blocks);
-        let layout = Layout::new(&*board.backend, &board.settings, block_size, blocks, self.context)?;
-        wiring.device.borrow_mut().allocate_cache(blocks, layout.max_model_len)?;
+        let capacity = Capacity::new(&*board.backend, &board.settings, block_size, blocks, self.context)?;
+        wiring.device.borrow_mut().allocate_cache(blocks, capacity.max_model_len)?;
 
         let (main_stream, mut routes) = (wiring.streams[Stream::Main as usize].clone(), self.routes);
         let (recordings, mut failed) = (routes.recordings(), Vec::new());
@@ -109,7 +109,7 @@ impl Assignment {
         for failed in board.gather("the recordings", rank, &failed)? {
             recordings.iter().zip(failed).filter(|&(_, failed)| failed).for_each(|(&shape, _)| routes.forget(shape));
         }
-        Ok(Ready { main_stream, program, routes, layout })
+        Ok(Ready { main_stream, program, routes, capacity })
     }
 
     fn start_actors(

@@ -50,10 +50,10 @@ pub(super) fn start(
     shards: &[Ready],
     mailbox: Mailbox<Scheduler>,
 ) -> Arbiter {
-    let Ready { program, routes, layout, .. } = &shards[0];
+    let Ready { program, routes, capacity, .. } = &shards[0];
     let config = scheduler_config(&board.settings, board.backend.capabilities(), &board.topology, program, routes);
     let scheduler = Scheduler::new(Config { replica, ..config });
-    let manager = BlockManager::new(layout.blocks, layout.block_size);
+    let manager = BlockManager::new(capacity.blocks, capacity.block_size);
     let streams: Vec<_> = shards.iter().map(|shard| shard.main_stream.clone()).collect();
     let (arbiter, board, rank) = (Arbiter::new(), board.clone(), Rank { replica, shard: 0 });
     arbiter.spawn_fn(move || {

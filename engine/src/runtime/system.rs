@@ -10,9 +10,9 @@ use jumar_actors::scheduler::Scheduler;
 use jumar_actors::shell::Mailbox;
 use jumar_devices::panic_text;
 
-use super::pool::Layout;
 use super::rank::{Assignment, Ready};
 use super::replica;
+use super::sizing::Capacity;
 use super::switchboard::Switchboard;
 use crate::{Error, Result};
 
@@ -26,7 +26,7 @@ const TICK: Duration = Duration::from_millis(50);
 
 pub(super) struct System {
     /// Disconnects when the thread ends.
-    alive: flume::Receiver<Result<Layout>>,
+    alive: flume::Receiver<Result<Capacity>>,
     deadline: std::sync::OnceLock<Instant>,
 }
 
@@ -36,15 +36,15 @@ impl System {
         board: Arc<Switchboard>,
         ranks: Vec<Assignment>,
         schedulers: Vec<Mailbox<Scheduler>>,
-    ) -> Result<(Self, Layout)> {
+    ) -> Result<(Self, Capacity)> {
         let (report, alive) = flume::bounded(1);
         let thread = std::thread::Builder::new().name("jumar-engine".to_owned());
         let run = move || actix::System::new().block_on(run(&board, ranks, schedulers, &report));
         thread.spawn(run).map_err(|error| Error::Startup(format!("cannot start the engine's thread: {error}")))?;
         let system = Self { alive, deadline: Default::default() };
         let lost = || Err(Error::Startup("the engine's thread ended while starting".to_owned()));
-        let layout = system.alive.recv().unwrap_or_else(|_| lost()).inspect_err(|_| system.join())?;
-        Ok((system, layout))
+        let capacity = system.alive.recv().unwrap_or_else(|_| lost()).inspect_err(|_| system.join())?;
+        Ok((system, capacity))
     }
 
     /// Waits for the thread, after the engine has been stopped.
@@ -57,7 +57,7 @@ async fn run(
     board: &Arc<Switchboard>,
     ranks: Vec<Assignment>,
     schedulers: Vec<Mailbox<Scheduler>>,
-    report: &flume::Sender<Result<Layout>>,
+    report: &flume::Sender<Result<Capacity>>,
 ) {
     let weight_bytes = ranks.iter().map(Assignment::weight_bytes).sum::<usize>() as u64;
     let style = ProgressStyle::with_template("Loading weights {wide_bar} {bytes}/{total_bytes} ({eta})");
@@ -76,8 +76,8 @@ async fn run(
         for ((replica, shards), mailbox) in replicas.zip(schedulers) {
             replica_arbiters.push(replica::start(board, replica, shards, mailbox));
         }
-        ready[0].layout.log(HumanBytes(weight_bytes / ready.len() as u64), &ready[0].program, &board.settings);
-        ready[0].layout.clone()
+        ready[0].capacity.log(HumanBytes(weight_bytes / ready.len() as u64), &ready[0].program, &board.settings);
+        ready[0].capacity.clone()
     }));
 
     let in_order = loop {

@@ -9,7 +9,7 @@ use half::f16;
 use super::tile::{OVERREAD, STRIP};
 use crate::cpu::kernels;
 use crate::cpu::memory::Mapping;
-use crate::cpu::simd::Level;
+use crate::simd::Level;
 use crate::{BlockId, Geometry, Result};
 
 /// The keys and values of every layer.

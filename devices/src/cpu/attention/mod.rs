@@ -17,8 +17,8 @@ pub(super) use self::division::Division;
 use self::division::Piece;
 use self::tile::{Block, OVERREAD, Partial, ROWS, STRIP, Strips, TILE, block_rows};
 use super::arena::Values;
-use super::simd::Level;
 use super::workers::Pool;
+use crate::simd::Level;
 use crate::{BlockId, Geometry, Step, ValueId};
 
 /// One layer's attention in one step.

@@ -5,7 +5,7 @@
 
 use half::f16;
 
-use crate::cpu::simd::{Level, MAX_LANES, Vector, dispatch, prefetch};
+use crate::simd::{Level, MAX_LANES, Vector, dispatch, prefetch};
 
 /// Tokens in a strip of the cache.
 pub(super) const STRIP: usize = 16;

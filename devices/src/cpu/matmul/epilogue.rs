@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
-use crate::cpu::simd::Vector;
+use crate::simd::Vector;
 
 /// What happens to sums on their way out.
 #[derive(Clone, Copy, Debug)]

@@ -1,10 +1,10 @@
 //! Prepares a row of input for a kernel: copied, rounded to bf16, or quantised to int8 block by block.
 
-use super::layout::{Arithmetic, BLOCK_UNIT, Header, Kind, Layout, MAX_BLOCK};
+use super::layout::{Arithmetic, BLOCK_UNIT, Header, Kind, MAX_BLOCK, PanelLayout};
 use super::steps::Lanes;
-use crate::cpu::simd::{Level, dispatch};
+use crate::simd::{Level, dispatch};
 
-impl Layout {
+impl PanelLayout {
     /// Writes the [`Self::input_bytes`] that stand for `x`.
     pub fn prepare(&self, level: Level, x: &[f32], prepared: &mut [u8]) {
         assert_eq!(x.len(), self.columns);
@@ -13,7 +13,7 @@ impl Layout {
 }
 
 #[inline(always)]
-fn prepare<V: Lanes>(layout: &Layout, x: &[f32], prepared: &mut [u8]) {
+fn prepare<V: Lanes>(layout: &PanelLayout, x: &[f32], prepared: &mut [u8]) {
     for (block, out) in layout.each_block().zip(prepared.chunks_exact_mut(layout.input_block_bytes())) {
         let (mut x, mut padded) = (&x[block.columns], None);
         if x.len() < layout.block {

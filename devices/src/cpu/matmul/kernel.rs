@@ -8,9 +8,9 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::layout::{Header, Kind, Layout};
+use super::layout::{Header, Kind, PanelLayout};
 use super::steps::{F16, F32, Lanes, Widen};
-use crate::cpu::simd::{Vector, prefetch};
+use crate::simd::{Vector, prefetch};
 
 /// One step along the columns: how to load a panel's weights, and multiply them by one row of input.
 pub(super) trait Step {
@@ -68,7 +68,7 @@ pub(super) struct Ahead {
 
 /// The work of one call.
 pub(super) struct Tile<'a> {
-    pub layout: &'a Layout,
+    pub layout: &'a PanelLayout,
     /// The blocks to multiply. `weights` and `x` point at the first.
     pub blocks: Range<usize>,
     pub weights: Panels,
@@ -254,8 +254,8 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     /// # Safety
     /// The cursor is at the first of these `blocks` of panels and rows that have this layout.
     #[inline(always)]
-    unsafe fn scaled_panel(&mut self, layout: &Layout, blocks: Range<usize>, turns: usize) {
-        let Layout { blocks_per_group, groups, narrow_scales, zero_points, .. } = *layout;
+    unsafe fn scaled_panel(&mut self, layout: &PanelLayout, blocks: Range<usize>, turns: usize) {
+        let PanelLayout { blocks_per_group, groups, narrow_scales, zero_points, .. } = *layout;
         let scale_bytes = 2 * S::Vector::LANES * if narrow_scales { 2 } else { 4 };
         let done_in_group = blocks.start % blocks_per_group;
         let mut scales = self.weights.wrapping_sub(layout.group_header_bytes + done_in_group * layout.block_bytes());

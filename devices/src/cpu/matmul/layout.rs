@@ -129,7 +129,7 @@ pub(super) struct Header {
 
 /// The geometry of one part of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Layout {
+pub(super) struct PanelLayout {
     pub kind: Kind,
     /// Outputs in a panel.
     pub width: usize,
@@ -151,13 +151,13 @@ pub(super) struct Layout {
     pub panel_bytes: usize,
 }
 
-/// One block of a [`Layout`].
+/// One block of a [`PanelLayout`].
 pub(super) struct Block {
     pub group: usize,
     pub columns: Range<usize>,
 }
 
-impl Layout {
+impl PanelLayout {
     pub fn new(kind: Kind, width: usize, encoding: Encoding, columns: usize) -> Self {
         let integer = matches!(kind, Kind::Integer { .. });
         let group = encoding.group_columns(columns).unwrap_or(columns).min(columns);

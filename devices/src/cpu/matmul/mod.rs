@@ -23,11 +23,11 @@ mod tiling;
 use std::ops::Range;
 
 use super::memory::Mapping;
-use super::simd::Level;
+use crate::simd::Level;
 use crate::{Encoding, Error, Result, Tensor, Weight, WeightSource};
 pub use epilogue::Epilogue;
 use isa::{Kernel, Kernels};
-use layout::Layout;
+use layout::PanelLayout;
 pub use multiply::Product;
 
 /// Numbers that one task reads and packs, so that its slab is still in the L2 cache when it is packed.
@@ -45,7 +45,7 @@ pub struct Matrix {
     parts_per_matrix: usize,
     /// The forms in which the parts want their input, with the place of each in a prepared row. There is just one
     /// unless the checkpoint mixes encodings.
-    inputs: Vec<(Layout, usize)>,
+    inputs: Vec<(PanelLayout, usize)>,
     input_bytes: usize,
     fill_tasks: usize,
 }
@@ -54,7 +54,7 @@ pub struct Matrix {
 struct Part {
     tensor: Tensor,
     encoding: Encoding,
-    layout: Layout,
+    layout: PanelLayout,
     kernel: Kernel,
     /// Its panels, within the matrix's memory.
     bytes: Range<usize>,
@@ -81,7 +81,7 @@ impl Matrix {
     }
 
     fn with_kernels(level: Level, kernels: Kernels, weight: &Weight, source: &dyn WeightSource) -> Result<Self> {
-        let (mut parts, mut inputs) = (Vec::new(), Vec::<(Layout, usize)>::new());
+        let (mut parts, mut inputs) = (Vec::new(), Vec::<(PanelLayout, usize)>::new());
         // A kernel may read just before a panel.
         let (mut bytes, mut input_bytes, mut fill_tasks) = (CACHE_LINE, 0, 0);
         for tensor in &weight.parts {
@@ -89,7 +89,7 @@ impl Matrix {
             let kernel = kernels.for_encoding(encoding).ok_or_else(|| {
                 Error::Unsupported(format!("the CPU has no kernel for {}, which is {encoding:?}", tensor.name))
             })?;
-            let layout = Layout::new(kernel.kind, kernel.width, encoding, tensor.columns.len());
+            let layout = PanelLayout::new(kernel.kind, kernel.width, encoding, tensor.columns.len());
             let input = inputs.iter().find(|(known, _)| *known == layout).map_or(input_bytes, |&(_, at)| at);
             if input == input_bytes {
                 inputs.push((layout, input));

@@ -7,7 +7,7 @@ use super::epilogue::{Epilogue, Finish, finish_tile};
 use super::stretch::{Scratch, Stretch};
 use super::tiling::{Tiling, pieces};
 use super::{CACHE_LINE, Matrix, Part};
-use crate::cpu::simd::{dispatch, prefetch};
+use crate::simd::{dispatch, prefetch};
 
 /// Which panels to multiply by.
 #[derive(Clone, Debug)]

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use super::layout::{Kind, Layout, MAX_BLOCK, OCTET};
+use super::layout::{Kind, MAX_BLOCK, OCTET, PanelLayout};
 use crate::{Slab, fp8_to_f32};
 
-impl Layout {
+impl PanelLayout {
     /// Writes `rows` of `slab`, at most a panel's worth, into a panel of zeros.
     pub fn pack(&self, slab: &Slab, rows: Range<usize>, panel: &mut [u8]) {
         let number_bytes = self.kind.weight_bits().div_ceil(8);

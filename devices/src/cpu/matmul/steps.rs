@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::kernel::Step;
 use super::layout::{Arithmetic, BLOCK_UNIT, Kind, OCTET};
-use crate::cpu::simd::Vector;
+use crate::simd::Vector;
 
 /// What a [`Vector`] must add to serve every kind of weight.
 pub(super) trait Lanes: Vector {

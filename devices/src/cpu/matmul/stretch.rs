@@ -10,7 +10,7 @@ use super::layout::Kind;
 use super::steps::{Bf16, F16, Lanes, Widen};
 use super::tiling::{Piece, Tiling};
 use super::{CACHE_LINE, Matrix, Part};
-use crate::cpu::simd::dispatch;
+use crate::simd::dispatch;
 
 /// How far a lone tile prefetches ahead of its own reads, over all its streams.
 const PREFETCH_DISTANCE: usize = 4 << 10;

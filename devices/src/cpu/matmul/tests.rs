@@ -3,7 +3,7 @@
 use super::layout::Kind;
 use super::tiling::Tiling;
 use super::*;
-use crate::cpu::simd::{Vector, dispatch};
+use crate::simd::{Vector, dispatch};
 use crate::{DType, Grouping, InputScale, Role, Slab};
 
 /// Whole slabs, named by their index.

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::Part;
 use super::kernel::MAX_STREAMS;
-use super::layout::Layout;
+use super::layout::PanelLayout;
 
 /// The weights that all tiles take turns on. This run and the next must fit L2. On Zen 3, 32 KiB is 8% slower.
 const RUN_BYTES: usize = 144 << 10;
@@ -51,7 +51,7 @@ pub(super) struct Tiling {
 impl Tiling {
     /// For at least one row times a part, and the `up` whose tiles are finished with its own.
     pub fn new(part: &Part, up: Option<&Part>, rows: usize) -> Self {
-        let (Layout { width, panel_bytes, blocks, .. }, other) = (part.layout, up.unwrap_or(part));
+        let (PanelLayout { width, panel_bytes, blocks, .. }, other) = (part.layout, up.unwrap_or(part));
         let height = part.kernel.height(rows).min(other.kernel.height(rows)).min(rows);
         let tiles = rows.div_ceil(height);
         let most = TILE_OUTPUTS / (height * width) / MAX_STREAMS * MAX_STREAMS;

@@ -6,8 +6,8 @@ use super::Frame;
 use super::rows::GRAIN;
 use crate::Op;
 use crate::cpu::kernels;
-use crate::cpu::simd::Level;
 use crate::cpu::workers::Pool;
+use crate::simd::Level;
 
 /// [`Op::Route`] for one row. The experts are distinct and in range, even if logits are NaN.
 pub(super) fn route(level: Level, logits: &[f32], renormalise: bool, experts: &mut [i32], weights: &mut [f32]) {

@@ -38,15 +38,15 @@ struct Target<'a> {
     column: usize,
 }
 
-/// Some rows times one part of one matrix. Jobs lie end to end on an axis of cost, which the workers split.
-struct Job<'a> {
+/// Some rows times one part of one matrix. Stripes lie end to end on an axis of cost, which the workers split.
+struct Stripe<'a> {
     matrix: usize,
     target: Target<'a>,
     rows: Range<usize>,
     cost: Range<usize>,
 }
 
-impl Job<'_> {
+impl Stripe<'_> {
     /// The panels of the strides that start within `share` of the axis.
     fn panels(&self, share: &Range<usize>, panels: usize) -> Range<usize> {
         let panel = |cost: usize| cost.saturating_sub(self.cost.start).div_ceil(self.rows.len() + READ_COST) * STRIDE;
@@ -67,22 +67,27 @@ impl<'a> Frame<'a> {
             Op::GroupedMatmul { counts, .. } | Op::GroupedMatmulSwiGlu { counts, .. } => values.all(counts),
             _ => &[values.height(x) as i64][..],
         };
-        let jobs = jobs(matrix, counts, &self.targets(self.op(node), matrix));
-        let Some(last) = jobs.last() else { return };
+        let stripes = stripes(matrix, counts, &self.targets(self.op(node), matrix));
+        let Some(last) = stripes.last() else { return };
         // SAFETY: passed on from the caller.
         let prepared = unsafe { self.prepare(pool, node, last.rows.end) };
 
         let grain = (MIN_PRODUCTS / (STRIDE * matrix.panel_width() * values.width(x))).max(last.rows.len() + READ_COST);
         pool.split(last.cost.end, grain, &|share| {
-            let first = jobs.partition_point(|job| job.cost.end <= share.start);
-            for job in jobs[first..].iter().take_while(|job| job.cost.start < share.end) {
-                let (Target { part, epilogue, out, column }, width) = (job.target, values.width(job.target.out));
-                let product =
-                    Product { matrix: job.matrix, part, panels: job.panels(&share, matrix.panels(part)), epilogue };
-                let inputs = &prepared[job.rows.start * matrix.input_bytes()..job.rows.end * matrix.input_bytes()];
+            let first = stripes.partition_point(|stripe| stripe.cost.end <= share.start);
+            for stripe in stripes[first..].iter().take_while(|stripe| stripe.cost.start < share.end) {
+                let (Target { part, epilogue, out, column }, width) = (stripe.target, values.width(stripe.target.out));
+                let product = Product {
+                    matrix: stripe.matrix,
+                    part,
+                    panels: stripe.panels(&share, matrix.panels(part)),
+                    epilogue,
+                };
+                let inputs =
+                    &prepared[stripe.rows.start * matrix.input_bytes()..stripe.rows.end * matrix.input_bytes()];
                 assert!(column + matrix.outputs(part) <= width, "the output is narrower than the weight");
-                let out = values.locate::<f32>(out, job.rows.start * width + column..job.rows.end * width);
-                // SAFETY: the outputs lie within the value, and each stride of a job starts within just one share.
+                let out = values.locate::<f32>(out, stripe.rows.start * width + column..stripe.rows.end * width);
+                // SAFETY: the outputs lie within the value, and each stride of a stripe starts within just one share.
                 unsafe { matrix.multiply(&product, inputs, out.cast(), width) };
             }
         });
@@ -140,9 +145,9 @@ impl<'a> Frame<'a> {
     }
 }
 
-/// A matrix without rows gets no job, and so is never read.
-fn jobs<'a>(weight: &Matrix, counts: &[i64], targets: &[Target<'a>]) -> Vec<Job<'a>> {
-    let (mut jobs, mut first_row, mut cost) = (Vec::new(), 0, 0);
+/// A matrix without rows gets no stripe, and so is never read.
+fn stripes<'a>(weight: &Matrix, counts: &[i64], targets: &[Target<'a>]) -> Vec<Stripe<'a>> {
+    let (mut stripes, mut first_row, mut cost) = (Vec::new(), 0, 0);
     for (matrix, &count) in counts.iter().enumerate() {
         let (count, blocks) = (count as usize, (count as usize).div_ceil(MAX_ROWS));
         for &target in targets {
@@ -150,10 +155,10 @@ fn jobs<'a>(weight: &Matrix, counts: &[i64], targets: &[Target<'a>]) -> Vec<Job<
                 let rows = first_row + block * count / blocks..first_row + (block + 1) * count / blocks;
                 let start = cost;
                 cost += weight.panels(target.part).div_ceil(STRIDE) * (rows.len() + READ_COST);
-                jobs.push(Job { matrix, target, rows, cost: start..cost });
+                stripes.push(Stripe { matrix, target, rows, cost: start..cost });
             }
         }
         first_row += count;
     }
-    jobs
+    stripes
 }

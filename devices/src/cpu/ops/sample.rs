@@ -11,9 +11,9 @@ use std::sync::{Mutex, PoisonError};
 use super::products::{MIN_PRODUCTS, STRIDE};
 use super::{Frame, factors};
 use crate::cpu::matmul::{Epilogue, Product};
-use crate::cpu::simd::{Vector, dispatch};
 use crate::cpu::workers::Pool;
 use crate::sampling::{Logits, StepMasks};
+use crate::simd::{Vector, dispatch};
 use crate::{SpanOutput, TokenId};
 
 /// Logits in a slice of the head, over all rows: a quarter of a small second-level cache.

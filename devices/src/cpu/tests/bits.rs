@@ -3,9 +3,9 @@
 use super::cpu;
 use super::model::*;
 use crate::conformance::Rig;
-use crate::cpu::simd::Level;
 use crate::reference::Reference;
 use crate::sampling::Params;
+use crate::simd::Level;
 use crate::{Backend, Extent, PlanId, Step, Topology};
 
 /// Over three tiles.

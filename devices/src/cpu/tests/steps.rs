@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::cpu;
 use super::model::*;
-use crate::cpu::simd::Level;
 use crate::sampling::{Mask, Params, SpanMasks};
+use crate::simd::Level;
 use crate::*;
 
 /// A device whose steps are queued without waiting.

@@ -1,6 +1,6 @@
 //! Where the ranks of a group meet.
 
-use super::Apart;
+use super::OwnCacheLine;
 use super::bell::Bell;
 use super::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -8,14 +8,14 @@ use super::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 pub(in crate::cpu) struct Barrier {
     parties: usize,
     /// Arrivals ever. Round `n` is over when it reaches `(n + 1) * parties`.
-    arrivals: Apart<AtomicUsize>,
+    arrivals: OwnCacheLine<AtomicUsize>,
     abandoned: AtomicBool,
     bell: Bell,
 }
 
 impl Barrier {
     pub(in crate::cpu) fn new(parties: usize) -> Self {
-        Self { parties, arrivals: Apart::default(), abandoned: AtomicBool::new(false), bell: Bell::default() }
+        Self { parties, arrivals: OwnCacheLine::default(), abandoned: AtomicBool::new(false), bell: Bell::default() }
     }
 
     /// Waits for all parties, whose earlier writes are then visible. False if the barrier was abandoned first.

@@ -21,7 +21,7 @@ pub(super) use pool::{Chores, Pool};
 /// Keeps a much-written value on cache lines of its own. Two lines, since CPUs fetch them in pairs.
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+struct OwnCacheLine<T>(T);
 
 #[cfg(all(test, loom))]
 mod interleavings {

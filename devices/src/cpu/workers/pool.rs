@@ -14,7 +14,7 @@ use super::bell::Bell;
 use super::sync::Arc;
 use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use super::{Apart, thread};
+use super::{OwnCacheLine, thread};
 use crate::{Error, Result};
 
 /// What workers do besides jobs.
@@ -38,9 +38,9 @@ pub(in crate::cpu) struct Pool {
 struct Shared {
     workers: usize,
     chores: std::sync::Arc<dyn Chores>,
-    offer: Apart<Offer>,
+    offer: OwnCacheLine<Offer>,
     /// Items of the job that have not ended. The job stays alive while this is above zero.
-    unfinished: Apart<AtomicUsize>,
+    unfinished: OwnCacheLine<AtomicUsize>,
     posted: Bell,
     finished: Bell,
 }

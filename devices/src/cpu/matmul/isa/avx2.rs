@@ -8,8 +8,8 @@ use super::super::layout::{BLOCK_UNIT, Kind};
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni};
 use super::{Kernels, kernel};
-use crate::cpu::simd::x86::Avx2;
-use crate::cpu::simd::{Vector, intrinsics};
+use crate::simd::x86::Avx2;
+use crate::simd::{Vector, intrinsics};
 
 pub(super) const PLAIN: Kernels = Kernels {
     f32: kernel!(Floats<Avx2, F32>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),

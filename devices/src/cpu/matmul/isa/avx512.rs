@@ -8,8 +8,8 @@ use super::super::layout::BLOCK_UNIT;
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni, VnniCells};
 use super::{Kernel, Kernels, kernel};
-use crate::cpu::simd::intrinsics;
-use crate::cpu::simd::x86::{Avx2, Avx512};
+use crate::simd::intrinsics;
+use crate::simd::x86::{Avx2, Avx512};
 
 /// Compiles a step's kernel in one of three shapes. A lone row reads `$streams` panels at once.
 macro_rules! tiles {

@@ -14,7 +14,7 @@ mod x86_steps;
 
 use super::kernel::TileFn;
 use super::layout::Kind;
-use crate::cpu::simd::Level;
+use crate::simd::Level;
 use crate::{DType, Encoding};
 
 /// The compiled code for one kind of weight.
@@ -104,7 +104,7 @@ macro_rules! kernel {
         }
         $crate::cpu::matmul::isa::Kernel {
             kind: <$step>::KIND,
-            width: 2 * <<$step as Step>::Vector as $crate::cpu::simd::Vector>::LANES,
+            width: 2 * <<$step as Step>::Vector as $crate::simd::Vector>::LANES,
             tiles: &[$(tile::<$rows, $streams>),*],
             largest: $crate::cpu::matmul::isa::largest(&[$(($rows, $streams)),*]),
             widened: None,

@@ -5,8 +5,8 @@ use std::arch::asm;
 
 use super::super::steps::{Bf16, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::{Kernels, kernel};
-use crate::cpu::simd::neon::Neon;
-use crate::cpu::simd::{Vector, intrinsics};
+use crate::simd::neon::Neon;
+use crate::simd::{Vector, intrinsics};
 
 macro_rules! eight_rows {
     ($step:ty $(, $features:literal)?) => {

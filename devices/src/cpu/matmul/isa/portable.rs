@@ -4,8 +4,8 @@ use std::array::from_fn;
 
 use super::super::steps::{Bf16, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::{Kernels, kernel};
-use crate::cpu::simd::portable::Portable;
 use crate::fp8_to_f32;
+use crate::simd::portable::Portable;
 
 pub(super) const KERNELS: Kernels = Kernels {
     f32: kernel!(Floats<Portable<4>, F32>, [1 x 1, 2 x 1, 3 x 1, 4 x 1]),

@@ -5,8 +5,8 @@ use std::array::from_fn;
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni, VnniCells};
 use super::{Kernel, Kernels, kernel};
-use crate::cpu::simd::Vector;
-use crate::cpu::simd::portable::Portable;
+use crate::simd::Vector;
+use crate::simd::portable::Portable;
 
 type Zmm = Portable<16>;
 type Int = [i32; 16];

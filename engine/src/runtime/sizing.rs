@@ -12,7 +12,7 @@ const HOST_LIMIT: f64 = 0.9;
 
 /// What the engine settled on at its start.
 #[derive(Clone, Debug)]
-pub(crate) struct Layout {
+pub(crate) struct Capacity {
     /// The device, in a few words.
     pub(crate) device: String,
     /// The most tokens of a prompt and its reply.
@@ -25,7 +25,7 @@ pub(crate) struct Layout {
     context: usize,
 }
 
-impl Layout {
+impl Capacity {
     pub(super) fn new(
         backend: &dyn Backend,
         settings: &Settings,

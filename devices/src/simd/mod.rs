@@ -18,7 +18,7 @@ use std::fmt;
 use std::sync::LazyLock;
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub(super) use vector::intrinsics;
+pub(crate) use vector::intrinsics;
 pub use vector::{MAX_LANES, Vector};
 
 use crate::{Error, Result};
@@ -169,7 +169,7 @@ impl fmt::Display for Level {
 /// Calls `kernel::<V>(arguments)` with the [`Vector`] of a [`Level`].
 macro_rules! dispatch {
     ($level:expr, $kernel:ident($($argument:expr),* $(,)?)) => {{
-        use $crate::cpu::simd::{self as simd_, Level as Level_};
+        use $crate::simd::{self as simd_, Level as Level_};
         let level: Level_ = $level;
         match level {
             #[cfg(target_arch = "x86_64")]
