@@ -74,7 +74,7 @@ pub struct Salt(pub [u8; 32]);
 /// What the scheduler needs to know of a request beside its prompt.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
-    /// The most tokens of one choice; at least 1.
+    /// The most tokens of one choice; at least 1, and exactly that for a model that pools.
     pub max_tokens: usize,
     /// A choice ends after any of these, which are in ascending order.
     pub stop_tokens: Arc<[TokenId]>,
@@ -84,7 +84,7 @@ pub struct Terms {
     pub cache_salt: Option<Salt>,
 }
 
-/// News of one sequence. Exactly one is final: a token with a [`Finish`], or a [`Failure`].
+/// News of one sequence. Exactly one is final: a token with a [`Finish`], a pooled row, or a [`Failure`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Update {
     /// It has left the queue for the first time.
@@ -99,6 +99,8 @@ pub enum Update {
     PromptScores(Vec<Sampled>),
     /// A generated token.
     Token(Sampled, Option<Finish>),
+    /// The row of its last token, from a model that pools. Such a model generates nothing.
+    Pooled(Vec<f32>),
     /// It ended early.
     Failed(Failure),
 }
@@ -106,7 +108,7 @@ pub enum Update {
 impl Update {
     /// Whether nothing follows.
     pub fn is_final(&self) -> bool {
-        matches!(self, Update::Token(_, Some(_)) | Update::Failed(_))
+        matches!(self, Update::Token(_, Some(_)) | Update::Pooled(_) | Update::Failed(_))
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the actors' own tests share.
 
 use jumar_devices::{
-    DType, EventId, Extent, Geometry, Node, Op, Plan, PlanId, Program, Rope, Segment, Shape, Stream, ValueId, WeightId,
+    DType, EventId, Extent, Graph, Node, Op, Plan, PlanId, Program, Rope, Segment, Shape, Stream, ValueId, WeightId,
 };
 
 use crate::{Machine, Time};
@@ -27,7 +27,7 @@ pub fn program(segments: &[Sketch]) -> Program {
             _ => Op::Embed { table: weight, first_token: 0, out: ValueId(0) },
         };
         let (first, waits) = (nodes.len(), waits.iter().copied().map(EventId).collect());
-        nodes.extend(weights.iter().map(|&weight| Node { op: op(WeightId(weight)), layer: None }));
+        nodes.extend(weights.iter().map(|&weight| Node::new(op(WeightId(weight)), None)));
         Segment { stream, waits, nodes: first..nodes.len(), record: record.map(EventId) }
     };
     let segments: Vec<_> = segments.iter().map(segment).collect();
@@ -38,12 +38,11 @@ pub fn program(segments: &[Sketch]) -> Program {
         nodes,
         events: segments.len(),
         segments,
-        logits: ValueId(0),
+        results: Vec::new(),
         arena_bytes: 0,
         row_multiple: 1,
     };
-    let (rope, dtype) = (Rope { frequencies: Vec::new(), scale: 1.0 }, DType::BF16);
-    let geometry = Geometry { layers: 1, query_heads: 1, kv_heads: 1, head_dim: 2, vocab_size: 1, rope, dtype };
+    let graph = Graph::new(Rope { frequencies: Vec::new(), scale: 1.0 }, DType::BF16);
     let max_extent = Extent { rows: SHAPE.rows, outputs: SHAPE.rows };
-    Program { weights: Vec::new(), geometry, plans: vec![plan], max_extent, max_spans: SHAPE.rows }
+    Program::new(&graph, vec![plan], max_extent, SHAPE.rows)
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::sampling::SpanMasks;
 use crate::{
-    EventId, Extent, PlanId, Program, Rank, Result, SegmentId, Shape, Step, StepOutput, Stream, ValueId, WeightId,
-    WeightSource,
+    Capabilities, EventId, Extent, PlanId, Program, Rank, Result, SegmentId, Shape, Step, StepOutput, Stream, ValueId,
+    WeightId, WeightSource,
 };
 
 /// A kind of hardware, set up for one [`Topology`](crate::Topology). It holds what its ranks share.
@@ -92,51 +92,4 @@ pub struct Memory {
     pub free: usize,
     /// Bytes in all.
     pub total: usize,
-}
-
-/// What differs between devices, as data for the passes and the scheduler.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Capabilities {
-    /// The size of an activation.
-    pub float_bytes: usize,
-    /// Values start at multiples of this in the arena.
-    pub alignment: usize,
-    /// Spare bytes that must follow each value.
-    pub guard_bytes: usize,
-    /// The fused ops that gain on this device.
-    pub fusions: Fusions,
-    /// The size of the cache that a prefetch fills; zero where there is no prefetch.
-    pub cache_bytes: usize,
-    /// Whether the alternate stream and the prefetch gain in recorded steps.
-    pub side_streams_pay: bool,
-    /// A recording runs exactly the rows that it was made for. Otherwise it also fits any smaller step, unpadded.
-    pub fixed_shapes: bool,
-    /// How many pieces all recordings of steps with prefill may have together, if bounded. Each takes `layers + 1`.
-    pub piece_budget: Option<usize>,
-    /// A step may be queued before the one that samples its inputs has ended: see [`Span::pending`](crate::Span).
-    pub chains_steps: bool,
-    /// Whether speculative drafts can be verified.
-    pub drafts: bool,
-    /// The memory is the host's, shared with other programs, and costs nothing until it is touched.
-    pub host_memory: bool,
-    /// Tokens in a KV block, unless the user says otherwise.
-    pub block_size: usize,
-    /// Tokens in a step, unless the user says otherwise.
-    pub step_tokens: usize,
-}
-
-/// Which fused ops a plan may use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fusions {
-    /// [`Op::AddRmsNorm`](crate::Op::AddRmsNorm).
-    pub add_norm: bool,
-    /// [`Op::NormRopeKvWrite`](crate::Op::NormRopeKvWrite).
-    pub norm_rope_kv_write: bool,
-    /// [`Op::MatmulSwiGlu`](crate::Op::MatmulSwiGlu) and its grouped form.
-    pub matmul_swiglu: bool,
-}
-
-impl Fusions {
-    /// Every fusion.
-    pub const ALL: Self = Self { add_norm: true, norm_rope_kv_write: true, matmul_swiglu: true };
 }

@@ -2,6 +2,7 @@
 //! ends that implement it. Nothing here knows of requests or of model names.
 
 pub mod ascend;
+mod capabilities;
 pub mod conformance;
 pub mod cpu;
 mod device;
@@ -16,6 +17,7 @@ pub mod simd;
 mod topology;
 mod transpose;
 
+pub use capabilities::*;
 pub use device::*;
 pub use error::*;
 pub use ir::*;

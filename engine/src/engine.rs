@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use crate::prepare::Preparer;
 use crate::runtime::Runtime;
-use crate::{EngineBuilder, Error, Generation, Limits, Prepared, Prompt, Request, Result, Stats, TokenId, Tokenizer};
+use crate::{
+    EmbedRequest, EngineBuilder, Error, Generation, Limits, PendingEmbeddings, Prepared, Prompt, Request, Result,
+    Stats, TokenId, Tokenizer,
+};
 
 /// A running model. Clones share it, and it stops when the last clone and the last [`Generation`] are dropped.
 ///
@@ -31,6 +34,8 @@ pub struct EngineInfo {
     pub max_model_len: usize,
     /// The model's number of token ids, which may exceed the tokenizer's.
     pub vocabulary: usize,
+    /// The numbers in a vector, if the engine embeds. It then generates nothing.
+    pub embedding_width: Option<usize>,
     /// Tokens in a block of the KV cache.
     pub block_size: usize,
     /// Blocks in each replica's pool.
@@ -99,6 +104,31 @@ impl Engine {
         Ok(Generation::new(self.clone(), ticket, requests))
     }
 
+    /// Tokenises texts and queues them to be embedded. It blocks while it tokenises, and does not wait for the vectors.
+    ///
+    /// ```no_run
+    /// let engine = jumar::Engine::load("Qwen/Qwen3-Embedding-0.6B")?;
+    /// let embeddings = engine.embed(["The capital of Norway", "Oslo"])?.wait()?;
+    /// assert_eq!(embeddings.vectors.len(), 2);
+    /// # Ok::<(), jumar::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the engine's [`Task`](crate::Task) is to generate, if a prompt is empty or longer than the context, or if the
+    /// queue is full.
+    pub fn embed(&self, request: impl Into<EmbedRequest>) -> Result<PendingEmbeddings> {
+        let request = request.into();
+        let Some(pooling) = self.0.preparer.pooling else {
+            return Err(Error::invalid("model", "was loaded to generate; load it with `Task::Embed` to embed texts"));
+        };
+        let replica = request.replica;
+        let requests = self.0.preparer.prepare_embeddings(request)?;
+        let prompts = requests.len();
+        let prompt_tokens = requests.iter().map(|request| request.prompt.len()).sum();
+        let ticket = self.0.runtime.submit(requests, replica)?;
+        Ok(PendingEmbeddings { engine: self.clone(), ticket, pooling, prompts, prompt_tokens })
+    }
+
     /// The tokens of a request's prompt, uncut, whether or not they fit the context. It blocks.
     pub fn tokenize(&self, request: impl Into<Request>) -> Result<Vec<TokenId>> {
         self.0.preparer.tokenize(request.into())
@@ -127,6 +157,11 @@ impl Engine {
     /// `Ok` while the engine serves, and afterwards the reason why it does not.
     pub fn health(&self) -> Result<()> {
         self.0.runtime.failure().map_or(Ok(()), Err)
+    }
+
+    /// Why a submission's updates have ended before their last.
+    pub(crate) fn why_silent(&self) -> Error {
+        self.health().err().unwrap_or_else(|| Error::Stopped("the engine has stopped".into()))
     }
 
     /// Waits for the engine to end: `Ok` after [`Self::shutdown`], and the cause after a failure. This is all that

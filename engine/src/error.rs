@@ -1,5 +1,7 @@
 //! The one error type of the public API.
 
+use jumar_actors::Failure;
+
 /// The result of a call to the engine.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -45,6 +47,14 @@ impl From<jumar_models::Error> for Error {
 }
 
 impl Error {
+    /// What the caller is told of a sequence that ended early.
+    pub(crate) fn of_sequence(failure: Failure) -> Self {
+        match failure {
+            Failure::Engine(cause) => Error::Stopped(cause),
+            failure => Error::Generation(failure.to_string()),
+        }
+    }
+
     /// `complaint` goes on from the field's name, as in "must not be empty".
     pub(crate) fn invalid(field: &'static str, complaint: impl std::fmt::Display) -> Self {
         Error::InvalidRequest { field, message: format!("`{field}` {complaint}") }

@@ -109,7 +109,7 @@ impl Generation {
                 _ if self.ticket.is_none() => break,
                 _ => match ready!(Pin::new(&mut self.updates).poll_next(context)) {
                     Some((choice, update)) => self.take_update(choice, update),
-                    None => Err(self.engine.health().err().unwrap_or(Error::Stopped("the engine has stopped".into()))),
+                    None => Err(self.engine.why_silent()),
                 },
             };
             if let Err(error) = outcome {
@@ -141,7 +141,7 @@ impl Generation {
             }
             Update::PromptScores(more) => scores.extend(more.into_iter().map(token)),
             Update::Token(sampled, finish) => return self.take_token(choice, place, sampled, finish),
-            Update::Failed(Failure::Engine(cause)) => return Err(Error::Stopped(cause)),
+            Update::Pooled(_) => unreachable!("an engine that embeds prepares no request"),
             Update::Failed(Failure::Grammar(problem)) => {
                 return Err(Error::invalid(request.grammar_field(), format_args!("cannot be enforced: {problem}")));
             }
@@ -149,7 +149,7 @@ impl Generation {
                 let field = if request.params.allowed_tokens.is_some() { "allowed_token_ids" } else { "bad_words" };
                 return Err(Error::invalid(field, format_args!("is too strict: {failure}")));
             }
-            Update::Failed(failure) => return Err(Error::Generation(failure.to_string())),
+            Update::Failed(failure) => return Err(Error::of_sequence(failure)),
         }
         if scores.len() == request.prompt.len() {
             let tokens = if request.choices == 1 { std::mem::take(scores) } else { scores.clone() };

@@ -22,6 +22,7 @@
 mod api;
 mod builder;
 mod compile;
+mod embedding;
 mod engine;
 mod error;
 mod generation;
@@ -42,6 +43,7 @@ mod text;
 
 pub use api::*;
 pub use builder::EngineBuilder;
+pub use embedding::PendingEmbeddings;
 pub use engine::{Engine, EngineInfo};
 pub use error::{Error, Result};
 pub use generation::{Events, Generation};

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use jumar_models::{OpenOptions, locate};
 
-use crate::{Error, Hub, LoadOptions, Result};
+use crate::{Error, Hub, LoadOptions, Result, Task};
 
 /// A folder or a hub id, as text.
 pub(crate) fn name_of(model: &Path) -> Result<&str> {
@@ -14,6 +14,11 @@ pub(crate) fn name_of(model: &Path) -> Result<&str> {
 impl LoadOptions {
     pub(crate) fn for_model(&self) -> OpenOptions {
         OpenOptions {
+            task: match self.task {
+                Task::Auto => jumar_models::Task::Auto,
+                Task::Generate => jumar_models::Task::Generate,
+                Task::Embed => jumar_models::Task::Embed,
+            },
             revision: self.revision.clone(),
             hf_overrides: self.config_overrides.clone(),
             quantization: self.quantization.clone(),

@@ -9,7 +9,9 @@ use std::iter::zip;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use jumar_devices::{DType, Encoding, Graph, InputScale, Norm, Op, Result, Slab, Tensor, ValueId, WeightSource};
+use jumar_devices::{
+    DType, Encoding, Graph, Heads, InputScale, Norm, Op, Result, Slab, Store, Tensor, ValueId, WeightSource,
+};
 
 /// Typical sizes that `f16` holds well. Its largest number is 32 times the upper end, and below the lower end its
 /// numbers soon lose digits.
@@ -20,8 +22,8 @@ const TARGET: f64 = 16.0;
 /// `source`, with the keys and values of every layer of `graph` within the cache's range.
 pub(crate) fn into_range(graph: &Graph, source: Arc<dyn WeightSource>) -> Result<Arc<dyn WeightSource>> {
     let mut factors = HashMap::new();
-    for Pair { what, layer, cached, partners } in pairs(graph) {
-        let Some(factor) = cached.factor(&*source, graph.geometry.head_dim)? else { continue };
+    for Pair { what, layer, head_dim, cached, partners } in pairs(graph) {
+        let Some(factor) = cached.factor(&*source, head_dim)? else { continue };
         let scaled = cached.tensors().into_iter().map(|tensor| (tensor, factor));
         let scaled: Vec<_> = scaled.chain(partners.into_iter().map(|tensor| (tensor, factor.recip()))).collect();
         if scaled.iter().all(|(tensor, _)| source.encoding(tensor).is_ok_and(scales_exactly)) {
@@ -41,6 +43,7 @@ fn scales_exactly(encoding: Encoding) -> bool {
 struct Pair<'a> {
     what: &'static str,
     layer: usize,
+    head_dim: usize,
     cached: Origin<'a>,
     partners: Vec<&'a Tensor>,
 }
@@ -58,18 +61,20 @@ fn pairs(graph: &Graph) -> Vec<Pair<'_>> {
         let ops: Vec<&Op> = nodes.iter().map(|node| &node.op).collect();
         let write = ops.iter().find(|op| matches!(op, Op::KvWrite { .. }));
         let attention = ops.iter().find(|op| matches!(op, Op::Attention { .. }));
-        let (Some(&&Op::KvWrite { k, v, layer }), Some(&&Op::Attention { q, out, .. })) = (write, attention) else {
+        let (Some(&&Op::KvWrite { k, v, store }), Some(&&Op::Attention { q, out, .. })) = (write, attention) else {
             continue;
         };
+        let Store::Paged(Heads { width: head_dim, .. }) = graph.stores[store.index()];
+        let layer = nodes[0].layer.unwrap_or_default();
         if let Some((cached, queries)) = Origin::of(k, &ops, graph).zip(Origin::of(q, &ops, graph)) {
-            pairs.push(Pair { what: "keys", layer, cached, partners: queries.tensors() });
+            pairs.push(Pair { what: "keys", layer, head_dim, cached, partners: queries.tensors() });
         }
         let output = ops.iter().find_map(|op| match **op {
             Op::Matmul { x, weight, .. } if x == out => Some(graph.weight(weight)),
             _ => None,
         });
         if let Some((cached, output)) = Origin::of(v, &ops, graph).zip(output) {
-            pairs.push(Pair { what: "values", layer, cached, partners: output.parts.iter().collect() });
+            pairs.push(Pair { what: "values", layer, head_dim, cached, partners: output.parts.iter().collect() });
         }
     }
     pairs

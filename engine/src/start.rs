@@ -26,6 +26,11 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let EngineBuilder { load, settings, limits, .. } = &builder;
     cluster::check(&settings.parallel)?;
     let model = Model::open(name_of(&builder.model)?, &load.for_model())?;
+    if model.pooling().is_some() && settings.scheduling.prompt_lookup.is_some() {
+        return Err(Error::Startup(
+            "an engine that embeds generates nothing to draft; leave `prompt_lookup` unset".into(),
+        ));
+    }
     let defaults = Defaults::read(&model, &builder.generation_config, &builder.generation_overrides)?;
     let (files, templates) = read_text_files(&builder, &model)?;
 
@@ -46,6 +51,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
         device: capacity.device.clone(),
         max_model_len: capacity.max_model_len,
         vocabulary: model.vocab_size(),
+        embedding_width: model.pooling().map(|_| model.hidden_size()),
         block_size: capacity.block_size,
         blocks: capacity.blocks,
         replicas: capacity.replicas,
@@ -55,6 +61,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let preparer = Preparer {
         info,
         limits: builder.limits,
+        pooling: model.pooling(),
         tokenizer,
         templates,
         grammars,

@@ -1,12 +1,18 @@
-//! The files that belong with a model's weights, whatever their format: the tokenizer, the chat templates and the
-//! defaults for sampling.
+//! The files that belong with a model's weights, whatever their format: the tokenizer, the chat templates, the
+//! defaults for sampling, and how an embedding is pooled.
 
 use std::path::{Path, PathBuf};
+
+use crate::pooling;
 
 /// Where transformers saves every chat template but the default one, each as `NAME.jinja`.
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
-pub(crate) const FIXED_NAMES: [&str; 10] = [
+pub(crate) const FIXED_NAMES: [&str; 14] = [
+    pooling::MODULES,
+    pooling::USUAL_POOLING,
+    pooling::TRANSFORMER,
+    pooling::GENERAL,
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",

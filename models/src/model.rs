@@ -7,16 +7,32 @@ use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::{Graph, TokenId, WeightSource};
 use serde_json::{Map, Value};
 
-use crate::checkpoint::{self, Checkpoint, Format};
-use crate::config::{self, Config, TIED};
+use crate::checkpoint::{self, Checkpoint, Format, HEADLESS};
+use crate::config::{self, TIED};
 use crate::dummy::Dummy;
 use crate::error::{At, bail};
+use crate::families::{Family, Network};
 use crate::json::{self, Fields, Object};
-use crate::{Error, Result, decoder, hub};
+use crate::layers::Ending;
+use crate::{Error, Pooling, Result, hub};
+
+/// What a model is opened for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Task {
+    /// Embedding, if the folder says how to pool or the model has no head. Otherwise generating.
+    #[default]
+    Auto,
+    /// Its graph ends in logits.
+    Generate,
+    /// Its graph ends in pooled rows.
+    Embed,
+}
 
 /// How to find and read a model. The default takes the checkpoint as it is.
 #[derive(Clone, Default)]
 pub struct OpenOptions {
+    /// What the model is for.
+    pub task: Task,
     /// A branch, tag or commit of a hub's model.
     pub revision: Option<String>,
     /// Keys that replace those of `config.json`.
@@ -40,7 +56,10 @@ pub struct OpenOptions {
 pub struct Model {
     folder: PathBuf,
     json: Object,
-    config: Config,
+    network: Arc<dyn Network>,
+    tied_head: bool,
+    /// Given if the model is opened for embedding.
+    pooling: Option<Pooling>,
     generation: Object,
     end_tokens: Vec<TokenId>,
     /// How the checkpoint is quantised.
@@ -57,7 +76,7 @@ impl Model {
     pub fn open(model: &str, options: &OpenOptions) -> Result<Self> {
         let check = |folder: &Path| Self::read(folder.into(), options).map(drop);
         let mut model = Self::read(hub::locate_checked(model, options, &check)?, options)?;
-        if model.config.tied_head && !options.dummy_weights && !options.hf_overrides.contains_key(TIED) {
+        if model.ending() == Ending::TiedHead && !options.dummy_weights && !options.hf_overrides.contains_key(TIED) {
             model.prefer_own_head();
         }
         Ok(model)
@@ -66,21 +85,33 @@ impl Model {
     /// Fine-tuning and quantising can give a tied model a head of its own and leave the config as it was.
     fn prefer_own_head(&mut self) {
         // A checkpoint that cannot be read is reported when its weights are wanted.
-        if checkpoint::has_own_head(&self.folder, [self.vocab_size(), self.config.hidden]) == Ok(true) {
+        if checkpoint::has_own_head(&self.folder, [self.vocab_size(), self.hidden_size()]) == Ok(true) {
             tracing::warn!("`{TIED}` is true, but the checkpoint's head differs from its embedding; using the head");
-            self.config.tied_head = false;
+            self.tied_head = false;
             self.json[TIED] = false.into();
         }
     }
 
     fn read(folder: PathBuf, options: &OpenOptions) -> Result<Self> {
         let path = folder.join("config.json");
-        let blame = |error: Error| match options.hf_overrides.is_empty() {
-            true => Error::at(&path, error),
-            false => Error::new(format_args!("{} with --hf-overrides: {error}", path.display())),
+        let blame = |error: Error| {
+            if options.hf_overrides.is_empty() {
+                return Error::at(&path, error);
+            }
+            Error::new(format_args!("{} with --hf-overrides: {error}", path.display()))
         };
         let json = config::with_overrides(json::read_json(&path)?, options.hf_overrides.clone()).map_err(blame)?;
-        let config = Config::parse(Fields(&json)).map_err(blame)?;
+        let family = Family::of(Fields(&json)).map_err(blame)?;
+        let network = (family.read)(Fields(&json)).map_err(blame)?;
+        let is_headless = family.is_headless(Fields(&json)).map_err(blame)?;
+        let pooling = match options.task {
+            Task::Auto => Pooling::read(&folder)?.or(is_headless.then_some(Pooling::USUAL)),
+            Task::Embed => Some(Pooling::read(&folder)?.unwrap_or(Pooling::USUAL)),
+            Task::Generate if is_headless => {
+                return Err(blame(Error::new(format_args!("`architectures` names {HEADLESS}"))));
+            }
+            Task::Generate => None,
+        };
         let format = Format::detect(&folder, Fields(&json))?;
         let scheme = scheme(options, format.as_ref())?;
 
@@ -89,13 +120,23 @@ impl Model {
         let listed = Fields(&generation).indices("eos_token_id").at(&generation_path)?;
         let mut end_tokens = Vec::new();
         for token in listed.into_iter().chain(Fields(&json).indices("eos_token_id").map_err(blame)?) {
-            if token < config.geometry.vocab_size && !end_tokens.contains(&(token as TokenId)) {
+            if token < network.config().vocab_size && !end_tokens.contains(&(token as TokenId)) {
                 end_tokens.push(token as TokenId);
             }
         }
-        let (dummy_weights, own_layers) =
-            (options.dummy_weights, options.hf_overrides.contains_key("num_hidden_layers"));
-        Ok(Self { folder, json, config, generation, end_tokens, format, scheme, dummy_weights, own_layers })
+        Ok(Self {
+            folder,
+            json,
+            tied_head: network.config().tied_head,
+            network,
+            pooling,
+            generation,
+            end_tokens,
+            format,
+            scheme,
+            dummy_weights: options.dummy_weights,
+            own_layers: options.hf_overrides.contains_key("num_hidden_layers"),
+        })
     }
 
     /// The folder that holds the config, the tokenizer and the weights.
@@ -120,24 +161,46 @@ impl Model {
 
     /// The most tokens in a sequence, with any rope scaling.
     pub fn context(&self) -> usize {
-        self.config.context
+        self.network.config().context
     }
 
     /// Rows of the embedding, which may be more than the tokenizer has ids.
     pub fn vocab_size(&self) -> usize {
-        self.config.geometry.vocab_size
+        self.network.config().vocab_size
+    }
+
+    /// The width of the rows between layers, and so of an embedding.
+    pub fn hidden_size(&self) -> usize {
+        self.network.config().hidden
+    }
+
+    /// How embeddings are made, if the model is opened for that.
+    pub fn pooling(&self) -> Option<Pooling> {
+        self.pooling
+    }
+
+    fn ending(&self) -> Ending {
+        if self.pooling.is_some() {
+            Ending::Pooled
+        } else if self.tied_head {
+            Ending::TiedHead
+        } else {
+            Ending::OwnHead
+        }
     }
 
     /// One forward pass, built without the weights.
     pub fn graph(&self) -> Graph {
-        decoder::graph(&self.config)
+        self.network.graph(self.ending())
     }
 
     /// Opens the checkpoint, and checks that it holds the tensors of [`Self::graph`] in the right shapes.
     pub fn weights(&self) -> Result<Arc<dyn WeightSource>> {
-        let source: Arc<dyn WeightSource> = match self.dummy_weights {
-            true => Arc::new(Dummy::new(self.config.geometry.dtype)),
-            false => Arc::new(Checkpoint::open(&self.folder, &self.graph(), self.format.as_ref(), self.own_layers)?),
+        let source: Arc<dyn WeightSource> = if self.dummy_weights {
+            Arc::new(Dummy::new(self.network.config().dtype))
+        } else {
+            let names = self.network.names();
+            Arc::new(Checkpoint::open(&self.folder, &self.graph(), names, self.format.as_ref(), self.own_layers)?)
         };
         Ok(match self.scheme {
             Some(scheme) => Arc::new(Quantizer::new(source, scheme)),
@@ -171,7 +234,8 @@ fn scheme(options: &OpenOptions, format: Option<&Format>) -> Result<Option<Schem
     if options.dummy_weights {
         return Ok(asked.or(alike));
     } else if asked.is_some() && asked != alike {
-        let (name, bits) = (name.unwrap_or_default(), format.bits());
+        let name = name.unwrap_or_default();
+        let bits = format.bits();
         bail!(
             "--quantization is {name}, but the checkpoint is already {} with {bits} bits; drop the flag",
             format.name()

@@ -5,13 +5,16 @@ use std::sync::Arc;
 use jumar_devices::{Graph, WeightSource};
 use serde_json::Value;
 
-use crate::config::Config;
 use crate::dummy::Dummy;
+use crate::families::Family;
 use crate::json::Fields;
-use crate::{Error, Result, decoder};
+use crate::layers::Ending;
+use crate::{Error, Result};
 
 /// The graph of what a `config.json` describes, and random weights for it.
 pub fn random_model(config: &Value) -> Result<(Graph, Arc<dyn WeightSource>)> {
-    let config = Config::parse(Fields(config.as_object().ok_or_else(|| Error::new("a config is a JSON object"))?))?;
-    Ok((decoder::graph(&config), Arc::new(Dummy::new(config.geometry.dtype))))
+    let json = Fields(config.as_object().ok_or_else(|| Error::new("a config is a JSON object"))?);
+    let network = (Family::of(json)?.read)(json)?;
+    let ending = if network.config().tied_head { Ending::TiedHead } else { Ending::OwnHead };
+    Ok((network.graph(ending), Arc::new(Dummy::new(network.config().dtype))))
 }

@@ -15,8 +15,8 @@ use jumar_actors::Request;
 use jumar_devices::reference::Reference;
 use jumar_devices::sampling::{Logits, Params, Samplers, StepMasks};
 use jumar_devices::{
-    Backend, Capabilities, Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Rank, Rendezvous,
-    Result, Step, StepOutput, Topology, ValueId, WeightId, WeightSource,
+    Answer, Backend, Capabilities, Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Rank,
+    Rendezvous, Result, Step, StepOutput, Topology, ValueId, WeightId, WeightSource,
 };
 use serde_json::json;
 
@@ -95,7 +95,7 @@ impl Device for IdleDevice {
             Command::End => {
                 let masks = StepMasks::default();
                 let sample = |index| self.samplers.sample(&self.step, index, &masks, [Logits::Top(&[(7, 0.0)])]);
-                let spans = (0..self.step.spans.len()).map(sample);
+                let spans = (0..self.step.spans.len()).map(|index| sample(index).map(Answer::Sampled));
                 self.completion.as_ref().unwrap()(Ok(StepOutput { spans: spans.collect(), timeline: Vec::new() }));
             }
             _ => {}

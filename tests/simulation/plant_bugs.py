@@ -47,9 +47,9 @@ BUGS = [
     ),
     Bug(
         "a prefix is published before it is written",
-        QUEUES,
-        "sequence.written = end.min(",
-        "sequence.written = sequence.scheduled.max(end).min(",
+        SEQUENCE,
+        "self.written = end.min(",
+        "self.written = self.scheduled.max(end).min(",
     ),
     Bug(
         "a late result is accepted by the next sequence",

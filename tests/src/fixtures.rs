@@ -10,7 +10,7 @@ use tempfile::TempDir;
 const TOKENIZER: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
 
-/// The folder of a fixture. Only `qwen3` and `qwen3-moe` have a tokenizer there; [`copy`] gives any of them one.
+/// The folder of a fixture. Those in `forms` and `quantized` have no tokenizer there; [`copy`] gives them one.
 pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
@@ -26,11 +26,24 @@ pub fn group(group: &str) -> Vec<String> {
 /// A copy of a fixture, complete with the tokenizer, that a test may change.
 pub fn copy(name: &str) -> TempDir {
     let folder = TempDir::new().expect("a temporary folder");
-    let own = fs::read_dir(path(name)).expect("the fixture exists").flatten().map(|entry| entry.path());
-    for file in TOKENIZER.map(|file| path("qwen3").join(file)).into_iter().chain(own) {
-        fs::copy(&file, folder.path().join(file.file_name().expect("a file"))).expect("the copy succeeds");
+    for file in TOKENIZER {
+        fs::copy(path("qwen3").join(file), folder.path().join(file)).expect("the copy succeeds");
     }
+    copy_folder(&path(name), folder.path()).expect("the copy succeeds");
     folder
+}
+
+fn copy_folder(from: &Path, to: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &to.join(entry.file_name()))?;
+        } else {
+            fs::copy(entry.path(), to.join(entry.file_name()))?;
+        }
+    }
+    Ok(())
 }
 
 /// Rewrites a JSON file, such as the `config.json` of a [`copy`].
@@ -89,5 +102,41 @@ impl Expected {
             errors.median <= 1.5 * bf16.median && errors.p95 <= 3.0 * bf16.p95,
             "{what}: {errors:?}, bf16 {bf16:?}"
         );
+    }
+}
+
+/// What sentence-transformers makes of a fixture in `embedding`.
+pub struct ExpectedVectors {
+    /// What is embedded. The last two are long, and begin alike.
+    pub texts: Vec<String>,
+    /// The tokens of them all.
+    pub tokens: usize,
+    vectors: Vec<Vec<f32>>,
+    /// How far sentence-transformers itself gets from those when it computes in bf16, as a share of their length.
+    bf16_error: f32,
+}
+
+impl ExpectedVectors {
+    /// Reads a fixture's `expected.json`.
+    pub fn of(name: &str) -> Self {
+        let json: Value = jumar_models::read_json(&path(name).join("expected.json")).expect("expected numbers");
+        Self {
+            texts: serde_json::from_value(json["texts"].clone()).expect("texts"),
+            tokens: serde_json::from_value(json["tokens"].clone()).expect("a count"),
+            vectors: serde_json::from_value(json["vectors"].clone()).expect("vectors"),
+            bf16_error: serde_json::from_value(json["bf16_error"].clone()).expect("a number"),
+        }
+    }
+
+    /// Demands that each of `vectors` is within `slack` times the error that sentence-transformers makes in bf16.
+    #[track_caller]
+    pub fn assert_matches(&self, vectors: &[Vec<f32>], slack: f32) {
+        assert_eq!(vectors.len(), self.vectors.len());
+        for (text, (found, wanted)) in zip(vectors, &self.vectors).enumerate() {
+            assert_eq!(found.len(), wanted.len());
+            let off: f32 = zip(found, wanted).map(|(a, b)| (a - b).powi(2)).sum();
+            let error = (off / wanted.iter().map(|x| x * x).sum::<f32>()).sqrt();
+            assert!(error <= slack * self.bf16_error, "text {text} is off by {error}, and bf16 by {}", self.bf16_error);
+        }
     }
 }

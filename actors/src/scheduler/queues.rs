@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jumar_devices::sampling::{SampleError, Sampled};
-use jumar_devices::{SamplerId, SpanOutput};
+use jumar_devices::{Answer, SamplerId, SpanOutput};
 
 use super::Config;
 use super::batch::Share;
@@ -154,7 +154,8 @@ impl Queues {
         self.outbox.updates.reserve(shares.len());
         for (share, output) in shares.into_iter().zip(outputs) {
             match output {
-                Ok(results) => self.take_results(share, results, config, now),
+                Ok(Answer::Sampled(results)) => self.take_results(share, results, config, now),
+                Ok(Answer::Pooled(row)) => self.take_pooled(share, row, config),
                 Err(SampleError::NothingAllowed) => self.fail(share.id, Failure::NothingAllowed),
                 Err(SampleError::Fault(cause)) => self.fail(share.id, Failure::Sampling(cause)),
             }
@@ -187,13 +188,7 @@ impl Queues {
             self.totals.prompt_tokens += known as u64;
         }
 
-        let in_full_blocks = |positions: usize| positions / config.block_size * config.block_size;
-        let published = in_full_blocks(sequence.written);
-        sequence.written = end.min(sequence.tokens.end());
-        let filled = published..in_full_blocks(sequence.written);
-        if !filled.is_empty() && sequence.origin.scope.is_some() {
-            self.outbox.blocks.push(blocks::Message::Publish(share.id, sequence.tokens.slice(filled).into_owned()));
-        }
+        sequence.note_written(share.id, end, config, &mut self.outbox);
 
         if ended {
             self.remove(share.id);
@@ -207,6 +202,17 @@ impl Queues {
             } else if unanswered > 0 {
                 guidance.miss(&mut self.outbox);
             }
+        }
+    }
+
+    /// Takes a chunk of a prompt that is pooled. Only the last has a row, which ends the sequence.
+    fn take_pooled(&mut self, share: Share, row: Vec<f32>, config: &Config) {
+        let Some(sequence) = self.running.get_mut(&share.id) else { return };
+        sequence.note_written(share.id, share.positions.end, config, &mut self.outbox);
+        if share.outputs > 0 {
+            self.totals.prompt_tokens += sequence.prompt_len() as u64;
+            self.outbox.updates.push((share.id, Update::Pooled(row)));
+            self.remove(share.id);
         }
     }
 

@@ -9,8 +9,9 @@ use jumar_devices::{BlockId, SamplerId, TokenId};
 use super::draft::Backoff;
 use super::guidance::Guidance;
 use super::line::Party;
+use super::outbox::Outbox;
 use super::{Config, Priorities};
-use crate::blocks::{Admission, Scope};
+use crate::blocks::{self, Admission, Scope};
 use crate::{Finish, Request, SequenceId, SubmissionId, Update};
 
 /// A request that has been submitted. Its choices share it, and have nothing of their own until they are admitted.
@@ -170,6 +171,17 @@ impl Sequence {
         let history = (!self.seat.introduced).then(|| self.tokens.clone());
         self.seat.introduced = true;
         Sampling { sampler: self.seat.sampler, params: self.params.clone(), history, masked }
+    }
+
+    /// Notes that the cache holds its positions up to `end`, and publishes the blocks that this has filled.
+    pub(super) fn note_written(&mut self, id: SequenceId, end: usize, config: &Config, outbox: &mut Outbox) {
+        let in_full_blocks = |positions: usize| positions / config.block_size * config.block_size;
+        let published = in_full_blocks(self.written);
+        self.written = end.min(self.tokens.end());
+        let filled = published..in_full_blocks(self.written);
+        if !filled.is_empty() && self.origin.scope.is_some() {
+            outbox.blocks.push(blocks::Message::Publish(id, self.tokens.slice(filled).into_owned()));
+        }
     }
 
     /// Takes the results of a span's output rows, up to the one that ends the sequence. Returns whether one did.

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::cann::{Communicator, Context, Pinned};
 use super::driver::Driver;
+use super::footprint::NpuFootprint;
 use super::model::Model;
 use super::weights::{Cost, Loader, Uploader, widen};
 use super::{PATIENCE, Shared, numa};
 use crate::{
-    Command, Completion, Device, Error, Extent, Group, Memory, PlanId, Program, Rank, Rendezvous, Result, ValueId,
-    WeightId, WeightSource,
+    Command, Completion, Device, Error, Extent, Footprint, Group, Memory, PlanId, Program, Rank, Rendezvous, Result,
+    ValueId, WeightId, WeightSource,
 };
 
 /// A rank's device.
@@ -66,8 +67,8 @@ impl Device for Npu {
         let mut memory = self.context.memory()?;
         if let Stage::Loading(loading) = &self.stage {
             let model = &loading.model;
-            let padding =
-                Cache::padding_blocks(model) * model.block_size * model.program.geometry.cache_bytes_per_token();
+            let padding_tokens = Cache::padding_blocks(model) * model.block_size;
+            let padding = padding_tokens * NpuFootprint.token_bytes(&model.program.stores);
             // Workspaces, graphs, masks and the rope table: CANN tells their sizes only when they are made.
             memory.free = memory.free.saturating_sub(padding + (memory.total / 64).min(1 << 30));
         }
@@ -85,7 +86,8 @@ impl Device for Npu {
 
     fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()> {
         let Stage::Loading(loading) = &mut self.stage else { return Err(out_of_order("load_weight")) };
-        let (Loading { uploader, model, cost, .. }, index) = (&mut **loading, weight.index());
+        let Loading { uploader, model, cost, .. } = &mut **loading;
+        let index = weight.index();
         let mut loader = Loader { shared: &self.shared, dtype: model.dtype, source, uploader, cost };
         model.weights[index] = Some(loader.load(&model.program.weights[index], model.needs.usage[index])?);
         Ok(())
@@ -110,7 +112,8 @@ impl Device for Npu {
 
     fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
         let Stage::Serving(driver) = &self.stage else { return Err(out_of_order("read_value")) };
-        let (model, stream) = (driver.model(), driver.main());
+        let model = driver.model();
+        let stream = driver.main();
         let value = model.value(model.program.plan(plan), value, extent);
         let mut host = Pinned::new(&self.context, value.bytes())?;
         // SAFETY: `host` is used only after the stream has finished, and is never freed if it does not.

@@ -4,17 +4,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Shared;
+use super::angles::Angles;
 use super::attention::{self, Attention};
 use super::batch::Batch;
 use super::cache::Cache;
 use super::cann::{self, Communicator, Event, Pinned, Queue, Tensor};
 use super::device::Loading;
+use super::inputs::{Inputs, Vector};
 use super::logits::Ranking;
 use super::model::Model;
 use super::ops::Launcher;
+use super::pooled::Pooled;
 use super::recording::{Recorder, Recording};
 use super::watcher::{Errand, POLL, Slot, Timeline, Watcher};
-use crate::{Command, Error, Extent, Group, Op, Result, SegmentId, Shape, Step, Stream, WeightId};
+use crate::{Command, Error, Extent, Group, Op, Plan, Result, SegmentId, Shape, Step, Stream, ValueId, WeightId};
 
 /// A device that is ready for steps. The fields drop in the order that CANN asks for: graphs first, streams last.
 pub struct Driver {
@@ -29,9 +32,14 @@ pub struct Driver {
 struct Resources {
     groups: Vec<(Group, Communicator)>,
     attention: Option<Box<dyn Attention>>,
-    /// On the rank that samples.
+    /// Whether this is the rank that gives a step's results.
+    answers: bool,
+    /// On that rank, if the program has logits.
     ranking: Option<Ranking>,
     cache: Cache,
+    inputs: Inputs,
+    /// If the program rotates.
+    angles: Option<Angles>,
     model: Model,
     events: Vec<Event>,
     /// By [`Stream`].
@@ -62,29 +70,35 @@ impl Driver {
     pub fn new(
         shared: &Arc<Shared>,
         loading: Loading,
-        samples: bool,
+        answers: bool,
         blocks: usize,
         max_length: usize,
     ) -> Result<Self> {
         let Loading { mut uploader, model, groups, completion, .. } = loading;
         let context = &uploader.context();
-        let cache = Cache::new(&model, &mut uploader, blocks, max_length)?;
+        let cache = Cache::new(&model, &mut uploader, blocks)?;
+        let inputs = Inputs::new(context, &model, blocks, max_length)?;
+        let angles = model.needs.rotates.then(|| Angles::new(&model, &mut uploader, inputs.max_length)).transpose()?;
+        let attention =
+            model.needs.attends.then(|| attention::new(shared, &model, &inputs, &mut uploader)).transpose()?;
+        let logits = model.program.plans.iter().find_map(Plan::logits).filter(|_| answers);
         let resources = Resources {
             groups,
-            attention: model
-                .needs
-                .attends
-                .then(|| attention::new(shared, &model, &cache, &mut uploader))
-                .transpose()?,
-            ranking: samples.then(|| Ranking::new(context, &model)).transpose()?,
+            attention,
+            answers,
+            ranking: logits.map(|logits| Ranking::new(context, &model, logits.vocabulary)).transpose()?,
             events: (0..model.program.events()).map(|_| Event::new(context)).collect::<Result<_>>()?,
             queues: [Queue::new(context)?, Queue::new(context)?, Queue::new(context)?],
             cache,
+            inputs,
+            angles,
             model,
         };
         let slots = [resources.new_slot()?, resources.new_slot()?];
         let watcher = Watcher::start(shared.clone(), context, completion)?;
-        slots.into_iter().for_each(|slot| watcher.add_slot(slot));
+        for slot in slots {
+            watcher.add_slot(slot);
+        }
         Ok(Self { recordings: Vec::new(), state: State::Idle, resources, watcher })
     }
 
@@ -196,10 +210,14 @@ impl Resources {
 
     fn new_slot(&self) -> Result<Slot> {
         let context = self.main().context();
+        let program = &self.model.program;
+        let largest = |plan| Some(self.model.value(plan, Plan::pooled(plan)?, program.max_extent));
+        let pooled = program.plans.iter().find_map(largest).filter(|_| self.answers);
         Ok(Slot {
-            inputs: Pinned::new(context, self.cache.inputs().bytes())?,
+            inputs: Pinned::new(context, self.inputs.buffer().bytes())?,
             mask: Pinned::new(context, 0)?,
             logits: self.ranking.as_ref().map(|ranking| ranking.host_side(context)).transpose()?,
+            pooled: pooled.map(|largest| Pooled::new(context, largest, self.model.dtype)).transpose()?,
             done: Event::new(context)?,
         })
     }
@@ -212,28 +230,43 @@ impl Resources {
         Err(Error::Fault(format!("{tokens} tokens and {outputs} outputs do not fit {shape:?} within {limit:?}")))
     }
 
-    /// A recording cannot know how many rows will need logits, so it computes as many as any step may have.
+    /// A recording cannot know how many rows will need results, so it computes as many as any step may have.
     fn recorded_extent(&self, shape: Shape) -> Extent {
         Extent { rows: shape.rows, outputs: shape.rows.min(self.model.program.max_extent.outputs) }
     }
 
-    fn logits(&self, shape: Shape, extent: Extent) -> Tensor {
+    /// Where a step leaves one of its plan's results.
+    fn result(&self, shape: Shape, extent: Extent, which: fn(&Plan) -> Option<ValueId>) -> Option<Tensor> {
         let plan = self.model.program.plan(shape.plan);
-        self.model.value(plan, plan.logits, extent)
+        which(plan).map(|value| self.model.value(plan, value, extent))
+    }
+
+    fn logits(&self, shape: Shape, extent: Extent) -> Option<Tensor> {
+        self.result(shape, extent, |plan| plan.logits().map(|logits| logits.value))
     }
 
     fn launcher<'a>(&'a mut self, stream: Stream, batch: &'a Batch, extent: Extent) -> Launcher<'a> {
-        let Self { model, cache, groups, attention, queues, .. } = self;
-        let (attention, queue) = (attention.as_deref_mut(), &mut queues[stream as usize]);
-        Launcher { model, cache, attention, groups, queue, batch, extent, captured: None }
+        Launcher {
+            model: &self.model,
+            cache: &self.cache,
+            inputs: &self.inputs,
+            angles: self.angles.as_ref(),
+            attention: self.attention.as_deref_mut(),
+            groups: &self.groups,
+            queue: &mut self.queues[stream as usize],
+            batch,
+            extent,
+            captured: None,
+        }
     }
 
     fn upload(&mut self, stepping: &mut Stepping) -> Result<()> {
-        let (Stepping { step, batch, slot, .. }, main) = (stepping, &self.queues[MAIN].stream);
-        let inputs = self.cache.write_inputs(&self.model, step, batch, slot.inputs.bytes_mut())?;
+        let Stepping { step, batch, slot, .. } = stepping;
+        let main = &self.queues[MAIN].stream;
+        let inputs = self.inputs.write(&self.model, step, batch, slot.inputs.bytes_mut())?;
         // SAFETY: the slot is used again only when the watcher has seen this step end.
         unsafe {
-            main.upload(inputs, self.cache.inputs().address())?;
+            main.upload(inputs, self.inputs.buffer().address())?;
             self.attention.as_mut().map_or(Ok(()), |attention| attention.begin(batch, &mut slot.mask, main))
         }
     }
@@ -241,19 +274,35 @@ impl Resources {
     /// What comes before a plan's first op.
     fn open_plan(&mut self, shape: Shape) -> Result<()> {
         self.queues[MAIN].recycle();
-        self.cache.look_up_angles(&mut self.queues[MAIN], shape.rows)
+        match &self.angles {
+            Some(angles) if shape.rows > 0 => {
+                angles.look_up(&mut self.queues[MAIN], self.inputs.vector(Vector::Positions, shape.rows))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// What comes after its last.
     fn find_candidates(&mut self, shape: Shape, extent: Extent) -> Result<()> {
-        let logits = self.logits(shape, extent);
-        self.ranking.as_ref().map_or(Ok(()), |ranking| ranking.find_candidates(&mut self.queues[MAIN], logits))
+        match (&self.ranking, self.logits(shape, extent)) {
+            (Some(ranking), Some(logits)) => ranking.find_candidates(&mut self.queues[MAIN], logits),
+            _ => Ok(()),
+        }
     }
 
     fn download(&mut self, stepping: &mut Stepping) -> Result<()> {
-        let (shape, extent, slot) = (stepping.batch.shape, stepping.extent, &mut stepping.slot);
-        if let Some(host) = &mut slot.logits {
-            host.plan(&stepping.step, self.logits(shape, extent));
+        let shape = stepping.batch.shape;
+        let Stepping { extent, ref mut slot, .. } = *stepping;
+        if let Some(host) = &mut slot.pooled
+            && let Some(rows) = self.result(shape, extent, Plan::pooled)
+        {
+            // SAFETY: the watcher reads the slot only after the event below.
+            unsafe { host.fetch(self.main(), rows) }?;
+        }
+        if let Some(host) = &mut slot.logits
+            && let Some(logits) = self.logits(shape, extent)
+        {
+            host.plan(&stepping.step, logits);
             if stepping.walked && host.wants_candidates() {
                 self.find_candidates(shape, extent)?;
             }
@@ -293,7 +342,9 @@ impl Resources {
         let stream = plan.segment(segment).stream;
         let start = stepping.timeline.as_ref().map(|_| self.timestamp(stream)).transpose()?;
         let mut launcher = self.launcher(stream, &stepping.batch, stepping.extent);
-        plan.nodes_of(segment).iter().try_for_each(|node| launcher.run(&node.op))?;
+        for node in plan.nodes_of(segment).iter() {
+            launcher.run(&node.op)?;
+        }
         if let Some((timeline, start)) = stepping.timeline.as_mut().zip(start) {
             timeline.segments.push((segment, [start, self.timestamp(stream)?]));
         }
@@ -315,20 +366,23 @@ impl Resources {
     }
 
     fn record_segment(&mut self, recorder: &mut Recorder, segment: SegmentId) -> Result<()> {
-        let (program, shape) = (self.model.program.clone(), recorder.batch.shape);
-        let (plan, extent) = (program.plan(shape.plan), self.recorded_extent(shape));
+        let program = self.model.program.clone();
+        let shape = recorder.batch.shape;
+        let plan = program.plan(shape.plan);
+        let extent = self.recorded_extent(shape);
         for node in plan.nodes_of(segment) {
             if !recorder.is_sound() {
                 break;
             }
             let mut launcher = self.launcher(plan.segment(segment).stream, &recorder.batch, extent);
             launcher.captured = Some(&mut recorder.captured);
-            match node.op {
-                Op::Attention { q, layer, out } if !shape.decode => {
-                    let call = launcher.attention_call(q, layer, out);
-                    recorder.cut(self.main(), call);
-                }
-                ref op => launcher.run(op)?,
+            if !shape.decode
+                && let Op::Attention { q, store, out } = node.op
+            {
+                let call = launcher.attention_call(q, store, out);
+                recorder.cut(self.main(), call);
+            } else {
+                launcher.run(&node.op)?;
             }
         }
         Ok(())
@@ -348,7 +402,8 @@ impl Resources {
 
     fn prefetch(&self, weight: WeightId, mut bytes: usize) -> Result<()> {
         for matrix in self.model.weight(weight)?.matrices.iter().filter(|_| self.model.family.cache_bytes > 0) {
-            let (tensor, stream) = (matrix.weight.tensor, &self.queues[Stream::Prefetch as usize].stream);
+            let tensor = matrix.weight.tensor;
+            let stream = &self.queues[Stream::Prefetch as usize].stream;
             let share = bytes.min(tensor.bytes());
             if share > 0 {
                 stream.prefetch(tensor.address, share)?;

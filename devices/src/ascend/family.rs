@@ -1,7 +1,10 @@
 //! All that differs between the families of Ascend chips.
 
+use std::time::Duration;
+
 use super::cann::{ALIGNMENT, GUARD_BYTES};
-use crate::{Capabilities, DType, Error, Fusions, Result};
+use super::footprint::{FLOAT_BYTES, NpuFootprint};
+use crate::{Capabilities, DType, Error, Fusions, MemoryKind, Processor, Result};
 
 /// Which operators store keys and values and attend to them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,7 +137,13 @@ impl Family {
     /// Its capabilities for a rank that belongs to that many HCCL groups.
     pub fn capabilities(&self, groups: usize) -> Capabilities {
         Capabilities {
-            float_bytes: 2,
+            processor: Processor::Npu,
+            memory: MemoryKind::Dedicated,
+            footprint: &NpuFootprint,
+            needs_self_check: true,
+            // The longest step takes seconds.
+            step_timeout: Duration::from_mins(2),
+            float_bytes: FLOAT_BYTES,
             alignment: ALIGNMENT,
             guard_bytes: GUARD_BYTES,
             // The other fused ops have no single operator here.
@@ -146,7 +155,6 @@ impl Family {
             piece_budget: Some((self.streams - RESERVED_STREAMS) / (2 + groups)),
             chains_steps: false,
             drafts: true,
-            host_memory: false,
             block_size: 128,
             step_tokens: self.step_tokens,
         }

@@ -11,7 +11,7 @@ use super::cann::{Context, DataType, Pinned, Queue, Stream, Tensor};
 use super::model::Model;
 use super::weights::{Constant, widen};
 use crate::sampling::{Logits, SampleError, Samplers, StepMasks};
-use crate::{DType, Result, Span, SpanOutput, Step, TokenId};
+use crate::{Answer, DType, Result, Span, SpanOutput, Step, TokenId};
 
 /// The candidates that are found for a row. A graph fixes the number, and this serves a top-k of up to 28; Qwen3's
 /// recommended one is 20.
@@ -53,8 +53,7 @@ struct Want {
 
 impl Ranking {
     /// Allocates for the largest step.
-    pub fn new(context: &Arc<Context>, model: &Model) -> Result<Self> {
-        let vocabulary = model.program.geometry.vocab_size;
+    pub fn new(context: &Arc<Context>, model: &Model, vocabulary: usize) -> Result<Self> {
         let dims = [model.program.max_extent.outputs, CANDIDATES.min(vocabulary)];
         let [values, tokens] =
             [model.float(), DataType::I64].map(|dtype| Constant::new(context, dtype, &dims, "the logits"));
@@ -82,7 +81,8 @@ impl Ranking {
         }
         let [values_out, indices_out] =
             [&self.values, &self.tokens].map(|all| all.tensor.narrowed(0, 0..logits.size(0)));
-        let (this, k) = (logits.narrowed(1, 0..self.vocabulary), values_out.dims[1]);
+        let this = logits.narrowed(1, 0..self.vocabulary);
+        let k = values_out.dims[1];
         queue.recycle();
         queue.launch(Topk { this, k, dim: -1, largest: true, sorted: true, values_out, indices_out })
     }
@@ -113,7 +113,8 @@ impl Fetched {
             let whole = span.outputs == 0 || span.sampling.candidates().is_none_or(|wanted| wanted > self.candidates);
             Want { rows: end - span.outputs..end, whole }
         });
-        (self.wants, self.logits) = (wants.collect(), logits);
+        self.wants = wants.collect();
+        self.logits = logits;
     }
 
     /// Whether the step needs the ranking.
@@ -124,7 +125,8 @@ impl Fetched {
     /// # Safety
     /// `self` must be left alone until the stream has passed the copies.
     unsafe fn fetch_whole_rows(&mut self, stream: &Stream) -> Result<()> {
-        let (mut runs, row_bytes) = (Vec::<Range<usize>>::new(), 2 * self.logits.size(1));
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        let row_bytes = 2 * self.logits.size(1);
         for want in self.wants.iter().filter(|want| want.whole && !want.rows.is_empty()) {
             let bytes = want.rows.start * row_bytes / 64 * 64..want.rows.end * row_bytes;
             match runs.last_mut() {
@@ -150,7 +152,9 @@ impl Fetched {
         if tied.is_empty() {
             return Ok(());
         }
-        tied.into_iter().for_each(|index| self.wants[index].whole = true);
+        for index in tied {
+            self.wants[index].whole = true;
+        }
         // SAFETY: the stream is finished before anything else happens.
         unsafe { self.fetch_whole_rows(stream) }?;
         stream.finish(PATIENCE)
@@ -174,11 +178,13 @@ impl Fetched {
             let mut rows: Vec<Vec<f32>> =
                 want.rows.clone().map(|row| widen(bytes(row), self.dtype).collect()).collect();
             self.check_finite(rows.iter().flatten().copied())?;
-            return samplers.sample(step, index, masks, rows.iter_mut().map(|row| Logits::Full(row)));
+            return samplers
+                .sample(step, index, masks, rows.iter_mut().map(|row| Logits::Full(row)))
+                .map(Answer::Sampled);
         }
         let rows: Vec<_> = want.rows.clone().map(|row| self.top(row)).collect();
         self.check_finite(rows.iter().flatten().map(|candidate| candidate.1))?;
-        samplers.sample(step, index, masks, rows.iter().map(|top| Logits::Top(top)))
+        samplers.sample(step, index, masks, rows.iter().map(|top| Logits::Top(top))).map(Answer::Sampled)
     }
 
     /// Equal logits are common in 16 bits and the device may order them as it likes, so the lower token is put first.
@@ -186,7 +192,9 @@ impl Fetched {
         let tokens = self.tokens.bytes().as_chunks().0[row * self.candidates..][..self.candidates].iter();
         let values = widen(&self.values.bytes()[2 * row * self.candidates..], self.dtype);
         let mut top: Vec<_> = tokens.map(|&token| i64::from_le_bytes(token) as TokenId).zip(values).collect();
-        top.chunk_by_mut(|a, b| a.1 == b.1).for_each(|equals| equals.sort_unstable_by_key(|candidate| candidate.0));
+        for equals in top.chunk_by_mut(|a, b| a.1 == b.1) {
+            equals.sort_unstable_by_key(|candidate| candidate.0);
+        }
         top
     }
 

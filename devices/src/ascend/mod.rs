@@ -4,6 +4,7 @@
 //! opened the device queues all work, and a watcher waits for each step's end and samples. `docs/ascend.md` says
 //! what has been checked, none of it on hardware.
 
+mod angles;
 mod atb;
 mod attention;
 mod batch;
@@ -12,11 +13,14 @@ mod cann;
 mod device;
 mod driver;
 mod family;
+mod footprint;
+mod inputs;
 mod logits;
 mod model;
 mod needs;
 mod numa;
 mod ops;
+mod pooled;
 mod recording;
 mod survey;
 mod watcher;
@@ -127,7 +131,8 @@ fn visible_devices(install: &Install) -> Result<usize> {
 
 fn check_choices(family: &Family, options: &Options, topology: &Topology, devices: usize) -> Result<()> {
     let name = family.name;
-    let (shards, replicas) = (topology.shards, topology.local_replicas.len());
+    let shards = topology.shards;
+    let replicas = topology.local_replicas.len();
     let refusal = if shards * replicas > devices {
         let sizes: Vec<_> = (0..=devices.ilog2()).map(|power| (1usize << power).to_string()).collect();
         format!(
@@ -175,7 +180,8 @@ impl Backend for Ascend {
 
 /// `work` for each of a few items, the first on this thread and the others on threads of their own.
 fn in_parallel<I: Send, O: Send>(mut items: impl Iterator<Item = I>, work: impl Fn(I) -> O + Sync) -> Vec<O> {
-    let (first, work) = (items.next(), &work);
+    let first = items.next();
+    let work = &work;
     std::thread::scope(|scope| {
         let others: Vec<_> = items.map(|item| scope.spawn(move || work(item))).collect();
         let others =

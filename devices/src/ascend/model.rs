@@ -39,7 +39,7 @@ impl Model {
     ) -> Result<Self> {
         let family = shared.family;
         let needs = Needs::of(&program, block_size, shared.install, family)?;
-        let dtype = shared.options.dtype.unwrap_or(family.activations(program.geometry.dtype));
+        let dtype = shared.options.dtype.unwrap_or(family.activations(program.dtype));
         let idle_gain =
             (!family.add).then(|| uploader.zeros(dtype.into(), &[needs.width], "a constant")).transpose()?;
         let arena = Buffer::new(context, program.arena_bytes(), "a step's activations")?;

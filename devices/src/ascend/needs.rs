@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::cann::operators::*;
 use super::cann::{Install, Operator, Purpose};
 use super::family::{AttentionKind, Family};
-use crate::{Error, Op, Program, Result};
+use crate::{Error, Heads, Input, Op, Plan, Program, Result};
 
 /// A set of symbols that is needed together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,6 +135,8 @@ pub struct Needs {
     pub experts: usize,
     /// Some experts are on other ranks.
     pub some_experts: bool,
+    /// The fewest experts that this rank holds of any layer.
+    fewest_held: Option<usize>,
     /// The widest value.
     pub width: usize,
     /// Some op uses the KV cache.
@@ -146,29 +148,20 @@ pub struct Needs {
 impl Needs {
     /// Looks through a program, and refuses it if the family or this CANN cannot run it.
     pub fn of(program: &Program, block_size: usize, install: &Install, family: &Family) -> Result<Self> {
-        let mut needs = Self { usage: vec![Usage::default(); program.weights.len()], ..Self::default() };
-        let mut fewest_held = usize::MAX;
+        let inputs = program.inputs();
+        let mut needs = Self {
+            usage: vec![Usage::default(); program.weights.len()],
+            attends: inputs.contains(&Input::BlockTables),
+            rotates: inputs.contains(&Input::Positions),
+            ..Self::default()
+        };
         for plan in &program.plans {
             needs.width = plan.values.iter().map(|value| value.width).fold(needs.width, usize::max);
             for node in &plan.nodes {
-                needs.note_weight(&node.op, program);
-                match node.op {
-                    Op::Route { logits, .. } => needs.experts = needs.experts.max(plan.value(logits).width),
-                    Op::Dispatch { ref held, .. } => {
-                        needs.experts = needs.experts.max(held.end);
-                        fewest_held = fewest_held.min(held.len());
-                    }
-                    Op::Rope { .. } => needs.rotates = true,
-                    Op::KvWrite { .. } | Op::Attention { .. } => needs.attends = true,
-                    Op::NormRopeKvWrite { .. } => (needs.rotates, needs.attends) = (true, true),
-                    Op::SwiGlu { out, .. } | Op::MatmulSwiGlu { out, .. } | Op::GroupedMatmulSwiGlu { out, .. } => {
-                        check_mlp_width(plan.value(out).width, family)?;
-                    }
-                    _ => {}
-                }
+                needs.note(&node.op, plan, program, family)?;
             }
         }
-        needs.some_experts = fewest_held < needs.experts;
+        needs.some_experts = needs.fewest_held.is_some_and(|held| held < needs.experts);
         needs.check(program, block_size, family)?;
         for (feature, needed) in [(Feature::Experts, needs.experts > 0), (Feature::ExpertRanges, needs.some_experts)] {
             if needed {
@@ -178,7 +171,8 @@ impl Needs {
         Ok(needs)
     }
 
-    fn note_weight(&mut self, op: &Op, program: &Program) {
+    #[deny(clippy::wildcard_enum_match_arm)]
+    fn note(&mut self, op: &Op, plan: &Plan, program: &Program, family: &Family) -> Result<()> {
         match *op {
             Op::Embed { table, first_token, .. } => {
                 self.usage[table.index()].table = true;
@@ -191,17 +185,41 @@ impl Needs {
                 self.usage[weight.index()].matmul = true;
                 self.usage[weight.index()].split |= outs.len() > 1;
             }
-            Op::MatmulSwiGlu { weight, .. } => self.usage[weight.index()].matmul = true,
-            Op::GroupedMatmul { weight, .. } | Op::GroupedMatmulSwiGlu { weight, .. } => {
-                self.usage[weight.index()].grouped = true;
+            Op::MatmulSwiGlu { weight, out, .. } => {
+                self.usage[weight.index()].matmul = true;
+                check_mlp_width(plan.value(out).width, family)?;
             }
-            _ => {}
+            Op::GroupedMatmul { weight, .. } => self.usage[weight.index()].grouped = true,
+            Op::GroupedMatmulSwiGlu { weight, out, .. } => {
+                self.usage[weight.index()].grouped = true;
+                check_mlp_width(plan.value(out).width, family)?;
+            }
+            Op::SwiGlu { out, .. } => check_mlp_width(plan.value(out).width, family)?,
+            Op::Route { logits, .. } => self.experts = self.experts.max(plan.value(logits).width),
+            Op::Dispatch { ref held, .. } => {
+                self.experts = self.experts.max(held.end);
+                self.fewest_held = Some(held.len().min(self.fewest_held.unwrap_or(usize::MAX)));
+            }
+            Op::RmsNorm { .. }
+            | Op::Add { .. }
+            | Op::AddRmsNorm { .. }
+            | Op::Rope { .. }
+            | Op::KvWrite { .. }
+            | Op::NormRopeKvWrite { .. }
+            | Op::Attention { .. }
+            | Op::Select { .. }
+            | Op::Combine { .. }
+            | Op::Collective { .. }
+            | Op::Prefetch { .. } => {}
         }
+        Ok(())
     }
 
     fn check(&self, program: &Program, block_size: usize, family: &Family) -> Result<()> {
-        let (name, head_dim) = (family.name, program.geometry.head_dim);
-        let refusal = if (self.attends || self.rotates) && !family.head_dims.contains(&head_dim) {
+        let name = family.name;
+        let attended = Heads::distinct(&program.stores).into_iter().map(|heads| heads.width);
+        let mut head_dims = attended.chain(self.rotates.then(|| program.rope.width()));
+        let refusal = if let Some(head_dim) = head_dims.find(|width| !family.head_dims.contains(width)) {
             format!(
                 "this model's head size is {head_dim}, and attention on the Ascend {name} takes {}. Use --device cpu",
                 listed(family.head_dims)

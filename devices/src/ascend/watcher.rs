@@ -14,6 +14,7 @@ use super::attention::Update;
 use super::batch::Lengths;
 use super::cann::{Context, Event, Pinned, Stream};
 use super::logits::Fetched;
+use super::pooled::Pooled;
 use super::{PATIENCE, Shared};
 use crate::sampling::{MaskInbox, Samplers, SpanMasks};
 use crate::{Completion, Error, Result, SegmentId, SpanOutput, Step, StepOutput};
@@ -29,6 +30,8 @@ pub struct Slot {
     pub mask: Pinned,
     /// The logits, on the rank that samples.
     pub logits: Option<Fetched>,
+    /// The pooled rows, on that same rank.
+    pub pooled: Option<Pooled>,
     /// Recorded after everything else of the step.
     pub done: Event,
 }
@@ -75,7 +78,8 @@ pub struct Watcher {
 impl Watcher {
     /// Starts the thread.
     pub fn start(shared: Arc<Shared>, context: &Arc<Context>, completion: Completion) -> Result<Self> {
-        let (common, stream) = (Arc::<Common>::default(), Arc::new(Stream::new(context)?));
+        let common = Arc::<Common>::default();
+        let stream = Arc::new(Stream::new(context)?);
         let (errands, inbox) = mpsc::channel();
         let (masks, mask_inbox) = MaskInbox::open();
         let samplers = Samplers::default();
@@ -157,7 +161,11 @@ impl Watch {
     }
 
     fn output(&mut self, step: &Step, slot: &Slot, timeline: Option<&Timeline>) -> Result<StepOutput> {
-        let spans = slot.logits.as_ref().map_or(Ok(Vec::new()), |logits| self.sample(step, logits))?;
+        let spans = match (&slot.logits, &slot.pooled) {
+            (Some(logits), _) => self.sample(step, logits)?,
+            (None, Some(pooled)) => pooled.answers(step),
+            (None, None) => Vec::new(),
+        };
         // A trace is not worth a step.
         Ok(StepOutput { spans, timeline: timeline.and_then(|timeline| timeline.read().ok()).unwrap_or_default() })
     }

@@ -7,8 +7,9 @@ use fastrand::Rng;
 use super::Spec;
 use crate::reference::MemoryWeights;
 use crate::{
-    Capabilities, Collective, Element, Encoding, Extent, Fusions, Geometry, Graph, Group, InputScale, Node, Norm, Op,
-    Plan, Program, Rank, Role, Rope, Rows, Slab, Tensor, Topology, Value, ValueId, Weight, WeightId,
+    Capabilities, Collective, Element, Encoding, Extent, Fusions, Graph, GraphResult, Group, Heads, InputScale,
+    LogitRows, Node, Norm, Op, Plan, Program, Rank, Role, Rope, Rows, Slab, Store, StoreId, Tensor, Topology, Value,
+    ValueId, Weight, WeightId,
 };
 
 const EXPERTS: usize = 8;
@@ -42,22 +43,16 @@ impl Cases {
     pub(super) fn new(spec: &Spec, fusions: Fusions, topology: &Topology, rank: Rank) -> Self {
         let pairs = spec.head_dim / 2;
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
-        let geometry = Geometry {
-            layers: 2,
-            query_heads: spec.query_heads,
-            kv_heads: spec.kv_heads,
-            head_dim: spec.head_dim,
-            vocab_size: spec.hidden,
-            rope: Rope { frequencies, scale: 1.125 },
-            dtype: spec.dtype,
-        };
+        let mut graph = Graph::new(Rope { frequencies, scale: 1.125 }, spec.dtype);
+        let heads = Heads { query: spec.query_heads, kv: spec.kv_heads, width: spec.head_dim };
+        graph.stores = vec![Store::Paged(heads); 2];
         let mut cases = Self {
             list: Vec::new(),
             source: MemoryWeights::default(),
             weights: Vec::new(),
             spec: spec.clone(),
             rng: Rng::with_seed((rank.replica * topology.shards + rank.shard) as u64),
-            graph: Graph::new(geometry),
+            graph,
             tolerance: FLOAT_TOLERANCE,
         };
         cases.rows(fusions);
@@ -84,12 +79,10 @@ impl Cases {
     }
 
     pub(super) fn program(&self, max_extent: Extent, device: &Capabilities) -> Program {
+        let plans = self.list.iter().map(|case| Plan::sequential(&case.name, &case.graph, max_extent, device));
         Program {
             weights: self.weights.clone(),
-            geometry: self.graph.geometry.clone(),
-            plans: self.list.iter().map(|case| Plan::sequential(&case.name, &case.graph, max_extent, device)).collect(),
-            max_extent,
-            max_spans: max_extent.outputs,
+            ..Program::new(&self.graph, plans.collect(), max_extent, max_extent.outputs)
         }
     }
 
@@ -99,59 +92,76 @@ impl Cases {
         let out = self.graph.add_value(Value::floats("selected", Rows::OUTPUTS, hidden));
         self.finish("embed, select, sampling", Op::Select { x, out }, &[x, out]);
 
-        let (table, out) = (self.plain(Role::Table, &[hidden / 4], hidden), self.value(hidden));
+        let table = self.plain(Role::Table, &[hidden / 4], hidden);
+        let out = self.value(hidden);
         self.finish("embed of a split vocabulary", Op::Embed { table, first_token: hidden as u32 / 4, out }, &[out]);
 
         for (name, width, run) in [("rms_norm", hidden, hidden), ("rms_norm of heads", 2 * head_dim, head_dim)] {
-            let (x, norm, out) = (self.input(width), self.norm(run), self.value(width));
+            let x = self.input(width);
+            let norm = self.norm(run);
+            let out = self.value(width);
             self.finish(name, Op::RmsNorm { x, norm, out }, &[out]);
         }
 
-        let (a, b, out) = (self.input(hidden), self.input(hidden), self.value(hidden));
+        let a = self.input(hidden);
+        let b = self.input(hidden);
+        let out = self.value(hidden);
         self.finish("add", Op::Add { a, b, out }, &[out]);
 
-        let (x, out) = (self.input(2 * inner), self.value(inner));
+        let x = self.input(2 * inner);
+        let out = self.value(inner);
         self.finish("swiglu", Op::SwiGlu { x, out }, &[out]);
 
         if fusions.add_norm {
-            let (a, b, norm) = (self.input(hidden), self.input(hidden), self.norm(hidden));
-            let (sum, out) = (self.value(hidden), self.value(hidden));
+            let a = self.input(hidden);
+            let b = self.input(hidden);
+            let norm = self.norm(hidden);
+            let sum = self.value(hidden);
+            let out = self.value(hidden);
             self.finish("add_rms_norm", Op::AddRmsNorm { a, b, norm, sum, out }, &[sum, out]);
         }
     }
 
     fn attention(&mut self, fusions: Fusions) {
         let widths = self.qkv_widths();
-        let (q, k) = (self.input(widths[0]), self.input(widths[1]));
+        let q = self.input(widths[0]);
+        let k = self.input(widths[1]);
         self.finish("rope", Op::Rope { q, k }, &[q, k]);
 
-        let ([q, k, v], out) = (widths.map(|width| self.input(width)), self.value(widths[0]));
-        self.push(Op::KvWrite { k, v, layer: 1 });
-        self.finish("kv_write, attention", Op::Attention { q, layer: 1, out }, &[out]);
+        let [q, k, v] = widths.map(|width| self.input(width));
+        let out = self.value(widths[0]);
+        self.push(Op::KvWrite { k, v, store: StoreId(1) });
+        self.finish("kv_write, attention", Op::Attention { q, store: StoreId(1), out }, &[out]);
 
         for (name, normed) in [("norm_rope_kv_write", true), ("norm_rope_kv_write without norms", false)] {
             if fusions.norm_rope_kv_write {
-                let ([q, k, v], out) = (widths.map(|width| self.input(width)), self.value(widths[0]));
+                let [q, k, v] = widths.map(|width| self.input(width));
+                let out = self.value(widths[0]);
                 let norms = normed.then(|| [(); 2].map(|()| self.norm(self.spec.head_dim)));
-                self.push(Op::NormRopeKvWrite { q, k, v, norms, layer: 0 });
-                self.finish(name, Op::Attention { q, layer: 0, out }, &[q, out]);
+                self.push(Op::NormRopeKvWrite { q, k, v, norms, store: StoreId(0) });
+                self.finish(name, Op::Attention { q, store: StoreId(0), out }, &[q, out]);
             }
         }
     }
 
     fn matmuls(&mut self, encoding: Encoding, fusions: Fusions) {
-        let (Spec { hidden, inner, .. }, widths) = (self.spec.clone(), self.qkv_widths());
-        let (x, weight) = (self.input(hidden), self.weight(Role::Linear, encoding, 1, &widths, hidden));
-        let (bias, outs) = (Some(self.plain(Role::Vector, &widths, 1)), widths.map(|width| self.value(width)));
+        let Spec { hidden, inner, .. } = self.spec.clone();
+        let widths = self.qkv_widths();
+        let x = self.input(hidden);
+        let weight = self.weight(Role::Linear, encoding, 1, &widths, hidden);
+        let bias = Some(self.plain(Role::Vector, &widths, 1));
+        let outs = widths.map(|width| self.value(width));
         let op = Op::Matmul { x, weight, bias, outs: outs.to_vec() };
         self.finish(&format!("matmul into parts, with a bias ({encoding})"), op, &outs);
 
-        let (x, weight) = (self.input(hidden), self.weight(Role::Linear, encoding, 1, &[inner; 2], hidden));
+        let x = self.input(hidden);
+        let weight = self.weight(Role::Linear, encoding, 1, &[inner; 2], hidden);
         let out = self.value(2 * inner);
         self.finish(&format!("matmul ({encoding})"), Op::Matmul { x, weight, bias: None, outs: vec![out] }, &[out]);
 
         if fusions.matmul_swiglu {
-            let (x, out) = (self.input(hidden), self.value(inner));
+            let x = self.input(hidden);
+            let out = self.value(inner);
             self.finish(&format!("matmul_swiglu ({encoding})"), Op::MatmulSwiGlu { x, weight, out }, &[out]);
         }
 
@@ -160,7 +170,8 @@ impl Cases {
             return;
         }
         let weight = self.weight(Role::TiedTable, encoding, 1, &[hidden], hidden);
-        let (x, out) = (self.value(hidden), self.value(hidden));
+        let x = self.value(hidden);
+        let out = self.value(hidden);
         self.push(Op::Embed { table: weight, first_token: 0, out: x });
         let op = Op::Matmul { x, weight, bias: None, outs: vec![out] };
         self.finish(&format!("embed and matmul of a tied table ({encoding})"), op, &[x, out]);
@@ -170,10 +181,13 @@ impl Cases {
         let Spec { hidden, inner, dtype, .. } = self.spec;
         // The same numbers whatever cases came before, so that no model's self-check meets worse rounding than tests do.
         self.rng.seed(0);
-        let (x, logits) = (self.input(hidden), self.input(EXPERTS));
+        let x = self.input(hidden);
+        let logits = self.input(EXPERTS);
         // Well apart, so that rounding cannot change which experts are chosen.
         let mut scores: Vec<f32> = (0..hidden * EXPERTS).map(|at| (at % EXPERTS) as f32 / 4.0).collect();
-        scores.chunks_mut(EXPERTS).for_each(|row| self.rng.shuffle(row));
+        for row in scores.chunks_mut(EXPERTS) {
+            self.rng.shuffle(row);
+        }
         let table = self.weights[self.weights.len() - 1].parts[0].name.clone();
         self.source.insert(table, Slab::from_f32(&scores, EXPERTS, dtype));
 
@@ -208,7 +222,8 @@ impl Cases {
     fn collectives(&mut self, group: Group, ranks: usize) {
         let hidden = self.spec.hidden;
         let exchange = |kind, x, out| Op::Collective { kind, group, x, out };
-        let (x, out) = (self.input(hidden), self.value(hidden));
+        let x = self.input(hidden);
+        let out = self.value(hidden);
         if group == Group::Replicas {
             let all = self.graph.add_value(Value::floats("all", Rows::TOKENS.times(ranks), hidden));
             self.push(exchange(Collective::AllGather, x, all));
@@ -219,10 +234,12 @@ impl Cases {
         self.push(exchange(Collective::ReduceScatter, x, slice));
         self.finish("reduce_scatter, all_gather", exchange(Collective::AllGather, slice, out), &[out]);
 
-        let (x, out) = (self.input(hidden), self.value(hidden));
+        let x = self.input(hidden);
+        let out = self.value(hidden);
         self.finish("all_reduce", exchange(Collective::AllReduce, x, out), &[out]);
 
-        let (x, out) = (self.input(hidden), self.value(hidden * ranks));
+        let x = self.input(hidden);
+        let out = self.value(hidden * ranks);
         self.finish("all_gather_columns", exchange(Collective::AllGatherColumns, x, out), &[out]);
     }
 
@@ -236,7 +253,8 @@ impl Cases {
 
     /// Random rows, a different one for each token.
     fn input(&mut self, width: usize) -> ValueId {
-        let (table, out) = (self.plain(Role::Table, &[self.spec.hidden], width), self.value(width));
+        let table = self.plain(Role::Table, &[self.spec.hidden], width);
+        let out = self.value(width);
         self.push(Op::Embed { table, first_token: 0, out });
         out
     }
@@ -260,22 +278,26 @@ impl Cases {
         let id = WeightId::new(self.weights.len());
         let part = |(part, rows)| Tensor::whole(format!("self-check.{}.{part}", id.0), role, [rows, columns]);
         let parts: Vec<_> = heights.repeat(matrices).into_iter().enumerate().map(part).collect();
-        parts.iter().for_each(|tensor| self.source.insert_random(tensor, encoding, &mut self.rng));
+        for tensor in parts.iter() {
+            self.source.insert_random(tensor, encoding, &mut self.rng);
+        }
         self.weights.push(Weight { name: "self-check", parts, matrices });
         id
     }
 
     fn push(&mut self, op: Op) {
-        self.graph.nodes.push(Node { op, layer: None });
+        self.graph.nodes.push(Node::new(op, None));
     }
 
-    /// Ends the case with `last`, and with the logits that every plan must have.
+    /// Ends the case with `last`, and with logits to sample from.
     fn finish(&mut self, name: &str, last: Op, checked: &[ValueId]) {
         self.push(last);
         let x = self.input(self.spec.hidden);
-        self.graph.logits = self.graph.add_value(Value::floats("logits", Rows::OUTPUTS, self.spec.hidden));
-        self.push(Op::Select { x, out: self.graph.logits });
-        let next = Graph::new(self.graph.geometry.clone());
+        let vocabulary = self.spec.hidden;
+        let value = self.graph.add_value(Value::floats("logits", Rows::OUTPUTS, vocabulary));
+        self.push(Op::Select { x, out: value });
+        self.graph.results.push(GraphResult::Logits(LogitRows { value, vocabulary }));
+        let next = Graph { stores: self.graph.stores.clone(), ..Graph::new(self.graph.rope.clone(), self.graph.dtype) };
         let graph = std::mem::replace(&mut self.graph, next);
         self.list.push(Case { name: name.to_owned(), checked: checked.to_vec(), tolerance: self.tolerance, graph });
     }

@@ -89,7 +89,8 @@ impl Outcome {
 
 /// Runs every case on each rank of `topology`, collectives included if there are several, and gives the worst results.
 pub fn check(backend: &dyn Backend, topology: &Topology, spec: &Spec) -> Result<Vec<Outcome>> {
-    let (reference, notices) = (Reference::new(topology), Notices::new(Duration::from_secs(120)));
+    let reference = Reference::new(topology);
+    let notices = Notices::new(Duration::from_secs(120));
     let give_up = |error: &Error| {
         notices.close(&error.to_string());
         reference.abort();
@@ -129,7 +130,8 @@ fn check_rank(
         let program = cases.program(max_extent, backend.capabilities());
         Rig::new(backend.open(rank, notices)?, program, &cases.source, block_size, BLOCKS)
     };
-    let (mut device, mut oracle) = (rig(backend)?, rig(reference)?);
+    let mut device = rig(backend)?;
+    let mut oracle = rig(reference)?;
 
     let mut recordings = 0;
     let mut run = |plan: PlanId, step: &Step| -> Result<f32> {
@@ -150,9 +152,11 @@ fn check_rank(
         for &value in &cases.list[plan.index()].checked {
             worst = worst.max(distance(&device.rows(plan, value, extent)?, &oracle.rows(plan, value, extent)?));
         }
-        let logits = oracle.rows(plan, oracle.program().plan(plan).logits, extent)?;
+        let logits = oracle.program().plan(plan).logits().expect("every case ends with logits");
+        let logits = oracle.rows(plan, logits.value, extent)?;
         for (output, row) in zip(sampled.spans, logits) {
-            let token = output.map_err(|error| Error::Fault(error.to_string()))?.first().map(|first| first.token);
+            let answer = output.map_err(|error| Error::Fault(error.to_string()))?;
+            let token = answer.sampled().first().map(|first| first.token);
             let chosen = token.and_then(|token| row.get(token as usize));
             if chosen.is_none_or(|chosen| row.iter().any(|other| other > chosen)) {
                 return Err(Error::Fault("greedy sampling did not choose the largest logit".to_owned()));
@@ -206,7 +210,8 @@ fn steps(block_size: usize, vocab_size: usize) -> [Step; 3] {
         for &(sequence, position, length) in spans {
             let end = position + length;
             let prompt: Arc<[TokenId]> = (0..end).map(|at| ((at * 37 + sequence * 11) % vocab_size) as u32).collect();
-            let (first_row, first_block) = (step.tokens.len(), step.blocks.len());
+            let first_row = step.tokens.len();
+            let first_block = step.blocks.len();
             step.tokens.extend(&prompt[position..]);
             step.blocks.extend(TABLES[sequence][..end.div_ceil(block_size)].iter().map(|&block| BlockId(block)));
             step.spans.push(Span {

@@ -72,7 +72,8 @@ impl<'a> Values<'a> {
 
     /// Some numbers of a value, counted row after row: aligned, and within both the value and the arena.
     pub(super) fn locate<T: Number>(&self, id: ValueId, numbers: Range<usize>) -> *mut [T] {
-        let (offset, bytes) = (self.plan.offsets[id.index()], self.plan.value(id).bytes(self.extent, size_of::<f32>()));
+        let offset = self.plan.offsets[id.index()];
+        let bytes = self.plan.value(id).bytes(self.extent, size_of::<f32>());
         assert!(numbers.start <= numbers.end && numbers.end * size_of::<T>() <= bytes, "outside the value");
         assert!(offset.is_multiple_of(ALIGNMENT) && offset + bytes <= self.arena.len(), "outside the arena");
         let start = self.arena.as_ptr().wrapping_add(offset).cast::<T>();
@@ -90,7 +91,7 @@ pub(super) fn check(program: &Program) -> Result<()> {
         for node in &plan.nodes {
             let operands = node.op.accesses().into_iter().filter_map(|(resource, access)| match resource {
                 Resource::Value(id) => Some((bytes(id), access != Access::Read)),
-                Resource::Cache(_) => None,
+                Resource::Store(_) => None,
             });
             let operands: Vec<_> = operands.collect();
             let clashes = |(index, (a, writes_a)): (usize, &(Range<usize>, bool))| {

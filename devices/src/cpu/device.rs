@@ -77,7 +77,8 @@ impl Device for CpuDevice {
         let (masks, inbox) = MaskInbox::open();
         let executor = Arc::new(Mutex::new(Executor::new(self.crew.clone(), program.clone(), block_size, inbox)?));
         let (steps, queue) = mpsc::channel();
-        let (crew, shared) = (self.crew.clone(), executor.clone());
+        let crew = self.crew.clone();
+        let shared = executor.clone();
         let first_worker = thread::Builder::new()
             .name("jumar-cpu-0".into())
             .spawn(move || run_steps(&crew, &shared, queue, &completion))

@@ -81,7 +81,8 @@ impl Seat {
         values: Values<'_>,
         [x, out]: [ValueId; 2],
     ) -> Result<()> {
-        let (numbers, offset) = (values.all::<f32>(x).len(), values.plan.offsets[x.index()]);
+        let numbers = values.all::<f32>(x).len();
+        let offset = values.plan.offsets[x.index()];
         let offers = self.swap(Offer { kind, arena: values.arena.clone(), offset, numbers })?;
         // SAFETY: each offer is a value within its arena, which it keeps mapped; and its rank leaves it alone
         // until the barrier below.
@@ -102,7 +103,8 @@ impl Seat {
                 Collective::AllGather | Collective::AllGatherColumns => {
                     while !out.is_empty() {
                         let at = run.end - out.len();
-                        let (turns, within) = (at / turn, at % turn);
+                        let turns = at / turn;
+                        let within = at % turn;
                         let input = &inputs[turns % inputs.len()][turns / inputs.len() * turn..][within..turn];
                         let (now, later) = out.split_at_mut(input.len().min(out.len()));
                         now.copy_from_slice(&input[..now.len()]);
@@ -117,7 +119,8 @@ impl Seat {
     /// Every rank's offer, in rank order.
     fn swap(&self, mine: Offer) -> Result<Vec<Offer>> {
         let slot = |index: usize| self.meeting.offers[index].lock().unwrap_or_else(PoisonError::into_inner);
-        let (kind, numbers) = (mine.kind, mine.numbers);
+        let kind = mine.kind;
+        let numbers = mine.numbers;
         *slot(self.index) = Some(mine);
         self.meet()?;
         let matching = |index| {

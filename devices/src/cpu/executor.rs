@@ -10,7 +10,7 @@ use super::arena::{self, Values};
 use super::attention::Cache;
 use super::exchange::Seat;
 use super::memory::Mapping;
-use super::ops::{Frame, Inputs, Shortcuts, factors};
+use super::ops::{Frame, Inputs, Shortcuts};
 use super::placement;
 use super::schedule::{Schedule, Scheduled};
 use super::warm::{Warmer, Warming};
@@ -19,7 +19,7 @@ use super::workers::{Chores, Pool};
 use crate::sampling::{MaskInbox, Samplers, StepMasks};
 use crate::simd::Level;
 use crate::{
-    Error, Extent, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId, ValueId, WeightId,
+    Error, Extent, Factors, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId, ValueId, WeightId,
     WeightSource,
 };
 
@@ -95,7 +95,7 @@ impl Executor {
             shortcuts: program.plans.iter().map(Shortcuts::of).collect(),
             weights: Weights::new(program.weights.len()),
             arena: Arc::new(Mapping::huge(program.arena_bytes())?),
-            cache: Cache::new(&program.geometry, block_size, 0)?,
+            cache: Cache::new(&program.stores, block_size, 0)?,
             prepared: Mapping::new(0)?,
             samplers: Samplers::default(),
             masks: RefCell::new(masks),
@@ -113,25 +113,28 @@ impl Executor {
     pub(super) fn allocate(&mut self, blocks: usize) -> Result<()> {
         let mut prepared = 0;
         for plan in &self.program.plans {
-            for (x, weight) in plan.nodes.iter().filter_map(|node| factors(&node.op)) {
+            for Factors { x, weight, .. } in plan.nodes.iter().filter_map(|node| node.op.factors()) {
                 let rows = plan.value(x).rows.count(self.program.max_extent);
                 prepared = prepared.max(rows * self.weights.matrix(weight).input_bytes());
             }
         }
         self.prepared = Mapping::huge(prepared)?;
-        self.cache = Cache::new(&self.program.geometry, self.block_size, blocks)?;
+        self.cache = Cache::new(&self.program.stores, self.block_size, blocks)?;
         Ok(())
     }
 
     pub(super) fn run(&mut self, ReadyStep { step, shape, schedule }: &ReadyStep) -> Result<StepOutput> {
-        let (extent, most) = (Extent { rows: shape.rows, outputs: step.outputs() }, self.program.max_extent);
+        let extent = Extent { rows: shape.rows, outputs: step.outputs() };
+        let most = self.program.max_extent;
         if step.tokens.len() > extent.rows || extent.rows > most.rows || extent.outputs > most.outputs {
             return Err(Error::Fault(format!(
                 "a step of {} tokens, as {extent:?}, exceeds {most:?}",
                 step.tokens.len()
             )));
         }
-        let samples = self.crew.shards.index == 0;
+        let answers = self.crew.shards.index == 0;
+        let logits = self.program.plan(shape.plan).logits().filter(|_| answers);
+        let samples = logits.is_some();
         if samples {
             self.samplers.begin(step);
         }
@@ -146,13 +149,15 @@ impl Executor {
 
         self.run_phases(&frame, schedule, schedule.ops.len() - usize::from(head.is_some()), &timeline)?;
         let masks = if samples { self.masks.borrow_mut().wait(step) } else { StepMasks::default() };
-        // SAFETY: every op before has ended, and `&mut self` keeps other steps away.
-        let spans = unsafe {
-            match head {
-                Some(head) => timeline.time(head.segment, || frame.sample_from_shortlists(&self.pool, head.node)),
-                None if samples => frame.sample(&self.pool, &masks),
-                None => Vec::new(),
-            }
+        let spans = match (logits, head) {
+            (Some(logits), Some(head)) => timeline.time(head.segment, || {
+                // SAFETY: every op before has ended, and `&mut self` keeps other steps away.
+                unsafe { frame.sample_from_shortlists(&self.pool, logits, head.node) }
+            }),
+            // SAFETY: as above.
+            (Some(logits), None) => unsafe { frame.sample(&self.pool, logits, &masks) },
+            (None, _) if answers => frame.pooled(),
+            (None, _) => Vec::new(),
         };
         Ok(StepOutput { spans, timeline: timeline.finish() })
     }
@@ -175,7 +180,7 @@ impl Executor {
                 let bytes = self.weights.matrix(prefetch.weight).bytes(0);
                 warming.start(prefetch.weight, prefetch.segment, &bytes[..prefetch.bytes.min(bytes.len())]);
             }
-            for (_, weight) in phase.iter().filter_map(|op| factors(frame.op(op.node))) {
+            for Factors { weight, .. } in phase.iter().filter_map(|op| frame.op(op.node).factors()) {
                 warming.stop(|warmed| warmed == weight);
             }
             self.run_phase(frame, phase, timeline)?;
@@ -197,7 +202,8 @@ impl Executor {
         let shares = ops.iter().map(|(_, work)| work.items.div_ceil(work.grain)).min().unwrap_or(1);
         let shares = shares.clamp(1, 2 * self.pool.workers());
         self.pool.each(shares * ops.len(), &|task| {
-            let ((op, work), share) = (&ops[task % ops.len()], task / ops.len());
+            let (op, work) = &ops[task % ops.len()];
+            let share = task / ops.len();
             let items = share * work.items / shares..(share + 1) * work.items / shares;
             // SAFETY: no event orders the ops of a phase, so in a checked plan they do not conflict; and each task has
             // items of its own.
@@ -209,7 +215,6 @@ impl Executor {
     fn frame<'a>(&'a self, step: &'a Step, tokens: Vec<TokenId>, plan: PlanId, extent: Extent) -> Frame<'a> {
         Frame {
             crew: &self.crew,
-            geometry: &self.program.geometry,
             weights: &self.weights,
             cache: &self.cache,
             prepared: &self.prepared,
@@ -217,7 +222,7 @@ impl Executor {
             values: Values { arena: &self.arena, plan: self.program.plan(plan), extent },
             samplers: &self.samplers,
             step,
-            inputs: Inputs::new(&self.pool, step, tokens, &self.program.geometry, self.block_size),
+            inputs: Inputs::new(&self.pool, step, tokens, &self.program, self.block_size),
         }
     }
 }

@@ -11,6 +11,7 @@ mod attention;
 mod device;
 mod exchange;
 mod executor;
+mod footprint;
 mod kernels;
 pub mod matmul;
 pub mod memory;
@@ -25,13 +26,15 @@ mod workers;
 
 use std::num::NonZero;
 use std::sync::Arc;
+use std::time::Duration;
 
 use self::device::CpuDevice;
 use self::exchange::{Meeting, Seat};
 use self::executor::Crew;
+use self::footprint::CpuFootprint;
 use crate::host::cpus;
 use crate::simd::Level;
-use crate::{Backend, Capabilities, Device, Error, Fusions, Rank, Rendezvous, Result, Topology};
+use crate::{Backend, Capabilities, Device, Error, Fusions, MemoryKind, Processor, Rank, Rendezvous, Result, Topology};
 
 /// Above the CPUs of any host, and below where starting threads would exhaust one.
 const MAX_THREADS: usize = 4096;
@@ -97,6 +100,12 @@ impl Cpu {
 /// What any CPU back end on this host can do.
 pub fn capabilities() -> Capabilities {
     Capabilities {
+        processor: Processor::Cpu,
+        memory: MemoryKind::Shared,
+        footprint: &CpuFootprint,
+        needs_self_check: false,
+        // A large model on a few busy cores can take minutes over one step.
+        step_timeout: Duration::from_mins(30),
         float_bytes: size_of::<f32>(),
         alignment: arena::ALIGNMENT,
         guard_bytes: 0,
@@ -107,7 +116,6 @@ pub fn capabilities() -> Capabilities {
         piece_budget: None,
         chains_steps: true,
         drafts: true,
-        host_memory: true,
         block_size: 32,
         // Enough for each expert of a large MoE to see some tens of rows for every time that it is read.
         step_tokens: 1024,
@@ -136,6 +144,8 @@ impl Backend for Cpu {
     }
 
     fn abort(&self) {
-        self.shards.iter().chain(&self.replicas).for_each(|meeting| meeting.abandon());
+        for meeting in self.shards.iter().chain(&self.replicas) {
+            meeting.abandon();
+        }
     }
 }

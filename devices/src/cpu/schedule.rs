@@ -76,7 +76,7 @@ impl Walk {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{EventId, Segment, ValueId};
+    use crate::{EventId, Segment};
 
     /// A projection; then the keys' norm beside the queries' norm; then the rest.
     fn forked_plan() -> Plan {
@@ -89,7 +89,7 @@ mod tests {
             nodes: Vec::new(),
             segments: streams.into_iter().enumerate().map(segment).collect(),
             events: 2,
-            logits: ValueId(0),
+            results: Vec::new(),
             arena_bytes: 0,
             row_multiple: 1,
         }
@@ -97,7 +97,8 @@ mod tests {
 
     #[test]
     fn the_two_sides_of_a_fork_share_a_phase_and_a_prefetch_adds_none() {
-        let (plan, mut walk) = (forked_plan(), Walk::default());
+        let plan = forked_plan();
+        let mut walk = Walk::default();
         let [fork, join] = [EventId(0), EventId(1)];
         for command in [
             Command::Run(SegmentId(0)),

@@ -100,7 +100,9 @@ mod tests {
 
     #[test]
     fn idle_workers_warm_what_was_asked_for_until_it_is_too_late() {
-        let (warmer, weight, reported) = (Warmer::new(), [0; 3 * SLICE], RefCell::new(Vec::new()));
+        let warmer = Warmer::new();
+        let weight = [0; 3 * SLICE];
+        let reported = RefCell::new(Vec::new());
         let report = |segment, _| reported.borrow_mut().push(segment);
         let mut warming = Warming::new(&warmer, &report);
         warming.start(WeightId(0), SegmentId(7), &weight);

@@ -1,26 +1,38 @@
-//! A model as data: values, weights and ops, with no streams, offsets or devices.
+//! A model as data: values, weights, stores and ops, with no streams, offsets or devices.
 
-use crate::{DType, Op, ValueId, Weight, WeightId};
+use crate::{DType, Op, Rope, Store, StoreId, Value, ValueId, Weight, WeightId};
 
-/// One forward pass, from token ids to logits.
+/// One forward pass.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Graph {
     /// What the ops read and write.
     pub values: Vec<Value>,
     /// What they take from the checkpoint.
     pub weights: Vec<Weight>,
+    /// What they keep from step to step.
+    pub stores: Vec<Store>,
     /// The ops, in an order in which they can run.
     pub nodes: Vec<Node>,
-    /// A row of at least `geometry.vocab_size` columns for every output.
-    pub logits: ValueId,
-    /// What the ops share.
-    pub geometry: Geometry,
+    /// What is read after the last op.
+    pub results: Vec<GraphResult>,
+    /// The rotation of queries and keys.
+    pub rope: Rope,
+    /// The type in which the model was saved, which a device may take for its activations.
+    pub dtype: DType,
 }
 
 impl Graph {
-    /// A graph without ops, whose `logits` the builder sets last.
-    pub fn new(geometry: Geometry) -> Self {
-        Self { values: Vec::new(), weights: Vec::new(), nodes: Vec::new(), logits: ValueId(0), geometry }
+    /// A graph without ops.
+    pub fn new(rope: Rope, dtype: DType) -> Self {
+        Self {
+            values: Vec::new(),
+            weights: Vec::new(),
+            stores: Vec::new(),
+            nodes: Vec::new(),
+            results: Vec::new(),
+            rope,
+            dtype,
+        }
     }
 
     /// Declares a value.
@@ -35,6 +47,12 @@ impl Graph {
         WeightId::new(self.weights.len() - 1)
     }
 
+    /// Declares a store.
+    pub fn add_store(&mut self, store: Store) -> StoreId {
+        self.stores.push(store);
+        StoreId::new(self.stores.len() - 1)
+    }
+
     /// The value that `id` names.
     pub fn value(&self, id: ValueId) -> &Value {
         &self.values[id.index()]
@@ -44,6 +62,11 @@ impl Graph {
     pub fn weight(&self, id: WeightId) -> &Weight {
         &self.weights[id.index()]
     }
+
+    /// How many layers its ops belong to.
+    pub fn layers(&self) -> usize {
+        Node::layers(&self.nodes)
+    }
 }
 
 /// An op and its place in the model.
@@ -51,152 +74,54 @@ impl Graph {
 pub struct Node {
     /// What is computed.
     pub op: Op,
-    /// The decoder layer that it belongs to; none for the embedding and the head.
+    /// The layer that it belongs to, for people who read plans; none for the embedding and the head.
     pub layer: Option<usize>,
+    /// It is worth running on the alternate stream, beside the ops that follow it.
+    pub forked: bool,
+    /// It chooses or runs experts. Where replicas share their experts, it therefore sees the tokens of them all.
+    pub routed: bool,
 }
 
-/// The dimensions of attention and of the vocabulary. After sharding, the heads are one rank's.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Geometry {
-    /// Layers, each with a KV cache.
-    pub layers: usize,
-    /// Query heads. Head `h` attends to KV head `h / (query_heads / kv_heads)`.
-    pub query_heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// Columns of one head; even.
-    pub head_dim: usize,
-    /// Tokens that can be sampled.
-    pub vocab_size: usize,
-    /// The rotation of queries and keys.
-    pub rope: Rope,
-    /// The type in which the model was saved, which a device may take for its activations.
-    pub dtype: DType,
-}
+impl Node {
+    /// An op that is neither forked nor routed.
+    pub fn new(op: Op, layer: Option<usize>) -> Self {
+        Self { op, layer, forked: false, routed: false }
+    }
 
-impl Geometry {
-    /// Bytes of 16-bit keys and values that one token takes in the cache.
-    pub fn cache_bytes_per_token(&self) -> usize {
-        self.layers * 2 * self.kv_heads * self.head_dim * 2
+    /// How many layers `nodes` belong to.
+    pub fn layers(nodes: &[Self]) -> usize {
+        nodes.iter().filter_map(|node| node.layer).max().map_or(0, |last| last + 1)
     }
 }
 
-/// Rotary position embedding, with any scaling (YaRN, llama3) already folded in.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rope {
-    /// Radians per position for each of the `head_dim / 2` pairs. Pair `i` is columns `i` and `i + head_dim / 2`.
-    pub frequencies: Vec<f32>,
-    /// The factor on cosine and sine.
-    pub scale: f32,
-}
-
-impl Rope {
-    /// The scaled `(cos, sin)` of each pair. The angle is rounded to f32 first, as it was in training.
-    pub fn at(&self, position: usize) -> impl Iterator<Item = (f32, f32)> + '_ {
-        self.frequencies.iter().map(move |frequency| {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            (cos * self.scale, sin * self.scale)
-        })
-    }
-}
-
-/// A dense row-major matrix that lives for part of a step.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Value {
-    /// For people who read plans; not unique.
-    pub name: &'static str,
-    /// How many rows it has in a given step.
-    pub rows: Rows,
-    /// Columns.
-    pub width: usize,
-    /// What a column holds.
-    pub element: Element,
-}
-
-impl Value {
-    /// A matrix of activations.
-    pub fn floats(name: &'static str, rows: Rows, width: usize) -> Self {
-        Self { name, rows, width, element: Element::Float }
-    }
-
-    /// Its size in a step of that extent, on a device whose activations take `float_bytes`.
-    pub fn bytes(&self, extent: Extent, float_bytes: usize) -> usize {
-        let element = match self.element {
-            Element::Float => float_bytes,
-            Element::Index => size_of::<i32>(),
-            Element::Count => size_of::<i64>(),
-        };
-        self.rows.count(extent) * self.width * element
-    }
-}
-
-/// What a value holds.
+/// A value that is read after a step. It has a row for each of the step's outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    /// Activations, in the type that the device chooses.
-    Float,
-    /// `i32`.
-    Index,
-    /// `i64`.
-    Count,
+pub enum GraphResult {
+    /// Rows from which tokens are sampled.
+    Logits(LogitRows),
+    /// Rows that go to the caller as they are, each standing for its whole sequence.
+    Pooled(ValueId),
 }
 
-/// The sizes of a step that decide how many rows its values have.
+/// Where a graph leaves its logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    /// Token rows, padding included.
-    pub rows: usize,
-    /// Rows whose logits are wanted.
-    pub outputs: usize,
+pub struct LogitRows {
+    /// The rows.
+    pub value: ValueId,
+    /// How many of their first columns are tokens. Any others pad the vocabulary to a multiple of the shards.
+    pub vocabulary: usize,
 }
 
-/// A row count that follows from a step's [`Extent`]: `base / over * times`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rows {
-    /// What is counted.
-    pub base: RowBase,
-    /// Above 1 for a rank's slice of the tokens. [`Plan::row_multiple`](crate::Plan::row_multiple) makes it divide.
-    pub over: usize,
-    /// Above 1 for rows copied to several experts, or gathered from several replicas.
-    pub times: usize,
-}
-
-/// What a [`Rows`] counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RowBase {
-    /// [`Extent::rows`].
-    Tokens,
-    /// [`Extent::outputs`], which may be zero.
-    Outputs,
-    /// Always one.
-    One,
-}
-
-impl Rows {
-    /// A row per token.
-    pub const TOKENS: Self = Self { base: RowBase::Tokens, over: 1, times: 1 };
-    /// A row per output.
-    pub const OUTPUTS: Self = Self { base: RowBase::Outputs, over: 1, times: 1 };
-    /// A single row.
-    pub const ONE: Self = Self { base: RowBase::One, over: 1, times: 1 };
-
-    /// `factor` times as many.
-    pub fn times(self, factor: usize) -> Self {
-        Self { times: self.times * factor, ..self }
+impl GraphResult {
+    /// The value that is read.
+    pub fn value(mut self) -> ValueId {
+        *self.value_mut()
     }
 
-    /// One of `parts` equal shares.
-    pub fn over(self, parts: usize) -> Self {
-        Self { over: self.over * parts, ..self }
-    }
-
-    /// The number of rows in a step of that extent.
-    pub fn count(self, extent: Extent) -> usize {
-        let base = match self.base {
-            RowBase::Tokens => extent.rows,
-            RowBase::Outputs => extent.outputs,
-            RowBase::One => 1,
-        };
-        base.div_ceil(self.over) * self.times
+    /// The same, for a pass to replace.
+    pub fn value_mut(&mut self) -> &mut ValueId {
+        match self {
+            Self::Logits(LogitRows { value, .. }) | Self::Pooled(value) => value,
+        }
     }
 }

@@ -28,13 +28,15 @@ ids! {
     ValueId,
     /// An entry of [`Graph::weights`](crate::Graph::weights) or [`Program::weights`](crate::Program::weights).
     WeightId,
+    /// An entry of [`Graph::stores`](crate::Graph::stores) or [`Program::stores`](crate::Program::stores).
+    StoreId,
     /// An entry of [`Program::plans`](crate::Program::plans).
     PlanId,
     /// An entry of [`Plan::segments`](crate::Plan::segments).
     SegmentId,
     /// An event of a plan. It is recorded once in every step.
     EventId,
-    /// A block of the KV pool: the same tokens' keys and values, in every layer.
+    /// A block of the KV pool: the same tokens' keys and values, in every paged store.
     BlockId,
     /// One of the [`Samplers`](crate::sampling::Samplers) of a device. A sequence has one while it runs.
     SamplerId,

@@ -1,11 +1,16 @@
 //! The op set. It is small and coarse: an op is here because devices have a kernel for it.
 //!
-//! Shapes come from the values and the [`Geometry`](crate::Geometry); positions, slots and block tables from the
-//! [`Step`](crate::Step). An op's outputs never overlap its inputs, unless it says "in place".
+//! Shapes come from the values and the stores, and all else from the step's [`Input`]s. An op's outputs never overlap
+//! its inputs, unless it says "in place".
+//!
+//! Wherever ops are run, sharded or asked what they touch, the `match` has no wildcard arm. So the compiler lists
+//! every place that must learn of a new op.
+
+#![deny(clippy::wildcard_enum_match_arm)]
 
 use std::ops::Range;
 
-use crate::{Group, TokenId, ValueId, WeightId};
+use crate::{Group, StoreId, TokenId, ValueId, WeightId};
 
 /// A root-mean-square norm over every run of columns as long as `gain`: a whole row, or each head.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,13 +34,13 @@ pub enum Op {
     Matmul { x: ValueId, weight: WeightId, bias: Option<WeightId>, outs: Vec<ValueId> },
     /// Rotates every head of `q` and `k` by its token's position, in place.
     Rope { q: ValueId, k: ValueId },
-    /// Stores each token's keys and values in its slot of the layer's cache.
-    KvWrite { k: ValueId, v: ValueId, layer: usize },
-    /// Causal attention of each token over its sequence's cache, itself included, scaled by `head_dim^-½`.
-    Attention { q: ValueId, layer: usize, out: ValueId },
+    /// Stores each token's keys and values in its slot of a paged store.
+    KvWrite { k: ValueId, v: ValueId, store: StoreId },
+    /// Causal attention of each token over its sequence in a paged store, itself included, scaled by `width^-½`.
+    Attention { q: ValueId, store: StoreId, out: ValueId },
     /// `out = silu(left half of x) * right half of x`.
     SwiGlu { x: ValueId, out: ValueId },
-    /// The rows of `x` whose logits are wanted, in order.
+    /// The rows of `x` whose results are wanted, in order.
     Select { x: ValueId, out: ValueId },
     /// Softmax over each row, then its `experts.width` largest (the lower index among equals), largest first.
     /// With `renormalise`, the chosen `weights` sum to one.
@@ -58,7 +63,7 @@ pub enum Op {
     AddRmsNorm { a: ValueId, b: ValueId, norm: Norm, sum: ValueId, out: ValueId },
     /// [`Op::RmsNorm`] of `q` and of `k` if there are `norms`, [`Op::Rope`] and [`Op::KvWrite`], all in place.
     /// Afterwards `k` is unspecified.
-    NormRopeKvWrite { q: ValueId, k: ValueId, v: ValueId, norms: Option<[Norm; 2]>, layer: usize },
+    NormRopeKvWrite { q: ValueId, k: ValueId, v: ValueId, norms: Option<[Norm; 2]>, store: StoreId },
     /// [`Op::Matmul`] with a weight of two parts, then [`Op::SwiGlu`].
     MatmulSwiGlu { x: ValueId, weight: WeightId, out: ValueId },
     /// [`Op::GroupedMatmul`] with experts of two parts, then [`Op::SwiGlu`].
@@ -83,8 +88,32 @@ pub enum Collective {
 pub enum Resource {
     /// A value.
     Value(ValueId),
-    /// The KV cache of a layer.
-    Cache(usize),
+    /// A store.
+    Store(StoreId),
+}
+
+/// Something that the host supplies anew for every step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// Each row's token.
+    Tokens,
+    /// The position by which each row is rotated.
+    Positions,
+    /// Where each row, and the rest of its sequence, stand in the paged stores.
+    BlockTables,
+    /// The rows whose results are wanted.
+    OutputRows,
+}
+
+/// What a matmul of any kind multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Factors {
+    /// The rows.
+    pub x: ValueId,
+    /// The matrix, or the experts.
+    pub weight: WeightId,
+    /// For experts: how many of the rows are each one's.
+    pub counts: Option<ValueId>,
 }
 
 /// How an op uses a [`Resource`].
@@ -155,16 +184,76 @@ impl Op {
         }
     }
 
-    /// Everything that the op touches but its weights, which never change.
+    /// Everything that the op touches but its weights and its [`Self::inputs`], which no op changes.
     pub fn accesses(&self) -> Vec<(Resource, Access)> {
-        let cache = match *self {
-            Op::Attention { layer, .. } => Some((Resource::Cache(layer), Access::Read)),
-            Op::KvWrite { layer, .. } | Op::NormRopeKvWrite { layer, .. } => {
-                Some((Resource::Cache(layer), Access::Update))
-            }
-            _ => None,
-        };
         let mut op = self.clone();
-        op.operands_mut().into_iter().map(|(value, access)| (Resource::Value(*value), access)).chain(cache).collect()
+        let values = op.operands_mut().into_iter().map(|(value, access)| (Resource::Value(*value), access));
+        let store = self.context().store.map(|(store, access)| (Resource::Store(store), access));
+        values.chain(store).collect()
     }
+
+    /// What it reads of the step. An op that reads nothing of it gives a row the same result wherever the row stands.
+    pub fn inputs(&self) -> &'static [Input] {
+        self.context().inputs
+    }
+
+    /// What it multiplies, if it is a matmul of any kind.
+    pub fn factors(&self) -> Option<Factors> {
+        match *self {
+            Op::Matmul { x, weight, .. } | Op::MatmulSwiGlu { x, weight, .. } => {
+                Some(Factors { x, weight, counts: None })
+            }
+            Op::GroupedMatmul { x, weight, counts, .. } | Op::GroupedMatmulSwiGlu { x, weight, counts, .. } => {
+                Some(Factors { x, weight, counts: Some(counts) })
+            }
+            Op::Embed { .. }
+            | Op::RmsNorm { .. }
+            | Op::Add { .. }
+            | Op::Rope { .. }
+            | Op::KvWrite { .. }
+            | Op::Attention { .. }
+            | Op::SwiGlu { .. }
+            | Op::Select { .. }
+            | Op::Route { .. }
+            | Op::Dispatch { .. }
+            | Op::Combine { .. }
+            | Op::Collective { .. }
+            | Op::Prefetch { .. }
+            | Op::AddRmsNorm { .. }
+            | Op::NormRopeKvWrite { .. } => None,
+        }
+    }
+
+    fn context(&self) -> Context {
+        use Input::{BlockTables, OutputRows, Positions, Tokens};
+        match *self {
+            Op::Embed { .. } => Context { inputs: &[Tokens], store: None },
+            Op::Rope { .. } => Context { inputs: &[Positions], store: None },
+            Op::Select { .. } => Context { inputs: &[OutputRows], store: None },
+            Op::KvWrite { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Update)) },
+            Op::Attention { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Read)) },
+            Op::NormRopeKvWrite { store, .. } => {
+                Context { inputs: &[Positions, BlockTables], store: Some((store, Access::Update)) }
+            }
+            Op::RmsNorm { .. }
+            | Op::Add { .. }
+            | Op::Matmul { .. }
+            | Op::SwiGlu { .. }
+            | Op::Route { .. }
+            | Op::Dispatch { .. }
+            | Op::GroupedMatmul { .. }
+            | Op::Combine { .. }
+            | Op::Collective { .. }
+            | Op::Prefetch { .. }
+            | Op::AddRmsNorm { .. }
+            | Op::MatmulSwiGlu { .. }
+            | Op::GroupedMatmulSwiGlu { .. } => Context { inputs: &[], store: None },
+        }
+    }
+}
+
+/// What an op touches beside values and weights.
+struct Context {
+    inputs: &'static [Input],
+    store: Option<(StoreId, Access)>,
 }

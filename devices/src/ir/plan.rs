@@ -3,15 +3,22 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{Capabilities, EventId, Extent, Geometry, Graph, Node, PlanId, SegmentId, Value, ValueId, Weight};
+use crate::{
+    Capabilities, DType, EventId, Extent, Graph, GraphResult, Input, LogitRows, Node, Op, PlanId, Rope, SegmentId,
+    Store, Value, ValueId, Weight,
+};
 
-/// All that one rank runs. Its plans share the weights, the KV cache and one arena.
+/// All that one rank runs. Its plans share the weights, the stores and one arena.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
     /// This rank's slice of every weight.
     pub weights: Vec<Weight>,
-    /// This rank's heads.
-    pub geometry: Geometry,
+    /// This rank's slice of every store.
+    pub stores: Vec<Store>,
+    /// The rotation of queries and keys.
+    pub rope: Rope,
+    /// The type in which the model was saved.
+    pub dtype: DType,
     /// The ways to run a step.
     pub plans: Vec<Plan>,
     /// The largest step, which the arena is laid out for.
@@ -21,6 +28,31 @@ pub struct Program {
 }
 
 impl Program {
+    /// Plans that use the weights and the stores of `graph`.
+    pub fn new(graph: &Graph, plans: Vec<Plan>, max_extent: Extent, max_spans: usize) -> Self {
+        Self {
+            weights: graph.weights.clone(),
+            stores: graph.stores.clone(),
+            rope: graph.rope.clone(),
+            dtype: graph.dtype,
+            plans,
+            max_extent,
+            max_spans,
+        }
+    }
+
+    /// What the host must supply for a step, with each input listed once.
+    pub fn inputs(&self) -> Vec<Input> {
+        let mut inputs = Vec::new();
+        let nodes = self.plans.iter().flat_map(|plan| &plan.nodes);
+        for &input in nodes.flat_map(|node| node.op.inputs()) {
+            if !inputs.contains(&input) {
+                inputs.push(input);
+            }
+        }
+        inputs
+    }
+
     /// The plan that `id` names.
     pub fn plan(&self, id: PlanId) -> &Plan {
         &self.plans[id.index()]
@@ -55,8 +87,8 @@ pub struct Plan {
     pub segments: Vec<Segment>,
     /// Event ids are below this.
     pub events: usize,
-    /// What the samplers read after the last segment.
-    pub logits: ValueId,
+    /// What is read after the last segment.
+    pub results: Vec<GraphResult>,
     /// The end of the highest value.
     pub arena_bytes: usize,
     /// A step's rows are padded to a multiple of this.
@@ -65,6 +97,7 @@ pub struct Plan {
 
 impl Plan {
     /// The graph as one segment of the main stream, in which every value keeps memory of its own.
+    /// Its prefetches are left out.
     pub fn sequential(name: &str, graph: &Graph, max_extent: Extent, device: &Capabilities) -> Self {
         let mut arena_bytes = 0;
         let place = |value: &Value| {
@@ -74,18 +107,36 @@ impl Plan {
             offset
         };
         let offsets = graph.values.iter().map(place).collect();
-        let segment = Segment { stream: Stream::Main, waits: Vec::new(), nodes: 0..graph.nodes.len(), record: None };
+        let mut nodes = graph.nodes.clone();
+        nodes.retain(|node| !matches!(node.op, Op::Prefetch { .. }));
+        let segment = Segment { stream: Stream::Main, waits: Vec::new(), nodes: 0..nodes.len(), record: None };
         Self {
             name: name.to_owned(),
             values: graph.values.clone(),
             offsets,
-            nodes: graph.nodes.clone(),
+            nodes,
             segments: vec![segment],
             events: 0,
-            logits: graph.logits,
+            results: graph.results.clone(),
             arena_bytes,
             row_multiple: graph.values.iter().map(|value| value.rows.over).max().unwrap_or(1),
         }
+    }
+
+    /// Its logits, if it computes any.
+    pub fn logits(&self) -> Option<LogitRows> {
+        self.results.iter().find_map(|&result| match result {
+            GraphResult::Logits(logits) => Some(logits),
+            GraphResult::Pooled(_) => None,
+        })
+    }
+
+    /// Its pooled rows, if it computes any.
+    pub fn pooled(&self) -> Option<ValueId> {
+        self.results.iter().find_map(|&result| match result {
+            GraphResult::Pooled(value) => Some(value),
+            GraphResult::Logits(_) => None,
+        })
     }
 
     /// The value that `id` names.
@@ -122,7 +173,7 @@ pub struct Segment {
 pub enum Stream {
     /// Runs most of the model, and all collectives.
     Main,
-    /// Norms the queries while the main stream norms the keys.
+    /// Runs the [forked](Node::forked) ops.
     Alternate,
     /// Holds only [`Op::Prefetch`](crate::Op::Prefetch).
     Prefetch,

@@ -35,12 +35,12 @@ pub struct Span {
     pub position: usize,
     /// Its part of [`Step::blocks`], which covers positions `0..self.end()`.
     pub blocks: Range<usize>,
-    /// How many of its last rows need logits.
+    /// How many of its last rows need results.
     pub outputs: usize,
     /// The first row's token was still being sampled when the step was built, and its sampler has it by the time
     /// the step starts. Only a device with [`chains_steps`](crate::Capabilities::chains_steps) sees this set.
     pub pending: bool,
-    /// How its logits become tokens.
+    /// How its logits become tokens. A plan without logits does not read it.
     pub sampling: Sampling,
 }
 
@@ -50,16 +50,29 @@ impl Span {
         self.position + self.rows.len()
     }
 
-    /// The rows that need logits.
+    /// The rows that need results.
     pub fn output_rows(&self) -> Range<usize> {
         self.rows.end - self.outputs..self.rows.end
     }
 }
 
 impl Step {
-    /// How many rows need logits.
+    /// How many rows need results.
     pub fn outputs(&self) -> usize {
         self.spans.iter().map(|span| span.outputs).sum()
+    }
+
+    /// Deals a plan's pooled rows, one for each output, to the spans.
+    pub fn deal_pooled(&self, mut rows: impl Iterator<Item = Vec<f32>>) -> Vec<SpanOutput> {
+        let answer = |span: &Span| {
+            let numbers: Vec<f32> = rows.by_ref().take(span.outputs).flatten().collect();
+            if numbers.iter().all(|number| number.is_finite()) {
+                return Ok(Answer::Pooled(numbers));
+            }
+            let cause = "the model's output is NaN or infinite: its weights are damaged, or its activations overflow";
+            Err(SampleError::Fault(cause.into()))
+        };
+        self.spans.iter().map(answer).collect()
     }
 
     /// The block table of a span.
@@ -81,14 +94,33 @@ impl Step {
     }
 }
 
-/// A result for each of a span's output rows, or for the first few: rows after a wrong draft give none, and neither
-/// does a row whose mask or pending token never came. Such rows are computed again in a later step.
-pub type SpanOutput = Result<Vec<Sampled>, SampleError>;
+/// What a step gives one span, or why its sequence cannot go on.
+pub type SpanOutput = Result<Answer, SampleError>;
+
+/// What comes of a span's output rows.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    /// A token for each, or for the first few: rows after a wrong draft give none, and neither does a row whose mask
+    /// or pending token never came. Such rows are computed again in a later step.
+    Sampled(Vec<Sampled>),
+    /// Their pooled rows, end to end.
+    Pooled(Vec<f32>),
+}
+
+impl Answer {
+    /// The tokens that were sampled, if any were.
+    pub fn sampled(&self) -> &[Sampled] {
+        match self {
+            Answer::Sampled(tokens) => tokens,
+            Answer::Pooled(_) => &[],
+        }
+    }
+}
 
 /// The results of a step.
 #[derive(Clone, Debug, Default)]
 pub struct StepOutput {
-    /// One for each span on the rank that samples (shard 0), and none on the others.
+    /// One for each span on shard 0, and none on the other shards.
     pub spans: Vec<SpanOutput>,
     /// When the segments ran, if the step is `timed` and the device can tell.
     pub timeline: Vec<(SegmentId, Range<Instant>)>,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
-use crate::Result;
+use crate::{Result, Split};
 
 /// A floating-point type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +44,11 @@ impl Weight {
     /// What the weight is used for.
     pub fn role(&self) -> Role {
         self.parts[0].role
+    }
+
+    /// How ranks share its first part. The other parts are split on the same side, if along other axes.
+    pub fn split(&self) -> Split {
+        self.parts[0].split
     }
 
     /// The parts of one matrix.
@@ -105,6 +110,8 @@ pub struct Tensor {
     pub role: Role,
     /// The shape that the whole tensor must have. A vector is `[length, 1]`.
     pub shape: [usize; 2],
+    /// How ranks share it.
+    pub split: Split,
     /// The rows wanted. They may pass the tensor's end, where a split is uneven, and are zeros there.
     pub rows: Range<usize>,
     /// The columns wanted.
@@ -112,9 +119,9 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// All of a tensor.
+    /// All of a tensor that ranks do not share out.
     pub fn whole(name: impl Into<Arc<str>>, role: Role, shape: [usize; 2]) -> Self {
-        Self { name: name.into(), role, shape, rows: 0..shape[0], columns: 0..shape[1] }
+        Self { name: name.into(), role, shape, split: Split::Whole, rows: 0..shape[0], columns: 0..shape[1] }
     }
 
     /// Some of the wanted rows, counted from the first of them, less any that pass the tensor's end.
@@ -222,10 +229,15 @@ impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let group = match *self {
             Encoding::Float(dtype) => return f.write_str(&format!("{dtype:?}").to_lowercase()),
-            Encoding::Fp8 { group } => f.write_str("fp8").map(|()| group)?,
+            Encoding::Fp8 { group } => {
+                f.write_str("fp8")?;
+                group
+            }
             Encoding::Integer { bits, group, zero_points, input } => {
                 let kind = if input == InputScale::Dynamic { "" } else { "static " };
-                write!(f, "{kind}{}int{bits}", if zero_points { "asymmetric " } else { "" }).map(|()| group)?
+                let symmetry = if zero_points { "asymmetric " } else { "" };
+                write!(f, "{kind}{symmetry}int{bits}")?;
+                group
             }
         };
         match group {

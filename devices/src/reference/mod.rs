@@ -39,9 +39,9 @@ impl Reference {
             piece_budget: None,
             chains_steps: topology.shards == 1,
             drafts: true,
-            host_memory: true,
             block_size: 16,
             step_tokens: 256,
+            ..crate::cpu::capabilities()
         };
         Self { capabilities, exchange: Arc::new(Exchange::new(topology.clone())) }
     }
@@ -116,7 +116,7 @@ impl ReferenceDevice {
         nodes.iter().try_for_each(|node| context.run(&node.op))
     }
 
-    fn sample(&mut self) -> Result<StepOutput> {
+    fn results(&mut self) -> Result<StepOutput> {
         let (step, _) = self.step.as_ref().ok_or_else(out_of_order)?;
         // Masks come on this very thread, so it is no use to wait for them.
         let masks = self.inbox.take(step);
@@ -124,9 +124,15 @@ impl ReferenceDevice {
         if context.rank.shard != 0 {
             return Ok(StepOutput::default());
         }
-        let mut logits = context.read(context.plan.logits);
-        let rows = logits.iter_mut().map(|row| &mut row[..context.program.geometry.vocab_size]);
-        Ok(StepOutput { spans: context.samplers.sample_all(context.step, &masks, rows), timeline: Vec::new() })
+        let spans = if let Some(logits) = context.plan.logits() {
+            let mut rows = context.read(logits.value);
+            context.samplers.sample_all(context.step, &masks, rows.iter_mut().map(|row| &mut row[..logits.vocabulary]))
+        } else if let Some(pooled) = context.plan.pooled() {
+            context.step.deal_pooled(context.read(pooled).into_iter())
+        } else {
+            Vec::new()
+        };
+        Ok(StepOutput { spans, timeline: Vec::new() })
     }
 }
 
@@ -167,10 +173,12 @@ impl Device for ReferenceDevice {
             Command::Prefetch { .. } | Command::Record { .. } | Command::Wait { .. } => {}
             Command::Replay(shape) => {
                 let segments = self.recordings.get(&shape).ok_or_else(out_of_order)?.clone();
-                segments.into_iter().try_for_each(|segment| self.run(segment))?;
+                for segment in segments {
+                    self.run(segment)?;
+                }
             }
             Command::End => {
-                let output = self.sample();
+                let output = self.results();
                 let (_, completion) = self.installed.as_ref().ok_or_else(out_of_order)?;
                 completion(output);
             }

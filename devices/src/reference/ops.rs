@@ -6,7 +6,9 @@ use std::ops::Range;
 
 use super::exchange::Exchange;
 use crate::sampling::Samplers;
-use crate::{Collective, Error, Extent, Norm, Op, Plan, Program, Rank, Result, Step, ValueId, WeightId};
+use crate::{
+    Collective, Error, Extent, Norm, Op, Plan, Program, Rank, Result, Step, Store, StoreId, ValueId, WeightId,
+};
 
 /// Rows of numbers. Indices and counts are small, so f32 holds them exactly too.
 pub(super) type Matrix = Vec<Vec<f32>>;
@@ -15,8 +17,8 @@ pub(super) type Matrix = Vec<Vec<f32>>;
 pub(super) struct State {
     pub(super) arena: Vec<f32>,
     pub(super) weights: Vec<Vec<f32>>,
-    /// The keys and the values at each (layer, slot).
-    cache: BTreeMap<(usize, usize), [Vec<f32>; 2]>,
+    /// The keys and the values at each (store, slot).
+    cache: BTreeMap<(StoreId, usize), [Vec<f32>; 2]>,
     block_size: usize,
 }
 
@@ -29,7 +31,8 @@ impl State {
 
 /// Where a value's numbers stand in the arena.
 pub(super) fn place(plan: &Plan, id: ValueId, extent: Extent) -> Range<usize> {
-    let (value, start) = (plan.value(id), plan.offsets[id.index()] / size_of::<f32>());
+    let value = plan.value(id);
+    let start = plan.offsets[id.index()] / size_of::<f32>();
     start..start + value.rows.count(extent) * value.width
 }
 
@@ -45,6 +48,7 @@ pub(super) struct Context<'a> {
 }
 
 impl Context<'_> {
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) fn run(&mut self, op: &Op) -> Result<()> {
         match *op {
             Op::Embed { table, first_token, out } => {
@@ -59,7 +63,9 @@ impl Context<'_> {
             Op::Matmul { x, weight, bias, ref outs } => {
                 let mut product: Matrix = self.read(x).iter().map(|row| self.project(row, weight, 0)).collect();
                 if let Some(bias) = bias {
-                    product.iter_mut().for_each(|row| accumulate(row, 1.0, &self.state.weights[bias.index()]));
+                    for row in product.iter_mut() {
+                        accumulate(row, 1.0, &self.state.weights[bias.index()]);
+                    }
                 }
                 for &out in outs {
                     let width = self.plan.value(out).width;
@@ -70,15 +76,16 @@ impl Context<'_> {
                 self.write(q, self.rotate(self.read(q)));
                 self.write(k, self.rotate(self.read(k)));
             }
-            Op::KvWrite { k, v, layer } => {
+            Op::KvWrite { k, v, store } => {
                 for (slot, (k, v)) in zip(self.step.slots(self.state.block_size), zip(self.read(k), self.read(v))) {
-                    self.state.cache.insert((layer, slot), [k, v]);
+                    self.state.cache.insert((store, slot), [k, v]);
                 }
             }
-            Op::Attention { q, layer, out } => self.write(out, self.attend(&self.read(q), layer)?),
+            Op::Attention { q, store, out } => self.write(out, self.attend(&self.read(q), store)?),
             Op::SwiGlu { x, out } => self.write(out, swiglu(&self.read(x))),
             Op::Select { x, out } => {
-                let (x, wanted) = (self.read(x), self.step.spans.iter().flat_map(|span| span.output_rows()));
+                let x = self.read(x);
+                let wanted = self.step.spans.iter().flat_map(|span| span.output_rows());
                 self.write(out, wanted.map(|row| x[row].clone()).collect());
             }
             Op::Route { logits, renormalise, experts, weights } => {
@@ -114,12 +121,12 @@ impl Context<'_> {
                 self.run(&Op::Add { a, b, out: sum })?;
                 self.run(&Op::RmsNorm { x: sum, norm, out })?;
             }
-            Op::NormRopeKvWrite { q, k, v, norms, layer } => {
+            Op::NormRopeKvWrite { q, k, v, norms, store } => {
                 for (x, norm) in zip([q, k], norms.into_iter().flatten()) {
                     self.run(&Op::RmsNorm { x, norm, out: x })?;
                 }
                 self.run(&Op::Rope { q, k })?;
-                self.run(&Op::KvWrite { k, v, layer })?;
+                self.run(&Op::KvWrite { k, v, store })?;
             }
             Op::MatmulSwiGlu { x, weight, out } => {
                 let product: Matrix = self.read(x).iter().map(|row| self.project(row, weight, 0)).collect();
@@ -141,7 +148,9 @@ impl Context<'_> {
     fn write(&mut self, id: ValueId, rows: Matrix) {
         assert!(rows.iter().all(|row| row.len() == self.plan.value(id).width), "{:?}", self.plan.value(id));
         let numbers = &mut self.state.arena[place(self.plan, id, self.extent)];
-        zip(numbers, rows.into_iter().flatten().chain(repeat(0.0))).for_each(|(to, from)| *to = from);
+        for (to, from) in zip(numbers, rows.into_iter().flatten().chain(repeat(0.0))) {
+            *to = from;
+        }
     }
 
     fn rows(&self, id: WeightId, matrix: usize) -> impl Iterator<Item = &[f32]> {
@@ -163,17 +172,19 @@ impl Context<'_> {
         let gain = &self.state.weights[norm.gain.index()];
         for run in x.iter_mut().flat_map(|row| row.chunks_mut(gain.len())) {
             let root_mean_square = (dot(run, run) / gain.len() as f32 + norm.epsilon).sqrt();
-            zip(run, gain).for_each(|(x, gain)| *x = *x / root_mean_square * gain);
+            for (x, gain) in zip(run, gain) {
+                *x = *x / root_mean_square * gain;
+            }
         }
         x
     }
 
     fn rotate(&self, mut x: Matrix) -> Matrix {
-        let geometry = &self.program.geometry;
+        let rope = &self.program.rope;
         for (row, position) in zip(&mut x, self.step.positions()) {
-            for head in row.chunks_mut(geometry.head_dim) {
-                let (first, second) = head.split_at_mut(geometry.head_dim / 2);
-                for ((a, b), (cos, sin)) in zip(first, second).zip(geometry.rope.at(position)) {
+            for head in row.chunks_mut(rope.width()) {
+                let (first, second) = head.split_at_mut(rope.width() / 2);
+                for ((a, b), (cos, sin)) in zip(first, second).zip(rope.at(position)) {
                     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
                 }
             }
@@ -181,13 +192,15 @@ impl Context<'_> {
         x
     }
 
-    fn attend(&self, q: &Matrix, layer: usize) -> Result<Matrix> {
-        let (geometry, block_size) = (&self.program.geometry, self.state.block_size);
-        let (size, heads_per_kv) = (geometry.head_dim, geometry.query_heads / geometry.kv_heads);
+    fn attend(&self, q: &Matrix, store: StoreId) -> Result<Matrix> {
+        let Store::Paged(heads) = self.program.stores[store.index()];
+        let size = heads.width;
+        let heads_per_kv = heads.group();
+        let block_size = self.state.block_size;
         let mut out = Matrix::new();
         for span in &self.step.spans {
             let slot = |at: usize| self.step.table(span)[at / block_size].index() * block_size + at % block_size;
-            let history: Option<Vec<_>> = (0..span.end()).map(|at| self.state.cache.get(&(layer, slot(at)))).collect();
+            let history: Option<Vec<_>> = (0..span.end()).map(|at| self.state.cache.get(&(store, slot(at)))).collect();
             let history = history.ok_or_else(|| Error::Fault("attention read a slot that was never written".into()))?;
             for (row, position) in zip(span.rows.clone(), span.position..) {
                 let heads = q[row].chunks(size).enumerate().flat_map(|(head, query)| {
@@ -195,7 +208,9 @@ impl Context<'_> {
                     let score = |[k, _]: &&[Vec<f32>; 2]| dot(query, &k[columns.clone()]) / (size as f32).sqrt();
                     let shares = softmax(&history[..=position].iter().map(score).collect::<Vec<_>>());
                     let mut mix = vec![0.0; size];
-                    zip(shares, &history).for_each(|(share, [_, v])| accumulate(&mut mix, share, &v[columns.clone()]));
+                    for (share, [_, v]) in zip(shares, &history) {
+                        accumulate(&mut mix, share, &v[columns.clone()]);
+                    }
                     mix
                 });
                 out.push(heads.collect());
@@ -211,13 +226,17 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 }
 
 fn accumulate(total: &mut [f32], factor: f32, row: &[f32]) {
-    zip(total, row).for_each(|(total, x)| *total += factor * x);
+    for (total, x) in zip(total, row) {
+        *total += factor * x;
+    }
 }
 
 fn sum(terms: &[Matrix]) -> Matrix {
     let mut total = terms[0].clone();
     for term in &terms[1..] {
-        zip(&mut total, term).for_each(|(total, row)| accumulate(total, 1.0, row));
+        for (total, row) in zip(&mut total, term) {
+            accumulate(total, 1.0, row);
+        }
     }
     total
 }
@@ -242,7 +261,8 @@ fn route(logits: &[f32], count: usize, renormalise: bool) -> (Vec<f32>, Vec<f32>
 }
 
 fn dispatch(x: &Matrix, experts: &Matrix, held: Range<usize>) -> [Matrix; 3] {
-    let (mut rows, mut counts) = (Matrix::new(), Vec::new());
+    let mut rows = Matrix::new();
+    let mut counts = Vec::new();
     let mut places: Matrix = experts.iter().map(|choices| vec![-1.0; choices.len()]).collect();
     for expert in held {
         let first = rows.len();

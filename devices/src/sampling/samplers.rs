@@ -2,8 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Logits, Sampler, StepMasks};
-use crate::{Span, SpanOutput, Step, TokenId};
+use super::{Logits, SampleError, Sampled, Sampler, StepMasks};
+use crate::{Answer, Span, SpanOutput, Step, TokenId};
 
 /// A device's samplers, by [`SamplerId`](crate::SamplerId).
 ///
@@ -42,7 +42,7 @@ impl Samplers {
         index: usize,
         masks: &StepMasks,
         logits: impl IntoIterator<Item = Logits<'a>>,
-    ) -> SpanOutput {
+    ) -> Result<Vec<Sampled>, SampleError> {
         let span = &step.spans[index];
         let mut sampler = self.of(span);
         let mut results = Vec::with_capacity(span.outputs);
@@ -79,7 +79,7 @@ impl Samplers {
         let mut rows = rows.into_iter().map(Logits::Full);
         let sample = |(index, span): (usize, &Span)| {
             let own: Vec<_> = rows.by_ref().take(span.outputs).collect();
-            self.sample(step, index, masks, own)
+            self.sample(step, index, masks, own).map(Answer::Sampled)
         };
         step.spans.iter().enumerate().map(sample).collect()
     }

@@ -2,6 +2,7 @@
 
 mod cancellation;
 mod chat;
+mod embedding;
 mod event;
 mod options;
 mod request;
@@ -10,6 +11,7 @@ mod stats;
 
 pub use cancellation::Cancellation;
 pub use chat::*;
+pub use embedding::{EmbedRequest, Embeddings};
 pub use event::*;
 pub use options::*;
 pub use request::*;

@@ -9,6 +9,8 @@ use serde_json::{Map, Value};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LoadOptions {
+    /// Whether the engine generates or embeds.
+    pub task: Task,
     /// The branch, tag or commit of a hub id.
     pub revision: Option<String>,
     /// Where a hub id is downloaded from.
@@ -25,6 +27,20 @@ pub struct LoadOptions {
     pub download_dir: Option<PathBuf>,
     /// The hub's access token, in place of the one that the environment gives.
     pub hub_token: Option<Secret>,
+}
+
+/// What an engine does with its model. It does only one of the two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Task {
+    /// It embeds if the model's folder has the pooling files of sentence-transformers, or if the model has no head.
+    /// Otherwise it generates.
+    #[default]
+    Auto,
+    /// It generates replies.
+    Generate,
+    /// It embeds texts. Without pooling files, a vector is the last token's row, scaled to a length of one.
+    Embed,
 }
 
 /// A site that models are downloaded from.

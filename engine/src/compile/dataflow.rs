@@ -1,18 +1,18 @@
 //! What the passes rewrite: a graph's values and ops, without its weights.
 
-use jumar_devices::{Access, Graph, Node, Op, Resource, Value, ValueId};
+use jumar_devices::{Access, Graph, GraphResult, Node, Op, Resource, Value, ValueId};
 
 /// Ops in an order in which they can run. One op writes each value, and later ones may update it in place.
 #[derive(Clone, Debug)]
 pub struct Dataflow {
     pub values: Vec<Value>,
     pub nodes: Vec<Node>,
-    pub logits: ValueId,
+    pub results: Vec<GraphResult>,
 }
 
 impl Dataflow {
     pub fn of(graph: &Graph) -> Self {
-        Self { values: graph.values.clone(), nodes: graph.nodes.clone(), logits: graph.logits }
+        Self { values: graph.values.clone(), nodes: graph.nodes.clone(), results: graph.results.clone() }
     }
 
     pub fn value(&self, id: ValueId) -> &Value {
@@ -32,16 +32,20 @@ impl Dataflow {
     }
 
     pub fn push(&mut self, op: Op, layer: Option<usize>) {
-        self.nodes.push(Node { op, layer });
+        self.nodes.push(Node::new(op, layer));
     }
 
-    /// For each value, the last node that touches it. The samplers read the logits after all nodes.
+    /// For each value, the last node that touches it. The results are read after all nodes.
     pub fn last_uses(&self) -> Vec<usize> {
         let mut last = vec![0; self.values.len()];
         for (index, node) in self.nodes.iter().enumerate() {
-            operands(&node.op).for_each(|(value, _)| last[value.index()] = index);
+            for (value, _) in operands(&node.op) {
+                last[value.index()] = index;
+            }
         }
-        last[self.logits.index()] = self.nodes.len();
+        for result in &self.results {
+            last[result.value().index()] = self.nodes.len();
+        }
         last
     }
 
@@ -56,9 +60,13 @@ impl Dataflow {
             });
         };
         for node in &mut self.nodes {
-            node.op.operands_mut().into_iter().for_each(|(id, _)| rename(id));
+            for (id, _) in node.op.operands_mut() {
+                rename(id);
+            }
         }
-        rename(&mut self.logits);
+        for result in &mut self.results {
+            rename(result.value_mut());
+        }
     }
 }
 
@@ -66,6 +74,6 @@ impl Dataflow {
 pub fn operands(op: &Op) -> impl Iterator<Item = (ValueId, Access)> + use<> {
     op.accesses().into_iter().filter_map(|(resource, access)| match resource {
         Resource::Value(value) => Some((value, access)),
-        Resource::Cache(_) => None,
+        Resource::Store(_) => None,
     })
 }

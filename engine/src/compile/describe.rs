@@ -8,7 +8,8 @@ use super::dataflow::operands;
 
 /// Lines on each of a rank's plans: which steps it runs, its collectives, and one of its layers.
 pub fn describe(program: &Program, routes: &Routes) -> Vec<String> {
-    let (tokens, sequences) = (program.max_extent.rows, program.max_spans);
+    let tokens = program.max_extent.rows;
+    let sequences = program.max_spans;
     let mut lines = vec![format!("A step has up to {tokens} tokens (T) of {sequences} sequences")];
     for (index, plan) in program.plans.iter().enumerate() {
         let own: Vec<&Route> =
@@ -21,7 +22,9 @@ pub fn describe(program: &Program, routes: &Routes) -> Vec<String> {
 }
 
 fn summary(plan: &Plan, routes: &[&Route]) -> Vec<String> {
-    let (ops, segments, events) = (plan.nodes.len(), plan.segments.len(), plan.events);
+    let ops = plan.nodes.len();
+    let segments = plan.segments.len();
+    let events = plan.events;
     let mut lines = vec![format!(
         "  ops {ops}, segments {segments}, events {events}, arena {}",
         HumanBytes(plan.arena_bytes as u64)
@@ -46,7 +49,7 @@ fn summary(plan: &Plan, routes: &[&Route]) -> Vec<String> {
 
 /// The first and last layers have the embedding and the head for neighbours, so one between them is shown.
 fn middle_layer(program: &Program, plan: &Plan) -> Vec<String> {
-    let layer = program.geometry.layers.saturating_sub(1) / 2;
+    let layer = Node::layers(&plan.nodes).saturating_sub(1) / 2;
     let shown = |node: &Node| node.layer == Some(layer);
     let mut lines = vec![format!("  layer {layer}, each result as name[rows x columns]@offset in the arena:")];
     for segment in &plan.segments {
@@ -63,7 +66,8 @@ fn middle_layer(program: &Program, plan: &Plan) -> Vec<String> {
 }
 
 fn op_line(program: &Program, plan: &Plan, op: &Op) -> String {
-    let (mut inputs, mut results) = (Vec::new(), Vec::new());
+    let mut inputs = Vec::new();
+    let mut results = Vec::new();
     for (value, access) in operands(op) {
         match access {
             Access::Write => results.push(placed(plan, value)),
@@ -88,14 +92,10 @@ fn op_name(op: &Op) -> String {
 }
 
 fn matrix(op: &Op) -> Option<WeightId> {
-    match *op {
-        Op::Matmul { weight, .. }
-        | Op::MatmulSwiGlu { weight, .. }
-        | Op::GroupedMatmul { weight, .. }
-        | Op::GroupedMatmulSwiGlu { weight, .. }
-        | Op::Prefetch { weight } => Some(weight),
-        _ => None,
+    if let Op::Prefetch { weight } = *op {
+        return Some(weight);
     }
+    op.factors().map(|factors| factors.weight)
 }
 
 fn placed(plan: &Plan, id: ValueId) -> String {
@@ -106,6 +106,7 @@ fn placed(plan: &Plan, id: ValueId) -> String {
         RowBase::One => "1",
     };
     let factor = |sign: char, by: usize| if by == 1 { String::new() } else { format!("{sign}{by}") };
-    let (over, times) = (factor('/', value.rows.over), factor('*', value.rows.times));
+    let over = factor('/', value.rows.over);
+    let times = factor('*', value.rows.times);
     format!("{}[{base}{over}{times} x {}]@{:#x}", value.name, value.width, plan.offsets[id.index()])
 }

@@ -22,6 +22,7 @@ pub fn slice_tokens(flow: &mut Dataflow, shards: usize) {
             }
             Op::Add { a, b, out } if sliced(a) && sliced(b) => flow.value_mut(out).rows = slice,
             Op::RmsNorm { x, out, .. } if sliced(x) => flow.value_mut(out).rows = slice,
+            // Any op is right when it is given all the rows.
             _ => {
                 for (value, access) in node.op.operands_mut() {
                     let x = *value;

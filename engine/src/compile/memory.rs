@@ -2,7 +2,7 @@
 //!
 //! Two values may share bytes only if every use of one happens before the other is first written. Standing earlier
 //! in the list is not enough, since streams overtake one another. Values of consecutive steps never meet: the side
-//! streams start after the main stream and end before it, and the logits are kept to the end for the samplers.
+//! streams start after the main stream and end before it, and the results are kept to the end.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -36,7 +36,8 @@ pub fn assign(
     for value in largest_first {
         let mut taken: Vec<&Range<usize>> = rivals[value].iter().map(|&rival| &places[rival]).collect();
         taken.sort_unstable_by_key(|place| place.start);
-        let (mut offset, size) = (0, size(value));
+        let size = size(value);
+        let mut offset = 0;
         for place in taken {
             if offset + size <= place.start {
                 break;
@@ -75,7 +76,9 @@ fn lifetimes(flow: &Dataflow, streams: &[Stream], clocks: &[Clock]) -> Vec<Lifet
             lifetimes[value.index()].end[streams[index] as usize] = index + 1;
         }
     }
-    lifetimes[flow.logits.index()].end[Stream::Main as usize] = usize::MAX;
+    for result in &flow.results {
+        lifetimes[result.value().index()].end[Stream::Main as usize] = usize::MAX;
+    }
     lifetimes
 }
 

@@ -4,14 +4,14 @@
 //!
 //! | Pass | What it does |
 //! |---|---|
-//! | `sink` | Picks the rows that need logits before the last layer's projections, instead of after them |
+//! | `streams` | Keeps those of the graph's forks and prefetches that the plan is to use |
+//! | `sink` | Picks the rows that need results before the last layer's projections, instead of after them |
 //! | `flashcomm` | Splits each all-reduce, so that the norm between its halves runs on a slice of the tokens |
 //! | `fuse` | Joins the ops for which the device has one kernel |
-//! | `streams` | Forks the queries' norm, and adds prefetches |
 //! | `events` | Cuts the streams into segments, ordered as the dataflow demands |
 //! | `memory` | Lets values share the arena where one is finished before the other begins |
 //!
-//! The passes go by dataflow, roles and layer numbers, never by names. [`check`] trusts none of them.
+//! The passes go by the dataflow and by what the graph declares, never by names. [`check`] trusts none of them.
 
 mod check;
 mod dataflow;
@@ -22,6 +22,7 @@ mod fuse;
 mod memory;
 mod routes;
 mod shard;
+mod shares;
 mod sink;
 mod sizes;
 mod streams;
@@ -29,7 +30,7 @@ mod streams;
 mod tests;
 
 use jumar_actors::Routes;
-use jumar_devices::{Capabilities, Graph, Plan, Program, Rank, Stream, Topology, Weight};
+use jumar_devices::{Capabilities, Graph, Op, Plan, Program, Rank, Stream, Topology, Weight};
 
 pub use self::check::check_collectives;
 use self::dataflow::Dataflow;
@@ -55,7 +56,8 @@ impl<'a> Compiler<'a> {
         settings: &Settings,
     ) -> Result<Self> {
         sizes::check(graph, topology)?;
-        let routing = Routing::new(graph.geometry.layers, capabilities, topology.shards, settings)?;
+        let attentions = graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. })).count();
+        let routing = Routing::new(attentions, capabilities, topology.shards, settings)?;
         Ok(Self { graph, capabilities: capabilities.clone(), topology: topology.clone(), routing })
     }
 
@@ -66,7 +68,7 @@ impl<'a> Compiler<'a> {
 
     /// All that `rank` runs. Every plan in it has passed the checker.
     pub fn compile(&self, rank: Rank) -> Result<Program> {
-        let shard::Shard { flow, weights, geometry } = shard::shard(self.graph, &self.topology, rank);
+        let shard::Shard { flow, weights, stores } = shard::shard(self.graph, &self.topology, rank);
         let Routing { recipes, max_extent, max_spans, .. } = &self.routing;
         let mut plans = Vec::with_capacity(recipes.len());
         for recipe in recipes {
@@ -79,10 +81,19 @@ impl<'a> Compiler<'a> {
             })?;
             plans.push(plan);
         }
-        Ok(Program { weights, geometry, plans, max_extent: *max_extent, max_spans: *max_spans })
+        Ok(Program {
+            weights,
+            stores,
+            rope: self.graph.rope.clone(),
+            dtype: self.graph.dtype,
+            plans,
+            max_extent: *max_extent,
+            max_spans: *max_spans,
+        })
     }
 
     fn plan(&self, mut flow: Dataflow, weights: &[Weight], recipe: &Recipe) -> Plan {
+        streams::choose(&mut flow, recipe.fork, recipe.prefetch);
         if !recipe.decode {
             sink::sink_select(&mut flow);
         }
@@ -90,13 +101,10 @@ impl<'a> Compiler<'a> {
             flashcomm::slice_tokens(&mut flow, self.topology.shards);
         }
         if recipe.fused {
-            fuse::fuse(&mut flow, weights, self.capabilities.fusions, recipe.fork);
+            fuse::fuse(&mut flow, weights, self.capabilities.fusions);
         }
         flow.drop_unused_values();
-        if recipe.prefetch {
-            streams::add_prefetches(&mut flow, weights);
-        }
-        let streams = streams::place(&flow, recipe.fork);
+        let streams: Vec<Stream> = flow.nodes.iter().map(streams::stream).collect();
         let order = events::order(&flow, &streams);
         let arena = memory::assign(&flow, &streams, &order.clocks, &self.capabilities, self.routing.max_extent);
         Plan {
@@ -107,7 +115,7 @@ impl<'a> Compiler<'a> {
             offsets: arena.offsets,
             segments: order.segments,
             events: order.events,
-            logits: flow.logits,
+            results: flow.results,
             arena_bytes: arena.bytes,
             row_multiple: recipe.row_multiple(self.topology.shards),
         }

@@ -37,10 +37,18 @@ impl Recipe {
 impl fmt::Display for Recipe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.decode { "decode" } else { "prefill" })?;
-        [(self.fused, "fused"), (self.fork, "forked"), (self.prefetch, "prefetching"), (self.flashcomm, "FlashComm")]
-            .into_iter()
-            .filter(|(on, _)| *on)
-            .try_for_each(|(_, feature)| write!(f, ", {feature}"))
+        let features = [
+            (self.fused, "fused"),
+            (self.fork, "forked"),
+            (self.prefetch, "prefetching"),
+            (self.flashcomm, "FlashComm"),
+        ];
+        for (on, feature) in features {
+            if on {
+                write!(f, ", {feature}")?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -55,7 +63,8 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub fn new(layers: usize, capabilities: &Capabilities, shards: usize, settings: &Settings) -> Result<Self> {
+    /// For a graph with so many `attentions`, at each of which a recording with prefill is cut.
+    pub fn new(attentions: usize, capabilities: &Capabilities, shards: usize, settings: &Settings) -> Result<Self> {
         let scheduling = &settings.scheduling;
         let tokens = scheduling.max_step_tokens.unwrap_or(capabilities.step_tokens);
         if !(1..=MAX_STEP_TOKENS).contains(&tokens) {
@@ -74,7 +83,7 @@ impl Routing {
 
         let mut router = Router { capabilities, settings, shards, recipes: Vec::new() };
         let decode = router.routes(true, max_spans, router.batch_buckets(max_spans));
-        let prefill = router.routes(false, tokens, router.token_buckets(tokens, layers));
+        let prefill = router.routes(false, tokens, router.token_buckets(tokens, attentions));
         let largest = |routes: &[Route]| routes.last().map_or(0, |route| route.max_rows);
         // A recorded decode step may compute logits for its padding too.
         let max_extent = Extent { rows: largest(&prefill), outputs: outputs.max(largest(&decode)) };
@@ -102,7 +111,7 @@ impl Router<'_> {
         }
     }
 
-    fn token_buckets(&self, tokens: usize, layers: usize) -> Vec<usize> {
+    fn token_buckets(&self, tokens: usize, attentions: usize) -> Vec<usize> {
         if self.settings.execution.mode != ExecutionMode::Full {
             return Vec::new();
         }
@@ -115,7 +124,7 @@ impl Router<'_> {
                 buckets.push(bucket);
             }
         }
-        buckets.truncate(self.capabilities.piece_budget.map_or(usize::MAX, |pieces| pieces / (layers + 1)));
+        buckets.truncate(self.capabilities.piece_budget.map_or(usize::MAX, |pieces| pieces / (attentions + 1)));
         buckets
     }
 
@@ -140,7 +149,8 @@ impl Router<'_> {
             if routes.last().is_none_or(|route| route.max_rows < rows) {
                 let recorded = is_recorded(rows);
                 let recipe = self.recipe(decode, rows, recorded);
-                let (plan, row_multiple) = (self.plan_of(recipe), recipe.row_multiple(self.shards));
+                let plan = self.plan_of(recipe);
+                let row_multiple = recipe.row_multiple(self.shards);
                 routes.push(Route { max_rows: rows.next_multiple_of(row_multiple), plan, row_multiple, recorded });
             }
         }
@@ -148,7 +158,7 @@ impl Router<'_> {
     }
 
     fn recipe(&self, decode: bool, rows: usize, recorded: bool) -> Recipe {
-        let (execution, parallel) = (&self.settings.execution, &self.settings.parallel);
+        let Settings { execution, parallel, .. } = self.settings;
         let on = |switch: Switch, gains: bool| switch == Switch::On || switch == Switch::Auto && gains;
         // Only in a recording do events cost the host nothing.
         let streams_gain = recorded && self.capabilities.side_streams_pay;

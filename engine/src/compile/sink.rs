@@ -1,7 +1,7 @@
-//! Picks the rows that need logits as early as possible.
+//! Picks the rows that need results as early as possible.
 //!
-//! After the last attention no row depends on another, and nothing more is cached. So the last layer's output
-//! projection and MLP need only the rows that will be sampled: in a long prompt, one.
+//! After the last op that reads the step's inputs, no row depends on another, and nothing more is stored. So the last
+//! layer's output projection and MLP need only the rows that are wanted: in a long prompt, one.
 
 use std::collections::BTreeMap;
 
@@ -9,22 +9,21 @@ use jumar_devices::{Access, Group, Op, RowBase, ValueId};
 
 use super::dataflow::Dataflow;
 
-/// Moves the `Select` up to the last attention, with a copy for each value that crosses that point.
+/// Moves the last `Select` up to that op, with a copy for each value that crosses that point.
 pub fn sink_select(flow: &mut Dataflow) {
-    let last = |wanted: fn(&Op) -> bool| flow.nodes.iter().rposition(|node| wanted(&node.op));
-    let (Some(attention), Some(select)) =
-        (last(|op| matches!(op, Op::Attention { .. })), last(|op| matches!(op, Op::Select { .. })))
-    else {
+    let Some(select) = flow.nodes.iter().rposition(|node| matches!(node.op, Op::Select { .. })) else { return };
+    let Some(reader) = flow.nodes[..select].iter().rposition(|node| !node.op.inputs().is_empty()) else { return };
+    if flow.nodes[select + 1..].iter().any(|node| !node.op.inputs().is_empty()) {
         return;
-    };
-    // Replicas agree on their padded rows, but not on how many of them need logits.
+    }
+    // Replicas agree on their padded rows, but not on how many of them need results.
     let joins_replicas = |op: &Op| matches!(op, Op::Collective { group: Group::Replicas, .. });
-    if select < attention || flow.nodes[attention..select].iter().any(|node| joins_replicas(&node.op)) {
+    if flow.nodes[reader..select].iter().any(|node| joins_replicas(&node.op)) {
         return;
     }
 
     let mut selected: BTreeMap<ValueId, ValueId> = BTreeMap::new();
-    for mut node in flow.nodes.split_off(attention + 1) {
+    for mut node in flow.nodes.split_off(reader + 1) {
         for (value, access) in node.op.operands_mut() {
             let x = *value;
             if flow.value(x).rows.base == RowBase::Tokens && !selected.contains_key(&x) {
@@ -36,9 +35,13 @@ pub fn sink_select(flow: &mut Dataflow) {
             }
             *value = selected.get(&x).copied().unwrap_or(x);
         }
-        match node.op {
-            Op::Select { x, out } => _ = selected.insert(out, x),
-            _ => flow.nodes.push(node),
+        if let Op::Select { x, out } = node.op {
+            selected.insert(out, x);
+        } else {
+            flow.nodes.push(node);
         }
+    }
+    for value in flow.results.iter_mut().map(|result| result.value_mut()) {
+        *value = selected.get(value).copied().unwrap_or(*value);
     }
 }

@@ -1,6 +1,6 @@
 //! Which layouts of ranks a model can be split over.
 
-use jumar_devices::{Graph, Op, Topology};
+use jumar_devices::{Axis, Graph, Topology};
 
 use crate::{Error, Result};
 
@@ -11,41 +11,69 @@ pub fn check(graph: &Graph, topology: &Topology) -> Result<()> {
         return Err(Error::Startup("the tensor-parallel and data-parallel sizes must be at least 1".into()));
     }
 
-    let (query_heads, kv_heads) = (graph.geometry.query_heads, graph.geometry.kv_heads);
-    let narrowest_mlp = fewest(graph, |op| match op {
-        Op::SwiGlu { out, .. } => Some(graph.value(*out).width),
-        _ => None,
-    });
-    let divides_heads = |size: usize| {
-        query_heads.is_multiple_of(size) && (kv_heads.is_multiple_of(size) || size.is_multiple_of(kv_heads))
-    };
-    let works = |size: usize| divides_heads(size) && size <= narrowest_mlp;
-    if !works(shards) {
-        let fault = match divides_heads(shards) {
-            true => format!("is more than the {narrowest_mlp} columns of the model's narrowest MLP"),
-            false => format!("does not divide the model's {query_heads} attention heads and {kv_heads} KV heads"),
-        };
-        let sizes: Vec<String> = (1..=query_heads).filter(|&size| works(size)).map(|size| size.to_string()).collect();
+    let axes = axes(graph);
+    if let Some(fault) = fault(&axes, shards) {
+        let most = axes.iter().filter_map(|&axis| heads(axis)).map(|(count, _)| count).max().unwrap_or(1);
+        let sizes = (1..=most).filter(|&size| self::fault(&axes, size).is_none());
+        let sizes: Vec<String> = sizes.map(|size| size.to_string()).collect();
         return Err(Error::Startup(format!(
             "a tensor-parallel size of {shards} {fault}; the sizes that work are {}",
             sizes.join(", ")
         )));
     }
 
-    let experts = fewest(graph, |op| match op {
-        Op::Dispatch { held, .. } => Some(held.len()),
-        _ => None,
-    });
-    if topology.expert_parallel && shards.saturating_mul(replicas) > experts {
-        return Err(Error::Startup(format!(
-            "expert parallelism gives each rank at least one expert, but the model has {experts} for {shards} x \
-             {replicas} ranks; keep the tensor-parallel size times the data-parallel size to {experts} or less, or \
-             turn expert parallelism off"
-        )));
+    for axis in axes {
+        if let Axis::Experts { count, .. } = axis
+            && topology.expert_parallel
+            && shards.saturating_mul(replicas) > count
+        {
+            return Err(Error::Startup(format!(
+                "expert parallelism gives each rank at least one expert, but the model has {count} for {shards} x \
+                 {replicas} ranks; keep the tensor-parallel size times the data-parallel size to {count} or less, or \
+                 turn expert parallelism off"
+            )));
+        }
     }
     Ok(())
 }
 
-fn fewest(graph: &Graph, count: impl Fn(&Op) -> Option<usize>) -> usize {
-    graph.nodes.iter().filter_map(|node| count(&node.op)).min().unwrap_or(usize::MAX)
+/// The axes that the graph's weights follow, each listed once.
+fn axes(graph: &Graph) -> Vec<Axis> {
+    let mut axes = Vec::new();
+    for axis in graph.weights.iter().flat_map(|weight| weight.matrix(0)).filter_map(|part| part.split.axis()) {
+        if !axes.contains(&axis) {
+            axes.push(axis);
+        }
+    }
+    axes
+}
+
+/// Why so many shards cannot share the axes, if they cannot.
+fn fault(axes: &[Axis], shards: usize) -> Option<String> {
+    let mut divides_heads = true;
+    let mut narrowest_mlp = usize::MAX;
+    for &axis in axes {
+        match axis {
+            Axis::Heads { count, .. } => divides_heads &= count.is_multiple_of(shards),
+            Axis::KvHeads { count, .. } => {
+                divides_heads &= count.is_multiple_of(shards) || shards.is_multiple_of(count)
+            }
+            Axis::MlpColumns(width) | Axis::Experts { width, .. } => narrowest_mlp = narrowest_mlp.min(width),
+            Axis::Vocabulary(_) => {}
+        }
+    }
+    if !divides_heads {
+        let heads = axes.iter().filter_map(|&axis| heads(axis)).map(|(count, kind)| format!("{count} {kind}"));
+        return Some(format!("does not divide the model's {}", heads.collect::<Vec<_>>().join(" and ")));
+    }
+    (shards > narrowest_mlp).then(|| format!("is more than the {narrowest_mlp} columns of the model's narrowest MLP"))
+}
+
+/// How many heads an axis has, and what they are called.
+fn heads(axis: Axis) -> Option<(usize, &'static str)> {
+    match axis {
+        Axis::Heads { count, .. } => Some((count, "attention heads")),
+        Axis::KvHeads { count, .. } => Some((count, "KV heads")),
+        Axis::MlpColumns(_) | Axis::Experts { .. } | Axis::Vocabulary(_) => None,
+    }
 }

@@ -34,7 +34,7 @@ impl Fit<'_> {
                 &rank.shard.to_string(),
                 &bytes(weights).to_string(),
                 &bytes(program.arena_bytes()).to_string(),
-                &bytes(tokens * program.geometry.cache_bytes_per_token()).to_string(),
+                &bytes(tokens * self.capabilities.footprint.token_bytes(&program.stores)).to_string(),
                 &tokens.to_string(),
             ]));
             least = least.and_then(|least| Ok(blocks?.min(least)));
@@ -60,7 +60,7 @@ impl Fit<'_> {
                     zero_points: false,
                     input: InputScale::Dynamic,
                 },
-                _ => Encoding::Float(program.geometry.dtype),
+                _ => Encoding::Float(program.dtype),
             })
         };
         program.weights.iter().map(|weight| sizing::weight_bytes(weight, self.capabilities, encoding)).sum()

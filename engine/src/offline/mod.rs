@@ -61,8 +61,10 @@ impl EngineBuilder {
         check_collectives(&programs)?;
         runtime::idle::warn(settings, capabilities, &programs[0]);
 
-        let (layers, Topology { shards, replicas, expert_parallel, .. }) = (graph.geometry.layers, topology);
-        let (size, experts) = (sizing::bytes(memory), if expert_parallel { ", expert parallel" } else { "" });
+        let layers = graph.layers();
+        let Topology { shards, replicas, expert_parallel, .. } = topology;
+        let size = sizing::bytes(memory);
+        let experts = if expert_parallel { ", expert parallel" } else { "" };
         let mut lines = vec![format!(
             "{layers} layers on {device} with {size}: tensor parallel {shards}, data parallel {replicas}{experts}"
         )];

@@ -1,6 +1,7 @@
 //! From a [`Request`] to a [`Prepared`] one. Every check on a request is made here, the cheap ones first.
 
 mod defaults;
+mod embedding;
 mod form;
 mod prompt;
 
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use jumar_actors::{Salt, Terms};
 use jumar_devices::sampling::Params;
+use jumar_models::Pooling;
 
 pub(crate) use self::defaults::Defaults;
 use self::form::Form;
@@ -90,6 +92,8 @@ impl std::fmt::Debug for Prepared {
 pub(crate) struct Preparer {
     pub info: EngineInfo,
     pub limits: Limits,
+    /// Given if the engine embeds.
+    pub pooling: Option<Pooling>,
     pub tokenizer: Arc<Tokenizer>,
     pub templates: ChatTemplates,
     pub grammars: Arc<Grammars>,
@@ -115,6 +119,12 @@ struct Shared {
 impl Preparer {
     /// Prepares each of `prompts` with the options of `request`, whose own prompt is not read.
     pub fn prepare(&self, request: &Request, prompts: Vec<Prompt>) -> Result<Vec<Prepared>> {
+        if self.pooling.is_some() {
+            return Err(Error::invalid(
+                "model",
+                "was loaded to embed texts, and generates nothing; call `Engine::embed`",
+            ));
+        }
         self.check_counts(prompts.len(), prompts.len().saturating_mul(request.choices))?;
         self.check(request, prompts.iter().any(|prompt| matches!(prompt, Prompt::Chat(_))))?;
         let shared = self.share(request)?;

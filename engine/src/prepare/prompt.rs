@@ -37,7 +37,10 @@ impl Preparer {
         if tokens.is_empty() || matches!(prompt, Prompt::Text(text) if text.is_empty()) {
             return Err(Error::invalid(field, "must not be empty"));
         }
-        if tokens.len() >= self.info.max_model_len {
+        if self.pooling.is_some() && tokens.len() > self.info.max_model_len {
+            return Err(self.too_long(field, tokens.len(), "which is too many"));
+        }
+        if self.pooling.is_none() && tokens.len() >= self.info.max_model_len {
             return Err(self.too_long(field, tokens.len(), "which leaves no room for a reply"));
         }
         self.check_ids(field, &tokens)?;

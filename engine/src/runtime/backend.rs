@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jumar_devices::ascend::{self, Ascend};
 use jumar_devices::conformance::{self, Outcome, Spec};
 use jumar_devices::cpu::{self, Cpu};
-use jumar_devices::{Backend, DType, Encoding, Graph, Grouping, Op, Topology, WeightSource};
+use jumar_devices::{Backend, DType, Encoding, Graph, Grouping, Heads, Op, Topology, WeightSource};
 
 use crate::{ActivationType, DeviceKind, DeviceSettings, Error, ExecutionMode, Result, Settings, Switch, WeightLayout};
 
@@ -62,7 +62,7 @@ fn is_set(variable: &str) -> bool {
 pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: &Settings) -> Result<Arc<dyn Backend>> {
     let topology = super::topology(&settings.parallel)?;
     let backend = open(&settings.device, &topology)?;
-    if backend.capabilities().host_memory {
+    if !backend.capabilities().needs_self_check {
         return Ok(backend);
     }
     // Two ranks show a collective's arguments as well as eight do.
@@ -89,7 +89,7 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
 
 /// Small matrices, but the model's own heads, types and features.
 fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, settings: &Settings) -> Result<Spec> {
-    let (geometry, defaults) = (&graph.geometry, Spec::default());
+    let defaults = Spec::default();
     let mut encodings = Vec::new();
     for weight in &graph.weights {
         let mut encoding = weights.encoding(&weight.parts[0])?;
@@ -108,13 +108,16 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
             encodings.push(encoding);
         }
     }
-    let kv_heads = geometry.kv_heads.div_ceil(topology.shards).min(2);
+    let [heads] = Heads::distinct(&graph.stores)[..] else {
+        return Err(Error::Startup("an NPU's self-check covers only models with the same heads in every layer".into()));
+    };
+    let kv_heads = heads.kv.div_ceil(topology.shards).min(2);
     let experts = graph.nodes.iter().any(|node| matches!(node.op, Op::Route { .. }));
     Ok(Spec {
         query_heads: 2 * kv_heads,
         kv_heads,
-        head_dim: geometry.head_dim,
-        dtype: geometry.dtype,
+        head_dim: heads.width,
+        dtype: graph.dtype,
         encodings,
         block_size: settings.cache.block_size,
         recorded: settings.execution.mode != ExecutionMode::Eager,

@@ -2,7 +2,7 @@
 //!
 //! Each of them bears only on speed or memory. A setting that would change results is refused where it is read.
 
-use jumar_devices::{Capabilities, Op, Program, Stream};
+use jumar_devices::{Capabilities, MemoryKind, Op, Processor, Program, Stream};
 
 use crate::{ActivationType, ExecutionMode, Settings, Switch, WeightLayout};
 
@@ -41,7 +41,7 @@ impl Review<'_> {
 
     fn device(&mut self) {
         let device = &self.settings.device;
-        if self.device.host_memory {
+        if self.device.processor == Processor::Cpu {
             let is_narrow = matches!(device.activation_type, ActivationType::Float16 | ActivationType::BFloat16);
             self.note(is_narrow, "--dtype", "the CPU computes in float32");
             self.note(device.weight_layout != WeightLayout::Auto, "--weight-layout", "the CPU has a layout of its own");
@@ -57,7 +57,7 @@ impl Review<'_> {
         let has_share = cache.memory_utilization != self.defaults.cache.memory_utilization;
         if cache.blocks.is_some() || cache.bytes.is_some() {
             self.note(has_share, "--gpu-memory-utilization", "the size of the KV cache is given");
-        } else if self.device.host_memory {
+        } else if self.device.memory == MemoryKind::Shared {
             self.note(has_share, "--gpu-memory-utilization", "on the CPU, --kv-cache-memory-bytes sizes the KV cache");
         }
         let has_both = cache.blocks.is_some() && cache.bytes.is_some();

@@ -84,6 +84,7 @@ fn size(update: &Update) -> usize {
     let on_the_heap = match update {
         Update::Started { .. } | Update::Failed(_) => 0,
         Update::Token(sampled, _) => scores(sampled),
+        Update::Pooled(row) => size_of_val(&row[..]),
         Update::PromptScores(all) => all.iter().map(|sampled| size_of::<Sampled>() + scores(sampled)).sum(),
     };
     1 + on_the_heap.div_ceil(size_of::<Reply>())

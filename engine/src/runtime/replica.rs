@@ -17,11 +17,6 @@ use super::switchboard::Switchboard;
 use super::trace::{self, Track};
 use crate::{Error, Result, SchedulingPolicy, Settings};
 
-/// An NPU's longest step takes seconds.
-const NPU_STEP_TIMEOUT: Duration = Duration::from_secs(2 * 60);
-/// A large model on a few busy cores can take minutes over one step.
-const CPU_STEP_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-
 /// Refuses scheduling settings that cannot work, before the model is loaded.
 pub(super) fn check(settings: &Settings, capabilities: &Capabilities, device: &str) -> Result<()> {
     let fault = match settings.scheduling.prompt_lookup {
@@ -112,7 +107,6 @@ pub fn scheduler_config(
         proposer: Arc::new(PromptLookup { min_match: lookup.min_match, max_match: lookup.max_match }),
         draft_tokens: lookup.draft_tokens,
     });
-    let default_timeout = if device.host_memory { CPU_STEP_TIMEOUT } else { NPU_STEP_TIMEOUT };
     Config {
         replica: 0,
         shards: topology.shards,
@@ -133,7 +127,7 @@ pub fn scheduler_config(
         chains_steps: device.chains_steps,
         speculation,
         // A year is as good as forever, and adding it to the time cannot overflow.
-        step_timeout: execution.step_timeout.unwrap_or(default_timeout).min(Duration::from_hours(365 * 24)),
+        step_timeout: execution.step_timeout.unwrap_or(device.step_timeout).min(Duration::from_hours(365 * 24)),
         timed_steps: if execution.trace.is_some() { trace::STEPS } else { 0 },
     }
 }

@@ -1,7 +1,7 @@
 //! Shares out a device's memory: what the weights take, and from the rest the KV pool and the context.
 
 use indicatif::HumanBytes;
-use jumar_devices::{Backend, Capabilities, Encoding, Memory, Program, Role, Tensor, Weight};
+use jumar_devices::{Backend, Capabilities, Encoding, Footprint, Memory, MemoryKind, Program, Tensor, Weight};
 
 use crate::{CacheSettings, Error, Result, Settings};
 
@@ -38,9 +38,10 @@ impl Capacity {
         Ok(Self { device: backend.describe(), max_model_len, block_size, blocks, replicas, context })
     }
 
-    pub(super) fn log(&self, weights: HumanBytes, program: &Program, settings: &Settings) {
+    pub(super) fn log(&self, weights: HumanBytes, program: &Program, settings: &Settings, footprint: &dyn Footprint) {
         let Self { device, max_model_len, block_size, blocks, replicas, context } = self;
-        let (shards, tokens) = (settings.parallel.tensor_parallel, blocks * block_size);
+        let shards = settings.parallel.tensor_parallel;
+        let tokens = blocks * block_size;
         let (ranks, each) = match shards * replicas {
             1 => (String::new(), ""),
             _ => (format!("; tensor parallel {shards}, data parallel {replicas}"), " per rank"),
@@ -49,7 +50,7 @@ impl Capacity {
         tracing::info!(
             "Memory{each}: weights {weights}, activations up to {}, KV pool {} ({blocks} blocks of {block_size} tokens)",
             bytes(program.arena_bytes()),
-            bytes(tokens * program.geometry.cache_bytes_per_token()),
+            bytes(tokens * footprint.token_bytes(&program.stores)),
         );
         if settings.cache.max_model_len.is_none() && max_model_len < context {
             tracing::warn!(
@@ -85,32 +86,23 @@ pub(crate) fn weight_bytes(
     device: &Capabilities,
     encoding: impl Fn(&Tensor) -> Result<Encoding>,
 ) -> Result<usize> {
-    let parts = weight.parts.iter().map(|part| {
-        let columns = part.columns.len();
-        let row = match (encoding(part)?, part.role) {
-            (Encoding::Float(dtype), _) => columns * dtype.bytes().min(device.float_bytes),
-            // A CPU keeps the checkpoint's width, with a 16-bit scale for each group.
-            (packed, _) if device.host_memory => (columns * packed.bits()).div_ceil(8) + 2 * packed.groups(columns),
-            // An NPU multiplies by int8 whatever the width, and looks tokens up in floats.
-            (_, Role::Table) => columns * device.float_bytes,
-            (_, Role::TiedTable) => columns * (device.float_bytes + 1),
-            _ => columns,
-        };
-        Ok(part.rows.len() * row)
-    });
-    parts.sum()
+    weight.parts.iter().map(|part| Ok(part.rows.len() * device.footprint.row_bytes(part, encoding(part)?))).sum()
 }
 
 /// Refuses a model that cannot fit, before it is loaded.
 pub(crate) fn check_fit(weights: usize, program: &Program, memory: Memory, device: &Capabilities) -> Result<()> {
-    let needed = weights + if device.host_memory { 0 } else { program.arena_bytes() };
+    let (needed, way_out) = match device.memory {
+        MemoryKind::Shared => {
+            (weights, "load it in fewer bits with --quantization w8a8 or w4a8, or take a smaller model")
+        }
+        MemoryKind::Dedicated => (
+            weights + program.arena_bytes(),
+            "raise --tensor-parallel-size, lower --max-num-batched-tokens, or use --quantization w8a8",
+        ),
+    };
     if needed <= memory.free {
         return Ok(());
     }
-    let way_out = match device.host_memory {
-        true => "load it in fewer bits with --quantization w8a8 or w4a8, or take a smaller model",
-        false => "raise --tensor-parallel-size, lower --max-num-batched-tokens, or use --quantization w8a8",
-    };
     Err(Error::Startup(format!(
         "the model needs {} of memory, but only {} is free; {way_out}",
         bytes(needed),
@@ -127,7 +119,8 @@ pub(crate) fn blocks(
     memory: Memory,
     device: &Capabilities,
 ) -> Result<usize> {
-    let (cache, block_bytes) = (&settings.cache, program.geometry.cache_bytes_per_token() * block_size);
+    let cache = &settings.cache;
+    let block_bytes = device.footprint.token_bytes(&program.stores) * block_size;
     let share = |share: f64, bytes: usize| (share * bytes as f64) as usize;
     // Devices number the slots in 32 bits, with some to spare for padding rows.
     let addressable = (1 << 30) / block_size;
@@ -142,7 +135,7 @@ pub(crate) fn blocks(
         }
         return Ok(blocks.min(addressable));
     }
-    if !device.host_memory {
+    if device.memory == MemoryKind::Dedicated {
         let allowed = share(cache.memory_utilization, memory.total).saturating_sub(memory.total - memory.free);
         return Ok((allowed / block_bytes).min(addressable));
     }

@@ -76,7 +76,12 @@ async fn run(
         for ((replica, shards), mailbox) in replicas.zip(schedulers) {
             replica_arbiters.push(replica::start(board, replica, shards, mailbox));
         }
-        ready[0].capacity.log(HumanBytes(weight_bytes / ready.len() as u64), &ready[0].program, &board.settings);
+        ready[0].capacity.log(
+            HumanBytes(weight_bytes / ready.len() as u64),
+            &ready[0].program,
+            &board.settings,
+            board.backend.capabilities().footprint,
+        );
         ready[0].capacity.clone()
     }));
 

@@ -12,44 +12,27 @@ mod plain;
 mod quantized;
 pub(crate) mod shards;
 mod store;
+mod unread;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use jumar_devices::{DType, Encoding, Graph, Role, Slab, Tensor, WeightSource};
+use jumar_devices::{DType, Encoding, Graph, GraphResult, Role, Slab, Tensor, WeightSource};
 
-use crate::Result;
 use crate::error::bail;
+use crate::{Error, Result};
 pub(crate) use formats::Format;
 use formats::Module;
 use matrix::Matrix;
 pub(crate) use plain::has_own_head;
 use quantized::Quantized;
-use store::{Store, Stored};
+use store::Store;
+use unread::Guard;
+pub(crate) use unread::Names;
 
-/// Tensors that change nothing if they are not read: caches of rope, and what quantisers note about activations.
-const INERT: &[&str] = &[
-    ".inv_freq",
-    ".cos_cached",
-    ".sin_cached",
-    "._extra_state",
-    ".module.weight",
-    ".module.bias",
-    ".weight_shape",
-    ".weight_scale",
-    ".weight_zero_point",
-    ".input_scale",
-    ".input_offset",
-    ".input_zero_point",
-    ".deq_scale",
-    ".quant_bias",
-    ".activation_scale",
-    ".output_scale",
-    ".kv_scale",
-    ".k_scale",
-    ".v_scale",
-];
+/// What is said of a model that cannot generate.
+pub(crate) const HEADLESS: &str = "a model without a head, which can embed texts but not generate them";
 
 pub(crate) struct Checkpoint {
     entries: HashMap<Arc<str>, Entry>,
@@ -64,9 +47,25 @@ enum Entry {
 
 impl Checkpoint {
     /// With `fewer_layers`, the user has asked for only the first of the checkpoint's layers.
-    pub fn open(folder: &Path, graph: &Graph, format: Option<&Format>, fewer_layers: bool) -> Result<Self> {
-        let store = Store::open(folder)?;
+    pub fn open(
+        folder: &Path,
+        graph: &Graph,
+        names: Names,
+        format: Option<&Format>,
+        fewer_layers: bool,
+    ) -> Result<Self> {
+        let mut store = Store::open(folder)?;
         let tensors = || graph.weights.iter().flat_map(|weight| &weight.parts);
+        let is_bare = |tensor: &Tensor| tensor.name.strip_prefix(names.body).is_some_and(|bare| store.has(bare));
+        if !store.has_any_under(names.body) && tensors().any(is_bare) {
+            if graph.results.iter().any(|result| matches!(result, GraphResult::Logits(_))) {
+                return Err(Error::at(
+                    folder,
+                    format_args!("holds {HEADLESS}: no tensor's name starts with `{}`", names.body),
+                ));
+            }
+            store.move_under(names.body, |name| !names.is_head(name));
+        }
         let biased: HashSet<&str> = tensors().filter_map(|tensor| tensor.name.strip_suffix(".bias")).collect();
         let mut entries = HashMap::new();
         for tensor in tensors() {
@@ -82,44 +81,16 @@ impl Checkpoint {
             }
             entries.insert(tensor.name.clone(), entry);
         }
-        store.unused().into_iter().try_for_each(|stored| check_unread(stored, graph.geometry.layers, fewer_layers))?;
+        let guard = Guard { names, layers: graph.layers(), fewer_layers };
+        for (name, stored) in store.unused() {
+            guard.check(name, stored)?;
+        }
         Ok(Self { entries })
     }
 
     fn entry(&self, tensor: &Tensor) -> Result<&Entry> {
         let Some(entry) = self.entries.get(&tensor.name) else { bail!("the model has no tensor `{}`", tensor.name) };
         Ok(entry)
-    }
-}
-
-/// Fails if leaving `stored` unread would make the model another than the one that was saved.
-fn check_unread(stored: &Arc<Stored>, layers: usize, fewer_layers: bool) -> Result<()> {
-    let name = stored.name.as_str();
-    let layer = name.strip_prefix("model.layers.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
-    let harmless = match layer {
-        Some(layer) if layer >= layers && fewer_layers => true,
-        Some(layer) if layer >= layers => {
-            return Err(
-                stored.error(format_args!("lies beyond the {layers} layers (`num_hidden_layers`) of config.json"))
-            );
-        }
-        // A copy of a tied head, or another task's head.
-        None if !matches!(name, "model.norm.bias" | "lm_head.bias") => true,
-        // Quantisers give every linear layer and norm a bias, and symmetric weights an offset.
-        _ if name.ends_with(".bias") && !name.ends_with(".module.bias") || name.ends_with(".weight_offset") => {
-            Matrix::new(stored.clone(), [stored.shape.iter().product(), 1], 0)
-                .all_numbers()?
-                .iter()
-                .all(|&number| number == 0.0)
-        }
-        _ => INERT.iter().any(|end| name.ends_with(end)),
-    };
-    match harmless {
-        true => Ok(()),
-        false => Err(stored.error(
-            "has no place in the model that config.json describes, and leaving it out would change the output; check \
-             that the two belong together",
-        )),
     }
 }
 

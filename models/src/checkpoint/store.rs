@@ -47,13 +47,15 @@ pub(super) struct Stored {
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
-        let (mut tensors, bands) = (HashMap::new(), Arc::<Bands>::default());
+        let mut tensors = HashMap::new();
+        let bands = Arc::<Bands>::default();
         for name in shards::list(folder)? {
             let path = folder.join(name);
             let shard = Arc::new(Shard { file: text_file::open(&path)?, path, bands: bands.clone() });
             let (header, data_start) = shard.header()?;
             for (name, info) in header.tensors() {
-                let (shape, start) = (info.shape.clone(), data_start + info.data_offsets.0 as u64);
+                let shape = info.shape.clone();
+                let start = data_start + info.data_offsets.0 as u64;
                 let stored = Stored { name: name.clone(), dtype: info.dtype, shape, shard: shard.clone(), start };
                 if let Some((twin, _)) = tensors.insert(name, (Arc::new(stored), Cell::new(false))) {
                     let other = shard.path.display();
@@ -68,6 +70,18 @@ impl Store {
         self.tensors.contains_key(name)
     }
 
+    pub fn has_any_under(&self, prefix: &str) -> bool {
+        self.tensors.keys().any(|name| name.starts_with(prefix))
+    }
+
+    /// From now on, the `chosen` tensors are found as if their names began with `prefix`. Errors keep the file's names.
+    pub fn move_under(&mut self, prefix: &str, chosen: impl Fn(&str) -> bool) {
+        for (name, tensor) in std::mem::take(&mut self.tensors) {
+            let name = if chosen(&name) { format!("{prefix}{name}") } else { name };
+            self.tensors.insert(name, tensor);
+        }
+    }
+
     /// A tensor that may be absent. From now on it counts as used.
     pub fn find(&self, name: &str) -> Option<&Arc<Stored>> {
         self.tensors.get(name).inspect(|(_, used)| used.set(true)).map(|(stored, _)| stored)
@@ -78,9 +92,10 @@ impl Store {
     }
 
     /// The tensors that nobody has asked for, by name.
-    pub fn unused(&self) -> Vec<&Arc<Stored>> {
-        let mut unused: Vec<_> = self.tensors.values().filter(|(_, used)| !used.get()).map(|(it, _)| it).collect();
-        unused.sort_by_key(|stored| &stored.name);
+    pub fn unused(&self) -> Vec<(&str, &Arc<Stored>)> {
+        let unused = self.tensors.iter().filter(|(_, (_, used))| !used.get());
+        let mut unused: Vec<_> = unused.map(|(name, (stored, _))| (name.as_str(), stored)).collect();
+        unused.sort_by_key(|&(name, _)| name);
         unused
     }
 

@@ -1,13 +1,24 @@
 //! The settings that decide which tokens attend to which. Jumar computes one pattern: each token attends to itself
 //! and to all before it.
 
-use super::{Architecture, MAX_CONTEXT};
+use super::MAX_CONTEXT;
 use crate::Result;
 use crate::error::bail;
 use crate::json::Fields;
 
+/// What a family means by the `sliding_window` of its configs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Window {
+    /// It has no window, so the key is left over from a conversion.
+    Leftover,
+    /// With `use_sliding_window`, the layers from `max_window_layers` on slide it, or those that `layer_types` names.
+    LaterLayers,
+    /// With `use_sliding_window`, every layer slides it.
+    AllLayers,
+}
+
 /// How much of `context` the model covers with that pattern. Fails if it is meant to use another.
-pub(super) fn causal_context(json: Fields, architecture: Architecture, layers: usize, context: usize) -> Result<usize> {
+pub(super) fn causal_context(json: Fields, rule: Window, layers: usize, context: usize) -> Result<usize> {
     if json.flag("is_causal")? == Some(false) {
         bail!("`is_causal` is false, which lets tokens attend to later ones, but Jumar computes only causal attention");
     }
@@ -18,12 +29,12 @@ pub(super) fn causal_context(json: Fields, architecture: Architecture, layers: u
     }
 
     let mut context = context.min(length_without_dual_chunks(json)?.unwrap_or(context));
-    if architecture == Architecture::Llama {
-        if let Some(window) = llama_window(json)?.filter(|&window| window < context) {
+    if rule == Window::Leftover {
+        if let Some(window) = leftover_window(json)?.filter(|&window| window < context) {
             tracing::warn!("the context ends at the `sliding_window` of {window} tokens, as Jumar slides no window");
             context = window;
         }
-    } else if let Some(window) = qwen_window(json, architecture, layers, &kinds)?.filter(|&window| window < context) {
+    } else if let Some(window) = switched_window(json, rule, layers, &kinds)?.filter(|&window| window < context) {
         bail!("`use_sliding_window` is true with a `sliding_window` of {window}, {}", advice_to_fit(window));
     }
     if let Some(chunk) = json.size("attention_chunk_size", MAX_CONTEXT)?.filter(|&chunk| chunk < context) {
@@ -48,7 +59,7 @@ fn length_without_dual_chunks(json: Fields) -> Result<Option<usize>> {
 
 /// Llama has no window, but a model that was converted to Llama may keep one in its config. vLLM and transformers'
 /// cache then slide it, and transformers' mask does not. Within the window they all agree.
-fn llama_window(json: Fields) -> Result<Option<usize>> {
+fn leftover_window(json: Fields) -> Result<Option<usize>> {
     let is_zero = json.get("sliding_window").is_some_and(|window| window == 0);
     if is_zero || json.flag("use_sliding_window")? == Some(false) {
         return Ok(None);
@@ -57,12 +68,12 @@ fn llama_window(json: Fields) -> Result<Option<usize>> {
 }
 
 /// The window, if it is switched on and some layer uses it.
-fn qwen_window(json: Fields, architecture: Architecture, layers: usize, kinds: &[&str]) -> Result<Option<usize>> {
+fn switched_window(json: Fields, rule: Window, layers: usize, kinds: &[&str]) -> Result<Option<usize>> {
     if json.flag("use_sliding_window")? != Some(true) {
         return Ok(None);
     }
-    let used = match (architecture, kinds) {
-        (Architecture::Qwen3Moe, _) => true,
+    let used = match (rule, kinds) {
+        (Window::AllLayers, _) => true,
         (_, []) => json.indices("max_window_layers")?.first().copied().unwrap_or(28) < layers,
         (_, kinds) => kinds.contains(&"sliding_attention"),
     };

@@ -66,13 +66,14 @@ impl Output {
 impl<'a> Item<'a> {
     pub fn all(graph: &'a Graph, source: &dyn WeightSource) -> Result<Vec<Self>> {
         // The scales are exact in bf16, but may be too small for f16.
-        let scale_type = if graph.geometry.dtype == DType::BF16 { DType::BF16 } else { DType::F32 };
+        let scale_type = if graph.dtype == DType::BF16 { DType::BF16 } else { DType::F32 };
         let tensors = graph.weights.iter().flat_map(|weight| &weight.parts);
         tensors.map(|tensor| Ok(Self::new(tensor, source.encoding(tensor)?, scale_type))).collect()
     }
 
     fn new(tensor: &'a Tensor, encoding: Encoding, scale_type: DType) -> Self {
-        let (name, [rows, columns]) = (&*tensor.name, tensor.shape);
+        let name = &*tensor.name;
+        let [rows, columns] = tensor.shape;
         let output = |name: &str, dtype, shape: &[usize], content| Output {
             name: name.into(),
             dtype,
@@ -141,11 +142,17 @@ fn pack(numbers: &[u8], columns: usize, bits: u8) -> Vec<u8> {
     let nibble = |number: u8| number.wrapping_add(8) & 0xf;
     for (bytes, row) in packed.chunks_mut(row_bytes).zip(numbers.chunks(columns)) {
         if bits == 8 {
-            bytes.iter_mut().zip(row).for_each(|(byte, number)| *byte = number.wrapping_add(128));
+            for (byte, number) in bytes.iter_mut().zip(row) {
+                *byte = number.wrapping_add(128);
+            }
         } else {
             let (pairs, odd) = row.as_chunks();
-            bytes.iter_mut().zip(pairs).for_each(|(byte, &[low, high])| *byte = nibble(low) | nibble(high) << 4);
-            odd.iter().for_each(|&last| bytes[pairs.len()] = nibble(last));
+            for (byte, &[low, high]) in bytes.iter_mut().zip(pairs) {
+                *byte = nibble(low) | nibble(high) << 4;
+            }
+            if let &[last] = odd {
+                bytes[pairs.len()] = nibble(last);
+            }
         }
     }
     packed
@@ -169,7 +176,8 @@ pub(super) fn settings(items: &[Item], scheme: Scheme) -> Value {
             Group { table: true, .. } => "naive-quantized",
             Group { .. } => "int-quantized",
         };
-        let (bits, strategy) = (scheme.bits(), if group.size.is_some() { "group" } else { "channel" });
+        let bits = scheme.bits();
+        let strategy = if group.size.is_some() { "group" } else { "channel" };
         let weights =
             json!({"num_bits": bits, "type": "int", "symmetric": true, "strategy": strategy, "group_size": group.size});
         let tokens = json!({"num_bits": 8, "type": "int", "symmetric": true, "strategy": "token", "dynamic": true});

@@ -19,7 +19,7 @@ use crate::config::TIED;
 use crate::error::{At, bail, is_full};
 use crate::json::{Object, read_json};
 use crate::progress::Progress;
-use crate::{Error, Model, OpenOptions, Result};
+use crate::{Error, Model, OpenOptions, Result, Task};
 use layout::Item;
 
 const DRAFT: &str = "config.json.incomplete";
@@ -35,11 +35,14 @@ pub fn quantize(model: &str, options: &OpenOptions, out: &Path, scheme: Scheme) 
 }
 
 fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_shard_bytes: u64) -> Result<()> {
-    let model = Model::open(name, &OpenOptions { quantization: None, config_only: false, ..options.clone() })?;
+    // The copy must be what the original is, even if the caller would use only a part of it.
+    let task = if options.task == Task::Embed { Task::Auto } else { options.task };
+    let model = Model::open(name, &OpenOptions { task, quantization: None, config_only: false, ..options.clone() })?;
     if let Some(format) = model.format() {
         bail!("{name} is already quantised ({format}); serve it as it is, or quantise the 16-bit original");
     }
-    let (graph, source) = (model.graph(), Quantizer::new(model.weights()?, scheme));
+    let graph = model.graph();
+    let source = Quantizer::new(model.weights()?, scheme);
     let items = Item::all(&graph, &source)?;
 
     // Without overrides the config keeps its own spelling, for the sake of other readers.
@@ -95,7 +98,8 @@ struct Draft {
 impl Draft {
     fn claim(folder: &Path) -> Result<Self> {
         let taken = || Error::at(folder, "already exists, and nothing is overwritten; choose a new or empty folder");
-        let (made_folder, path) = (!folder.exists(), folder.join(DRAFT));
+        let made_folder = !folder.exists();
+        let path = folder.join(DRAFT);
         if !made_folder && !folder.is_dir() {
             return Err(taken());
         }
@@ -185,7 +189,8 @@ mod tests {
     #[test]
     fn a_run_that_was_interrupted_does_not_load_and_can_be_repeated() {
         let (source, options) = tiny_model();
-        let (name, out) = (source.path().to_str().unwrap(), source.path().join("out"));
+        let name = source.path().to_str().unwrap();
+        let out = source.path().join("out");
         let draft = Draft::claim(&out).unwrap();
         save(name, &options, &draft, Scheme::W8A8, 20_000).unwrap();
         assert!(Model::open(out.to_str().unwrap(), &OpenOptions::default()).is_err());

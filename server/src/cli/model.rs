@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use jumar::LoadOptions;
+use jumar::{LoadOptions, Task};
 
 use super::Environment;
 use super::values::{Object, object};
@@ -76,6 +76,8 @@ impl ModelArgs {
     /// Adds to `notes` what the user should know of the flags.
     pub fn load_options(&self, environment: &Environment, notes: &mut Vec<String>) -> Result<LoadOptions, String> {
         let mut load = self.hub.load_options(environment);
+        // No route embeds.
+        load.task = Task::Generate;
         self.note_idle_flags(notes)?;
         match self.load_format.as_str() {
             "auto" | "safetensors" | "hf" => {}

@@ -3,7 +3,7 @@
 use jumar_actors::{Failure, Request, SequenceId, Stats, Update};
 use jumar_devices::TokenId;
 
-use crate::model::Solo;
+use crate::model::{Solo, pooled};
 use crate::scenario::{Arrival, Habit, Scenario};
 use crate::tally::Tally;
 
@@ -102,6 +102,14 @@ impl<'a> Clients<'a> {
                     _ => None,
                 };
             }
+            Update::Pooled(row) => {
+                assert!(client.cached_tokens.is_some(), "{id:?} got its row before it started");
+                assert_eq!(
+                    *row,
+                    pooled(self.layers, &client.arrival.request.prompt),
+                    "{id:?} got another row than alone"
+                );
+            }
             Update::Failed(failure) => {
                 let has_cause = match failure {
                     Failure::Cancelled | Failure::Stalled => client.cancelled.as_ref() == Some(failure),
@@ -142,7 +150,7 @@ impl<'a> Clients<'a> {
         let own = || self.clients.iter().filter(|client| client.arrival.replica == replica && client.queued);
         let sum = |count: &dyn Fn(&Client) -> Option<usize>| own().filter_map(count).sum::<usize>() as u64;
         let looked_up = |client: &Client| client.cached_tokens.filter(|_| self.scenario.prefix_caching);
-        let prefilled = |client: &Client| client.choice == 0 && client.tokens > 0;
+        let prefilled = |client: &Client| client.choice == 0 && client.tokens > 0 || client.is_pooled();
         assert_eq!(stats.running + stats.waiting, own().filter(|client| client.last.is_none()).count());
         assert_eq!(stats.generated_tokens, sum(&|client| Some(client.tokens)));
         assert_eq!(
@@ -161,6 +169,7 @@ impl<'a> Clients<'a> {
                 _ => None,
             };
             tally.add("sequences finished", failure.is_none());
+            tally.add("sequences pooled", client.is_pooled());
             tally.add("sequences cancelled", matches!(failure, Some(Failure::Cancelled)));
             tally.add("sequences cut off for stalling", matches!(failure, Some(Failure::Stalled)));
             tally.add("sequences failed by their grammar", matches!(failure, Some(Failure::Grammar(_))));
@@ -172,6 +181,10 @@ impl<'a> Clients<'a> {
 }
 
 impl Client<'_> {
+    fn is_pooled(&self) -> bool {
+        matches!(self.last, Some(Update::Pooled(_)))
+    }
+
     /// Its prompt, and the tokens that it has heard.
     fn text(&self) -> impl Iterator<Item = TokenId> {
         self.arrival

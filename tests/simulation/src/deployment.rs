@@ -8,14 +8,16 @@ use jumar::{ExecutionMode, PromptLookup, SchedulingPolicy, Settings, Switch};
 use jumar_actors::Routes;
 use jumar_devices::reference::Reference;
 use jumar_devices::{Backend, Capabilities, Fusions, Graph, Program, Topology};
-use jumar_models::{Model, OpenOptions};
+use jumar_models::{Model, OpenOptions, Task};
 
-pub static DENSE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3"));
-pub static MOE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3-moe"));
+pub static DENSE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3", Task::Generate));
+pub static MOE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3-moe", Task::Generate));
+static POOLING_DENSE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3", Task::Embed));
+static POOLING_MOE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3-moe", Task::Embed));
 
-fn fixture(name: &str) -> Graph {
+fn fixture(name: &str, task: Task) -> Graph {
     let folder = format!("{}/../fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
-    let options = OpenOptions { config_only: true, ..OpenOptions::default() };
+    let options = OpenOptions { task, config_only: true, ..OpenOptions::default() };
     Model::open(&folder, &options).expect("the fixture opens").graph()
 }
 
@@ -37,11 +39,18 @@ impl Deployment {
         Self { topology, capabilities, settings, routes, programs }
     }
 
+    /// Whether its model gives pooled rows, and no tokens.
+    pub fn pools(&self) -> bool {
+        self.programs[0].plans[0].pooled().is_some()
+    }
+
     pub fn random(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(!seed);
         let (shards, replicas) = pick(rng, [(1, 1), (1, 1), (1, 1), (2, 1), (4, 1), (1, 2), (1, 2), (1, 3), (2, 2)]);
         let expert_parallel = rng.bool();
-        let graph = if expert_parallel || rng.bool() { &MOE } else { &DENSE };
+        let pools = seed % 10 == 9;
+        let (dense, moe) = if pools { (&POOLING_DENSE, &POOLING_MOE) } else { (&DENSE, &MOE) };
+        let graph = if expert_parallel || rng.bool() { moe } else { dense };
         let topology = Topology { shards, replicas, expert_parallel, local_replicas: 0..replicas };
         let capabilities = Capabilities {
             fusions: Fusions { add_norm: rng.bool(), norm_rope_kv_write: rng.bool(), matmul_swiglu: rng.bool() },
@@ -68,7 +77,7 @@ impl Deployment {
             pick(rng, [SchedulingPolicy::Auto, SchedulingPolicy::Fcfs, SchedulingPolicy::Priority]);
         let mut lookup = PromptLookup::default();
         lookup.draft_tokens = rng.usize(1..6);
-        settings.scheduling.prompt_lookup = (rng.u8(..3) == 0).then_some(lookup);
+        settings.scheduling.prompt_lookup = (rng.u8(..3) == 0 && !pools).then_some(lookup);
         Self::new(graph, capabilities, topology, settings)
     }
 }

@@ -43,6 +43,16 @@ impl Forward {
     }
 }
 
+/// The row that a model which pools gives for a prompt.
+pub fn pooled(layers: usize, prompt: &[TokenId]) -> Vec<f32> {
+    let mut forward = Forward(vec![0; layers]);
+    let mut row = [0.0; VOCABULARY];
+    for &token in prompt {
+        row = forward.feed(token);
+    }
+    row.into()
+}
+
 /// What a sequence gets when it has the engine to itself.
 #[derive(Debug)]
 pub struct Solo {

@@ -131,6 +131,8 @@ impl Scenario {
 /// Makes requests. A run has only some of the kinds of trouble, so that one kind does not always hide another.
 struct Traffic {
     layers: usize,
+    /// The model pools, so a request is only a prompt, a priority and a salt.
+    pools: bool,
     replicas: usize,
     longest_pause_micros: u64,
     longest_reply: usize,
@@ -145,7 +147,8 @@ struct Traffic {
 impl Traffic {
     fn random(rng: &mut Rng, deployment: &Deployment) -> Self {
         Self {
-            layers: deployment.programs[0].geometry.layers,
+            layers: deployment.programs[0].stores.len(),
+            pools: deployment.pools(),
             replicas: deployment.topology.replicas,
             longest_pause_micros: pick(rng, [0, 200, 2_000, 20_000]),
             longest_reply: pick(rng, [4, 16, 30]),
@@ -168,7 +171,7 @@ impl Traffic {
 
         let stop_token = one_in(rng, 3).then(|| token(rng));
         let grammar = Picky { state: rng.u64(..), life: rng.usize(..30), last: stop_token };
-        let request = Request {
+        let mut request = Request {
             prompt: prompt.as_slice().into(),
             choices: pick(rng, [1, 1, 1, 1, 1, 2, 3, 6]),
             params: Params {
@@ -188,6 +191,10 @@ impl Traffic {
                 cache_salt: one_in(rng, 5).then(|| Salt([rng.u8(..2); 32])),
             },
         };
+        if self.pools {
+            let terms = Terms { max_tokens: 1, ..request.terms };
+            request = Request { terms, ..Request::plain(prompt.clone(), Params::default(), 1) };
+        }
         let reply = Solo::run(self.layers, &request, 0).tokens;
         let falls_behind = Duration::from_micros(rng.u64(..5_000));
         let arrival = Arrival {

@@ -39,7 +39,8 @@ fn a_sampler_that_fails_ends_only_its_own_sequence() {
     let mut bench = Bench::new(20, |_| {});
     bench.submit([request([7], 2), request([8], 2)]);
     bench.flights.pop_front();
-    let spans = vec![Err(SampleError::Fault("stuck".into())), Ok(vec![Sampled { token: 1, logprobs: None }])];
+    let spans =
+        vec![Err(SampleError::Fault("stuck".into())), Ok(Answer::Sampled(vec![Sampled { token: 1, logprobs: None }]))];
     bench.tell(Message::Completed { shard: 0, spans });
     bench.finish();
     assert_eq!(bench.heard(0), ["0 cached", r#"Sampling("stuck")"#]);

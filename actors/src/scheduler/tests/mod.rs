@@ -6,7 +6,7 @@ mod masks;
 mod policies;
 
 use jumar_devices::sampling::{Params, SampleError, Sampled, SpanMasks, Tokens};
-use jumar_devices::{Extent, PlanId, Span, Step, TokenId};
+use jumar_devices::{Answer, Extent, PlanId, Span, Step, TokenId};
 
 use super::*;
 use crate::blocks::BlockManager;
@@ -152,7 +152,7 @@ impl Bench {
             let masks = self.masks.iter().find(|masks| (masks.step, masks.span) == (step.number, index));
             let masked_rows = if span.sampling.masked { masks.map_or(0, |sent| sent.masks.len()) } else { usize::MAX };
             let rows = span.output_rows().take_while(confirmed).take(masked_rows);
-            Ok(rows.map(|row| Sampled { token: token_after(row), logprobs: None }).collect())
+            Ok(Answer::Sampled(rows.map(|row| Sampled { token: token_after(row), logprobs: None }).collect()))
         };
         let spans = step.spans.iter().enumerate().map(answer).collect();
         self.tell(Message::Completed { shard: 0, spans });
@@ -171,6 +171,7 @@ impl Bench {
         let name = |(_, update): &(_, Update)| match update {
             Update::Started { cached_tokens, .. } => format!("{cached_tokens} cached"),
             Update::PromptScores(scores) => format!("{} scores", scores.len()),
+            Update::Pooled(row) => format!("{row:?}"),
             Update::Token(sampled, None) => sampled.token.to_string(),
             Update::Token(sampled, Some(finish)) => format!("{} {finish:?}", sampled.token),
             Update::Failed(failure) => format!("{failure:?}"),

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use libloading::Library;
 
 use super::cann::{self, Address, DataType, Handle, Install, Queue, Tensor};
-use crate::{Error, Geometry, Result};
+use crate::{Error, Heads, Result};
 
 /// The operations; `JumarKind` in the shim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +71,8 @@ impl<'a> RawTensor<'a> {
     fn shaped(tensor: Tensor, shape: &[i64]) -> Self {
         let mut dims = [0; 5];
         dims[..shape.len()].copy_from_slice(shape);
-        let (rank, bytes) = (shape.len() as u64, tensor.bytes() as u64);
+        let rank = shape.len() as u64;
+        let bytes = tensor.bytes() as u64;
         Self {
             dtype: tensor.dtype,
             format: tensor.format(),
@@ -184,9 +185,11 @@ pub struct Operation {
 
 impl Operation {
     /// Creates one for these heads.
-    pub fn new(context: &Rc<Context>, kind: Kind, geometry: &Geometry) -> Result<Self> {
-        let (heads, kv_heads) = (geometry.query_heads as i32, geometry.kv_heads as i32);
-        let (scale, mut raw) = ((geometry.head_dim as f32).sqrt().recip(), Handle::default());
+    pub fn new(context: &Rc<Context>, kind: Kind, heads: Heads) -> Result<Self> {
+        let scale = (heads.width as f32).sqrt().recip();
+        let kv_heads = heads.kv as i32;
+        let heads = heads.query as i32;
+        let mut raw = Handle::default();
         // SAFETY: `raw` outlives the call.
         check(&context.device, kind.name(), unsafe { (context.shim.create)(kind, heads, kv_heads, scale, &mut raw) })?;
         Ok(Self { context: context.clone(), kind, raw })
@@ -195,7 +198,8 @@ impl Operation {
     /// Plans and queues it.
     pub fn launch(&self, queue: &mut Queue, inputs: &[RawTensor], outputs: &[RawTensor]) -> Result<()> {
         let Context { shim, ref device, raw: context } = *self.context;
-        let (stream, mut bytes) = (queue.stream.raw(), 0);
+        let stream = queue.stream.raw();
+        let mut bytes = 0;
         // SAFETY: the handles are alive, and each array comes with its length.
         check(device, self.kind.name(), unsafe {
             (shim.setup)(

@@ -6,14 +6,14 @@
 use std::ops::Range;
 
 use super::{Attend, Attention, Site};
-use crate::Result;
 use crate::ascend::batch::{Batch, Lengths};
-use crate::ascend::cache::Input;
 use crate::ascend::cann::operators::{FusedInferAttentionScoreV3, FusedInferAttentionScoreV5, ScatterPaKvCache};
 use crate::ascend::cann::{Api, DataType, Event, Handle, List, Pinned, Prepared, Stream, Tensor, Workspace};
 use crate::ascend::family::AttentionKind;
+use crate::ascend::inputs::Vector;
 use crate::ascend::model::Model;
 use crate::ascend::weights::{Constant, Uploader};
+use crate::{Result, StoreId};
 
 /// The side of the causal mask, whatever the length of the context.
 const MASK_SIDE: usize = 2048;
@@ -66,16 +66,18 @@ macro_rules! arguments {
 
 impl Call {
     fn prepare(&self, api: &'static Api, lengths: &Lengths) -> Result<Prepared> {
-        match self.v5 {
-            false => Prepared::new(api, &arguments!(FusedInferAttentionScoreV3, self, lengths)),
-            true => Prepared::new(api, &arguments!(FusedInferAttentionScoreV5, self, lengths)),
+        if self.v5 {
+            Prepared::new(api, &arguments!(FusedInferAttentionScoreV5, self, lengths))
+        } else {
+            Prepared::new(api, &arguments!(FusedInferAttentionScoreV3, self, lengths))
         }
     }
 
     fn largest_workspace(&self, api: &'static Api, lengths: &Lengths) -> Result<usize> {
-        match self.v5 {
-            false => arguments!(FusedInferAttentionScoreV3, self, lengths).largest_workspace(api),
-            true => arguments!(FusedInferAttentionScoreV5, self, lengths).largest_workspace(api),
+        if self.v5 {
+            arguments!(FusedInferAttentionScoreV5, self, lengths).largest_workspace(api)
+        } else {
+            arguments!(FusedInferAttentionScoreV3, self, lengths).largest_workspace(api)
         }
     }
 }
@@ -112,7 +114,9 @@ impl Fused {
     /// Uploads the mask.
     pub fn new(model: &Model, uploader: &mut Uploader) -> Result<Self> {
         let mut hidden = vec![0; MASK_SIDE * MASK_SIDE];
-        hidden.chunks_mut(MASK_SIDE).enumerate().for_each(|(row, columns)| columns[row + 1..].fill(1));
+        for (row, columns) in hidden.chunks_mut(MASK_SIDE).enumerate() {
+            columns[row + 1..].fill(1);
+        }
         let mask = uploader.constant(DataType::I8, &[MASK_SIDE; 2], &hidden, "the attention mask")?;
         Ok(Self { v5: model.family.attention == AttentionKind::FusedV5, mask, parts: Vec::new() })
     }
@@ -128,13 +132,13 @@ impl Attention for Fused {
         Ok(())
     }
 
-    fn write(&mut self, site: Site, key: Tensor, value: Tensor, layer: usize) -> Result<()> {
+    fn write(&mut self, site: Site, key: Tensor, value: Tensor, store: StoreId) -> Result<()> {
         let by_head = |cache: Tensor| cache.reshaped(&[cache.size(0), cache.size(1), key.size(1), key.size(2)]);
-        let [key_cache_ref, value_cache_ref] = site.cache.layer(layer).map(by_head);
+        let [key_cache_ref, value_cache_ref] = site.cache.store(store).map(by_head);
         site.queue.launch(ScatterPaKvCache {
             key,
             key_cache_ref,
-            slot_mapping: site.cache.input(Input::Slots, key.size(0)),
+            slot_mapping: site.inputs.vector(Vector::Slots, key.size(0)),
             value,
             value_cache_ref,
             cache_mode: c"Norm",
@@ -145,14 +149,14 @@ impl Attention for Fused {
         })
     }
 
-    fn attend(&mut self, site: Site, Attend { q, out, layer }: Attend) -> Result<()> {
-        let Site { queue, cache, batch, captured } = site;
+    fn attend(&mut self, site: Site, Attend { q, out, store }: Attend) -> Result<()> {
+        let Site { queue, cache, inputs, batch, captured } = site;
         let api = queue.stream.context().api();
         let call = Call {
             v5: self.v5,
             q,
-            cache: cache.layer(layer),
-            tables: cache.tables(batch),
+            cache: cache.store(store),
+            tables: inputs.tables(batch),
             mask: self.mask.tensor,
             out,
         };
@@ -167,12 +171,14 @@ impl Attention for Fused {
         };
 
         let lengths = batch.lengths(0..batch.sequences());
-        let bytes = match captured.updates.first() {
-            Some(first_layer) => first_layer.workspace.bytes,
+        let is_alike = |other: &&Update| other.call.q.dims == q.dims && other.call.cache[0].dims == call.cache[0].dims;
+        let bytes = match captured.updates.iter().find(is_alike) {
+            Some(earlier) => earlier.workspace.bytes,
             None => call.largest_workspace(api, &lengths)?,
         };
         let workspace = queue.workspace(bytes)?;
-        let (stream, gate) = (&queue.stream, Event::external(queue.stream.context())?);
+        let stream = &queue.stream;
+        let gate = Event::external(stream.context())?;
         let prepared = call.prepare(api, &lengths)?;
         stream.wait(&gate)?;
         stream.reset(&gate)?;

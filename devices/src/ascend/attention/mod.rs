@@ -12,16 +12,19 @@ use super::atb::Operation;
 use super::batch::Batch;
 use super::cache::Cache;
 use super::cann::{Pinned, Queue, Stream, Tensor};
+use super::inputs::Inputs;
 use super::model::Model;
 use super::weights::Uploader;
-use crate::Result;
+use crate::{Result, StoreId};
 
 /// Where a call is queued.
 pub struct Site<'a> {
     /// The stream.
     pub queue: &'a mut Queue,
-    /// The cache and the step's inputs.
+    /// The paged stores.
     pub cache: &'a Cache,
+    /// The step's inputs.
+    pub inputs: &'a Inputs,
     /// The lengths; while capturing, those of a step that is all padding.
     pub batch: &'a Batch,
     /// Set while the stream is capturing.
@@ -44,8 +47,8 @@ pub struct Attend {
     pub q: Tensor,
     /// The same shape.
     pub out: Tensor,
-    /// Whose cache to read.
-    pub layer: usize,
+    /// What it attends to.
+    pub store: StoreId,
 }
 
 /// A family's attention operators.
@@ -56,17 +59,17 @@ pub trait Attention {
     /// `staging` must be left alone until the stream has passed this point.
     unsafe fn begin(&mut self, batch: &Batch, staging: &mut Pinned, stream: &Stream) -> Result<()>;
 
-    /// Stores `k` and `v`, which are `[rows, heads, head size]`, in a layer's cache.
-    fn write(&mut self, site: Site, k: Tensor, v: Tensor, layer: usize) -> Result<()>;
+    /// Stores `k` and `v`, which are `[rows, heads, head size]`, in a store.
+    fn write(&mut self, site: Site, k: Tensor, v: Tensor, store: StoreId) -> Result<()>;
 
     /// Attends. Only a decode step's call can be captured.
     fn attend(&mut self, site: Site, call: Attend) -> Result<()>;
 }
 
 /// The attention of the model's family.
-pub fn new(shared: &Shared, model: &Model, cache: &Cache, uploader: &mut Uploader) -> Result<Box<dyn Attention>> {
+pub fn new(shared: &Shared, model: &Model, inputs: &Inputs, uploader: &mut Uploader) -> Result<Box<dyn Attention>> {
     Ok(match shared.shim {
-        Some(shim) => Box::new(Paged::new(shim, model, cache, &uploader.context())?),
+        Some(shim) => Box::new(Paged::new(shim, model, inputs, &uploader.context())?),
         None => Box::new(Fused::new(model, uploader)?),
     })
 }

@@ -11,18 +11,18 @@ use half::f16;
 use super::{Attend, Attention, Site};
 use crate::ascend::atb::{self, Kind, Operation, RawTensor, Shim};
 use crate::ascend::batch::Batch;
-use crate::ascend::cache::{Cache, Input};
 use crate::ascend::cann::{Buffer, Context, DataType, Pinned, Stream, Tensor};
+use crate::ascend::inputs::{Inputs, Vector};
 use crate::ascend::model::Model;
 use crate::ascend::weights::Constant;
-use crate::{Geometry, Op, Program, Result};
+use crate::{Access, Error, Heads, Program, Resource, Result, StoreId};
 
 /// The operations and the current step's route.
 pub struct Paged {
     /// By [`Kind`], for calls outside a graph.
     operations: Vec<Operation>,
     context: Rc<atb::Context>,
-    geometry: Geometry,
+    heads: Heads,
     /// A copy of the latest layer's keys and values for the uncached route, as their own memory is free once they are
     /// stored. None if a layer's attention is not the next thing that happens to the cache.
     fresh: Option<[Constant; 2]>,
@@ -35,20 +35,22 @@ pub struct Paged {
 
 impl Paged {
     /// Creates the operations, and room for the largest mask.
-    pub fn new(shim: &'static Shim, model: &Model, cache: &Cache, device: &Arc<Context>) -> Result<Self> {
-        let (geometry, rows) = (model.program.geometry.clone(), model.program.max_extent.rows);
+    pub fn new(shim: &'static Shim, model: &Model, inputs: &Inputs, device: &Arc<Context>) -> Result<Self> {
+        let [heads] = Heads::distinct(&model.program.stores)[..] else {
+            return Err(Error::Unsupported("attention on the Ascend 310P needs the same heads in every layer".into()));
+        };
+        let rows = model.program.max_extent.rows;
         let context = atb::Context::new(shim, device)?;
         let kinds = [Kind::Write, Kind::Decode, Kind::Mixed, Kind::Uncached];
-        let operations = kinds.iter().map(|&kind| Operation::new(&context, kind, &geometry)).collect::<Result<_>>()?;
-        let copy =
-            || Constant::new(device, DataType::F16, &[rows, geometry.kv_heads, geometry.head_dim], "a step's keys");
+        let operations = kinds.iter().map(|&kind| Operation::new(&context, kind, heads)).collect::<Result<_>>()?;
+        let copy = || Constant::new(device, DataType::F16, &[rows, heads.kv, heads.width], "a step's keys");
         let fresh = if attends_after_each_write(&model.program) { Some([copy()?, copy()?]) } else { None };
-        let mask_bytes = 2 * rows.next_multiple_of(16) * cache.max_length.next_multiple_of(16);
+        let mask_bytes = 2 * rows.next_multiple_of(16) * inputs.max_length.next_multiple_of(16);
         let masks = Buffer::new(device, mask_bytes, "the attention mask")?;
         Ok(Self {
             operations,
             context,
-            geometry,
+            heads,
             fresh,
             masks,
             route: Kind::Decode,
@@ -61,7 +63,7 @@ impl Paged {
         let Some(captured) = site.captured else {
             return self.operations[kind as usize].launch(site.queue, inputs, outputs);
         };
-        let operation = Operation::new(&self.context, kind, &self.geometry)?;
+        let operation = Operation::new(&self.context, kind, self.heads)?;
         let outcome = operation.launch(site.queue, inputs, outputs);
         captured.operations.push(operation);
         outcome
@@ -71,10 +73,10 @@ impl Paged {
 fn attends_after_each_write(program: &Program) -> bool {
     program.plans.iter().all(|plan| {
         let mut written = None;
-        plan.nodes.iter().all(|node| match node.op {
-            Op::KvWrite { layer, .. } | Op::NormRopeKvWrite { layer, .. } => written.replace(layer).is_none(),
-            Op::Attention { layer, .. } => written.take() == Some(layer),
-            _ => true,
+        plan.nodes.iter().flat_map(|node| node.op.accesses()).all(|touch| match touch {
+            (Resource::Store(store), Access::Read) => written.take() == Some(store),
+            (Resource::Store(store), Access::Write | Access::Update) => written.replace(store).is_none(),
+            (Resource::Value(_), _) => true,
         })
     })
 }
@@ -108,22 +110,23 @@ impl Attention for Paged {
         unsafe { stream.upload(staged, self.mask.address) }
     }
 
-    fn write(&mut self, site: Site, k: Tensor, v: Tensor, layer: usize) -> Result<()> {
+    fn write(&mut self, site: Site, k: Tensor, v: Tensor, store: StoreId) -> Result<()> {
         // A recording with prefill may be replayed for any route.
         let maybe_uncached =
             if site.captured.is_some() { !site.batch.shape.decode } else { self.route == Kind::Uncached };
         for (source, copy) in [k, v].iter().zip(self.fresh.iter().flatten()).filter(|_| maybe_uncached) {
             site.queue.stream.copy(source.address, copy.tensor.address, source.bytes())?;
         }
-        let cache = site.cache.layer(layer);
-        let [k, v, slots] = [k, v, site.cache.input(Input::Slots, k.size(0))].map(RawTensor::device);
+        let cache = site.cache.store(store);
+        let [k, v, slots] = [k, v, site.inputs.vector(Vector::Slots, k.size(0))].map(RawTensor::device);
         let [keys, values] = cache.map(RawTensor::tiled);
         self.launch(site, Kind::Write, &[k, v, keys, values, slots], &cache.map(RawTensor::tiled))
     }
 
     fn attend(&mut self, site: Site, call: Attend) -> Result<()> {
         let route = if site.batch.shape.decode { Kind::Decode } else { self.route };
-        let (q, out) = (RawTensor::device(call.q), [RawTensor::device(call.out)]);
+        let q = RawTensor::device(call.q);
+        let out = [RawTensor::device(call.out)];
         if let Some(fresh) = self.fresh.as_ref().filter(|_| route == Kind::Uncached) {
             let [k, v] = fresh.each_ref().map(|copy| RawTensor::device(copy.tensor.narrowed(0, 0..call.q.size(0))));
             return self.launch(
@@ -133,13 +136,14 @@ impl Attention for Paged {
                 &out,
             );
         }
-        let [keys, values] = site.cache.layer(call.layer).map(RawTensor::tiled);
-        let tables = RawTensor::device(site.cache.tables(site.batch));
-        let contexts = RawTensor::device(site.cache.input(Input::Contexts, site.batch.sequences()));
+        let [keys, values] = site.cache.store(call.store).map(RawTensor::tiled);
+        let tables = RawTensor::device(site.inputs.tables(site.batch));
+        let contexts = RawTensor::device(site.inputs.vector(Vector::Contexts, site.batch.sequences()));
         if route == Kind::Decode {
             return self.launch(site, route, &[q, keys, values, tables, contexts], &out);
         }
-        let (mask, queries) = (RawTensor::tiled(self.mask), RawTensor::host(&self.queries));
+        let mask = RawTensor::tiled(self.mask);
+        let queries = RawTensor::host(&self.queries);
         self.launch(site, route, &[q, keys, values, tables, contexts, mask, queries], &out)
     }
 }

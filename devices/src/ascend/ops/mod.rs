@@ -3,20 +3,26 @@
 mod experts;
 mod matmul;
 
+use super::angles::Angles;
 use super::attention::{Attend, Attention, Captured, Site};
 use super::batch::Batch;
-use super::cache::{Cache, Input};
+use super::cache::Cache;
 use super::cann::operators::*;
 use super::cann::{Communicator, DataType, Queue, Scalar, Tensor};
+use super::inputs::{Inputs, Vector};
 use super::model::Model;
-use crate::{Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, ValueId};
+use crate::{Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, Store, StoreId, ValueId};
 
 /// Queues the ops of one plan on one stream.
 pub struct Launcher<'a> {
     /// The weights and the arena.
     pub model: &'a Model,
-    /// The KV cache and the step's inputs.
+    /// The paged stores.
     pub cache: &'a Cache,
+    /// The step's inputs.
+    pub inputs: &'a Inputs,
+    /// The rope's angles, if the program rotates.
+    pub angles: Option<&'a Angles>,
     /// The family's attention, if the program has any.
     pub attention: Option<&'a mut (dyn Attention + 'static)>,
     /// The groups that have more than this rank.
@@ -47,15 +53,19 @@ impl<'a> Launcher<'a> {
         })
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn lower(&mut self, op: &Op) -> Result<()> {
-        let (model, plan, extent) = (self.model, self.plan(), self.extent);
+        let Self { model, extent, .. } = *self;
+        let plan = self.plan();
         let at = |id| model.value(plan, id, extent);
         match *op {
             Op::Embed { table, first_token, out } => {
-                let (weight, out, first) = (model.weight(table)?.plain()?, at(out), first_token as usize);
+                let weight = model.weight(table)?.plain()?;
+                let out = at(out);
+                let first = first_token as usize;
                 let window =
                     model.needs.windows.iter().take_while(|&window| *window != (first..first + weight.size(0) - 1));
-                let indices = self.cache.input(Input::Tokens(window.count()), out.size(0));
+                let indices = self.inputs.vector(Vector::Tokens(window.count()), out.size(0));
                 self.queue.launch(Embedding { weight, indices, out })
             }
             Op::RmsNorm { x, norm, out } => self.norm(at(x), norm, at(out)),
@@ -64,11 +74,11 @@ impl<'a> Launcher<'a> {
                 self.matmul(at(x), weight, bias, &outs.iter().map(|&out| at(out)).collect::<Vec<_>>())
             }
             Op::Rope { q, k } => self.rope(at(q), at(k)),
-            Op::KvWrite { k, v, layer } => self.write(at(k), at(v), layer),
-            Op::Attention { q, layer, out } => self.attend(self.attention_call(q, layer, out)),
+            Op::KvWrite { k, v, store } => self.write(at(k), at(v), store),
+            Op::Attention { q, store, out } => self.attend(self.attention_call(q, store, out)),
             Op::SwiGlu { x, out } => self.swiglu(at(x), at(out)),
             Op::Select { x, out } => {
-                let index = self.cache.input(Input::Outputs, at(out).size(0));
+                let index = self.inputs.vector(Vector::Outputs, at(out).size(0));
                 self.queue.launch(IndexSelect { this: at(x), dim: 0, index, out: at(out) })
             }
             Op::Route { logits, renormalise, experts, weights } => {
@@ -87,14 +97,14 @@ impl<'a> Launcher<'a> {
                 let gain = model.weight(norm.gain)?.plain()?;
                 self.add_norm([at(a), at(b)], gain, norm.epsilon, at(sum), at(out))
             }
-            Op::NormRopeKvWrite { q, k, v, norms, layer } => {
+            Op::NormRopeKvWrite { q, k, v, norms, store } => {
                 for (x, norm) in [at(q), at(k)].into_iter().zip(norms.into_iter().flatten()) {
                     let normed = self.temporary_like(x)?;
                     self.norm(x, norm, normed)?;
                     self.queue.stream.copy(normed.address, x.address, x.bytes())?;
                 }
                 self.rope(at(q), at(k))?;
-                self.write(at(k), at(v), layer)
+                self.write(at(k), at(v), store)
             }
             Op::MatmulSwiGlu { x, weight, out } => {
                 let both = self.queue.temporary(model.float(), &[at(out).size(0), 2 * at(out).size(1)])?;
@@ -121,16 +131,17 @@ impl<'a> Launcher<'a> {
         self.queue.temporary(matrix.dtype, &[matrix.size(0), matrix.size(1)])
     }
 
-    fn by_head(&self, x: Tensor) -> Tensor {
-        let head_dim = self.model.program.geometry.head_dim;
-        x.reshaped(&[x.size(0), x.size(1) / head_dim, head_dim])
+    fn by_head(&self, x: Tensor, store: StoreId) -> Tensor {
+        let Store::Paged(heads) = self.model.program.stores[store.index()];
+        x.reshaped(&[x.size(0), x.size(1) / heads.width, heads.width])
     }
 
     fn norm(&mut self, x: Tensor, norm: Norm, out: Tensor) -> Result<()> {
         let gamma = self.model.weight(norm.gain)?.plain()?;
         let runs = [x.elements() / gamma.size(0), gamma.size(0)];
         let rstd_out = self.queue.temporary(DataType::F32, &[runs[0], 1])?;
-        let (x, y_out) = (x.reshaped(&runs), out.reshaped(&runs));
+        let x = x.reshaped(&runs);
+        let y_out = out.reshaped(&runs);
         self.queue.launch(RmsNorm { x, gamma, epsilon: norm.epsilon.into(), y_out, rstd_out })
     }
 
@@ -162,12 +173,14 @@ impl<'a> Launcher<'a> {
 
     fn rope(&mut self, q: Tensor, k: Tensor) -> Result<()> {
         const BATCH_TOKENS_HEADS_COLUMNS: i64 = 1;
-        let (rows, head_dim) = (q.size(0), self.model.program.geometry.head_dim);
-        let [cos, sin] = self.cache.angles(rows);
+        let rows = q.size(0);
+        let head_dim = self.model.program.rope.width();
+        let angles = self.angles.ok_or_else(|| Error::Fault("the program has no rope table".into()))?;
+        let [cos, sin] = angles.of_rows(rows);
         let [query_ref, key_ref, cos, sin] =
             [q, k, cos, sin].map(|x| x.reshaped(&[1, rows, x.size(1) / head_dim, head_dim]));
-        let (layout, rotary_mode) = (BATCH_TOKENS_HEADS_COLUMNS, c"half");
-        self.queue.launch(ApplyRotaryPosEmbV2 { query_ref, key_ref, cos, sin, layout, rotary_mode })
+        let layout = BATCH_TOKENS_HEADS_COLUMNS;
+        self.queue.launch(ApplyRotaryPosEmbV2 { query_ref, key_ref, cos, sin, layout, rotary_mode: c"half" })
     }
 
     fn attention(&mut self) -> Result<(&mut dyn Attention, Site<'_>)> {
@@ -175,19 +188,25 @@ impl<'a> Launcher<'a> {
             self.attention.as_deref_mut().ok_or_else(|| Error::Fault("the program has no KV cache".into()))?;
         Ok((
             attention,
-            Site { queue: self.queue, cache: self.cache, batch: self.batch, captured: self.captured.as_deref_mut() },
+            Site {
+                queue: self.queue,
+                cache: self.cache,
+                inputs: self.inputs,
+                batch: self.batch,
+                captured: self.captured.as_deref_mut(),
+            },
         ))
     }
 
-    fn write(&mut self, k: Tensor, v: Tensor, layer: usize) -> Result<()> {
-        let (k, v) = (self.by_head(k), self.by_head(v));
+    fn write(&mut self, k: Tensor, v: Tensor, store: StoreId) -> Result<()> {
+        let [k, v] = [k, v].map(|x| self.by_head(x, store));
         let (attention, site) = self.attention()?;
-        attention.write(site, k, v, layer)
+        attention.write(site, k, v, store)
     }
 
     /// The call that an [`Op::Attention`] makes.
-    pub fn attention_call(&self, q: ValueId, layer: usize, out: ValueId) -> Attend {
-        Attend { q: self.by_head(self.value(q)), out: self.by_head(self.value(out)), layer }
+    pub fn attention_call(&self, q: ValueId, store: StoreId, out: ValueId) -> Attend {
+        Attend { q: self.by_head(self.value(q), store), out: self.by_head(self.value(out), store), store }
     }
 
     /// Queues that call.
@@ -206,7 +225,9 @@ impl<'a> Launcher<'a> {
             Collective::ReduceScatter => ranks.reduce_scatter(x, out, &self.queue.stream),
             Collective::AllGather => ranks.all_gather(x, out, &self.queue.stream),
             Collective::AllGatherColumns => {
-                let (rows, width, size) = (x.size(0), x.size(1), out.size(1) / x.size(1));
+                let rows = x.size(0);
+                let width = x.size(1);
+                let size = out.size(1) / x.size(1);
                 let stacked = self.queue.temporary(x.dtype, &[size, rows, width])?;
                 ranks.all_gather(x, stacked, &self.queue.stream)?;
                 self.queue

@@ -1,43 +1,62 @@
 //! The paged KV cache, in `f16`.
 //!
-//! Its order is `[block][layer][KV head][strip]`, so a block is one stretch of memory, untouched until it is used. A
+//! Its order is `[block][store][KV head][strip]`, so a block is one stretch of memory, untouched until it is used. A
 //! strip holds a few tokens: first their keys as `[column][token]`, so that a vector's lanes are tokens, and then
 //! their values as `[token][column]`.
 
 use half::f16;
 
 use super::tile::{OVERREAD, STRIP};
+use crate::cpu::footprint::CpuFootprint;
 use crate::cpu::kernels;
 use crate::cpu::memory::Mapping;
 use crate::simd::Level;
-use crate::{BlockId, Geometry, Result};
+use crate::{BlockId, Footprint, Heads, Result, Store, StoreId};
 
-/// The keys and values of every layer.
+/// The keys and values of every paged store.
 pub(in crate::cpu) struct Cache {
     memory: Mapping,
     blocks: usize,
     block_size: usize,
-    layers: usize,
-    kv_heads: usize,
-    head_dim: usize,
+    /// The numbers in one block.
+    block_len: usize,
+    /// For each store: its heads, and where the first of them starts within a block.
+    stores: Vec<(Heads, usize)>,
     /// Tokens in a strip: [`STRIP`], unless that does not divide a block.
     strip: usize,
 }
 
-/// One KV head of one layer.
+/// One KV head of one store.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Head {
-    pub(in crate::cpu) layer: usize,
-    pub(in crate::cpu) index: usize,
+    /// Where it starts within a block.
+    start: usize,
+    width: usize,
 }
 
 impl Cache {
-    pub(in crate::cpu) fn new(geometry: &Geometry, block_size: usize, blocks: usize) -> Result<Self> {
-        let Geometry { layers, kv_heads, head_dim, .. } = *geometry;
-        let bytes = blocks.saturating_mul(block_size).saturating_mul(geometry.cache_bytes_per_token());
-        let memory = Mapping::huge(bytes.saturating_add(OVERREAD * size_of::<f16>()))?;
+    pub(in crate::cpu) fn new(stores: &[Store], block_size: usize, blocks: usize) -> Result<Self> {
+        let mut places = Vec::new();
+        let mut block_len = 0;
+        for &store in stores {
+            let Store::Paged(heads) = store;
+            places.push((heads, block_len));
+            block_len += block_size * CpuFootprint.store_bytes(store) / size_of::<f16>();
+        }
+        let numbers = blocks.saturating_mul(block_len).saturating_add(OVERREAD);
+        let memory = Mapping::huge(numbers.saturating_mul(size_of::<f16>()))?;
         let strip = STRIP.min(1 << block_size.trailing_zeros());
-        Ok(Self { memory, blocks, block_size, layers, kv_heads, head_dim, strip })
+        Ok(Self { memory, blocks, block_size, block_len, stores: places, strip })
+    }
+
+    pub(in crate::cpu) fn heads(&self, store: StoreId) -> Heads {
+        self.stores[store.index()].0
+    }
+
+    pub(in crate::cpu) fn head(&self, store: StoreId, index: usize) -> Head {
+        let (heads, first) = self.stores[store.index()];
+        assert!(index < heads.kv);
+        Head { start: first + index * self.block_size * 2 * heads.width, width: heads.width }
     }
 
     /// Stores one head of a token's key and value.
@@ -49,7 +68,7 @@ impl Cache {
     /// # Safety
     /// Nothing else uses this head of this slot meanwhile.
     pub(in crate::cpu) unsafe fn write(&self, level: Level, head: Head, slot: usize, key: &[f32], value: &[f32]) {
-        assert!(key.len() == self.head_dim && value.len() == self.head_dim);
+        assert!(key.len() == head.width && value.len() == head.width);
         let (strip, token) = self.locate(head, slot / self.block_size, slot % self.block_size);
         let mut narrowed = [f16::ZERO; 64];
         let mut fits = true;
@@ -62,7 +81,7 @@ impl Cache {
             }
         }
         // SAFETY: this is the token's own row of the strip's values.
-        let row = unsafe { std::slice::from_raw_parts_mut(strip.add(self.value_offset(token)), self.head_dim) };
+        let row = unsafe { std::slice::from_raw_parts_mut(strip.add(self.value_offset(head, token)), head.width) };
         fits &= kernels::narrow(level, value, row);
         if !fits {
             row.fill(f16::ZERO);
@@ -88,21 +107,21 @@ impl Cache {
         positions: std::ops::Range<usize>,
         to: &mut [f16],
     ) {
-        let (keys, values) = to.split_at_mut(STRIP * self.head_dim);
+        let (keys, values) = to.split_at_mut(STRIP * head.width);
         for (lane, position) in positions.enumerate() {
             let (strip, token) = self.find(head, table, position);
-            for column in 0..self.head_dim {
+            for column in 0..head.width {
                 // SAFETY: these are the token's own key and value within its strip.
                 unsafe {
                     keys[column * STRIP + lane] = *strip.add(column * self.strip + token);
-                    values[lane * self.head_dim + column] = *strip.add(self.value_offset(token) + column);
+                    values[lane * head.width + column] = *strip.add(self.value_offset(head, token) + column);
                 }
             }
         }
     }
 
-    fn value_offset(&self, token: usize) -> usize {
-        (self.strip + token) * self.head_dim
+    fn value_offset(&self, head: Head, token: usize) -> usize {
+        (self.strip + token) * head.width
     }
 
     fn find(&self, head: Head, table: &[BlockId], position: usize) -> (*mut f16, usize) {
@@ -112,10 +131,8 @@ impl Cache {
     /// The strip that holds a token of a block, and the token's place in it.
     fn locate(&self, head: Head, block: usize, token: usize) -> (*mut f16, usize) {
         assert!(block < self.blocks, "block {block} is outside the pool of {}", self.blocks);
-        assert!(head.layer < self.layers && head.index < self.kv_heads);
         let within = token & (self.strip - 1);
-        let before =
-            ((block * self.layers + head.layer) * self.kv_heads + head.index) * self.block_size + token - within;
-        (self.memory.as_ptr().cast::<f16>().wrapping_add(before * 2 * self.head_dim), within)
+        let start = block * self.block_len + head.start + (token - within) * 2 * head.width;
+        (self.memory.as_ptr().cast::<f16>().wrapping_add(start), within)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::tile::TILE;
 use crate::cpu::workers::Pool;
-use crate::{Geometry, Step};
+use crate::{Heads, Step};
 
 /// Query rows that pass over a tile together. Their queries and totals stay in a core's second-level cache.
 const MAX_QUERY_ROWS: usize = 96;
@@ -17,7 +17,7 @@ const READ_COST: usize = 2;
 /// Tasks for each worker, so that all end at about the same time.
 const TASKS_PER_WORKER: usize = 4;
 
-/// How a step's attention is shared among the workers. Every layer does the same.
+/// How a step's attention is shared among the workers. Every layer with the same heads does the same.
 pub(in crate::cpu) struct Division {
     /// The costliest first. Each is a task for every KV head.
     pieces: Vec<Piece>,
@@ -43,15 +43,15 @@ pub(super) struct Piece {
 }
 
 impl Division {
-    pub(in crate::cpu) fn new(step: &Step, geometry: &Geometry, workers: usize) -> Self {
-        let group = geometry.query_heads / geometry.kv_heads;
-        let wanted = if workers == 1 { 1 } else { (TASKS_PER_WORKER * workers).div_ceil(geometry.kv_heads) };
+    pub(in crate::cpu) fn new(step: &Step, heads: Heads, workers: usize) -> Self {
+        let group = heads.group();
+        let wanted = if workers == 1 { 1 } else { (TASKS_PER_WORKER * workers).div_ceil(heads.kv) };
         let tokens = step.tokens.len().div_ceil(wanted).max(MAX_SPLIT_ROWS / group).min(MAX_QUERY_ROWS / group).max(1);
         let mut whole = Vec::new();
         for (index, span) in step.spans.iter().enumerate() {
             for first in span.rows.clone().step_by(tokens) {
-                let (rows, position) =
-                    (first..span.rows.end.min(first + tokens), span.position + first - span.rows.start);
+                let rows = first..span.rows.end.min(first + tokens);
+                let position = span.position + first - span.rows.start;
                 let tiles = 0..(position + rows.len()).div_ceil(TILE);
                 whole.push(Piece { span: index, rows, position, tiles, parts: 0..0 });
             }
@@ -59,7 +59,9 @@ impl Division {
 
         let cost = |piece: &Piece| (piece.rows.len() * group + READ_COST) * piece.tiles.len();
         let share = whole.iter().map(cost).sum::<usize>().div_ceil(wanted);
-        let (mut pieces, mut splits, mut parts) = (Vec::new(), Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut splits = Vec::new();
+        let mut parts = 0;
         for piece in whole {
             let tiles = share.div_ceil(cost(&piece) / piece.tiles.len());
             if tiles >= piece.tiles.len() || piece.rows.len() * group > MAX_SPLIT_ROWS.max(group) {
@@ -75,7 +77,8 @@ impl Division {
             splits.push(Piece { parts: first_part..parts, ..piece });
         }
         pieces.sort_by_key(|piece| Reverse(cost(piece)));
-        let (kv_heads, mut starts) = (geometry.kv_heads, vec![0]);
+        let kv_heads = heads.kv;
+        let mut starts = vec![0];
         for cost in pieces.iter().flat_map(|piece| std::iter::repeat_n(cost(piece), kv_heads)) {
             starts.push(starts[starts.len() - 1] + cost);
         }
@@ -103,17 +106,15 @@ impl Division {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Span;
     use crate::sampling::{Params, Sampling};
-    use crate::{DType, Rope, Span};
 
     #[test]
     fn one_long_sequence_gives_every_worker_several_tasks() {
-        let rope = Rope { frequencies: Vec::new(), scale: 1.0 };
-        let geometry =
-            Geometry { layers: 1, query_heads: 8, kv_heads: 1, head_dim: 2, vocab_size: 1, rope, dtype: DType::F32 };
+        let heads = Heads { query: 8, kv: 1, width: 2 };
         let sampling = Sampling::start(0, [0], Params::default());
         let span = Span { rows: 0..1, position: 128 * TILE - 1, blocks: 0..0, outputs: 1, pending: false, sampling };
-        let division = Division::new(&Step { tokens: vec![0], spans: vec![span], ..Step::default() }, &geometry, 16);
+        let division = Division::new(&Step { tokens: vec![0], spans: vec![span], ..Step::default() }, heads, 16);
         assert_eq!(division.pieces.len(), 16 * TASKS_PER_WORKER);
         assert!(division.pieces.iter().flat_map(|piece| piece.tiles.clone()).eq(0..128));
     }

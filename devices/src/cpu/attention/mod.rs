@@ -12,24 +12,25 @@ use std::cell::RefCell;
 
 use half::f16;
 
-pub(super) use self::cache::{Cache, Head};
+pub(super) use self::cache::Cache;
+use self::cache::Head;
 pub(super) use self::division::Division;
 use self::division::Piece;
 use self::tile::{Block, OVERREAD, Partial, ROWS, STRIP, Strips, TILE, block_rows};
 use super::arena::Values;
 use super::workers::Pool;
 use crate::simd::Level;
-use crate::{BlockId, Geometry, Step, ValueId};
+use crate::{BlockId, Heads, Step, StoreId, ValueId};
 
 /// One layer's attention in one step.
 pub(super) struct Attention<'a> {
     pub(super) level: Level,
-    pub(super) geometry: &'a Geometry,
+    pub(super) heads: Heads,
     pub(super) cache: &'a Cache,
     pub(super) division: &'a Division,
     pub(super) step: &'a Step,
     pub(super) values: Values<'a>,
-    pub(super) layer: usize,
+    pub(super) store: StoreId,
     pub(super) q: ValueId,
     pub(super) out: ValueId,
 }
@@ -50,7 +51,8 @@ impl Attention<'_> {
     /// # Safety
     /// Nothing else uses `out`, or writes `q` or the cache, meanwhile.
     pub(super) unsafe fn run(&self, pool: &Pool) {
-        let (heads, splits) = (self.geometry.kv_heads, &self.division.splits);
+        let heads = self.heads.kv;
+        let splits = &self.division.splits;
         // SAFETY: the caller's promise, and each task has rows and heads of its own.
         self.division.share_out(pool, &|piece, kv_head| unsafe {
             SCRATCH.with_borrow_mut(|scratch| self.attend(piece, kv_head, scratch));
@@ -68,28 +70,29 @@ impl Attention<'_> {
     /// As for [`Self::run`], and no other worker has this piece and head.
     unsafe fn attend(&self, piece: &Piece, kv_head: usize, scratch: &mut Scratch) {
         let Scratch { queries, totals, partials, gathered } = scratch;
-        let (layout, rows) = (self.layout(), piece.rows.len() * self.group());
-        let (head, table) = (Head { layer: self.layer, index: kv_head }, self.step.table(&self.step.spans[piece.span]));
+        let layout = self.layout();
+        let rows = piece.rows.len() * self.group();
+        let head = self.cache.head(self.store, kv_head);
+        let table = self.step.table(&self.step.spans[piece.span]);
         let end = piece.position + piece.rows.len();
         self.load_queries(piece, kv_head, queries);
         self.clear(totals, rows);
         partials.resize(ROWS * layout.len(), 0.0);
         let mut kept = piece.parts.clone().next().map(|part| self.division.kept(part, kv_head));
-        kept.iter_mut().for_each(|kept| kept.clear());
+        if let Some(kept) = &mut kept {
+            kept.clear();
+        }
 
         let mut next = self.strips(head, table, piece.tiles.start, end);
         for tile in piece.tiles.clone() {
             // SAFETY: nothing writes the cache.
             let strips = next.unwrap_or_else(|| unsafe { self.gather(head, table, tile, end, gathered) });
             // After the last tile comes the next head's first, which this worker is likely to read next.
-            next = match tile + 1 < piece.tiles.end {
-                true => self.strips(head, table, tile + 1, end),
-                false => self.strips(
-                    Head { index: (kv_head + 1) % self.geometry.kv_heads, ..head },
-                    table,
-                    piece.tiles.start,
-                    end,
-                ),
+            next = if tile + 1 < piece.tiles.end {
+                self.strips(head, table, tile + 1, end)
+            } else {
+                let next_head = self.cache.head(self.store, (kv_head + 1) % self.heads.kv);
+                self.strips(next_head, table, piece.tiles.start, end)
             };
             let mut ahead = next.as_ref();
             let mut first = self.first_row_in(piece, tile);
@@ -98,7 +101,8 @@ impl Attention<'_> {
                 let visible: [usize; ROWS] = std::array::from_fn(|row| {
                     TILE.min(piece.position + (first + row) / self.group() + 1 - tile * TILE)
                 });
-                let (queries, visible) = (&queries[first * layout.head_dim..], &visible[..count]);
+                let queries = &queries[first * layout.head_dim..];
+                let visible = &visible[..count];
                 // SAFETY: the strips are the cache's, which nothing writes, or were gathered with room to overread.
                 unsafe {
                     Block { layout, queries, visible, strips: &strips, next: ahead.take() }.attend(self.level, partials)
@@ -131,7 +135,8 @@ impl Attention<'_> {
                 let totals = &mut totals[self.first_row_in(split, tile) * self.layout().len()..];
                 let (now, later) = partials.split_at(totals.len());
                 self.merge(totals, now);
-                (partials, tile) = (later, tile + 1);
+                partials = later;
+                tile += 1;
             }
         }
         // SAFETY: passed on from the caller.
@@ -144,17 +149,19 @@ impl Attention<'_> {
     }
 
     fn load_queries(&self, piece: &Piece, kv_head: usize, queries: &mut Vec<f32>) {
-        let (scale, width) = ((self.geometry.head_dim as f32).sqrt().recip(), self.group() * self.geometry.head_dim);
+        let scale = (self.heads.width as f32).sqrt().recip();
+        let width = self.group() * self.heads.width;
         queries.clear();
         for row in piece.rows.clone() {
             queries.extend(self.values.row::<f32>(self.q, row)[kv_head * width..][..width].iter().map(|x| x * scale));
         }
-        queries.resize(queries.len() + ROWS * self.geometry.head_dim, 0.0);
+        queries.resize(queries.len() + ROWS * self.heads.width, 0.0);
     }
 
     /// A tile of a sequence of `end` tokens, if the cache holds whole strips.
     fn strips(&self, head: Head, table: &[BlockId], tile: usize, end: usize) -> Option<Strips> {
-        let (mut strips, last) = ([std::ptr::null(); _], (end - 1) / STRIP * STRIP);
+        let mut strips = [std::ptr::null(); _];
+        let last = (end - 1) / STRIP * STRIP;
         for (index, strip) in strips.iter_mut().enumerate() {
             *strip = self.cache.strip(head, table, last.min(tile * TILE + index * STRIP))?;
         }
@@ -166,7 +173,7 @@ impl Attention<'_> {
     /// # Safety
     /// Nothing writes the cache meanwhile.
     unsafe fn gather(&self, head: Head, table: &[BlockId], tile: usize, end: usize, to: &mut Vec<f16>) -> Strips {
-        let strip_len = 2 * STRIP * self.geometry.head_dim;
+        let strip_len = 2 * STRIP * self.heads.width;
         to.resize(TILE / STRIP * strip_len + OVERREAD, f16::ZERO);
         for (first, strip) in (tile * TILE..end).step_by(STRIP).zip(to.chunks_exact_mut(strip_len)) {
             // SAFETY: passed on from the caller.
@@ -178,7 +185,9 @@ impl Attention<'_> {
     fn clear(&self, totals: &mut Vec<f32>, rows: usize) {
         let layout = self.layout();
         totals.resize(rows * layout.len(), 0.0);
-        totals.chunks_exact_mut(layout.len()).for_each(|total| layout.clear(total));
+        for total in totals.chunks_exact_mut(layout.len()) {
+            layout.clear(total);
+        }
     }
 
     fn merge(&self, totals: &mut [f32], partials: &[f32]) {
@@ -191,7 +200,8 @@ impl Attention<'_> {
     /// # Safety
     /// As for [`Self::attend`].
     unsafe fn finish(&self, piece: &Piece, kv_head: usize, totals: &[f32]) {
-        let (layout, width) = (self.layout(), self.group() * self.geometry.head_dim);
+        let layout = self.layout();
+        let width = self.group() * self.heads.width;
         for (row, totals) in piece.rows.clone().zip(totals.chunks_exact(self.group() * layout.len())) {
             let first = row * self.values.width(self.out) + kv_head * width;
             // SAFETY: these are the columns of this KV head in a row of this piece.
@@ -203,11 +213,11 @@ impl Attention<'_> {
     }
 
     fn layout(&self) -> Partial {
-        Partial { head_dim: self.geometry.head_dim }
+        Partial { head_dim: self.heads.width }
     }
 
     /// Query heads for each KV head.
     fn group(&self) -> usize {
-        self.geometry.query_heads / self.geometry.kv_heads
+        self.heads.group()
     }
 }

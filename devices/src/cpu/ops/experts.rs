@@ -23,14 +23,18 @@ pub(super) fn route(level: Level, logits: &[f32], renormalise: bool, experts: &m
     }
     let largest = weights[0];
     let total = kernels::exp_sum(level, if renormalise { weights } else { logits }, largest);
-    weights.iter_mut().for_each(|weight| *weight = (*weight - largest).exp() / total);
+    for weight in weights.iter_mut() {
+        *weight = (*weight - largest).exp() / total;
+    }
 }
 
 /// A counting sort of the choices that fall among `held`, which keeps each expert's tokens in order.
 fn sort(experts: &[i32], held: &Range<usize>, places: &mut [i32], counts: &mut [i64]) {
     let local = |&expert: &i32| held.contains(&(expert as usize)).then(|| expert as usize - held.start);
     counts.fill(0);
-    experts.iter().filter_map(local).for_each(|expert| counts[expert] += 1);
+    for expert in experts.iter().filter_map(local) {
+        counts[expert] += 1;
+    }
     let mut next: Vec<i64> = counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count))).collect();
     for (place, expert) in places.iter_mut().zip(experts) {
         *place = local(expert).map_or(-1, |expert| {
@@ -45,7 +49,8 @@ impl Frame<'_> {
     /// No other op runs meanwhile.
     pub(super) unsafe fn dispatch(&self, pool: &Pool, node: usize) {
         let Op::Dispatch { x, experts, ref held, out, places, counts } = *self.op(node) else { unreachable!() };
-        let (values, tokens) = (&self.values, self.values.height(x));
+        let values = &self.values;
+        let tokens = self.values.height(x);
         // SAFETY: these are outputs of this op, and no worker has started on it.
         unsafe { sort(values.all(experts), held, values.rows_mut(places, 0..tokens), values.rows_mut(counts, 0..1)) };
         if self.shortcuts.is_uncopied(node) {

@@ -5,7 +5,6 @@ mod products;
 mod rows;
 mod sample;
 
-pub(super) use self::products::factors;
 use super::arena::Values;
 use super::attention::{Attention, Cache, Division};
 use super::executor::Crew;
@@ -13,12 +12,11 @@ use super::memory::Mapping;
 use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::Samplers;
-use crate::{Access, Error, Geometry, Group, Op, Plan, Resource, Result, Step, TokenId, ValueId};
+use crate::{Access, Error, Group, Heads, Op, Plan, Program, Resource, Result, SpanOutput, Step, TokenId, ValueId};
 
 /// All that the ops of a step work with.
 pub(super) struct Frame<'a> {
     pub(super) crew: &'a Crew,
-    pub(super) geometry: &'a Geometry,
     pub(super) weights: &'a Weights,
     pub(super) cache: &'a Cache,
     pub(super) prepared: &'a Mapping,
@@ -35,28 +33,37 @@ pub(super) struct Inputs {
     slots: Vec<usize>,
     /// The rope's cosines, then its sines.
     angles: Vec<Vec<f32>>,
-    /// The rows whose logits are wanted.
+    /// The rows whose results are wanted.
     outputs: Vec<usize>,
-    division: Division,
+    /// One for each shape of attention.
+    divisions: Vec<(Heads, Division)>,
 }
 
 impl Inputs {
-    pub(super) fn new(pool: &Pool, step: &Step, tokens: Vec<TokenId>, geometry: &Geometry, block_size: usize) -> Self {
+    pub(super) fn new(pool: &Pool, step: &Step, tokens: Vec<TokenId>, program: &Program, block_size: usize) -> Self {
         let positions: Vec<usize> = step.positions().collect();
         let angles = pool.map(positions.len(), &|row| {
-            let mut both = vec![0.0; geometry.head_dim];
-            for (pair, (cos, sin)) in geometry.rope.at(positions[row]).enumerate() {
-                (both[pair], both[geometry.head_dim / 2 + pair]) = (cos, sin);
+            let mut both = vec![0.0; program.rope.width()];
+            let (cosines, sines) = both.split_at_mut(program.rope.width() / 2);
+            for (pair, (cos, sin)) in program.rope.at(positions[row]).enumerate() {
+                cosines[pair] = cos;
+                sines[pair] = sin;
             }
             both
         });
+        let divide = |heads| (heads, Division::new(step, heads, pool.workers()));
         Self {
             tokens,
             slots: step.slots(block_size).collect(),
             angles,
             outputs: step.spans.iter().flat_map(|span| span.output_rows()).collect(),
-            division: Division::new(step, geometry, pool.workers()),
+            divisions: Heads::distinct(&program.stores).into_iter().map(divide).collect(),
         }
+    }
+
+    fn division(&self, heads: Heads) -> &Division {
+        let (_, division) = self.divisions.iter().find(|(known, _)| *known == heads).expect("every store has one");
+        division
     }
 }
 
@@ -88,8 +95,10 @@ impl Shortcuts {
         let mut uncopied: Vec<usize> = followed.filter(feeds_next).collect();
         uncopied.sort_unstable();
 
-        let is_head = |op: &Op| matches!(op, Op::Matmul { outs, bias: None, .. } if *outs == [plan.logits]);
-        let head = plan.nodes.iter().rposition(|node| is_head(&node.op)).filter(|_| readers[plan.logits.index()] == 0);
+        let head = plan.logits().filter(|logits| readers[logits.value.index()] == 0).and_then(|logits| {
+            let is_head = |op: &Op| matches!(op, Op::Matmul { outs, bias: None, .. } if *outs == [logits.value]);
+            plan.nodes.iter().rposition(|node| is_head(&node.op))
+        });
         Self { uncopied, head }
     }
 
@@ -107,27 +116,51 @@ impl Frame<'_> {
     ///
     /// # Safety
     /// No other op runs meanwhile.
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) unsafe fn run(&self, pool: &Pool, node: usize) -> Result<()> {
-        let Self { crew, geometry, cache, values, step, .. } = *self;
+        let Self { crew, cache, values, step, .. } = *self;
         // SAFETY: the op has everything to itself, and the pool gives each item to one worker.
         unsafe {
             match *self.op(node) {
-                Op::Attention { q, layer, out } => {
-                    let (level, division) = (crew.level, &self.inputs.division);
-                    Attention { level, geometry, cache, division, step, values, layer, q, out }.run(pool);
+                Op::Attention { q, store, out } => {
+                    let heads = cache.heads(store);
+                    let division = self.inputs.division(heads);
+                    Attention { level: crew.level, heads, cache, division, step, values, store, q, out }.run(pool);
                 }
                 Op::Collective { kind, group, x, out } => {
                     let seat = if group == Group::Shards { &crew.shards } else { &crew.replicas };
                     seat.exchange((pool, crew.level), kind, values, [x, out])?;
                 }
                 Op::Dispatch { .. } => self.dispatch(pool, node),
-                ref op if factors(op).is_some() => self.multiply(pool, node),
-                _ => self.row_work(node).into_iter().for_each(|work| {
+                Op::Matmul { .. }
+                | Op::MatmulSwiGlu { .. }
+                | Op::GroupedMatmul { .. }
+                | Op::GroupedMatmulSwiGlu { .. } => self.multiply(pool, node),
+                Op::Embed { .. }
+                | Op::RmsNorm { .. }
+                | Op::Add { .. }
+                | Op::AddRmsNorm { .. }
+                | Op::SwiGlu { .. }
+                | Op::Select { .. }
+                | Op::Route { .. }
+                | Op::Combine { .. }
+                | Op::Rope { .. }
+                | Op::KvWrite { .. }
+                | Op::NormRopeKvWrite { .. } => {
+                    let work = self.row_work(node).expect("the op works row by row");
                     pool.split(work.items, work.grain, &|items| self.run_rows(node, items));
-                }),
+                }
+                // It comes as a command of its own.
+                Op::Prefetch { .. } => {}
             }
         }
         Ok(())
+    }
+
+    /// Each span's pooled rows, after the last op of a plan that has any.
+    pub(super) fn pooled(&self) -> Vec<SpanOutput> {
+        let Some(pooled) = self.values.plan.pooled() else { return Vec::new() };
+        self.step.deal_pooled(self.values.all(pooled).chunks(self.values.width(pooled)).map(<[f32]>::to_vec))
     }
 
     /// Makes sure that `value` is in the arena, even if the last step took a shortcut past it.
@@ -135,20 +168,17 @@ impl Frame<'_> {
     /// # Safety
     /// No op runs meanwhile.
     pub(super) unsafe fn materialise(&self, pool: &Pool, value: ValueId) -> Result<()> {
-        if let Some(head) = self.shortcuts.head.filter(|_| value == self.values.plan.logits) {
+        let is_logits = self.values.plan.logits().is_some_and(|logits| logits.value == value);
+        if is_logits && let Some(head) = self.shortcuts.head {
             // SAFETY: passed on from the caller.
             unsafe { self.multiply(pool, head) };
         }
-        match self
-            .shortcuts
-            .uncopied
-            .iter()
-            .any(|&node| matches!(*self.op(node), Op::Dispatch { out, .. } if out == value))
-        {
-            true => {
-                Err(Error::Unsupported("the CPU does not store rows that are dispatched straight to a matmul".into()))
-            }
-            false => Ok(()),
+        let writes_value = |&node: &usize| matches!(*self.op(node), Op::Dispatch { out, .. } if out == value);
+        if self.shortcuts.uncopied.iter().any(writes_value) {
+            return Err(Error::Unsupported(
+                "the CPU does not store rows that are dispatched straight to a matmul".into(),
+            ));
         }
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use super::Frame;
 use super::rows::GRAIN;
 use crate::cpu::matmul::{Epilogue, Matrix, Product};
 use crate::cpu::workers::Pool;
-use crate::{Op, ValueId, WeightId};
+use crate::{Factors, Op, ValueId};
 
 /// Panels are shared out in strides of this many: enough for a single row's sums to hide their latency.
 pub(super) const STRIDE: usize = 2;
@@ -17,17 +17,6 @@ const READ_COST: usize = 8;
 pub(super) const MIN_PRODUCTS: usize = 1 << 19;
 /// More rows than this gain nothing from sharing a pass over the weights, and would make the last task a long one.
 const MAX_ROWS: usize = 288;
-
-/// The input and the weight of an op, if it is a matmul of any kind.
-pub(in crate::cpu) fn factors(op: &Op) -> Option<(ValueId, WeightId)> {
-    match *op {
-        Op::Matmul { x, weight, .. }
-        | Op::MatmulSwiGlu { x, weight, .. }
-        | Op::GroupedMatmul { x, weight, .. }
-        | Op::GroupedMatmulSwiGlu { x, weight, .. } => Some((x, weight)),
-        _ => None,
-    }
-}
 
 /// Where the products of one part of a matrix go.
 #[derive(Clone, Copy)]
@@ -55,17 +44,18 @@ impl Stripe<'_> {
 }
 
 impl<'a> Frame<'a> {
-    /// Runs an op that has [`factors`].
+    /// Runs an op that has [`Factors`].
     ///
     /// # Safety
     /// No other op runs meanwhile.
     pub(super) unsafe fn multiply(&self, pool: &Pool, node: usize) {
-        let (x, weight) = factors(self.op(node)).expect("the op is a matmul");
-        let (matrix, values) = (self.weights.matrix(weight), &self.values);
+        let Factors { x, weight, counts } = self.op(node).factors().expect("the op is a matmul");
+        let matrix = self.weights.matrix(weight);
+        let values = &self.values;
         // The rows of each matrix, one run after another.
-        let counts = match *self.op(node) {
-            Op::GroupedMatmul { counts, .. } | Op::GroupedMatmulSwiGlu { counts, .. } => values.all(counts),
-            _ => &[values.height(x) as i64][..],
+        let counts = match counts {
+            Some(counts) => values.all(counts),
+            None => &[values.height(x) as i64][..],
         };
         let stripes = stripes(matrix, counts, &self.targets(self.op(node), matrix));
         let Some(last) = stripes.last() else { return };
@@ -76,7 +66,8 @@ impl<'a> Frame<'a> {
         pool.split(last.cost.end, grain, &|share| {
             let first = stripes.partition_point(|stripe| stripe.cost.end <= share.start);
             for stripe in stripes[first..].iter().take_while(|stripe| stripe.cost.start < share.end) {
-                let (Target { part, epilogue, out, column }, width) = (stripe.target, values.width(stripe.target.out));
+                let Target { part, epilogue, out, column } = stripe.target;
+                let width = values.width(out);
                 let product = Product {
                     matrix: stripe.matrix,
                     part,
@@ -117,8 +108,10 @@ impl<'a> Frame<'a> {
     /// # Safety
     /// No other op runs, and nothing else is prepared, while the result is in use.
     pub(super) unsafe fn prepare(&self, pool: &Pool, node: usize, rows: usize) -> &'a [u8] {
-        let (x, weight) = factors(self.op(node)).expect("the op is a matmul");
-        let (matrix, values, grain) = (self.weights.matrix(weight), &self.values, GRAIN.div_ceil(self.values.width(x)));
+        let Factors { x, weight, .. } = self.op(node).factors().expect("the op is a matmul");
+        let matrix = self.weights.matrix(weight);
+        let values = &self.values;
+        let grain = GRAIN.div_ceil(values.width(x));
         let bytes = matrix.input_bytes();
         assert!(rows * bytes <= self.prepared.len());
         let prepared = |row: usize| {
@@ -133,7 +126,9 @@ impl<'a> Frame<'a> {
                     let mut copies = places.filter_map(|&place| usize::try_from(place).ok()).map(prepared);
                     if let Some(first) = copies.next() {
                         matrix.prepare(values.row(x, token), first);
-                        copies.for_each(|copy| copy.copy_from_slice(first));
+                        for copy in copies {
+                            copy.copy_from_slice(first);
+                        }
                     }
                 }
             }),
@@ -147,9 +142,12 @@ impl<'a> Frame<'a> {
 
 /// A matrix without rows gets no stripe, and so is never read.
 fn stripes<'a>(weight: &Matrix, counts: &[i64], targets: &[Target<'a>]) -> Vec<Stripe<'a>> {
-    let (mut stripes, mut first_row, mut cost) = (Vec::new(), 0, 0);
+    let mut stripes = Vec::new();
+    let mut first_row = 0;
+    let mut cost = 0;
     for (matrix, &count) in counts.iter().enumerate() {
-        let (count, blocks) = (count as usize, (count as usize).div_ceil(MAX_ROWS));
+        let count = count as usize;
+        let blocks = count.div_ceil(MAX_ROWS);
         for &target in targets {
             for block in 0..blocks {
                 let rows = first_row + block * count / blocks..first_row + (block + 1) * count / blocks;

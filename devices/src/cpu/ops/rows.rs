@@ -1,12 +1,13 @@
 //! The ops in which each row, or each KV head of a row, is an item of work that depends on no other.
 
+#![deny(clippy::wildcard_enum_match_arm)]
+
 use std::ops::Range;
 
 use super::Frame;
 use super::experts::route;
-use crate::cpu::attention::Head;
 use crate::cpu::kernels;
-use crate::{Norm, Op, ValueId};
+use crate::{Norm, Op, StoreId, ValueId};
 
 /// Numbers that a worker takes at least. They cost about a microsecond, as does handing them to another core.
 pub(super) const GRAIN: usize = 4096;
@@ -20,10 +21,29 @@ pub(in crate::cpu) struct RowWork {
     pub(in crate::cpu) grain: usize,
 }
 
+/// One KV head of one token, with the query heads that attend to it.
+#[derive(Clone, Copy)]
+struct HeadItem {
+    store: StoreId,
+    row: usize,
+    head: usize,
+    kv_heads: usize,
+}
+
+impl HeadItem {
+    /// Its part of a value that is `width` wide, counted row after row.
+    fn numbers(self, width: usize) -> Range<usize> {
+        let own = width / self.kv_heads;
+        let first = self.row * width + self.head * own;
+        first..first + own
+    }
+}
+
 impl Frame<'_> {
     /// The items of an op that [`Self::run_rows`] can run.
     pub(in crate::cpu) fn row_work(&self, node: usize) -> Option<RowWork> {
-        let (values, tokens) = (&self.values, self.step.tokens.len());
+        let values = &self.values;
+        let tokens = self.step.tokens.len();
         let (items, numbers) = match *self.op(node) {
             Op::Embed { out, .. }
             | Op::RmsNorm { out, .. }
@@ -34,10 +54,18 @@ impl Frame<'_> {
             Op::Route { logits, .. } => (values.height(logits), 8 * values.width(logits)),
             Op::Combine { places, out, .. } => (values.height(out), values.width(places) * values.width(out)),
             Op::Rope { q, .. } => (tokens, values.width(q)),
-            Op::KvWrite { .. } | Op::NormRopeKvWrite { .. } => {
-                (tokens * self.geometry.kv_heads, SCATTER_COST * self.geometry.head_dim)
+            Op::KvWrite { store, .. } | Op::NormRopeKvWrite { store, .. } => {
+                let heads = self.cache.heads(store);
+                (tokens * heads.kv, SCATTER_COST * heads.width)
             }
-            _ => return None,
+            Op::Matmul { .. }
+            | Op::MatmulSwiGlu { .. }
+            | Op::GroupedMatmul { .. }
+            | Op::GroupedMatmulSwiGlu { .. }
+            | Op::Attention { .. }
+            | Op::Dispatch { .. }
+            | Op::Collective { .. }
+            | Op::Prefetch { .. } => return None,
         };
         Some(RowWork { items, grain: GRAIN.div_ceil(numbers) })
     }
@@ -47,14 +75,17 @@ impl Frame<'_> {
     /// # Safety
     /// Nobody else runs these items, and no op that conflicts with this one runs meanwhile.
     pub(in crate::cpu) unsafe fn run_rows(&self, node: usize, items: Range<usize>) {
-        // SAFETY: passed on from the caller.
-        items.for_each(|item| unsafe { self.run_item(self.op(node), item) });
+        for item in items {
+            // SAFETY: passed on from the caller.
+            unsafe { self.run_item(self.op(node), item) };
+        }
     }
 
     /// # Safety
     /// As for [`Self::run_rows`].
     unsafe fn run_item(&self, op: &Op, row: usize) {
-        let (level, values) = (self.crew.level, &self.values);
+        let level = self.crew.level;
+        let values = &self.values;
         let input = |id| values.row::<f32>(id, row);
         // SAFETY: the row is this item's, and each arm takes each of its outputs once.
         let output = |id| unsafe { values.rows_mut::<f32>(id, row..row + 1) };
@@ -96,38 +127,48 @@ impl Frame<'_> {
                     }
                 }
             }
-            Op::Rope { q, k } => [q, k].into_iter().for_each(|x| self.rotate(output(x), row)),
+            Op::Rope { q, k } => {
+                self.rotate(output(q), row);
+                self.rotate(output(k), row);
+            }
             // SAFETY: passed on from the caller.
-            _ => unsafe { self.run_kv_head(op, row / self.geometry.kv_heads, row % self.geometry.kv_heads) },
+            Op::KvWrite { k, v, store } => unsafe { self.write_kv(k, v, self.head_item(store, row)) },
+            Op::NormRopeKvWrite { q, k, v, norms, store } => {
+                let item = self.head_item(store, row);
+                for (which, id) in [q, k].into_iter().enumerate() {
+                    // SAFETY: these heads of this row are this item's.
+                    let heads = unsafe { values.part_mut(id, item.numbers(values.width(id))) };
+                    if let Some(norms) = norms {
+                        self.norm(heads, norms[which]);
+                    }
+                    self.rotate(heads, item.row);
+                }
+                // SAFETY: passed on from the caller.
+                unsafe { self.write_kv(k, v, item) };
+            }
+            Op::Matmul { .. }
+            | Op::MatmulSwiGlu { .. }
+            | Op::GroupedMatmul { .. }
+            | Op::GroupedMatmulSwiGlu { .. }
+            | Op::Attention { .. }
+            | Op::Dispatch { .. }
+            | Op::Collective { .. }
+            | Op::Prefetch { .. } => unreachable!("{} does not work row by row", op.name()),
         }
     }
 
-    /// One KV head of one token, with the query heads that attend to it.
-    ///
+    fn head_item(&self, store: StoreId, item: usize) -> HeadItem {
+        let kv_heads = self.cache.heads(store).kv;
+        HeadItem { store, row: item / kv_heads, head: item % kv_heads, kv_heads }
+    }
+
     /// # Safety
     /// As for [`Self::run_rows`].
-    unsafe fn run_kv_head(&self, op: &Op, row: usize, index: usize) {
-        let share = |id: ValueId| {
-            let width = self.values.width(id) / self.geometry.kv_heads;
-            let first = row * self.values.width(id) + index * width;
-            first..first + width
-        };
-        let (k, v, layer) = match *op {
-            Op::KvWrite { k, v, layer } => (k, v, layer),
-            Op::NormRopeKvWrite { q, k, v, norms, layer } => {
-                for (which, id) in [q, k].into_iter().enumerate() {
-                    // SAFETY: these heads of this row are this item's.
-                    let heads = unsafe { self.values.part_mut(id, share(id)) };
-                    norms.inspect(|norms| self.norm(heads, norms[which]));
-                    self.rotate(heads, row);
-                }
-                (k, v, layer)
-            }
-            _ => unreachable!("{} does not work row by row", op.name()),
-        };
-        let [key, value] = [k, v].map(|id| self.values.part(id, share(id)));
+    unsafe fn write_kv(&self, k: ValueId, v: ValueId, item: HeadItem) {
+        let [key, value] = [k, v].map(|id| self.values.part(id, item.numbers(self.values.width(id))));
+        let head = self.cache.head(item.store, item.head);
         // SAFETY: the head is this item's, and no two rows of a step have the same slot.
-        unsafe { self.cache.write(self.crew.level, Head { layer, index }, self.inputs.slots[row], key, value) };
+        unsafe { self.cache.write(self.crew.level, head, self.inputs.slots[item.row], key, value) };
     }
 
     fn norm_into(&self, x: &[f32], norm: Norm, out: &mut [f32]) {

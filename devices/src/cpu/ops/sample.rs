@@ -8,13 +8,13 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
+use super::Frame;
 use super::products::{MIN_PRODUCTS, STRIDE};
-use super::{Frame, factors};
 use crate::cpu::matmul::{Epilogue, Product};
 use crate::cpu::workers::Pool;
 use crate::sampling::{Logits, StepMasks};
 use crate::simd::{Vector, dispatch};
-use crate::{SpanOutput, TokenId};
+use crate::{Answer, Factors, LogitRows, SpanOutput, TokenId};
 
 /// Logits in a slice of the head, over all rows: a quarter of a small second-level cache.
 const SLICE: usize = 32 << 10;
@@ -28,18 +28,18 @@ impl Frame<'_> {
     ///
     /// # Safety
     /// No op runs meanwhile.
-    pub(in crate::cpu) unsafe fn sample(&self, pool: &Pool, masks: &StepMasks) -> Vec<SpanOutput> {
+    pub(in crate::cpu) unsafe fn sample(&self, pool: &Pool, logits: LogitRows, masks: &StepMasks) -> Vec<SpanOutput> {
         self.for_each_span(pool, &|index, rows| {
             // SAFETY: each span has rows of its own.
-            let row = |row| unsafe { self.values.rows_mut(self.values.plan.logits, row..row + 1) };
-            let logits = rows.map(row).map(|row| Logits::Full(&mut row[..self.geometry.vocab_size]));
-            self.samplers.sample(self.step, index, masks, logits)
+            let row = |row| unsafe { self.values.rows_mut(logits.value, row..row + 1) };
+            let rows = rows.map(row).map(|row| Logits::Full(&mut row[..logits.vocabulary]));
+            self.samplers.sample(self.step, index, masks, rows).map(Answer::Sampled)
         })
     }
 
     /// Whether `node` is the output head, and every row may be sampled from a shortlist.
     pub(in crate::cpu) fn can_shortlist(&self, node: usize) -> bool {
-        let plain = |node| factors(self.op(node)).is_some_and(|(_, weight)| self.weights.matrix(weight).parts() == 1);
+        let plain = |node| self.op(node).factors().is_some_and(|head| self.weights.matrix(head.weight).parts() == 1);
         let mut sampled = self.step.spans.iter().filter(|span| span.outputs > 0).peekable();
         self.shortcuts.head == Some(node)
             && plain(node)
@@ -51,13 +51,18 @@ impl Frame<'_> {
     ///
     /// # Safety
     /// No op runs meanwhile.
-    pub(in crate::cpu) unsafe fn sample_from_shortlists(&self, pool: &Pool, head: usize) -> Vec<SpanOutput> {
+    pub(in crate::cpu) unsafe fn sample_from_shortlists(
+        &self,
+        pool: &Pool,
+        logits: LogitRows,
+        head: usize,
+    ) -> Vec<SpanOutput> {
         let spans = self.step.spans.iter();
         let samplings: Vec<_> = spans.flat_map(|span| std::iter::repeat_n(&span.sampling, span.outputs)).collect();
         // Samplers ask for twice what they need, to allow for the ties of 16-bit logits.
         let lengths: Vec<_> = samplings.iter().map(|sampling| sampling.candidates().unwrap_or(2) / 2).collect();
         // SAFETY: passed on from the caller.
-        let sets = unsafe { self.shortlists(pool, head, &lengths) };
+        let sets = unsafe { self.shortlists(pool, head, logits.vocabulary, &lengths) };
         let tops = pool.map(lengths.len(), &|row| Shortlist::merge(sets.iter().map(|set| &set[row]), lengths[row]));
         // A step with a masked span is never shortlisted.
         let masks = StepMasks::default();
@@ -65,11 +70,12 @@ impl Frame<'_> {
             // SAFETY: passed on from the caller.
             return unsafe {
                 self.multiply(pool, head);
-                self.sample(pool, &masks)
+                self.sample(pool, logits, &masks)
             };
         }
         self.for_each_span(pool, &|index, rows| {
-            self.samplers.sample(self.step, index, &masks, tops[rows].iter().map(|top| Logits::Top(top)))
+            let rows = tops[rows].iter().map(|top| Logits::Top(top));
+            self.samplers.sample(self.step, index, &masks, rows).map(Answer::Sampled)
         })
     }
 
@@ -77,15 +83,17 @@ impl Frame<'_> {
     ///
     /// # Safety
     /// No op runs meanwhile.
-    unsafe fn shortlists(&self, pool: &Pool, head: usize, lengths: &[usize]) -> Vec<Vec<Shortlist>> {
-        let (x, weight) = factors(self.op(head)).expect("the head is a matmul");
-        let (matrix, rows) = (self.weights.matrix(weight), lengths.len());
+    unsafe fn shortlists(&self, pool: &Pool, head: usize, vocabulary: usize, lengths: &[usize]) -> Vec<Vec<Shortlist>> {
+        let Factors { x, weight, .. } = self.op(head).factors().expect("the head is a matmul");
+        let matrix = self.weights.matrix(weight);
+        let rows = lengths.len();
         // SAFETY: passed on from the caller.
         let inputs = unsafe { self.prepare(pool, head, rows) };
-        let (panels, width) = (matrix.panels(0), matrix.panel_width());
+        let panels = matrix.panels(0);
+        let width = matrix.panel_width();
         let slice = (SLICE / rows).max(1).next_multiple_of(GROUP).div_ceil(width);
         let run = |panels: Range<usize>, logits: &mut Vec<f32>, lists: &mut [Shortlist]| {
-            let tokens = panels.start * width..self.geometry.vocab_size.min(panels.end * width);
+            let tokens = panels.start * width..vocabulary.min(panels.end * width);
             logits.resize(logits.len().max(rows * slice * width), 0.0);
             let product = Product { matrix: 0, part: 0, panels, epilogue: Epilogue::None };
             // SAFETY: each row's outputs, from the slice's first on, land in that row of `logits`.
@@ -164,9 +172,11 @@ impl Shortlist {
 #[inline(always)]
 fn scan<V: Vector>(list: &mut Shortlist, first_token: usize, logits: &[f32]) {
     let (groups, rest) = logits.as_chunks::<GROUP>();
-    let (mut sum, mut bar) = (V::zero(), V::splat(list.bar));
+    let mut sum = V::zero();
+    let mut bar = V::splat(list.bar);
     for (index, group) in groups.iter().enumerate() {
-        let (mut largest, mut group_sum) = (V::load(group), V::load(group));
+        let mut largest = V::load(group);
+        let mut group_sum = V::load(group);
         for at in (V::LANES..GROUP).step_by(V::LANES) {
             (largest, group_sum) = (largest.max(V::load(&group[at..])), group_sum + V::load(&group[at..]));
         }

@@ -42,7 +42,7 @@ fn logits(rig: &mut Rig, way: Way) -> Vec<Vec<f32>> {
         let shape = shape(way.plan, &step, way.padding);
         let extent = Extent { rows: shape.rows, outputs: step.outputs() };
         rig.run(step, shape, None).unwrap();
-        let logits = rig.program().plan(way.plan).logits;
+        let logits = rig.program().plan(way.plan).logits().unwrap().value;
         rows.extend(rig.rows(way.plan, logits, extent).unwrap().split_off(way.company));
     }
     rows

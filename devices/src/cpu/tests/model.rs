@@ -34,9 +34,8 @@ impl Model {
         let [plain, fused] = [false, true].map(Builder::build);
         let plan = |graph| Plan::sequential("test", graph, MAX_EXTENT, &capabilities());
         let plans = vec![plan(&plain), plan(&fused), fork(plan(&plain))];
-        let Graph { weights, geometry, .. } = plain;
-        let source = MemoryWeights::random(&weights, DType::BF16, 1);
-        Self { program: Program { weights, geometry, plans, max_extent: MAX_EXTENT, max_spans: 512 }, source }
+        let source = MemoryWeights::random(&plain.weights, DType::BF16, 1);
+        Self { program: Program::new(&plain, plans, MAX_EXTENT, 512), source }
     }
 
     /// Changes the numbers of the weight called `name`.
@@ -97,9 +96,9 @@ pub(super) fn shape(plan: PlanId, step: &Step, padding: usize) -> Shape {
 
 fn fork(mut plan: Plan) -> Plan {
     let queries = 1 + plan.nodes.iter().position(|node| matches!(node.op, Op::Matmul { .. })).unwrap();
-    let mut products = plan.nodes.iter().filter_map(|node| crate::cpu::ops::factors(&node.op));
-    let (end, weight) = (plan.nodes.len(), products.nth(2).unwrap().1);
-    plan.nodes.push(Node { op: Op::Prefetch { weight }, layer: None });
+    let mut products = plan.nodes.iter().filter_map(|node| node.op.factors());
+    let (end, weight) = (plan.nodes.len(), products.nth(2).unwrap().weight);
+    plan.nodes.push(Node::new(Op::Prefetch { weight }, None));
     let segment = |stream, waits: &[u32], nodes, record: Option<u32>| Segment {
         stream,
         waits: waits.iter().copied().map(EventId).collect(),
@@ -124,39 +123,39 @@ struct Builder {
 impl Builder {
     fn build(fused: bool) -> Graph {
         let rope = Rope { frequencies: (0..HEAD_DIM as i32 / 2).map(|pair| 0.5f32.powi(pair)).collect(), scale: 1.0 };
-        let (query_heads, kv_heads, head_dim, dtype) = (QUERY_HEADS, KV_HEADS, HEAD_DIM, DType::BF16);
-        let geometry = Geometry { layers: 2, query_heads, kv_heads, head_dim, vocab_size: VOCAB, rope, dtype };
-        let mut model = Self { graph: Graph::new(geometry), fused };
+        let mut model = Self { graph: Graph::new(rope, DType::BF16), fused };
 
         let table = model.weight("table", Role::Table, 1, &[VOCAB], HIDDEN);
         let mut residual = model.op(Rows::TOKENS, HIDDEN, |out| Op::Embed { table, first_token: 0, out });
         let mut x = residual;
         for layer in 0..2 {
-            let mixed = model.attention(x, layer);
+            let mixed = model.attention(x);
             (residual, x) = model.add_norm(residual, mixed);
             let changed = if layer == 0 { model.mlp(x, None) } else { model.experts(x) };
             (residual, x) = model.add_norm(residual, changed);
         }
         let x = model.op(Rows::OUTPUTS, HIDDEN, |out| Op::Select { x, out });
         let head = model.weight("head", Role::Head, 1, &[VOCAB], HIDDEN);
-        Graph { logits: model.project(x, head, None), ..model.graph }
+        let logits = LogitRows { value: model.project(x, head, None), vocabulary: VOCAB };
+        Graph { results: vec![GraphResult::Logits(logits)], ..model.graph }
     }
 
-    fn attention(&mut self, x: ValueId, layer: usize) -> ValueId {
+    fn attention(&mut self, x: ValueId) -> ValueId {
+        let store = self.graph.add_store(Store::Paged(Heads { query: QUERY_HEADS, kv: KV_HEADS, width: HEAD_DIM }));
         let widths = [QUERY_HEADS, KV_HEADS, KV_HEADS].map(|heads| heads * HEAD_DIM);
         let weight = self.weight("qkv", Role::Linear, 1, &widths, HIDDEN);
         let [mut q, mut k, v] = widths.map(|width| self.value(Rows::TOKENS, width, Element::Float));
         self.push(Op::Matmul { x, weight, bias: None, outs: vec![q, k, v] });
         let norms = [self.norm(HEAD_DIM), self.norm(HEAD_DIM)];
         if self.fused {
-            self.push(Op::NormRopeKvWrite { q, k, v, norms: Some(norms), layer });
+            self.push(Op::NormRopeKvWrite { q, k, v, norms: Some(norms), store });
         } else {
             q = self.op(Rows::TOKENS, widths[0], |out| Op::RmsNorm { x: q, norm: norms[0], out });
             k = self.op(Rows::TOKENS, widths[1], |out| Op::RmsNorm { x: k, norm: norms[1], out });
             self.push(Op::Rope { q, k });
-            self.push(Op::KvWrite { k, v, layer });
+            self.push(Op::KvWrite { k, v, store });
         }
-        let mixed = self.op(Rows::TOKENS, widths[0], |out| Op::Attention { q, layer, out });
+        let mixed = self.op(Rows::TOKENS, widths[0], |out| Op::Attention { q, store, out });
         let weight = self.weight("o", Role::Linear, 1, &[HIDDEN], widths[0]);
         self.project(mixed, weight, None)
     }
@@ -238,6 +237,6 @@ impl Builder {
     }
 
     fn push(&mut self, op: Op) {
-        self.graph.nodes.push(Node { op, layer: None });
+        self.graph.nodes.push(Node::new(op, None));
     }
 }

@@ -38,7 +38,7 @@ impl Queue {
 
     /// The last token of the next step's first span, if it gives any.
     fn pop_token(&self) -> Option<TokenId> {
-        Some(self.pop().unwrap().spans.first()?.as_ref().ok()?.last()?.token)
+        Some(self.pop().unwrap().spans.first()?.as_ref().ok()?.sampled().last()?.token)
     }
 }
 
@@ -67,7 +67,7 @@ fn generate(model: &Model, topology: &Topology, threads: usize, params: Params) 
     tokens.push(token(&queues));
     let last_logits = |queue: &mut Queue| {
         let extent = Extent { rows: 1, outputs: 1 };
-        let logits = queue.device.read_value(FUSED, model.program.plan(FUSED).logits, extent).unwrap();
+        let logits = queue.device.read_value(FUSED, model.program.plan(FUSED).logits().unwrap().value, extent).unwrap();
         logits.into_iter().map(f32::to_bits).collect::<Vec<_>>()
     };
     let logits: Vec<_> = queues.iter_mut().map(last_logits).collect();

@@ -142,7 +142,8 @@ impl Pool {
             return work(0..items);
         }
         let job = Job { items, work, panic: std::sync::Mutex::new(None) };
-        let (shared, offer) = (&*self.shared, &self.shared.offer.0);
+        let shared = &*self.shared;
+        let offer = &self.shared.offer.0;
         shared.unfinished.0.store(items, Relaxed);
         offer.job.store((&raw const job).cast_mut().cast(), Relaxed);
         offer.unclaimed.store(Unclaimed::new(items, grain).0, Release);
@@ -159,7 +160,9 @@ impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.offer.0.closed.store(true, Release);
         self.shared.posted.ring();
-        self.helpers.drain(..).for_each(|helper| drop(helper.join()));
+        for helper in self.helpers.drain(..) {
+            drop(helper.join());
+        }
     }
 }
 
@@ -225,7 +228,9 @@ mod tests {
 
     #[test]
     fn items_run_at_the_same_time_and_a_helpers_panic_reaches_the_owner() {
-        let (pool, owner, both) = (pool(2), thread::current().id(), std::sync::Barrier::new(2));
+        let pool = pool(2);
+        let owner = thread::current().id();
+        let both = std::sync::Barrier::new(2);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             pool.each(2, &|_| {
                 both.wait();

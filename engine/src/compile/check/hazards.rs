@@ -1,4 +1,4 @@
-//! Follows every byte of the arena, and every layer's cache, through two steps.
+//! Follows every byte of the arena, and every store, through two steps.
 //!
 //! Two ops that touch the same bytes, one of them to write, must be ordered by events. And a read must find what
 //! this step wrote for it, not another value that was given the same place.
@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use jumar_devices::{Access, Capabilities, Extent, Plan, Resource, Stream};
+use jumar_devices::{Access, Capabilities, Extent, Plan, Resource, StoreId, Stream};
 
 use super::timeline::{Moment, Timeline, What};
 use super::{Flaw, name_op};
@@ -24,7 +24,10 @@ pub fn check(plan: &Plan, timeline: &Timeline, capabilities: &Capabilities, exte
                 }
             }
             What::End => {
-                shadow.touch(Touch { moment, node: None, resource: Resource::Value(plan.logits) }, Access::Read)?;
+                for result in &plan.results {
+                    shadow
+                        .touch(Touch { moment, node: None, resource: Resource::Value(result.value()) }, Access::Read)?;
+                }
             }
         }
     }
@@ -34,12 +37,12 @@ pub fn check(plan: &Plan, timeline: &Timeline, capabilities: &Capabilities, exte
 #[derive(Clone, Copy)]
 struct Touch<'a> {
     moment: &'a Moment,
-    /// None for the samplers.
+    /// None for the reading of the results.
     node: Option<usize>,
     resource: Resource,
 }
 
-/// A run of bytes within which no value starts or ends, or a layer's cache.
+/// A run of bytes within which no value starts or ends, or a store.
 #[derive(Clone, Default)]
 struct Cell<'a> {
     write: Option<Touch<'a>>,
@@ -52,7 +55,7 @@ struct Shadow<'a> {
     arena: Vec<Cell<'a>>,
     /// Each value's part of `arena`.
     places: Vec<Range<usize>>,
-    caches: BTreeMap<usize, Cell<'a>>,
+    stores: BTreeMap<StoreId, Cell<'a>>,
 }
 
 impl<'a> Shadow<'a> {
@@ -70,16 +73,16 @@ impl<'a> Shadow<'a> {
         edges.dedup();
         let cell = |byte: usize| edges.partition_point(|&edge| edge < byte);
         let places = bytes.iter().map(|place| cell(place.start)..cell(place.end)).collect();
-        Ok(Self { plan, arena: vec![Cell::default(); edges.len()], places, caches: BTreeMap::new() })
+        Ok(Self { plan, arena: vec![Cell::default(); edges.len()], places, stores: BTreeMap::new() })
     }
 
     fn touch(&mut self, touch: Touch<'a>, access: Access) -> Result<(), Flaw> {
         let plan = self.plan;
         let (cells, reads) = match touch.resource {
             Resource::Value(value) => (&mut self.arena[self.places[value.index()].clone()], access != Access::Write),
-            // A cache is updated with nothing written before; attention must still find this step's tokens in it.
-            Resource::Cache(layer) => {
-                (std::slice::from_mut(self.caches.entry(layer).or_default()), access == Access::Read)
+            // A store is updated with nothing written before; attention must still find this step's tokens in it.
+            Resource::Store(store) => {
+                (std::slice::from_mut(self.stores.entry(store).or_default()), access == Access::Read)
             }
         };
         for cell in cells {
@@ -108,11 +111,11 @@ impl<'a> Shadow<'a> {
 
 impl Touch<'_> {
     fn name(&self, plan: &Plan) -> String {
-        let op = self.node.map_or("the sampler".into(), |node| name_op(plan, node));
+        let op = self.node.map_or("the reading of the results".into(), |node| name_op(plan, node));
         let step = if self.moment.step == 0 { "" } else { " of the next step" };
         let buffer = match self.resource {
             Resource::Value(value) => format!("`{}` at {}", plan.value(value).name, plan.offsets[value.index()]),
-            Resource::Cache(layer) => format!("the cache of layer {layer}"),
+            Resource::Store(store) => format!("store {}", store.0),
         };
         format!("{op}{step} on the {} stream with {buffer}", self.moment.stream)
     }

@@ -5,7 +5,7 @@
 mod hazards;
 mod timeline;
 
-use jumar_devices::{Capabilities, Extent, Group, Node, Op, Plan, Program, Resource, RowBase, Stream};
+use jumar_devices::{Capabilities, Extent, Group, Node, Op, Plan, Program, Resource, RowBase, Rows, Stream};
 
 use self::timeline::Timeline;
 use crate::{Error, Result};
@@ -32,9 +32,12 @@ pub fn check_collectives(programs: &[Program]) -> Result<()> {
             return Err(disagree(rank, "their plans or the size of a step".into()));
         }
         for (first, plan) in programs[0].plans.iter().zip(&program.plans) {
-            let (expected, found) = (collectives(first), collectives(plan));
+            let expected = collectives(first);
+            let found = collectives(plan);
             if let Some(at) = (0..expected.len().max(found.len())).find(|&at| expected.get(at) != found.get(at)) {
-                let (name, expected, found) = (&plan.name, expected.get(at), found.get(at));
+                let name = &plan.name;
+                let expected = expected.get(at);
+                let found = found.get(at);
                 return Err(disagree(rank, format!("collective {at} of `{name}`: {expected:?} against {found:?}")));
             }
         }
@@ -62,13 +65,20 @@ fn check_form(plan: &Plan) -> Result<(), Flaw> {
             return Err(format!("segment {index} does not go on from op {next}"));
         }
         next = segment.nodes.end;
-        segment.nodes.clone().try_for_each(|node| check_node(plan, node, segment.stream))?;
+        for node in segment.nodes.clone() {
+            check_node(plan, node, segment.stream)?;
+        }
     }
     if next < plan.nodes.len() {
         return Err(format!("{} is in no segment", name_op(plan, next)));
     }
-    if plan.offsets.len() != plan.values.len() || plan.logits.index() >= plan.values.len() {
-        return Err("its values, offsets and logits do not match".into());
+    if plan.offsets.len() != plan.values.len() {
+        return Err("its values and offsets do not match".into());
+    }
+    for result in &plan.results {
+        if plan.values.get(result.value().index()).is_none_or(|value| value.rows != Rows::OUTPUTS) {
+            return Err(format!("its result {result:?} is no value with a row for each output"));
+        }
     }
     match plan.values.iter().find(|value| !plan.row_multiple.is_multiple_of(value.rows.over)) {
         Some(value) => {
@@ -99,7 +109,7 @@ fn check_node(plan: &Plan, node: usize, stream: Stream) -> Result<(), Flaw> {
 }
 
 fn name_op(plan: &Plan, node: usize) -> String {
-    let Node { op, layer } = &plan.nodes[node];
+    let Node { op, layer, .. } = &plan.nodes[node];
     match layer {
         Some(layer) => format!("{} (op {node}, layer {layer})", op.name()),
         None => format!("{} (op {node})", op.name()),

@@ -19,7 +19,7 @@ pub enum What {
     /// The step's inputs are put in place.
     Begin,
     Segment(usize),
-    /// The samplers read the logits.
+    /// The results are read.
     End,
 }
 

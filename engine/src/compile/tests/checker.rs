@@ -153,7 +153,7 @@ fn attention_before_its_cache_is_written_is_refused() {
         let attention = position(plan, |op| matches!(op, Op::Attention { .. }));
         plan.nodes.swap(attention - 1, attention);
     });
-    assert!(flaw.contains("the cache of layer 0 reads what nothing has written"), "{flaw}");
+    assert!(flaw.contains("store 0 reads what nothing has written"), "{flaw}");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use jumar_actors::Demand;
 use jumar_devices::conformance::Rig;
 use jumar_devices::reference::MemoryWeights;
 use jumar_devices::sampling::{Params, Sampling};
-use jumar_devices::{BlockId, DType, Extent, Notices, Plan, PlanId, SegmentId, Shape, Span, Step, Stream};
+use jumar_devices::{BlockId, DType, Extent, LogitRows, Notices, Plan, PlanId, SegmentId, Shape, Span, Step, Stream};
 
 use super::*;
 use crate::compile::check_collectives;
@@ -59,8 +59,9 @@ fn logits(mut rig: Rig, replica: usize, seed: u64, shape_of: impl Fn(usize) -> S
     for (index, step) in steps(replica).into_iter().enumerate() {
         let shape = shape_of(index);
         let extent = Extent { rows: shape.rows, outputs: step.outputs() };
-        let (plan, vocabulary) = (rig.program().plan(shape.plan), rig.program().geometry.vocab_size);
-        let (order, value) = (legal_order(plan, &mut rng), plan.logits);
+        let plan = rig.program().plan(shape.plan);
+        let LogitRows { value, vocabulary } = plan.logits().unwrap();
+        let order = legal_order(plan, &mut rng);
         rig.run_in_order(step, shape, order).unwrap();
         rig.rows(shape.plan, value, extent).unwrap().iter().for_each(|row| logits.extend(&row[..vocabulary]));
     }
@@ -76,8 +77,7 @@ fn rig(backend: &Reference, rank: Rank, program: Program, graph: &Graph) -> Rig 
 fn plain_logits(graph: &Graph, replica: usize) -> Vec<f32> {
     let max_extent = Extent { rows: 18, outputs: 18 };
     let plans = vec![Plan::sequential("plain", graph, max_extent, &cpu_like())];
-    let (weights, geometry) = (graph.weights.clone(), graph.geometry.clone());
-    let program = Program { weights, geometry, plans, max_extent, max_spans: 3 };
+    let program = Program::new(graph, plans, max_extent, 3);
     let rig = rig(&Reference::new(&Topology::SINGLE), Rank::default(), program, graph);
     let shape_of = |step: usize| Shape { plan: PlanId(0), rows: steps(replica)[step].tokens.len(), decode: false };
     logits(rig, replica, 0, shape_of)

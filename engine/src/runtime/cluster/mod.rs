@@ -62,7 +62,7 @@ pub(super) fn terms(
     rank: &Assignment,
 ) -> Result<Terms> {
     let (topology, settings) = (&board.topology, &board.settings);
-    let model = format!("{:?}", (&graph.geometry, &graph.weights, &graph.nodes, rank.context));
+    let model = format!("{:?}", (graph, rank.context));
     let plans: Vec<&str> = rank.program.plans.iter().map(|plan| plan.name.as_str()).collect();
     let terms = [
         ("the version of Jumar", env!("CARGO_PKG_VERSION").to_owned()),

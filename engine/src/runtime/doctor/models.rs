@@ -126,6 +126,7 @@ fn run(runtime: &Runtime, prompts: &[Vec<TokenId>], max_tokens: usize, params: P
             Update::Started { .. } => {}
             Update::PromptScores(scores) => results[choice].extend(scores),
             Update::Token(sampled, _) => results[choice].push(sampled),
+            Update::Pooled(_) => unreachable!("the doctor's models generate"),
             Update::Failed(failure) => return Err(Error::Generation(failure.to_string())),
         }
     }

@@ -5,7 +5,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use jumar_devices::sampling::{MaskInbox, Samplers};
-use jumar_devices::{Access, Extent, Op, Plan, Program, Resource, Shape, Span, Step, TokenId, ValueId};
+use jumar_devices::{
+    Access, Extent, GraphResult, Op, Plan, Program, Resource, Shape, Span, Step, StoreId, TokenId, ValueId,
+};
 
 use super::Completed;
 use crate::model::{Digest, embed, logits, mix};
@@ -17,7 +19,7 @@ pub struct Memory<'a> {
     program: &'a Program,
     float_bytes: usize,
     block_size: usize,
-    /// By layer and slot.
+    /// By store and slot.
     cache: Vec<Vec<Option<Slot>>>,
     /// The values that this step has written and that nothing has overwritten, with their bytes of the arena.
     arena: Vec<(ValueId, Range<usize>, Rc<[Digest]>)>,
@@ -41,7 +43,7 @@ struct Inputs<'a> {
 
 impl<'a> Memory<'a> {
     pub fn new(program: &'a Program, float_bytes: usize, blocks: usize, block_size: usize) -> Self {
-        let cache = vec![vec![None; blocks * block_size]; program.geometry.layers];
+        let cache = vec![vec![None; blocks * block_size]; program.stores.len()];
         Self { program, float_bytes, block_size, cache, arena: Vec::new(), inputs: None, samplers: Samplers::default() }
     }
 
@@ -61,13 +63,19 @@ impl<'a> Memory<'a> {
         self.inputs = Some(Inputs { step, plan: self.program.plan(shape.plan), extent, tokens });
     }
 
-    /// Ends the step, and samples from its logits if this rank `samples`.
-    pub fn end(&mut self, samples: bool, inbox: &mut MaskInbox) -> Completed {
-        let mut rows: Vec<_> = self.read(self.inputs().plan.logits).iter().copied().map(logits).collect();
+    /// Ends the step, and gives its results if this rank `answers`.
+    pub fn end(&mut self, answers: bool, inbox: &mut MaskInbox) -> Completed {
+        let [result] = self.inputs().plan.results[..] else { panic!("a plan has one result") };
+        let mut rows: Vec<_> = self.read(result.value()).iter().copied().map(logits).collect();
         let Inputs { step, .. } = self.inputs.take().expect("a step has begun");
         self.arena.clear();
-        let rows = rows.iter_mut().map(|row| &mut row[..]);
-        let outputs = if samples { self.samplers.sample_all(&step, &inbox.take(&step), rows) } else { Vec::new() };
+        let outputs = match result {
+            _ if !answers => Vec::new(),
+            GraphResult::Logits(_) => {
+                self.samplers.sample_all(&step, &inbox.take(&step), rows.iter_mut().map(|row| &mut row[..]))
+            }
+            GraphResult::Pooled(_) => step.deal_pooled(rows.into_iter().map(Vec::from)),
+        };
         (step, outputs)
     }
 
@@ -86,13 +94,14 @@ impl<'a> Memory<'a> {
     }
 
     /// Adds and attention mix their inputs. Every other op hands on its first, a row for each token.
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn run(&mut self, op: &Op) {
         let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
         for (resource, access) in op.accesses() {
             match (resource, access) {
                 (Resource::Value(value), Access::Write) => outputs.push(value),
                 (Resource::Value(value), _) => inputs.push(self.read(value)),
-                (Resource::Cache(_), _) => {}
+                (Resource::Store(_), _) => {}
             }
         }
         let Inputs { step, tokens, extent, .. } = self.inputs();
@@ -101,27 +110,37 @@ impl<'a> Memory<'a> {
             Op::Add { .. } | Op::AddRmsNorm { .. } => {
                 inputs[0].iter().zip(&*inputs[1]).map(|(&a, &b)| mix(a, b)).collect()
             }
-            Op::KvWrite { layer, .. } | Op::NormRopeKvWrite { layer, .. } => return self.store(layer, &inputs[0]),
-            Op::Attention { layer, .. } => self.attend(layer, &inputs[0]).into(),
+            Op::KvWrite { store, .. } | Op::NormRopeKvWrite { store, .. } => return self.store(store, &inputs[0]),
+            Op::Attention { store, .. } => self.attend(store, &inputs[0]).into(),
             Op::Select { .. } => step.spans.iter().flat_map(Span::output_rows).map(|row| inputs[0][row]).collect(),
-            _ => inputs.swap_remove(0),
+            Op::RmsNorm { .. }
+            | Op::Matmul { .. }
+            | Op::MatmulSwiGlu { .. }
+            | Op::Rope { .. }
+            | Op::SwiGlu { .. }
+            | Op::Route { .. }
+            | Op::Dispatch { .. }
+            | Op::GroupedMatmul { .. }
+            | Op::GroupedMatmulSwiGlu { .. }
+            | Op::Combine { .. } => inputs.swap_remove(0),
+            Op::Collective { .. } | Op::Prefetch { .. } => unreachable!("the device runs {} itself", op.name()),
         };
         outputs.into_iter().for_each(|value| self.write(value, rows.clone()));
     }
 
-    fn store(&mut self, layer: usize, keys: &[Digest]) {
+    fn store(&mut self, store: StoreId, keys: &[Digest]) {
         let Inputs { step, tokens, .. } = self.inputs.as_ref().expect("a step has begun");
         for (row, (slot, position)) in step.slots(self.block_size).zip(step.positions()).enumerate() {
-            self.cache[layer][slot] = Some(Slot { key: keys[row], position, token: tokens[row] });
+            self.cache[store.index()][slot] = Some(Slot { key: keys[row], position, token: tokens[row] });
         }
     }
 
     /// Mixes each query with whatever its block table leads to.
-    fn attend(&self, layer: usize, queries: &[Digest]) -> Vec<Digest> {
+    fn attend(&self, store: StoreId, queries: &[Digest]) -> Vec<Digest> {
         let (step, mut attended) = (&self.inputs().step, queries.to_vec());
         for span in &step.spans {
             let blocks = step.table(span).iter().map(|block| block.index() * self.block_size);
-            let mut slots = blocks.flat_map(|first| &self.cache[layer][first..first + self.block_size]);
+            let mut slots = blocks.flat_map(|first| &self.cache[store.index()][first..first + self.block_size]);
             let mut keys = 0;
             for position in 0..span.end() {
                 let slot = slots.next().expect("a block table covers its span");

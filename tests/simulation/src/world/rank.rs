@@ -126,8 +126,9 @@ impl World<'_> {
                 let (replica, shard) = (self.devices[rank].rank.replica, self.devices[rank].rank.shard);
                 self.replicas[replica].ledger.completed(&step);
                 let mut results = step.spans.iter().zip(&spans);
-                let late =
-                    results.any(|(span, output)| span.sampling.masked && output.as_ref().is_ok_and(Vec::is_empty));
+                let late = results.any(|(span, output)| {
+                    span.sampling.masked && output.as_ref().is_ok_and(|answer| answer.sampled().is_empty())
+                });
                 self.tally.add("steps that went on without a mask", late);
                 let completed = scheduler::Message::Completed { shard, spans };
                 self.network.send(Link::Completions { rank }, Event::Scheduler(replica, completed));

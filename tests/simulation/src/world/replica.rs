@@ -31,7 +31,7 @@ impl Replica {
     pub fn new(replica: usize, deployment: &Deployment, scenario: &Scenario, routes: &Routes) -> Self {
         let Deployment { topology, capabilities, settings, programs, .. } = deployment;
         let proposer: Arc<dyn Proposer> = match scenario.clairvoyant {
-            true => Arc::new(Clairvoyant { layers: programs[0].geometry.layers }),
+            true => Arc::new(Clairvoyant { layers: programs[0].stores.len() }),
             false => Arc::new(PromptLookup { min_match: 1, max_match: 3 }),
         };
         let speculation = settings.scheduling.prompt_lookup;

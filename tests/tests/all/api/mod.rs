@@ -2,6 +2,7 @@
 //!
 //! Their weights are random, so a test that needs a certain reply forces it with a format or a bias.
 
+mod embeddings;
 mod exactness;
 mod lifecycle;
 mod replies;

@@ -121,25 +121,18 @@ fn fused_ops_without_an_operator_run_as_their_parts() {
 /// Samples one step of a model whose logits are the rows of `table`, with a sequence for each row.
 fn sample_rows(table: &[[f32; 256]], params: &Params) -> Vec<SpanOutput> {
     let rope = Rope { frequencies: Vec::new(), scale: 1.0 };
-    let mut graph = Graph::new(Geometry {
-        layers: 0,
-        query_heads: 1,
-        kv_heads: 1,
-        head_dim: 128,
-        vocab_size: 256,
-        rope,
-        dtype: DType::F16,
-    });
+    let mut graph = Graph::new(rope, DType::F16);
     let (tensor, mut source) = (Tensor::whole("logits", Role::Table, [table.len(), 256]), MemoryWeights::default());
     source.insert(tensor.name.clone(), Slab::from_f32(table.as_flattened(), 256, DType::F16));
     let weight = graph.add_weight(Weight { name: "logits", parts: vec![tensor], matrices: 1 });
-    graph.logits = graph.add_value(Value::floats("logits", Rows::OUTPUTS, 256));
-    graph.nodes.push(Node { op: Op::Embed { table: weight, first_token: 0, out: graph.logits }, layer: None });
+    let value = graph.add_value(Value::floats("logits", Rows::OUTPUTS, 256));
+    graph.nodes.push(Node::new(Op::Embed { table: weight, first_token: 0, out: value }, None));
+    graph.results.push(GraphResult::Logits(LogitRows { value, vocabulary: 256 }));
 
     let (ascend, rows) = (backend(Options::default(), &Topology::SINGLE), table.len());
     let max_extent = Extent { rows, outputs: rows };
     let plans = vec![Plan::sequential("logits", &graph, max_extent, ascend.capabilities())];
-    let program = Program { weights: graph.weights, geometry: graph.geometry, plans, max_extent, max_spans: rows };
+    let program = Program::new(&graph, plans, max_extent, rows);
     let device = ascend.open(Rank::default(), &Notices::new(Duration::ZERO)).unwrap();
     let span = |row: usize| {
         let sampling = Sampling::start(row, [row as u32], params.clone());
@@ -164,7 +157,7 @@ fn ties_beyond_the_candidates_can_still_be_drawn() {
             let params = Params { seed, ..params.clone() };
             let mut sampler = Sampler::new(Tokens::new([0].into()));
             let whole = sampler.sample(&params, 1, Logits::Full(&mut row.clone()), None).unwrap().token;
-            assert_eq!(sample_rows(&[row], &params)[0].as_ref().unwrap()[0].token, whole);
+            assert_eq!(sample_rows(&[row], &params)[0].as_ref().unwrap().sampled()[0].token, whole);
             whole
         });
         assert!(draws.max().unwrap() >= 64, "no draw was beyond the candidates");
@@ -179,7 +172,7 @@ fn an_overflow_fails_its_own_sequence_and_no_other() {
         (table[0][9], table[2][9]) = (f32::NAN, f32::INFINITY);
         for logprobs in [None, Some(0)] {
             let spans = sample_rows(&table, &Params { logprobs, ..Params::default() });
-            assert_eq!(spans[1].as_ref().unwrap()[0].token, 255);
+            assert_eq!(spans[1].as_ref().unwrap().sampled()[0].token, 255);
             assert!(
                 [0, 2].iter().all(|&row| spans[row].as_ref().is_err_and(|error| error.to_string().contains("float16"))),
                 "{spans:?}"

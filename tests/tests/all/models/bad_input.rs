@@ -268,6 +268,24 @@ fn leftovers_in_a_folder_are_passed_over() {
     .unwrap();
 }
 
+#[test]
+fn a_tensor_without_a_place_is_refused_wherever_it_stands() {
+    let adding = |name: &'static str| {
+        move |tensors: &mut Tensors| {
+            tensors.insert(name.into(), tensors["model.norm.weight"].clone());
+        }
+    };
+    for name in ["model.embed_norm.weight", "model.language_model.layers.0.scale", "lm_head.bias", "projector.weight"] {
+        refused_tensors("qwen3", &[name, "has no place"], adding(name));
+    }
+    refused_tensors("embedding/qwen3", &["`layers.2.scale`", "beyond the 2 layers"], |tensors| {
+        tensors.insert("layers.2.scale".into(), tensors["norm.weight"].clone());
+    });
+    for name in ["score.weight", "v_head.summary.bias", "model.rotary_emb.inv_freq"] {
+        changed("qwen3", |folder| edit_tensors(folder, adding(name))).unwrap();
+    }
+}
+
 /// Any value anywhere in a config or a header either loads or is refused.
 #[test]
 fn damage_at_random_never_panics() {

@@ -36,13 +36,7 @@ fn reference_rows(model: &Model, prompt: &[u32], name: &str) -> Vec<Vec<f32>> {
     let (backend, extent) = (Reference::new(&topology), Extent { rows, outputs: rows });
     let plan = Plan::sequential("whole", &graph, extent, backend.capabilities());
     let value = jumar_devices::ValueId::new(graph.values.iter().rposition(|value| value.name == name).unwrap());
-    let program = Program {
-        weights: graph.weights,
-        geometry: graph.geometry,
-        plans: vec![plan],
-        max_extent: extent,
-        max_spans: 1,
-    };
+    let program = Program::new(&graph, vec![plan], extent, 1);
     let device = backend.open(topology.local_ranks().next().unwrap(), &Notices::new(Duration::ZERO)).unwrap();
     let mut rig = Rig::new(device, program, &*model.weights().unwrap(), rows, 1).unwrap();
 

@@ -1,0 +1,93 @@
+//! What the compiler, the scheduler and the sizing of memory need to know of a device, which need not be at hand.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use crate::{Encoding, Store, Tensor};
+
+/// What differs between devices, as data for the passes and the scheduler.
+#[derive(Clone, Debug)]
+pub struct Capabilities {
+    /// What kind of device it is. This decides only which of the user's settings are meant for it.
+    pub processor: Processor,
+    /// Whose memory it uses.
+    pub memory: MemoryKind,
+    /// How much of that memory weights and stores take.
+    pub footprint: &'static dyn Footprint,
+    /// Its kernels are another party's, so they are compared with the reference before the device serves.
+    pub needs_self_check: bool,
+    /// How long a step may take before the device counts as hung, unless the user says otherwise.
+    pub step_timeout: Duration,
+    /// The size of an activation.
+    pub float_bytes: usize,
+    /// Values start at multiples of this in the arena.
+    pub alignment: usize,
+    /// Spare bytes that must follow each value.
+    pub guard_bytes: usize,
+    /// The fused ops that gain on this device.
+    pub fusions: Fusions,
+    /// The size of the cache that a prefetch fills; zero where there is no prefetch.
+    pub cache_bytes: usize,
+    /// Whether the alternate stream and the prefetch gain in recorded steps.
+    pub side_streams_pay: bool,
+    /// A recording runs exactly the rows that it was made for. Otherwise it also fits any smaller step, unpadded.
+    pub fixed_shapes: bool,
+    /// How many pieces all recordings of steps with prefill may have together, if bounded. Attention cuts them.
+    pub piece_budget: Option<usize>,
+    /// A step may be queued before the one that samples its inputs has ended: see [`Span::pending`](crate::Span).
+    pub chains_steps: bool,
+    /// Whether speculative drafts can be verified.
+    pub drafts: bool,
+    /// Tokens in a KV block, unless the user says otherwise.
+    pub block_size: usize,
+    /// Tokens in a step, unless the user says otherwise.
+    pub step_tokens: usize,
+}
+
+/// A kind of device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Processor {
+    /// The host's own cores.
+    Cpu,
+    /// An Ascend NPU.
+    Npu,
+}
+
+/// Whose memory a device uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// The host's, which other programs need too, and which costs nothing until it is touched.
+    Shared,
+    /// Its own, which is taken as soon as it is allocated.
+    Dedicated,
+}
+
+/// The sizes of things in a back end's own layouts.
+pub trait Footprint: Debug + Sync {
+    /// About how many bytes one row of a part of a weight takes, if it arrives in `encoding`.
+    fn row_bytes(&self, part: &Tensor, encoding: Encoding) -> usize;
+
+    /// The bytes that one token takes in a store.
+    fn store_bytes(&self, store: Store) -> usize;
+
+    /// The bytes that one token takes in all of `stores`.
+    fn token_bytes(&self, stores: &[Store]) -> usize {
+        stores.iter().map(|&store| self.store_bytes(store)).sum()
+    }
+}
+
+/// Which fused ops a plan may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fusions {
+    /// [`Op::AddRmsNorm`](crate::Op::AddRmsNorm).
+    pub add_norm: bool,
+    /// [`Op::NormRopeKvWrite`](crate::Op::NormRopeKvWrite).
+    pub norm_rope_kv_write: bool,
+    /// [`Op::MatmulSwiGlu`](crate::Op::MatmulSwiGlu) and its grouped form.
+    pub matmul_swiglu: bool,
+}
+
+impl Fusions {
+    /// Every fusion.
+    pub const ALL: Self = Self { add_norm: true, norm_rope_kv_write: true, matmul_swiglu: true };
+}

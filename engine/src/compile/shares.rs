@@ -1,0 +1,72 @@
+//! One rank's share of each axis, and so of each weight and store.
+
+use std::ops::Range;
+
+use jumar_devices::{Axis, Heads, Rank, Split, Store, Tensor, Topology, Weight};
+
+/// Cuts for a topology that has passed [`sizes::check`](super::sizes::check).
+#[derive(Clone, Copy)]
+pub struct Shares<'a> {
+    pub topology: &'a Topology,
+    pub rank: Rank,
+}
+
+impl Shares<'_> {
+    pub fn weight(self, whole: &Weight) -> Weight {
+        let held = match whole.split().axis() {
+            Some(Axis::Experts { count, .. }) => self.experts(count),
+            _ => 0..whole.matrices,
+        };
+        let parts = held.clone().flat_map(|matrix| whole.matrix(matrix)).map(|part| self.tensor(part));
+        Weight { name: whole.name, parts: parts.collect(), matrices: held.len() }
+    }
+
+    pub fn store(self, whole: Store) -> Store {
+        let Store::Paged(heads) = whole;
+        let count = |axis| self.along(axis).len() / heads.width;
+        Store::Paged(Heads { query: count(heads.query_axis()), kv: count(heads.kv_axis()), ..heads })
+    }
+
+    /// The experts that the rank holds, whole or in part.
+    pub fn experts(self, count: usize) -> Range<usize> {
+        let Topology { shards, replicas, expert_parallel, .. } = *self.topology;
+        if !expert_parallel {
+            return 0..count;
+        }
+        share(count, shards * replicas, self.rank.replica * shards + self.rank.shard)
+    }
+
+    fn tensor(self, whole: &Tensor) -> Tensor {
+        let mut own = whole.clone();
+        match whole.split {
+            Split::Whole => {}
+            Split::Rows(axis) => own.rows = self.along(axis),
+            Split::Columns(axis) => own.columns = self.along(axis),
+        }
+        own
+    }
+
+    /// The rank's rows or columns along an axis.
+    fn along(self, axis: Axis) -> Range<usize> {
+        let shards = self.topology.shards;
+        let shard = self.rank.shard;
+        match axis {
+            Axis::Heads { count, width } | Axis::KvHeads { count, width } => {
+                // A shard whose share is empty takes the head that its queries attend to.
+                let heads = share(count, shards, shard);
+                heads.start * width..heads.end.max(heads.start + 1) * width
+            }
+            Axis::Experts { width, .. } if self.topology.expert_parallel => 0..width,
+            Axis::Experts { width, .. } | Axis::MlpColumns(width) => share(width, shards, shard),
+            Axis::Vocabulary(tokens) => {
+                let each = tokens.div_ceil(shards);
+                each * shard..each * (shard + 1)
+            }
+        }
+    }
+}
+
+/// Number `index` of `parts` consecutive shares of `0..total`, whose sizes differ by at most one.
+fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
+    total * index / parts..total * (index + 1) / parts
+}

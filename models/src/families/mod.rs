@@ -1,0 +1,72 @@
+//! The families of models that Jumar serves. Each has a file that reads its config and says what it is made of.
+
+mod decoder;
+mod llama;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use jumar_devices::Graph;
+
+use crate::Result;
+use crate::checkpoint::Names;
+use crate::config::Config;
+use crate::error::bail;
+use crate::json::{Fields, required};
+use crate::layers::Ending;
+
+const FAMILIES: [Family; 4] = [qwen3::FAMILY, qwen3_moe::FAMILY, qwen2::FAMILY, llama::FAMILY];
+
+/// How a family is recognised and read.
+#[derive(Clone, Copy)]
+pub(crate) struct Family {
+    /// Its entry in `architectures`.
+    class: &'static str,
+    /// That entry for a model which was saved without its head.
+    headless_class: &'static str,
+    model_type: &'static str,
+    /// Takes a config in the one spelling that [`with_overrides`](crate::config::with_overrides) leaves.
+    pub read: fn(Fields) -> Result<Arc<dyn Network>>,
+}
+
+/// A model of some family, as its config describes it.
+pub(crate) trait Network: Debug + Send + Sync {
+    fn config(&self) -> &Config;
+
+    /// How its checkpoints name the tensors that a graph may leave unread.
+    fn names(&self) -> Names;
+
+    /// One forward pass, in unfused ops that write every value once.
+    fn graph(&self, ending: Ending) -> Graph;
+}
+
+impl Family {
+    /// The family that a config names.
+    pub fn of(json: Fields) -> Result<Self> {
+        let classes = classes(json)?;
+        let model_type = json.text("model_type")?;
+        for family in FAMILIES {
+            let is_listed = classes.contains(&family.class) || classes.contains(&family.headless_class);
+            if is_listed || classes.is_empty() && model_type == Some(family.model_type) {
+                return Ok(family);
+            }
+        }
+        let name = required("architectures", classes.first().copied().or(model_type))?;
+        let supported = FAMILIES.map(|family| family.class).join(", ");
+        bail!("the architecture \"{name}\" is not supported; Jumar serves {supported}");
+    }
+
+    /// Whether a config of this family says that the model was saved without its head.
+    pub fn is_headless(&self, json: Fields) -> Result<bool> {
+        let classes = classes(json)?;
+        Ok(classes.contains(&self.headless_class) && !classes.contains(&self.class))
+    }
+}
+
+fn classes(json: Fields<'_>) -> Result<Vec<&str>> {
+    // A model that is saved while PyTorch's FSDP shards it has the wrapper's name.
+    Ok(json.texts("architectures")?.into_iter().map(|class| class.trim_start_matches("FSDP")).collect())
+}
