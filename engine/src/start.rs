@@ -103,8 +103,10 @@ fn read_text_files(builder: &EngineBuilder, model: &Model) -> Result<(TokenizerF
     let templates = ChatTemplates::new(&files.config, builder.template_arguments.clone(), &builder.limits);
     match (templates.problem(), &builder.chat_template) {
         (Some(problem), Some(_)) => return Err(Error::Startup(format!("the chat template is unusable: {problem}"))),
-        (Some(problem), None) => tracing::warn!("chats will be refused: {}", problem.escape_debug()),
-        (None, _) => {}
+        (Some(problem), None) if model.pooling().is_none() => {
+            tracing::warn!("chats will be refused: {}", problem.escape_debug())
+        }
+        _ => {}
     }
     Ok((files, templates))
 }

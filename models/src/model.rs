@@ -85,7 +85,8 @@ impl Model {
     /// Fine-tuning and quantising can give a tied model a head of its own and leave the config as it was.
     fn prefer_own_head(&mut self) {
         // A checkpoint that cannot be read is reported when its weights are wanted.
-        if checkpoint::has_own_head(&self.folder, [self.vocab_size(), self.hidden_size()]) == Ok(true) {
+        let shape = [self.vocab_size(), self.hidden_size()];
+        if checkpoint::has_own_head(&self.folder, self.network.names().table, shape) == Ok(true) {
             tracing::warn!("`{TIED}` is true, but the checkpoint's head differs from its embedding; using the head");
             self.tied_head = false;
             self.json[TIED] = false.into();

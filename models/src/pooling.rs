@@ -99,7 +99,8 @@ fn check_text(settings: Fields) -> Result<()> {
         && prompts.text(name)?.is_some_and(|prompt| !prompt.is_empty())
     {
         bail!(
-            "`default_prompt_name` puts a prompt before every text, which Jumar does not; remove it, and add the prompt yourself"
+            "`default_prompt_name` puts a prompt before every text, which Jumar does not; remove it, and add the \
+             prompt yourself"
         );
     }
     Ok(())

@@ -54,9 +54,16 @@ BUGS = [
     Bug(
         "a late result is accepted by the next sequence",
         QUEUES,
-        "let Some(sequence) = self.running.get_mut(&share.id) else",
+        "let Some(sequence) = self.running.get_mut(&share.id) else { return };\n        // Its token",
         "let Some((&id, sequence)) = self.running.range_mut(share.id..).next() else { return };\n"
-        "let Some(share) = Some(Share { id, positions: sequence.written..share.positions.end, ..share }) else",
+        "let Some(share) = Some(Share { id, positions: sequence.written..share.positions.end, ..share })"
+        " else { return };\n        // Its token",
+    ),
+    Bug(
+        "a pooled prompt is published before it is written",
+        QUEUES,
+        "sequence.note_written(share.id, share.positions.end,",
+        "sequence.note_written(share.id, sequence.scheduled,",
     ),
     Bug("a refuted draft stays in the cache", QUEUES, "sequence.scheduled = end;", ""),
     Bug("the cache salt is ignored", SEQUENCE, "Scope::Salt(request.terms.cache_salt)", "Scope::Salt(None)"),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::cache::Cache;
 use super::cann::{Communicator, Context, Pinned};
-use super::driver::Driver;
+use super::driver::{Driver, Loading};
 use super::footprint::NpuFootprint;
 use super::model::Model;
 use super::weights::{Cost, Loader, Uploader, widen};
@@ -27,15 +27,6 @@ enum Stage {
     Loading(Box<Loading>),
     Serving(Box<Driver>),
     Failed,
-}
-
-/// What exists between `install` and `allocate_cache`.
-pub struct Loading {
-    pub uploader: Uploader,
-    pub model: Model,
-    pub groups: Vec<(Group, Communicator)>,
-    pub completion: Completion,
-    cost: Cost,
 }
 
 fn out_of_order(call: &str) -> Error {

@@ -9,7 +9,6 @@ use super::attention::{self, Attention};
 use super::batch::Batch;
 use super::cache::Cache;
 use super::cann::{self, Communicator, Event, Pinned, Queue, Tensor};
-use super::device::Loading;
 use super::inputs::{Inputs, Vector};
 use super::logits::Ranking;
 use super::model::Model;
@@ -17,7 +16,19 @@ use super::ops::Launcher;
 use super::pooled::Pooled;
 use super::recording::{Recorder, Recording};
 use super::watcher::{Errand, POLL, Slot, Timeline, Watcher};
-use crate::{Command, Error, Extent, Group, Op, Plan, Result, SegmentId, Shape, Step, Stream, ValueId, WeightId};
+use super::weights::{Cost, Uploader};
+use crate::{
+    Command, Completion, Error, Extent, Group, Op, Plan, Result, SegmentId, Shape, Step, Stream, ValueId, WeightId,
+};
+
+/// What exists between `install` and `allocate_cache`.
+pub struct Loading {
+    pub uploader: Uploader,
+    pub model: Model,
+    pub groups: Vec<(Group, Communicator)>,
+    pub completion: Completion,
+    pub cost: Cost,
+}
 
 /// A device that is ready for steps. The fields drop in the order that CANN asks for: graphs first, streams last.
 pub struct Driver {

@@ -8,7 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 use std::thread::{self, JoinHandle};
 
-use super::executor::{Crew, Executor, ReadyStep};
+use super::crew::Crew;
+use super::executor::{Executor, ReadyStep};
 use super::schedule::{Schedule, Walk};
 use super::workers::Chores;
 use crate::sampling::{MaskInbox, SpanMasks};

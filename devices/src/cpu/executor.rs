@@ -8,57 +8,18 @@ use std::time::Instant;
 
 use super::arena::{self, Values};
 use super::attention::Cache;
-use super::exchange::Seat;
+use super::crew::Crew;
 use super::memory::Mapping;
 use super::ops::{Frame, Inputs, Shortcuts};
-use super::placement;
 use super::schedule::{Schedule, Scheduled};
-use super::warm::{Warmer, Warming};
+use super::warm::Warming;
 use super::weights::Weights;
-use super::workers::{Chores, Pool};
+use super::workers::Pool;
 use crate::sampling::{MaskInbox, Samplers, StepMasks};
-use crate::simd::Level;
 use crate::{
     Error, Extent, Factors, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId, ValueId, WeightId,
     WeightSource,
 };
-
-/// What all threads of a rank share.
-pub(super) struct Crew {
-    pub(super) level: Level,
-    pub(super) shards: Seat,
-    pub(super) replicas: Seat,
-    /// The CPUs of each worker.
-    places: Vec<Vec<usize>>,
-    warmer: Warmer,
-}
-
-impl Crew {
-    pub(super) fn new(level: Level, places: Vec<Vec<usize>>, shards: Seat, replicas: Seat) -> Arc<Self> {
-        Arc::new(Self { level, shards, replicas, places, warmer: Warmer::new() })
-    }
-
-    /// Keeps the calling thread to the CPUs of the rank's workers.
-    pub(super) fn join_node(&self) {
-        placement::bind(&self.places.concat());
-    }
-
-    /// Tells the other ranks not to wait for this one any more.
-    pub(super) fn leave(&self) {
-        self.shards.meeting.abandon();
-        self.replicas.meeting.abandon();
-    }
-}
-
-impl Chores for Crew {
-    fn settle(&self, worker: usize) {
-        placement::bind(&self.places[worker]);
-    }
-
-    fn idle(&self) -> bool {
-        self.warmer.warm()
-    }
-}
 
 /// A step that is ready to run.
 pub(super) struct ReadyStep {

@@ -8,6 +8,7 @@
 
 mod arena;
 mod attention;
+mod crew;
 mod device;
 mod exchange;
 mod executor;
@@ -28,9 +29,9 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::crew::Crew;
 use self::device::CpuDevice;
 use self::exchange::{Meeting, Seat};
-use self::executor::Crew;
 use self::footprint::CpuFootprint;
 use crate::host::cpus;
 use crate::simd::Level;

@@ -8,7 +8,6 @@ use super::matrix::Matrix;
 use super::store::Store;
 use crate::Result;
 
-const TABLE: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 /// How many rows of a head are compared with the embedding at a time: few enough to stay in a core's cache.
 const COMPARED_ROWS: usize = 32;
@@ -29,14 +28,14 @@ pub(super) fn find(store: &Store, tensor: &Tensor) -> Result<Matrix> {
     store.get(&tensor.name)?.matrix(tensor.shape)
 }
 
-/// Whether the checkpoint holds a head of floats that is no copy of its embedding. Both have `shape`.
-pub(crate) fn has_own_head(folder: &Path, shape: [usize; 2]) -> Result<bool> {
+/// Whether the checkpoint holds a head of floats that is no copy of its embedding `table`. Both have `shape`.
+pub(crate) fn has_own_head(folder: &Path, table: &str, shape: [usize; 2]) -> Result<bool> {
     let store = Store::open(folder)?;
     if !store.has(HEAD) {
         return Ok(false);
     }
     let head = store.get(HEAD)?.matrix(shape)?;
-    let table = store.get(TABLE)?.matrix(shape)?;
+    let table = store.get(table)?.matrix(shape)?;
     if head.float_type()? != table.float_type()? {
         return Ok(true);
     }

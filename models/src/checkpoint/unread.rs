@@ -34,6 +34,8 @@ const INERT: &[&str] = &[
 pub(crate) struct Names {
     /// All but the heads. A model that is saved without its head leaves this out.
     pub body: &'static str,
+    /// The whole name of the embedding.
+    pub table: &'static str,
     /// The layers, each of which goes on with its number.
     pub layers: &'static str,
     /// The head that makes logits. It is unread if it is a copy of the embedding, or if the graph pools.

@@ -37,6 +37,7 @@ impl Network for Decoder {
     fn names(&self) -> Names {
         Names {
             body: "model.",
+            table: "model.embed_tokens.weight",
             layers: "model.layers.",
             head: "lm_head.",
             other_heads: &["score.", "classifier.", "v_head.", "value_head.", "mtp."],

@@ -36,7 +36,7 @@ pub(crate) struct Family {
 pub(crate) trait Network: Debug + Send + Sync {
     fn config(&self) -> &Config;
 
-    /// How its checkpoints name the tensors that a graph may leave unread.
+    /// How its checkpoints name their tensors.
     fn names(&self) -> Names;
 
     /// One forward pass, in unfused ops that write every value once.

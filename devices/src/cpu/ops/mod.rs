@@ -7,7 +7,7 @@ mod sample;
 
 use super::arena::Values;
 use super::attention::{Attention, Cache, Division};
-use super::executor::Crew;
+use super::crew::Crew;
 use super::memory::Mapping;
 use super::weights::Weights;
 use super::workers::Pool;

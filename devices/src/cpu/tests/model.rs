@@ -18,8 +18,8 @@ pub(super) const FORKED: PlanId = PlanId(2);
 const HIDDEN: usize = 40;
 const INNER: usize = 21;
 const HEAD_DIM: usize = 24;
-const QUERY_HEADS: usize = 6;
-const KV_HEADS: usize = 2;
+/// The layers differ, so that their stores do.
+const HEADS: [Heads; 2] = [Heads { query: 6, kv: 2, width: HEAD_DIM }, Heads { query: 6, kv: 3, width: HEAD_DIM }];
 const EXPERTS: usize = 5;
 const CHOSEN: usize = 2;
 const MAX_EXTENT: Extent = Extent { rows: 512, outputs: 512 };
@@ -128,8 +128,8 @@ impl Builder {
         let table = model.weight("table", Role::Table, 1, &[VOCAB], HIDDEN);
         let mut residual = model.op(Rows::TOKENS, HIDDEN, |out| Op::Embed { table, first_token: 0, out });
         let mut x = residual;
-        for layer in 0..2 {
-            let mixed = model.attention(x);
+        for (layer, heads) in HEADS.into_iter().enumerate() {
+            let mixed = model.attention(x, heads);
             (residual, x) = model.add_norm(residual, mixed);
             let changed = if layer == 0 { model.mlp(x, None) } else { model.experts(x) };
             (residual, x) = model.add_norm(residual, changed);
@@ -140,9 +140,9 @@ impl Builder {
         Graph { results: vec![GraphResult::Logits(logits)], ..model.graph }
     }
 
-    fn attention(&mut self, x: ValueId) -> ValueId {
-        let store = self.graph.add_store(Store::Paged(Heads { query: QUERY_HEADS, kv: KV_HEADS, width: HEAD_DIM }));
-        let widths = [QUERY_HEADS, KV_HEADS, KV_HEADS].map(|heads| heads * HEAD_DIM);
+    fn attention(&mut self, x: ValueId, heads: Heads) -> ValueId {
+        let store = self.graph.add_store(Store::Paged(heads));
+        let widths = [heads.query, heads.kv, heads.kv].map(|count| count * heads.width);
         let weight = self.weight("qkv", Role::Linear, 1, &widths, HIDDEN);
         let [mut q, mut k, v] = widths.map(|width| self.value(Rows::TOKENS, width, Element::Float));
         self.push(Op::Matmul { x, weight, bias: None, outs: vec![q, k, v] });

@@ -1,6 +1,6 @@
 //! The checker on plans that were broken on purpose.
 
-use jumar_devices::{Access, Collective, EventId, Extent, Op, Plan, Resource, Stream};
+use jumar_devices::{Access, Collective, EventId, Extent, GraphResult, Op, Plan, Resource, Stream, ValueId};
 
 use super::*;
 use crate::compile::check::{check, check_collectives};
@@ -154,6 +154,18 @@ fn attention_before_its_cache_is_written_is_refused() {
         plan.nodes.swap(attention - 1, attention);
     });
     assert!(flaw.contains("store 0 reads what nothing has written"), "{flaw}");
+}
+
+#[test]
+fn every_result_must_outlive_the_plan_and_have_a_row_for_each_output() {
+    let by_token = flaw(1, |plan| plan.results.push(GraphResult::Pooled(ValueId::new(value_named(plan, "q")))));
+    assert!(by_token.contains("a row for each output"), "{by_token}");
+    let overlaid = flaw(1, |plan| {
+        let selected = value_named(plan, "selected");
+        plan.results.push(GraphResult::Pooled(ValueId::new(selected)));
+        plan.offsets[plan.results[0].value().index()] = plan.offsets[selected];
+    });
+    assert!(overlaid.contains("the reading of the results"), "{overlaid}");
 }
 
 #[test]
