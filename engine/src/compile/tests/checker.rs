@@ -161,9 +161,10 @@ fn every_result_must_outlive_the_plan_and_have_a_row_for_each_output() {
     let by_token = flaw(1, |plan| plan.results.push(GraphResult::Pooled(ValueId::new(value_named(plan, "q")))));
     assert!(by_token.contains("a row for each output"), "{by_token}");
     let overlaid = flaw(1, |plan| {
-        let selected = value_named(plan, "selected");
-        plan.results.push(GraphResult::Pooled(ValueId::new(selected)));
-        plan.offsets[plan.results[0].value().index()] = plan.offsets[selected];
+        let logits = value_named(plan, "logits");
+        plan.results.push(GraphResult::Pooled(ValueId::new(plan.values.len())));
+        plan.values.push(plan.values[logits].clone());
+        plan.offsets.push(plan.offsets[logits]);
     });
     assert!(overlaid.contains("the reading of the results"), "{overlaid}");
 }
