@@ -9,6 +9,7 @@
 
 mod admission;
 mod batch;
+mod burst;
 mod config;
 mod draft;
 mod guidance;
@@ -195,7 +196,8 @@ impl Scheduler {
 
     fn propose(&mut self, now: Time, effects: &mut Vec<Effect>) -> Phase {
         let round = self.round();
-        let streams = self.queues.running.values().any(Sequence::is_streaming);
+        let running = self.queues.running.values();
+        let streams = running.clone().any(Sequence::is_streaming) && !burst::is_burst(running);
         let is_paced = self.config.pacing.is_some() && (streams || self.lockstep.peers_stream(self.config.replica));
         let has_company = self.queues.running.len() + self.queues.line.waiting() > 1;
         let occasion = Occasion {
@@ -302,7 +304,7 @@ impl Machine for Scheduler {
     fn handle(&mut self, message: Message, now: Time, effects: &mut Vec<Effect>) {
         match message {
             Message::Submit(submission) => {
-                self.queues.submit(submission, &self.config);
+                self.queues.submit(submission, &self.config, now);
                 self.changed = true;
             }
             _ if matches!(self.phase, Phase::Stopped(_)) => {}

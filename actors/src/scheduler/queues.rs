@@ -65,10 +65,10 @@ impl Queues {
         (origin.ids().contains(&id) && is_alive).then_some(origin)
     }
 
-    pub(super) fn submit(&mut self, submission: Submission, config: &Config) {
+    pub(super) fn submit(&mut self, submission: Submission, config: &Config, now: Time) {
         for (first, request) in submission.requests.into_iter().filter(|(_, request)| request.choices > 0) {
             let choices = request.choices;
-            let origin = Origin::new(submission.id, first, request, config);
+            let origin = Origin::new(submission.id, first, request, config, now);
             self.line.arrive(origin.party, SequenceId::each(origin.ids()));
             self.origins.insert(first, (Arc::new(origin), choices));
         }

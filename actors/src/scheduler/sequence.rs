@@ -12,7 +12,7 @@ use super::line::Party;
 use super::outbox::Outbox;
 use super::{Config, Priorities};
 use crate::blocks::{self, Admission, Scope};
-use crate::{Finish, Request, SequenceId, SubmissionId, Update};
+use crate::{Finish, Request, SequenceId, SubmissionId, Time, Update};
 
 /// A request that has been submitted. Its choices share it, and have nothing of their own until they are admitted.
 pub(super) struct Origin {
@@ -21,17 +21,24 @@ pub(super) struct Origin {
     pub(super) first: SequenceId,
     pub(super) party: Party,
     pub(super) scope: Option<Scope>,
+    pub(super) arrived: Time,
 }
 
 impl Origin {
-    pub(super) fn new(submission: SubmissionId, first: SequenceId, request: Request, config: &Config) -> Self {
+    pub(super) fn new(
+        submission: SubmissionId,
+        first: SequenceId,
+        request: Request,
+        config: &Config,
+        arrived: Time,
+    ) -> Self {
         let scope = if config.prefix_caching {
             Some(Scope::Salt(request.terms.cache_salt))
         } else {
             (request.choices > 1).then_some(Scope::Request(first))
         };
         let priority = if config.priorities == Priorities::Ignored { 0 } else { request.terms.priority };
-        Self { request, first, party: Party { priority, submission }, scope }
+        Self { request, first, party: Party { priority, submission }, scope, arrived }
     }
 
     pub(super) fn ids(&self) -> Range<SequenceId> {

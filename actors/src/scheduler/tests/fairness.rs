@@ -63,18 +63,37 @@ fn the_threshold_cuts_a_prompt_only_in_company() {
 
 #[test]
 fn prefill_is_sized_by_time_only_while_a_stream_runs() {
-    let mut bench = Bench::new(200, |config| {
+    let mut bench = Bench::new(400, |config| {
         config.max_extent.rows = 100;
         config.pacing = Some(Pacing { time: Duration::from_millis(20), least_rows: 2 });
     });
     bench.submit([request(0..100, 4)]);
-    bench.submit([request(200..500, 1)]);
+    bench.submit([request(200..800, 1)]);
     let rows = [(); 5].map(|()| {
         let rows = bench.flights[0].tokens.len();
         bench.complete_in_time();
         rows
     });
     assert!(matches!(rows, [100, 19..=23, 19..=23, 19..=23, 100]), "{rows:?}");
+}
+
+#[test]
+fn short_prompts_that_arrive_together_get_full_steps_until_a_reply_is_under_way() {
+    let rows = [0, 150].map(|later| {
+        let mut bench = Bench::new(400, |config| {
+            config.max_extent.rows = 100;
+            config.pacing = Some(Pacing { time: Duration::from_millis(20), least_rows: 2 });
+        });
+        bench.submit([request(0..100, 9)]);
+        bench.now += Duration::from_millis(later);
+        bench.submit([request(200..700, 1)]);
+        [(); 4].map(|()| {
+            let is_full = bench.flights[0].tokens.len() == 100;
+            bench.complete_in_time();
+            is_full
+        })
+    });
+    assert_eq!(rows, [[true, true, true, false], [true, false, false, false]]);
 }
 
 #[test]
