@@ -22,8 +22,26 @@ pub fn slice_tokens(flow: &mut Dataflow, shards: usize) {
             }
             Op::Add { a, b, out } if sliced(a) && sliced(b) => flow.value_mut(out).rows = slice,
             Op::RmsNorm { x, out, .. } if sliced(x) => flow.value_mut(out).rows = slice,
-            // Any op is right when it is given all the rows.
-            _ => {
+            // These are given all the rows.
+            Op::Embed { .. }
+            | Op::RmsNorm { .. }
+            | Op::Add { .. }
+            | Op::Matmul { .. }
+            | Op::Rope { .. }
+            | Op::KvWrite { .. }
+            | Op::Attention { .. }
+            | Op::SwiGlu { .. }
+            | Op::Select { .. }
+            | Op::Route { .. }
+            | Op::Dispatch { .. }
+            | Op::GroupedMatmul { .. }
+            | Op::Combine { .. }
+            | Op::Collective { .. }
+            | Op::Prefetch { .. }
+            | Op::AddRmsNorm { .. }
+            | Op::NormRopeKvWrite { .. }
+            | Op::MatmulSwiGlu { .. }
+            | Op::GroupedMatmulSwiGlu { .. } => {
                 for (value, access) in node.op.operands_mut() {
                     let x = *value;
                     if access == Access::Read && flow.value(x).rows == slice {

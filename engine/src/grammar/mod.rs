@@ -24,6 +24,9 @@ use crate::reply::tags;
 use crate::text::return_free_memory;
 use crate::{Cancellation, Error, Limits, Result, TokenId, Tokenizer};
 
+/// llguidance's trie holds no longer token, so a reply under a grammar spells one out in shorter tokens.
+const MAX_TOKEN_BYTES: usize = 1000;
+
 /// Compiles grammars for one model.
 pub(crate) struct Grammars {
     tokenizer: Arc<Tokenizer>,
@@ -58,7 +61,7 @@ impl Grammars {
         let factory = self.factory.get_or_init(|| self.factory()).clone().map_err(refuse)?;
         let tokens = factory.tok_env().clone();
         let thoughts = source.thoughts;
-        let calls = source.has_tagged_calls();
+        let calls = source.call_ends_thoughts();
         let compile = move |abandoned: &Cancellation| compile::first_state(&source, &factory, abandoned);
         let matcher =
             self.workshop.run(text.len(), cancellation, compile)?.and_then(|matcher| matcher).map_err(refuse)?;
@@ -78,7 +81,8 @@ impl Grammars {
     fn factory(&self) -> Result<Arc<ParserFactory>, String> {
         let &end = self.end_tokens.first().ok_or("the model has no end token")?;
         let word = |token| {
-            let bytes = self.tokenizer.bytes(token);
+            let bytes =
+                Some(self.tokenizer.bytes(token)).filter(|bytes| bytes.len() <= MAX_TOKEN_BYTES).unwrap_or_default();
             let is_marker =
                 self.end_tokens.contains(&token) || self.tokenizer.is_special(token) && !tags::is_tag(bytes);
             if is_marker && !bytes.is_empty() {

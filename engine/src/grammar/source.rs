@@ -18,9 +18,9 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    /// Whether the start of a call also ends the thoughts.
-    pub(super) fn has_tagged_calls(&self) -> bool {
-        self.calls.as_ref().is_some_and(|calls| calls.style.is_tagged())
+    /// Whether the start of a call also ends the thoughts. Where the reply need not be a call, they may just mention one.
+    pub(super) fn call_ends_thoughts(&self) -> bool {
+        self.answer.is_none() && self.calls.as_ref().is_some_and(|calls| calls.style.is_tagged())
     }
 }
 

@@ -229,6 +229,17 @@ fn a_forced_call_has_only_the_arguments_that_its_schema_asks_for() {
         (json!({"additionalProperties": flag}), r#"{"b": true}"#, r#"{"b": 1}"#),
         (json!({"properties": {"o": named("a"), "m": {"type": "object"}}}), r#"{"m": {"b": 1}}"#, r#"{"o": {"b": 1}}"#),
         (json!({"allOf": [named("a"), named("b")]}), r#"{"a": true, "b": true}"#, r#"{"c": true}"#),
+        (
+            json!({"properties": {"o": named("a")}, "anyOf": [{"required": ["o"]}]}),
+            r#"{"o": {}}"#,
+            r#"{"o": {"b": 1}}"#,
+        ),
+        (json!({"required": ["k"], "if": {}, "then": named("z")}), r#"{"k": 1, "z": true}"#, r#"{"k": 1, "b": 1}"#),
+        (
+            json!({"properties": {"o": {"$ref": "#/$defs/a", "properties": {"b": flag}}}, "$defs": {"a": named("a")}}),
+            r#"{"o": {"a": true, "b": true}}"#,
+            r#"{"c": true}"#,
+        ),
         (json!({"$ref": "#/$defs/a", "$defs": {"a": named("a")}}), r#"{"a": true}"#, r#"{"b": true}"#),
     ] {
         let f = Tool::new("f").parameters(schema.clone());
@@ -257,6 +268,7 @@ fn with_tools_and_a_format_the_reply_is_a_call_in_the_models_style_or_the_answer
             allows(Source { calls, ..of_format(format, Thoughts::Maybe) }, reply)
         };
         let json = Format::JsonSchema(schema.clone());
+        assert!(allowed(&json, "<think>no <tool_call> is needed</think>[]"), "{style:?}");
         for reply in [call, r#"{"name": "Bob"}"#, "[false]"] {
             assert!(
                 allowed(&json, reply) && allowed(&json, &format!("<think>so</think>\n\n{reply}")),

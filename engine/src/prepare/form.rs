@@ -35,7 +35,7 @@ impl Preparer {
     }
 
     pub(super) fn chat_form(&self, request: &Request, chat: &Chat, rendered: &Rendered) -> Result<Form> {
-        let forced = forced_tools(chat, request.format.is_some())?;
+        let forced = forced_tools(chat)?;
         self.templates.check_tools_are_shown(chat)?;
         let mut syntax = Syntax {
             thoughts: self.thoughts(chat, rendered),
@@ -102,7 +102,7 @@ impl Preparer {
 }
 
 /// The tools of which the reply must call one, if it must.
-fn forced_tools(chat: &Chat, has_format: bool) -> Result<Option<Vec<&Tool>>> {
+fn forced_tools(chat: &Chat) -> Result<Option<Vec<&Tool>>> {
     if chat.tools.iter().any(|tool| tool.name.is_empty()) {
         return Err(Error::invalid("tools", "must all have names"));
     }
@@ -111,7 +111,6 @@ fn forced_tools(chat: &Chat, has_format: bool) -> Result<Option<Vec<&Tool>>> {
         ToolChoice::Auto | ToolChoice::None => Ok(None),
         _ if chat.tools.is_empty() => refuse("demands a call, but there are no `tools`"),
         ToolChoice::Required => Ok(Some(chat.tools.iter().collect())),
-        ToolChoice::Function(_) if has_format => refuse("cannot name a function when the reply also has a format"),
         ToolChoice::Function(name) => match chat.tools.iter().find(|tool| tool.name == *name) {
             Some(tool) => Ok(Some(vec![tool])),
             None => refuse(&format!("names {:?}, which is not among the `tools`", format!("{name:.100}"))),

@@ -8,6 +8,7 @@ mod calls;
 mod parser;
 mod stop;
 pub(crate) mod tags;
+mod tentative;
 #[cfg(test)]
 mod tests;
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::block::{Block, Calls};
 use super::calls::{CallStyle, CallSyntax, JsonCall, PythonCalls, Step, XmlCall};
 use super::tags::{CALL, END_CALL, END_PYTHON, END_THINK, FUNCTION, PYTHON, PYTHON_TAG, THINK, TagScanner};
+use super::tentative::Tentative;
 use crate::Delta;
 
 /// Whether a reply starts with thoughts.
@@ -45,7 +46,7 @@ impl Syntax {
     }
 }
 
-/// The tags that end thoughts.
+/// The tags that may end thoughts.
 pub(crate) fn ends_of_thoughts(calls: bool) -> &'static [&'static str] {
     if calls { &[END_THINK, CALL] } else { &[END_THINK] }
 }
@@ -66,6 +67,8 @@ enum State {
         matched: usize,
     },
     Thinking,
+    /// After `<tool_call>` in the thoughts.
+    Tentative(Box<Tentative>),
     Text,
     Block(Box<Block>),
 }
@@ -115,8 +118,12 @@ impl Parser {
     pub fn is_thinking(&self) -> bool {
         match self.state {
             State::Opening { .. } => self.syntax.thoughts == Thoughts::Begun,
-            ref state => matches!(state, State::Thinking),
+            ref state => matches!(state, State::Thinking | State::Tentative(_)),
         }
+    }
+
+    pub fn is_in_call(&self) -> bool {
+        matches!(self.state, State::Block(_))
     }
 
     pub fn has_calls(&self) -> bool {
@@ -137,6 +144,13 @@ impl Parser {
     /// the reply's finish tells its reader not to run it.
     pub fn finish(&mut self, cut: bool, delta: &mut Delta) {
         self.leave_opening(delta);
+        if let State::Tentative(tentative) = &mut self.state {
+            if tentative.finish(cut, delta) {
+                self.calls.count = delta.tool_calls.len();
+                return;
+            }
+            self.return_to_thoughts(delta);
+        }
         if let State::Block(block) = &mut self.state {
             let is_call = block.finish() || cut && block.is_named();
             self.leave_block(is_call, delta);
@@ -164,11 +178,14 @@ impl Parser {
             State::Thinking => {
                 let ends = ends_of_thoughts(self.syntax.has_tagged_calls());
                 let Some(tag) = self.scanner.push(letter, ends, &mut delta.reasoning) else { return };
-                self.state = State::Text;
-                if tag == CALL {
-                    // The model may still close the thoughts that its call has ended.
-                    self.text_tags.push(END_THINK);
-                    self.on_tag(tag, delta);
+                self.state = match tag {
+                    CALL => State::Tentative(Box::new(Tentative::new(&self.syntax, tag))),
+                    _ => State::Text,
+                };
+            }
+            State::Tentative(tentative) => {
+                if !tentative.push(letter) {
+                    self.return_to_thoughts(delta);
                 }
             }
             State::Text => self.in_text(letter, delta),
@@ -192,6 +209,18 @@ impl Parser {
         let held = std::mem::take(space) + &THINK[..*matched];
         self.state = if self.syntax.thoughts == Thoughts::Begun { State::Thinking } else { State::Text };
         self.push(&held, delta);
+    }
+
+    /// What looked like calls is thoughts. It is not searched for calls again, which keeps the cost linear.
+    fn return_to_thoughts(&mut self, delta: &mut Delta) {
+        let State::Tentative(tentative) = std::mem::replace(&mut self.state, State::Thinking) else { return };
+        for letter in tentative.raw.chars() {
+            if !self.is_thinking() {
+                self.step(letter, delta);
+            } else if self.scanner.push(letter, &[END_THINK], &mut delta.reasoning).is_some() {
+                self.state = State::Text;
+            }
+        }
     }
 
     fn in_text(&mut self, letter: char, delta: &mut Delta) {
@@ -226,7 +255,9 @@ impl Parser {
         let CallSyntax { style, functions } = self.syntax.calls.as_ref()?;
         let may_call = self.among_calls || !self.has_text;
         match (style, letter) {
-            (CallStyle::Hermes, '{') if self.among_calls && self.unclosed => Some(Block::new(JsonCall::tagged(), "")),
+            (CallStyle::Hermes, '{') if self.among_calls && self.unclosed => {
+                Some(Block::new(JsonCall::tagged(functions.clone()), ""))
+            }
             (CallStyle::Llama, '{') if may_call => Some(Block::new(JsonCall::bare(functions.clone()), "")),
             (CallStyle::Python, '[') if may_call => Some(Block::new(PythonCalls::new(functions.clone()), "")),
             _ => None,
@@ -236,12 +267,11 @@ impl Parser {
     fn on_tag(&mut self, tag: &str, delta: &mut Delta) {
         let Some(CallSyntax { style, functions }) = &self.syntax.calls else { return };
         let block = match tag {
-            CALL if *style == CallStyle::Hermes => Block::new(JsonCall::tagged(), tag),
+            CALL if *style == CallStyle::Hermes => Block::new(JsonCall::tagged(functions.clone()), tag),
             CALL | FUNCTION => Block::new(XmlCall::new(functions.clone(), tag == FUNCTION), tag),
             _ => {
                 match tag {
                     END_CALL if !std::mem::take(&mut self.unclosed) => delta.text += tag,
-                    END_THINK => self.text_tags.retain(|&known| known != END_THINK),
                     PYTHON_TAG | PYTHON => self.among_calls = true,
                     _ => {}
                 }

@@ -56,7 +56,7 @@ fn calling(style: CallStyle) -> Syntax {
         "s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}, "o": {"$ref": "#/$defs/o"},
         "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "e": {"enum": ["1", "2"]},
         "version": {"allOf": [{"$ref": "#/$defs/version"}]}, "later": {"anyOf": [{"$ref": "#/$defs/version"}, {"type": "null"}]},
-        "any": {},
+        "any": {}, "either": {"type": ["string", "integer"]},
     });
     let definitions = json!({"f": {"properties": properties}, "o": {"type": "object"}, "version": {"type": "string"}});
     let tools = [Tool::new("f").parameters(json!({"$ref": "#/$defs/f", "$defs": definitions})), Tool::new("g")];
@@ -111,6 +111,21 @@ fn json_calls_are_recovered_block_by_block() {
 }
 
 #[test]
+fn a_call_inside_thoughts_counts_only_if_nothing_else_follows() {
+    let call = r#"<tool_call>{"name": "g"}</tool_call>"#;
+    let in_xml = "<tool_call><function=g></function></tool_call>";
+    for (syntax, call) in [(hermes(), call), (xml(), in_xml)] {
+        check(&syntax, &format!("<think>a{call}\n{call}"), "a", "", &[("g", "{}"); 2]);
+        check(&syntax, &format!("<think>a{call}\n</think>\n"), "a", "", &[("g", "{}")]);
+        check(&syntax, &format!("<think>a{call}</think>\n{call}"), &format!("a{call}"), "\n", &[("g", "{}")]);
+        for thoughts in ["Use <tool_call></tool_call> tags.", &format!("Try {call}? No."), "<tool_call>", call] {
+            check(&syntax, &format!("<think>{thoughts}</think>Hello."), thoughts, "Hello.", &[]);
+        }
+        check(&syntax, "<think>a<tool_call>", "a<tool_call>", "", &[]);
+    }
+}
+
+#[test]
 fn a_call_that_the_limit_cuts_stays_a_call_and_one_that_the_model_leaves_is_text() {
     for (syntax, reply, arguments) in [
         (hermes(), r#"<tool_call>{"name": "f", "arguments": {"a"#, r#"{"a"#),
@@ -132,6 +147,7 @@ fn arguments_are_mended_where_they_can_mean_only_one_thing() {
         (r#"{"s": "it\'s \u00e9\/"}"#, r#"{"s": "it's \u00e9\/"}"#),
         (r#"{"a": [1, .5, ], "b": True, "c": None, }"#, r#"{"a": [1, 0.5], "b": true, "c": null}"#),
         (r#"{'s': 'a "b" \x41', 'e': ''}"#, r#"{"s": "a \"b\" A", "e": ""}"#),
+        (r#"{"s": "a\nb\nc\n\d\n"}"#, r#"{"s": "a\nb\nc\n\\d\n"}"#),
         (r#""{'a': 1}""#, r#"{"a": 1}"#),
         ("{\"n\": 12345678901234567890123, \"x\": -1.50e+3}", "{\"n\": 12345678901234567890123, \"x\": -1.50e+3}"),
     ] {
@@ -153,7 +169,9 @@ fn arguments_are_mended_where_they_can_mean_only_one_thing() {
     ] {
         check_text(&hermes(), &call(unreadable));
     }
-    check_text(&hermes(), r#"<tool_call>{"name": "f", "city": "Oslo"}</tool_call>"#);
+    for outside in [r#""city": "Oslo""#, r#""id": 42"#, r#""arguments": {"s": "a"}, "b": true"#] {
+        check_text(&hermes(), &format!(r#"<tool_call>{{"name": "f", {outside}}}</tool_call>"#));
+    }
 }
 
 #[test]
@@ -233,6 +251,8 @@ fn xml_values_take_their_types_from_the_schema() {
         ("later", "2", r#""2""#),
         ("later", "null", "null"),
         ("any", "2", "2"),
+        ("either", "3", "3"),
+        ("either", "3.10", r#""3.10""#),
         ("unknown", "1", r#""1""#),
     ] {
         let reply =
@@ -281,6 +301,9 @@ fn one_xml_parameter_never_ends_up_inside_another() {
         ("f", "a\n<parameter=other>b", r#"{"s": "a\n<parameter=other>b"}"#),
     ] {
         check(&xml(), &call(name, body), "", "", &[(name, arguments)]);
+    }
+    for body in ["a\n</parameter>", "a\n</parameter>\n<parameter name=\"n\">\n1"] {
+        check_text(&xml(), &call("f", body));
     }
 }
 

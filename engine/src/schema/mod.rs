@@ -43,7 +43,6 @@ enum Holds {
     ByName,
 }
 
-/// The keywords whose schemas describe the same value as the schema that they stand in.
 const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 
 fn holds(keyword: &str) -> Option<Holds> {
@@ -78,33 +77,57 @@ impl Schema {
         }
     }
 
-    /// `start`, and each schema that describes the same value through a reference or a combination, once.
+    /// `start`, and each schema that describes the same value, through references too, once.
     fn in_place<'a>(&'a self, start: &'a Value) -> Vec<&'a Value> {
         let mut followed = std::collections::HashSet::new();
-        let mut found = vec![start];
+        let mut found = parts(start);
         let mut next = 0;
         while let Some(&schema) = found.get(next) {
             next += 1;
             if let Some(number) = referred(schema).filter(|&number| followed.insert(number)) {
-                found.push(&self.definitions[number]);
+                found.extend(parts(&self.definitions[number]));
             }
-            found.extend(COMBINATIONS.iter().filter_map(|keyword| schema[keyword].as_array()).flatten());
         }
         found
+    }
+}
+
+/// Whether a keyword's schemas describe the same value as the schema that it stands in.
+fn is_in_place(keyword: &str) -> bool {
+    COMBINATIONS.contains(&keyword) || matches!(keyword, "then" | "else" | "dependentSchemas")
+}
+
+/// A schema, and those inside it that describe the same value.
+fn parts(schema: &Value) -> Vec<&Value> {
+    let inner = schema.as_object().into_iter().flat_map(direct_parts).flat_map(parts);
+    std::iter::once(schema).chain(inner).collect()
+}
+
+fn direct_parts(members: &Members) -> impl Iterator<Item = &Value> {
+    members.iter().filter(|(keyword, _)| is_in_place(keyword)).flat_map(|(keyword, value)| {
+        match (holds(keyword), value) {
+            (Some(Holds::List), Value::Array(schemas)) => schemas.iter().collect(),
+            (Some(Holds::ByName), Value::Object(schemas)) => schemas.values().collect(),
+            _ => vec![value],
+        }
+    })
+}
+
+/// The schemas that a keyword holds in its value.
+fn held<'a>(keyword: &str, value: &'a mut Value) -> Vec<&'a mut Value> {
+    match (holds(keyword), value) {
+        (Some(Holds::One), schema) => vec![schema],
+        (Some(Holds::List), Value::Array(schemas)) => schemas.iter_mut().collect(),
+        (Some(Holds::ByName), Value::Object(schemas)) => schemas.values_mut().collect(),
+        _ => Vec::new(),
     }
 }
 
 fn change_from(schema: &mut Value, change: &mut impl FnMut(&mut Members)) {
     let Value::Object(members) = schema else { return };
     for (keyword, value) in members.iter_mut() {
-        let inner: Vec<&mut Value> = match (holds(keyword), value) {
-            (Some(Holds::One), schema) => vec![schema],
-            (Some(Holds::List), Value::Array(schemas)) => schemas.iter_mut().collect(),
-            (Some(Holds::ByName), Value::Object(schemas)) => schemas.values_mut().collect(),
-            _ => continue,
-        };
-        for schema in inner {
-            change_from(schema, change);
+        for inner in held(keyword, value) {
+            change_from(inner, change);
         }
     }
     change(members);

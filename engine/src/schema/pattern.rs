@@ -33,6 +33,7 @@ pub(super) fn portable(pattern: &str) -> String {
             r"\Z" | r"\z" => respelled += "$",
             "[^]" => respelled += r"[\s\S]",
             "{" if is_literal_brace(&atoms[..at], &atoms[at + 1..]) => respelled += r"\{",
+            "{" if atoms.get(at + 1) == Some(&",") => respelled += "{0",
             _ if atom.starts_with('[') => respelled.extend(["[", &class(&atom[1..])]),
             _ => respelled += atom,
         }

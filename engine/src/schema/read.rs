@@ -121,13 +121,19 @@ impl<'a> Reader<'a> {
                 },
             },
         };
-        let value = match value {
-            Value::Object(schemas) if keyword == "patternProperties" => {
-                schemas.into_iter().map(|(names, schema)| (pattern::portable(&names), schema)).collect()
+        match (keyword, value) {
+            // `dependencies` may have started the list.
+            ("allOf", Value::Array(schemas)) => {
+                for schema in schemas {
+                    also(plain, schema);
+                }
             }
-            value => value,
-        };
-        plain.insert(keyword.into(), value);
+            ("patternProperties", Value::Object(schemas)) => {
+                let respelled = schemas.into_iter().map(|(names, schema)| (pattern::portable(&names), schema));
+                plain.insert(keyword.into(), respelled.collect());
+            }
+            (_, value) => drop(plain.insert(keyword.into(), value)),
+        }
         Ok(())
     }
 

@@ -14,7 +14,7 @@ const MAX_DEPTH: usize = 64;
 pub(crate) struct Types(u8);
 
 impl Types {
-    const NAMES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
+    const NAMES: [&str; 7] = ["string", "integer", "fraction", "boolean", "null", "array", "object"];
     const NONE: Self = Self(0);
     pub const STRING: Self = Self(1);
     pub const ANY: Self = Self((1 << Self::NAMES.len()) - 1);
@@ -27,7 +27,8 @@ impl Types {
             Some(b'n') => "null",
             Some(b'[') => "array",
             Some(b'{') => "object",
-            _ => "number",
+            _ if json.contains(['.', 'e', 'E']) => "fraction",
+            _ => "integer",
         })
     }
 
@@ -36,7 +37,9 @@ impl Types {
     }
 
     fn named(name: &str) -> Self {
-        let name = if name == "integer" { "number" } else { name };
+        if name == "number" {
+            return Self::named("integer").or(Self::named("fraction"));
+        }
         Self::NAMES.iter().position(|&known| known == name).map_or(Self::NONE, |bit| Self(1 << bit))
     }
 

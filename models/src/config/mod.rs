@@ -31,7 +31,7 @@ pub(crate) struct Conventions {
     pub head_dim: Option<usize>,
     /// `max_position_embeddings`.
     pub positions: usize,
-    pub window: Window,
+    pub sliding_window: Window,
 }
 
 /// The sizes of a transformer.
@@ -68,7 +68,7 @@ impl Config {
 
         let positions = json.size("max_position_embeddings", MAX_CONTEXT)?.unwrap_or(conventions.positions);
         let (rope, context) = rope::parse(json, head_dim, positions)?;
-        let context = attention::causal_context(json, conventions.window, layers, context)?;
+        let context = attention::causal_context(json, conventions.sliding_window, layers, context)?;
 
         Ok(Self {
             layers,

@@ -66,7 +66,7 @@ impl Network for Decoder {
 
             let wanted = model.select(hidden);
             let x = model.norm("norm", wanted);
-            vec![vocabulary.result(&mut net, "lm_head", x)]
+            vec![vocabulary.logits_or_rows(&mut net, "lm_head", x)]
         })
     }
 }

@@ -12,7 +12,7 @@ use crate::layers::{Attention, Mlp};
 pub(super) const FAMILY: Family =
     Family { class: "LlamaForCausalLM", headless_class: "LlamaModel", model_type: "llama", read };
 
-const CONVENTIONS: Conventions = Conventions { head_dim: None, positions: 2048, window: Window::Leftover };
+const CONVENTIONS: Conventions = Conventions { head_dim: None, positions: 2048, sliding_window: Window::Leftover };
 
 fn read(json: Fields) -> Result<Arc<dyn Network>> {
     let config = Config::read(json, CONVENTIONS)?;

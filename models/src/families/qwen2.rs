@@ -12,7 +12,7 @@ use crate::layers::{Attention, Mlp};
 pub(super) const FAMILY: Family =
     Family { class: "Qwen2ForCausalLM", headless_class: "Qwen2Model", model_type: "qwen2", read };
 
-const CONVENTIONS: Conventions = Conventions { head_dim: None, positions: 32768, window: Window::LaterLayers };
+const CONVENTIONS: Conventions = Conventions { head_dim: None, positions: 32768, sliding_window: Window::LaterLayers };
 
 fn read(json: Fields) -> Result<Arc<dyn Network>> {
     let config = Config::read(json, CONVENTIONS)?;

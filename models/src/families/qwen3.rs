@@ -12,7 +12,8 @@ use crate::layers::{Attention, Mlp};
 pub(super) const FAMILY: Family =
     Family { class: "Qwen3ForCausalLM", headless_class: "Qwen3Model", model_type: "qwen3", read };
 
-const CONVENTIONS: Conventions = Conventions { head_dim: Some(128), positions: 32768, window: Window::LaterLayers };
+const CONVENTIONS: Conventions =
+    Conventions { head_dim: Some(128), positions: 32768, sliding_window: Window::LaterLayers };
 
 fn read(json: Fields) -> Result<Arc<dyn Network>> {
     let config = Config::read(json, CONVENTIONS)?;

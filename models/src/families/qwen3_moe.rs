@@ -12,7 +12,7 @@ use crate::layers::{Attention, Experts, Mlp};
 pub(super) const FAMILY: Family =
     Family { class: "Qwen3MoeForCausalLM", headless_class: "Qwen3MoeModel", model_type: "qwen3_moe", read };
 
-const CONVENTIONS: Conventions = Conventions { head_dim: None, positions: 32768, window: Window::AllLayers };
+const CONVENTIONS: Conventions = Conventions { head_dim: None, positions: 32768, sliding_window: Window::AllLayers };
 
 fn read(json: Fields) -> Result<Arc<dyn Network>> {
     let config = Config::read(json, CONVENTIONS)?;

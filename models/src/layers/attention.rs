@@ -19,8 +19,10 @@ impl Attention {
         let keys = self.heads.kv_axis();
         let qkv = [Linear::onto("q_proj", queries), Linear::onto("k_proj", keys), Linear::onto("v_proj", keys)];
         let [mut q, mut k, v] = net.linears("qkv", x, qkv, self.qkv_bias, ["q", "k", "v"]);
+        // Attention reads the cache and no weights, so later ones can be warmed meanwhile.
         net.prefetch_point();
         if self.qk_norm {
+            // The two norms are independent, so one runs beside the other.
             q = net.forked().norm_heads("q_norm", q, self.heads.width);
             k = net.norm_heads("k_norm", k, self.heads.width);
         }

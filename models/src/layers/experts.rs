@@ -24,12 +24,13 @@ impl Experts {
         net.prefetch_next();
         let (copies, routing) = net.route(x, scores, self.chosen, self.renormalise);
 
-        let mut net = net.at("experts");
+        let mut experts = net.at("experts");
         let inner = Axis::Experts { count: self.count, width: self.width };
         let gate_up = [Linear::onto("gate_proj", inner), Linear::onto("up_proj", inner)];
-        let both = net.expert_linear("experts_gate_up", copies, routing, &gate_up);
-        let gated = net.swiglu(both);
-        let answers = net.expert_linear("experts_down", gated, routing, &[Linear::out_of("down_proj", inner, hidden)]);
-        net.combine(answers, routing)
+        let both = experts.expert_linear("experts_gate_up", copies, routing, &gate_up);
+        let gated = experts.swiglu(both);
+        let answers =
+            experts.expert_linear("experts_down", gated, routing, &[Linear::out_of("down_proj", inner, hidden)]);
+        experts.combine(answers, routing)
     }
 }

@@ -20,6 +20,7 @@ impl Mlp {
     }
 
     pub fn build(&self, mut net: Builder, x: ValueId) -> ValueId {
+        // Every token reads these weights, so they are warmed during the attention.
         let mut net = net.prefetched();
         let inner = Axis::MlpColumns(self.width);
         let both =

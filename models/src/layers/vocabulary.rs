@@ -32,7 +32,7 @@ impl Vocabulary {
     }
 
     /// The result for the last rows `x`. A head of its own is the module of that name.
-    pub fn result(&self, net: &mut Builder, module: &'static str, x: ValueId) -> GraphResult {
+    pub fn logits_or_rows(&self, net: &mut Builder, module: &'static str, x: ValueId) -> GraphResult {
         let head = match self.ending {
             Ending::OwnHead => net.matrix(module, Role::Head, self.shape, by_tokens(self.shape)),
             Ending::TiedHead => self.table,

@@ -1,6 +1,7 @@
 //! The fields that bind a reply to a form.
 
 use jumar::Format;
+use serde_json::Value;
 
 use super::Result;
 use super::error::excerpt;
@@ -25,7 +26,7 @@ pub fn read(fields: &Fields) -> Result<Option<Format>> {
             "text" => {}
             "json_object" => formats.push(Format::JsonObject),
             "json_schema" => {
-                let schema = schema(&response.require("json_schema")?, "schema")?;
+                let schema = schema(&response.require("json_schema")?, "schema")?.map(Format::JsonSchema);
                 formats.push(schema.ok_or_else(|| response.invalid("json_schema.schema", "is required"))?);
             }
             other => {
@@ -48,7 +49,7 @@ pub fn read(fields: &Fields) -> Result<Option<Format>> {
 fn constraints(fields: &Fields, prefix: &str) -> Result<Vec<Format>> {
     let name = |kind: &str| format!("{prefix}{kind}");
     let given = [
-        schema(fields, &name("json"))?,
+        schema(fields, &name("json"))?.map(Format::JsonSchema),
         fields.take(&name("regex"))?.map(Format::Regex),
         fields.take(&name("choice"))?.map(Format::Choice),
         fields.take(&name("grammar"))?.map(Format::Grammar),
@@ -58,8 +59,8 @@ fn constraints(fields: &Fields, prefix: &str) -> Result<Vec<Format>> {
 }
 
 /// A JSON schema, which may come as a string.
-fn schema(fields: &Fields, name: &str) -> Result<Option<Format>> {
+pub fn schema(fields: &Fields, name: &str) -> Result<Option<Value>> {
     let Some(json) = fields.peek(name) else { return Ok(None) };
     let schema = serde_json::from_str(&json.unquoted(&|| fields.name(name))?);
-    Ok(Some(Format::JsonSchema(schema.map_err(|error| fields.invalid(name, format!("is not valid JSON: {error}")))?)))
+    schema.map(Some).map_err(|error| fields.invalid(name, format!("is not valid JSON: {error}")))
 }

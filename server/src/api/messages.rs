@@ -4,8 +4,8 @@ use jumar::{Chat, ChatEnding, Message, Tool, ToolCall, ToolChoice};
 use serde_json::{Map, Value};
 
 use super::error::excerpt;
-use super::fields::{Fields, FromJson, Json, Kind, Name};
-use super::{Result, Service};
+use super::fields::{Fields, FromJson, Json, Kind, Name, Prose};
+use super::{Result, Service, format};
 
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
@@ -52,18 +52,32 @@ impl FromJson<'_> for Message {
         if let Some(function) = fields.take("function_call")?.filter(|_| message.tool_calls.is_empty()) {
             message.tool_calls.push(call(&function, "arguments")?);
         }
-        message.reasoning = fields.take("reasoning")?.or(fields.take("reasoning_content")?);
+        let thoughts =
+            ["reasoning", "reasoning_content"].into_iter().find(|member| fields.kind(member) == Some(Kind::Text));
+        message.reasoning = thoughts.map(|member| prose(&fields, member)).transpose()?;
         message.tool_call_id = fields.take("tool_call_id")?;
         message.name = fields.take("name")?;
         match fields.peek("content") {
             None => message.content = fields.take_or_default("refusal")?,
+            Some(content) if message.role == "tool" && is_data(content) => message.content = content.text().into(),
             Some(content) if content.kind() == Kind::List => add_parts(fields.require("content")?, &mut message),
-            Some(content) if content.kind() != Kind::Text && message.role == "tool" => {
-                message.content = content.text().into()
-            }
-            Some(_) => message.content = fields.require("content")?,
+            Some(_) => message.content = prose(&fields, "content")?,
         }
         Ok(message)
+    }
+}
+
+fn prose(fields: &Fields, member: &str) -> Result<String> {
+    fields.require(member).map(|Prose(text)| text)
+}
+
+/// Whether a tool's result is JSON of its own, and neither a text nor parts.
+fn is_data(content: Json) -> bool {
+    let is_part = |item: &Fields| item.peek("type").or(item.peek("text")).is_some();
+    match content.first_kind() {
+        None => content.kind() != Kind::Text && content.text() != "[]",
+        Some(Kind::Text) => false,
+        Some(_) => !Vec::<Fields>::from_json(content, &String::new).is_ok_and(|items| items.iter().any(is_part)),
     }
 }
 
@@ -80,12 +94,12 @@ enum Content {
 impl FromJson<'_> for Content {
     fn from_json(json: Json, name: Name) -> Result<Self> {
         if json.kind() == Kind::Text {
-            return String::from_json(json, name).map(Self::Text);
+            return Prose::from_json(json, name).map(|Prose(text)| Self::Text(text));
         }
         let part = Fields::from_json(json, name)?;
         Ok(match part.take::<String>("type")?.as_deref() {
             None | Some("text" | "input_text" | "output_text" | "summary_text" | "reasoning_text") => {
-                Self::Text(part.require("text")?)
+                Self::Text(prose(&part, "text")?)
             }
             Some("refusal") => Self::Text(part.require("refusal")?),
             Some("thinking" | "reasoning") => {
@@ -107,7 +121,7 @@ impl FromJson<'_> for Content {
 /// Thoughts are a text, or parts of text themselves.
 fn thoughts(part: &Fields, member: &str) -> Result<String> {
     if part.kind(member) != Some(Kind::List) {
-        return part.require(member);
+        return prose(part, member);
     }
     let texts = part.require::<Vec<Fields>>(member)?.into_iter().map(|inner| inner.take_or_default::<String>("text"));
     Ok(texts.collect::<Result<Vec<_>>>()?.join("\n"))
@@ -159,7 +173,10 @@ impl FromJson<'_> for Tool {
         let function = function(&Fields::from_json(json, name)?)?;
         let mut tool = Tool::new(function.require::<String>("name")?);
         tool.description = function.take("description")?;
-        tool.parameters = function.take::<Map<_, _>>("parameters")?.map(Value::Object);
+        tool.parameters = match function.kind("parameters") {
+            Some(Kind::Text | Kind::Switch) => format::schema(&function, "parameters")?.filter(Value::is_object),
+            _ => function.take::<Map<_, _>>("parameters")?.map(Value::Object),
+        };
         tool.strict = function.take("strict")?;
         Ok(tool)
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use ureq::http::{Request, Uri, header};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -36,9 +35,14 @@ pub struct Client {
 
 #[derive(Deserialize)]
 struct Chunk {
-    choices: Option<Vec<IgnoredAny>>,
+    choices: Option<Vec<Choice>>,
     usage: Option<Usage>,
     error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    finish_reason: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -86,7 +90,8 @@ impl Client {
     pub fn time(&self, request: &Value) -> Outcome<Timing> {
         let body = request.to_string();
         let sent = Instant::now();
-        time_stream(BufReader::new(self.call(self.route, Some(body))?.into_reader()), sent)
+        let asked = request["max_tokens"].as_u64().or(request["max_completion_tokens"].as_u64()).unwrap_or(0);
+        time_stream(BufReader::new(self.call(self.route, Some(body))?.into_reader()), sent, asked as usize)
     }
 
     fn call(&self, route: &str, body: Option<String>) -> Outcome<Body> {
@@ -111,7 +116,8 @@ impl Client {
     }
 }
 
-fn time_stream(stream: impl BufRead, sent: Instant) -> Outcome<Timing> {
+fn time_stream(stream: impl BufRead, sent: Instant, asked: usize) -> Outcome<Timing> {
+    let mut was_cut = false;
     let (mut first_token, mut latency, mut tokens) = (None, Duration::ZERO, None);
     for line in stream.lines() {
         let line = line.map_err(|error| format!("a stream broke off: {error}"))?;
@@ -121,12 +127,18 @@ fn time_stream(stream: impl BufRead, sent: Instant) -> Outcome<Timing> {
             return Err(format!("a stream ended with an error: {error}").into());
         }
         latency = sent.elapsed();
-        if chunk.choices.is_some_and(|choices| !choices.is_empty()) {
+        for choice in chunk.choices.unwrap_or_default() {
+            was_cut |= choice.finish_reason.as_deref() == Some("length");
             first_token.get_or_insert(latency);
         }
         tokens = chunk.usage.map(|usage| usage.completion_tokens).or(tokens);
     }
     let (first_token, tokens) = first_token.zip(tokens).ok_or("a stream ended without tokens or without its usage")?;
+    // Servers clamp the length in silence, and the figures would then be those of another workload.
+    if was_cut && tokens < asked {
+        let cause = "the server's maximum context length, or its cap on replies, is too small for the workload";
+        return Err(format!("a reply was cut at {tokens} of its {asked} tokens: {cause}").into());
+    }
     Ok(Timing { first_token, latency, tokens })
 }
 
@@ -135,7 +147,7 @@ mod tests {
     use super::*;
 
     fn tokens(stream: &str) -> Result<usize, String> {
-        time_stream(stream.as_bytes(), Instant::now()).map(|timing| timing.tokens).map_err(|error| error.to_string())
+        time_stream(stream.as_bytes(), Instant::now(), 9).map(|timing| timing.tokens).map_err(|error| error.to_string())
     }
 
     #[test]

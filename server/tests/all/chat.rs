@@ -123,7 +123,10 @@ fn a_tool_choice_forces_a_call() {
     for (choice, finish) in
         [(json!("required"), "tool_calls"), (json!({"type": "function", "function": {"name": "weather"}}), "stop")]
     {
-        let reply = ask(&server, json!({"tools": weather(), "tool_choice": choice, "parallel_tool_calls": false}));
+        let reply = ask(
+            &server,
+            json!({"tools": weather(), "tool_choice": choice, "parallel_tool_calls": false, "response_format": {"type": "json_object"}}),
+        );
         assert_eq!((reply.parsed_calls(), reply.finish.as_str()), (json!([["weather", {"city": "Lima"}]]), finish));
     }
 }
@@ -258,6 +261,8 @@ fn any_history_that_a_client_replays_is_taken() {
         (json!({"content": using, "tool_calls": call(json!({"a": 1}))}), with_a),
         (json!({"content": thinking}), "assistant|hm|a\nb|"),
         (json!({"content": summary}), "assistant|hm||"),
+        (json!({"role": "tool", "content": [{"id": 1}]}), "tool||[{\"id\":1}]|"),
+        (json!({"content": "a", "reasoning": {"id": "r"}}), "assistant||a|"),
         (json!({"refusal": "no"}), "assistant||no|"),
         (json!({"role": "function", "content": {"a": 1}}), "tool||{\"a\":1}|"),
     ] {
@@ -265,4 +270,6 @@ fn any_history_that_a_client_replays_is_taken() {
         server.post(CHAT, body.clone()).json();
         assert_eq!(server.post("/detokenize", server.post("/tokenize", body).json()).json()["prompt"], expected);
     }
+    let cut = server.send("POST", "/tokenize", &[], r#"{"messages": [{"role": "user", "content": "a\ud83d"}]}"#).json();
+    assert!(server.post("/detokenize", cut).json()["prompt"].as_str().unwrap().contains("a\u{fffd}"));
 }

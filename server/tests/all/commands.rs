@@ -46,7 +46,10 @@ fn bench_sends_the_workload_and_compares_runs() {
 
     assert!(printed(&mut bench("--compare run.csv run.csv")).contains("1.00x"));
     assert!(refusal(&mut bench(&format!("{workload} -o run.csv"))).contains("exists"));
-    assert!(refusal(&mut bench("--concurrency 2 --random-output-len 5000")).contains("maximum context length"));
+    assert!(
+        refusal(&mut bench("--concurrency 1 --random-input-len 1950 --random-range-ratio 0"))
+            .contains("maximum context length")
+    );
 }
 
 #[test]

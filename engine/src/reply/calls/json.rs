@@ -23,38 +23,39 @@ enum Member {
     Arguments,
     /// Arguments that are null, or wrapped in a string.
     OddArguments,
-    /// One that says nothing, such as `id`.
-    Idle,
     /// Any other.
-    Unknown,
+    Other,
 }
 
 #[derive(Debug)]
 pub(in crate::reply) struct JsonCall {
-    /// Where no tag tells a call from an answer in JSON, only a call of one of these is one.
-    functions: Option<Arc<Functions>>,
+    functions: Arc<Functions>,
+    /// No tag tells it from an answer in JSON, so only a call of one of the functions is one.
+    is_bare: bool,
     state: State,
     /// The key or value so far, unless it is the arguments.
     json: String,
     has_arguments: bool,
-    has_unknown: bool,
+    /// The keys beside the name and the arguments.
+    others: Vec<String>,
 }
 
 impl JsonCall {
     /// For the inside of a `<tool_call>`.
-    pub fn tagged() -> Self {
+    pub fn tagged(functions: Arc<Functions>) -> Self {
         Self {
-            functions: None,
+            functions,
+            is_bare: false,
             state: State::BeforeObject,
             json: String::new(),
             has_arguments: false,
-            has_unknown: false,
+            others: Vec::new(),
         }
     }
 
-    /// For an object that may be a call of one of `functions`.
+    /// For an object that may be a call.
     pub fn bare(functions: Arc<Functions>) -> Self {
-        Self { functions: Some(functions), ..Self::tagged() }
+        Self { is_bare: true, ..Self::tagged(functions) }
     }
 
     fn step(&mut self, letter: char, call: &mut Call) -> Step {
@@ -98,9 +99,12 @@ impl JsonCall {
         let text = || serde_json::from_str::<String>(&self.json).ok();
         self.state = State::AfterValue;
         match member {
-            None => self.state = State::BeforeColon(self.member(&text()?, call)?),
+            None => {
+                let key = text()?;
+                self.state = State::BeforeColon(self.member(key, call)?);
+            }
             Some(Member::Name) => {
-                let is_known = |name: &String| self.functions.as_ref().is_none_or(|known| known.contains_key(name));
+                let is_known = |name: &String| !self.is_bare || self.functions.contains_key(name);
                 call.name = Some(text().filter(|name| !name.is_empty() && is_known(name))?);
             }
             Some(Member::Arguments) => self.has_arguments = true,
@@ -111,30 +115,35 @@ impl JsonCall {
                 };
                 self.has_arguments = true;
             }
-            Some(Member::Idle) => {}
-            Some(Member::Unknown) => self.has_unknown = true,
+            Some(Member::Other) if self.json == "\"function\"" => drop(self.others.pop()),
+            Some(Member::Other) => {}
         }
         Some(())
     }
 
-    fn member(&self, key: &str, call: &Call) -> Option<Member> {
-        match key {
-            "name" if call.name.is_none() => Some(Member::Name),
-            "arguments" | "parameters" if !self.has_arguments => Some(Member::Arguments),
-            "id" | "type" => Some(Member::Idle),
+    fn member(&mut self, key: String, call: &Call) -> Option<Member> {
+        match key.as_str() {
+            "name" if call.name.is_none() => return Some(Member::Name),
+            "arguments" | "parameters" if !self.has_arguments => return Some(Member::Arguments),
+            "id" | "type" => {}
             // An answer in JSON is released as soon as it shows itself.
-            _ if self.functions.is_some() => None,
-            _ => Some(Member::Unknown),
+            _ if self.is_bare => return None,
+            _ => {}
         }
+        self.others.push(key);
+        Some(Member::Other)
     }
 
-    /// Whether what has been read is a call. Members beside the name may be arguments that lack their object.
+    /// Whether what has been read is a call. Other members may be arguments that stand outside their object.
     fn complete(&self, call: &mut Call) -> bool {
-        let needs_none = self.functions.is_none() && !self.has_unknown;
-        if !self.has_arguments && needs_none {
-            call.arguments += "{}";
+        let Some(name) = &call.name else { return false };
+        if self.has_arguments {
+            let parameters = self.functions.get(name);
+            let is_parameter = |key: &String| key != "id" && parameters.is_some_and(|known| known.declares(key));
+            return !self.others.iter().any(is_parameter);
         }
-        call.name.is_some() && (self.has_arguments || needs_none)
+        call.arguments += "{}";
+        !self.is_bare && self.others.is_empty()
     }
 }
 
@@ -144,6 +153,6 @@ impl Machine for JsonCall {
     }
 
     fn finish(&mut self, call: &mut Call) -> bool {
-        matches!(self.state, State::AfterValue) && self.has_arguments && call.name.is_some()
+        matches!(self.state, State::AfterValue) && self.has_arguments && self.complete(call)
     }
 }

@@ -38,7 +38,7 @@ pub(crate) enum CallStyle {
     Python,
 }
 
-/// The tools by name. Their parameters are known only for the style that needs them.
+/// The tools by name. Their parameters are known only for the styles that need them.
 pub(super) type Functions = HashMap<String, Parameters>;
 
 impl CallStyle {
@@ -73,7 +73,7 @@ impl CallStyle {
 impl CallSyntax {
     pub fn new(style: CallStyle, tools: &[Tool]) -> Self {
         let parameters = |tool: &Tool| match &tool.parameters {
-            Some(schema) if style == CallStyle::Xml => Parameters::new(&Schema::read(schema).0),
+            Some(schema) if style != CallStyle::Python => Parameters::new(&Schema::read(schema).0),
             _ => Parameters::default(),
         };
         Self { style, functions: Arc::new(tools.iter().map(|tool| (tool.name.clone(), parameters(tool))).collect()) }

@@ -69,6 +69,8 @@ enum Ending {
     Tags(&'static str),
     /// The whole opening tag of the parameter with this key.
     Next(String),
+    /// A closing tag on its own line, and then a tag that is none of ours. Nobody can tell where the value ends.
+    Unclear,
 }
 
 impl XmlCall {
@@ -128,6 +130,7 @@ impl XmlCall {
             match ending {
                 Ending::No => parameter.push(self.held.remove(0), call),
                 Ending::Maybe => break,
+                Ending::Unclear => return Step::Fails,
                 Ending::Tags(tag) => {
                     parameter.close(call);
                     return self.after_tag(tag, calls);
@@ -156,6 +159,10 @@ impl XmlCall {
             if rest.len() - tag.len() <= MAX_GAP && second.starts_with(tag) {
                 return if tag == second { Ending::Tags(second) } else { Ending::Maybe };
             }
+        }
+        let after_closing = self.held.strip_prefix('\n').and_then(|line| line.strip_prefix(END_PARAMETER));
+        if after_closing.is_some_and(|rest| rest.trim_start().starts_with('<')) {
+            return Ending::Unclear;
         }
         let tags = [PARAMETER, END_PARAMETER, END_FUNCTION, END_CALL];
         if tags.iter().any(|tag| tag.starts_with(text)) { Ending::Maybe } else { Ending::No }

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::Deserializer;
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde_bytes::ByteBuf;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -86,9 +87,18 @@ impl<'a> Json<'a> {
 
     /// The text of a string that holds JSON, or else its own text. The values in it count, as it will be parsed.
     pub fn unquoted(self, name: Name) -> Result<String> {
-        let text = if let Some(Value::String(text)) = self.scalar(name)? { text } else { self.text.to_owned() };
+        let text = if self.kind() == Kind::Text { self.prose(name)? } else { self.text.to_owned() };
         self.count(extent(&text).values, name)?;
         Ok(text)
+    }
+
+    /// The text of a string that a client may have cut between the halves of a surrogate pair. Such a half becomes `�`.
+    pub(super) fn prose(self, name: Name) -> Result<String> {
+        if self.kind() != Kind::Text {
+            return Err(self.mistyped(name, "a string"));
+        }
+        let bytes: ByteBuf = serde_json::from_str(self.text).map_err(|error| unreadable(name, &error))?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// As a tree.

@@ -10,7 +10,7 @@ mod types;
 use hyper::StatusCode;
 
 pub use self::json::{Allowance, Json, Kind};
-pub use self::types::{CountOrAll, FromJson, Name};
+pub use self::types::{CountOrAll, FromJson, Name, Prose};
 use super::{ApiError, Result};
 
 /// The members of an object that some route reads.

@@ -32,6 +32,16 @@ impl FromJson<'_> for String {
     }
 }
 
+/// The text of a message. To refuse half a character in it would refuse every later turn too.
+#[derive(Default)]
+pub struct Prose(pub String);
+
+impl FromJson<'_> for Prose {
+    fn from_json(json: Json, name: Name) -> Result<Self> {
+        json.prose(name).map(Self)
+    }
+}
+
 impl FromJson<'_> for Map<String, Value> {
     fn from_json(json: Json, name: Name) -> Result<Self> {
         match json.tree(name)? {

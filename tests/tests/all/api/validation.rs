@@ -53,9 +53,6 @@ fn each_bad_value_is_named() {
         ("tools", |r| r.prompt = chat(ToolChoice::Auto, &[""])),
         ("tool_choice", |r| r.prompt = chat(ToolChoice::Required, &[])),
         ("tool_choice", |r| r.prompt = chat(ToolChoice::Function("g".into()), &["f"])),
-        ("tool_choice", |r| {
-            (r.prompt, r.format) = (chat(ToolChoice::Function("f".into()), &["f"]), Some(Format::JsonObject))
-        }),
     ];
     for (expected, change) in cases {
         let (field, message) = blamed(shared().prepare(with(Request::new("a"), change)));

@@ -3,6 +3,8 @@
 use super::Language;
 use crate::reply::calls::{Step, push_escaped};
 
+const MANY_LINES: usize = 4;
+
 #[derive(Debug)]
 pub(super) struct Quoted {
     quote: char,
@@ -11,7 +13,9 @@ pub(super) struct Quoted {
     form: Form,
     /// What has followed a backslash, while that is not a whole escape.
     escape: Option<String>,
-    /// It has had an escape such as `\n`.
+    /// How often it has had `\n`.
+    line_breaks: usize,
+    /// It has had an escape such as `\n` or `\t`.
     has_control_escape: bool,
     /// It has had a backslash that escapes nothing, as in `\d`.
     has_bare_backslash: bool,
@@ -46,6 +50,7 @@ impl Quoted {
             language: if quote == '\'' { Language::Python } else { language },
             form: if language == Language::Python { Form::Opening(1) } else { Form::Plain },
             escape: None,
+            line_breaks: 0,
             has_control_escape: false,
             has_bare_backslash: false,
         }
@@ -59,6 +64,7 @@ impl Quoted {
             (Form::Opening(1), true) => self.form = Form::Opening(2),
             (Form::Opening(_), true) => self.form = Form::Triple(0),
             (Form::Opening(2), false) => return close(Step::EndedBefore, json),
+            (Form::Plain, true) if self.is_ambiguous() => return Step::Fails,
             (Form::Plain | Form::Triple(2), true) => return close(Step::Ends, json),
             (Form::Triple(quotes), true) => self.form = Form::Triple(quotes + 1),
             (Form::Triple(quotes), false) => {
@@ -76,6 +82,14 @@ impl Quoted {
         Step::Continues
     }
 
+    /// In `C:\new\dir`, nobody can tell whether `\n` is a line break. In a text of many lines, it is.
+    fn is_ambiguous(&self) -> bool {
+        self.language == Language::Json
+            && self.has_control_escape
+            && self.has_bare_backslash
+            && self.line_breaks < MANY_LINES
+    }
+
     fn push_plain(&mut self, letter: char, json: &mut String) {
         if letter == '\\' {
             self.escape = Some(String::new());
@@ -89,10 +103,7 @@ impl Quoted {
         let meaning = meaning(&escape, self.language);
         self.has_control_escape |= matches!(&*escape, "b" | "f" | "n" | "r" | "t");
         self.has_bare_backslash |= matches!(meaning, Escape::Bare);
-        // In `C:\new\dir`, nobody can tell whether `\n` is a line break.
-        if self.language == Language::Json && self.has_control_escape && self.has_bare_backslash {
-            return Step::Fails;
-        }
+        self.line_breaks += usize::from(escape == "n");
         match meaning {
             Escape::Unfinished => self.escape = Some(escape),
             Escape::Json => json.extend(["\\", &escape]),
