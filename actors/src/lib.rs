@@ -18,8 +18,8 @@ pub mod stream;
 #[cfg(test)]
 mod testing;
 
-pub use request::*;
-pub use routes::*;
+pub use request::{Failure, Finish, Request, Salt, SequenceId, Submission, SubmissionId, Terms, Update};
+pub use routes::{Demand, Launch, Route, Routes};
 pub use stats::Stats;
 
 /// The time since the engine started.

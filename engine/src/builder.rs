@@ -92,6 +92,10 @@ impl EngineBuilder {
     }
 
     /// Downloads the model if need be, loads it and starts the engine's threads. It blocks until the engine is ready.
+    ///
+    /// # Errors
+    /// [`Error::Startup`](crate::Error::Startup) if the model cannot be fetched or read, if it does not fit, or if the
+    /// device cannot run it with these settings.
     pub fn build(self) -> Result<Engine> {
         crate::start::start(self)
     }

@@ -51,6 +51,9 @@ impl Engine {
     }
 
     /// Starts an engine for a folder or a hub id, with the defaults. It blocks until the engine is ready.
+    ///
+    /// # Errors
+    /// As [`EngineBuilder::build`].
     pub fn load(model: impl AsRef<Path>) -> Result<Self> {
         Self::builder(model).build()
     }
@@ -66,12 +69,19 @@ impl Engine {
     }
 
     /// Prepares one request and submits it. It blocks as [`Self::prepare`] does, and does not wait for the reply.
+    ///
+    /// # Errors
+    /// Those of [`Self::prepare`] and [`Self::submit`].
     pub fn generate(&self, request: impl Into<Request>) -> Result<Generation> {
         self.submit([self.prepare(request)?])
     }
 
     /// Checks a request, renders and tokenises its prompt, and compiles its grammar. It blocks, for a time that grows
-    /// with the prompt and the grammar. An error names the field at fault.
+    /// with the prompt and the grammar.
+    ///
+    /// # Errors
+    /// [`Error::InvalidRequest`] names the field at fault. [`Error::Overloaded`] means that too many other large
+    /// grammars are being compiled.
     pub fn prepare(&self, request: impl Into<Request>) -> Result<Prepared> {
         let mut request = request.into();
         let prompt = request.take_prompt();
@@ -80,11 +90,19 @@ impl Engine {
 
     /// Prepares a request for each of `prompts`, with the options of `request`, whose own prompt is not read. The
     /// options are prepared once, and the requests share the result. It blocks as [`Self::prepare`] does.
+    ///
+    /// # Errors
+    /// As [`Self::prepare`]. One bad prompt fails them all.
     pub fn prepare_batch(&self, request: &Request, prompts: impl IntoIterator<Item = Prompt>) -> Result<Vec<Prepared>> {
         self.0.preparer.prepare(request, prompts.into_iter().collect())
     }
 
     /// Queues requests together, all or none. It never blocks.
+    ///
+    /// # Errors
+    /// [`Error::Overloaded`] if the queue has no room, and [`Error::Stopped`] if the engine has ended.
+    /// [`Error::InvalidRequest`] if there are no requests or too many, if another engine prepared one, or if they ask
+    /// for different replicas.
     pub fn submit(&self, requests: impl IntoIterator<Item = Prepared>) -> Result<Generation> {
         let requests: Vec<Prepared> = requests.into_iter().collect();
         let choices = requests.iter().map(Prepared::choices).fold(0, usize::saturating_add);
@@ -130,6 +148,9 @@ impl Engine {
     }
 
     /// The tokens of a request's prompt, uncut, whether or not they fit the context. It blocks.
+    ///
+    /// # Errors
+    /// [`Error::InvalidRequest`] if the prompt cannot be rendered or tokenised.
     pub fn tokenize(&self, request: impl Into<Request>) -> Result<Vec<TokenId>> {
         self.0.preparer.tokenize(request.into())
     }
@@ -154,7 +175,10 @@ impl Engine {
         self.0.runtime.stats().into_iter().map(Stats::new).collect()
     }
 
-    /// `Ok` while the engine serves, and afterwards the reason why it does not.
+    /// Says whether the engine still serves.
+    ///
+    /// # Errors
+    /// [`Error::Stopped`], with the reason, once the engine has ended.
     pub fn health(&self) -> Result<()> {
         self.0.runtime.failure().map_or(Ok(()), Err)
     }
@@ -164,8 +188,10 @@ impl Engine {
         self.health().err().unwrap_or_else(|| Error::Stopped("the engine has stopped".into()))
     }
 
-    /// Waits for the engine to end: `Ok` after [`Self::shutdown`], and the cause after a failure. This is all that
-    /// a host does which is not the leader of its [`Cluster`](crate::Cluster).
+    /// Waits for the engine to end. A host that is not the leader of its [`Cluster`](crate::Cluster) does nothing else.
+    ///
+    /// # Errors
+    /// [`Error::Stopped`], with the cause, if a failure ended the engine and not [`Self::shutdown`].
     pub async fn stopped(&self) -> Result<()> {
         self.0.runtime.stopped().await
     }

@@ -86,6 +86,10 @@ impl Generation {
     }
 
     /// Waits until the replies have ended, and adds up the events that have not been read.
+    ///
+    /// # Errors
+    /// The first failure of any reply. It is [`Error::InvalidRequest`] if the request's own rules cannot be met,
+    /// [`Error::Stopped`] if the engine has ended, and otherwise [`Error::Generation`].
     pub async fn response(mut self) -> Result<Response> {
         let mut choices = vec![Choice::empty(); self.choices.len()];
         while let Some(event) = poll_fn(|context| self.poll_event(context)).await.transpose()? {
@@ -95,6 +99,9 @@ impl Generation {
     }
 
     /// [`Self::response`], by blocking.
+    ///
+    /// # Errors
+    /// As [`Self::response`].
     pub fn wait(self) -> Result<Response> {
         block_on(self.response())
     }

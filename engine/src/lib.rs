@@ -41,7 +41,11 @@ mod settings;
 mod start;
 mod text;
 
-pub use api::*;
+pub use api::{
+    Cancellation, Chat, ChatEnding, Choice, Delta, EmbedRequest, Embeddings, Event, Finish, Format, GenerationConfig,
+    Hub, Limits, LoadOptions, Logprobs, Message, Prompt, ReasoningParser, Request, Response, Sampling, Secret, Stats,
+    Stopping, Task, Token, TokenId, Tool, ToolCall, ToolCallDelta, ToolChoice, ToolParser, Truncation, Usage,
+};
 pub use builder::EngineBuilder;
 pub use embedding::PendingEmbeddings;
 pub use engine::{Engine, EngineInfo};
@@ -52,5 +56,8 @@ pub use prepare::Prepared;
 pub use runtime::{Diagnosis, doctor};
 /// The crate of the JSON values in schemas, template arguments and overrides.
 pub use serde_json;
-pub use settings::*;
+pub use settings::{
+    ActivationType, CacheSettings, Cluster, DeviceKind, DeviceSettings, ExecutionMode, ExecutionSettings,
+    ParallelSettings, PromptLookup, SchedulingPolicy, SchedulingSettings, Settings, Switch, WeightLayout,
+};
 pub use text::Tokenizer;

@@ -30,4 +30,4 @@ pub use json::read_json;
 pub use model::{Model, OpenOptions, Task};
 pub use pooling::Pooling;
 pub use random::random_model;
-pub use text_file::{decode_text, read_text};
+pub use text_file::read_text;

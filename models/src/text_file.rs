@@ -11,12 +11,12 @@ use crate::{Error, Result};
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
 /// The text of a file in UTF-8 or, by its byte order mark, UTF-16. The mark is dropped, and every line ends in `\n`.
-pub fn decode_text(bytes: &[u8]) -> Option<String> {
+fn decode_text(bytes: &[u8]) -> Option<String> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     (!malformed).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// Reads a file that [`decode_text`] understands. An error names the file.
+/// Reads a text file, whichever system's encoding and line ends it has. An error names the file.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).at(path)?;

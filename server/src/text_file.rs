@@ -5,5 +5,9 @@ use std::path::Path;
 /// Reads a file or a pipe, whichever system's encoding and line ends it has.
 pub fn read(path: &Path) -> Result<String, String> {
     let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
-    jumar_models::decode_text(&bytes).ok_or_else(|| "the file is not UTF-8 text; save it as UTF-8".into())
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        return Err("the file is not UTF-8 text; save it as UTF-8".into());
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -19,6 +19,7 @@ use jumar_devices::{
     Rendezvous, Result, Slab, Tensor, Topology, ValueId, WeightId, WeightSource,
 };
 use jumar_tests::emulator::{self, Counters};
+use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 
 const SEQUENCES: usize = 200;
@@ -85,10 +86,7 @@ impl Device for Metered<Box<dyn Device>> {
 }
 
 fn processor_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` outlives the call.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    clock_gettime(ClockId::ProcessCPUTime).try_into().expect("a processor time is not negative")
 }
 
 /// What the measuring itself adds to the own time of each call: the emulator reads a clock, with a system call.

@@ -41,14 +41,12 @@ pub fn fastest(threads: usize, rounds: usize, work: impl Fn(usize, usize) + Sync
 /// Keeps this thread on the `index`-th of its cores. Left alone, short-lived threads often share one.
 fn pin(index: usize) {
     #[cfg(target_os = "linux")]
-    // SAFETY: a set of zeros is valid, and both calls are told its size.
-    unsafe {
-        let (mut allowed, mut chosen): (libc::cpu_set_t, libc::cpu_set_t) = std::mem::zeroed();
-        libc::sched_getaffinity(0, size_of_val(&allowed), &mut allowed);
-        if let Some(core) = (0..8 * size_of_val(&allowed)).filter(|&core| libc::CPU_ISSET(core, &allowed)).nth(index) {
-            libc::CPU_SET(core, &mut chosen);
-            libc::sched_setaffinity(0, size_of_val(&chosen), &chosen);
-        }
+    if let Ok(allowed) = rustix::thread::sched_getaffinity(None)
+        && let Some(core) = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).nth(index)
+    {
+        let mut chosen = rustix::thread::CpuSet::new();
+        chosen.set(core);
+        let _ = rustix::thread::sched_setaffinity(None, &chosen);
     }
     let _ = index;
 }

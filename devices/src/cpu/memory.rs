@@ -4,6 +4,10 @@
 
 use std::ptr::NonNull;
 
+#[cfg(target_os = "linux")]
+use rustix::mm::{Advice, madvise};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
 use crate::{Error, Result};
 
 /// The size of a transparent huge page, where base pages are 4 KiB.
@@ -15,7 +19,7 @@ pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
     /// What the kernel gave, which is more where `start` had to be aligned.
-    mapped: (*mut libc::c_void, usize),
+    mapped: (*mut std::ffi::c_void, usize),
 }
 
 // SAFETY: the mapping is owned like a `Box<[u8]>`; writes through `as_ptr` are the writer's to order.
@@ -28,7 +32,7 @@ impl Mapping {
     pub fn new(len: usize) -> Result<Self> {
         let mapping = Self::map(len, 1)?;
         #[cfg(target_os = "linux")]
-        mapping.advise(len, libc::MADV_NOHUGEPAGE);
+        mapping.advise(len, Advice::LinuxNoHugepage);
         Ok(mapping)
     }
 
@@ -40,7 +44,7 @@ impl Mapping {
         }
         let mapping = Self::map(len, HUGE_PAGE)?;
         #[cfg(target_os = "linux")]
-        mapping.advise(len / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE);
+        mapping.advise(len / HUGE_PAGE * HUGE_PAGE, Advice::LinuxHugepage);
         Ok(mapping)
     }
 
@@ -73,32 +77,31 @@ impl Mapping {
 
     fn map(len: usize, alignment: usize) -> Result<Self> {
         let size = len.saturating_add(alignment - 1).max(1);
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: a new anonymous mapping, at an address of the kernel's choosing, disturbs nothing.
-        let base = unsafe { libc::mmap(std::ptr::null_mut(), size, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
-        if base == libc::MAP_FAILED {
-            return Err(Error::OutOfMemory(format!(
-                "cannot map {} MiB of memory: {}. Use a smaller model or KV cache, or raise the limit (ulimit -v)",
+        let mapped = unsafe { mmap_anonymous(std::ptr::null_mut(), size, ProtFlags::READ | ProtFlags::WRITE, flags) };
+        let base = mapped.map_err(|error| {
+            Error::OutOfMemory(format!(
+                "cannot map {} MiB of memory: {error}. Use a smaller model or KV cache, or raise the limit (ulimit -v)",
                 len.div_ceil(1 << 20),
-                std::io::Error::last_os_error()
-            )));
-        }
+            ))
+        })?;
         let start = base.cast::<u8>().map_addr(|address| address.next_multiple_of(alignment));
         Ok(Self { start: NonNull::new(start).expect("mmap does not choose address zero"), len, mapped: (base, size) })
     }
 
     /// A refusal costs only speed, so it is ignored.
     #[cfg(target_os = "linux")]
-    fn advise(&self, len: usize, advice: libc::c_int) {
+    fn advise(&self, len: usize, advice: Advice) {
         // SAFETY: the range is ours, and advice on page sizes leaves its contents alone.
-        unsafe { libc::madvise(self.as_ptr().cast(), len, advice) };
+        let _ = unsafe { madvise(self.as_ptr().cast(), len, advice) };
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `mmap` returned, and no borrow of it outlives `self`.
-        unsafe { libc::munmap(self.mapped.0, self.mapped.1) };
+        let _ = unsafe { munmap(self.mapped.0, self.mapped.1) };
     }
 }
 

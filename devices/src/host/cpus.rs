@@ -8,7 +8,7 @@ use super::read;
 const MAX_CPUS: usize = 8192;
 const WORD_BITS: usize = libc::c_ulong::BITS as usize;
 
-/// A set of CPUs as the kernel takes it, with a bit for each.
+/// A set of CPUs as the kernel takes it, with a bit for each. The set of rustix ends at 1,024 CPUs.
 type Mask = [libc::c_ulong; MAX_CPUS / WORD_BITS];
 
 /// The CPUs of a list such as `0-3,8`, or none if the text is no such list.

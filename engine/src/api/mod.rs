@@ -10,13 +10,13 @@ mod response;
 mod stats;
 
 pub use cancellation::Cancellation;
-pub use chat::*;
+pub use chat::{Chat, ChatEnding, Message, Tool, ToolCall, ToolChoice};
 pub use embedding::{EmbedRequest, Embeddings};
-pub use event::*;
-pub use options::*;
-pub use request::*;
-pub use response::*;
-pub use stats::*;
+pub use event::{Delta, Event, Finish, Logprobs, Token, ToolCallDelta, Usage};
+pub use options::{GenerationConfig, Hub, Limits, LoadOptions, ReasoningParser, Secret, Task, ToolParser};
+pub use request::{Format, Prompt, Request, Sampling, Stopping, Truncation};
+pub use response::{Choice, Response};
+pub use stats::Stats;
 
 /// A token's number in the model's vocabulary.
 pub type TokenId = u32;

@@ -35,6 +35,9 @@ impl EngineBuilder {
     ///
     /// It needs the model's config, but neither its weights nor the device. A model that does not fit is no error: the
     /// last line says so.
+    ///
+    /// # Errors
+    /// [`Error::Startup`] if the config cannot be read, or if the device cannot run it with these settings.
     pub fn plan(&self, options: &PlanOptions) -> Result<String> {
         let settings = &self.settings;
         let topology = runtime::topology(&settings.parallel)?;
@@ -76,6 +79,10 @@ impl EngineBuilder {
 
     /// Saves the model, quantised as [`LoadOptions::quantization`](crate::LoadOptions::quantization) says, into the
     /// new or empty folder `out`. It blocks, and shows its progress on standard error.
+    ///
+    /// # Errors
+    /// [`Error::Startup`] if the quantisation is neither `w8a8` nor `w4a8`, if the model cannot be read, or if `out` is
+    /// not empty or cannot be written.
     pub fn quantize(&self, out: impl AsRef<Path>) -> Result<()> {
         let scheme = match self.load.quantization.as_deref().map(str::to_ascii_lowercase).as_deref() {
             Some("w8a8") => Scheme::W8A8,

@@ -22,6 +22,9 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// Opens the tokenizer of a folder or a hub id, without its weights.
+    ///
+    /// # Errors
+    /// [`Error::Startup`] if its files cannot be fetched or read.
     pub fn open(model: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         Self::new(TokenizerFiles::read(&options.locate_tokenizer(model.as_ref())?)?)
     }
@@ -35,6 +38,9 @@ impl Tokenizer {
     }
 
     /// The tokens of `text`, between the tokenizer's opening and closing tokens if `add_special_tokens`.
+    ///
+    /// # Errors
+    /// [`Error::InvalidRequest`] if the tokenizer cannot encode the text.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
         self.encode_watched(text, add_special_tokens, |_| Ok(()))
     }

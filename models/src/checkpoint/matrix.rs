@@ -159,13 +159,13 @@ impl Matrix {
 
 #[cfg(target_os = "linux")]
 fn read_ahead(file: &File, bytes: Range<u64>) {
-    use std::os::fd::AsRawFd;
+    use rustix::fs::{Advice, fadvise};
     // Linux cuts each request down to the disk's own read-ahead size, which is seldom less than this.
     const REQUEST: u64 = 128 << 10;
     for start in bytes.clone().step_by(REQUEST as usize) {
-        let length = REQUEST.min(bytes.end - start);
-        // SAFETY: the call takes no pointers, and `file` keeps the descriptor open.
-        unsafe { libc::posix_fadvise(file.as_raw_fd(), start as _, length as _, libc::POSIX_FADV_WILLNEED) };
+        let length = std::num::NonZero::new(REQUEST.min(bytes.end - start));
+        // Advice that is not taken only costs time.
+        let _ = fadvise(file, start, length, Advice::WillNeed);
     }
 }
 

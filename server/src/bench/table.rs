@@ -32,10 +32,16 @@ impl Row {
 
     /// The row as a line of CSV.
     pub fn line(&self) -> String {
-        let quote = self.mode.contains([',', '"']);
-        let mode = if quote { format!("\"{}\"", self.mode.replace('"', "\"\"")) } else { self.mode.clone() };
-        format!("{},{mode},{}\n", self.concurrency, self.figures.map(|figure| format!("{figure:.2}")).join(","))
+        let names = [self.concurrency.to_string(), self.mode.clone()];
+        csv_line(names.into_iter().chain(self.figures.map(|figure| format!("{figure:.2}"))))
     }
+}
+
+fn csv_line(cells: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(cells).expect("a vector takes any record");
+    let bytes = writer.into_inner().expect("a vector takes any record");
+    String::from_utf8(bytes).expect("the cells are text")
 }
 
 /// A label must not break its row, nor steer the terminal.
@@ -54,7 +60,7 @@ fn mean_and_p99(mut values: Vec<f64>) -> (f64, f64) {
 
 /// The first line of the CSV.
 pub fn header() -> String {
-    format!("concurrency,mode,{}\n", FIGURES.join(","))
+    csv_line(["concurrency", "mode"].into_iter().chain(FIGURES))
 }
 
 /// Reads a saved table, also after a spreadsheet has had it.
@@ -65,30 +71,33 @@ pub fn read(path: &Path) -> Result<Vec<Row>, String> {
 fn parse(text: &str) -> Result<Vec<Row>, String> {
     let no_table = || format!("expected a table with the columns {}", header().trim());
     // Comments and titles may stand above the header.
-    let lines = text.lines().zip(1..).filter(|(line, _)| !line.starts_with('#'));
-    let mut lines = lines.skip_while(|(line, _)| !line.to_ascii_lowercase().contains(FIGURES[0]));
-    let (names, _) = lines.next().ok_or_else(no_table)?;
-    let delimiter = names.bytes().find(|byte| b",;\t|".contains(byte)).ok_or_else(no_table)?;
-    let names = cells(names, delimiter);
+    let is_header = |line: &str| !line.starts_with('#') && line.to_ascii_lowercase().contains(FIGURES[0]);
+    let start: usize = text.split_inclusive('\n').take_while(|line| !is_header(line)).map(str::len).sum();
+    let table = &text.as_bytes()[start..];
+    let delimiter = *table.iter().find(|byte| b",;\t|".contains(byte)).ok_or_else(no_table)?;
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(delimiter)
+        .comment(Some(b'#'))
+        .flexible(true)
+        .trim(csv::Trim::All)
+        .from_reader(table);
+    let names = reader.headers().map_err(|error| error.to_string())?.clone();
+    let mut record = csv::StringRecord::new();
     let mut rows = Vec::new();
-    for (text, line) in lines {
-        let record = cells(text, delimiter);
-        if record.iter().all(String::is_empty) {
+    while reader.read_record(&mut record).map_err(|error| error.to_string())? {
+        if record.iter().all(str::is_empty) {
             continue;
         }
+        // A record's own position lies before the comments and empty lines above it, so count to its end.
+        let line = || text[..start + reader.position().byte() as usize].lines().count();
         let cell = |name: &str| {
             let column = names.iter().position(|column| column.eq_ignore_ascii_case(name)).ok_or_else(no_table)?;
-            Ok::<_, String>(record.get(column).map_or("", String::as_str))
+            Ok::<_, String>(record.get(column).unwrap_or(""))
         };
         let number = |name: &str| {
             let text = cell(name)?;
-            // Where semicolons part the cells, a comma is the decimal mark.
-            let plain = if delimiter == b';' { text.replace(',', ".") } else { text.to_owned() };
-            plain
-                .parse::<f64>()
-                .ok()
-                .filter(|number| number.is_finite())
-                .ok_or_else(|| format!("line {line}: {name} is {text:?}, not a number such as 1234.5"))
+            parse_number(text, delimiter)
+                .ok_or_else(|| format!("line {}: {name} is {text:?}, not a number such as 1234.5", line()))
         };
         let mut figures = [0.0; 6];
         for (figure, name) in figures.iter_mut().zip(FIGURES) {
@@ -99,11 +108,10 @@ fn parse(text: &str) -> Result<Vec<Row>, String> {
     Ok(rows)
 }
 
-fn cells(line: &str, delimiter: u8) -> Vec<String> {
-    let mut reader = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
-    let (mut bytes, mut ends) = (vec![0; line.len() + 1], vec![0; line.len() + 3]);
-    let (.., count) = reader.read_record(format!("{line}\n").as_bytes(), &mut bytes, &mut ends[1..]);
-    ends[..=count].windows(2).map(|cell| String::from_utf8_lossy(&bytes[cell[0]..cell[1]]).trim().to_owned()).collect()
+/// Where semicolons part the cells, a comma is the decimal mark.
+fn parse_number(cell: &str, delimiter: u8) -> Option<f64> {
+    let number: f64 = if delimiter == b';' { cell.replace(',', ".").parse() } else { cell.parse() }.ok()?;
+    number.is_finite().then_some(number)
 }
 
 /// Each new row over each old one of the same concurrency.
@@ -163,6 +171,15 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, sheet.replace("\r\n", "\r").replace("a, ", "a,\x1b")).unwrap();
         assert_eq!(read(file.path()).unwrap(), saved);
+    }
+
+    #[test]
+    fn an_error_names_its_line_below_comments_and_empty_lines() {
+        let table = format!("Run 1\n{}{}\n# a \"note\n\n3,b,?", header(), row().line());
+        for ending in ["", "\n", "\n\n# the end"] {
+            assert!(parse(&format!("{table}{ending}")).unwrap_err().starts_with("line 7: ttft_mean_ms"));
+        }
+        assert_eq!(parse(&format!("{}{}# the end", header(), row().line())).unwrap().len(), 1);
     }
 
     #[test]

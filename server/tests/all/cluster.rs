@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use jumar_tests::{emulator, fixtures};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -58,13 +59,13 @@ fn another_host_answers_as_the_leader_does_and_ends_with_it() {
 
     post_to(&leader, 1, &endless()).events().next().unwrap();
     leader.wait_until_idle();
-    leader.process.signal(libc::SIGTERM);
+    leader.process.signal(Signal::TERM);
     assert!(leader.process.wait().success() && follower.wait().success());
 }
 
 #[test]
 fn a_host_that_dies_or_stalls_ends_the_group_and_is_named() {
-    for signal in [libc::SIGKILL, libc::SIGSTOP] {
+    for signal in [Signal::KILL, Signal::STOP] {
         let hosts = Hosts::new(&fixtures::path("qwen3"), 3, "--cluster-silence-timeout 4");
         let (mut bystander, victim) = (hosts.spawn(1), hosts.spawn(2));
         let mut leader = Server::start(&mut hosts.command(0));

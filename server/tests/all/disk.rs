@@ -2,23 +2,18 @@
 #![cfg(target_os = "linux")]
 
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use jumar_tests::fixtures;
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 
 use crate::support::{Server, jumar, serve};
 
 fn with_room(command: &mut Command, bytes: usize) -> &mut Command {
-    let limit = libc::rlimit { rlim_cur: bytes as libc::rlim_t, rlim_max: bytes as libc::rlim_t };
-    // SAFETY: the pointer is to a live `rlimit`, and one system call is safe between fork and exec.
-    unsafe {
-        command.pre_exec(move || match libc::setrlimit(libc::RLIMIT_FSIZE, &raw const limit) {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        })
-    }
+    let limit = Rlimit { current: Some(bytes as u64), maximum: Some(bytes as u64) };
+    // SAFETY: one system call is safe between fork and exec.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) }
 }
 
 fn full() -> Stdio {
@@ -47,7 +42,7 @@ fn a_server_outlives_its_log() {
     let replies: Vec<_> = (0..50).map(|_| server.generate(&[vec![11]], 1)).collect();
     assert!(replies.iter().all(|reply| *reply == replies[0]));
     assert_eq!(server.process.log().len(), ROOM);
-    server.process.signal(libc::SIGTERM);
+    server.process.signal(Signal::TERM);
     assert!(server.process.wait().success());
 }
 

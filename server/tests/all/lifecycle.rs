@@ -3,6 +3,7 @@
 use std::net::TcpStream;
 
 use jumar_tests::fixtures;
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{COMPLETIONS, Server, endless, refusal, serve, wait_for, with};
@@ -12,7 +13,7 @@ fn sigterm_closes_the_port_lets_streams_finish_and_exits_0() {
     let mut server = Server::fixture("qwen3", "--shutdown-timeout 600");
     let _idle = server.raw("");
     let stream = server.post(COMPLETIONS, with(endless(), json!({"n": 1, "max_tokens": 500})));
-    server.process.signal(libc::SIGTERM);
+    server.process.signal(Signal::TERM);
     wait_for("the port to close", || TcpStream::connect(&server.address).err());
     assert_eq!(stream.events().last().unwrap()["choices"][0]["finish_reason"], "length");
     assert!(server.process.wait().success());
@@ -22,7 +23,7 @@ fn sigterm_closes_the_port_lets_streams_finish_and_exits_0() {
 fn a_stream_that_outlasts_the_grace_period_is_told_so() {
     let mut server = Server::fixture("qwen3", "--shutdown-timeout 0.1");
     let stream = server.post(COMPLETIONS, endless());
-    server.process.signal(libc::SIGTERM);
+    server.process.signal(Signal::TERM);
     assert_eq!(stream.events().last().unwrap()["error"]["code"], 503);
     assert!(server.process.wait().success());
 }
@@ -31,10 +32,10 @@ fn a_stream_that_outlasts_the_grace_period_is_told_so() {
 fn a_second_signal_exits_at_once() {
     let mut server = Server::fixture("qwen3", "--shutdown-timeout 600");
     let _stream = server.post(COMPLETIONS, endless());
-    server.process.signal(libc::SIGTERM);
+    server.process.signal(Signal::TERM);
     server.process.logged("stopping");
-    server.process.signal(libc::SIGINT);
-    assert_eq!(server.process.wait().code(), Some(128 + libc::SIGINT));
+    server.process.signal(Signal::INT);
+    assert_eq!(server.process.wait().code(), Some(128 + Signal::INT.as_raw()));
 }
 
 #[test]

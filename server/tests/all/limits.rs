@@ -4,6 +4,7 @@ use std::io::Read;
 use std::os::unix::process::CommandExt;
 
 use jumar_tests::fixtures;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
 use crate::support::{CHAT, COMPLETIONS, Server, endless, read_all, serve, wait_for, with};
@@ -122,29 +123,18 @@ fn a_client_that_never_reads_loses_its_connection() {
     server.wait_until_idle();
 }
 
-fn descriptor_limit() -> libc::rlimit {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is to a live `rlimit`.
-    assert_eq!(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) }, 0);
-    limit
-}
-
-fn set_descriptor_limit(soft: libc::rlim_t, hard: libc::rlim_t) -> std::io::Result<()> {
-    // SAFETY: the pointer is to a live `rlimit`.
-    let status = unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) };
-    if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
-}
-
-fn with_descriptors(soft: libc::rlim_t, hard: libc::rlim_t) -> Server {
+fn with_descriptors(soft: u64, hard: u64) -> Server {
+    let limit = Rlimit { current: Some(soft), maximum: Some(hard) };
     let mut command = serve(fixtures::path("qwen3"), "--disable-log-requests");
     // SAFETY: the closure makes one system call, which is safe between fork and exec.
-    Server::start(unsafe { command.pre_exec(move || set_descriptor_limit(soft, hard)) })
+    Server::start(unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) })
 }
 
 #[test]
 fn two_thousand_open_streams_all_finish_under_the_usual_soft_limit() {
-    let hard = descriptor_limit().rlim_max.min(8192);
-    set_descriptor_limit(hard, descriptor_limit().rlim_max).unwrap();
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let hard = maximum.unwrap_or(u64::MAX).min(8192);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(hard), maximum }).unwrap();
     let server = with_descriptors(1024, hard);
     // These fill every step and run first, so the others stay open until they are dropped.
     let blocker = server.raw_post(COMPLETIONS, &with(endless(), json!({"n": 256, "priority": -1, "stream": false})));

@@ -1,6 +1,7 @@
 //! What comes over HTTP is transformers' numbers, whatever the flags; and on the CPU, the same bits.
 
 use jumar_tests::fixtures::{self, Expected};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{COMPLETIONS, Server, list, prompts, refusal, serve};
@@ -78,7 +79,7 @@ fn the_trace_is_written_by_the_exit_and_shows_the_alternate_stream_at_work() {
     let mut server =
         Server::start(serve(fixtures::path("qwen3"), "--enforce-eager --multi-stream on --trace").arg(&path));
     server.generate(&[vec![11, 12, 13]], 4);
-    server.process.signal(libc::SIGTERM);
+    server.process.signal(Signal::TERM);
     assert!(server.process.wait().success());
     let trace: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     let events: Vec<Value> = list(&trace["traceEvents"]);

@@ -7,6 +7,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use jumar_tests::fixtures::{self, Expected};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use ureq::http::{HeaderMap, Request};
@@ -83,8 +84,8 @@ impl Process {
         Self { child: command.stdout(Stdio::null()).stderr(log.reopen().unwrap()).spawn().unwrap(), log }
     }
 
-    pub fn id(&self) -> libc::pid_t {
-        self.child.id().cast_signed()
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub fn log(&self) -> String {
@@ -100,9 +101,8 @@ impl Process {
         wait_for(text, || find(self.log()))
     }
 
-    pub fn signal(&self, signal: i32) {
-        // SAFETY: `kill` takes no pointers.
-        assert_eq!(unsafe { libc::kill(self.id(), signal) }, 0);
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
     #[track_caller]

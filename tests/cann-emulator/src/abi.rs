@@ -82,8 +82,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub(crate) fn count(symbol: &'static str) {
     *lock(&CALLS).entry(symbol).or_default() += 1;
     if let Some(mut log) = CALL_LOG.as_ref() {
-        // SAFETY: the call takes nothing and cannot fail.
-        let thread = unsafe { libc::gettid() };
+        let thread = rustix::thread::gettid().as_raw_nonzero();
         // In one write, so that the lines of several threads do not mix.
         log.write_all(format!("{thread} {symbol}\n").as_bytes()).expect("the call log is writable");
     }

@@ -10,18 +10,11 @@
 #[macro_use]
 mod error;
 
-mod abi;
-mod aclnn;
-mod atb;
-mod hccl;
+pub mod abi;
+pub mod aclnn;
+pub mod atb;
+pub mod hccl;
 mod math;
-mod meter;
-mod runtime;
+pub mod meter;
+pub mod runtime;
 mod settings;
-
-pub use abi::*;
-pub use aclnn::*;
-pub use atb::*;
-pub use hccl::*;
-pub use meter::*;
-pub use runtime::*;

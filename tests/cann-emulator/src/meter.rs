@@ -3,6 +3,8 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use crate::abi::lock;
 
 /// Reading a thread's clock is a system call, so nothing is measured until someone asks.
@@ -11,6 +13,12 @@ static IN_CALLS: AtomicU64 = AtomicU64::new(0);
 /// The clocks of the devices' threads.
 static WORKERS: Mutex<Vec<libc::clockid_t>> = Mutex::new(Vec::new());
 
+fn own_nanoseconds() -> u64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Reads another thread's clock, which rustix cannot name.
 fn nanoseconds(clock: libc::clockid_t) -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` outlives the call, which fails harmlessly for the clock of a thread that has ended.
@@ -23,9 +31,9 @@ pub(crate) fn measure<T>(call: impl FnOnce() -> T) -> T {
     if !WANTED.load(Ordering::Relaxed) {
         return call();
     }
-    let start = nanoseconds(libc::CLOCK_THREAD_CPUTIME_ID);
+    let start = own_nanoseconds();
     let result = call();
-    IN_CALLS.fetch_add(nanoseconds(libc::CLOCK_THREAD_CPUTIME_ID) - start, Ordering::Relaxed);
+    IN_CALLS.fetch_add(own_nanoseconds() - start, Ordering::Relaxed);
     result
 }
 

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use jumar_actors::SequenceId;
 use jumar_actors::grammar::{Interrupter, MaskJob, Masked};
+use rustix::time::{ClockId, clock_gettime};
 
 use self::queue::{Lane, Queue};
 use crate::{Error, Result};
@@ -138,8 +139,8 @@ impl Shared {
     fn serve(&self, lane: Lane, threads: usize) {
         #[cfg(target_os = "linux")]
         if lane == Lane::Slow {
-            // SAFETY: it takes no pointers. On Linux it changes only the calling thread.
-            unsafe { libc::nice(SLOW_NICENESS) };
+            // On Linux this changes only the calling thread. Masks are right at any priority, so it may fail.
+            let _ = rustix::process::nice(SLOW_NICENESS);
         }
         while let Some((job, answer)) = self.next_job(lane, threads) {
             answer(self.run(job, lane));
@@ -187,8 +188,5 @@ impl Shared {
 
 /// What the calling thread has used. Unlike the time on the clock, it does not depend on how busy the host is.
 fn processor_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` outlives the call, which only writes to it.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

@@ -20,34 +20,22 @@ macro_rules! named {
     ($($argument:ident),+) => { [$((stringify!($argument), $argument)),+] };
 }
 
-mod attention;
-mod descriptor;
-mod elementwise;
+pub mod attention;
+pub mod descriptor;
+pub mod elementwise;
 mod executor;
-mod grouped;
-mod kv_cache;
-mod layer;
-mod matmul;
-mod moe;
+pub mod grouped;
+pub mod kv_cache;
+pub mod layer;
+pub mod matmul;
+pub mod moe;
 mod operand;
-mod quant;
-mod select;
+pub mod quant;
+pub mod select;
 mod tensor;
-mod weight;
+pub mod weight;
 
-pub use attention::*;
-pub use descriptor::*;
-pub use elementwise::*;
-pub use grouped::*;
-pub use kv_cache::*;
-pub use layer::*;
-pub use matmul::*;
-pub use moe::*;
-pub use quant::*;
-pub use select::*;
-pub use weight::*;
-
-pub(crate) use executor::*;
+pub(crate) use executor::{Call, Planned};
 pub(crate) use operand::{Memory, Operand};
 pub(crate) use tensor::Tensor;
 

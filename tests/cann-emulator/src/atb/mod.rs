@@ -7,7 +7,8 @@ mod operations;
 use std::ffi::c_char;
 
 use crate::abi::{self, Handle, Out, Status, array, out};
-use crate::aclnn::{Call, Planned, Tensor, dtype, sizes};
+use crate::aclnn::descriptor::{dtype, sizes};
+use crate::aclnn::{Call, Planned, Tensor};
 use crate::error::{Error, Result, code};
 use crate::runtime::Current;
 

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::{AtbParams, AtbTensor};
-use crate::aclnn::{Call, Memory, Operand, Planned, sizes};
+use crate::aclnn::descriptor::sizes;
+use crate::aclnn::{Call, Memory, Operand, Planned};
 use crate::error::Result;
 use crate::math::attention::Heads;
 use crate::math::dtype::DType::{self, F16, I32};

@@ -2,11 +2,13 @@
 //!
 //! Its first failure is its last: it tells every rank why, and ends.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
 use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::RootInfo;
 use super::wire::{self, Collective, Member, Request};
@@ -48,14 +50,14 @@ pub(super) fn connect(root: &RootInfo, member: Member) -> Result<UnixStream> {
 }
 
 /// Which of `sources` can be read or were closed. It is empty only once the deadline has passed.
-fn readable(sources: impl Iterator<Item = RawFd>, deadline: Option<Instant>) -> Vec<usize> {
-    let mut polled: Vec<_> = sources.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 }).collect();
+fn readable<'a>(sources: impl Iterator<Item = BorrowedFd<'a>>, deadline: Option<Instant>) -> Vec<usize> {
+    let mut polled: Vec<_> = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
     loop {
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis());
-        let timeout = left.map_or(-1, |left| left.try_into().unwrap_or(i32::MAX));
-        // SAFETY: the pointer and the length are those of `polled`.
-        if unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as _, timeout) } > 0 || timeout == 0 {
-            return (0..polled.len()).filter(|&at| polled[at].revents != 0).collect();
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+        let ready = poll(&mut polled, timeout.as_ref()).unwrap_or(0);
+        if ready > 0 || left.is_some_and(|left| left.is_zero()) {
+            return (0..polled.len()).filter(|&at| !polled[at].revents().is_empty()).collect();
         }
     }
 }
@@ -67,15 +69,15 @@ struct Hub {
 }
 
 impl Hub {
-    fn links(&self) -> impl Iterator<Item = RawFd> {
-        self.members.iter().map(|(_, link)| link.as_raw_fd())
+    fn links(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.members.iter().map(|(_, link)| link.as_fd())
     }
 
     /// Accepts every rank. The clock starts with the first.
     fn gather(&mut self, listener: UnixListener) -> Result {
         let mut deadline = None;
         while self.members.first().is_none_or(|(first, _)| self.members.len() < first.ranks as usize) {
-            match readable(self.links().chain([listener.as_raw_fd()]), deadline).first() {
+            match readable(self.links().chain([listener.as_fd()]), deadline).first() {
                 None => {
                     let absent = |rank: &u32| self.members.iter().all(|(member, _)| member.rank != *rank);
                     let absent: Vec<_> = (0..self.members[0].0.ranks).filter(absent).collect();

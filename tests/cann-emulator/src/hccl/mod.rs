@@ -152,7 +152,7 @@ pub unsafe extern "C" fn HcclCommInitAll(ranks: u32, devices: *const i32, comms:
         require!(ranks > 0 && !devices.is_null() && !comms.is_null(), HCCL_POINTER, "an array is NULL or empty");
         // SAFETY: the caller's promise.
         let devices = unsafe { array(devices, ranks.into()) }?;
-        let devices = devices.iter().map(|&id| runtime::open_device(id)).collect::<Result<Vec<_>>>()?;
+        let devices = devices.iter().map(|&id| runtime::machine::open_device(id)).collect::<Result<Vec<_>>>()?;
         let root = hub::start(devices[0].settings.clone())?;
         let joined = (0..).zip(devices).map(|(rank, device)| Communicator::connect(device, &root, rank, ranks));
         for (rank, communicator) in joined.collect::<Result<Vec<_>>>()?.into_iter().enumerate() {

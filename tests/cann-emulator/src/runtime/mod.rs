@@ -3,25 +3,17 @@
 //! Host calls only queue tasks. A device's workers run them later, and check each against the order that the caller
 //! has really established, so that a missing wait is an error on every run and not just on an unlucky one.
 
-mod capture;
-mod copy;
+pub mod capture;
+pub mod copy;
 mod device;
-mod event;
-mod graph;
-mod machine;
-mod memory;
+pub mod event;
+pub mod graph;
+pub mod machine;
+pub mod memory;
 mod order;
 mod pages;
-mod stream;
+pub mod stream;
 mod worker;
-
-pub use capture::*;
-pub use copy::*;
-pub use event::*;
-pub use graph::*;
-pub use machine::*;
-pub use memory::*;
-pub use stream::*;
 
 pub(crate) use device::{Current, Device};
 pub(crate) use memory::Span;

@@ -4,8 +4,10 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, FromRawFd};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use crate::abi::lock;
 
@@ -17,7 +19,9 @@ const GRANULE: usize = 256 << 10;
 /// Keeps sixteen devices of 64 GiB well within Linux's 65530 mappings.
 const LARGEST_TILE: usize = 64 << 20;
 
-const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_NORESERVE;
+const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const REPLACING: MapFlags = PRIVATE.union(MapFlags::FIXED);
 
 pub(super) struct Pages {
     start: usize,
@@ -27,7 +31,8 @@ pub(super) struct Pages {
 impl Pages {
     pub fn poisoned(len: usize) -> io::Result<Self> {
         // SAFETY: without MAP_FIXED nothing is replaced.
-        let pages = Self { start: unsafe { map(0, len, libc::MAP_ANONYMOUS, -1) }?, len };
+        let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, WRITABLE, PRIVATE) }?;
+        let pages = Self { start: start as usize, len };
         if len <= GRANULE {
             pages.fill(0, len, POISON);
             return Ok(pages);
@@ -36,7 +41,7 @@ impl Pages {
         let file = poison_file(tile)?;
         for offset in (0..len).step_by(tile) {
             // SAFETY: the range lies within the mapping just made, which nothing else knows of.
-            unsafe { map(pages.start + offset, tile.min(len - offset), libc::MAP_FIXED, file) }?;
+            unsafe { mmap(start.byte_add(offset), tile.min(len - offset), WRITABLE, REPLACING, &file, 0) }?;
         }
         Ok(pages)
     }
@@ -50,10 +55,11 @@ impl Pages {
         assert!(offset + len <= self.len);
         // SAFETY: called with parts of the asserted range only.
         let set = |from: usize, to: usize| unsafe { self.start().add(from).write_bytes(value, to - from) };
-        let (end, first) = (offset + len, offset.next_multiple_of(GRANULE));
+        let end = offset + len;
+        let first = offset.next_multiple_of(GRANULE);
         let last = end / GRANULE * GRANULE;
         // SAFETY: `first..last` is whole pages within the asserted range.
-        let release = || unsafe { map(self.start + first, last - first, libc::MAP_FIXED | libc::MAP_ANONYMOUS, -1) };
+        let release = || unsafe { mmap_anonymous(self.start().add(first).cast(), last - first, WRITABLE, REPLACING) };
         if value == 0 && first < last && release().is_ok() {
             set(offset, first);
             set(last, end);
@@ -66,34 +72,20 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: this value owns the range, and every borrow of it has ended.
-        unsafe { libc::munmap(self.start().cast(), self.len) };
+        let _ = unsafe { munmap(self.start().cast(), self.len) };
     }
 }
 
-/// # Safety
-/// With `MAP_FIXED`, the caller owns the range that is replaced.
-unsafe fn map(at: usize, len: usize, flags: i32, file: i32) -> io::Result<usize> {
-    // SAFETY: the caller's promise.
-    let start = unsafe { libc::mmap(at as *mut _, len, libc::PROT_READ | libc::PROT_WRITE, PRIVATE | flags, file, 0) };
-    if start == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(start as usize) }
-}
-
 /// A file in memory, never closed, that holds at least `len` bytes of poison.
-fn poison_file(len: usize) -> io::Result<i32> {
-    static FILE: Mutex<Option<File>> = Mutex::new(None);
+fn poison_file(len: usize) -> io::Result<Arc<File>> {
+    static FILE: Mutex<Option<Arc<File>>> = Mutex::new(None);
     let mut slot = lock(&FILE);
     let file = match &mut *slot {
         Some(file) => file,
-        // SAFETY: the name is a C string, and a descriptor that is not -1 is new and ours.
-        None => slot.insert(unsafe {
-            match libc::memfd_create(c"cann-emulator-poison".as_ptr(), libc::MFD_CLOEXEC) {
-                -1 => return Err(io::Error::last_os_error()),
-                descriptor => File::from_raw_fd(descriptor),
-            }
-        }),
+        None => slot.insert(Arc::new(memfd_create("cann-emulator-poison", MemfdFlags::CLOEXEC)?.into())),
     };
     for _ in (file.metadata()?.len() as usize..len).step_by(GRANULE) {
         file.write_all(&vec![POISON; GRANULE])?;
     }
-    Ok(file.as_raw_fd())
+    Ok(file.clone())
 }

@@ -15,7 +15,7 @@ fn a_cpp_program_writes_the_cache_and_attends_by_all_three_routes() {
         return eprintln!("skipped: these tests are cross-compiled, and CXX is no cross-compiler");
     }
     // SAFETY: it returns a static string.
-    let include = unsafe { CStr::from_ptr(cann_emulator::cannEmulatorAtbInclude()) }.to_str().unwrap();
+    let include = unsafe { CStr::from_ptr(cann_emulator::atb::cannEmulatorAtbInclude()) }.to_str().unwrap();
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("atb-test");
     let mut compile = Command::new(compiler);
     compile.args(["-std=c++17", "-Wall", "-Wextra", "-Werror", "-I", include, "-o"]).arg(&program);

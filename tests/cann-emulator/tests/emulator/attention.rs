@@ -1,6 +1,18 @@
 //! The paged cache and fused attention, eagerly and inside graphs.
 
-use cann_emulator::*;
+use cann_emulator::abi::{Handle, Out, Status};
+use cann_emulator::aclnn::attention::{
+    aclnnFusedInferAttentionScoreV3, aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize,
+    aclnnFusedInferAttentionScoreV3GetWorkspaceSize, aclnnFusedInferAttentionScoreV5,
+    aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize, aclnnFusedInferAttentionScoreV5GetWorkspaceSize,
+};
+use cann_emulator::aclnn::kv_cache::{aclnnScatterPaKvCache, aclnnScatterPaKvCacheGetWorkspaceSize};
+use cann_emulator::runtime::capture::{aclmdlRICaptureTaskGrpBegin, aclmdlRICaptureTaskGrpEnd};
+use cann_emulator::runtime::event::{aclrtRecordEvent, aclrtResetEvent, aclrtStreamWaitEvent};
+use cann_emulator::runtime::graph::{
+    aclmdlRICaptureTaskUpdateBegin, aclmdlRICaptureTaskUpdateEnd, aclmdlRIExecuteAsync,
+};
+use cann_emulator::runtime::stream::{aclrtSynchronizeDevice, aclrtSynchronizeStreamWithTimeout};
 
 use crate::rig::Type::{BF16, I8, I32};
 use crate::rig::*;

@@ -3,7 +3,14 @@
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
-use cann_emulator::*;
+use cann_emulator::abi::{Handle, Status};
+use cann_emulator::hccl::{
+    HcclAllGather, HcclAllReduce, HcclBroadcast, HcclCommDestroy, HcclCommInitAll, HcclCommInitRootInfo,
+    HcclGetCommAsyncError, HcclGetRootInfo, HcclReduceScatter, RootInfo,
+};
+use cann_emulator::runtime::graph::aclmdlRIExecuteAsync;
+use cann_emulator::runtime::machine::aclrtSetDevice;
+use cann_emulator::runtime::stream::{aclrtSynchronizeStream, aclrtSynchronizeStreamWithTimeout};
 
 use crate::rig::Type::F32;
 use crate::rig::*;

@@ -1,6 +1,19 @@
 //! Mixture-of-experts routing, grouped products and W8A8.
 
-use cann_emulator::*;
+use cann_emulator::abi::{Handle, Status};
+use cann_emulator::aclnn::grouped::{
+    aclnnGroupedMatmulV5, aclnnGroupedMatmulV5GetWorkspaceSize, aclnnQuantGroupedMatmulDequantWeightNZ,
+    aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize,
+};
+use cann_emulator::aclnn::moe::{
+    aclnnMoeGatingTopKSoftmaxV2, aclnnMoeGatingTopKSoftmaxV2GetWorkspaceSize, aclnnMoeInitRoutingV2,
+    aclnnMoeInitRoutingV2GetWorkspaceSize, aclnnMoeInitRoutingV3, aclnnMoeInitRoutingV3GetWorkspaceSize,
+    aclnnMoeTokenUnpermute, aclnnMoeTokenUnpermuteGetWorkspaceSize,
+};
+use cann_emulator::aclnn::quant::{
+    aclnnAscendQuantV3, aclnnAscendQuantV3GetWorkspaceSize, aclnnDynamicQuant, aclnnDynamicQuantGetWorkspaceSize,
+    aclnnQuantMatmulWeightNz, aclnnQuantMatmulWeightNzGetWorkspaceSize,
+};
 
 use crate::rig::Type::{F16, F32, I8, I32, I64};
 use crate::rig::*;

@@ -1,6 +1,16 @@
 //! Capture, replay and their rules. Updates of attention lengths are tested with attention.
 
-use cann_emulator::*;
+use cann_emulator::abi::Status;
+use cann_emulator::runtime::capture::{
+    aclmdlRICaptureBegin, aclmdlRICaptureEnd, aclmdlRICaptureGetInfo, aclmdlRICaptureTaskGrpBegin,
+};
+use cann_emulator::runtime::event::{
+    aclrtCreateEventWithFlag, aclrtQueryEventStatus, aclrtRecordEvent, aclrtStreamWaitEvent,
+};
+use cann_emulator::runtime::graph::{aclmdlRIDestroy, aclmdlRIExecuteAsync};
+use cann_emulator::runtime::machine::aclrtSetDevice;
+use cann_emulator::runtime::memory::aclrtFree;
+use cann_emulator::runtime::stream::{aclrtSynchronizeDevice, aclrtSynchronizeStream};
 
 use crate::rig::Type::F32;
 use crate::rig::*;

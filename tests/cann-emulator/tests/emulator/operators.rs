@@ -1,6 +1,26 @@
 //! The two-phase convention, the dense operators and weights in FRACTAL_NZ.
 
-use cann_emulator::*;
+use cann_emulator::abi::Status;
+use cann_emulator::aclnn::descriptor::{aclDestroyTensor, aclDestroyTensorList};
+use cann_emulator::aclnn::elementwise::{
+    aclnnAbs, aclnnAbsGetWorkspaceSize, aclnnAdd, aclnnAddGetWorkspaceSize, aclnnCast, aclnnCastGetWorkspaceSize,
+    aclnnClampMin, aclnnClampMinGetWorkspaceSize, aclnnGeScalar, aclnnGeScalarGetWorkspaceSize, aclnnInplaceCopy,
+    aclnnInplaceCopyGetWorkspaceSize, aclnnMul, aclnnMulGetWorkspaceSize,
+};
+use cann_emulator::aclnn::layer::{
+    aclnnAddRmsNorm, aclnnAddRmsNormGetWorkspaceSize, aclnnApplyRotaryPosEmbV2,
+    aclnnApplyRotaryPosEmbV2GetWorkspaceSize, aclnnRmsNorm, aclnnRmsNormGetWorkspaceSize, aclnnSwiGlu,
+    aclnnSwiGluGetWorkspaceSize,
+};
+use cann_emulator::aclnn::matmul::{
+    aclnnMatmul, aclnnMatmulGetWorkspaceSize, aclnnMatmulWeightNz, aclnnMatmulWeightNzGetWorkspaceSize,
+};
+use cann_emulator::aclnn::select::{
+    aclnnEmbedding, aclnnEmbeddingGetWorkspaceSize, aclnnIndexSelect, aclnnIndexSelectGetWorkspaceSize, aclnnSoftmax,
+    aclnnSoftmaxGetWorkspaceSize, aclnnTopk, aclnnTopkGetWorkspaceSize,
+};
+use cann_emulator::aclnn::weight::{aclnnNpuFormatCast, aclnnNpuFormatCastGetWorkspaceSize};
+use cann_emulator::runtime::copy::aclrtCmoAsync;
 
 use crate::rig::Type::{BF16, Bool, F16, F32, I32, I64};
 use crate::rig::*;

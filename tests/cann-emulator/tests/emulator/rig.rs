@@ -3,7 +3,17 @@
 use std::ffi::CStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cann_emulator::*;
+use cann_emulator::abi::{Handle, Out, Status, aclGetRecentErrMsg};
+use cann_emulator::aclnn::descriptor::{aclCreateIntArray, aclCreateScalar, aclCreateTensor, aclCreateTensorList};
+use cann_emulator::aclnn::elementwise::{aclnnAbs, aclnnAbsGetWorkspaceSize};
+use cann_emulator::runtime::capture::{aclmdlRICaptureBegin, aclmdlRICaptureEnd};
+use cann_emulator::runtime::copy::{aclrtMemcpy, aclrtMemcpyAsync, aclrtMemsetAsync};
+use cann_emulator::runtime::event::{
+    aclrtCreateEventExWithFlag, aclrtCreateEventWithFlag, aclrtRecordEvent, aclrtStreamWaitEvent,
+};
+use cann_emulator::runtime::machine::{aclFinalize, aclrtSetDevice, init_with};
+use cann_emulator::runtime::memory::aclrtMalloc;
+use cann_emulator::runtime::stream::{aclrtCreateStream, aclrtSynchronizeStream};
 use half::{bf16, f16};
 
 pub const NULL: Handle = Handle::NULL;

@@ -3,7 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use cann_emulator::*;
+use cann_emulator::abi::{Status, Text, cannEmulatorCalls};
+use cann_emulator::runtime::copy::aclrtMemsetAsync;
+use cann_emulator::runtime::event::{
+    aclrtCreateEvent, aclrtCreateEventExWithFlag, aclrtCreateEventWithFlag, aclrtEventElapsedTime,
+    aclrtQueryEventStatus, aclrtRecordEvent, aclrtResetEvent, aclrtStreamWaitEvent,
+};
+use cann_emulator::runtime::machine::{aclFinalize, aclrtSetDevice, init_with};
+use cann_emulator::runtime::memory::{aclrtFree, aclrtFreeHost, aclrtMalloc, aclrtMallocHost};
+use cann_emulator::runtime::stream::{
+    aclrtSetStreamFailureMode, aclrtSynchronizeDevice, aclrtSynchronizeStream, aclrtSynchronizeStreamWithTimeout,
+};
 
 use crate::rig::Type::{F32, I8};
 use crate::rig::*;
