@@ -19,7 +19,7 @@ pub mod stream;
 mod testing;
 
 pub use request::{Failure, Finish, Request, Salt, SequenceId, Submission, SubmissionId, Terms, Update};
-pub use routes::{Demand, Launch, Route, Routes};
+pub use routes::{BucketRoute, Demand, Launch, Routes};
 pub use stats::Stats;
 
 /// The time since the engine started.

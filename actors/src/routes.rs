@@ -29,7 +29,7 @@ impl Demand {
 
 /// How to run the steps of one kind that have up to `max_rows` rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct BucketRoute {
     /// The bucket's size; a multiple of `row_multiple`.
     pub max_rows: usize,
     /// The plan.
@@ -44,9 +44,9 @@ pub struct Route {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Routes {
     /// For decode steps, by rising `max_rows`.
-    pub decode: Vec<Route>,
+    pub decode: Vec<BucketRoute>,
     /// For all other steps, by rising `max_rows`.
-    pub prefill: Vec<Route>,
+    pub prefill: Vec<BucketRoute>,
     /// The device's [`fixed_shapes`](jumar_devices::Capabilities::fixed_shapes).
     pub fixed_shapes: bool,
 }
@@ -89,7 +89,7 @@ impl Routes {
     }
 }
 
-impl Route {
+impl BucketRoute {
     fn bucket(&self, decode: bool) -> Shape {
         Shape { plan: self.plan, rows: self.max_rows, decode }
     }
@@ -101,7 +101,8 @@ mod tests {
 
     /// Buckets of 4 and 8 rows, recorded, and one of 16 that is walked. Rows come in pairs.
     fn routes(fixed_shapes: bool) -> Routes {
-        let route = |plan, max_rows| Route { max_rows, plan: PlanId(plan), row_multiple: 2, recorded: max_rows < 16 };
+        let route =
+            |plan, max_rows| BucketRoute { max_rows, plan: PlanId(plan), row_multiple: 2, recorded: max_rows < 16 };
         let buckets = |plan| [4, 8, 16].map(|max_rows| route(plan, max_rows)).into();
         Routes { decode: buckets(0), prefill: buckets(1), fixed_shapes }
     }

@@ -11,9 +11,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use jumar_devices::sampling::SpanMasks;
-use jumar_devices::{Command, EventId, Plan, Program, SegmentId, Shape, Step, Stream};
+use jumar_devices::{Command, EventId, Plan, Program, SegmentId, Shape, Step, Stream, WeightId};
 
-use crate::prefetcher::Warming;
 use crate::{Launch, Machine, Time};
 
 /// One pass over a plan's segments.
@@ -25,9 +24,20 @@ pub struct Walk {
     pub shape: Shape,
 }
 
+/// The first `bytes` of a weight, to be warmed as part of a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Warming {
+    /// A segment of the prefetch stream.
+    pub segment: SegmentId,
+    /// The weight.
+    pub weight: WeightId,
+    /// Never zero.
+    pub bytes: usize,
+}
+
 /// Work for the main stream.
 #[derive(Clone, Debug)]
-pub enum Job {
+pub enum StreamJob {
     /// Run a step.
     Step(Arc<Step>, Launch),
     /// Record a shape for later replays.
@@ -38,7 +48,7 @@ pub enum Job {
 #[derive(Clone, Debug)]
 pub enum Message {
     /// To the main stream.
-    Job(Job),
+    Job(StreamJob),
     /// To the main stream of the rank that samples. They are passed on at once, since their step may be waiting.
     Masks(SpanMasks),
     /// From a peer: the record is queued, so a wait may be. It does not say that the work has finished.
@@ -70,7 +80,7 @@ pub struct StreamActor {
     walks: u64,
     cursor: Option<Cursor>,
     /// Main stream only. The scheduler keeps it to two steps.
-    jobs: VecDeque<Job>,
+    jobs: VecDeque<StreamJob>,
     /// Prefetch stream only: the number of a walk, and what to warm in it.
     warming: (u64, Arc<[Warming]>),
 }
@@ -105,10 +115,12 @@ impl StreamActor {
         }
     }
 
-    fn start(&mut self, job: Job, effects: &mut Vec<Effect>) {
+    fn start(&mut self, job: StreamJob, effects: &mut Vec<Effect>) {
         let (shape, opening, closing, replay) = match job {
-            Job::Step(step, Launch { shape, replay }) => (shape, Command::Begin { step, shape }, Command::End, replay),
-            Job::Record(shape) => (shape, Command::BeginRecording(shape), Command::EndRecording, None),
+            StreamJob::Step(step, Launch { shape, replay }) => {
+                (shape, Command::Begin { step, shape }, Command::End, replay)
+            }
+            StreamJob::Record(shape) => (shape, Command::BeginRecording(shape), Command::EndRecording, None),
         };
         effects.push(Effect::Submit(opening));
         if let Some(recording) = replay {
@@ -239,7 +251,7 @@ mod tests {
     }
 
     fn step() -> Message {
-        Message::Job(Job::Step(Arc::default(), Launch { shape: SHAPE, replay: None }))
+        Message::Job(StreamJob::Step(Arc::default(), Launch { shape: SHAPE, replay: None }))
     }
 
     fn recorded(number: u64, event: u32) -> Message {

@@ -36,8 +36,6 @@ pub struct Capabilities {
     pub piece_budget: Option<usize>,
     /// A step may be queued before the one that samples its inputs has ended: see [`Span::pending`](crate::Span).
     pub chains_steps: bool,
-    /// Whether speculative drafts can be verified.
-    pub drafts: bool,
     /// Tokens in a KV block, unless the user says otherwise.
     pub block_size: usize,
     /// Tokens in a step, unless the user says otherwise.

@@ -149,7 +149,7 @@ BUGS = [
         "self.recorded[event.index()] != walk.number",
         "self.recorded[event.index()] == 0",
     ),
-    Bug("each prefetch gets the whole budget", "actors/src/prefetcher.rs", "left -= bytes;", "left -= 0;"),
+    Bug("each prefetch gets the whole budget", "actors/src/prefetcher/warming.rs", "left -= bytes;", "left -= 0;"),
     Bug(
         "the arena is shared by list order, not by events",
         "engine/src/compile/memory.rs",

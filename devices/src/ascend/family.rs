@@ -154,7 +154,6 @@ impl Family {
             // A piece takes a stream for the main one, for the alternate one, and for each group.
             piece_budget: Some((self.streams - RESERVED_STREAMS) / (2 + groups)),
             chains_steps: false,
-            drafts: true,
             block_size: 128,
             step_tokens: self.step_tokens,
         }

@@ -116,7 +116,6 @@ pub fn capabilities() -> Capabilities {
         fixed_shapes: false,
         piece_budget: None,
         chains_steps: true,
-        drafts: true,
         block_size: 32,
         // Enough for each expert of a large MoE to see some tens of rows for every time that it is read.
         step_tokens: 1024,

@@ -38,7 +38,6 @@ impl Reference {
             fixed_shapes: false,
             piece_budget: None,
             chains_steps: topology.shards == 1,
-            drafts: true,
             block_size: 16,
             step_tokens: 256,
             ..crate::cpu::capabilities()

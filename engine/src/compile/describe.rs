@@ -1,7 +1,7 @@
 //! Plans as text.
 
 use indicatif::HumanBytes;
-use jumar_actors::{Route, Routes};
+use jumar_actors::{BucketRoute, Routes};
 use jumar_devices::{Access, Group, Node, Op, Plan, Program, Role, RowBase, ValueId, WeightId};
 
 use super::dataflow::operands;
@@ -12,7 +12,7 @@ pub fn describe(program: &Program, routes: &Routes) -> Vec<String> {
     let sequences = program.max_spans;
     let mut lines = vec![format!("A step has up to {tokens} tokens (T) of {sequences} sequences")];
     for (index, plan) in program.plans.iter().enumerate() {
-        let own: Vec<&Route> =
+        let own: Vec<&BucketRoute> =
             routes.decode.iter().chain(&routes.prefill).filter(|r| r.plan.index() == index).collect();
         lines.extend([String::new(), format!("Plan {index}: {}", plan.name)]);
         lines.extend(summary(plan, &own));
@@ -21,7 +21,7 @@ pub fn describe(program: &Program, routes: &Routes) -> Vec<String> {
     lines
 }
 
-fn summary(plan: &Plan, routes: &[&Route]) -> Vec<String> {
+fn summary(plan: &Plan, routes: &[&BucketRoute]) -> Vec<String> {
     let ops = plan.nodes.len();
     let segments = plan.segments.len();
     let events = plan.events;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use jumar_actors::{Route, Routes};
+use jumar_actors::{BucketRoute, Routes};
 use jumar_devices::{Capabilities, Extent, PlanId};
 
 use crate::{Error, ExecutionMode, Result, Settings, Switch};
@@ -84,7 +84,7 @@ impl Routing {
         let mut router = Router { capabilities, settings, shards, recipes: Vec::new() };
         let decode = router.routes(true, max_spans, router.batch_buckets(max_spans));
         let prefill = router.routes(false, tokens, router.token_buckets(tokens, attentions));
-        let largest = |routes: &[Route]| routes.last().map_or(0, |route| route.max_rows);
+        let largest = |routes: &[BucketRoute]| routes.last().map_or(0, |route| route.max_rows);
         // A recorded decode step may compute logits for its padding too.
         let max_extent = Extent { rows: largest(&prefill), outputs: outputs.max(largest(&decode)) };
         let routes = Routes { decode, prefill, fixed_shapes: capabilities.fixed_shapes };
@@ -129,7 +129,7 @@ impl Router<'_> {
     }
 
     /// Routes for steps of up to `most` rows, recorded as far as the buckets reach.
-    fn routes(&mut self, decode: bool, most: usize, buckets: Vec<usize>) -> Vec<Route> {
+    fn routes(&mut self, decode: bool, most: usize, buckets: Vec<usize>) -> Vec<BucketRoute> {
         let recorded_rows = buckets.iter().max().map(|&bucket| bucket.min(most));
         let is_recorded = |rows: usize| recorded_rows.is_some_and(|recorded| rows <= recorded);
         let mut ends = buckets;
@@ -144,14 +144,19 @@ impl Router<'_> {
         }
         ends.sort_unstable();
 
-        let mut routes: Vec<Route> = Vec::new();
+        let mut routes: Vec<BucketRoute> = Vec::new();
         for rows in ends.into_iter().map(|end| end.min(most)) {
             if routes.last().is_none_or(|route| route.max_rows < rows) {
                 let recorded = is_recorded(rows);
                 let recipe = self.recipe(decode, rows, recorded);
                 let plan = self.plan_of(recipe);
                 let row_multiple = recipe.row_multiple(self.shards);
-                routes.push(Route { max_rows: rows.next_multiple_of(row_multiple), plan, row_multiple, recorded });
+                routes.push(BucketRoute {
+                    max_rows: rows.next_multiple_of(row_multiple),
+                    plan,
+                    row_multiple,
+                    recorded,
+                });
             }
         }
         routes

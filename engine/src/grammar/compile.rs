@@ -7,7 +7,8 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
 use super::explain;
-use super::source::{Answer, Calls, Source, any_object, literal, one_of};
+use super::lark::{literal, one_of};
+use super::source::{Answer, Calls, Source, any_object};
 use crate::Cancellation;
 use crate::reply::tags::{CALL, END_CALL, FUNCTION, PYTHON_TAG};
 use crate::reply::{CallStyle, Thoughts};

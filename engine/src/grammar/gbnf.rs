@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use super::source::literal;
+use super::lark::literal;
 
 enum Piece {
     Name(String),

@@ -5,6 +5,7 @@
 mod compile;
 mod constraint;
 mod gbnf;
+mod lark;
 mod live;
 mod source;
 #[cfg(test)]

@@ -53,7 +53,7 @@ impl EngineBuilder {
         // With made-up weights, a folder needs no file but its config.
         let load = OpenOptions { config_only: true, dummy_weights: true, ..self.load.for_model() };
         let model = &Model::open(name_of(&self.model)?, &load)?;
-        runtime::check(settings, model.context(), capabilities, device)?;
+        runtime::check(settings, model.context())?;
 
         let graph = model.graph();
         let compiler = Compiler::new(&graph, capabilities, &topology, settings)?;

@@ -77,7 +77,7 @@ impl Runtime {
         text: Option<ClusterText>,
     ) -> Result<Self> {
         let (topology, capabilities) = (topology(&settings.parallel)?, backend.capabilities());
-        check(settings, context, capabilities, &backend.describe())?;
+        check(settings, context)?;
         let compiler = Compiler::new(graph, capabilities, &topology, settings)?;
         let programs = topology.local_ranks().map(|rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
         check_collectives(&programs)?;
@@ -197,9 +197,9 @@ impl Drop for Ticket {
     }
 }
 
-/// Refuses settings that cannot work on this device for a model with this `context`, before anything is loaded.
-pub(crate) fn check(settings: &Settings, context: usize, capabilities: &Capabilities, device: &str) -> Result<()> {
-    replica::check(settings, capabilities, device)?;
+/// Refuses settings that cannot work for a model with this `context`, before anything is loaded.
+pub(crate) fn check(settings: &Settings, context: usize) -> Result<()> {
+    replica::check(settings)?;
     sizing::check(settings, context)
 }
 

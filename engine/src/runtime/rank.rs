@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Release;
 use indicatif::ProgressBar;
 use jumar_actors::prefetcher::{self, Budget, Prefetcher};
 use jumar_actors::shell::{self, Address, Mailbox};
-use jumar_actors::stream::{self, Job, StreamActor};
+use jumar_actors::stream::{self, StreamActor, StreamJob};
 use jumar_actors::{Routes, scheduler};
 use jumar_devices::{Capabilities, Command, Completion, Device, Program, Rank, Stream, Tensor, WeightId, WeightSource};
 
@@ -98,7 +98,7 @@ impl Assignment {
         let (main_stream, mut routes) = (wiring.streams[Stream::Main as usize].clone(), self.routes);
         let (recordings, mut failed) = (routes.recordings(), Vec::new());
         for &shape in &recordings {
-            main_stream.send(stream::Message::Job(Job::Record(shape)));
+            main_stream.send(stream::Message::Job(StreamJob::Record(shape)));
             let outcome = next_done().await;
             failed.push(outcome.is_err());
             if let Err(error) = outcome {

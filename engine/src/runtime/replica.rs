@@ -9,7 +9,7 @@ use jumar_actors::Routes;
 use jumar_actors::blocks::{self, BlockManager};
 use jumar_actors::scheduler::{Config, Effect, Message, Pacing, Priorities, PromptLookup, Scheduler, Speculation};
 use jumar_actors::shell::{self, Mailbox};
-use jumar_actors::stream::{self, Job};
+use jumar_actors::stream::{self, StreamJob};
 use jumar_devices::{Capabilities, Extent, Program, Rank, Topology};
 
 use super::rank::Ready;
@@ -18,11 +18,8 @@ use super::trace::{self, Track};
 use crate::{Error, Result, SchedulingPolicy, Settings};
 
 /// Refuses scheduling settings that cannot work, before the model is loaded.
-pub(super) fn check(settings: &Settings, capabilities: &Capabilities, device: &str) -> Result<()> {
+pub(super) fn check(settings: &Settings) -> Result<()> {
     let fault = match settings.scheduling.prompt_lookup {
-        Some(_) if !capabilities.drafts => {
-            format!("speculative decoding does not work on {device}; leave out --speculative-config")
-        }
         Some(lookup) if lookup.min_match == 0 || lookup.min_match > lookup.max_match => format!(
             "prompt_lookup_min ({}) must be between 1 and prompt_lookup_max ({})",
             lookup.min_match, lookup.max_match
@@ -64,7 +61,7 @@ pub(super) fn start(
             Effect::Blocks(message) => to_blocks.send(message),
             Effect::Launch(step, launch) => {
                 board.steps_in_flight.fetch_add(streams.len(), Release);
-                streams.iter().for_each(|main| main.send(stream::Message::Job(Job::Step(step.clone(), launch))));
+                streams.iter().for_each(|main| main.send(stream::Message::Job(StreamJob::Step(step.clone(), launch))));
             }
             Effect::MakeMasks(job) => {
                 let sequence = job.sequence;

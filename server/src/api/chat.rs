@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::delivery::{Delivery, random_id};
 use super::envelope::Envelope;
 use super::fields::Fields;
-use super::job::{Job, Shape};
+use super::job::{GenerationJob, Shape};
 use super::lazy::{Joined, List};
 use super::part::{Part, StopReason};
 use super::stream::write_event;
@@ -15,7 +15,7 @@ use super::{Incoming, Result, messages, options};
 const ROLE: &str = "assistant";
 
 /// Understands a request, and renders and tokenises its conversation.
-pub fn job(incoming: &Incoming, fields: &Fields) -> Result<Job> {
+pub fn job(incoming: &Incoming, fields: &Fields) -> Result<GenerationJob> {
     let service = incoming.service;
     let mut request = options::request(incoming, fields)?;
     let delivery = Delivery::read(incoming, fields, &request)?;
@@ -39,7 +39,7 @@ pub fn job(incoming: &Incoming, fields: &Fields) -> Result<Job> {
     let prepared = service.engine.prepare_batch(&request, [chat.into()])?;
     let progress = vec![Progress::default(); request.choices];
     let shape = ChatShape { logprobs: request.logprobs.is_some(), reasoning, named_tool, echo, progress };
-    Job::new(service, &request, prepared, delivery, Shape::Chat(shape))
+    GenerationJob::new(service, &request, prepared, delivery, Shape::Chat(shape))
 }
 
 /// Writes the choices of a chat.

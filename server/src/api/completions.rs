@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::delivery::Delivery;
 use super::envelope::Envelope;
 use super::fields::{Fields, Kind};
-use super::job::{Job, Shape};
+use super::job::{GenerationJob, Shape};
 use super::lazy::{Joined, List};
 use super::part::{Part, StopReason};
 use super::stream::write_event;
@@ -18,7 +18,7 @@ use super::{Incoming, Result, options};
 const MAX_TOKENS: usize = 16;
 
 /// Understands a request, and tokenises its prompts.
-pub fn job(incoming: &Incoming, fields: &Fields) -> Result<Job> {
+pub fn job(incoming: &Incoming, fields: &Fields) -> Result<GenerationJob> {
     let mut request = options::request(incoming, fields)?;
     let delivery = Delivery::read(incoming, fields, &request)?;
     if *request.stopping.max_tokens.get_or_insert(MAX_TOKENS) == 0 && !delivery.echo {
@@ -39,7 +39,7 @@ pub fn job(incoming: &Incoming, fields: &Fields) -> Result<Job> {
     let prepared = incoming.service.engine.prepare_batch(&request, prompts)?;
     let offsets = vec![None; prepared.len() * request.choices];
     let shape = CompletionShape { logprobs: request.logprobs.is_some(), texts, offsets };
-    Job::new(incoming.service, &request, prepared, delivery, Shape::Completion(shape))
+    GenerationJob::new(incoming.service, &request, prepared, delivery, Shape::Completion(shape))
 }
 
 fn prompts(fields: &Fields) -> Result<Vec<Prompt>> {

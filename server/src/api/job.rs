@@ -25,7 +25,7 @@ const HEAVY_REPLY: usize = 64 << 10;
 const HEAVY_CHUNK: usize = 256;
 
 /// A request that is ready to be submitted.
-pub struct Job {
+pub struct GenerationJob {
     prepared: Vec<Prepared>,
     /// Choices for each prompt.
     choices: usize,
@@ -45,7 +45,7 @@ pub enum Shape {
     Completion(CompletionShape),
 }
 
-impl Job {
+impl GenerationJob {
     /// A job for prompts that were prepared with the options of `request`.
     pub fn new(
         service: &Service,

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 
 use super::error::excerpt;
 use super::fields::{Allowance, Fields};
-use super::job::Job;
+use super::job::GenerationJob;
 use super::{ApiError, Budget, Held, Hold, Response, Result, chat, completions, off_thread, tokenize, unix_time};
 use crate::cli::ServerArgs;
 use crate::metrics::Metrics;
@@ -63,7 +63,7 @@ pub enum Understood {
     /// Nothing.
     Answer(Response),
     /// To run it, on this account.
-    Generate(Job, Hold),
+    Generate(GenerationJob, Hold),
 }
 
 impl Service {

@@ -10,7 +10,7 @@ use ureq::http::{Request, Uri, header};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use crate::cli::{BenchArgs, Route};
+use crate::cli::{BenchArgs, BenchRoute};
 use crate::commands::Outcome;
 
 /// How long one request took.
@@ -71,7 +71,7 @@ impl Client {
             .max_idle_connections_per_host(clients)
             .timeout_connect(Some(args.timeout))
             .timeout_per_read(Some(args.timeout));
-        let route = if args.endpoint == Route::Chat { "chat/completions" } else { "completions" };
+        let route = if args.endpoint == BenchRoute::Chat { "chat/completions" } else { "completions" };
         Ok(Self { agent: config.build().new_agent(), base, key: args.api_key.clone(), route })
     }
 

@@ -3,7 +3,7 @@
 use jumar::{TokenId, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::cli::{BenchArgs, Route};
+use crate::cli::{BenchArgs, BenchRoute};
 use crate::commands::Outcome;
 
 /// Decoded tokens may encode to more or to fewer, so a prompt's length is corrected up to this many times.
@@ -49,11 +49,11 @@ impl<'a> Workload<'a> {
     fn request(&self, prompt: String, output: usize) -> Value {
         let args = &self.args.workload;
         let mut body = match self.args.endpoint {
-            Route::Chat => {
+            BenchRoute::Chat => {
                 let messages = json!([{"role": "user", "content": [{"type": "text", "text": prompt}]}]);
                 json!({"messages": messages, "max_completion_tokens": output})
             }
-            Route::Completions => json!({"prompt": prompt, "max_tokens": output}),
+            BenchRoute::Completions => json!({"prompt": prompt, "max_tokens": output}),
         };
         let members = [
             ("model", json!(self.model)),

@@ -24,7 +24,7 @@ pub struct BenchArgs {
     pub tokenizer: Option<String>,
     /// Which route to load
     #[arg(long, value_enum, default_value = "chat", help_heading = "Server")]
-    pub endpoint: Route,
+    pub endpoint: BenchRoute,
     /// Fail a request when the server is silent for this long
     #[arg(long, value_name = "SECONDS", value_parser = timeout, default_value = "600", help_heading = "Server")]
     pub timeout: Duration,
@@ -44,7 +44,7 @@ pub struct BenchArgs {
 
 /// A route that generates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Route {
+pub enum BenchRoute {
     /// /v1/chat/completions
     #[value(alias = "/v1/chat/completions")]
     Chat,

@@ -7,6 +7,7 @@ use super::Environment;
 use super::foreign::ForeignArgs;
 use super::limits::LimitArgs;
 use super::model::ModelArgs;
+use super::notes::Notes;
 use super::settings::SettingsArgs;
 use super::text::TextArgs;
 use super::vllm::VllmArgs;
@@ -30,7 +31,7 @@ pub struct EngineArgs {
 
 /// A launch line, understood.
 #[derive(Debug)]
-pub struct Launch {
+pub struct LaunchLine {
     /// The folder or hub id, as it was given.
     pub model: String,
     /// The settings that `builder` has.
@@ -41,18 +42,9 @@ pub struct Launch {
     pub notes: Notes,
 }
 
-/// Lines for the log about a launch line.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Notes {
-    /// Settings that became one of ours.
-    pub translations: Vec<String>,
-    /// Settings that do nothing, or not what they do in vLLM.
-    pub warnings: Vec<String>,
-}
-
 impl EngineArgs {
     /// Puts the flags and the variables together. Hosts that have no key of their own use `api_key` among themselves.
-    pub fn launch(&self, environment: &Environment, api_key: Option<&str>) -> Result<Launch, String> {
+    pub fn launch(&self, environment: &Environment, api_key: Option<&str>) -> Result<LaunchLine, String> {
         let model = self.model.name()?;
         let mut notes = Notes { warnings: self.foreign.notes.clone(), ..Notes::default() };
         let mut settings = Settings::default();
@@ -63,6 +55,6 @@ impl EngineArgs {
             .settings(settings.clone())
             .load_options(self.model.load_options(environment, &mut notes.warnings)?)
             .limits(self.limits.limits());
-        Ok(Launch { model: model.to_owned(), settings, builder: self.text.apply(builder)?, notes })
+        Ok(LaunchLine { model: model.to_owned(), settings, builder: self.text.apply(builder)?, notes })
     }
 }

@@ -22,12 +22,12 @@ fn serve_args(line: &str) -> Result<ServeArgs, String> {
     }
 }
 
-fn launch_in(variables: &[(&str, &str)], flags: &str) -> Result<Launch, String> {
+fn launch_in(variables: &[(&str, &str)], flags: &str) -> Result<LaunchLine, String> {
     let environment = variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
     serve_args(&format!("jumar serve {flags}"))?.engine.launch(&environment, None)
 }
 
-fn launch(flags: &str) -> Result<Launch, String> {
+fn launch(flags: &str) -> Result<LaunchLine, String> {
     launch_in(&[], flags)
 }
 
@@ -50,7 +50,7 @@ fn no_flags_give_the_engines_defaults() {
 
 #[test]
 fn the_published_launch_line_is_understood() {
-    let Launch { model, settings, notes, .. } = launch(
+    let LaunchLine { model, settings, notes, .. } = launch(
         r#"--model MODEL --tensor-parallel-size 8 --gpu-memory-utilization 0.9 --max-num-batched-tokens 32768
         --max-num-seqs=200 --block-size 128 --max-model-len 6656 --trust-remote-code --disable-log-requests
         --served-model-name qwen --no-enable-prefix-caching
@@ -72,7 +72,7 @@ fn the_published_launch_line_is_understood() {
 
 #[test]
 fn the_scheduling_flags_reach_the_engine() {
-    let Launch { settings, notes, .. } =
+    let LaunchLine { settings, notes, .. } =
         launch("m --scheduling-policy priority --long-prefill-token-threshold 2K --mask-timeout 0.5").unwrap();
     assert_eq!(settings.scheduling.policy, jumar::SchedulingPolicy::Priority);
     assert_eq!(settings.scheduling.max_chunk_tokens, Some(2048));
@@ -84,7 +84,7 @@ fn the_scheduling_flags_reach_the_engine() {
 #[test]
 fn a_tutorials_launch_line_is_understood() {
     let variables = [("VLLM_ASCEND_ENABLE_NZ", "2"), ("OMP_NUM_THREADS", "1"), ("JUMAR_CLUSTER_KEY", "secret")];
-    let Launch { settings, notes, .. } = launch_in(
+    let LaunchLine { settings, notes, .. } = launch_in(
         &variables,
         r#"m --host 0.0.0.0 --headless -tp 8 -dp=2 --data_parallel_size_local 1 --data-parallel-start-rank 1
         --data-parallel-address 192.0.2.1 --data-parallel-rpc-port 13389 --enable_expert_parallel --seed 1024
@@ -148,7 +148,7 @@ fn with_values(name: &str, arity: Arity, value: &str) -> String {
 fn every_harmless_flag_is_taken_with_one_note() {
     let flags = Vec::from_iter(VLLM_FLAGS.harmless.iter().flat_map(Group::flags));
     let line = Vec::from_iter(flags.iter().map(|&(name, arity)| with_values(name, arity, "1"))).join(" ");
-    let Launch { model, settings, notes, .. } = launch(&format!("m {line}")).unwrap();
+    let LaunchLine { model, settings, notes, .. } = launch(&format!("m {line}")).unwrap();
     assert_eq!((model.as_str(), settings), ("m", jumar::Settings::default()));
     let noted = notes.warnings.iter().map(|note| note[2..].split_once(" has no effect here: ").unwrap().0);
     assert_eq!(Vec::from_iter(noted), Vec::from_iter(flags.iter().map(|(name, _)| *name)));
@@ -275,7 +275,7 @@ fn a_config_file_gives_the_same_settings_however_it_was_saved() {
     for bytes in [CONFIG.as_bytes(), windows.as_bytes(), &wide] {
         let args = with_config(bytes, "").unwrap();
         assert_eq!((args.server.port, args.server.served_model_name), (9000, vec!["one".into(), "模型".into()]));
-        let Launch { model, settings, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
+        let LaunchLine { model, settings, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
         assert_eq!((model.as_str(), settings.cache.max_model_len), ("other", Some(4096)));
         assert_eq!((settings.cache.prefix_caching, settings.device.cpu_binding), (false, Switch::Off));
         assert_eq!(settings.execution.mode, ExecutionMode::Eager);
@@ -286,7 +286,7 @@ fn a_config_file_gives_the_same_settings_however_it_was_saved() {
 fn the_command_line_wins_over_a_config_file() {
     let args = with_config(CONFIG.as_bytes(), "m --port 1 --enable-prefix-caching --served-model-name two").unwrap();
     assert_eq!((args.server.port, args.server.served_model_name), (1, vec!["two".to_owned()]));
-    let Launch { model, settings, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
+    let LaunchLine { model, settings, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
     assert_eq!((model.as_str(), settings.cache.prefix_caching), ("m", true));
 }
 
@@ -295,7 +295,7 @@ fn a_config_file_has_the_spellings_of_a_command_line() {
     let text = "tensor: 2\ndisable-prefix-caching: true\ncompilation-config.cudagraph_mode: NONE\nhf-token: true\n\
                 served-model-name: []\nallowed-media-domains: [a, b]";
     let args = with_config(text.as_bytes(), "m").unwrap();
-    let Launch { settings, builder, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
+    let LaunchLine { settings, builder, .. } = args.engine.launch(&Environment::from_iter([]), None).unwrap();
     assert_eq!((settings.parallel.tensor_parallel, settings.execution.mode), (2, ExecutionMode::Eager));
     assert!(!settings.cache.prefix_caching);
     assert!(format!("{builder:?}").contains("hub_token: None"), "`true` is no token");

@@ -7,7 +7,7 @@ use jumar::{ExecutionMode, PromptLookup, Settings, Switch, WeightLayout};
 use serde_json::Value;
 
 use super::Environment;
-use super::launch::Notes;
+use super::notes::Notes;
 use super::settings::{LAYOUTS, MODES};
 use super::values::{self, Object, SWITCH, name_of, object};
 

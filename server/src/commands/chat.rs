@@ -6,10 +6,10 @@ use std::time::Instant;
 use jumar::{Chat, Engine, Error, Event, Finish, Message};
 
 use super::{Outcome, remark, write_out};
-use crate::cli::{ChatArgs, Launch};
+use crate::cli::{ChatArgs, LaunchLine};
 
 /// Answers each line of standard input, until it ends.
-pub fn run(launch: Launch, args: &ChatArgs) -> Outcome {
+pub fn run(launch: LaunchLine, args: &ChatArgs) -> Outcome {
     let engine = launch.builder.build()?;
     let opening: Vec<Message> = args.system_prompt.iter().map(Message::system).collect();
     let mut messages = opening.clone();

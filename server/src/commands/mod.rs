@@ -8,7 +8,7 @@ use std::io::{self, IsTerminal, Write};
 
 use tracing::level_filters::LevelFilter;
 
-use crate::cli::{self, Cli, Command, EngineArgs, Environment, Launch};
+use crate::cli::{self, Cli, Command, EngineArgs, Environment, LaunchLine};
 
 /// How a command ended. An error is one message for the user.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -56,7 +56,7 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
     }
 }
 
-fn launch(args: &EngineArgs, environment: &Environment, api_key: Option<&str>) -> Outcome<Launch> {
+fn launch(args: &EngineArgs, environment: &Environment, api_key: Option<&str>) -> Outcome<LaunchLine> {
     let launch = args.launch(environment, api_key)?;
     for note in &launch.notes.translations {
         tracing::info!("{note}");

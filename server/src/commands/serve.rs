@@ -12,7 +12,7 @@ use tracing::{error, info, warn};
 
 use super::Outcome;
 use crate::api::Service;
-use crate::cli::{Launch, ServerArgs};
+use crate::cli::{LaunchLine, ServerArgs};
 use crate::http::{self, Socket};
 use crate::metrics;
 
@@ -26,7 +26,7 @@ const FLUSH: Duration = Duration::from_secs(1);
 const LAST_STEP: Duration = Duration::from_secs(3);
 
 /// Serves until a signal, which is a success, or until the engine dies.
-pub fn run(launch: Launch, args: ServerArgs) -> Outcome {
+pub fn run(launch: LaunchLine, args: ServerArgs) -> Outcome {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(args.io_threads.map_or((1 + cores / 16).min(4), usize::from))
@@ -40,7 +40,7 @@ pub fn run(launch: Launch, args: ServerArgs) -> Outcome {
     outcome
 }
 
-async fn serve(launch: Launch, args: ServerArgs) -> Outcome {
+async fn serve(launch: LaunchLine, args: ServerArgs) -> Outcome {
     let mut signals = Signals::new()?;
     let leads = launch.settings.parallel.cluster.as_ref().is_none_or(|cluster| cluster.first_replica == 0);
     // A port that is taken is reported before the minutes that loading can take.

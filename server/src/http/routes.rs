@@ -15,7 +15,7 @@ use crate::api::{self, ApiError, Endpoint, Response, Service};
 const MODEL: &str = "/v1/models/";
 
 #[derive(Clone, Copy)]
-enum Route {
+enum HttpRoute {
     Post(Endpoint),
     Models,
     Model,
@@ -28,7 +28,7 @@ enum Route {
     Page(page::File),
 }
 
-impl Route {
+impl HttpRoute {
     fn at(path: &str, with_page: bool) -> Option<Self> {
         Some(match path.trim_end_matches('/') {
             "/v1/chat/completions" => Self::Post(Endpoint::Chat),
@@ -76,7 +76,7 @@ async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Res
     if head.method == Method::OPTIONS {
         return Ok(api::empty());
     }
-    let route = Route::at(head.uri.path(), !service.args.no_ui).ok_or_else(|| {
+    let route = HttpRoute::at(head.uri.path(), !service.args.no_ui).ok_or_else(|| {
         ApiError::new(StatusCode::NOT_FOUND, "no such route; /v1/chat/completions and /v1/completions generate")
     })?;
     if !route.methods().split(", ").any(|method| method == head.method) {
@@ -92,19 +92,19 @@ async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Res
         return Ok(response);
     }
     Ok(match route {
-        Route::Post(endpoint) => {
+        HttpRoute::Post(endpoint) => {
             let body = body::read(&head.headers, body, service).await?;
             service.post(endpoint, head.headers, body).await?
         }
-        Route::Models => api::json(&service.models()),
-        Route::Model => {
+        HttpRoute::Models => api::json(&service.models()),
+        HttpRoute::Model => {
             api::json(&service.model(&percent_decode_str(&head.uri.path()[MODEL.len()..]).decode_utf8_lossy())?)
         }
-        Route::TokenizerInfo => api::json(service.engine.tokenizer().config()),
-        Route::Health | Route::Ping => service.engine.health().map(|()| api::empty())?,
-        Route::Metrics => api::whole(crate::metrics::CONTENT_TYPE, service.metrics.encode().into()),
-        Route::Load => api::json(&json!({"server_load": service.metrics.live()})),
-        Route::Page(file) => file.response(),
-        Route::Version => api::json(&json!({"version": env!("CARGO_PKG_VERSION")})),
+        HttpRoute::TokenizerInfo => api::json(service.engine.tokenizer().config()),
+        HttpRoute::Health | HttpRoute::Ping => service.engine.health().map(|()| api::empty())?,
+        HttpRoute::Metrics => api::whole(crate::metrics::CONTENT_TYPE, service.metrics.encode().into()),
+        HttpRoute::Load => api::json(&json!({"server_load": service.metrics.live()})),
+        HttpRoute::Page(file) => file.response(),
+        HttpRoute::Version => api::json(&json!({"version": env!("CARGO_PKG_VERSION")})),
     })
 }

@@ -11,7 +11,7 @@ use jumar_devices::{Answer, Extent, PlanId, Span, Step, TokenId};
 use super::*;
 use crate::blocks::BlockManager;
 use crate::grammar::MaskJob;
-use crate::{Finish, Request, Route, Routes, Submission, SubmissionId, Update};
+use crate::{BucketRoute, Finish, Request, Routes, Submission, SubmissionId, Update};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -59,7 +59,7 @@ fn scored(prompt: impl IntoIterator<Item = TokenId>) -> Request {
 impl Bench {
     /// Blocks of 4 tokens and steps of 10, one at a time.
     fn new(blocks: usize, change: impl FnOnce(&mut Config)) -> Self {
-        let route = vec![Route { max_rows: 100, plan: PlanId(0), row_multiple: 1, recorded: false }];
+        let route = vec![BucketRoute { max_rows: 100, plan: PlanId(0), row_multiple: 1, recorded: false }];
         let mut config = Config {
             replica: 0,
             shards: 1,

@@ -78,7 +78,7 @@ impl Unclaimed {
     }
 }
 
-struct Job<'a> {
+struct PoolJob<'a> {
     items: usize,
     work: &'a (dyn Fn(Range<usize>) + Sync),
     panic: std::sync::Mutex<Option<Box<dyn Any + Send>>>,
@@ -141,7 +141,7 @@ impl Pool {
         if items <= grain.max(1) || self.helpers.is_empty() {
             return work(0..items);
         }
-        let job = Job { items, work, panic: std::sync::Mutex::new(None) };
+        let job = PoolJob { items, work, panic: std::sync::Mutex::new(None) };
         let shared = &*self.shared;
         let offer = &self.shared.offer.0;
         shared.unfinished.0.store(items, Relaxed);
@@ -189,7 +189,7 @@ impl Shared {
             }
             // SAFETY: the claim synchronises with the posting of the job that it took items from, and `run` keeps
             // that job alive, and posts no other, until they are counted as finished below.
-            let job = unsafe { &*offer.job.load(Relaxed).cast::<Job<'_>>() };
+            let job = unsafe { &*offer.job.load(Relaxed).cast::<PoolJob<'_>>() };
             let first = job.items - left.items();
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(first..first + count)))
                 && let Ok(mut slot) = job.panic.lock()

@@ -1,7 +1,7 @@
 //! Which steps are recorded, and that every step can run.
 
 use fastrand::Rng;
-use jumar_actors::{Demand, Route};
+use jumar_actors::{BucketRoute, Demand};
 
 use super::*;
 use crate::compile::routes::Routing;
@@ -12,7 +12,7 @@ fn routing(capabilities: &Capabilities, shards: usize, change: impl FnOnce(&mut 
     Routing::new(48, capabilities, shards, &settings).unwrap()
 }
 
-fn rows(routes: &[Route], recorded: bool) -> Vec<usize> {
+fn rows(routes: &[BucketRoute], recorded: bool) -> Vec<usize> {
     routes.iter().filter(|route| route.recorded == recorded).map(|route| route.max_rows).collect()
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jumar::{ExecutionMode, Settings, Switch};
 use jumar_actors::prefetcher::{self, Budget, Prefetcher};
-use jumar_actors::stream::{Effect, Job, Message, StreamActor};
+use jumar_actors::stream::{Effect, Message, StreamActor, StreamJob};
 use jumar_actors::{Demand, Launch, Time};
 use jumar_devices::reference::Reference;
 use jumar_devices::{Backend, Command, Graph, Op, Program, Shape, Stream, Topology};
@@ -43,7 +43,7 @@ impl Bench {
     }
 
     fn step(&mut self, replay: Option<Shape>) -> String {
-        self.tell(Stream::Main, Message::Job(Job::Step(Arc::default(), Launch { shape: self.shape, replay })))
+        self.tell(Stream::Main, Message::Job(StreamJob::Step(Arc::default(), Launch { shape: self.shape, replay })))
     }
 
     fn deliver(&mut self, name: &str) -> String {
@@ -188,7 +188,9 @@ fn a_step_above_the_limit_warms_nothing_and_still_joins() {
 #[test]
 fn the_side_streams_take_part_in_a_recording_and_a_replay_needs_no_messages() {
     let mut bench = Bench::new(&DENSE, Switch::On, 1000);
-    assert!(bench.tell(Stream::Main, Message::Job(Job::Record(bench.shape))).starts_with("begin recording, warm"));
+    assert!(
+        bench.tell(Stream::Main, Message::Job(StreamJob::Record(bench.shape))).starts_with("begin recording, warm")
+    );
     bench.deliver_all(&FORKS_AND_JOINS);
     bench.deliver_all(&["warm to prefetch", "e0 to prefetch", "e2 to prefetch"]);
     assert_eq!(bench.deliver("e3 to main"), "wait e3, end recording");

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jumar_actors::prefetcher::{self, Budget, Prefetcher};
 use jumar_actors::scheduler;
-use jumar_actors::stream::{self, Job, StreamActor};
+use jumar_actors::stream::{self, StreamActor, StreamJob};
 use jumar_devices::{Command, Program, Stream};
 
 use super::{World, effects_of};
@@ -104,7 +104,7 @@ impl World<'_> {
                     assert_eq!(actors.sizes(|loading| loading != Loading::OnDevice).count(), 0, "weights are missing");
                     assert_eq!(actors.progress, actors.sizes(|_| true).sum::<usize>(), "the progress bar is wrong");
                     for shape in self.routes.recordings() {
-                        let job = stream::Message::Job(Job::Record(shape));
+                        let job = stream::Message::Job(StreamJob::Record(shape));
                         self.network.send(Link::Jobs { rank }, Event::Stream(rank, Stream::Main, job));
                     }
                 }

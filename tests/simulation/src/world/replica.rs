@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jumar::internals::scheduler_config;
 use jumar_actors::blocks::{self, BlockManager};
 use jumar_actors::scheduler::{Config, Effect, Message, PromptLookup, Proposer, Scheduler, Speculation};
-use jumar_actors::stream::{self, Job};
+use jumar_actors::stream::{self, StreamJob};
 use jumar_actors::{Launch, Routes, Stats};
 use jumar_devices::{Extent, Step, Stream};
 
@@ -132,7 +132,7 @@ impl World<'_> {
         let sequences = self.replicas[replica].ledger.launched(step, shards);
         self.replicas[replica].fairness.launched(step, &sequences);
         for rank in replica * shards..(replica + 1) * shards {
-            let job = stream::Message::Job(Job::Step(step.clone(), launch));
+            let job = stream::Message::Job(StreamJob::Step(step.clone(), launch));
             self.network.send(Link::Jobs { rank }, Event::Stream(rank, Stream::Main, job));
         }
         self.tally.add("steps replayed", launch.replay.is_some());

@@ -1,11 +1,16 @@
 //! The actor that brings weights closer before they are needed: from the disk to memory while the model loads, and
 //! from memory to the device's cache in decode steps.
 
+mod loading;
+mod warming;
+
 use std::sync::Arc;
 
-use jumar_devices::{Op, Plan, Program, SegmentId, WeightId};
+use jumar_devices::{Program, WeightId};
 
-use crate::stream::Walk;
+use self::loading::Loading;
+use self::warming::Warmings;
+use crate::stream::{Walk, Warming};
 use crate::{Machine, Time};
 
 /// How far the Prefetcher may run ahead.
@@ -17,17 +22,6 @@ pub struct Budget {
     pub max_rows: usize,
     /// The most bytes that are read from the disk but not yet on the device. One weight always may be.
     pub read_ahead_bytes: usize,
-}
-
-/// The first `bytes` of a weight, to be warmed as part of a segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Warming {
-    /// A segment of the prefetch stream.
-    pub segment: SegmentId,
-    /// The weight.
-    pub weight: WeightId,
-    /// Never zero.
-    pub bytes: usize,
 }
 
 /// What the Prefetcher can be told.
@@ -60,35 +54,15 @@ pub enum Effect {
 
 /// The state of one rank's Prefetcher.
 pub struct Prefetcher {
-    budget: Budget,
-    /// By weight.
-    sizes: Vec<usize>,
-    /// By plan.
-    warmings: Vec<Arc<[Warming]>>,
-    /// Weights are asked for in order; this many have been.
-    requested: usize,
-    repacked: usize,
-    bytes_ahead: usize,
+    loading: Loading,
+    warmings: Warmings,
 }
 
 impl Prefetcher {
     /// A Prefetcher for `program`, whose weights have these `sizes` in bytes.
     pub fn new(program: &Program, sizes: Vec<usize>, budget: Budget) -> Self {
-        let warmings = program.plans.iter().map(|plan| share_budget(plan, &sizes, budget.cache_bytes)).collect();
-        Self { budget, sizes, warmings, requested: 0, repacked: 0, bytes_ahead: 0 }
-    }
-
-    fn read_ahead(&mut self, effects: &mut Vec<Effect>) {
-        while let Some(&size) = self.sizes.get(self.requested)
-            && (self.requested == self.repacked || self.bytes_ahead + size <= self.budget.read_ahead_bytes)
-        {
-            effects.push(Effect::PageIn(WeightId::new(self.requested)));
-            self.requested += 1;
-            self.bytes_ahead += size;
-        }
-        if self.repacked == self.sizes.len() {
-            effects.push(Effect::Loaded);
-        }
+        let warmings = Warmings::new(program, &sizes, budget);
+        Self { loading: Loading::new(sizes, budget.read_ahead_bytes), warmings }
     }
 }
 
@@ -98,39 +72,12 @@ impl Machine for Prefetcher {
 
     fn handle(&mut self, message: Message, _: Time, effects: &mut Vec<Effect>) {
         match message {
-            Message::Load => self.read_ahead(effects),
+            Message::Load => self.loading.read_ahead(effects),
             Message::PagedIn(weight) => effects.push(Effect::Repack(weight)),
-            Message::Repacked(weight) => {
-                self.repacked += 1;
-                self.bytes_ahead -= self.sizes[weight.index()];
-                effects.push(Effect::Progress(self.sizes[weight.index()]));
-                self.read_ahead(effects);
-            }
-            Message::Walk(walk) if walk.shape.rows > self.budget.max_rows => {
-                effects.push(Effect::Warm(walk, Arc::new([])));
-            }
-            Message::Walk(walk) => effects.push(Effect::Warm(walk, self.warmings[walk.shape.plan.index()].clone())),
+            Message::Repacked(weight) => self.loading.on_repacked(weight, effects),
+            Message::Walk(walk) => effects.push(Effect::Warm(walk, self.warmings.of(walk.shape))),
         }
     }
-}
-
-/// Gives each segment's budget to its hints in order, passing over weights that the step has warmed already.
-fn share_budget(plan: &Plan, sizes: &[usize], cache_bytes: usize) -> Arc<[Warming]> {
-    let (mut warmings, mut warm) = (Vec::new(), vec![false; sizes.len()]);
-    for segment in (0..plan.segments.len()).map(SegmentId::new) {
-        let mut left = cache_bytes;
-        for node in plan.nodes_of(segment) {
-            if let Op::Prefetch { weight } = node.op
-                && left > 0
-                && !std::mem::replace(&mut warm[weight.index()], true)
-            {
-                let bytes = sizes[weight.index()].min(left);
-                left -= bytes;
-                warmings.push(Warming { segment, weight, bytes });
-            }
-        }
-    }
-    warmings.into()
 }
 
 #[cfg(test)]
