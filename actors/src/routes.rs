@@ -66,9 +66,10 @@ impl Routes {
         let routes = if demand.decode { &self.decode } else { &self.prefill };
         let route = routes.iter().find(|route| demand.rows <= route.max_rows).expect("the routes cover every step");
         let bucket = route.bucket(demand.decode);
-        let shape = match route.recorded && self.fixed_shapes {
-            true => bucket,
-            false => Shape { rows: demand.rows.next_multiple_of(route.row_multiple), ..bucket },
+        let shape = if route.recorded && self.fixed_shapes {
+            bucket
+        } else {
+            Shape { rows: demand.rows.next_multiple_of(route.row_multiple), ..bucket }
         };
         Launch { shape, replay: route.recorded.then_some(bucket) }
     }

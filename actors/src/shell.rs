@@ -87,7 +87,9 @@ impl<M: Hosted> Handler<Letter<M::Message>> for Shell<M> {
         let start = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             self.machine.handle(message, start - self.host.epoch(), &mut self.effects);
-            self.effects.drain(..).for_each(&mut self.perform);
+            for effect in self.effects.drain(..) {
+                (self.perform)(effect);
+            }
         }));
         match outcome {
             Ok(()) => self.host.handled(start..Instant::now()),
@@ -132,7 +134,9 @@ mod tests {
     fn a_panic_is_reported_and_ends_the_actor() {
         let (sender, heard) = flume::unbounded();
         let (address, mailbox) = address::<Halver>();
-        [8, 3, 6].into_iter().for_each(|number| address.send(number));
+        for number in [8, 3, 6] {
+            address.send(number);
+        }
         let heard = actix::System::new().block_on(async move {
             mailbox
                 .start(Halver, Witness(Instant::now(), sender.clone()), move |n| sender.send(n.to_string()).unwrap());

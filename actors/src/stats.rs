@@ -59,7 +59,9 @@ mod tests {
     #[test]
     fn the_first_and_the_last_bucket_take_the_steps_beyond_them() {
         let mut stats = Stats::default();
-        [0, 1, 1 << 30].into_iter().for_each(|tokens| stats.count_step(tokens));
+        for tokens in [0, 1, 1 << 30] {
+            stats.count_step(tokens);
+        }
         assert!(matches!(stats.steps_by_tokens, [2, .., 1]));
     }
 }

@@ -124,7 +124,8 @@ impl StreamActor {
         };
         effects.push(Effect::Submit(opening));
         if let Some(recording) = replay {
-            return effects.extend([Command::Replay(recording), closing].map(Effect::Submit));
+            effects.extend([Command::Replay(recording), closing].map(Effect::Submit));
+            return;
         }
         let walk = Walk { number: self.walks + 1, shape };
         if self.parts[shape.plan.index()].plan_prefetches {
@@ -145,7 +146,8 @@ impl StreamActor {
     /// Queues segments until one has to wait for a message. Returns whether the stream is free for another walk.
     fn advance(&mut self, effects: &mut Vec<Effect>) -> bool {
         let Some(Cursor { walk, next, closing }) = &mut self.cursor else { return true };
-        let (stream, plan) = (self.stream, self.program.plan(walk.shape.plan));
+        let stream = self.stream;
+        let plan = self.program.plan(walk.shape.plan);
         if stream == Stream::Prefetch && self.warming.0 != walk.number {
             return false;
         }

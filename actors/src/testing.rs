@@ -26,7 +26,8 @@ pub fn program(segments: &[Sketch]) -> Program {
             Stream::Prefetch => Op::Prefetch { weight },
             _ => Op::Embed { table: weight, first_token: 0, out: ValueId(0) },
         };
-        let (first, waits) = (nodes.len(), waits.iter().copied().map(EventId).collect());
+        let first = nodes.len();
+        let waits = waits.iter().copied().map(EventId).collect();
         nodes.extend(weights.iter().map(|&weight| Node::new(op(WeightId(weight)), None)));
         Segment { stream, waits, nodes: first..nodes.len(), record: record.map(EventId) }
     };

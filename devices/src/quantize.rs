@@ -76,11 +76,14 @@ impl WeightSource for Quantizer {
         let Some(encoding) = self.target(tensor, self.source.encoding(tensor)?) else {
             return self.source.read(tensor);
         };
-        let (group, wanted) = (self.group(tensor), &tensor.columns);
+        let group = self.group(tensor);
+        let wanted = &tensor.columns;
         let covering = wanted.start / group * group..wanted.end.next_multiple_of(group);
         let floats = self.source.read(&Tensor { columns: covering.clone(), ..tensor.clone() })?;
 
-        let (rows, columns, skipped) = (floats.rows, wanted.len(), wanted.start - covering.start);
+        let rows = floats.rows;
+        let columns = wanted.len();
+        let skipped = wanted.start - covering.start;
         let mut data = Vec::with_capacity(rows * columns);
         let mut scales = Vec::with_capacity(rows * encoding.groups(columns));
         let mut row = Row::new(covering.len(), group);
@@ -209,17 +212,20 @@ fn peak(numbers: &[f32]) -> f32 {
 fn best_int4_scale<V: Vector>(numbers: &[f32], peak: f32, [shares, importances]: &mut [Vec<f32>; 2]) -> f32 {
     const CANDIDATES: [f32; 8] = [-7.0, -7.4, -7.7, -8.0, -8.3, -8.6, -9.0, 7.0];
 
-    let (shares, importances) = (&mut shares[..numbers.len()], &mut importances[..numbers.len()]);
+    let shares = &mut shares[..numbers.len()];
+    let importances = &mut importances[..numbers.len()];
     let inverse = V::splat(1.0 / peak);
     for at in (0..numbers.len()).step_by(V::LANES) {
         let share = V::load_padded(&numbers[at..], 0.0) * inverse;
         share.store_clipped(&mut shares[at..]);
         (share * share + V::splat(0.1)).store_clipped(&mut importances[at..]);
     }
-    let (mut best_fit, mut best_scale) = (0.0, 0.0);
+    let mut best_fit = 0.0;
+    let mut best_scale = 0.0;
     for candidates in CANDIDATES.chunks(V::LANES) {
         let steps = V::load_padded(candidates, CANDIDATES[0]);
-        let (mut products, mut squares) = (V::zero(), V::zero());
+        let mut products = V::zero();
+        let mut squares = V::zero();
         // No fused products here: they would round differently from one CPU to the next.
         for (&share, &importance) in shares.iter().zip(&*importances) {
             let share = V::splat(share);
@@ -246,8 +252,8 @@ mod tests {
     const SCHEMES: [Scheme; 2] = [Scheme::W8A8, Scheme::W4A8];
 
     fn quantizer(slab: Slab, scheme: Scheme) -> (Quantizer, Tensor) {
-        let (tensor, mut source) =
-            (Tensor::whole("w", Role::Linear, [slab.rows, slab.columns]), MemoryWeights::default());
+        let tensor = Tensor::whole("w", Role::Linear, [slab.rows, slab.columns]);
+        let mut source = MemoryWeights::default();
         source.insert(tensor.name.clone(), slab);
         (Quantizer::new(Arc::new(source), scheme), tensor)
     }

@@ -9,7 +9,8 @@ use crate::{Choice, Event, Finish, Prepared, Result, Token, TokenId};
 
 /// What a request's caller would get if the model wrote `tokens` and ran out of room.
 pub fn read_reply(request: &Prepared, tokens: &[TokenId]) -> Result<Choice> {
-    let (mut reply, mut choice) = (Reply::new(request.reading.clone()), Choice::empty());
+    let mut reply = Reply::new(request.reading.clone());
+    let mut choice = Choice::empty();
     for (index, &id) in tokens.iter().enumerate() {
         let finish = (index + 1 == tokens.len()).then_some(Finish::Length);
         choice.add(Event::Delta(reply.push(&request.tokenizer, Token { id, logprobs: None }, finish)?));

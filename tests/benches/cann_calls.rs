@@ -73,8 +73,8 @@ impl Device for Metered<Box<dyn Device>> {
 
     fn submit(&mut self, command: Command) -> Result<()> {
         if let Command::Begin { step, .. } = &command {
-            let (calls, own_time) =
-                (COUNTED.map(|symbol| self.2.calls(symbol)), processor_time() - self.2.time_inside());
+            let calls = COUNTED.map(|symbol| self.2.calls(symbol));
+            let own_time = processor_time() - self.2.time_inside();
             self.1.lock().unwrap().push(Reading { rows: step.tokens.len(), calls, own_time });
         }
         self.0.submit(command)
@@ -99,7 +99,9 @@ fn cost_of_measuring() -> Duration {
         let library = libloading::Library::new(emulator::library().as_os_str()).unwrap();
         let count_devices = library.get::<unsafe extern "C" fn(*mut u32) -> i32>("aclrtGetDeviceCount").unwrap();
         let before = own_time();
-        (0..CALLS).for_each(|_| assert_eq!(count_devices(&mut 0), 0));
+        for _ in 0..CALLS {
+            assert_eq!(count_devices(&mut 0), 0);
+        }
         (own_time() - before) / CALLS
     }
 }
@@ -112,7 +114,8 @@ impl WeightSource for Zeros {
     }
 
     fn read(&self, tensor: &Tensor) -> Result<Slab> {
-        let (rows, columns) = (tensor.rows.len(), tensor.columns.len());
+        let rows = tensor.rows.len();
+        let columns = tensor.columns.len();
         Ok(Slab::floats(DType::BF16, rows, columns, vec![0; 2 * rows * columns]))
     }
 }
@@ -163,7 +166,8 @@ fn main() {
     let modes =
         [("eager", ExecutionMode::Eager), ("decode-only", ExecutionMode::DecodeOnly), ("full", ExecutionMode::Full)];
     for (name, mode) in modes {
-        let (readings, measuring) = (run(mode), cost_of_measuring());
+        let readings = run(mode);
+        let measuring = cost_of_measuring();
         for (kind, rows) in [("200 decodes", SEQUENCES), ("and a 512-token prefill", SEQUENCES + PROMPT)] {
             let mut steps: Vec<_> = readings.windows(2).filter(|pair| pair[0].rows == rows).collect();
             assert!(steps.len() > STEPS / 2, "only {} steps had the size to be measured", steps.len());
@@ -171,7 +175,8 @@ fn main() {
             let [before, after] = *steps[steps.len() / 2] else { unreachable!() };
             let [all, graphs, attention, launches] =
                 std::array::from_fn(|index| after.calls[index] - before.calls[index]);
-            let (others, gross) = (launches - attention, after.own_time - before.own_time);
+            let others = launches - attention;
+            let gross = after.own_time - before.own_time;
             let [net, gross] = [gross.saturating_sub(measuring * all as u32), gross].map(|time| time.as_micros());
             println!("| `{name}` | {kind} | {all} | {graphs} | {attention} | {others} | {net} µs | {gross} µs |");
         }

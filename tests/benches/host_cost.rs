@@ -128,7 +128,8 @@ fn median_step(mode: ExecutionMode, prefill: usize) -> Duration {
     .unwrap();
     let mut settings = Settings::default();
     settings.execution.mode = mode;
-    (settings.execution.multi_stream, settings.execution.prefetch) = (Switch::On, Switch::On);
+    settings.execution.multi_stream = Switch::On;
+    settings.execution.prefetch = Switch::On;
     settings.scheduling.max_step_tokens = Some(SEQUENCES + PROMPT);
     settings.scheduling.asynchronous = false;
     settings.scheduling.max_buffered_tokens = usize::MAX;

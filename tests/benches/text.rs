@@ -81,7 +81,8 @@ fn replies(engine: &Engine) -> jumar::Result<()> {
         ("a call in JSON", with_tools("a"), r#"<tool_call>{"name": "f", "arguments": {"s": ""#),
         ("a call in XML", with_tools("<function="), "<tool_call><function=f><parameter=s>"),
     ] {
-        let (prepared, opening) = (engine.prepare(request)?, encode(opening)?);
+        let prepared = engine.prepare(request)?;
+        let opening = encode(opening)?;
         let tokens = |count| opening.iter().chain(body.iter().cycle()).copied().take(count).collect::<Vec<_>>();
         compare(&format!("Reading 4,000 tokens of {name}"), 4000, tokens, |tokens| {
             drop(black_box(read_reply(&prepared, tokens)))
@@ -103,7 +104,9 @@ fn schema_cost(engine: &Engine) -> jumar::Result<()> {
     for seed in 0..4 {
         for (format, times) in [None, Some(schema.clone())].into_iter().zip(&mut times) {
             let mut request = Request::new("Some people, in JSON:").temperature(0.7).seed(seed).max_tokens(49);
-            (request.format, request.sampling.top_k, request.stopping.ignore_eos) = (format, Some(20), true);
+            request.format = format;
+            request.sampling.top_k = Some(20);
+            request.stopping.ignore_eos = true;
             let deltas = engine.generate(request)?.into_iter().filter(|event| matches!(event, Ok(Event::Delta(_))));
             let arrivals: Vec<Instant> = deltas.map(|_| Instant::now()).collect();
             times.push((arrivals[48] - arrivals[0]) / 48);

@@ -77,10 +77,10 @@ BUGS = [
     Bug(
         "a cache hit is evicted before it is pinned",
         BLOCKS,
-        "table.iter().for_each(|&block| self.pool.hold(block));\n"
+        "for &block in &table {\n            self.pool.hold(block);\n        }\n"
         "        table.extend(self.pool.allocate(blocks - indexed));",
         "table.extend(self.pool.allocate(blocks - indexed));\n"
-        "table[..indexed].iter().for_each(|&block| self.pool.hold(block));",
+        "for &block in &table[..indexed] { self.pool.hold(block); }",
     ),
     Bug(
         "a cache hit covers the row whose logits are needed",

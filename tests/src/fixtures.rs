@@ -97,7 +97,8 @@ impl Expected {
     /// Demands that `logprobs` are about as close to transformers in f32 as transformers in bf16 is.
     #[track_caller]
     pub fn assert_matches(&self, logprobs: &[f32], what: &str) {
-        let (errors, bf16) = (self.errors(logprobs), self.bf16);
+        let errors = self.errors(logprobs);
+        let bf16 = self.bf16;
         assert!(
             errors.median <= 1.5 * bf16.median && errors.p95 <= 3.0 * bf16.p95,
             "{what}: {errors:?}, bf16 {bf16:?}"

@@ -193,7 +193,9 @@ impl BlockManager {
         if taken + headroom > self.pool.available() {
             return None;
         }
-        table.iter().for_each(|&block| self.pool.hold(block));
+        for &block in &table {
+            self.pool.hold(block);
+        }
         table.extend(self.pool.allocate(blocks - indexed));
         let earlier = self.leases.insert(admission.sequence, Lease { table: table.clone(), indexed, prefix });
         assert!(earlier.is_none(), "{:?} was admitted twice", admission.sequence);
@@ -212,7 +214,9 @@ impl BlockManager {
     fn release(&mut self, sequence: SequenceId) {
         let table = self.leases.remove(&sequence).map(|lease| lease.table).unwrap_or_default();
         // Last block first: it is evicted first, and a block is of no use without those before it.
-        table.into_iter().rev().for_each(|block| self.pool.let_go(block));
+        for block in table.into_iter().rev() {
+            self.pool.let_go(block);
+        }
     }
 }
 

@@ -126,9 +126,13 @@ impl Pool {
 
     pub(super) fn audit<'a>(&self, leased: impl Iterator<Item = &'a BlockId>) -> Census {
         let mut holders = vec![0; self.size()];
-        leased.for_each(|block| holders[block.index()] += 1);
+        for block in leased {
+            holders[block.index()] += 1;
+        }
         let mut listed = vec![0; self.size()];
-        self.free.iter().chain(self.cached.values()).for_each(|block| listed[block.index()] += 1);
+        for block in self.free.iter().chain(self.cached.values()) {
+            listed[block.index()] += 1;
+        }
         for (number, block) in self.blocks.iter().enumerate() {
             assert_eq!(block.holders, holders[number], "block {number} miscounts its holders");
             assert_eq!(listed[number], u32::from(block.holders == 0), "block {number} is lost or listed twice");

@@ -6,7 +6,8 @@ use crate::testing::effects_of;
 const BLOCK_SIZE: usize = 2;
 
 fn admission(id: u64, tokens: &[TokenId]) -> Admission {
-    let (sequence, scope) = (SequenceId(id), Some(Scope::Salt(None)));
+    let sequence = SequenceId(id);
+    let scope = Some(Scope::Salt(None));
     Admission { sequence, tokens: Tokens::new(tokens.into()), reusable: tokens.len(), scope }
 }
 
@@ -27,7 +28,8 @@ fn serve(manager: &mut BlockManager, tokens: &[TokenId]) -> usize {
 #[test]
 fn free_blocks_go_first_and_then_the_tail_of_the_least_recently_used_prefix() {
     let mut manager = BlockManager::new(5, BLOCK_SIZE);
-    let (old, recent) = ([1, 1, 1, 1], [2, 2, 2, 2]);
+    let old = [1, 1, 1, 1];
+    let recent = [2, 2, 2, 2];
     assert_eq!([&recent, &old, &recent].map(|tokens| serve(&mut manager, tokens)), [0, 0, 4]);
     assert_eq!(manager.audit(), Census { free: 1, cached: 4, held: 0 });
     serve(&mut manager, &[3, 3, 3, 3]);

@@ -27,7 +27,8 @@ impl Warmings {
 
 /// Gives each segment's budget to its hints in order, passing over weights that the step has warmed already.
 fn share_budget(plan: &Plan, sizes: &[usize], cache_bytes: usize) -> Arc<[Warming]> {
-    let (mut warmings, mut warm) = (Vec::new(), vec![false; sizes.len()]);
+    let mut warmings = Vec::new();
+    let mut warm = vec![false; sizes.len()];
     for segment in (0..plan.segments.len()).map(SegmentId::new) {
         let mut left = cache_bytes;
         for node in plan.nodes_of(segment) {

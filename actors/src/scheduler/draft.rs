@@ -34,12 +34,14 @@ pub struct PromptLookup {
 
 impl Proposer for PromptLookup {
     fn propose(&self, tokens: &Tokens, limit: usize) -> Vec<TokenId> {
-        let (mut longest, mut after) = (self.min_match - 1, None);
+        let mut longest = self.min_match - 1;
+        let mut after = None;
         for end in (1..tokens.end()).rev() {
             let matches = |&back: &usize| tokens.get(end - back) == tokens.get(tokens.end() - back);
             let length = (1..=end.min(self.max_match)).take_while(matches).count();
             if length > longest {
-                (longest, after) = (length, Some(end));
+                longest = length;
+                after = Some(end);
             }
             if length == self.max_match {
                 break;

@@ -16,7 +16,8 @@ pub const WORKING_SET: usize = 512 << 20;
 pub fn fastest(threads: usize, rounds: usize, work: impl Fn(usize, usize) + Sync) -> f64 {
     let barrier = Barrier::new(threads);
     let spans: Vec<Vec<_>> = std::thread::scope(|scope| {
-        let (barrier, work) = (&barrier, &work);
+        let barrier = &barrier;
+        let work = &work;
         let time = move |thread, round| {
             barrier.wait();
             let start = Instant::now();
@@ -62,7 +63,8 @@ pub fn bandwidth(threads: usize) -> f64 {
         // An odd number of lines, so that the streams do not meet in one set of the cache.
         let length = ((share / streams / 64 - 1) | 1) * 64;
         let seconds = fastest(threads, 20, |thread, round| {
-            let (bytes, mut sum) = (&memory.bytes()[(round % SLICES * threads + thread) * share..], 0);
+            let bytes = &memory.bytes()[(round % SLICES * threads + thread) * share..];
+            let mut sum = 0;
             for at in (0..length).step_by(64) {
                 for stream in 0..streams {
                     prefetch(bytes.as_ptr().wrapping_add(stream * length + at + (4096 / streams).max(1024)));

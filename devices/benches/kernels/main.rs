@@ -27,7 +27,9 @@ impl WeightSource for Constant {
     }
 
     fn read(&self, tensor: &Tensor) -> Result<Slab> {
-        let (encoding, rows, columns) = (self.0, tensor.rows.len(), tensor.columns.len());
+        let encoding = self.0;
+        let rows = tensor.rows.len();
+        let columns = tensor.columns.len();
         let byte = if encoding.bits() == 4 { 3 } else { 0x3c };
         let data = vec![byte; rows * columns * encoding.bits().div_ceil(8)];
         let groups = rows * encoding.groups(columns);
@@ -88,16 +90,20 @@ impl Stack {
         let mut inputs = Mapping::huge(rows * matrix.input_bytes())?;
         let prepare = |_| {
             let start = std::time::Instant::now();
-            inputs.bytes_mut().chunks_mut(matrix.input_bytes()).for_each(|row| matrix.prepare(&x, row));
+            for row in inputs.bytes_mut().chunks_mut(matrix.input_bytes()) {
+                matrix.prepare(&x, row);
+            }
             start.elapsed().as_secs_f64() / rows as f64
         };
         let prepare = (0..5).map(prepare).fold(f64::INFINITY, f64::min);
 
         let out = Mapping::huge(4 * threads * rows * outputs)?;
-        let (own, per_round) = (self.matrices / threads, (0.004 / (least * *threads as f64)).ceil() as usize);
+        let own = self.matrices / threads;
+        let per_round = (0.004 / (least * *threads as f64)).ceil() as usize;
         let seconds = fastest(*threads, 20, |thread, round| {
             for index in round * per_round..(round + 1) * per_round {
-                let (index, panels) = (thread * own + index % own, 0..matrix.panels(0));
+                let index = thread * own + index % own;
+                let panels = 0..matrix.panels(0);
                 let product = Product { matrix: index, part: 0, panels, epilogue: Epilogue::None };
                 let out = out.as_ptr().cast::<f32>().wrapping_add(thread * rows * outputs);
                 // SAFETY: each thread has outputs of its own.
@@ -123,7 +129,9 @@ fn main() -> Result<()> {
     let [read, f32, bf16, int8] = [bandwidth, peaks.f32, peaks.bf16, peaks.int8].map(|rate| rate / 1e9);
     println!("{level}, {threads} threads: {read:.1} GB/s; f32 {f32:.0}, bf16 {bf16:.0}, int8 {int8:.0} G operations/s");
     print!("{} x {}, by rows:\n{:5}", shape[0], shape[1], "");
-    row_counts.iter().for_each(|rows| print!("{rows:6}"));
+    for rows in &row_counts {
+        print!("{rows:6}");
+    }
     println!("   G op/s   prepare ns/row   load G weights/s");
 
     let weights = (shape[0] * shape[1]) as f64;
@@ -135,13 +143,15 @@ fn main() -> Result<()> {
             _ => peaks.int8,
         };
         print!("{name:5}");
-        let (mut rate, mut prepare) = (0.0, 0.0);
+        let mut rate = 0.0;
+        let mut prepare = 0.0;
         for &rows in &row_counts {
             let operations = 2.0 * rows as f64 * weights;
             let least = (stack.matrix.bytes(0).len() as f64 / bandwidth).max(operations / peak);
             let (seconds, per_row) = stack.time(rows, least)?;
             print!("{:5.0}%", 100.0 * least / seconds);
-            (rate, prepare) = (operations / seconds, per_row);
+            rate = operations / seconds;
+            prepare = per_row;
         }
         let load = stack.matrices as f64 * weights / stack.load_seconds;
         println!("{:9.0}{:17.0}{:19.1}", rate / 1e9, prepare * 1e9, load / 1e9);

@@ -100,7 +100,9 @@ pub fn check(backend: &dyn Backend, topology: &Topology, spec: &Spec) -> Result<
         // What a device says of these toy weights would be taken for news of the user's model.
         let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::default());
         let outcomes = check_rank([backend, &reference], &notices, topology, rank, spec).inspect_err(give_up)?;
-        outcomes.iter().filter_map(|outcome| outcome.error.as_ref().err()).for_each(give_up);
+        for error in outcomes.iter().filter_map(|outcome| outcome.error.as_ref().err()) {
+            give_up(error);
+        }
         Ok(outcomes)
     };
     let ranks: Result<Vec<Vec<Outcome>>> = std::thread::scope(|scope| {

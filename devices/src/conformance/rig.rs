@@ -27,7 +27,8 @@ impl Rig {
         block_size: usize,
         blocks: usize,
     ) -> Result<Self> {
-        let (program, (sender, results)) = (Arc::new(program), mpsc::channel());
+        let program = Arc::new(program);
+        let (sender, results) = mpsc::channel();
         device.install(program.clone(), block_size, Box::new(move |result| drop(sender.send(result))))?;
         (0..program.weights.len()).try_for_each(|weight| device.load_weight(WeightId::new(weight), source))?;
         device.allocate_cache(blocks, blocks * block_size)?;
@@ -78,7 +79,8 @@ impl Rig {
     fn walk(&mut self, plan: PlanId, order: Vec<SegmentId>) -> Result<()> {
         let plan = self.program.plan(plan);
         for id in order {
-            let (segment, stream) = (plan.segment(id), plan.segment(id).stream);
+            let segment = plan.segment(id);
+            let stream = plan.segment(id).stream;
             segment.waits.iter().try_for_each(|&event| self.device.submit(Command::Wait { stream, event }))?;
             if stream != Stream::Prefetch {
                 self.device.submit(Command::Run(id))?;

@@ -16,7 +16,8 @@ pub struct MemoryWeights(BTreeMap<Arc<str>, Slab>);
 impl MemoryWeights {
     /// Random numbers of a sensible size for every tensor of `weights`.
     pub fn random(weights: &[Weight], dtype: DType, seed: u64) -> Self {
-        let (mut source, mut rng) = (Self::default(), Rng::with_seed(seed));
+        let mut source = Self::default();
+        let mut rng = Rng::with_seed(seed);
         for tensor in weights.iter().flat_map(|weight| &weight.parts) {
             source.insert_random(tensor, Encoding::Float(dtype), &mut rng);
         }
@@ -39,7 +40,8 @@ impl MemoryWeights {
         let (data, largest): (Vec<u8>, f32) = match encoding {
             Encoding::Float(dtype) => {
                 let numbers: Vec<f32> = draw(rows * columns, || f32::from(rng.i8(..)) / 128.0 * size);
-                return self.insert(tensor.name.clone(), Slab::from_f32(&numbers, columns, dtype));
+                self.insert(tensor.name.clone(), Slab::from_f32(&numbers, columns, dtype));
+                return;
             }
             Encoding::Integer { bits, .. } => {
                 (draw(rows * columns, || (rng.i8(..) >> (8 - bits)).cast_unsigned()), f32::from(1u8 << (bits - 1)))
@@ -70,7 +72,8 @@ impl WeightSource for MemoryWeights {
     }
 
     fn read(&self, tensor: &Tensor) -> Result<Slab> {
-        let (whole, Tensor { rows, columns, .. }) = (self.find(tensor)?, tensor);
+        let whole = self.find(tensor)?;
+        let Tensor { rows, columns, .. } = tensor;
         let bytes = whole.encoding.bits().div_ceil(8);
         let group = whole.encoding.group_columns(whole.columns).unwrap_or(whole.columns);
         let groups = columns.start / group..columns.end.div_ceil(group);

@@ -54,7 +54,8 @@ impl Seen {
 /// Masks all but the allowed tokens, and adds the biases.
 pub(super) fn restrict_and_bias(params: &Params, row: &mut [f32]) {
     if let Some(allowed) = &params.allowed_tokens {
-        let (mut next, length) = (0, row.len());
+        let mut next = 0;
+        let length = row.len();
         for token in allowed.iter().map(|&token| token as usize).take_while(|&token| token < length) {
             row[next.min(token)..token].fill(f32::NEG_INFINITY);
             next = token + 1;

@@ -29,7 +29,8 @@ pub(super) fn finite_peak(level: Level, row: &[f32]) -> Option<(TokenId, f32)> {
 fn peak_and_sum(level: Level, row: &[f32]) -> Option<((TokenId, f32), f32)> {
     #[inline(always)]
     fn kernel<V: Vector>(row: &[f32]) -> (usize, f32, f32) {
-        let (mut start, mut best) = (0, f32::NEG_INFINITY);
+        let mut start = 0;
+        let mut best = f32::NEG_INFINITY;
         // A maximum can lose a NaN, and a sum cannot.
         let mut sum = V::zero();
         for (index, block) in row.chunks(BLOCK).enumerate() {
@@ -52,7 +53,8 @@ fn peak_and_sum(level: Level, row: &[f32]) -> Option<((TokenId, f32), f32)> {
 /// Lane by lane, over at most a [`BLOCK`].
 #[inline(always)]
 fn largest_and_sum<V: Vector>(block: &[f32]) -> (V, V) {
-    let (mut largest, mut sum) = ([V::splat(f32::NEG_INFINITY); 4], [V::zero(); 4]);
+    let mut largest = [V::splat(f32::NEG_INFINITY); 4];
+    let mut sum = [V::zero(); 4];
     let mut groups = block.chunks_exact(4 * V::LANES);
     for group in &mut groups {
         for part in 0..4 {
@@ -114,7 +116,8 @@ pub(super) fn keep_largest(tokens: &mut Vec<(TokenId, f32)>, count: usize) -> f3
 pub(super) fn total_and_rank(level: Level, row: &[f32], peak: f32, chosen: f32) -> (f32, u32) {
     #[inline(always)]
     fn kernel<V: Vector>(row: &[f32], peak: f32, chosen: f32) -> (f32, u32) {
-        let (mut total, mut above) = (0.0, 0);
+        let mut total = 0.0;
+        let mut above = 0;
         let (blocks, rest) = row.as_chunks();
         for block in blocks.iter().chain([&padded(rest)]) {
             let mut sum = V::zero();

@@ -24,7 +24,8 @@ fn reference_probabilities(row: &[f32], params: &Params) -> Vec<f64> {
     let least = params.top_k.checked_sub(1).and_then(|last| tokens.get(last)).map_or(MASKED, |token| token.1);
     let kept: Vec<_> = tokens.iter().filter(|t| t.1 >= least && weight(t.1) >= f64::from(params.min_p)).collect();
     let total: f64 = kept.iter().map(|token| weight(token.1)).sum();
-    let (mut weights, mut sum) = (vec![0.0; row.len()], 0.0);
+    let mut weights = vec![0.0; row.len()];
+    let mut sum = 0.0;
     for &(token, logit) in kept {
         if sum < f64::from(params.top_p) * total {
             weights[token as usize] = weight(logit);
@@ -109,7 +110,8 @@ fn the_largest_logits_give_the_token_that_the_whole_row_gives() {
         let mut top = ranked(&row);
         let mut params = Params { temperature: (seed % 2) as f32, top_k: 20, top_p: 0.9, seed, ..Params::default() };
         if seed % 3 == 0 {
-            (params.min_tokens, params.stop_tokens) = (1, Arc::new([top[0].0]));
+            params.min_tokens = 1;
+            params.stop_tokens = Arc::new([top[0].0]);
             params.bad_words = Arc::new([vec![top[1].0]]);
         }
         // A device may order ties as it likes.

@@ -98,7 +98,8 @@ impl Level {
     }
 
     fn named(name: &str) -> Result<Level> {
-        let (name, available) = (name.trim().to_ascii_lowercase(), Level::available());
+        let name = name.trim().to_ascii_lowercase();
+        let available = Level::available();
         if name.is_empty() {
             return Ok(Level::fastest(&available, is_amd()));
         }
@@ -250,7 +251,8 @@ mod tests {
     #[inline(always)]
     fn check_exponential<V: Vector>() {
         for x in (-8600..8800).map(|x| x as f32 / 100.0) {
-            let (exp, silu) = (V::splat(x).exp().to_array()[1], V::splat(x).silu().to_array()[1]);
+            let exp = V::splat(x).exp().to_array()[1];
+            let silu = V::splat(x).silu().to_array()[1];
             assert!((exp / x.exp() - 1.0).abs() < 3e-7, "exp({x}) = {exp}");
             assert!((silu - x / (1.0 + (-x).exp())).abs() <= 5e-7 * x.abs(), "silu({x}) = {silu}");
         }

@@ -87,7 +87,8 @@ pub struct Message {
 impl Message {
     /// A turn in any role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        let (role, content) = (role.into(), content.into());
+        let role = role.into();
+        let content = content.into();
         Self { role, content, reasoning: None, tool_calls: Vec::new(), tool_call_id: None, name: None }
     }
 

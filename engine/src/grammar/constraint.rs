@@ -120,7 +120,8 @@ impl Constraint for Guide {
             }
             Phase::Thinking(_) if trie.is_special_token(token) => {}
             Phase::Thinking(scanner) => {
-                let (ends, mut passed) = (ends_of_thoughts(self.grammar.calls), String::new());
+                let ends = ends_of_thoughts(self.grammar.calls);
+                let mut passed = String::new();
                 // The tags are ASCII, so it does no harm to read other bytes as Latin-1.
                 if let Some(tag) =
                     trie.token(token).iter().find_map(|&byte| scanner.push(byte.into(), ends, &mut passed))

@@ -41,7 +41,8 @@ pub(super) fn to_lark(text: &str) -> Result<String, String> {
     let number = |name: &str| numbers.get(name).copied().ok_or_else(|| format!("the rule `{name}` is not defined"));
 
     // A rule is a terminal once all that it uses are.
-    let (mut users, mut unsettled) = (vec![Vec::new(); rules.len()], vec![0; rules.len()]);
+    let mut users = vec![Vec::new(); rules.len()];
+    let mut unsettled = vec![0; rules.len()];
     for (rule, (_, body)) in rules.iter().enumerate() {
         for piece in body {
             if let Piece::Name(name) = piece {
@@ -78,7 +79,8 @@ fn is_in_name(letter: char) -> bool {
 }
 
 fn pieces(text: &str) -> Result<Vec<Piece>, String> {
-    let (mut letters, mut pieces) = (text.chars().peekable(), Vec::new());
+    let mut letters = text.chars().peekable();
+    let mut pieces = Vec::new();
     while let Some(letter) = letters.next() {
         let mut run =
             |keep: fn(char) -> bool| std::iter::from_fn(|| letters.next_if(|&next| keep(next))).collect::<String>();

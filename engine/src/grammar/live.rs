@@ -23,7 +23,8 @@ impl Live {
     }
 
     pub fn share(&self, grammar: Grammar) -> Arc<Grammar> {
-        let (hash, grammar) = (self.hasher.hash_one(&grammar.text), Arc::new(grammar));
+        let hash = self.hasher.hash_one(&grammar.text);
+        let grammar = Arc::new(grammar);
         let mut by_hash = self.by_hash();
         by_hash.retain(|_, known| known.strong_count() > 0);
         by_hash.insert(hash, Arc::downgrade(&grammar));

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::gbnf;
+use super::lark::one_of;
 use crate::reply::{CallStyle, Thoughts};
 use crate::schema::Schema;
 use crate::{Error, Format, Result, Tool};

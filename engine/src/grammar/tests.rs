@@ -143,7 +143,8 @@ fn a_constraint_can_be_interrupted_and_its_fork_goes_its_own_way() {
 fn forced_calls_name_a_tool_and_fit_its_schema() {
     let schema =
         json!({"properties": {"n": {"$ref": "#/$defs/n"}}, "required": ["n"], "$defs": {"n": {"type": "integer"}}});
-    let (f, g) = (Tool::new("f").parameters(schema), Tool::new("fg"));
+    let f = Tool::new("f").parameters(schema);
+    let g = Tool::new("fg");
     let call = |name: &str, arguments: &str| {
         format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
     };

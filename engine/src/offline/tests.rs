@@ -18,7 +18,8 @@ fn dense() -> Value {
 fn plan(config: Value, soc: Option<&str>, change: impl FnOnce(&mut Settings, &mut LoadOptions)) -> Result<String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    let (mut settings, mut load) = (Settings::default(), LoadOptions::default());
+    let mut settings = Settings::default();
+    let mut load = LoadOptions::default();
     // One plan for each kind of step keeps an unoptimised build quick, and the arena is as large.
     settings.execution.mode = ExecutionMode::Eager;
     change(&mut settings, &mut load);
@@ -42,7 +43,8 @@ fn qwen3_235b_fits_8_and_16_devices_of_64_gib_and_not_4() {
     });
     let over = |shards, replicas| {
         plan(config.clone(), A2, |settings, _| {
-            (settings.parallel.tensor_parallel, settings.parallel.data_parallel) = (shards, replicas);
+            settings.parallel.tensor_parallel = shards;
+            settings.parallel.data_parallel = replicas;
             settings.parallel.expert_parallel = replicas > 1;
         })
     };

@@ -96,7 +96,8 @@ impl Defaults {
         let or =
             |field: fn(&Sampling) -> Option<f32>, neutral| field(given).or(field(&self.sampling)).unwrap_or(neutral);
         let temperature = within("temperature", or(|s| s.temperature, 1.0), 0.0..=2.0, "from 0 to 2")?;
-        let (share, positive) = ((Excluded(0.0), Included(1.0)), (Excluded(0.0), Excluded(f32::INFINITY)));
+        let share = (Excluded(0.0), Included(1.0));
+        let positive = (Excluded(0.0), Excluded(f32::INFINITY));
         Ok(Params {
             temperature: if temperature > 0.0 { temperature.max(MIN_TEMPERATURE) } else { 0.0 },
             top_k: given.top_k.or(self.sampling.top_k).unwrap_or(0),

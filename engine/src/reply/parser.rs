@@ -231,7 +231,8 @@ impl Parser {
             }
             if let Some(block) = self.block_without_tag(letter) {
                 self.state = State::Block(Box::new(block));
-                return self.step(letter, delta);
+                self.step(letter, delta);
+                return;
             }
         }
         let before = delta.text.len();
@@ -286,7 +287,8 @@ impl Parser {
         self.among_calls = is_call;
         self.unclosed = is_call && self.syntax.has_tagged_calls();
         if is_call {
-            return block.pass_on(&mut self.calls, &mut delta.tool_calls);
+            block.pass_on(&mut self.calls, &mut delta.tool_calls);
+            return;
         }
         let is_named = block.is_named();
         let Some(text) = block.into_text() else {

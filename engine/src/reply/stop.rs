@@ -109,7 +109,9 @@ mod tests {
         let mut word =
             |lengths| -> String { (0..rng.usize(lengths)).map(|_| ['a', 'b', '你', '佡'][rng.usize(..4)]).collect() };
         for case in 0..3000 {
-            let (text, strings, include) = (word(0..30), vec![word(2..5), word(1..6)], case % 2 == 0);
+            let text = word(0..30);
+            let strings = vec![word(2..5), word(1..6)];
+            let include = case % 2 == 0;
             let found = strings.iter().filter_map(|stop| Some((text.find(stop)? + stop.len(), stop)));
             let expected = match found.min_by_key(|&(end, _)| end) {
                 Some((end, stop)) => (&text[..if include { end } else { end - stop.len() }], Some(stop.clone())),
@@ -134,7 +136,8 @@ mod tests {
     #[test]
     fn a_match_is_passed_over_until_the_matcher_is_armed() {
         let mut matcher = StopMatcher::new(Arc::new(StopStrings::new(vec!["aa".into()], false)));
-        let (mut first, mut second) = ("xaa".to_owned(), "a".to_owned());
+        let mut first = "xaa".to_owned();
+        let mut second = "a".to_owned();
         assert_eq!(matcher.push(&mut first, false), None);
         assert_eq!(matcher.push(&mut second, true), Some("aa"));
         assert_eq!(first + &second, "xa");

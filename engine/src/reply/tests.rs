@@ -88,7 +88,8 @@ fn thoughts_are_told_from_text_by_the_prompt_and_the_opening() {
 #[test]
 fn json_calls_are_recovered_block_by_block() {
     let call = |body: &str| format!("<tool_call>\n{body}\n</tool_call>");
-    let (f, empty) = (call(r#"{"name": "f", "arguments": {"a": 1}}"#), call(r#"{"name": "g"}"#));
+    let f = call(r#"{"name": "f", "arguments": {"a": 1}}"#);
+    let empty = call(r#"{"name": "g"}"#);
     let both = [("f", r#"{"a": 1}"#), ("g", "{}")];
     check(&hermes(), &format!("Hi\n{f}\n{empty}\n Bye"), "", "Hi\nBye", &both);
     check(&Syntax { single_call: true, ..hermes() }, &format!("{f}\n{empty}"), "", "", &both[..1]);

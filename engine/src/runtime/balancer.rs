@@ -45,7 +45,9 @@ impl Balancer {
             (remembered == hash).then_some(replica)
         });
         let chosen = home.filter(|&home| !is_clearly_busier(loads[home], loads[idlest])).unwrap_or(idlest);
-        hashes.into_iter().for_each(|hash| self.homes[hash as usize % SLOTS] = (hash, chosen));
+        for hash in hashes {
+            self.homes[hash as usize % SLOTS] = (hash, chosen);
+        }
         chosen
     }
 }

@@ -25,7 +25,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use jumar_actors::grammar::Grammar;
 use jumar_actors::{Failure, Request, SequenceId, Stats, Submission, Update};
-use jumar_devices::{Backend, Capabilities, Graph, Topology, WeightSource};
+use jumar_devices::{Backend, Graph, Topology, WeightSource};
 
 use self::balancer::Balancer;
 pub use self::doctor::{Diagnosis, doctor};
@@ -76,7 +76,8 @@ impl Runtime {
         settings: &Settings,
         text: Option<ClusterText>,
     ) -> Result<Self> {
-        let (topology, capabilities) = (topology(&settings.parallel)?, backend.capabilities());
+        let topology = topology(&settings.parallel)?;
+        let capabilities = backend.capabilities();
         check(settings, context)?;
         let compiler = Compiler::new(graph, capabilities, &topology, settings)?;
         let programs = topology.local_ranks().map(|rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
@@ -100,7 +101,8 @@ impl Runtime {
 
     /// Queues requests together, on `replica` or else wherever each fits best. Never blocks.
     pub fn submit(&self, requests: Vec<Request>, replica: Option<usize>) -> Result<Ticket> {
-        let (board, replicas) = (&self.board, self.capacity.replicas);
+        let board = &self.board;
+        let replicas = self.capacity.replicas;
         if let Some(replica) = replica.filter(|&replica| replica >= replicas) {
             let message = format!("there is no replica {replica}; the data-parallel size is {replicas}");
             return Err(Error::InvalidRequest { field: "data_parallel_rank", message });
@@ -143,7 +145,9 @@ impl Runtime {
     /// By replica.
     pub fn stats(&self) -> Vec<Stats> {
         let mut stats = self.board.stats();
-        stats.iter_mut().for_each(|stats| stats.total_blocks = self.capacity.blocks);
+        for stats in &mut stats {
+            stats.total_blocks = self.capacity.blocks;
+        }
         stats
     }
 

@@ -75,7 +75,9 @@ impl Assignment {
     }
 
     pub(super) async fn start(self, board: Arc<Switchboard>, progress: ProgressBar) -> Result<Ready> {
-        let (rank, program, capabilities) = (self.rank, self.program.clone(), board.backend.capabilities());
+        let rank = self.rank;
+        let program = self.program.clone();
+        let capabilities = board.backend.capabilities();
         let block_size = board.settings.cache.block_size.unwrap_or(capabilities.block_size);
         let mut device = board.backend.open(rank, &*board)?;
         sizing::check_fit(self.weight_bytes(), &program, device.memory()?, capabilities)?;
@@ -95,8 +97,10 @@ impl Assignment {
         let capacity = Capacity::new(&*board.backend, &board.settings, block_size, blocks, self.context)?;
         wiring.device.borrow_mut().allocate_cache(blocks, capacity.max_model_len)?;
 
-        let (main_stream, mut routes) = (wiring.streams[Stream::Main as usize].clone(), self.routes);
-        let (recordings, mut failed) = (routes.recordings(), Vec::new());
+        let main_stream = wiring.streams[Stream::Main as usize].clone();
+        let mut routes = self.routes;
+        let recordings = routes.recordings();
+        let mut failed = Vec::new();
         for &shape in &recordings {
             main_stream.send(stream::Message::Job(StreamJob::Record(shape)));
             let outcome = next_done().await;
@@ -107,7 +111,11 @@ impl Assignment {
             }
         }
         for failed in board.gather("the recordings", rank, &failed)? {
-            recordings.iter().zip(failed).filter(|&(_, failed)| failed).for_each(|(&shape, _)| routes.forget(shape));
+            for (&shape, failed) in recordings.iter().zip(failed) {
+                if failed {
+                    routes.forget(shape);
+                }
+            }
         }
         Ok(Ready { main_stream, program, routes, capacity })
     }
@@ -119,7 +127,8 @@ impl Assignment {
         done: flume::Sender<jumar_devices::Result<()>>,
         progress: ProgressBar,
     ) -> Result<Rc<Wiring>> {
-        let (streams, (prefetcher, prefetcher_mailbox)) = (Stream::ALL.map(|_| shell::address()), shell::address());
+        let streams = Stream::ALL.map(|_| shell::address());
+        let (prefetcher, prefetcher_mailbox) = shell::address();
         let wiring = Rc::new(Wiring {
             rank: self.rank,
             board: board.clone(),
@@ -129,7 +138,8 @@ impl Assignment {
             done,
         });
         for (stream, (_, mailbox)) in Stream::ALL.into_iter().zip(streams) {
-            let (actor, wiring) = (StreamActor::new(stream, self.program.clone()), wiring.clone());
+            let actor = StreamActor::new(stream, self.program.clone());
+            let wiring = wiring.clone();
             mailbox.start(actor, board.host(self.rank, Track::StreamActor(stream)), move |effect| match effect {
                 stream::Effect::Submit(command) => wiring.submit(command),
                 stream::Effect::Tell(peer, message) => wiring.streams[peer as usize].send(message),
@@ -141,7 +151,8 @@ impl Assignment {
     }
 
     fn start_prefetcher(&self, wiring: Rc<Wiring>, mailbox: Mailbox<Prefetcher>, progress: ProgressBar) -> Result<()> {
-        let (execution, capabilities) = (&wiring.board.settings.execution, wiring.board.backend.capabilities());
+        let execution = &wiring.board.settings.execution;
+        let capabilities = wiring.board.backend.capabilities();
         let budget = Budget {
             // The rest of the cache is left to the activations and the KV blocks that the step is reading meanwhile.
             cache_bytes: execution.prefetch_bytes.unwrap_or(capabilities.cache_bytes / 8),
@@ -169,11 +180,15 @@ impl Assignment {
 
     /// The thread that may wait for the disk.
     fn start_reader(&self, prefetcher: Address<Prefetcher>) -> Result<flume::Sender<WeightId>> {
-        let (program, source, (sender, wanted)) = (self.program.clone(), self.source.clone(), flume::unbounded());
+        let program = self.program.clone();
+        let source = self.source.clone();
+        let (sender, wanted) = flume::unbounded();
         let read = move || {
             for weight in wanted {
                 let parts = &program.weights[WeightId::index(weight)].parts;
-                parts.iter().for_each(|part| source.page_in(&part.stored(0..part.rows.len())));
+                for part in parts {
+                    source.page_in(&part.stored(0..part.rows.len()));
+                }
                 prefetcher.send(prefetcher::Message::PagedIn(weight));
             }
         };
@@ -210,12 +225,15 @@ impl Wiring {
 
 /// Posts a step's end straight to the scheduler, from the device's thread.
 fn completion(board: &Arc<Switchboard>, rank: Rank, program: &Arc<Program>) -> Completion {
-    let (board, program) = (board.clone(), program.clone());
+    let board = board.clone();
+    let program = program.clone();
     Box::new(move |result| {
         match result {
             Ok(output) => {
                 board.tell(rank.replica, scheduler::Message::Completed { shard: rank.shard, spans: output.spans });
-                board.trace.iter().for_each(|trace| trace.step(rank, &program, &output.timeline));
+                if let Some(trace) = &board.trace {
+                    trace.step(rank, &program, &output.timeline);
+                }
             }
             Err(error) => board.fail(rank, error),
         }

@@ -47,7 +47,9 @@ pub(super) fn start(
     let scheduler = Scheduler::new(Config { replica, ..config });
     let manager = BlockManager::new(capacity.blocks, capacity.block_size);
     let streams: Vec<_> = shards.iter().map(|shard| shard.main_stream.clone()).collect();
-    let (arbiter, board, rank) = (Arbiter::new(), board.clone(), Rank { replica, shard: 0 });
+    let arbiter = Arbiter::new();
+    let board = board.clone();
+    let rank = Rank { replica, shard: 0 };
     arbiter.spawn_fn(move || {
         let (to_blocks, blocks_mailbox) = shell::address();
         blocks_mailbox.start(manager, board.host(rank, Track::BlockManager), {
@@ -61,7 +63,9 @@ pub(super) fn start(
             Effect::Blocks(message) => to_blocks.send(message),
             Effect::Launch(step, launch) => {
                 board.steps_in_flight.fetch_add(streams.len(), Release);
-                streams.iter().for_each(|main| main.send(stream::Message::Job(StreamJob::Step(step.clone(), launch))));
+                for main in &streams {
+                    main.send(stream::Message::Job(StreamJob::Step(step.clone(), launch)));
+                }
             }
             Effect::MakeMasks(job) => {
                 let sequence = job.sequence;

@@ -96,18 +96,25 @@ async fn run(
     while in_order && board.steps_in_flight.load(Acquire) > 0 && Instant::now() < deadline {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
-    board.trace.iter().for_each(|trace| trace.write());
-    board.links().iter().for_each(|link| link.flush(DRAIN));
+    if let Some(trace) = &board.trace {
+        trace.write();
+    }
+    for link in board.links() {
+        link.flush(DRAIN);
+    }
     board.backend.abort();
     stop(rank_arbiters);
 }
 
 /// Starts a rank on an arbiter of its own. If it fails, it stops the engine and never reports.
 fn spawn(board: &Arc<Switchboard>, rank: Assignment, progress: &ProgressBar) -> (Arbiter, flume::Receiver<Ready>) {
-    let (arbiter, (sender, receiver)) = (Arbiter::new(), flume::bounded(1));
-    let (board, progress) = (board.clone(), progress.clone());
+    let arbiter = Arbiter::new();
+    let (sender, receiver) = flume::bounded(1);
+    let board = board.clone();
+    let progress = progress.clone();
     arbiter.spawn_fn(move || {
-        let (id, start) = (rank.rank, actix::spawn(rank.start(board.clone(), progress)));
+        let id = rank.rank;
+        let start = actix::spawn(rank.start(board.clone(), progress));
         actix::spawn(async move {
             match start.await.map_err(tokio::task::JoinError::try_into_panic) {
                 Ok(Ok(ready)) => _ = sender.send(ready),
@@ -130,6 +137,10 @@ async fn all_ready(starts: Vec<flume::Receiver<Ready>>) -> Vec<Ready> {
 }
 
 fn stop(arbiters: Vec<Arbiter>) {
-    arbiters.iter().for_each(|arbiter| _ = arbiter.stop());
-    arbiters.into_iter().for_each(|arbiter| _ = arbiter.join());
+    for arbiter in &arbiters {
+        _ = arbiter.stop();
+    }
+    for arbiter in arbiters {
+        _ = arbiter.join();
+    }
 }

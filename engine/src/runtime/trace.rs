@@ -127,8 +127,12 @@ impl Trace {
     pub(super) fn write(&self) {
         let State { file: Some(file), messages, steps, .. } = std::mem::take(&mut *self.state()) else { return };
         let mut events = Events { epoch: self.epoch, tracks: BTreeSet::new(), list: Vec::new(), arrows: 0 };
-        steps.iter().for_each(|step| events.step(step));
-        messages.into_iter().for_each(|(rank, track, span)| events.span(rank, track, "message", &span, json!({})));
+        for step in &steps {
+            events.step(step);
+        }
+        for (rank, track, span) in messages {
+            events.span(rank, track, "message", &span, json!({}));
+        }
         let written = {
             let mut writer = BufWriter::new(&file);
             serde_json::to_writer(&mut writer, &events.finish()).map_err(Into::into).and_then(|()| writer.flush())
@@ -158,7 +162,8 @@ impl Events {
         let plan = program.plan(step.plan);
         if step.segments.is_empty() {
             let details = json!({ "plan": plan.name, "tokens": step.rows });
-            return self.span(*rank, Track::Stream(Stream::Main), "replay", &(step.begun..*ended), details);
+            self.span(*rank, Track::Stream(Stream::Main), "replay", &(step.begun..*ended), details);
+            return;
         }
         let mut records = vec![None; plan.events];
         for (id, span) in &step.segments {
@@ -167,7 +172,8 @@ impl Events {
             }
         }
         for (id, span) in &step.segments {
-            let (segment, nodes) = (plan.segment(*id), plan.nodes_of(*id));
+            let segment = plan.segment(*id);
+            let nodes = plan.nodes_of(*id);
             let name = match nodes {
                 [first, _, _, _, _, _, .., last] => format!("{} … {}", first.op.name(), last.op.name()),
                 few => few.iter().map(|node| node.op.name()).collect::<Vec<_>>().join(", "),

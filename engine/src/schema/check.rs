@@ -108,7 +108,8 @@ impl Check {
         let Some(Err(error)) = metered(MAX_STEPS_TO_EXPLAIN, deadline, || validator.validate(&value)) else {
             return Err("it fits none of the schema's cases".into());
         };
-        let (keyword, place) = (error.kind().keyword(), error.instance_path().as_str());
+        let keyword = error.kind().keyword();
+        let place = error.instance_path().as_str();
         let place = if place.is_empty() { "the top" } else { place };
         Err(format!("it breaks `{keyword}` at {place:.100}: {:.300}", error.to_string()))
     }

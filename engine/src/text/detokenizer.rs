@@ -31,7 +31,8 @@ mod tests {
         let source = "a你👩é".as_bytes();
         for _ in 0..2000 {
             let pieces: Vec<&[u8]> = (0..6).map(|_| &source[rng.usize(..5)..rng.usize(5..=10)]).collect();
-            let (mut detokenizer, mut text) = (Detokenizer::default(), String::new());
+            let mut detokenizer = Detokenizer::default();
+            let mut text = String::new();
             for chunk in pieces.concat().chunks(rng.usize(1..5)) {
                 detokenizer.push(chunk, &mut text);
             }

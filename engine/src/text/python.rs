@@ -83,7 +83,8 @@ fn to_json(value: &Value, options: &Kwargs, max_bytes: usize) -> Result<String, 
         None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
     let flag = |name| options.get::<Option<bool>>(name).map(Option::unwrap_or_default);
-    let (ascii, sorted) = (flag("ensure_ascii")?, flag("sort_keys")?);
+    let ascii = flag("ensure_ascii")?;
+    let sorted = flag("sort_keys")?;
     options.assert_all_used()?;
     let mut writer = JsonWriter { text: String::new(), indent, comma, colon, ascii, sorted, max_bytes };
     writer.value(value, 0)?;

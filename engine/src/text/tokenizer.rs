@@ -233,7 +233,8 @@ mod tests {
         json["model"]["merges"] = json!(merges);
         files.json = json.to_string();
         files.config.insert("added_tokens_decoder".into(), json!({"263": {"content": "<a a>"}}));
-        let (tokenizer, mut rng) = (Tokenizer::new(files).unwrap(), fastrand::Rng::with_seed(5));
+        let tokenizer = Tokenizer::new(files).unwrap();
+        let mut rng = fastrand::Rng::with_seed(5);
         let words = ["a", " a", " ", "\n", ".", "北", "e\u{301}", "<a a>", "'s", "1", ",", "。"];
         let text: String = (0..1500).map(|_| words[rng.usize(..words.len())]).collect();
         assert_eq!(tokenizer.encode_in_pieces(&text, 3, |_| Ok(())), tokenizer.encode_whole(&text, false));

@@ -163,7 +163,8 @@ mod tests {
     #[test]
     fn a_small_request_that_runs_is_never_refused() {
         let budget = Budget::new(10, 100);
-        let (mut running, other) = (budget.hold(), budget.hold());
+        let mut running = budget.hold();
+        let other = budget.hold();
         assert_eq!(status(other.grow(50)), 200);
         running.run();
         assert_eq!([running.grow(1), budget.hold().grow(1)].map(status), [200, 429]);

@@ -35,7 +35,8 @@ impl Delivery {
     pub(super) fn read(incoming: &Incoming, fields: &Fields, request: &Request) -> Result<Self> {
         let Incoming { service, headers, .. } = incoming;
         let stream: bool = fields.take_or_default("stream")?;
-        let (mut include_usage, mut continuous_usage) = (false, false);
+        let mut include_usage = false;
+        let mut continuous_usage = false;
         if let Some(options) = fields.take::<Fields>("stream_options")? {
             include_usage = options.take_or_default("include_usage")?;
             continuous_usage = options.take_or_default("continuous_usage_stats")?;

@@ -118,7 +118,9 @@ impl Client {
 
 fn time_stream(stream: impl BufRead, sent: Instant, asked: usize) -> Outcome<Timing> {
     let mut was_cut = false;
-    let (mut first_token, mut latency, mut tokens) = (None, Duration::ZERO, None);
+    let mut first_token = None;
+    let mut latency = Duration::ZERO;
+    let mut tokens = None;
     for line in stream.lines() {
         let line = line.map_err(|error| format!("a stream broke off: {error}"))?;
         let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|data| *data != "[DONE]") else { continue };

@@ -78,7 +78,8 @@ impl ParallelArgs {
     }
 
     fn cluster(&self, key: Option<Secret>, notes: &mut Vec<String>) -> Result<Option<Cluster>, String> {
-        let (all, first) = (self.data_parallel_size, self.data_parallel_start_rank);
+        let all = self.data_parallel_size;
+        let first = self.data_parallel_start_rank;
         let local = self.data_parallel_size_local.unwrap_or(all.saturating_sub(first).max(1));
         if first + local > all {
             return Err(format!(

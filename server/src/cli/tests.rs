@@ -45,7 +45,7 @@ fn the_flags_are_consistent() {
 #[test]
 fn no_flags_give_the_engines_defaults() {
     let launch = launch("m").unwrap();
-    assert_eq!((launch.settings, launch.notes), (jumar::Settings::default(), launch::Notes::default()));
+    assert_eq!((launch.settings, launch.notes), (jumar::Settings::default(), notes::Notes::default()));
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn the_scheduling_flags_reach_the_engine() {
     assert_eq!(settings.scheduling.policy, jumar::SchedulingPolicy::Priority);
     assert_eq!(settings.scheduling.max_chunk_tokens, Some(2048));
     assert_eq!(settings.scheduling.mask_timeout.as_millis(), 500);
-    assert_eq!(notes, launch::Notes::default());
+    assert_eq!(notes, notes::Notes::default());
     assert_eq!(launch("m --long-prefill-token-threshold 0").unwrap().settings, jumar::Settings::default());
 }
 

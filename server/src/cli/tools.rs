@@ -28,7 +28,8 @@ impl PlanArgs {
     /// The device to plan for.
     pub fn options(&self) -> PlanOptions {
         let mut options = PlanOptions::default();
-        (options.soc, options.memory) = (self.soc.clone(), self.device_memory);
+        options.soc = self.soc.clone();
+        options.memory = self.device_memory;
         options
     }
 }

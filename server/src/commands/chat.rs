@@ -52,7 +52,10 @@ fn reply(engine: &Engine, messages: &[Message], args: &ChatArgs) -> Outcome<Mess
     request.sampling.temperature = args.temperature;
     request.stopping.max_tokens = args.max_tokens;
     let (dim, plain) = if stderr().is_terminal() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
-    let (mut text, mut tokens, mut first, mut cut) = (String::new(), 0, None, false);
+    let mut text = String::new();
+    let mut tokens = 0;
+    let mut first = None;
+    let mut cut = false;
     for event in engine.generate(request)? {
         let Event::Delta(delta) = event? else { continue };
         if !delta.reasoning.is_empty() {

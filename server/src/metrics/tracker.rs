@@ -75,7 +75,8 @@ impl Tracker {
 
     /// Notes an event as it comes.
     pub fn observe(&mut self, event: &Event) {
-        let (now, series) = (Instant::now(), &self.series);
+        let now = Instant::now();
+        let series = &self.series;
         let per_prompt = self.choices.len() / self.prompts.len();
         let progress = &mut self.choices[event.choice()];
         let started = *progress.started.get_or_insert(now);

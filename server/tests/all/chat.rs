@@ -58,7 +58,8 @@ fn weather() -> Value {
 
 #[track_caller]
 fn ask(server: &Server, fields: Value) -> Reply {
-    let (mut whole, mut streamed) = (Reply::default(), Reply::default());
+    let mut whole = Reply::default();
+    let mut streamed = Reply::default();
     whole.add(&server.post(CHAT, request(fields.clone())).json()["choices"][0], "message");
     for event in server.post(CHAT, with(request(fields), json!({"stream": true}))).events() {
         streamed.add(&event["choices"][0], "delta");

@@ -47,7 +47,8 @@ fn on_the_emulator() -> String {
 #[test]
 fn another_host_answers_as_the_leader_does_and_ends_with_it() {
     let hosts = Hosts::new(&fixtures::path("qwen3"), 2, "");
-    let (mut follower, mut leader) = (hosts.spawn(1), Server::start(&mut hosts.command(0)));
+    let mut follower = hosts.spawn(1);
+    let mut leader = Server::start(&mut hosts.command(0));
     let body = json!({
         "prompt": "Hello", "n": 2, "seed": 5, "temperature": 0.9, "logprobs": 2, "echo": true, "max_tokens": 12,
         "structured_outputs": {"regex": "[a-z ]{30}"},
@@ -67,7 +68,8 @@ fn another_host_answers_as_the_leader_does_and_ends_with_it() {
 fn a_host_that_dies_or_stalls_ends_the_group_and_is_named() {
     for signal in [Signal::KILL, Signal::STOP] {
         let hosts = Hosts::new(&fixtures::path("qwen3"), 3, "--cluster-silence-timeout 4");
-        let (mut bystander, victim) = (hosts.spawn(1), hosts.spawn(2));
+        let mut bystander = hosts.spawn(1);
+        let victim = hosts.spawn(2);
         let mut leader = Server::start(&mut hosts.command(0));
         let stream = post_to(&leader, 2, &endless());
         victim.signal(signal);
@@ -161,7 +163,8 @@ fn a_model_of_the_235bs_proportions_on_16_devices_in_two_processes_agrees_with_o
     );
     let layout = "-tp 8 --enable-expert-parallel --weight-layout nz --execution-mode decode-only";
     let hosts = Hosts::new(model.path(), 2, &format!("{common} {} {layout}", on_the_emulator()));
-    let (_follower, leader) = (hosts.spawn(1), Server::start(&mut hosts.command(0)));
+    let _follower = hosts.spawn(1);
+    let leader = Server::start(&mut hosts.command(0));
     let cpu = Server::start(&mut serve(model.path(), &common));
 
     let prompts = [vec![11, 200, 35], vec![300, 7, 90, 41, 12]];

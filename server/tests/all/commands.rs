@@ -27,7 +27,8 @@ fn chat_answers_each_line_without_thoughts_or_escape_codes() {
 
 #[test]
 fn bench_sends_the_workload_and_compares_runs() {
-    let (server, folder) = (Server::fixture("qwen3", ""), tempfile::tempdir().unwrap());
+    let server = Server::fixture("qwen3", "");
+    let folder = tempfile::tempdir().unwrap();
     let bench = |flags: &str| {
         let mut command = jumar();
         command.current_dir(&folder).args(["bench", "--base-url", &server.address]).args(flags.split(' '));

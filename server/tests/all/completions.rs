@@ -43,7 +43,8 @@ fn echo_scores_the_prompt_as_lm_eval_reads_it() {
     let body =
         json!({"prompt": "the river", "echo": true, "logprobs": 1, "max_tokens": 1, "temperature": 0, "seed": 1234});
     let reply = server.post(COMPLETIONS, body.clone()).json();
-    let (choice, length) = (&reply["choices"][0], reply["usage"]["prompt_tokens"].as_u64().unwrap() as usize);
+    let choice = &reply["choices"][0];
+    let length = reply["usage"]["prompt_tokens"].as_u64().unwrap() as usize;
     let logprobs = &choice["logprobs"];
     assert!(choice["text"].as_str().unwrap().starts_with("the river"));
     assert!(logprobs["token_logprobs"][0].is_null() && logprobs["top_logprobs"][0].is_null());

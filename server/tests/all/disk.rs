@@ -71,7 +71,8 @@ fn a_trace_that_does_not_fit_is_reported_and_left_empty() {
 
 #[test]
 fn a_bench_row_that_does_not_fit_is_printed_and_not_saved_in_part() {
-    let (server, folder) = (Server::fixture("qwen3", ""), tempfile::tempdir().unwrap());
+    let server = Server::fixture("qwen3", "");
+    let folder = tempfile::tempdir().unwrap();
     let flags = "--concurrency 1 --num-prompts 1 --random-input-len 9 --random-output-len 2 -o run.csv --label";
     let mut bench = jumar();
     bench.current_dir(&folder).args(["bench", "--base-url", &server.address]).args(flags.split(' '));

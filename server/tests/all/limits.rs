@@ -49,7 +49,8 @@ fn a_request_past_a_limit_is_refused() {
 #[test]
 fn rubbish_is_refused_and_a_slow_sender_is_cut_off() {
     let server = Server::fixture("qwen3", "--header-timeout 1 --body-timeout 0.2");
-    let (no_headers, no_body) = (server.raw(POST), server.raw(&format!("{POST}Content-Length: 9\r\n\r\n{{")));
+    let no_headers = server.raw(POST);
+    let no_body = server.raw(&format!("{POST}Content-Length: 9\r\n\r\n{{"));
     assert!(read_all(server.raw("\u{1}\u{2} rubbish\r\n\r\n")).starts_with("HTTP/1.1 400"));
     assert!(
         read_all(server.raw(&format!("{POST}Cookie: {}\r\n\r\n", "a".repeat(200_000)))).starts_with("HTTP/1.1 431")

@@ -22,7 +22,8 @@ pub fn reciting(pieces: &[&str]) -> TempDir {
         for piece in pieces.iter().chain(&["<|im_end|>"]) {
             if !added.iter().any(|token| token["content"] == *piece) {
                 let mut token = added.last().unwrap().clone();
-                (token["id"], token["content"]) = (json!(token["id"].as_u64().unwrap() + 1), json!(piece));
+                token["id"] = json!(token["id"].as_u64().unwrap() + 1);
+                token["content"] = json!(piece);
                 added.push(token);
             }
             reply.push(added.iter().find(|token| token["content"] == *piece).unwrap()["id"].as_u64().unwrap() as usize);
@@ -40,7 +41,8 @@ pub fn reciting(pieces: &[&str]) -> TempDir {
 }
 
 fn weights(reply: &[usize]) -> Vec<u8> {
-    let (mut embedding, mut head) = (vec![0; VOCABULARY * WIDTH], vec![0; VOCABULARY * WIDTH]);
+    let mut embedding = vec![0; VOCABULARY * WIDTH];
+    let mut head = vec![0; VOCABULARY * WIDTH];
     for token in 0..VOCABULARY {
         let place = reply.iter().position(|&piece| piece == token);
         embedding[token * WIDTH + place.map_or(0, |place| place + 1)] = ONE;
@@ -48,7 +50,8 @@ fn weights(reply: &[usize]) -> Vec<u8> {
             head[token * WIDTH + place] = ONE;
         }
     }
-    let (mut header, mut data) = (Map::new(), Vec::new());
+    let mut header = Map::new();
+    let mut data = Vec::new();
     let mut tensor = |name: &str, shape: &[usize], values: &[u16]| {
         let start = data.len();
         data.extend(values.iter().flat_map(|value| value.to_le_bytes()));

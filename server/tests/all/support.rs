@@ -42,7 +42,8 @@ pub fn serve(model: impl AsRef<OsStr>, flags: &str) -> Command {
 #[track_caller]
 pub fn refusal(command: &mut Command) -> String {
     let mut process = Process::spawn(command);
-    let (status, log) = (process.wait(), process.log());
+    let status = process.wait();
+    let log = process.log();
     assert!(status.code().is_some_and(|code| code > 0) && !log.contains("panicked"), "{status}: {log}");
     log
 }
@@ -135,7 +136,8 @@ impl Answer {
 
     #[track_caller]
     pub fn json(self) -> Value {
-        let (status, text) = (self.status, self.text());
+        let status = self.status;
+        let text = self.text();
         assert_eq!(status, 200, "{text}");
         serde_json::from_str(&text).unwrap()
     }
@@ -143,7 +145,8 @@ impl Answer {
     /// The member `error` of an answer that must have this status.
     #[track_caller]
     pub fn error(self, status: u16) -> Value {
-        let (given, text) = (self.status, self.text());
+        let given = self.status;
+        let text = self.text();
         assert_eq!(given, status, "{text}");
         let error = serde_json::from_str::<Value>(&text).unwrap()["error"].take();
         assert_eq!(error["code"], status);

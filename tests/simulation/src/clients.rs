@@ -52,7 +52,9 @@ impl<'a> Clients<'a> {
     }
 
     pub fn queued(&mut self, first: SequenceId, choices: usize) {
-        self.clients[first.0 as usize..][..choices].iter_mut().for_each(|client| client.queued = true);
+        for client in &mut self.clients[first.0 as usize..][..choices] {
+            client.queued = true;
+        }
     }
 
     /// Notes that a sequence is being cancelled, perhaps too late, and gives its replica.

@@ -35,7 +35,8 @@ impl Deployment {
         let compiler = Compiler::new(graph, &capabilities, &topology, &settings).unwrap();
         let programs: Vec<Program> = topology.local_ranks().map(|rank| compiler.compile(rank).unwrap()).collect();
         check_collectives(&programs).unwrap();
-        let (routes, programs) = (compiler.routes(), programs.into_iter().map(Arc::new).collect());
+        let routes = compiler.routes();
+        let programs = programs.into_iter().map(Arc::new).collect();
         Self { topology, capabilities, settings, routes, programs }
     }
 

@@ -89,7 +89,11 @@ impl Fairness {
     pub fn told(&mut self, message: &Message) {
         match message {
             Message::Submit(submission) => self.submit(submission),
-            Message::Granted(grant) => grant.admitted.iter().for_each(|admitted| self.admit(admitted)),
+            Message::Granted(grant) => {
+                for admitted in &grant.admitted {
+                    self.admit(admitted);
+                }
+            }
             Message::Pause(submission) => {
                 self.paused.insert(*submission);
                 self.touched.insert(*submission);
@@ -135,7 +139,11 @@ impl Fairness {
             Effect::Blocks(blocks::Message::Release(id)) => {
                 self.live.entry(*id).and_modify(|sequence| sequence.run = None);
             }
-            Effect::Notify(updates) => updates.iter().for_each(|(id, update)| self.hear(*id, update, now)),
+            Effect::Notify(updates) => {
+                for (id, update) in updates {
+                    self.hear(*id, update, now);
+                }
+            }
             _ => {}
         }
     }

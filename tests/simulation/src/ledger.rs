@@ -35,7 +35,8 @@ struct Lease {
 
 impl Ledger {
     pub fn new(blocks: usize, block_size: usize, speculative: bool) -> Self {
-        let (leases, flights) = (BTreeMap::new(), VecDeque::new());
+        let leases = BTreeMap::new();
+        let flights = VecDeque::new();
         let holders = vec![0; blocks];
         Self { block_size, speculative, leases, holders, reported_usage: 0, flights, steps: 0, step_tokens: 0 }
     }
@@ -47,7 +48,8 @@ impl Ledger {
             Message::Publish(id, tokens) => {
                 let lease = self.leases.get_mut(id).unwrap_or_else(|| panic!("{id:?} publishes without blocks"));
                 for (position, &token) in (lease.published..).zip(tokens) {
-                    let (block, offset) = (lease.table[position / self.block_size], position % self.block_size);
+                    let block = lease.table[position / self.block_size];
+                    let offset = position % self.block_size;
                     let slot = block.index() * self.block_size + offset;
                     let written = devices.iter().all(|device| device.memory.holds(slot, position, token));
                     assert!(written, "{id:?} published position {position} before it was written");
@@ -66,11 +68,15 @@ impl Ledger {
 
     pub fn answered(&mut self, effect: &Effect) {
         let grant = match effect {
-            Effect::Usage(blocks) => return self.reported_usage = *blocks,
+            Effect::Usage(blocks) => {
+                self.reported_usage = *blocks;
+                return;
+            }
             Effect::Grant(grant) => grant,
         };
         for admitted in &grant.admitted {
-            let (table, cached) = (admitted.table.clone(), admitted.cached_tokens);
+            let table = admitted.table.clone();
+            let cached = admitted.cached_tokens;
             for (index, &block) in table.iter().enumerate() {
                 self.hold(block, index < cached / self.block_size);
             }

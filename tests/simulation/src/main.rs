@@ -60,7 +60,8 @@ fn replay(seed: u64) -> Tally {
 
 /// Runs seeds until one fails, and then says how to replay it.
 fn run_all(seeds: Range<u64>) -> Result<Tally, String> {
-    let (next, failed) = (AtomicU64::new(seeds.start / SEEDS_PER_DEPLOYMENT), AtomicU64::new(u64::MAX));
+    let next = AtomicU64::new(seeds.start / SEEDS_PER_DEPLOYMENT);
+    let failed = AtomicU64::new(u64::MAX);
     let work = || {
         let mut tally = Tally::default();
         loop {
@@ -86,7 +87,9 @@ fn run_all(seeds: Range<u64>) -> Result<Tally, String> {
     std::thread::scope(|scope| {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().for_each(|worker| total.merge(worker.join().expect("a worker catches its panics")));
+        for worker in workers {
+            total.merge(worker.join().expect("a worker catches its panics"));
+        }
     });
     match failed.into_inner() {
         u64::MAX => Ok(total),

@@ -98,7 +98,8 @@ impl Scenario {
         let blocks = ample.min(least_blocks * pick(rng, [1, 1, 1, 2, 3, 12, 100])) + pick(rng, [0, 0, 1, 3]);
         let pacing =
             Pacing { time: Duration::from_micros(pick(rng, [100, 2_000, 200_000])), least_rows: rng.usize(2..9) };
-        let (rank, replica) = (rng.usize(..deployment.programs.len()), rng.usize(..deployment.topology.replicas));
+        let rank = rng.usize(..deployment.programs.len());
+        let replica = rng.usize(..deployment.topology.replicas);
         let faults = [
             Fault::DeviceError { rank },
             Fault::DeadRank { rank },
@@ -216,7 +217,8 @@ impl Traffic {
 
     fn habit(&self, rng: &mut Rng) -> Habit {
         let longest = pick(rng, [100, 2_000, 20_000]);
-        let (patience, tokens) = (Duration::from_micros(rng.u64(..longest)), rng.usize(1..8));
+        let patience = Duration::from_micros(rng.u64(..longest));
+        let tokens = rng.usize(1..8);
         let unruly = [Habit::Leaves(patience), Habit::StopsAfter(tokens), Habit::StallsAfter(tokens)];
         if self.unruly && rng.bool() { pick(rng, unruly) } else { Habit::Reads }
     }

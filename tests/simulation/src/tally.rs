@@ -13,7 +13,9 @@ impl Tally {
     }
 
     pub fn merge(&mut self, other: Tally) {
-        other.0.into_iter().for_each(|(what, times)| self.add(what, times));
+        for (what, times) in other.0 {
+            self.add(what, times);
+        }
     }
 }
 

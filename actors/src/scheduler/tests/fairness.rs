@@ -139,7 +139,9 @@ fn many_choices_give_up_seats_until_the_shares_are_even() {
     let mut bench = Bench::new(40, |_| {});
     bench.submit([choices(9, 20)]);
     bench.submit([choices(9, 20)]);
-    (0..9).for_each(|_| bench.complete());
+    for _ in 0..9 {
+        bench.complete();
+    }
     assert_eq!(bench.starts(), [0, 1, 2, 3, 9, 10]);
     assert_eq!(bench.stats.preemptions, 2);
 }

@@ -6,7 +6,9 @@ use super::*;
 fn a_cancel_is_answered_at_once_and_frees_the_blocks_after_the_last_step_that_uses_them() {
     let mut bench = Bench::new(20, |config| config.asynchronous = true);
     bench.submit([request([7, 7], 9)]);
-    (0..2).for_each(|_| bench.tell(Message::Cancel(SequenceId(0).alone(), Failure::Stalled)));
+    for _ in 0..2 {
+        bench.tell(Message::Cancel(SequenceId(0).alone(), Failure::Stalled));
+    }
     let held = [(); 2].map(|()| {
         bench.complete();
         bench.blocks.audit().held
@@ -28,7 +30,9 @@ fn a_sequence_that_is_in_no_step_frees_its_blocks_at_once() {
 fn a_block_that_ends_in_a_wrong_guess_is_not_published() {
     let mut bench = Bench::new(20, |config| config.speculation = drafting(3));
     bench.submit([request([7, 7], 9)]);
-    (0..2).for_each(|_| bench.complete());
+    for _ in 0..2 {
+        bench.complete();
+    }
     bench.tell(Message::Cancel(SequenceId(0).alone(), Failure::Cancelled));
     assert_eq!(bench.finish(), ["0..2", "2..6", "3..4"]);
     assert_eq!(bench.blocks.audit().free, 20);
@@ -62,7 +66,9 @@ fn a_step_whose_logits_are_not_finite_publishes_none_of_its_blocks_and_nor_does_
 fn a_stop_fails_the_running_the_waiting_and_those_still_to_come_for_its_first_reason() {
     let mut bench = Bench::new(20, |config| config.max_running = 1);
     bench.submit([request([7], 2), request([8], 2)]);
-    ["first", "second"].into_iter().for_each(|reason| bench.tell(Message::Stop(reason.into())));
+    for reason in ["first", "second"] {
+        bench.tell(Message::Stop(reason.into()));
+    }
     bench.submit([request([9], 2)]);
     assert_eq!(bench.finish(), ["0..1"]);
     assert_eq!([0, 1, 2].map(|id| bench.heard(id).pop().unwrap()), [r#"Engine("first")"#; 3]);

@@ -96,7 +96,8 @@ impl Bench {
     }
 
     fn tell(&mut self, message: Message) {
-        let (mut effects, mut answers) = (Vec::new(), Vec::new());
+        let mut effects = Vec::new();
+        let mut answers = Vec::new();
         self.scheduler.handle(message, self.now, &mut effects);
         for effect in effects {
             match effect {

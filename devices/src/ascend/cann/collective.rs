@@ -41,7 +41,9 @@ impl Communicator {
 
     /// `out` is the sum of every rank's `x`.
     pub fn all_reduce(&self, x: Tensor, out: Tensor, stream: &Stream) -> Result<()> {
-        let (api, count, dtype) = (self.0.context.api(), out.elements() as u64, hccl_type(x.dtype));
+        let api = self.0.context.api();
+        let count = out.elements() as u64;
+        let dtype = hccl_type(x.dtype);
         // SAFETY: the communicator and the stream are alive.
         Ok(unsafe {
             api.HcclAllReduce(x.address, out.address, count, dtype, HCCL_REDUCE_SUM, self.0.raw, stream.raw())
@@ -50,7 +52,9 @@ impl Communicator {
 
     /// `out` is this rank's share of that sum.
     pub fn reduce_scatter(&self, x: Tensor, out: Tensor, stream: &Stream) -> Result<()> {
-        let (api, count, dtype) = (self.0.context.api(), out.elements() as u64, hccl_type(x.dtype));
+        let api = self.0.context.api();
+        let count = out.elements() as u64;
+        let dtype = hccl_type(x.dtype);
         // SAFETY: the communicator and the stream are alive.
         Ok(unsafe {
             api.HcclReduceScatter(x.address, out.address, count, dtype, HCCL_REDUCE_SUM, self.0.raw, stream.raw())
@@ -59,7 +63,9 @@ impl Communicator {
 
     /// `out` is every rank's `x`, in rank order.
     pub fn all_gather(&self, x: Tensor, out: Tensor, stream: &Stream) -> Result<()> {
-        let (api, count, dtype) = (self.0.context.api(), x.elements() as u64, hccl_type(x.dtype));
+        let api = self.0.context.api();
+        let count = x.elements() as u64;
+        let dtype = hccl_type(x.dtype);
         // SAFETY: the communicator and the stream are alive.
         Ok(unsafe { api.HcclAllGather(x.address, out.address, count, dtype, self.0.raw, stream.raw()) }?)
     }

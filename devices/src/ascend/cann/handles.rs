@@ -374,7 +374,8 @@ impl Stream {
     pub fn capture_group(&self, launch: impl FnOnce() -> Result<()>) -> Result<Handle> {
         // SAFETY: the stream is alive.
         unsafe { self.api().aclmdlRICaptureTaskGrpBegin(self.raw()) }?;
-        let (launched, mut group) = (launch(), Handle::default());
+        let launched = launch();
+        let mut group = Handle::default();
         // SAFETY: the stream is alive, and `group` outlives the call.
         let ended = unsafe { self.api().aclmdlRICaptureTaskGrpEnd(self.raw(), &mut group) };
         launched?;

@@ -62,7 +62,8 @@ impl Install {
 
     fn load(path: PathBuf) -> Result<Self> {
         let files = if path.is_dir() { libraries_in(&path)? } else { vec![path.clone()] };
-        let (mut libraries, mut problems) = (Vec::new(), Vec::new());
+        let mut libraries = Vec::new();
+        let mut problems = Vec::new();
         for file in files {
             // SAFETY: loading runs the library's initialisers, and the user has named it as CANN or installed it so.
             match unsafe { Library::open(Some(file.as_os_str()), RTLD_LAZY | RTLD_GLOBAL) } {
@@ -121,7 +122,8 @@ impl Install {
             Some(problem) => format!("{problem}; {SET_UP}"),
             None => "Install CANN 9.1 or later, with the operator package for this chip".to_owned(),
         };
-        let (path, missing) = (self.path.display(), missing.join(", "));
+        let path = self.path.display();
+        let missing = missing.join(", ");
         Err(Error::Unsupported(format!("CANN{version} at {path} lacks what {what} needs: {missing}. {advice}")))
     }
 
@@ -154,7 +156,8 @@ fn runtime_in(folder: &Path) -> Option<PathBuf> {
 fn libraries_in(root: &Path) -> Result<Vec<PathBuf>> {
     let folder = Some(root.join("lib64")).filter(|folder| folder.is_dir()).unwrap_or_else(|| root.to_owned());
     let runtime = runtime_in(&folder).ok_or_else(|| {
-        let (folder, runtimes) = (folder.display(), RUNTIMES.join(" nor "));
+        let folder = folder.display();
+        let runtimes = RUNTIMES.join(" nor ");
         Error::Unavailable(format!("{folder} has neither {runtimes}. Give --cann-library the CANN toolkit's folder"))
     })?;
     let entries = std::fs::read_dir(&folder).into_iter().flatten().flatten();

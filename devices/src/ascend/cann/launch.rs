@@ -65,7 +65,9 @@ impl Prepared {
     pub fn run(self, workspace: Workspace, stream: &Stream) -> Result<()> {
         type Run = unsafe extern "C" fn(Address, u64, Handle, Handle) -> Status;
         if workspace.bytes < self.workspace_bytes() {
-            let (name, needed, given) = (self.name, self.workspace_bytes, workspace.bytes);
+            let name = self.name;
+            let needed = self.workspace_bytes;
+            let given = workspace.bytes;
             return Err(Error::Fault(format!(
                 "{name} wants a workspace of {needed} bytes, above its limit of {given}"
             )));
@@ -98,11 +100,14 @@ impl Api {
     pub fn casts_to_tiles(&'static self, plain: Tensor) -> Result<bool> {
         let mut descriptors = Prepared::empty(self, "aclnnNpuFormatCast");
         let source = plain.lower(&mut descriptors)?;
-        let (mut shape, mut rank, mut format) = (std::ptr::null_mut(), 0, 0);
+        let mut shape = std::ptr::null_mut();
+        let mut rank = 0;
+        let mut format = 0;
         // SAFETY: the outputs outlive the call. It allocates `rank` numbers for the caller to free, with a C++ `new[]`
         // of plain integers, which is a malloc.
         unsafe {
-            let (nz, dtype) = (ACL_FORMAT_FRACTAL_NZ, plain.dtype as i32);
+            let nz = ACL_FORMAT_FRACTAL_NZ;
+            let dtype = plain.dtype as i32;
             self.aclnnNpuFormatCastCalculateSizeAndFormat(source, nz, dtype, &mut shape, &mut rank, &mut format)?;
             let same =
                 !shape.is_null() && *std::slice::from_raw_parts(shape, rank as usize) == *plain.in_tiles().storage();
@@ -129,10 +134,13 @@ pub struct Scalar(pub i64);
 
 fn describe(api: &Api, tensor: &Tensor) -> Result<Handle, Failure> {
     let Tensor { address, dtype, dims, strides, offset, .. } = *tensor;
-    let (storage, format) = (tensor.storage(), tensor.format());
+    let storage = tensor.storage();
+    let format = tensor.format();
     // SAFETY: each array comes with its length, there is a stride for each size, and CANN copies them.
     unsafe {
-        let (view, rank, stored) = (dims.as_ptr(), dims.len() as u64, storage.len() as u64);
+        let view = dims.as_ptr();
+        let rank = dims.len() as u64;
+        let stored = storage.len() as u64;
         api.aclCreateTensor(
             view,
             rank,

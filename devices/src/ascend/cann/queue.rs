@@ -60,7 +60,8 @@ impl Queue {
         if bytes == 0 {
             return Ok(Workspace::default());
         }
-        let (needed, present) = (self.used + bytes + GUARD_BYTES, self.scratch.last().map_or(0, Buffer::bytes));
+        let needed = self.used + bytes + GUARD_BYTES;
+        let present = self.scratch.last().map_or(0, Buffer::bytes);
         if needed > present {
             let size = needed.max(present + present / 2).next_multiple_of(2 << 20);
             self.scratch.push(Buffer::new(self.stream.context(), size, "the operators' workspace")?);

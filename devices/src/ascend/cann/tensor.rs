@@ -112,7 +112,8 @@ impl Tensor {
 
     /// The same matrices, stored in the NZ layout.
     pub fn in_tiles(self) -> Self {
-        let (outer, width) = (self.dims.len() - 2, self.dtype.tile_columns());
+        let outer = self.dims.len() - 2;
+        let width = self.dtype.tile_columns();
         let tiles = [self.size(outer + 1).div_ceil(width), self.size(outer).div_ceil(16), 16, width];
         Self { tiles: Some(Dims::of((0..outer).map(|axis| self.size(axis)).chain(tiles))), ..self }
     }
@@ -161,7 +162,8 @@ impl Tensor {
         self.offset += part.start * self.strides[axis] as usize;
         let skipped = self.offset * self.dtype.bytes();
         if skipped.is_multiple_of(32) {
-            (self.address, self.offset) = (self.address + skipped, 0);
+            self.address = self.address + skipped;
+            self.offset = 0;
         }
         self
     }

@@ -14,7 +14,8 @@ impl Launcher<'_> {
         let k = experts.dims[1];
         if self.model.family.full_moe {
             // A softmax over the chosen logits equals the renormalised share of one over all.
-            let (x, renorm) = (logits, renormalise.into());
+            let x = logits;
+            let renorm = renormalise.into();
             let gating =
                 MoeGatingTopKSoftmaxV2 { x, k, renorm, y_out: weights, expert_idx_out: experts, ..Default::default() };
             return self.queue.launch(gating);
@@ -83,8 +84,10 @@ impl Launcher<'_> {
 
     pub(super) fn grouped_matmul(&mut self, x: Tensor, counts: Tensor, weight: WeightId, out: Tensor) -> Result<()> {
         const ONE_OUTPUT: i64 = 2;
-        let (matrix, full_moe) = (&self.model.weight(weight)?.matrices[0], self.model.family.full_moe);
-        let (weight, scales) = (matrix.weight.tensor, matrix.scales.as_ref().map(|scales| scales.tensor));
+        let matrix = &self.model.weight(weight)?.matrices[0];
+        let full_moe = self.model.family.full_moe;
+        let weight = matrix.weight.tensor;
+        let scales = matrix.scales.as_ref().map(|scales| scales.tensor);
         if self.model.needs.some_experts {
             // `combine` weighs the first row by zero for other ranks' experts, so it must not be a stale NaN.
             self.queue.stream.zero(out.address, out.narrowed(0, 0..1).bytes())?;
@@ -118,9 +121,10 @@ impl Launcher<'_> {
                 }
             };
         }
-        match weight.is_tiled() {
-            true => self.queue.launch(arguments!(GroupedMatmulWeightNz)),
-            false => self.queue.launch(arguments!(GroupedMatmulV5)),
+        if weight.is_tiled() {
+            self.queue.launch(arguments!(GroupedMatmulWeightNz))
+        } else {
+            self.queue.launch(arguments!(GroupedMatmulV5))
         }
     }
 
@@ -128,13 +132,16 @@ impl Launcher<'_> {
         if self.model.needs.some_experts {
             // The operator would read before `x` for a place of -1. Those go to the first row, with a weight of zero.
             let held = self.queue.temporary(DataType::Bool, &[places.size(0), places.size(1)])?;
-            let (held_weights, held_places) = (self.temporary_like(weights)?, self.temporary_like(places)?);
+            let held_weights = self.temporary_like(weights)?;
+            let held_places = self.temporary_like(places)?;
             self.queue.launch(GeScalar { this: places, other: Scalar(0), out: held })?;
             self.queue.launch(Mul { this: weights, other: held, out: held_weights })?;
             self.queue.launch(ClampMin { this: places, clip_value_min: Scalar(0), out: held_places })?;
-            (places, weights) = (held_places, held_weights);
+            places = held_places;
+            weights = held_weights;
         }
-        let (sorted_indices, probs) = (places.flat(), Some(weights));
+        let sorted_indices = places.flat();
+        let probs = Some(weights);
         self.queue.launch(MoeTokenUnpermute { permuted_tokens: x, sorted_indices, probs, out, ..Default::default() })
     }
 }

@@ -27,9 +27,11 @@ impl Launcher<'_> {
     ) -> Result<()> {
         let matrices = &self.model.weight(weight)?.matrices;
         let bias = bias.map(|bias| self.model.weight(bias)?.plain()).transpose()?;
-        let (mut first, mut quantised) = (0, None);
+        let mut first = 0;
+        let mut quantised = None;
         for (index, matrix) in matrices.iter().enumerate() {
-            let (columns, dims) = (first..first + matrix.outputs, [x.size(0), matrix.outputs]);
+            let columns = first..first + matrix.outputs;
+            let dims = [x.size(0), matrix.outputs];
             first = columns.end;
             // Another op may have had the weight stored in parts, although this one wants a single output.
             let joined = outs.len() < matrices.len();
@@ -51,9 +53,10 @@ impl Launcher<'_> {
         const KEEP_DTYPE: i8 = 0;
         let weight = matrix.weight.tensor;
         let Some(scales) = &matrix.scales else {
-            return match weight.is_tiled() {
-                true => self.queue.launch(MatmulWeightNz { this: x, mat2: weight, out, cube_math_type: KEEP_DTYPE }),
-                false => self.queue.launch(Matmul { this: x, mat2: weight, out, cube_math_type: KEEP_DTYPE }),
+            return if weight.is_tiled() {
+                self.queue.launch(MatmulWeightNz { this: x, mat2: weight, out, cube_math_type: KEEP_DTYPE })
+            } else {
+                self.queue.launch(Matmul { this: x, mat2: weight, out, cube_math_type: KEEP_DTYPE })
             };
         };
         let calibration = matrix.calibration.as_ref();
@@ -61,13 +64,15 @@ impl Launcher<'_> {
             Some(input) if input.calibration == calibration.map(|calibration| calibration.numbers) => input,
             _ => *last.insert(self.quantise(x, calibration)?),
         };
-        let (x1, x2, x1_scale, x2_scale) = (input.steps, weight, input.scales, scales.tensor);
+        let x1 = input.steps;
+        let x2 = weight;
+        let x1_scale = input.scales;
+        let x2_scale = scales.tensor;
         let bias = calibration.map(|calibration| calibration.corrections.tensor);
-        match weight.is_tiled() {
-            true => {
-                self.queue.launch(QuantMatmulWeightNz { x1, x2, x1_scale, x2_scale, bias, out, ..Default::default() })
-            }
-            false => self.queue.launch(QuantMatmulV5 { x1, x2, x1_scale, x2_scale, bias, out, ..Default::default() }),
+        if weight.is_tiled() {
+            self.queue.launch(QuantMatmulWeightNz { x1, x2, x1_scale, x2_scale, bias, out, ..Default::default() })
+        } else {
+            self.queue.launch(QuantMatmulV5 { x1, x2, x1_scale, x2_scale, bias, out, ..Default::default() })
         }
     }
 

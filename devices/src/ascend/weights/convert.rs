@@ -98,7 +98,8 @@ fn each_slab(
     mut take: impl FnMut(&Tensor, Slab) -> Result<()>,
 ) -> Result<()> {
     for part in parts {
-        let (rows, step) = (part.rows.len(), SLAB_ELEMENTS.div_ceil(part.columns.len().max(1)));
+        let rows = part.rows.len();
+        let step = SLAB_ELEMENTS.div_ceil(part.columns.len().max(1));
         for first in (0..rows).step_by(step) {
             take(part, part.read(source, first..rows.min(first + step))?)?;
         }

@@ -106,7 +106,9 @@ impl Loader<'_> {
     }
 
     fn form(&self, weight: &Weight, grouped: bool) -> Result<Form> {
-        let (family, outputs, inputs) = (self.shared.family, weight.rows(), weight.columns());
+        let family = self.shared.family;
+        let outputs = weight.rows();
+        let inputs = weight.columns();
         let encodings = weight.parts.iter().map(|part| self.source.encoding(&part.stored(0..part.rows.len())));
         let encodings = encodings.collect::<Result<Vec<_>>>()?;
         let whole_tiles = |multiple: usize| outputs.is_multiple_of(multiple) && inputs.is_multiple_of(16);
@@ -144,7 +146,8 @@ impl Loader<'_> {
 
     /// `table` is the same weight as an embedding, which an unpacked matrix can share.
     fn matrix(&mut self, weight: &Weight, grouped: bool, table: Option<&Constant>) -> Result<Matrix> {
-        let (form, outputs) = (self.form(weight, grouped)?, weight.rows());
+        let form = self.form(weight, grouped)?;
+        let outputs = weight.rows();
         if let Some(table) = table.filter(|_| !form.int8 && !form.packing.tiled) {
             let weight = table.clone().viewed(|table| table.narrowed(0, 0..outputs).swapped(0, 1));
             return Ok(Matrix { weight, outputs, scales: None, calibration: None });
@@ -155,7 +158,9 @@ impl Loader<'_> {
         let calibration =
             form.calibration.map(|numbers| self.calibration(numbers, weight.columns(), &sums)).transpose()?;
         if let Some([factor, _]) = form.calibration {
-            scales.iter_mut().for_each(|scale| *scale /= factor);
+            for scale in scales.iter_mut() {
+                *scale /= factor;
+            }
         }
         let dims = if grouped { vec![weight.matrices, outputs] } else { vec![outputs] };
         let scales = form.int8.then(|| self.scales(&scales, &dims, calibration.is_some())).transpose()?;
@@ -164,7 +169,9 @@ impl Loader<'_> {
 
     /// Converts, packs and copies the matrices. Also returns each row's scale, and for a static input its sum.
     fn store(&mut self, weight: &Weight, grouped: bool, form: Form) -> Result<(Constant, Vec<f32>, Vec<i32>)> {
-        let (outputs, inputs, context) = (weight.rows(), weight.columns(), self.uploader.context());
+        let outputs = weight.rows();
+        let inputs = weight.columns();
+        let context = self.uploader.context();
         let element = if form.int8 { DataType::I8 } else { self.dtype.into() };
         let dims = if form.packing.transposed {
             [weight.matrices, inputs, outputs]
@@ -176,7 +183,8 @@ impl Loader<'_> {
         let packing = Packing { tiled: form.packing.tiled && !on_device, ..form.packing };
         let stored = Constant::like(&context, if packing.tiled { plain.in_tiles() } else { plain }, "the weights")?;
 
-        let (source, dtype) = (self.source, self.dtype);
+        let source = self.source;
+        let dtype = self.dtype;
         let prepare = |index: usize| -> Result<(Converted, Vec<i32>)> {
             let parts = weight.matrix(index);
             let mut matrix =
@@ -186,7 +194,9 @@ impl Loader<'_> {
             matrix.bytes = packing.apply(matrix.bytes, outputs, element.bytes());
             Ok((matrix, sums))
         };
-        let (mut scales, mut sums, mut next) = (Vec::new(), Vec::new(), stored.tensor.address);
+        let mut scales = Vec::new();
+        let mut sums = Vec::new();
+        let mut next = stored.tensor.address;
         let written = (0..weight.matrices).step_by(CONVERTERS).try_for_each(|first| {
             for prepared in super::in_parallel(first..weight.matrices.min(first + CONVERTERS), prepare) {
                 let (matrix, row_sums) = prepared?;

@@ -24,7 +24,8 @@ impl Packing {
 }
 
 fn tile(bytes: &[u8], rows: usize) -> Vec<u8> {
-    let (row_bytes, padded_rows) = (bytes.len() / rows, rows.next_multiple_of(16));
+    let row_bytes = bytes.len() / rows;
+    let padded_rows = rows.next_multiple_of(16);
     let mut target = vec![[0; 32]; row_bytes.div_ceil(32) * padded_rows];
     for (row, line) in bytes.chunks_exact(row_bytes).enumerate() {
         let (whole, rest) = line.as_chunks::<32>();
@@ -44,11 +45,13 @@ mod tests {
 
     #[test]
     fn every_element_lands_where_the_nz_formula_says() {
-        let (rows, columns) = (37, 70);
+        let rows = 37;
+        let columns = 70;
         for (size, transposed) in [(1, false), (1, true), (2, false), (2, true)] {
             let source: Vec<u8> = (0..rows * columns * size).map(|index| (index % 251 + 1) as u8).collect();
             let packed = Packing { transposed, tiled: true }.apply(source.clone(), rows, size);
-            let (width, height) = (32 / size, if transposed { columns } else { rows }.next_multiple_of(16));
+            let width = 32 / size;
+            let height = if transposed { columns } else { rows }.next_multiple_of(16);
             for (index, element) in source.chunks(size).enumerate() {
                 let (r, c) =
                     if transposed { (index % columns, index / columns) } else { (index / columns, index % columns) };

@@ -134,7 +134,8 @@ unsafe fn attend<V: Vector>(block: &Block<'_>, out: &mut [f32]) {
 
 #[inline(always)]
 unsafe fn attend_rows<V: Vector, const R: usize, const C: usize>(block: &Block<'_>, out: &mut [f32]) {
-    let (layout, tokens) = (block.layout, block.visible[block.visible.len() - 1]);
+    let layout = block.layout;
+    let tokens = block.visible[block.visible.len() - 1];
     let mut scores = Scores([[0.0; TILE]; R]);
     // SAFETY: passed on from the caller.
     unsafe { score::<V, R, C>(block, tokens, &mut scores) };
@@ -144,7 +145,8 @@ unsafe fn attend_rows<V: Vector, const R: usize, const C: usize>(block: &Block<'
         scores[visible..].fill(f32::NEG_INFINITY);
         let (largest, sum) = weigh::<V>(scores);
         let out = &mut out[row * layout.len()..];
-        (out[layout.sum()], out[layout.largest()]) = (sum, largest);
+        out[layout.sum()] = sum;
+        out[layout.largest()] = largest;
     }
     // SAFETY: passed on from the caller.
     unsafe { mix::<V, R, C>(block, tokens, &scores, out) };
@@ -153,7 +155,8 @@ unsafe fn attend_rows<V: Vector, const R: usize, const C: usize>(block: &Block<'
 /// `scores = queries · keysᵀ`.
 #[inline(always)]
 unsafe fn score<V: Vector, const R: usize, const C: usize>(block: &Block<'_>, tokens: usize, scores: &mut Scores<R>) {
-    let (head_dim, queries) = (block.layout.head_dim, block.queries.as_ptr());
+    let head_dim = block.layout.head_dim;
+    let queries = block.queries.as_ptr();
     for first in (0..tokens).step_by(C * V::LANES) {
         let mut keys = Walk { at: [std::ptr::null(); C], step: STRIP };
         let mut ahead = Walk { step: block.next.map_or(0, |_| STRIP), ..keys };
@@ -182,7 +185,8 @@ fn weigh<V: Vector>(scores: &mut [f32]) -> (f32, f32) {
     for scores in scores.chunks_exact(V::LANES) {
         largest = largest.max(V::load(scores));
     }
-    let (largest, mut sum) = (largest.reduce_max(), V::zero());
+    let largest = largest.reduce_max();
+    let mut sum = V::zero();
     for scores in scores.chunks_exact_mut(V::LANES) {
         let weights = (V::load(scores) - V::splat(largest)).exp();
         weights.store(scores);
@@ -199,10 +203,12 @@ unsafe fn mix<V: Vector, const R: usize, const C: usize>(
     weights: &Scores<R>,
     out: &mut [f32],
 ) {
-    let (head_dim, weights) = (block.layout.head_dim, weights.0.as_flattened());
+    let head_dim = block.layout.head_dim;
+    let weights = weights.0.as_flattened();
     // A tile that comes from memory is used up strip by strip. Otherwise the sums stay in registers all through.
     let (stretch, step) = if block.next.is_some() { (STRIP, C * V::LANES) } else { (TILE, 0) };
-    let (strips, stride) = (tokens.div_ceil(STRIP), block.layout.len());
+    let strips = tokens.div_ceil(STRIP);
+    let stride = block.layout.len();
     for start in (0..tokens).step_by(stretch) {
         let ahead = block.ahead(strips + start / STRIP, strips);
         for column in (0..head_dim).step_by(C * V::LANES) {
@@ -210,7 +216,8 @@ unsafe fn mix<V: Vector, const R: usize, const C: usize>(
             let ahead = Walk::side_by_side::<V>(ahead.wrapping_add(column * STRIP), step);
             for first in (start..tokens.min(start + stretch)).step_by(STRIP) {
                 let values = block.strips[first / STRIP].wrapping_add(STRIP * head_dim + column);
-                let (values, depth) = (Walk::side_by_side::<V>(values, head_dim), STRIP.min(tokens - first));
+                let values = Walk::side_by_side::<V>(values, head_dim);
+                let depth = STRIP.min(tokens - first);
                 // SAFETY: there are `R` rows of weights, and a strip has `STRIP` rows of values that may be overread.
                 unsafe { accumulate(&mut sums, weights[first..].as_ptr(), TILE, values, ahead, depth) };
             }
@@ -289,8 +296,10 @@ fn store<V: Vector, const R: usize, const C: usize>(sums: &[[V; C]; R], out: &mu
 
 #[inline(always)]
 fn merge<V: Vector>(layout: Partial, total: &mut [f32], tile: &[f32]) {
-    let (so_far, here) = (total[layout.largest()], tile[layout.largest()]);
-    let (shrink, one) = (V::splat(-(so_far - here).abs()).exp(), V::splat(1.0));
+    let so_far = total[layout.largest()];
+    let here = tile[layout.largest()];
+    let shrink = V::splat(-(so_far - here).abs()).exp();
+    let one = V::splat(1.0);
     let (keep, take) = if so_far >= here { (one, shrink) } else { (shrink, one) };
     for (total, tile) in total.chunks_exact_mut(V::LANES).zip(tile.chunks_exact(V::LANES)) {
         V::load(total).mul_add(keep, V::load(tile) * take).store(total);

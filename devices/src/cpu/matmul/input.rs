@@ -15,7 +15,8 @@ impl PanelLayout {
 #[inline(always)]
 fn prepare<V: Lanes>(layout: &PanelLayout, x: &[f32], prepared: &mut [u8]) {
     for (block, out) in layout.each_block().zip(prepared.chunks_exact_mut(layout.input_block_bytes())) {
-        let (mut x, mut padded) = (&x[block.columns], None);
+        let mut x = &x[block.columns];
+        let mut padded = None;
         if x.len() < layout.block {
             let padded = padded.insert([0.0; MAX_BLOCK]);
             padded[..x.len()].copy_from_slice(x);
@@ -84,7 +85,8 @@ fn quantize<V: Lanes>(x: &[f32], offset: i32, arithmetic: Arithmetic, out: &mut 
         }
     }
     let scale = steps.reduce_max();
-    let (inverse, mut sums) = (V::splat(1.0 / scale), V::zero());
+    let inverse = V::splat(1.0 / scale);
+    let mut sums = V::zero();
     for (unit, out) in units.iter().zip(out.as_chunks_mut::<BLOCK_UNIT>().0) {
         let mut rounded = [0.0; BLOCK_UNIT];
         for at in (0..BLOCK_UNIT).step_by(V::LANES) {

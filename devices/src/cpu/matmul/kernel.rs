@@ -95,11 +95,15 @@ pub(super) const MAX_STREAMS: usize = 4;
 /// of `S`.
 #[inline(always)]
 pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(tile: &Tile) {
-    let (layout, weights, ahead, width) = (tile.layout, tile.weights, tile.ahead.panels, 2 * S::Vector::LANES);
+    let layout = tile.layout;
+    let weights = tile.weights;
+    let ahead = tile.ahead.panels;
+    let width = 2 * S::Vector::LANES;
     let turns = layout.block / (S::COLUMNS * S::UNROLL);
     let pace = ahead.bytes.div_ceil(tile.blocks.len() * turns);
     let per_stream = weights.count.div_ceil(STREAMS);
-    let (lead, ahead_gap) = (tile.ahead.lead / STREAMS, per_stream * ahead.stride);
+    let lead = tile.ahead.lead / STREAMS;
+    let ahead_gap = per_stream * ahead.stride;
     for line in (0..lead).step_by(64) {
         (0..STREAMS).for_each(|stream| prefetch(ahead.first.wrapping_add(stream * ahead_gap + line)));
     }
@@ -267,12 +271,14 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
             }
             for _ in blocks.clone() {
                 if left_in_group == 0 {
-                    (scales, left_in_group) = (self.weights, blocks_per_group);
+                    scales = self.weights;
+                    left_in_group = blocks_per_group;
                     self.weights = self.weights.add(layout.group_header_bytes);
                 }
                 left_in_group -= 1;
 
-                let (rows, at) = (self.rows, self.along);
+                let rows = self.rows;
+                let at = self.along;
                 let header = |row: usize| rows[row].add(at).cast::<Header>().read_unaligned();
                 self.along += size_of::<Header>();
                 let mut sums = [[S::start(0); ROWS]; STREAMS];

@@ -227,7 +227,8 @@ impl PanelLayout {
     }
 
     pub fn each_block(&self) -> impl Iterator<Item = Block> {
-        let (mut group, mut start) = (0, 0);
+        let mut group = 0;
+        let mut start = 0;
         (0..self.blocks).map(move |_| {
             let group_end = self.columns.min((group + 1) * self.group);
             let block = Block { group, columns: start..group_end.min(start + self.block) };

@@ -81,9 +81,12 @@ impl Matrix {
     }
 
     fn with_kernels(level: Level, kernels: Kernels, weight: &Weight, source: &dyn WeightSource) -> Result<Self> {
-        let (mut parts, mut inputs) = (Vec::new(), Vec::<(PanelLayout, usize)>::new());
+        let mut parts = Vec::new();
+        let mut inputs = Vec::<(PanelLayout, usize)>::new();
         // A kernel may read just before a panel.
-        let (mut bytes, mut input_bytes, mut fill_tasks) = (CACHE_LINE, 0, 0);
+        let mut bytes = CACHE_LINE;
+        let mut input_bytes = 0;
+        let mut fill_tasks = 0;
         for tensor in &weight.parts {
             let encoding = source.encoding(tensor)?;
             let kernel = kernels.for_encoding(encoding).ok_or_else(|| {
@@ -120,7 +123,8 @@ impl Matrix {
     pub unsafe fn fill(&self, task: usize, source: &dyn WeightSource) -> Result<()> {
         assert!(task < self.fill_tasks);
         let part = &self.parts[self.parts.partition_point(|part| part.first_task <= task) - 1];
-        let (layout, outputs) = (&part.layout, part.outputs_per_task());
+        let layout = &part.layout;
+        let outputs = part.outputs_per_task();
         let first = (task - part.first_task) * outputs;
         let slab = part.tensor.read(source, first..part.outputs().min(first + outputs))?;
         if slab.encoding != part.encoding || slab.columns != layout.columns {
@@ -144,7 +148,8 @@ impl Matrix {
 
     /// The packed bytes of one matrix.
     pub fn bytes(&self, matrix: usize) -> &[u8] {
-        let (first, last) = (self.part(matrix, 0), self.part(matrix, self.parts_per_matrix - 1));
+        let first = self.part(matrix, 0);
+        let last = self.part(matrix, self.parts_per_matrix - 1);
         &self.memory.bytes()[first.bytes.start..last.bytes.end]
     }
 

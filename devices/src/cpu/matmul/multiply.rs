@@ -59,7 +59,9 @@ impl Matrix {
                         let sums = stretch.sum(&tile, inputs);
                         let up_sums = up.as_mut().map_or(sums, |up| up.sum(&tile, inputs));
                         if is_last {
-                            let (epilogue, rows, columns) = (product.epilogue, tile.range, columns.clone());
+                            let epilogue = product.epilogue;
+                            let rows = tile.range;
+                            let columns = columns.clone();
                             let finish = Finish { epilogue, sums, up_sums, rows, columns };
                             dispatch!(self.level, finish_tile(&finish, out, stride));
                         }

@@ -12,7 +12,8 @@ impl PanelLayout {
     pub fn pack(&self, slab: &Slab, rows: Range<usize>, panel: &mut [u8]) {
         let number_bytes = self.kind.weight_bits().div_ceil(8);
         let row_of = |row: usize| &slab.data[row * self.columns * number_bytes..][..self.columns * number_bytes];
-        let (cell, mut buffer) = (self.kind.cell_bytes(), [0; 4 * MAX_BLOCK]);
+        let cell = self.kind.cell_bytes();
+        let mut buffer = [0; 4 * MAX_BLOCK];
         for (index, block) in self.each_block().enumerate() {
             let cells = &mut panel[self.block_at(index)..][..self.block_bytes()];
             for (output, row) in rows.clone().enumerate() {
@@ -127,7 +128,8 @@ fn encode_integers<'a>(numbers: &[u8], bits: usize, offset: u8, buffer: &'a mut 
 
 /// Copies each `N` bytes of `from` to every `width`-th place of `to`.
 fn scatter<const N: usize>(from: &[u8], to: &mut [u8], width: usize) {
-    let (from, to) = (from.as_chunks::<N>().0, to.as_chunks_mut::<N>().0);
+    let from = from.as_chunks::<N>().0;
+    let to = to.as_chunks_mut::<N>().0;
     assert!(to.len() > (from.len() - 1) * width);
     for (index, cell) in from.iter().enumerate() {
         // SAFETY: the last index was just checked.

@@ -191,7 +191,8 @@ impl<D: Dot, const BITS: usize> Step for Integers<D, BITS> {
         let register = size_of::<Int<D>>();
         // SAFETY: a step is two registers of int4, or four of int8.
         unsafe {
-            let (left, right) = (D::Vector::read_int(from), D::Vector::read_int(from.add(register)));
+            let left = D::Vector::read_int(from);
+            let right = D::Vector::read_int(from.add(register));
             if BITS == 4 {
                 return [D::Vector::nibbles(left), D::Vector::nibbles(right)];
             }

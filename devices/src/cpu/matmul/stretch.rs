@@ -50,7 +50,8 @@ impl<'a> Stretch<'a> {
         blocks: Range<usize>,
         scratch: &'a mut Scratch,
     ) -> Self {
-        let (layout, start) = (&part.layout, matrix.memory.as_ptr().wrapping_add(part.bytes.start));
+        let layout = &part.layout;
+        let start = matrix.memory.as_ptr().wrapping_add(part.bytes.start);
         let from = |panel: usize, block: usize| Panels {
             first: start.wrapping_add(panel * layout.panel_bytes + layout.block_at(block)),
             count: panels.len(),
@@ -72,7 +73,8 @@ impl<'a> Stretch<'a> {
     pub fn sum(&mut self, tile: &Piece, inputs: &[u8]) -> &[f32] {
         let Part { layout, kernel, input, .. } = self.part;
         let kernel = kernel.widened.filter(|_| self.tiling.widens).unwrap_or(kernel);
-        let (rows, ahead) = (&tile.range, self.ahead(tile));
+        let rows = &tile.range;
+        let ahead = self.ahead(tile);
         let sums = &mut self.sums[self.tiling.sums(tile.later)];
         let x = &inputs[rows.start * self.input_bytes + input + self.blocks.start * layout.input_block_bytes()..];
         let tile = Tile {
@@ -95,7 +97,8 @@ impl<'a> Stretch<'a> {
             _ if fetching == 1 => Ahead { panels: self.weights, lead: PREFETCH_DISTANCE },
             None => Ahead { panels: self.weights, lead: NEAR_DISTANCE },
             Some(turn) => {
-                let (next, bytes) = (self.next, self.next.bytes.div_ceil(fetching));
+                let next = self.next;
+                let bytes = self.next.bytes.div_ceil(fetching);
                 // Whole panels lie end to end, and come sooner if they are asked for in that order.
                 let (skip, stride) =
                     if next.bytes == next.stride { (next.count * bytes, bytes) } else { (bytes, next.stride) };

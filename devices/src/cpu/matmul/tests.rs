@@ -25,8 +25,10 @@ impl Slabs {
         let levels = Level::available().into_iter().map(|level| (level, isa::kernels(level)));
         let pack = |(level, kernels)| {
             let matrix = Matrix::with_kernels(level, kernels, &self.weight(matrices), self).unwrap();
-            // SAFETY: the tasks run one at a time.
-            (0..matrix.fill_tasks()).rev().for_each(|task| unsafe { matrix.fill(task, self) }.unwrap());
+            for task in (0..matrix.fill_tasks()).rev() {
+                // SAFETY: the tasks run one at a time.
+                unsafe { matrix.fill(task, self) }.unwrap();
+            }
             matrix
         };
         levels.chain([(Level::Portable16, isa::stand_in::PLAIN)]).map(pack).collect()
@@ -44,7 +46,8 @@ impl WeightSource for Slabs {
             all[tensor.rows.start * per_row..tensor.rows.end * per_row].to_vec()
         }
         let whole = self.whole(tensor);
-        let (data, scales) = (cut(&whole.data, tensor), cut(&whole.scales, tensor));
+        let data = cut(&whole.data, tensor);
+        let scales = cut(&whole.scales, tensor);
         Ok(Slab { rows: tensor.rows.len(), data, scales, zero_points: cut(&whole.zero_points, tensor), ..*whole })
     }
 }
@@ -67,7 +70,8 @@ fn numbers(count: usize, rng: &mut fastrand::Rng) -> Vec<f32> {
 }
 
 fn slab(encoding: Encoding, rows: usize, columns: usize, rng: &mut fastrand::Rng) -> Slab {
-    let (count, groups) = (rows * columns, rows * encoding.groups(columns));
+    let count = rows * columns;
+    let groups = rows * encoding.groups(columns);
     let (data, zero_points) = match encoding {
         Encoding::Float(dtype) => return Slab::from_f32(&numbers(count, rng), columns, dtype),
         Encoding::Fp8 { .. } => ((0..count).map(|_| rng.u8(..0x7f) | rng.u8(..) & 0x80).collect(), Vec::new()),
@@ -84,9 +88,12 @@ fn slab(encoding: Encoding, rows: usize, columns: usize, rng: &mut fastrand::Rng
 fn multiply(matrix: &Matrix, (index, part): (usize, usize), epilogue: Epilogue, x: &[f32], step: usize) -> Vec<f32> {
     const UNTOUCHED: f32 = 12345.0;
     let x = x.chunks(matrix.parts[0].layout.columns);
-    let (mut prepared, stride) = (vec![0xff; x.len() * matrix.input_bytes()], matrix.outputs(part) + 1);
+    let mut prepared = vec![0xff; x.len() * matrix.input_bytes()];
+    let stride = matrix.outputs(part) + 1;
     let mut out = vec![UNTOUCHED; x.len() * stride];
-    x.zip(prepared.chunks_mut(matrix.input_bytes())).for_each(|(x, prepared)| matrix.prepare(x, prepared));
+    for (x, prepared) in x.zip(prepared.chunks_mut(matrix.input_bytes())) {
+        matrix.prepare(x, prepared);
+    }
     for first in (0..matrix.panels(part)).step_by(step) {
         let product = Product { matrix: index, part, panels: first..matrix.panels(part).min(first + step), epilogue };
         // SAFETY: `out` has a row of `stride` for each input.
@@ -126,7 +133,8 @@ fn every_encoding_and_shape_gives_the_product_and_its_own_rows() {
     let rng = &mut fastrand::Rng::with_seed(1);
     for encoding in encodings() {
         for (outputs, columns) in [(1, 1), (37, 70), (33, 256), (70, 333)] {
-            let (slabs, x) = (Slabs(vec![slab(encoding, outputs, columns, rng)]), numbers(3 * columns, rng));
+            let slabs = Slabs(vec![slab(encoding, outputs, columns, rng)]);
+            let x = numbers(3 * columns, rng);
             let weights = slabs.0[0].to_f32();
             for matrix in slabs.packed(1) {
                 assert_close(&matrix, &slabs.0[0], &x, &plain(&matrix, &x), tolerance(matrix.parts[0].layout.kind));
@@ -145,7 +153,8 @@ fn no_bit_depends_on_the_other_rows_or_on_the_split_of_panels() {
     let rng = &mut fastrand::Rng::with_seed(2);
     let groups = |encoding: &Encoding| [None, Some(32), Some(128)].contains(&encoding.group_columns(200));
     for encoding in encodings().into_iter().filter(groups) {
-        let (slabs, x) = (Slabs(vec![slab(encoding, 150, 200, rng)]), numbers(61 * 200, rng));
+        let slabs = Slabs(vec![slab(encoding, 150, 200, rng)]);
+        let x = numbers(61 * 200, rng);
         for matrix in slabs.packed(1) {
             let alone: Vec<f32> = x.chunks(200).flat_map(|x| multiply(&matrix, (0, 0), Epilogue::None, x, 1)).collect();
             for rows in (0..=9).chain([19, 61]) {
@@ -172,9 +181,11 @@ fn products_larger_than_a_run_or_a_slab_are_whole() {
 fn no_bit_changes_where_panels_are_cut_into_stretches_or_widened() {
     let rng = &mut fastrand::Rng::with_seed(7);
     let [f16, bf16] = [DType::F16, DType::BF16].map(Encoding::Float);
-    let (int8, int4) = (integer(8, Grouping::Row, false), integer(4, Grouping::Columns(32), false));
+    let int8 = integer(8, Grouping::Row, false);
+    let int4 = integer(4, Grouping::Columns(32), false);
     // With several blocks in a group, some stretches begin inside one.
-    let (fp8, zeros) = (Encoding::Fp8 { group: Grouping::Columns(384) }, integer(4, Grouping::Columns(320), true));
+    let fp8 = Encoding::Fp8 { group: Grouping::Columns(384) };
+    let zeros = integer(4, Grouping::Columns(320), true);
     let cases =
         [([f16, bf16], 61, 10_500), ([int8, fp8], 9, 21_000), ([zeros, int4], 9, 41_000), ([bf16, int8], 9, 11_000)];
     for (encodings, rows, columns) in cases {
@@ -234,9 +245,11 @@ fn epilogues_equal_the_separate_ops_even_when_experts_mix_encodings() {
         (V::splat(gate).silu() * V::splat(up)).to_array()[0]
     }
     let rng = &mut fastrand::Rng::with_seed(6);
-    let (bf16, int4) = (Encoding::Float(DType::BF16), integer(4, Grouping::Columns(32), true));
+    let bf16 = Encoding::Float(DType::BF16);
+    let int4 = integer(4, Grouping::Columns(32), true);
     let slabs = Slabs([bf16, bf16, int4, bf16].map(|encoding| slab(encoding, 45, 96, rng)).to_vec());
-    let (x, bias) = (numbers(11 * 96, rng), numbers(45, rng));
+    let x = numbers(11 * 96, rng);
+    let bias = numbers(45, rng);
     for matrix in slabs.packed(2) {
         for expert in 0..2 {
             let [gate, up] = [0, 1].map(|part| multiply(&matrix, (expert, part), Epilogue::None, &x, 2));

@@ -51,7 +51,8 @@ pub(super) struct Tiling {
 impl Tiling {
     /// For at least one row times a part, and the `up` whose tiles are finished with its own.
     pub fn new(part: &Part, up: Option<&Part>, rows: usize) -> Self {
-        let (PanelLayout { width, panel_bytes, blocks, .. }, other) = (part.layout, up.unwrap_or(part));
+        let PanelLayout { width, panel_bytes, blocks, .. } = part.layout;
+        let other = up.unwrap_or(part);
         let height = part.kernel.height(rows).min(other.kernel.height(rows)).min(rows);
         let tiles = rows.div_ceil(height);
         let most = TILE_OUTPUTS / (height * width) / MAX_STREAMS * MAX_STREAMS;

@@ -18,7 +18,8 @@ pub(super) fn route(level: Level, logits: &[f32], renormalise: bool, experts: &m
             chosen = experts.len().min(chosen + 1);
             experts[place..chosen].rotate_right(1);
             weights[place..chosen].rotate_right(1);
-            (experts[place], weights[place]) = (expert, logit);
+            experts[place] = expert;
+            weights[place] = logit;
         }
     }
     let largest = weights[0];

@@ -32,7 +32,8 @@ fn logits(rig: &mut Rig, way: Way) -> Vec<Vec<f32>> {
     let blocks = LENGTH.div_ceil(way.block_size);
     let sequence = Sequence::new((0..LENGTH).map(|at| 2 + at * 37 % 499), 0..blocks, Params::default());
     let other = Sequence::new(500..500 + LENGTH, blocks..2 * blocks, Params::default());
-    let (mut rows, mut chunks) = (Vec::new(), way.chunks.iter().cycle());
+    let mut rows = Vec::new();
+    let mut chunks = way.chunks.iter().cycle();
     while rows.len() < LENGTH {
         let mut step = Step::default();
         if way.company > 0 {
@@ -57,7 +58,9 @@ fn assert_same_bits(ways: &[Way]) {
     for level in Level::available() {
         let run = |way: Way| logits(&mut model.rig(&cpu(level, way.threads, &Topology::SINGLE), way.block_size), way);
         let alone = run(ALONE);
-        ways.iter().for_each(|&way| assert_eq!(first_difference(&alone, &run(way)), None, "{level}: {way:?}"));
+        for &way in ways.iter() {
+            assert_eq!(first_difference(&alone, &run(way)), None, "{level}: {way:?}");
+        }
     }
 }
 

@@ -69,7 +69,8 @@ impl Sequence {
 
     /// Adds some positions to `step`, with logits for all. A token that is not known yet is pending.
     pub(super) fn add_to(&self, step: &mut Step, positions: Range<usize>) {
-        let (first_row, first_block) = (step.tokens.len(), step.blocks.len());
+        let first_row = step.tokens.len();
+        let first_block = step.blocks.len();
         step.tokens.extend(positions.clone().map(|at| self.prompt.get(at).copied().unwrap_or(0)));
         step.blocks.extend(&self.table);
         let pending = positions.start >= self.prompt.len();
@@ -97,7 +98,8 @@ pub(super) fn shape(plan: PlanId, step: &Step, padding: usize) -> Shape {
 fn fork(mut plan: Plan) -> Plan {
     let queries = 1 + plan.nodes.iter().position(|node| matches!(node.op, Op::Matmul { .. })).unwrap();
     let mut products = plan.nodes.iter().filter_map(|node| node.op.factors());
-    let (end, weight) = (plan.nodes.len(), products.nth(2).unwrap().weight);
+    let end = plan.nodes.len();
+    let weight = products.nth(2).unwrap().weight;
     plan.nodes.push(Node::new(Op::Prefetch { weight }, None));
     let segment = |stream, waits: &[u32], nodes, record: Option<u32>| Segment {
         stream,
@@ -161,7 +163,8 @@ impl Builder {
     }
 
     fn mlp(&mut self, x: ValueId, counts: Option<ValueId>) -> ValueId {
-        let (rows, matrices) = (self.graph.value(x).rows, counts.map_or(1, |_| EXPERTS));
+        let rows = self.graph.value(x).rows;
+        let matrices = counts.map_or(1, |_| EXPERTS);
         let weight = self.weight("gate_up", Role::Linear, matrices, &[INNER; 2], HIDDEN);
         let gated = match (self.fused, counts) {
             (true, None) => self.op(rows, INNER, |out| Op::MatmulSwiGlu { x, weight, out }),
@@ -193,7 +196,8 @@ impl Builder {
     }
 
     fn add_norm(&mut self, a: ValueId, b: ValueId) -> (ValueId, ValueId) {
-        let (norm, sum) = (self.norm(HIDDEN), self.value(Rows::TOKENS, HIDDEN, Element::Float));
+        let norm = self.norm(HIDDEN);
+        let sum = self.value(Rows::TOKENS, HIDDEN, Element::Float);
         if self.fused {
             return (sum, self.op(Rows::TOKENS, HIDDEN, |out| Op::AddRmsNorm { a, b, norm, sum, out }));
         }

@@ -20,16 +20,18 @@ impl Queue {
         let mut device = backend.open(Rank { replica: 0, shard }, &Notices::new(Duration::ZERO)).unwrap();
         let (sender, results) = mpsc::channel();
         device.install(Arc::new(model.program.clone()), 16, Box::new(move |result| drop(sender.send(result)))).unwrap();
-        (0..model.program.weights.len()).for_each(|id| device.load_weight(WeightId::new(id), &model.source).unwrap());
+        for id in 0..model.program.weights.len() {
+            device.load_weight(WeightId::new(id), &model.source).unwrap();
+        }
         device.allocate_cache(4, 64).unwrap();
         Self { device, results }
     }
 
     fn push(&mut self, step: Step) {
         let begin = Command::Begin { shape: shape(FUSED, &step, 0), step: Arc::new(step) };
-        [begin, Command::Run(SegmentId(0)), Command::End]
-            .into_iter()
-            .for_each(|command| self.device.submit(command).unwrap());
+        for command in [begin, Command::Run(SegmentId(0)), Command::End] {
+            self.device.submit(command).unwrap();
+        }
     }
 
     fn pop(&self) -> Result<StepOutput> {
@@ -52,16 +54,21 @@ fn greedy(blocks: std::ops::Range<usize>) -> Sequence {
 
 /// The tokens that follow a prompt, with two steps in flight on each shard.
 fn generate(model: &Model, topology: &Topology, threads: usize, params: Params) -> Vec<Option<TokenId>> {
-    let (backend, sequence) = (cpu(Level::current(), threads, topology), Sequence::new(5..10, 0..2, params));
+    let backend = cpu(Level::current(), threads, topology);
+    let sequence = Sequence::new(5..10, 0..2, params);
     let mut queues: Vec<_> = (0..topology.shards).rev().map(|shard| Queue::new(model, &backend, shard)).collect();
     let mut prompt = sequence.step(0..5);
     prompt.spans[0].outputs = 1;
-    queues.iter_mut().for_each(|queue| queue.push(prompt.clone()));
+    for queue in queues.iter_mut() {
+        queue.push(prompt.clone());
+    }
     // Shard 0 comes last.
     let token = |queues: &[Queue]| queues.iter().map(Queue::pop_token).collect::<Vec<_>>().pop().unwrap();
     let mut tokens = Vec::new();
     for position in 5..30 {
-        queues.iter_mut().for_each(|queue| queue.push(sequence.step(position..position + 1)));
+        for queue in queues.iter_mut() {
+            queue.push(sequence.step(position..position + 1));
+        }
         tokens.push(token(&queues));
     }
     tokens.push(token(&queues));
@@ -77,7 +84,8 @@ fn generate(model: &Model, topology: &Topology, threads: usize, params: Params) 
 
 #[test]
 fn queued_steps_wait_for_the_token_that_shard_0_samples() {
-    let (model, params) = (Model::new(), Params { temperature: 1.0, ..Params::default() });
+    let model = Model::new();
+    let params = Params { temperature: 1.0, ..Params::default() };
     let alone = generate(&model, &shards(1), 1, params.clone());
     assert!(alone.iter().all(Option::is_some));
     assert_eq!(generate(&model, &shards(4), 4, params), alone);
@@ -85,8 +93,14 @@ fn queued_steps_wait_for_the_token_that_shard_0_samples() {
 
 #[test]
 fn a_shortlist_gives_the_tokens_of_the_whole_row() {
-    let (plain, mut tied, mut broken) = (Model::new(), Model::new(), Model::new());
-    tied.edit("head", |head| (0..head.len()).for_each(|at| head[at] = head[at % (3 * head.len() / VOCAB)]));
+    let plain = Model::new();
+    let mut tied = Model::new();
+    let mut broken = Model::new();
+    tied.edit("head", |head| {
+        for at in 0..head.len() {
+            head[at] = head[at % (3 * head.len() / VOCAB)];
+        }
+    });
     broken.edit("head", |head| head[head.len() / 2] = f32::NAN);
     for (model, sound) in [(plain, true), (tied, true), (broken, false)] {
         for params in [Params::default(), Params { temperature: 2.0, top_k: 20, top_p: 0.95, ..Params::default() }] {
@@ -137,7 +151,8 @@ fn a_timed_step_reports_every_stream_between_the_fork_and_the_join() {
 
 #[test]
 fn a_workers_panic_fails_its_step_the_later_ones_and_the_peers_that_wait() {
-    let (model, backend) = (Model::new(), cpu(Level::current(), 4, &shards(2)));
+    let model = Model::new();
+    let backend = cpu(Level::current(), 4, &shards(2));
     let [mut failing, mut peer] = [0, 1].map(|shard| Queue::new(&model, &backend, shard));
     peer.push(greedy(0..1).step(5..6));
     failing.push(greedy(99..100).step(0..5));

@@ -51,7 +51,8 @@ fn linger(ready: &impl Fn() -> bool, chore: &impl Fn() -> bool) -> bool {
     if cfg!(all(test, loom)) {
         return ready();
     }
-    let (mut spins, mut yielding_since) = (0, None);
+    let mut spins = 0;
+    let mut yielding_since = None;
     while !ready() {
         if chore() {
             continue;

@@ -39,7 +39,9 @@ fn is_sound(plan: &Plan) -> bool {
         for earlier in on_stream.chain(awaited) {
             let Some(earlier) = earlier.filter(|&earlier| earlier < index) else { return false };
             own[earlier] = true;
-            own.iter_mut().zip(&before[earlier]).for_each(|(own, inherited)| *own |= inherited);
+            for (own, inherited) in own.iter_mut().zip(&before[earlier]) {
+                *own |= inherited;
+            }
         }
         before.push(own);
     }
@@ -182,7 +184,8 @@ fn a_malformed_plan_is_refused() {
 
 #[test]
 fn ranks_that_disagree_on_a_collective_are_refused() {
-    let (graph, topology) = (moe(), topology(2, 2, true));
+    let graph = moe();
+    let topology = topology(2, 2, true);
     let compiler = Compiler::new(&graph, &cpu_like(), &topology, &Settings::default()).unwrap();
     let programs: Vec<Program> = topology.local_ranks().map(|rank| compiler.compile(rank).unwrap()).collect();
     assert_eq!(check_collectives(&programs), Ok(()));

@@ -25,11 +25,14 @@ fn steps(replica: usize) -> Vec<Step> {
     let step = |spans: [(usize, usize); 3]| {
         let mut step = Step::default();
         for (sequence, (rows, outputs)) in spans.into_iter().enumerate().filter(|(_, (rows, _))| *rows > 0) {
-            let (position, row, block) = (positions[sequence], step.tokens.len(), step.blocks.len());
+            let position = positions[sequence];
+            let row = step.tokens.len();
+            let block = step.blocks.len();
             step.tokens.extend(&prompts[sequence][position..position + rows]);
             step.blocks.push(BlockId::new(sequence));
             let sampling = Sampling::start(sequence, prompts[sequence].clone(), Params::default());
-            let (rows, blocks) = (row..row + rows, block..block + 1);
+            let rows = row..row + rows;
+            let blocks = block..block + 1;
             positions[sequence] += rows.len();
             step.spans.push(Span { rows, position, blocks, outputs, pending: false, sampling });
         }
@@ -41,7 +44,8 @@ fn steps(replica: usize) -> Vec<Step> {
 /// Any order of the segments that keeps to their streams and events.
 fn legal_order(plan: &Plan, rng: &mut Rng) -> Vec<SegmentId> {
     let mut left: Vec<SegmentId> = (0..plan.segments.len()).map(SegmentId::new).collect();
-    let (mut recorded, mut order) = (Vec::new(), Vec::new());
+    let mut recorded = Vec::new();
+    let mut order = Vec::new();
     while !left.is_empty() {
         let heads = Stream::ALL.map(|stream| left.iter().position(|&id| plan.segment(id).stream == stream));
         let ready = |&at: &usize| plan.segment(left[at]).waits.iter().all(|event| recorded.contains(event));
@@ -55,7 +59,8 @@ fn legal_order(plan: &Plan, rng: &mut Rng) -> Vec<SegmentId> {
 
 /// The logits of a replica's steps, end to end, with each step's segments in a random legal order.
 fn logits(mut rig: Rig, replica: usize, seed: u64, shape_of: impl Fn(usize) -> Shape) -> Vec<f32> {
-    let (mut rng, mut logits) = (Rng::with_seed(seed), Vec::new());
+    let mut rng = Rng::with_seed(seed);
+    let mut logits = Vec::new();
     for (index, step) in steps(replica).into_iter().enumerate() {
         let shape = shape_of(index);
         let extent = Extent { rows: shape.rows, outputs: step.outputs() };
@@ -63,7 +68,9 @@ fn logits(mut rig: Rig, replica: usize, seed: u64, shape_of: impl Fn(usize) -> S
         let LogitRows { value, vocabulary } = plan.logits().unwrap();
         let order = legal_order(plan, &mut rng);
         rig.run_in_order(step, shape, order).unwrap();
-        rig.rows(shape.plan, value, extent).unwrap().iter().for_each(|row| logits.extend(&row[..vocabulary]));
+        for row in &rig.rows(shape.plan, value, extent).unwrap() {
+            logits.extend(&row[..vocabulary]);
+        }
     }
     logits
 }
@@ -88,7 +95,8 @@ fn run(graph: &Graph, topology: &Topology, settings: &Settings, seed: u64, tampe
     let compiler = Compiler::new(graph, &cpu_like(), topology, settings).unwrap();
     let programs: Vec<Program> = topology.local_ranks().map(|rank| compiler.compile(rank).unwrap()).collect();
     check_collectives(&programs).unwrap();
-    let (backend, routes) = (&Reference::new(topology), compiler.routes());
+    let backend = &Reference::new(topology);
+    let routes = compiler.routes();
     let shape_of = &|step: usize| {
         let demands = (0..topology.replicas).map(|replica| Demand::of(&steps(replica)[step]));
         routes.launch(demands.fold(Demand::NONE, Demand::max)).shape
@@ -139,9 +147,12 @@ fn every_legal_order_of_every_mode_gives_the_bits_of_the_plain_graph() {
 fn random_orders_expose_a_plan_without_its_joins() {
     let drop_joins = |program: &mut Program| {
         let segments = program.plans.iter_mut().flat_map(|plan| &mut plan.segments);
-        segments.filter(|segment| segment.stream == Stream::Main).for_each(|segment| segment.waits.clear());
+        for segment in segments.filter(|segment| segment.stream == Stream::Main) {
+            segment.waits.clear();
+        }
     };
-    let (graph, settings) = (dense(), settings(ExecutionMode::Full, Switch::On, Switch::Off));
+    let graph = dense();
+    let settings = settings(ExecutionMode::Full, Switch::On, Switch::Off);
     let found = run(&graph, &Topology::SINGLE, &settings, 1, drop_joins);
     assert!(bits(&found[0]) != bits(&plain_logits(&graph, 0)));
 }

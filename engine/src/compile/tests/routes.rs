@@ -20,7 +20,9 @@ fn rows(routes: &[BucketRoute], recorded: bool) -> Vec<usize> {
 fn every_step_has_a_route_that_fits_the_arena_under_any_settings() {
     for seed in 0..500 {
         let mut rng = Rng::with_seed(seed);
-        let (tokens, sequences, shards) = (rng.usize(1..400), rng.usize(1..400), rng.usize(1..=8));
+        let tokens = rng.usize(1..400);
+        let sequences = rng.usize(1..400);
+        let shards = rng.usize(1..=8);
         let budget = rng.bool().then(|| rng.usize(..300));
         let capabilities = Capabilities { fixed_shapes: rng.bool(), piece_budget: budget, ..npu_like() };
         let Routing { routes, recipes, max_extent, max_spans } = routing(&capabilities, shards, |all| {

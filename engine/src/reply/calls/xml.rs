@@ -239,7 +239,8 @@ impl Parameter {
     /// The templates write the values of earlier calls as Python does, and models copy them.
     fn close(&self, call: &mut Call) {
         if self.types == Types::STRING {
-            return call.arguments.push('"');
+            call.arguments.push('"');
+            return;
         }
         let may_be_text = self.types.overlaps(Types::STRING);
         let is_meant = |json: &String| {

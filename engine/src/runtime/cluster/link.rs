@@ -56,12 +56,14 @@ pub(super) fn start(
     silence: Duration,
     grammars: GrammarCompiler,
 ) -> io::Result<()> {
-    let (mut links, mut streams) = (Vec::new(), Vec::new());
+    let mut links = Vec::new();
+    let mut streams = Vec::new();
     for Peer { stream, replicas } in peers {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(silence))?;
         stream.set_write_timeout(Some(silence))?;
-        let ((outbox, frames), (is_writing, writing)) = (flume::unbounded(), flume::bounded(0));
+        let (outbox, frames) = flume::unbounded();
+        let (is_writing, writing) = flume::bounded(0);
         let mut sink = stream.try_clone()?;
         // If writing fails, so does reading, and the reader reports it.
         spawn(move || _ = (write(&mut sink, &frames, silence / 4), is_writing))?;

@@ -61,7 +61,8 @@ pub(super) fn terms(
     text: &ClusterText,
     rank: &Assignment,
 ) -> Result<Terms> {
-    let (topology, settings) = (&board.topology, &board.settings);
+    let topology = &board.topology;
+    let settings = &board.settings;
     let model = format!("{:?}", (graph, rank.context));
     let plans: Vec<&str> = rank.program.plans.iter().map(|plan| plan.name.as_str()).collect();
     let terms = [
@@ -117,18 +118,23 @@ fn gather(cluster: &Cluster, handshake: &Handshake, local: Range<usize>, replica
             ))
         })?;
     tracing::info!("Waiting on {address}:{port} for the hosts of replicas {} to {}", local.end, replicas - 1);
-    let (start, mut peers) = (Instant::now(), Vec::<Peer>::new());
+    let start = Instant::now();
+    let mut peers = Vec::<Peer>::new();
     let mut absent: Vec<usize> = (local.end..replicas).collect();
     while !absent.is_empty() {
         if start.elapsed() > *join_timeout {
             let names = absent.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
             let reason = format!("replica {names} did not join {address}:{port} within {join_timeout:?}");
-            peers.iter_mut().for_each(|peer| _ = wire::write(&mut peer.stream, &Frame::Stop(Err(reason.clone()))));
+            for peer in &mut peers {
+                _ = wire::write(&mut peer.stream, &Frame::Stop(Err(reason.clone())));
+            }
             return Err(Error::Startup(reason));
         }
         let Ok((mut stream, from)) = listener.accept() else {
             // The hosts that are here already must not take the leader for dead.
-            peers.iter_mut().for_each(|peer| _ = wire::write(&mut peer.stream, &Frame::Ping));
+            for peer in &mut peers {
+                _ = wire::write(&mut peer.stream, &Frame::Ping);
+            }
             std::thread::sleep(POLL);
             continue;
         };
@@ -146,7 +152,8 @@ fn gather(cluster: &Cluster, handshake: &Handshake, local: Range<usize>, replica
 }
 
 fn find_leader(cluster: &Cluster, handshake: &Handshake, local: Range<usize>) -> Result<Peer> {
-    let (Cluster { address, port, join_timeout, .. }, start) = (cluster, Instant::now());
+    let Cluster { address, port, join_timeout, .. } = cluster;
+    let start = Instant::now();
     tracing::info!("Joining the leader at {address}:{port}");
     let mut stream = loop {
         match TcpStream::connect((address.as_str(), *port)) {

@@ -64,7 +64,8 @@ impl fmt::Display for Diagnosis {
 /// Examines the device that `settings` choose. Collectives are checked on as many ranks as they ask for, or on two.
 pub fn doctor(settings: &Settings) -> Diagnosis {
     let mut diagnosis = Diagnosis::default();
-    let (version, arch) = (env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let version = env!("CARGO_PKG_VERSION");
+    let arch = std::env::consts::ARCH;
     diagnosis.lines.push(format!("Jumar {version} on {} {arch}", std::env::consts::OS));
     diagnosis.lines.extend(backend::survey(&settings.device));
     match backend::open(&settings.device, &Topology::SINGLE) {
@@ -118,7 +119,8 @@ fn check(settings: &Settings, topology: &Topology, spec: &Spec) -> Result<Vec<[O
     let run = |recorded| {
         conformance::check(&*backend::open(&settings.device, topology)?, topology, &Spec { recorded, ..spec.clone() })
     };
-    let (walked, mut replayed) = (run(false)?, run(true)?.into_iter());
+    let walked = run(false)?;
+    let mut replayed = run(true)?.into_iter();
     let pair = |walked: Outcome| {
         let error = Err(Error::Fault("not run, after the failure above".to_owned()));
         let replayed = replayed.next().unwrap_or(Outcome { error, ..walked.clone() });

@@ -42,7 +42,8 @@ pub(super) fn compare(diagnosis: &mut Diagnosis, user: &Settings) {
         let errors = modes.map(|(_, mode)| {
             let mut settings = small(user);
             settings.execution.mode = mode;
-            (settings.execution.multi_stream, settings.execution.prefetch) = (Switch::On, Switch::On);
+            settings.execution.multi_stream = Switch::On;
+            settings.execution.prefetch = Switch::On;
             distance(&config(experts, 128, 2), &settings).map_err(|error| error.to_string())
         });
         diagnosis.verdicts(name, errors.into(), TOLERANCE);
@@ -77,7 +78,8 @@ pub(super) fn time_switches(diagnosis: &mut Diagnosis, user: &Settings) {
     diagnosis.row("", ["prefetch off", "prefetch on"].map(String::from));
     let time = |multi_stream, prefetch| -> Result<String> {
         let mut settings = small(user);
-        (settings.execution.multi_stream, settings.execution.prefetch) = (multi_stream, prefetch);
+        settings.execution.multi_stream = multi_stream;
+        settings.execution.prefetch = prefetch;
         let runtime = start(backend::open(&settings.device, &Topology::SINGLE)?, &config(false, 512, 4), &settings)?;
         let mut best = f64::INFINITY;
         for _ in 0..3 {
@@ -120,7 +122,8 @@ fn start(backend: Arc<dyn Backend>, config: &Value, settings: &Settings) -> Resu
 /// For each prompt: its scores if `params` ask for them, and then what was generated.
 fn run(runtime: &Runtime, prompts: &[Vec<TokenId>], max_tokens: usize, params: Params) -> Result<Vec<Vec<Sampled>>> {
     let requests = prompts.iter().map(|prompt| Request::plain(prompt.clone(), params.clone(), max_tokens));
-    let (ticket, mut results) = (runtime.submit(requests.collect(), None)?, vec![Vec::new(); prompts.len()]);
+    let ticket = runtime.submit(requests.collect(), None)?;
+    let mut results = vec![Vec::new(); prompts.len()];
     for (choice, update) in &ticket.updates {
         match update {
             Update::Started { .. } => {}

@@ -94,7 +94,9 @@ mod tests {
     #[test]
     fn many_choices_leave_a_thread_free_and_go_behind_whoever_has_used_less() {
         let mut queue = Queue::new();
-        (0..9).for_each(|_| _ = queue.push(MANY, "many", Time::ZERO));
+        for _ in 0..9 {
+            _ = queue.push(MANY, "many", Time::ZERO);
+        }
         assert_eq!([(); 2].map(|()| queue.pop(Lane::Quick, 2)), [Some("many"), None]);
         queue.charge(MANY, Duration::from_millis(1), Time::ZERO);
         queue.push(ONE, "one", Time::ZERO);
@@ -104,7 +106,9 @@ mod tests {
     #[test]
     fn a_costly_grammar_stays_in_the_slow_lane_until_its_debt_is_paid() {
         let mut queue = Queue::new();
-        (0..2).for_each(|_| _ = queue.push(MANY, "many", Time::ZERO));
+        for _ in 0..2 {
+            _ = queue.push(MANY, "many", Time::ZERO);
+        }
         queue.pop(Lane::Quick, 2);
         assert_eq!(queue.charge(MANY, Duration::from_millis(200), Time::ZERO), Some(Lane::Slow));
         assert_eq!([Lane::Quick, Lane::Slow].map(|lane| queue.pop(lane, 1)), [None, Some("many")]);

@@ -13,7 +13,9 @@ impl Switchboard {
         let mut stats = self.stats[replica].lock().unwrap_or_else(PoisonError::into_inner);
         change(&mut stats);
         if !self.leads() {
-            self.links().iter().for_each(|leader| leader.send(Frame::Stats(replica, Box::new(stats.clone()))));
+            for leader in self.links() {
+                leader.send(Frame::Stats(replica, Box::new(stats.clone())));
+            }
         }
     }
 

@@ -141,7 +141,9 @@ impl Switchboard {
     /// Gives an intent to every other replica's scheduler.
     pub(super) fn announce(&self, intent: Intent) {
         let others = self.topology.local_replicas.clone().filter(|&replica| replica != intent.replica);
-        others.for_each(|replica| self.tell(replica, Message::Intent(intent)));
+        for replica in others {
+            self.tell(replica, Message::Intent(intent));
+        }
         for link in self.links().iter().filter(|link| !link.replicas.contains(&intent.replica)) {
             // A follower's one link leads to every replica but its own, so it never sends back what came from there.
             if self.leads() || self.scheduler(intent.replica).is_some() {
@@ -154,7 +156,8 @@ impl Switchboard {
         if let [leader] = self.links()
             && !self.leads()
         {
-            return leader.send(Frame::Updates(updates));
+            leader.send(Frame::Updates(updates));
+            return;
         }
         for (id, update) in updates {
             if let Some(straggler) = self.callers.deliver(id, update) {

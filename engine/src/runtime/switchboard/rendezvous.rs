@@ -12,7 +12,9 @@ impl Switchboard {
     /// Puts up a notice that came over a link, or from this host, and passes it on to the hosts that lack it.
     pub(in crate::runtime) fn spread(&self, key: &str, notice: Vec<u8>, from: Option<&Link>) {
         let others = self.links().iter().filter(|&link| from.is_none_or(|from| !std::ptr::eq(link, from)));
-        others.for_each(|link| link.send(Frame::Notice(key.to_owned(), notice.clone())));
+        for link in others {
+            link.send(Frame::Notice(key.to_owned(), notice.clone()));
+        }
         self.notices.publish(key, notice);
     }
 

@@ -20,10 +20,14 @@ impl Switchboard {
         }
         let reason = reason(&outcome);
         self.notices.close(reason);
-        self.schedulers.iter().for_each(|scheduler| scheduler.send(Message::Stop(reason.to_owned())));
+        for scheduler in &self.schedulers {
+            scheduler.send(Message::Stop(reason.to_owned()));
+        }
         self.masks.close();
         self.callers.fail_all(reason);
-        self.links().iter().for_each(|link| link.send(Frame::Stop(outcome.clone())));
+        for link in self.links() {
+            link.send(Frame::Stop(outcome.clone()));
+        }
         self.has_stopped.send_replace(true);
     }
 

@@ -60,7 +60,8 @@ fn ranges(name: &str, totals: &[usize], total: usize) -> Result<Vec<Range<usize>
 
 impl Arguments {
     fn heads(&self, family: Family, query: &Operand) -> Result<Heads> {
-        let ([_, heads, size], kv) = (query.shape()?, if self.kv_heads == 0 { self.heads } else { self.kv_heads });
+        let [_, heads, size] = query.shape()?;
+        let kv = if self.kv_heads == 0 { self.heads } else { self.kv_heads };
         check!(self.heads == heads as i64, "numHeads is {}, but query is {:?}", self.heads, query.dims);
         check!(kv > 0 && self.heads % kv == 0 && self.heads / kv <= 64, "{heads} heads cannot share {kv} KV heads");
         let offered = if family == Family::Ascend950 { (1..=512).contains(&size) } else { matches!(size, 128 | 192) };
@@ -152,7 +153,8 @@ impl Attention {
         self.mask.iter().try_for_each(|mask| Self::check_mask(memory.raw(mask)))?;
         let mut result = memory.floats(&self.query);
         let blocks = self.pages.as_ref().map(|(table, _)| memory.integers(table)).unwrap_or_default();
-        let (width, row_bytes) = (self.heads.query_width(), self.heads.kv_width() * self.key.dtype.size());
+        let width = self.heads.query_width();
+        let row_bytes = self.heads.kv_width() * self.key.dtype.size();
         for (sequence, (queries, keys)) in self.sequences.iter().enumerate() {
             let mut pieces = Vec::new();
             match &self.pages {

@@ -78,7 +78,8 @@ pub extern "C" fn aclnnGeScalarGetWorkspaceSize(
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnGeScalarGetWorkspaceSize", size, executor, |call| {
-        let (x, bound) = (call.input("self", x, ANY)?, scalar("other", bound)?);
+        let x = call.input("self", x, ANY)?;
+        let bound = scalar("other", bound)?;
         let out = call.output("out", out, ANY)?.shaped(&x.dims)?;
         call.allow_in_place();
         call.kernel(move |memory| {
@@ -99,7 +100,8 @@ pub extern "C" fn aclnnClampMinGetWorkspaceSize(
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnClampMinGetWorkspaceSize", size, executor, |call| {
-        let (x, bound) = (call.input("self", x, NUMBERS)?, scalar("clipValueMin", bound)?);
+        let x = call.input("self", x, NUMBERS)?;
+        let bound = scalar("clipValueMin", bound)?;
         let out = call.output_like("out", out, &x)?;
         call.allow_in_place();
         call.kernel(move |memory| {
@@ -123,10 +125,12 @@ enum Arithmetic {
 
 fn binary(call: &mut Call, arithmetic: Arithmetic, [x, other, out]: [Handle; 3]) -> Result<Planned> {
     let out = call.output("out", out, NUMBERS)?;
-    let (x, other) = (call.input("self", x, ANY)?, call.input("other", other, ANY)?);
+    let x = call.input("self", x, ANY)?;
+    let other = call.input("other", other, ANY)?;
     let count = x.count().saturating_mul(other.count());
     check!(out.count() <= count, "out {:?} is larger than self {:?} and other {:?}", out.dims, x.dims, other.dims);
-    let (x, other) = (x.broadcast(&out.dims)?, other.broadcast(&out.dims)?);
+    let x = x.broadcast(&out.dims)?;
+    let other = other.broadcast(&out.dims)?;
     let floats = x.dtype.is_float() || other.dtype.is_float();
     check!(out.dtype.is_float() || !floats, "a float result cannot be stored as {:?}", out.dtype);
     call.allow_in_place();

@@ -157,7 +157,9 @@ impl Call {
         let writes = |binding: &Binding| binding.access == Access::Write && binding.operand.count() > 0;
         let has_output = self.bindings.iter().any(writes);
         let run = Box::new(move || {
-            scratch.iter().for_each(|span| span.fill(POISON));
+            if let Some(span) = &scratch {
+                span.fill(POISON);
+            }
             if has_output { planned.0(&memory) } else { Ok(()) }
         });
         let regions = regions.into_iter().map(|(_, region)| region).collect();
@@ -186,9 +188,12 @@ pub(super) fn plan(
         let planned = if settings.dry { call.kernel(|_| Ok(())) } else { body(&mut call) }?;
         // One that only measures leaves its descriptors fresh.
         if call.name != symbol {
-            call.bindings.iter().for_each(|binding| descriptor::mark_used(binding.descriptor, call.name));
+            for binding in &call.bindings {
+                descriptor::mark_used(binding.descriptor, call.name);
+            }
         }
-        (*size, *executor) = (call.workspace(), Handle::fresh());
+        *size = call.workspace();
+        *executor = Handle::fresh();
         lock(&EXECUTORS).insert(*executor, Executor { call, planned });
         Ok(())
     })

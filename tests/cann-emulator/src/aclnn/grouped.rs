@@ -29,7 +29,8 @@ impl Grouped {
         [groups, out]: [Handle; 2],
         running_totals: bool,
     ) -> Result<Self> {
-        let ([rows, inputs], experts) = (x.shape()?, weight.operand.dims[0]);
+        let [rows, inputs] = x.shape()?;
+        let experts = weight.operand.dims[0];
         check!(inputs == weight.inputs, "x {:?} does not fit weight {:?}", x.dims, weight.operand.dims);
         check!(experts <= 1024, "{experts} groups are more than 1024");
         check!(inputs.max(weight.outputs) < 65536, "weight {:?} has a side above 65535", weight.operand.dims);
@@ -43,14 +44,18 @@ impl Grouped {
     }
 
     fn run(&self, memory: &Memory) -> Result {
-        let (mut x, rows, Weight { inputs, outputs, .. }) = (memory.floats(&self.x), self.x.dims[0], &self.weight);
+        let mut x = memory.floats(&self.x);
+        let rows = self.x.dims[0];
+        let Weight { inputs, outputs, .. } = &self.weight;
         let row_scales = match &self.row_scales {
             Some(scales) => memory.floats(scales),
             None if self.x.dtype != self.weight.operand.dtype => x.chunks_mut(*inputs).map(quantize).collect(),
             None => vec![1.0; rows],
         };
         let scales = self.scales.as_ref().map(|scales| memory.floats(scales));
-        let (groups, mut start, mut result) = (memory.integers(&self.groups), 0, Vec::new());
+        let groups = memory.integers(&self.groups);
+        let mut start = 0;
+        let mut result = Vec::new();
         for (expert, &entry) in groups.iter().enumerate() {
             let end = if self.running_totals { entry } else { entry.saturating_add(start as i64) };
             let kind = if self.running_totals { "running totals" } else { "counts" };

@@ -36,12 +36,14 @@ pub extern "C" fn aclnnScatterPaKvCacheGetWorkspaceSize(
         let key = call.input("key", key, FLOATS)?.contiguous()?;
         let value = call.input("value", value, &[key.dtype])?.contiguous()?.shaped(&key.dims)?;
         let key_cache = call.output("keyCacheRef", key_cache, &[key.dtype])?.contiguous()?;
-        let ([tokens, heads, head_size], [blocks, block_size, ..]) = (key.shape()?, key_cache.shape::<4>()?);
+        let [tokens, heads, head_size] = key.shape()?;
+        let [blocks, block_size, ..] = key_cache.shape::<4>()?;
         let key_cache = key_cache.shaped(&[blocks, block_size, heads, head_size])?;
         let value_cache = call.output_like("valueCacheRef", value_cache, &key_cache)?.contiguous()?;
         let slots = call.input("slotMapping", slots, INDICES)?.shaped(&[tokens])?;
         call.kernel(move |memory| {
-            let (row_bytes, mut taken) = (heads * head_size * key.dtype.size(), std::collections::BTreeSet::new());
+            let row_bytes = heads * head_size * key.dtype.size();
+            let mut taken = std::collections::BTreeSet::new();
             for (token, slot) in memory.integers(&slots).into_iter().enumerate() {
                 let slot = slots.index_below(slot, blocks * block_size)?;
                 require!(taken.insert(slot), CORE_FAULT, "slotMapping holds {slot} twice");

@@ -18,16 +18,20 @@ impl Norm {
         check!(epsilon >= 0.0, "epsilon is {epsilon}");
         let mut reduced = x.dims.clone();
         reduced[x.dims.len() - gamma.dims.len()..].fill(1);
-        let (y, rstd) = (call.output_like("y", y, x)?, call.output("rstd", rstd, &[F32])?.shaped(&reduced)?);
+        let y = call.output_like("y", y, x)?;
+        let rstd = call.output("rstd", rstd, &[F32])?.shaped(&reduced)?;
         call.allow_in_place();
         Ok(Self { gamma, epsilon: epsilon as f32, y, rstd })
     }
 
     fn run(&self, memory: &Memory, mut values: Vec<f32>) {
-        let (gamma, mut scales) = (memory.floats(&self.gamma), Vec::new());
+        let gamma = memory.floats(&self.gamma);
+        let mut scales = Vec::new();
         for row in values.chunks_mut(gamma.len()) {
             let scale = (dot(row, row) / row.len() as f32 + self.epsilon).sqrt().recip();
-            row.iter_mut().zip(&gamma).for_each(|(value, gamma)| *value *= scale * gamma);
+            for (value, gamma) in row.iter_mut().zip(&gamma) {
+                *value *= scale * gamma;
+            }
             scales.push(scale);
         }
         memory.put_floats(&self.y, &values);
@@ -47,7 +51,8 @@ pub extern "C" fn aclnnRmsNormGetWorkspaceSize(
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnRmsNormGetWorkspaceSize", size, executor, |call| {
-        let (x, on_310p) = (call.input("x", x, FLOATS)?, call.family.is_310p());
+        let x = call.input("x", x, FLOATS)?;
+        let on_310p = call.family.is_310p();
         let gamma = call.input("gamma", gamma, &[x.dtype, if on_310p { x.dtype } else { F32 }])?;
         check!(!on_310p || x.width() * x.dtype.size() >= 32, "on 310P a row must have 32 bytes or more");
         let norm = Norm::new(call, &x, gamma, epsilon, [y, rstd])?;
@@ -74,7 +79,8 @@ fn add_norm(
     let x1 = call.input("x1", x1, FLOATS)?;
     let x2 = call.input("x2", x2, &[x1.dtype])?.shaped(&x1.dims)?;
     let gamma = call.input("gamma", gamma, &[x1.dtype])?;
-    let (norm, sum) = (Norm::new(call, &x1, gamma, epsilon, [y, rstd])?, call.output_like("xOut", sum, &x1)?);
+    let norm = Norm::new(call, &x1, gamma, epsilon, [y, rstd])?;
+    let sum = call.output_like("xOut", sum, &x1)?;
     let on_310p = call.family.is_310p();
     call.kernel(move |memory| {
         let mut values = memory.floats(&x1);
@@ -116,7 +122,8 @@ fn rotate(call: &mut Call, [query, key, cos, sin]: [Handle; 4], layout: i64) -> 
     check!(layout == 1, "layout is {layout}; only BSND (1) is emulated");
     let query = call.output("queryRef", query, FLOATS)?;
     let key = call.output("keyRef", key, &[query.dtype])?;
-    let ([batch, tokens, query_heads, head_size], [.., key_heads, _]) = (query.shape()?, key.shape::<4>()?);
+    let [batch, tokens, query_heads, head_size] = query.shape()?;
+    let [.., key_heads, _] = key.shape::<4>()?;
     let key = key.shaped(&[batch, tokens, key_heads, head_size])?;
     let cos = call.input("cos", cos, &[query.dtype])?.shaped(&[batch, tokens, 1, head_size])?;
     let sin = call.input("sin", sin, &[query.dtype])?.shaped(&cos.dims)?;
@@ -124,18 +131,22 @@ fn rotate(call: &mut Call, [query, key, cos, sin]: [Handle; 4], layout: i64) -> 
         check!(head_size <= 1024 && head_size.is_multiple_of(2), "the head size {head_size} must be even, up to 1024");
     } else {
         check!(matches!(head_size, 64 | 128), "the head size is {head_size}; it must be 64 or 128");
-        let (heads, on_chip) = (query_heads + key_heads, if call.family.is_310p() { 256 << 10 } else { 192 << 10 });
+        let heads = query_heads + key_heads;
+        let on_chip = if call.family.is_310p() { 256 << 10 } else { 192 << 10 };
         require!(rotary_buffer(heads, head_size, query.dtype) <= on_chip, TILING, "{heads} heads do not fit on chip");
     }
     call.kernel(move |memory| {
-        let (cos, sin, half) = (memory.floats(&cos), memory.floats(&sin), head_size / 2);
+        let cos = memory.floats(&cos);
+        let sin = memory.floats(&sin);
+        let half = head_size / 2;
         for (operand, heads) in [(&query, query_heads), (&key, key_heads)] {
             let mut values = memory.floats(operand);
             for (at, head) in values.chunks_mut(head_size).enumerate() {
                 let (cos, sin) = (&cos[at / heads * head_size..], &sin[at / heads * head_size..]);
                 for (low, high) in (0..half).zip(half..) {
                     let (a, b) = (head[low], head[high]);
-                    (head[low], head[high]) = (a * cos[low] - b * sin[low], b * cos[high] + a * sin[high]);
+                    head[low] = a * cos[low] - b * sin[low];
+                    head[high] = b * cos[high] + a * sin[high];
                 }
             }
             memory.put_floats(operand, &values);

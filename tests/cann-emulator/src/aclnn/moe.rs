@@ -29,7 +29,8 @@ impl Gating {
     }
 
     fn run(&self, memory: &Memory) {
-        let (mut weights, mut ids) = (Vec::new(), Vec::new());
+        let mut weights = Vec::new();
+        let mut ids = Vec::new();
         for row in memory.floats(&self.logits).chunks_mut(self.logits.width()) {
             let chosen = top(row, self.ids.width(), true);
             if !self.renormalise {
@@ -39,7 +40,9 @@ impl Gating {
             ids.extend(chosen.iter().map(|&expert| expert as i64));
         }
         if self.renormalise {
-            weights.chunks_mut(self.ids.width()).for_each(softmax);
+            for row in weights.chunks_mut(self.ids.width()) {
+                softmax(row);
+            }
         }
         memory.put_floats(&self.weights, &weights);
         memory.put_integers(&self.ids, &ids);
@@ -94,9 +97,12 @@ impl Routing {
         [limit, experts, drop_pad]: [i64; 3],
         int8: bool,
     ) -> Result<Self> {
-        let (x, ids) = (call.input("x", x, &[F16, BF16, F32, I8])?, call.input("expertIdx", ids, &[I32])?);
-        let ([tokens, width], [_, k]) = (x.shape()?, ids.shape()?);
-        let (ids, pairs) = (ids.shaped(&[tokens, k])?, tokens * k);
+        let x = call.input("x", x, &[F16, BF16, F32, I8])?;
+        let ids = call.input("expertIdx", ids, &[I32])?;
+        let [tokens, width] = x.shape()?;
+        let [_, k] = ids.shape()?;
+        let ids = ids.shaped(&[tokens, k])?;
+        let pairs = tokens * k;
         check!(drop_pad == 0, "dropPadMode is {drop_pad}; only 0 is emulated");
         check!(matches!(limit, -1 | 0) || limit == pairs as i64, "activeNum is {limit}; it must be 0 or {pairs}");
         check!((1..=10240).contains(&experts), "expertNum is {experts}, outside 1..=10240");
@@ -122,8 +128,10 @@ impl Routing {
             members[self.ids.index_below(id, self.experts)?].push(pair);
         }
         let members = &members[self.active.clone()];
-        let (x, width) = (memory.floats(&self.x), self.x.width());
-        let (mut rows, mut sorted) = (vec![-1; ids.len()], Vec::new());
+        let x = memory.floats(&self.x);
+        let width = self.x.width();
+        let mut rows = vec![-1; ids.len()];
+        let mut sorted = Vec::new();
         for (row, &pair) in members.iter().flatten().enumerate() {
             rows[pair] = row as i64;
             sorted.extend_from_slice(&x[pair / self.ids.width() * width..][..width]);
@@ -242,16 +250,18 @@ pub extern "C" fn aclnnMoeTokenUnpermuteGetWorkspaceSize(
 ) -> Status {
     plan("aclnnMoeTokenUnpermuteGetWorkspaceSize", size, executor, |call| {
         check!(!padded && restore_shape == Handle::NULL, "paddedMode must be false, and restoreShape NULL");
-        let (sorted, rows) =
-            (call.input("permutedTokens", sorted, FLOATS)?, call.input("sortedIndices", rows, &[I32])?);
-        let ([height, width], [pairs]) = (sorted.shape()?, rows.shape()?);
+        let sorted = call.input("permutedTokens", sorted, FLOATS)?;
+        let rows = call.input("sortedIndices", rows, &[I32])?;
+        let [height, width] = sorted.shape()?;
+        let [pairs] = rows.shape()?;
         check!(height == pairs, "permutedTokens has {height} rows for {pairs} indices");
         let weights = (weights != Handle::NULL).then(|| call.input("probs", weights, FLOATS)).transpose()?;
         let [tokens, k] = weights.as_ref().map_or(Ok([pairs, 1]), Operand::shape)?;
         check!(tokens * k == pairs && k <= 512, "probs is {:?}, for {pairs} indices and k up to 512", [tokens, k]);
         let out = call.output("out", out, &[sorted.dtype])?.contiguous()?.shaped(&[tokens, width])?;
         call.kernel(move |memory| {
-            let (values, mut sums) = (memory.floats(&sorted), vec![0.0; out.count()]);
+            let values = memory.floats(&sorted);
+            let mut sums = vec![0.0; out.count()];
             let weights = weights.as_ref().map_or(vec![1.0; pairs], |weights| memory.floats(weights));
             for (pair, (row, weight)) in memory.integers(&rows).into_iter().zip(weights).enumerate() {
                 let row = &values[rows.index_below(row, height)? * width..][..width];

@@ -65,7 +65,8 @@ impl Operand {
         check!(fits && self.dims.len() <= dims.len(), "{} {:?} does not broadcast to {dims:?}", self.name, self.dims);
         let mut strides = vec![0; dims.len() - self.dims.len()];
         strides.extend(self.dims.iter().zip(&self.strides).map(|(&dim, &stride)| if dim == 1 { 0 } else { stride }));
-        (self.tensor.dims, self.tensor.strides) = (dims.to_vec(), strides);
+        self.tensor.dims = dims.to_vec();
+        self.tensor.strides = strides;
         Ok(self)
     }
 
@@ -87,12 +88,15 @@ impl Memory {
 
     /// Writes at a byte offset into the operand's memory.
     pub fn write(&self, operand: &Operand, offset: usize, bytes: &[u8]) {
-        self.0[operand.index].iter().for_each(|span| span.write(offset, bytes));
+        if let Some(span) = &self.0[operand.index] {
+            span.write(offset, bytes);
+        }
     }
 
     /// The view's elements in row-major order.
     pub fn bytes(&self, operand: &Operand) -> Cow<'_, [u8]> {
-        let (raw, len) = (self.raw(operand), operand.count() * operand.dtype.size());
+        let raw = self.raw(operand);
+        let len = operand.count() * operand.dtype.size();
         if operand.is_contiguous() {
             return Cow::Borrowed(&raw[..len]);
         }

@@ -12,7 +12,9 @@ const PACKED_BITS: u32 = 0xFFFF_E000;
 /// Multiplies each row by its own scale, and each column by its own.
 pub(super) fn dequantize(values: &mut [f32], row_scales: &[f32], column_scales: &[f32]) {
     for (row, row_scale) in values.chunks_mut(column_scales.len()).zip(row_scales) {
-        row.iter_mut().zip(column_scales).for_each(|(value, scale)| *value *= scale * row_scale);
+        for (value, scale) in row.iter_mut().zip(column_scales) {
+            *value *= scale * row_scale;
+        }
     }
 }
 
@@ -72,11 +74,12 @@ pub extern "C" fn aclnnAscendQuantV3GetWorkspaceSize(
         );
         let scale = call.input("scale", scale, &[x.dtype])?;
         let offset = call.optional("offset", offset, &[x.dtype], &scale.dims)?;
-        let (scale, offset) =
-            (per_column(scale, x.width())?, offset.map(|offset| per_column(offset, x.width())).transpose()?);
+        let scale = per_column(scale, x.width())?;
+        let offset = offset.map(|offset| per_column(offset, x.width())).transpose()?;
         let y = call.output("y", y, &[I8])?.shaped(&x.dims)?;
         call.kernel(move |memory| {
-            let (mut values, scales) = (memory.floats(&x), memory.floats(&scale));
+            let mut values = memory.floats(&x);
+            let scales = memory.floats(&scale);
             let offsets = offset.as_ref().map_or(vec![0.0; x.width()], |offset| memory.floats(offset));
             for (value, (scale, offset)) in values.iter_mut().zip(scales.iter().zip(&offsets).cycle()) {
                 *value = (*value * scale + offset).round_ties_even();
@@ -109,7 +112,8 @@ fn int8_product(
     check!(!flip_x && group_size == 0, "transposeX1 and groupSize are not emulated");
     let x = call.input("x1", x, &[I8])?.contiguous()?;
     let weight = Weight::take(call, "x2", weight, &[I8], 2, flip_weight)?.in_format(nz)?;
-    let ([rows, inputs], outputs) = (x.shape()?, weight.outputs);
+    let [rows, inputs] = x.shape()?;
+    let outputs = weight.outputs;
     check!(inputs == weight.inputs && rows > 0, "x1 {:?} does not fit x2 {:?}", x.dims, weight.operand.dims);
     let last = if weight.transposed { inputs } else { inputs.max(outputs) };
     check!(last <= 65535, "the last dimension in memory of x1 or x2 is {last}, above 65535");
@@ -130,7 +134,9 @@ fn int8_product(
         let add_bias = |values: &mut [f32], float: bool| {
             if let Some(bias) = bias.as_ref().filter(|bias| bias.dtype.is_float() == float) {
                 let bias = memory.floats(bias);
-                values.chunks_mut(outputs).for_each(|row| add_scaled(row, 1.0, &bias));
+                for row in values.chunks_mut(outputs) {
+                    add_scaled(row, 1.0, &bias);
+                }
             }
         };
         let mut values = weight.apply(memory, 0, &memory.floats(&x))?;

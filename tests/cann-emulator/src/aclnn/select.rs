@@ -7,9 +7,10 @@ second_phase!(aclnnEmbedding, aclnnIndexSelect, aclnnTopk, aclnnSoftmax);
 
 fn pick(call: &Call, table: Operand, axis: usize, index: Operand, out: Operand) -> Result<Planned> {
     call.kernel(move |memory| {
-        let (rows, row_bytes) =
-            (table.dims[axis], table.dims[axis + 1..].iter().product::<usize>() * table.dtype.size());
-        let (indices, mut picked) = (memory.integers(&index), Vec::new());
+        let rows = table.dims[axis];
+        let row_bytes = table.dims[axis + 1..].iter().product::<usize>() * table.dtype.size();
+        let indices = memory.integers(&index);
+        let mut picked = Vec::new();
         for slab in memory.bytes(&table).chunks(rows * row_bytes) {
             for &row in &indices {
                 picked.extend_from_slice(&slab[index.index_below(row, rows)? * row_bytes..][..row_bytes]);
@@ -30,7 +31,8 @@ pub extern "C" fn aclnnEmbeddingGetWorkspaceSize(
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnEmbeddingGetWorkspaceSize", size, executor, |call| {
-        let (weight, indices) = (call.input("weight", weight, ANY)?, call.input("indices", indices, INDICES)?);
+        let weight = call.input("weight", weight, ANY)?;
+        let indices = call.input("indices", indices, INDICES)?;
         let [_, width] = weight.shape()?;
         let out = call.output("out", out, &[weight.dtype])?.shaped(&[&indices.dims[..], &[width]].concat())?;
         pick(call, weight, 0, indices, out)
@@ -48,8 +50,10 @@ pub extern "C" fn aclnnIndexSelectGetWorkspaceSize(
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnIndexSelectGetWorkspaceSize", size, executor, |call| {
-        let (x, index) = (call.input("self", x, ANY)?, call.input("index", index, INDICES)?);
-        let (axis, [count]) = (x.axis(dim)?, index.shape()?);
+        let x = call.input("self", x, ANY)?;
+        let index = call.input("index", index, INDICES)?;
+        let axis = x.axis(dim)?;
+        let [count] = index.shape()?;
         let out = call.output("out", out, &[x.dtype])?.shaped(&x.dims_with(axis, Some(count)))?;
         pick(call, x, axis, index, out)
     })
@@ -79,7 +83,8 @@ pub extern "C" fn aclnnTopkGetWorkspaceSize(
         let x = x.axis_last(axis);
         call.needs_scratch(values.count() * 8);
         call.kernel(move |memory| {
-            let (mut best, mut positions) = (Vec::new(), Vec::new());
+            let mut best = Vec::new();
+            let mut positions = Vec::new();
             for row in memory.floats(&x).chunks(x.width()) {
                 for at in top(row, k as usize, largest) {
                     best.push(row[at]);
@@ -110,7 +115,9 @@ pub extern "C" fn aclnnSoftmaxGetWorkspaceSize(
         call.allow_in_place();
         call.kernel(move |memory| {
             let mut values = memory.floats(&x);
-            values.chunks_mut(x.width()).for_each(softmax);
+            for row in values.chunks_mut(x.width()) {
+                softmax(row);
+            }
             // The result has the input's precision, however wide the output is.
             memory.put_floats(&out, &x.dtype.floats(&x.dtype.encode_floats(&values)));
             Ok(())

@@ -51,7 +51,8 @@ impl Tensor {
 
     /// How many leading dimensions are left once the contiguous ones at the end are merged, and that run's length.
     fn split(&self) -> (usize, usize) {
-        let (mut outer, mut run) = (self.dims.len(), 1);
+        let mut outer = self.dims.len();
+        let mut run = 1;
         while outer > 0 && (self.dims[outer - 1] == 1 || self.strides[outer - 1] == run) {
             outer -= 1;
             run *= self.dims[outer];
@@ -65,7 +66,8 @@ impl Tensor {
 
     /// Calls `visit` with the byte offset and length of each contiguous run, in row-major order.
     pub fn for_each_run(&self, mut visit: impl FnMut(usize, usize)) {
-        let ((outer, run), size) = (self.split(), self.dtype.size());
+        let (outer, run) = self.split();
+        let size = self.dtype.size();
         for mut index in 0..self.count() / run.max(1) {
             let mut offset = 0;
             for (dim, stride) in self.dims[..outer].iter().zip(&self.strides[..outer]).rev() {

@@ -34,7 +34,8 @@ impl Weight {
         flipped: bool,
     ) -> Result<Self> {
         let operand = call.take(name, handle, dtypes, Access::Read)?;
-        let (dims, strides) = (&operand.dims, &operand.strides);
+        let dims = &operand.dims;
+        let strides = &operand.strides;
         check!(dims.len() == rank && operand.count() > 0, "{name} is {dims:?}; it must have {rank} dimensions, none 0");
         let [(rows, row_stride), (columns, column_stride)] = [rank - 2, rank - 1].map(|at| (dims[at], strides[at]));
         let by_columns = column_stride != 1;
@@ -86,7 +87,8 @@ fn packed_dims(dims: &[usize], dtype: DType) -> Result<Vec<usize>> {
 fn pack(call: &mut Call, from: Operand, to: Operand) -> Result<Planned> {
     call.needs_scratch(0);
     call.kernel(move |memory| {
-        let (rows, row_bytes) = (from.dims[from.dims.len() - 2], from.width() * from.dtype.size());
+        let rows = from.dims[from.dims.len() - 2];
+        let row_bytes = from.width() * from.dtype.size();
         let packed: Vec<_> =
             memory.bytes(&from).chunks(rows * row_bytes).map(|one| pack_nz(one, rows, row_bytes)).collect();
         memory.write(&to, 0, &packed.concat());
@@ -110,7 +112,8 @@ pub extern "C" fn aclnnNpuFormatCastCalculateSizeAndFormat(
         check!(!source.nz && format == FORMAT_NZ, "only ND to FRACTAL_NZ is emulated");
         check!(data_type == -1 || dtype(data_type)? == source.dtype, "additionalDtype is not srcTensor's dtype");
         let dims: Vec<i64> = packed_dims(&source.dims, source.dtype)?.into_iter().map(|dim| dim as i64).collect();
-        (*out(rank)?, *out(actual_format)?) = (dims.len() as u64, FORMAT_NZ);
+        *out(rank)? = dims.len() as u64;
+        *out(actual_format)? = FORMAT_NZ;
         // Rust's default allocator is malloc, as is that of `new[]`.
         *out(shape)? = dims.leak().as_mut_ptr();
         Ok(())

@@ -152,7 +152,8 @@ fn kv_write(call: &mut Call, inputs: &[AtbTensor; 5], outputs: &[AtbTensor; 2]) 
     let [tokens, heads, head_size] = key.shape()?;
     let caches = Tiled::caches(call, [key_cache, value_cache], heads * head_size, Write)?;
     for (output, cache) in outputs.iter().zip(&caches) {
-        let (output, cache) = (output.layout()?, &cache.operand);
+        let output = output.layout()?;
+        let cache = &cache.operand;
         check!(
             (output.data, &output.dims, output.nz) == (cache.data, &cache.dims, true),
             "the outputs must be the caches"
@@ -160,7 +161,8 @@ fn kv_write(call: &mut Call, inputs: &[AtbTensor; 5], outputs: &[AtbTensor; 2]) 
     }
     let slots = nd(call, "slotMapping", slots, I32, Read)?.shaped(&[tokens])?;
     call.kernel(move |memory| {
-        let (Tiled { count, rows, columns, .. }, mut taken) = (&caches[0], BTreeSet::new());
+        let Tiled { count, rows, columns, .. } = &caches[0];
+        let mut taken = BTreeSet::new();
         for (token, slot) in memory.integers(&slots).into_iter().enumerate().filter(|&(_, slot)| slot >= 0) {
             let slot = slots.index_below(slot, count * rows)?;
             require!(taken.insert(slot), CORE_FAULT, "slotMapping holds {slot} twice");
@@ -185,7 +187,8 @@ fn paged(
 ) -> Result<Planned> {
     let [query, key_cache, value_cache, table, lengths] = inputs;
     let query = nd(call, "query", query, F16, Read)?;
-    let (heads, tokens) = (params.heads(&query)?, query.dims[0]);
+    let heads = params.heads(&query)?;
+    let tokens = query.dims[0];
     let caches = Tiled::caches(call, [key_cache, value_cache], heads.kv_width(), Read)?;
     let block_size = caches[0].rows;
     check!(block_size * heads.size <= 128 * 128, "blocks of {block_size} with heads of {} exceed 16384", heads.size);
@@ -207,7 +210,8 @@ fn paged(
     let lengths = nd(call, "contextLens", lengths, I32, Read)?.shaped(&[sequences.len()])?;
     let out = nd(call, "the output", out, F16, Write)?.shaped(&query.dims)?;
     call.kernel(move |memory| {
-        let (mut result, blocks) = (memory.floats(&query), memory.integers(&table));
+        let mut result = memory.floats(&query);
+        let blocks = memory.integers(&table);
         let longest = (table.width() * block_size).min(mask.as_ref().map_or(usize::MAX, |mask| mask.columns));
         for ((queries, length), blocks) in
             sequences.iter().zip(memory.integers(&lengths)).zip(blocks.chunks(table.width()))
@@ -223,7 +227,9 @@ fn paged(
             }
             let result = &mut result[queries.start * heads.query_width()..queries.end * heads.query_width()];
             heads.attend(result, &rows[0], &rows[1], |row, biases| {
-                mask.iter().for_each(|mask| mask.read(memory, 0, queries.start + row, biases));
+                if let Some(mask) = &mask {
+                    mask.read(memory, 0, queries.start + row, biases);
+                }
             });
         }
         memory.put_floats(&out, &result);
@@ -234,10 +240,12 @@ fn paged(
 fn prefill(call: &mut Call, params: &AtbParams, inputs: &[AtbTensor; 5], out: &AtbTensor) -> Result<Planned> {
     let [query, key, value, mask, lengths] = inputs;
     let query = nd(call, "query", query, F16, Read)?;
-    let (heads, tokens) = (params.heads(&query)?, query.dims[0]);
+    let heads = params.heads(&query)?;
+    let tokens = query.dims[0];
     let key = nd(call, "key", key, F16, Read)?.shaped(&[tokens, heads.kv, heads.size])?;
     let value = nd(call, "value", value, F16, Read)?.shaped(&key.dims)?;
-    let (mask, sequences) = (Tiled::take(call, "mask", mask, Read)?, sequences("seqLen", lengths, tokens)?);
+    let mask = Tiled::take(call, "mask", mask, Read)?;
+    let sequences = sequences("seqLen", lengths, tokens)?;
     let longest = sequences.iter().map(Range::len).max().unwrap_or(0);
     check!(
         mask.count == 1 && mask.rows == mask.columns && mask.rows >= longest,
@@ -249,7 +257,8 @@ fn prefill(call: &mut Call, params: &AtbParams, inputs: &[AtbTensor; 5], out: &A
         let [mut result, keys, values] = [&query, &key, &value].map(|operand| memory.floats(operand));
         for rows in &sequences {
             let of = |width: usize| rows.start * width..rows.end * width;
-            let (keys, values) = (&keys[of(heads.kv_width())], &values[of(heads.kv_width())]);
+            let keys = &keys[of(heads.kv_width())];
+            let values = &values[of(heads.kv_width())];
             heads.attend(&mut result[of(heads.query_width())], keys, values, |row, biases| {
                 mask.read(memory, 0, row, biases)
             });

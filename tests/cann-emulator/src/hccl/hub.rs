@@ -30,12 +30,16 @@ pub(super) fn start(settings: Arc<Settings>) -> Result<RootInfo> {
         while outcome.is_ok() {
             outcome = hub.exchange();
         }
-        hub.members.iter().for_each(|(_, link)| wire::send_reply(link, outcome.as_ref().map(|()| &[][..])));
+        for (_, link) in &hub.members {
+            wire::send_reply(link, outcome.as_ref().map(|()| &[][..]));
+        }
     });
     let mut root = RootInfo([0; _]);
     root.0[..NAME_LEN].copy_from_slice(name.as_bytes());
     // Real root info is all needed, so this notices one that was cut short.
-    root.0.last_chunk_mut::<NAME_LEN>().into_iter().for_each(|tail| tail.copy_from_slice(name.as_bytes()));
+    if let Some(tail) = root.0.last_chunk_mut::<NAME_LEN>() {
+        tail.copy_from_slice(name.as_bytes());
+    }
     Ok(root)
 }
 
@@ -91,7 +95,9 @@ impl Hub {
             deadline = deadline.or(Instant::now().checked_add(self.settings.connect_timeout));
         }
         self.members.sort_by_key(|(member, _)| member.rank);
-        self.members.iter().for_each(|(_, link)| wire::send_reply(link, Ok(&[])));
+        for (_, link) in &self.members {
+            wire::send_reply(link, Ok(&[]));
+        }
         Ok(())
     }
 
@@ -110,7 +116,8 @@ impl Hub {
 
     /// Serves one collective.
     fn exchange(&self) -> Result {
-        let (mut first, mut deadline) = (None, None);
+        let mut first = None;
+        let mut deadline = None;
         let mut parts: Vec<Option<Vec<u8>>> = vec![None; self.members.len()];
         while parts.contains(&None) {
             let ready = readable(self.links(), deadline);

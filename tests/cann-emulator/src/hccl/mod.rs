@@ -91,8 +91,10 @@ fn given<T>(pointer: Option<T>) -> Result<T> {
 
 fn collective(symbol: &'static str, [from, to]: [usize; 2], request: Request, comm: Handle, stream: Handle) -> Status {
     entry(symbol, || {
-        let (communicator, current) = (Communicator::get(comm)?, Current::get()?);
-        let (settings, ranks) = (&current.device.settings, communicator.member.ranks);
+        let communicator = Communicator::get(comm)?;
+        let current = Current::get()?;
+        let settings = &current.device.settings;
+        let ranks = communicator.member.ranks;
         require!(from != 0 && to != 0 && stream != Handle::NULL, HCCL_POINTER, "a buffer or the stream is NULL");
         require!(
             Arc::ptr_eq(&current.device, &communicator.device),
@@ -106,10 +108,13 @@ fn collective(symbol: &'static str, [from, to]: [usize; 2], request: Request, co
             return Ok(());
         }
         let [sent, received] = request.bytes(ranks)?;
-        let (from, to) = (current.device.span(from, sent)?, current.device.span(to, received)?);
+        let from = current.device.span(from, sent)?;
+        let to = current.device.span(to, received)?;
         let captured = current.is_capturing(stream)?.then(|| communicator.captured.fetch_add(1, Ordering::Relaxed) + 1);
-        let (request, dry) = (Request { capture: captured.unwrap_or(0), ..request }, settings.dry);
-        let (source, target) = (from.clone(), to.clone());
+        let request = Request { capture: captured.unwrap_or(0), ..request };
+        let dry = settings.dry;
+        let source = from.clone();
+        let target = to.clone();
         let spans = [(&from, Access::Read), (&to, Access::Write)];
         let mut kernel = Kernel::over(symbol, Kind::Collective, &spans, move || {
             if !dry {

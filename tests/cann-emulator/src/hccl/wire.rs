@@ -104,7 +104,8 @@ impl Request {
     }
 
     pub fn check(self, family: Family, ranks: u32) -> Result {
-        let (dtype, detail) = (self.dtype()?, self.detail);
+        let dtype = self.dtype()?;
+        let detail = self.detail;
         require!(dtype != DType::BF16 || !family.is_310p(), HCCL_UNSUPPORTED, "310P has no bf16");
         match self.collective {
             Collective::Broadcast => {

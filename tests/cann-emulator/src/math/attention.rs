@@ -24,7 +24,9 @@ impl Heads {
     /// `mask` gets a query's number and one zero for each key. It adds its biases and drops the keys at the end that
     /// the query cannot see. A query that sees none gives zeros.
     pub fn attend(&self, queries: &mut [f32], keys: &[f32], values: &[f32], mask: impl Fn(usize, &mut Vec<f32>)) {
-        let (width, mut biases, mut scores) = (self.kv_width(), Vec::new(), Vec::new());
+        let width = self.kv_width();
+        let mut biases = Vec::new();
+        let mut scores = Vec::new();
         for (row, heads) in queries.chunks_mut(self.query_width()).enumerate() {
             biases.clear();
             biases.resize(keys.len() / width, 0.0);

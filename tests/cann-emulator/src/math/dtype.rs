@@ -54,7 +54,11 @@ impl DType {
             F32 => read(bytes, values, f32::from_le_bytes),
             F64 => read(bytes, values, |bits| f64::from_le_bytes(bits) as f32),
             I8 => read(bytes, values, |bits| i8::from_le_bytes(bits).into()),
-            _ => values.iter_mut().zip(self.integers(bytes)).for_each(|(value, whole)| *value = whole as f32),
+            _ => {
+                for (value, whole) in values.iter_mut().zip(self.integers(bytes)) {
+                    *value = whole as f32;
+                }
+            }
         }
     }
 
@@ -119,7 +123,8 @@ fn write<const N: usize, T: Copy>(values: &[T], convert: impl Fn(T) -> [u8; N]) 
 fn widen_f16(bits: u16) -> f32 {
     const REBIAS: u32 = (127 - 15) << 23;
     const SMALLEST_STEP: f32 = 1.0 / (1 << 24) as f32;
-    let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7FFF));
+    let sign = u32::from(bits & 0x8000) << 16;
+    let magnitude = u32::from(bits & 0x7FFF);
     let normal = (magnitude << 13).wrapping_add(if magnitude >= 0x7C00 { 2 * REBIAS } else { REBIAS });
     let subnormal = (magnitude as i32 as f32 * SMALLEST_STEP).to_bits();
     f32::from_bits(sign | if magnitude < 0x400 { subnormal } else { normal })
@@ -132,7 +137,8 @@ mod tests {
     #[test]
     fn every_f16_widens_exactly() {
         for bits in 0..=u16::MAX {
-            let (ours, theirs) = (widen_f16(bits), f16::from_bits(bits).to_f32());
+            let ours = widen_f16(bits);
+            let theirs = f16::from_bits(bits).to_f32();
             assert!(ours.to_bits() == theirs.to_bits() || (ours.is_nan() && theirs.is_nan()), "{bits:#x}");
         }
     }

@@ -52,7 +52,8 @@ impl Matrix<'_> {
                 self.dtype.decode(&self.bytes[(row * pitch + column) * size..][..values.len() * size], values);
             }
             Storage::Nz => {
-                let (padded_rows, first) = (self.rows.next_multiple_of(TILE_ROWS), column * size / TILE_BYTES);
+                let padded_rows = self.rows.next_multiple_of(TILE_ROWS);
+                let first = column * size / TILE_BYTES;
                 for (strip, values) in values.chunks_mut(TILE_BYTES / size).enumerate() {
                     let start = ((first + strip) * padded_rows + row) * TILE_BYTES;
                     self.dtype.decode(&self.bytes[start..][..values.len() * size], values);
@@ -64,7 +65,8 @@ impl Matrix<'_> {
     /// The cube unit multiplies whole tiles, so anything but zeros in their padding would spoil a product.
     pub fn padding_is_zero(&self) -> bool {
         let Storage::Nz = self.storage else { return true };
-        let (padded_rows, row_bytes) = (self.rows.next_multiple_of(TILE_ROWS), self.columns * self.dtype.size());
+        let padded_rows = self.rows.next_multiple_of(TILE_ROWS);
+        let row_bytes = self.columns * self.dtype.size();
         let zero = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
         let strips = self.bytes.chunks(padded_rows * TILE_BYTES).take(row_bytes.div_ceil(TILE_BYTES));
         strips.enumerate().all(|(at, strip)| {
@@ -92,7 +94,8 @@ impl Matrix<'_> {
     fn product(&self, x: &[f32], transposed: bool) -> Vec<f32> {
         let (inputs, outputs) = if transposed { (self.columns, self.rows) } else { (self.rows, self.columns) };
         let mut y = vec![0.0; x.len() / inputs * outputs];
-        let (mut panel, mut untiled) = (vec![0.0; TILE_ROWS * self.columns], Vec::new());
+        let mut panel = vec![0.0; TILE_ROWS * self.columns];
+        let mut untiled = Vec::new();
         for first in (0..self.rows).step_by(TILE_ROWS) {
             let panel = &mut panel[..TILE_ROWS.min(self.rows - first) * self.columns];
             let (rows, start) = match self.storage {

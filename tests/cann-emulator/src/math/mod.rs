@@ -10,7 +10,8 @@ use std::cmp::Ordering;
 pub fn dot(left: &[f32], right: &[f32]) -> f32 {
     // Independent sums, so that the loop vectorises.
     const LANES: usize = 32;
-    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let (left, left_rest) = left.as_chunks::<LANES>();
+    let (right, right_rest) = right.as_chunks::<LANES>();
     let mut sums = [0.0; LANES];
     for (left, right) in left.iter().zip(right) {
         for lane in 0..LANES {
@@ -30,9 +31,13 @@ pub fn add_scaled(sums: &mut [f32], scale: f32, values: &[f32]) {
 
 pub fn softmax(row: &mut [f32]) {
     let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    row.iter_mut().for_each(|value| *value = (*value - max).exp());
+    for value in row.iter_mut() {
+        *value = (*value - max).exp();
+    }
     let total = row.iter().map(|&value| f64::from(value)).sum::<f64>() as f32;
-    row.iter_mut().for_each(|value| *value /= total);
+    for value in row.iter_mut() {
+        *value /= total;
+    }
 }
 
 /// The positions of the `k` extreme values, in order. NaN counts as largest, so poison surfaces; ties go to the first.
@@ -56,6 +61,8 @@ pub fn quantize(row: &mut [f32]) -> f32 {
     let largest =
         row.iter().fold(0.0, |max: f32, value| if value.is_nan() || value.abs() > max { value.abs() } else { max });
     let inverse = if largest > 0.0 { 127.0 / largest } else { 0.0 };
-    row.iter_mut().for_each(|value| *value = (*value * inverse).round_ties_even());
+    for value in row.iter_mut() {
+        *value = (*value * inverse).round_ties_even();
+    }
     largest / 127.0
 }

@@ -191,7 +191,8 @@ pub extern "C" fn aclmdlRICaptureBegin(stream: Handle, mode: i32) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclmdlRICaptureEnd(stream: Handle, graph: Out<Handle>) -> Status {
     entry("aclmdlRICaptureEnd", || {
-        let (graph, current) = (out(graph)?, Current::get()?);
+        let graph = out(graph)?;
+        let current = Current::get()?;
         let (mut state, stream) = current.open(stream)?;
         let (capture, lane) = state.lane(stream).ok_or_else(not_capturing)?;
         require!(lane == 0, CAPTURE_UNMATCHED, "the capture began on another stream");
@@ -246,7 +247,8 @@ pub extern "C" fn aclmdlRICaptureTaskGrpBegin(stream: Handle) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclmdlRICaptureTaskGrpEnd(stream: Handle, handle: Out<Handle>) -> Status {
     entry("aclmdlRICaptureTaskGrpEnd", || {
-        let (handle, current) = (out(handle)?, Current::get()?);
+        let handle = out(handle)?;
+        let current = Current::get()?;
         let (mut state, stream) = current.open(stream)?;
         let (capture, lane) = state.lane(stream).ok_or_else(not_capturing)?;
         let group = capture.group.take_if(|(open, _)| *open == lane);

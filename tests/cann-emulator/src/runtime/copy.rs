@@ -55,10 +55,9 @@ impl Transfer {
                 // Falling numbers, so that a caller who takes them for its largest logits finds no ties.
                 (true, false, true) => {
                     let pairs = std::slice::from_raw_parts_mut(to, self.len).as_chunks_mut().0;
-                    pairs
-                        .iter_mut()
-                        .zip((0..=0xfffu16).rev().cycle())
-                        .for_each(|(pair, n)| *pair = (0x3000 + n).to_le_bytes());
+                    for (pair, n) in pairs.iter_mut().zip((0..=0xfffu16).rev().cycle()) {
+                        *pair = (0x3000 + n).to_le_bytes();
+                    }
                 }
                 _ => to.copy_from_nonoverlapping(from, self.len),
             }

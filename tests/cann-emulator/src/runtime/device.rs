@@ -58,7 +58,8 @@ pub(super) type Locked<'a> = MutexGuard<'a, State>;
 
 impl Device {
     pub(super) fn open(id: usize, settings: Arc<Settings>) -> Arc<Self> {
-        let (default_context, mut state) = (Handle::fresh(), State::default());
+        let default_context = Handle::fresh();
+        let mut state = State::default();
         state.add_stream(default_context, default_context);
         let [work, hurry, progress] = Default::default();
         Arc::new(Self { id, settings, default_context, state: Mutex::new(state), work, hurry, progress })
@@ -67,7 +68,9 @@ impl Device {
     /// Drops all state, unfinished work included, and ends the workers.
     pub(super) fn close(&self) {
         *self.lock() = State { closed: true, ..State::default() };
-        [&self.work, &self.hurry, &self.progress].into_iter().for_each(Condvar::notify_all);
+        for condition in [&self.work, &self.hurry, &self.progress] {
+            condition.notify_all();
+        }
     }
 
     pub(super) fn lock(&self) -> Locked<'_> {

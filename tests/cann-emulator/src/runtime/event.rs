@@ -52,19 +52,23 @@ impl State {
     /// Whether the record has been passed, in which case the host now knows what came before it.
     fn reached(&mut self, mark: Option<Mark>) -> Result<bool> {
         let Some(mark) = mark else { return self.health().map(|()| true) };
-        mark.get().into_iter().for_each(|(clock, _)| self.observe(clock));
+        if let Some((clock, _)) = mark.get() {
+            self.observe(clock);
+        }
         self.health().map(|()| mark.get().is_some())
     }
 }
 
 fn create(event: Out<Handle>, flags: u32, flag: Option<Arc<Flag>>) -> Result {
-    let (event, device) = (out(event)?, Current::get()?.device);
+    let event = out(event)?;
+    let device = Current::get()?.device;
     require!(
         (flags != 0 && flags & !(SYNC | PROGRESS | TIME_LINE) == 0) || (flags == EXTERNAL && flag.is_some()),
         BAD_PARAMETER,
         "flags {flags:#x} are not valid here; EXTERNAL stands alone, and only in aclrtCreateEventWithFlag"
     );
-    let (mut state, limit) = (device.lock(), device.settings.family.max_events());
+    let mut state = device.lock();
+    let limit = device.settings.family.max_events();
     require!(state.events.len() < limit, NO_EVENTS, "all {limit} of the device's events are in use");
     *event = Handle::fresh();
     state.events.insert(*event, Event { flags, flag, latest: Latest::Never });

@@ -73,7 +73,9 @@ impl Update {
         let pairs = self.kernels.into_iter().zip(self.slots);
         let pairs: Vec<_> = pairs.map(|(kernel, slot)| (in_slot(kernel, Arc::as_ptr(&slot)), slot)).collect();
         let run = Box::new(move || {
-            pairs.iter().for_each(|(kernel, slot)| *lock(slot) = kernel.clone());
+            for (kernel, slot) in &pairs {
+                *lock(slot) = kernel.clone();
+            }
             Ok(())
         });
         Ok(Kernel { name: "a task group's update", kind: Kind::Transfer, regions, spans: Vec::new(), run })
@@ -122,7 +124,8 @@ pub extern "C" fn aclmdlRIExecuteAsync(handle: Handle, stream: Handle) -> Status
         }
         let mut replays = state.unfinished_replays(handle)?;
         let graph = state.graph(handle)?;
-        let (lanes, nodes) = (graph.lanes, graph.nodes.clone());
+        let lanes = graph.lanes;
+        let nodes = graph.nodes.clone();
         let number = graph.replays.last().map_or(1, |replay| replay.number + 1);
         let marks: Vec<Mark> = (0..graph.forks).map(|_| Mark::default()).collect();
         // An empty task first, which fails if the stream takes no work now.

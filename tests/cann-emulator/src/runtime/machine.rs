@@ -38,7 +38,8 @@ impl Machine {
     }
 
     fn acquire(&self, id: i32) -> Result<Arc<Device>> {
-        let (id, mut devices) = (self.index(id.into())?, lock(&self.devices));
+        let id = self.index(id.into())?;
+        let mut devices = lock(&self.devices);
         let at = devices.iter().position(|(device, _)| device.id == id).unwrap_or_else(|| {
             devices.push((Device::open(id, self.settings.clone()), 0));
             devices.len() - 1
@@ -99,7 +100,9 @@ pub extern "C" fn aclInit(_config_path: Text) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclFinalize() -> Status {
     entry("aclFinalize", || {
-        get()?.open_devices().iter().for_each(|device| device.close());
+        for device in &get()?.open_devices() {
+            device.close();
+        }
         *lock(&MACHINE) = None;
         Ok(())
     })
@@ -204,7 +207,8 @@ pub extern "C" fn aclrtResetDevice(id: i32) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtCreateContext(context: Out<Handle>, id: i32) -> Status {
     entry("aclrtCreateContext", || {
-        let (context, device) = (out(context)?, get()?.acquire(id)?);
+        let context = out(context)?;
+        let device = get()?.acquire(id)?;
         *context = Handle::fresh();
         device.lock().add_stream(*context, *context);
         Current { context: *context, device }.bind();

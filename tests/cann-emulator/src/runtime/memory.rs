@@ -129,7 +129,8 @@ impl Device {
 pub extern "C" fn aclrtMalloc(address: Out<usize>, size: usize, policy: i32) -> Status {
     static NEXT: AtomicUsize = AtomicUsize::new(FIRST_DEVICE_ADDRESS);
     entry("aclrtMalloc", || {
-        let (address, device) = (out(address)?, Current::get()?.device);
+        let address = out(address)?;
+        let device = Current::get()?.device;
         require!((0..=2).contains(&policy), BAD_PARAMETER, "policy {policy} is not emulated");
         let mut state = device.lock();
         let free = device.settings.memory.saturating_sub(state.heap.used);
@@ -161,7 +162,8 @@ pub extern "C" fn aclrtFree(address: usize) -> Status {
 pub extern "C" fn aclrtMallocHost(address: Out<usize>, size: usize) -> Status {
     entry("aclrtMallocHost", || {
         Current::get()?;
-        let (address, machine) = (out(address)?, machine::get()?);
+        let address = out(address)?;
+        let machine = machine::get()?;
         *address = lock(&machine.pinned).insert(Span::allocate(size)?);
         Ok(())
     })

@@ -22,7 +22,9 @@ impl Clock {
     }
 
     pub fn join(&mut self, other: &Self) {
-        other.0.iter().enumerate().for_each(|(queue, &tick)| self.advance(queue, tick));
+        for (queue, &tick) in other.0.iter().enumerate() {
+            self.advance(queue, tick);
+        }
     }
 }
 

@@ -99,15 +99,19 @@ impl Current {
         let done = |state: &State| goals.iter().all(|&(queue, goal)| state.queues[queue].finished >= goal);
         let mut state = self.device.wait(state, (timeout_ms, code::STREAM_TIMEOUT), done)?;
         let mut reached = Clock::default();
-        queues.iter().for_each(|&queue| reached.join(&state.queues[queue].clock));
+        for &queue in queues {
+            reached.join(&state.queues[queue].clock);
+        }
         state.observe(&reached);
         if state.stopped { state.health() } else { state.fault.take().map_or(Ok(()), Err) }
     }
 }
 
 fn create(stream: Out<Handle>) -> Result {
-    let (stream, current) = (out(stream)?, Current::get()?);
-    let (mut state, limit) = (current.device.lock(), current.device.settings.family.max_streams());
+    let stream = out(stream)?;
+    let current = Current::get()?;
+    let mut state = current.device.lock();
+    let limit = current.device.settings.family.max_streams();
     require!(state.streams_in_use() < limit, NO_STREAMS, "streams and graphs use all {limit} of the device's streams");
     *stream = Handle::fresh();
     state.add_stream(*stream, current.context);

@@ -186,7 +186,8 @@ impl Device {
     fn serve(self: Arc<Self>) {
         crate::meter::enrol_worker();
         let mut random = fastrand::Rng::with_seed(self.settings.seed.wrapping_add(self.id as u64));
-        let (mut state, mut queue) = (self.lock(), 0);
+        let mut state = self.lock();
+        let mut queue = 0;
         loop {
             let delay = Duration::from_micros(random.u64(DAWDLE_MICROS));
             let unwatched = |state: &mut State| !state.closed && state.crew.waiting_hosts == 0;
@@ -226,13 +227,19 @@ impl Device {
         match &task {
             Task::Run(_) | Task::RunSlot(_) => {}
             Task::Record(mark) | Task::Signal(mark) => _ = mark.set((queue.clock.clone(), Instant::now())),
-            Task::Wait(mark) => mark.get().into_iter().for_each(|(clock, _)| queue.clock.join(clock)),
+            Task::Wait(mark) => {
+                if let Some((clock, _)) = mark.get() {
+                    queue.clock.join(clock);
+                }
+            }
             Task::SetFlag(flag) => {
                 *lock(&flag.set) = Some(queue.clock.clone());
                 flag.queued_records.fetch_sub(1, Ordering::Relaxed);
             }
             Task::WaitFlag(gate) => {
-                lock(&gate.flag.set).iter().for_each(|clock| queue.clock.join(clock));
+                if let Some(clock) = &*lock(&gate.flag.set) {
+                    queue.clock.join(clock);
+                }
                 gate.passes.fetch_add(1, Ordering::Relaxed);
             }
             Task::ResetFlag(flag) => *lock(&flag.set) = None,

@@ -45,7 +45,10 @@ fn scatter(rig: &Rig, caches: &[Buffer; 2], slots: &[f32]) -> Status {
     let slots = Buffer::new(I32, &[tokens], slots);
     rig.launch(rig.stream, aclnnScatterPaKvCache, |size, executor| {
         let [k, k_cache, slots, v, v_cache] = [&key, &caches[0], &slots, &value, &caches[1]].map(Buffer::tensor);
-        let (cache, mode, strides, offsets) = (c"Norm".into(), c"None".into(), integers(&[1, 1]), integers(&[0, 0]));
+        let cache = c"Norm".into();
+        let mode = c"None".into();
+        let strides = integers(&[1, 1]);
+        let offsets = integers(&[0, 0]);
         aclnnScatterPaKvCacheGetWorkspaceSize(
             k, k_cache, slots, v, v_cache, NULL, NULL, NULL, cache, mode, strides, offsets, size, executor,
         )
@@ -53,7 +56,9 @@ fn scatter(rig: &Rig, caches: &[Buffer; 2], slots: &[f32]) -> Status {
 }
 
 fn expected(lengths: [usize; 2]) -> Vec<f32> {
-    let (queries, keys, values) = (noise(0, 4 * HEADS * D), rows(1), rows(2));
+    let queries = noise(0, 4 * HEADS * D);
+    let keys = rows(1);
+    let values = rows(2);
     let visible = [0..lengths[0] - 2, 0..lengths[0] - 1, 0..lengths[0], CACHED[0]..CACHED[0] + lengths[1]];
     let mut result = Vec::new();
     for (at, query) in queries.chunks(D).enumerate() {
@@ -72,11 +77,14 @@ impl Scene {
         let caches = [(); 2].map(|()| Buffer::empty(BF16, &[4, 16, 2, 128]));
         ok(scatter(&rig, &caches, &(48..64).chain(16..20).chain(0..5).map(|slot| slot as f32).collect::<Vec<_>>()));
         let mut causal = vec![1; 2048 * 2048];
-        causal.chunks_mut(2048).enumerate().for_each(|(row, bytes)| bytes[..=row].copy_from_slice(&[0; 2048][..=row]));
+        for (row, bytes) in causal.chunks_mut(2048).enumerate() {
+            bytes[..=row].copy_from_slice(&[0; 2048][..=row]);
+        }
         let mask = Buffer::empty(I8, &[2048, 2048]);
         ok(mask.upload(&causal));
         let query = Buffer::new(BF16, &[4, 4, 128], &noise(0, 4 * HEADS * D));
-        let (table, out) = (Buffer::new(I32, &[2, 2], &TABLE), Buffer::empty(BF16, &query.dims));
+        let table = Buffer::new(I32, &[2, 2], &TABLE);
+        let out = Buffer::empty(BF16, &query.dims);
         Self { rig, v5: soc.contains("950"), query, caches, table, mask, out }
     }
 
@@ -84,20 +92,17 @@ impl Scene {
     fn plan(&self, max: bool, queries: &[i64], lengths: &[i64], size: Out<u64>, executor: Out<Handle>) -> Status {
         let [k, v] = self.caches.each_ref().map(|cache| list(cache.view(&[4, 16, 256], &[], 0)));
         let [q, mask, table, out] = [&self.query, &self.mask, &self.table, &self.out].map(Buffer::tensor);
-        let (queries, lengths) = (integers(queries), integers(lengths));
-        let (n, all, tnd) = (NULL, i32::MAX.into(), c"TND".into());
+let queries = integers(queries);
+let lengths = integers(lengths);
+let n = NULL;
+let all = i32::MAX.into();
+let tnd = c"TND".into();
         if self.v5 {
-            let first = match max {
-                true => aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize,
-                false => aclnnFusedInferAttentionScoreV5GetWorkspaceSize,
-            };
+            let first = if max { aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize } else { aclnnFusedInferAttentionScoreV5GetWorkspaceSize };
             first(q, k, v, n, mask, queries, lengths, n, n, n, n, n, n, n, table, n, n, n, n, n, n, n, n, n, n, n, n,
                 n, n, n, n, 4, 0.5, all, all, tnd, 2, 3, 0, 16, 0, false, 0, 0, 0, 0, out, n, size, executor)
         } else {
-            let first = match max {
-                true => aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize,
-                false => aclnnFusedInferAttentionScoreV3GetWorkspaceSize,
-            };
+            let first = if max { aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize } else { aclnnFusedInferAttentionScoreV3GetWorkspaceSize };
             first(q, k, v, n, mask, queries, lengths, n, n, n, n, n, n, n, table, n, n, n, n, n, n, n, n, n, n, n, n,
                 4, 0.5, all, all, tnd, 2, 3, 0, 16, 0, false, 0, 0, out, n, size, executor)
         }
@@ -110,7 +115,8 @@ impl Scene {
 
     /// A graph of one task group, captured with lengths 10 and 2, behind `gate` if there is one.
     fn capture(&self, gate: Option<Handle>) -> (Handle, Handle) {
-        let (main, mut group) = (self.rig.stream, NULL);
+        let main = self.rig.stream;
+        let mut group = NULL;
         ok(self.rig.sync());
         let graph = capture(main, || {
             if let Some(gate) = gate {
@@ -174,7 +180,8 @@ fn a_wrong_mask_or_slot_is_a_fault() {
 #[test]
 fn host_lengths_are_frozen_in_a_graph_until_it_is_updated() {
     let scene = Scene::new("Ascend910B3");
-    let (main, (graph, group)) = (scene.rig.stream, scene.capture(None));
+    let main = scene.rig.stream;
+    let (graph, group) = scene.capture(None);
     ok(scene.attend(main, &[3, 4], &[20, 5]));
     ok(aclmdlRIExecuteAsync(graph, main));
     close(&scene.rig.read(&scene.out), &expected([10, 2]));
@@ -192,7 +199,9 @@ fn host_lengths_are_frozen_in_a_graph_until_it_is_updated() {
 #[test]
 fn a_replay_stalls_for_its_update_and_no_update_may_overtake_a_replay() {
     let scene = Scene::new("Ascend950PR_9579");
-    let (main, side, gate) = (scene.rig.stream, stream(), external_event());
+    let main = scene.rig.stream;
+    let side = stream();
+    let gate = external_event();
     let (graph, group) = scene.capture(Some(gate));
     for lengths in [[11, 3], [17, 4], CACHED] {
         ok(aclmdlRIExecuteAsync(graph, main));

@@ -29,7 +29,8 @@ fn root_info() -> RootInfo {
 /// Runs `body` for each rank, on a thread and a device of its own.
 fn on_ranks(ranks: u32, variables: &[(&str, &str)], body: impl Fn(&Rig, u32, Handle) + Sync) {
     let _rig = Rig::with(variables);
-    let (root, body) = (&root_info(), &body);
+    let root = &root_info();
+    let body = &body;
     std::thread::scope(|scope| {
         for rank in 0..ranks {
             scope.spawn(move || {
@@ -50,8 +51,9 @@ fn sum(rig: &Rig, x: &Buffer, comm: Handle) -> Status {
 fn each_collective_gives_every_rank_its_share() {
     on_ranks(3, &[], |rig, rank, comm| {
         let own = rank as f32;
-        let (x, one, all) =
-            (Buffer::new(F32, &[3], &[own, 10.0, 2.0 * own]), Buffer::empty(F32, &[1]), Buffer::empty(F32, &[3]));
+        let x = Buffer::new(F32, &[3], &[own, 10.0, 2.0 * own]);
+        let one = Buffer::empty(F32, &[1]);
+        let all = Buffer::empty(F32, &[3]);
         ok(HcclReduceScatter(x.address, one.address, 1, FP32, 0, comm, rig.stream));
         assert_eq!(rig.read(&one), [[3.0, 30.0, 6.0][rank as usize]]);
         ok(HcclAllGather(one.address, all.address, 1, FP32, comm, rig.stream));
@@ -68,7 +70,9 @@ fn sixteen_ranks_replay_captured_collectives() {
     on_ranks(16, &[("CANN_EMULATOR_DEVICES", "16")], |rig, _, comm| {
         let x = Buffer::new(F32, &[1], &[1.0]);
         let graph = capture(rig.stream, || ok(sum(rig, &x, comm)));
-        (0..3).for_each(|_| ok(aclmdlRIExecuteAsync(graph, rig.stream)));
+        for _ in 0..3 {
+            ok(aclmdlRIExecuteAsync(graph, rig.stream));
+        }
         assert_eq!(rig.read(&x), [4096.0]);
     });
 }
@@ -95,7 +99,8 @@ fn ranks_that_disagree_all_get_an_error() {
 fn other_streams_run_while_a_collective_waits() {
     let side_finished = std::sync::Barrier::new(2);
     on_ranks(2, &[], |rig, rank, comm| {
-        let (side, [x, y]) = (stream(), [(); 2].map(|()| Buffer::new(F32, &[1], &[1.0])));
+        let side = stream();
+        let [x, y] = [(); 2].map(|()| Buffer::new(F32, &[1], &[1.0]));
         if rank == 0 {
             ok(sum(rig, &x, comm));
             assert_eq!(aclrtSynchronizeStreamWithTimeout(rig.stream, 10), 507_046);
@@ -153,7 +158,8 @@ fn ranks_span_processes_and_one_that_dies_fails_its_peer() {
     words.push(std::env::current_exe().unwrap());
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).arg("ranks_span_processes").env(CHILD, "1").stdin(Stdio::piped()).stdout(Stdio::null());
-    let (root, mut child) = (root_info(), command.spawn().unwrap());
+    let root = root_info();
+    let mut child = command.spawn().unwrap();
     child.stdin.take().unwrap().write_all(&root.0).unwrap();
     let comm = first_step(&root, 0);
     assert!(child.wait().unwrap().success());

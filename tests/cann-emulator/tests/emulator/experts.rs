@@ -23,7 +23,9 @@ const IDS: [f32; 4] = [2.0, 0.0, 1.0, 2.0];
 const WIDTH: usize = 32;
 
 fn grouped(rig: &Rig, [x, weight, out]: [Handle; 3], scales: [Handle; 2], groups: &Buffer, list_type: i64) -> Status {
-    let ([x, w, out], [scale, row_scale], n) = ([x, weight, out].map(list), scales, NULL);
+    let [x, w, out] = [x, weight, out].map(list);
+    let [scale, row_scale] = scales;
+    let n = NULL;
     rig.launch(rig.stream, aclnnGroupedMatmulV5, |size, executor| {
         let groups = groups.tensor();
         aclnnGroupedMatmulV5GetWorkspaceSize(
@@ -70,9 +72,13 @@ fn gating_renormalises_if_it_is_asked_to() {
 #[test]
 fn routing_a_grouped_product_and_unpermuting_mix_each_tokens_experts() {
     let rig = Rig::on("Ascend310P3");
-    let (values, matrices) = (noise(1, 2 * WIDTH), noise(2, 3 * 16 * WIDTH));
-    let (x, ids) = (Buffer::new(F16, &[2, 32], &values), Buffer::new(I32, &[2, 2], &IDS));
-    let (sorted, rows, totals) = (Buffer::empty(F16, &[4, 32]), Buffer::empty(I32, &[4]), Buffer::empty(I32, &[3]));
+    let values = noise(1, 2 * WIDTH);
+    let matrices = noise(2, 3 * 16 * WIDTH);
+    let x = Buffer::new(F16, &[2, 32], &values);
+    let ids = Buffer::new(I32, &[2, 2], &IDS);
+    let sorted = Buffer::empty(F16, &[4, 32]);
+    let rows = Buffer::empty(I32, &[4]);
+    let totals = Buffer::empty(I32, &[3]);
     let [x, ids, s, r, t] = [&x, &ids, &sorted, &rows, &totals].map(Buffer::tensor);
     ok(launch!(
         rig,
@@ -94,7 +100,8 @@ fn routing_a_grouped_product_and_unpermuting_mix_each_tokens_experts() {
     assert_eq!((rig.read(&rows), totals.read()), (vec![2.0, 0.0, 1.0, 3.0], vec![1.0, 2.0, 4.0]));
 
     let packed: Vec<_> = matrices.chunks(16 * WIDTH).flat_map(|matrix| tiled(matrix, 16, WIDTH, 16)).collect();
-    let (weights, y) = (Buffer::new(F16, &[3, 2, 1, 16, 16], &packed), Buffer::empty(F16, &[4, 16]));
+    let weights = Buffer::new(F16, &[3, 2, 1, 16, 16], &packed);
+    let y = Buffer::empty(F16, &[4, 16]);
     let multiply = |groups: &[f32], list_type| {
         let operands = [sorted.tensor(), weights.describe(29, &[3, 32, 16], &[512, 1, 32], 0), y.tensor()];
         ok(grouped(&rig, operands, [NULL; 2], &Buffer::new(I64, &[3], groups), list_type));
@@ -104,7 +111,8 @@ fn routing_a_grouped_product_and_unpermuting_mix_each_tokens_experts() {
     refused(multiply(&[1.0, 1.0, 2.0], 0), 507_015, "cover all");
     ok(multiply(&totals.read(), 0));
 
-    let (shares, out) = (Buffer::new(F16, &[2, 2], &[0.75, 0.25, 0.75, 0.25]), Buffer::empty(F16, &[2, 16]));
+    let shares = Buffer::new(F16, &[2, 2], &[0.75, 0.25, 0.75, 0.25]);
+    let out = Buffer::empty(F16, &[2, 16]);
     let [y, rows, shares, o] = [&y, &rows, &shares, &out].map(Buffer::tensor);
     ok(launch!(rig, aclnnMoeTokenUnpermuteGetWorkspaceSize, aclnnMoeTokenUnpermute, y, rows, shares, false, NULL, o));
     let [first, second] = [[2, 1], [0, 2]].map(|experts| by_expert(&values, &matrices, &experts));
@@ -114,20 +122,25 @@ fn routing_a_grouped_product_and_unpermuting_mix_each_tokens_experts() {
 #[test]
 fn an_expert_range_in_int8_leaves_other_ranks_rows_unwritten() {
     let rig = Rig::new();
-    let (values, matrices) = (noise(1, 2 * WIDTH), whole_numbers(2, 2 * 16 * WIDTH));
-    let (x, ids) = (Buffer::new(F16, &[2, 32], &values), Buffer::new(I32, &[2, 2], &IDS));
-    let (sorted, rows, counts) = (Buffer::empty(I8, &[4, 32]), Buffer::empty(I32, &[4]), Buffer::empty(I64, &[2]));
+    let values = noise(1, 2 * WIDTH);
+    let matrices = whole_numbers(2, 2 * 16 * WIDTH);
+    let x = Buffer::new(F16, &[2, 32], &values);
+    let ids = Buffer::new(I32, &[2, 2], &IDS);
+    let sorted = Buffer::empty(I8, &[4, 32]);
+    let rows = Buffer::empty(I32, &[4]);
+    let counts = Buffer::empty(I64, &[2]);
     let row_scales = Buffer::empty(F32, &[4]);
     ok(rig.launch(rig.stream, aclnnMoeInitRoutingV3, |size, executor| {
-        let ([x, ids, s, r, c, scales], range) =
-            ([&x, &ids, &sorted, &rows, &counts, &row_scales].map(Buffer::tensor), integers(&[1, 3]));
+        let [x, ids, s, r, c, scales] = [&x, &ids, &sorted, &rows, &counts, &row_scales].map(Buffer::tensor);
+        let range = integers(&[1, 3]);
         aclnnMoeInitRoutingV3GetWorkspaceSize(
             x, ids, NULL, NULL, 4, 0, 3, 0, 1, true, 1, range, 0, s, r, c, scales, size, executor,
         )
     }));
     assert_eq!((rig.read(&rows), counts.read()), (vec![1.0, -1.0, 0.0, 2.0], vec![1.0, 2.0]));
 
-    let (weights, y) = (Buffer::new(I8, &[2, 16, 32], &matrices), Buffer::empty(F16, &[4, 16]));
+    let weights = Buffer::new(I8, &[2, 16, 32], &matrices);
+    let y = Buffer::empty(F16, &[4, 16]);
     let scales = [Buffer::new(F32, &[2, 16], &[1.0 / 32.0; 32]), row_scales].map(|scales| list(scales.tensor()));
     ok(grouped(&rig, [sorted.tensor(), weights.view(&[2, 32, 16], &[512, 1, 32], 0), y.tensor()], scales, &counts, 1));
     let inputs: Vec<_> = [&values[WIDTH..], &values[..]].concat().iter().map(|value| value / 32.0).collect();
@@ -144,13 +157,17 @@ fn an_expert_range_in_int8_leaves_other_ranks_rows_unwritten() {
 fn dynamic_and_static_w8a8_agree_with_floats_on_every_family() {
     for soc in SOCS {
         let rig = Rig::on(soc);
-        let (values, matrix) = (noise(1, 2 * WIDTH), whole_numbers(2, 16 * WIDTH));
+        let values = noise(1, 2 * WIDTH);
+        let matrix = whole_numbers(2, 16 * WIDTH);
         let expected: Vec<_> = product(&values, &matrix, WIDTH).iter().map(|value| value / 32.0).collect();
-        let (x, quantized) = (Buffer::new(F16, &[2, 32], &values), Buffer::empty(I8, &[2, 32]));
-        let (weight, out) =
-            (Buffer::new(I8, &[1, 1, 16, 32], &tiled(&matrix, 16, WIDTH, 32)), Buffer::empty(F16, &[2, 16]));
+        let x = Buffer::new(F16, &[2, 32], &values);
+        let quantized = Buffer::empty(I8, &[2, 32]);
+        let weight = Buffer::new(I8, &[1, 1, 16, 32], &tiled(&matrix, 16, WIDTH, 32));
+        let out = Buffer::empty(F16, &[2, 16]);
         let multiply = |row_scales, scales: &Buffer, bias| {
-            let (x, w, n) = (quantized.tensor(), weight.describe(29, &[32, 16], &[1, 32], 0), NULL);
+            let x = quantized.tensor();
+            let w = weight.describe(29, &[32, 16], &[1, 32], 0);
+            let n = NULL;
             rig.launch(rig.stream, aclnnQuantMatmulWeightNz, |size, executor| {
                 aclnnQuantMatmulWeightNzGetWorkspaceSize(
                     x,
@@ -201,7 +218,8 @@ fn dynamic_and_static_w8a8_agree_with_floats_on_every_family() {
             quantized.tensor()
         ));
         let bias = Buffer::new(I32, &[16], &product(&[-3.0; WIDTH], &matrix, WIDTH));
-        let (scales, packed) = (Buffer::new(F32, &[16], &[1.0 / 2048.0; 16]), Buffer::empty(I64, &[16]));
+        let scales = Buffer::new(F32, &[16], &[1.0 / 2048.0; 16]);
+        let packed = Buffer::empty(I64, &[16]);
         refused(multiply(NULL, &scales, bias.tensor()), 161_002, "x2Scale is F32");
         ok(packed.upload(&u64::from((1.0f32 / 2048.0).to_bits()).to_le_bytes().repeat(16)));
         ok(multiply(NULL, &packed, bias.tensor()));
@@ -213,14 +231,18 @@ fn dynamic_and_static_w8a8_agree_with_floats_on_every_family() {
 fn only_the_310p_quantises_inside_its_grouped_product() {
     for soc in SOCS {
         let rig = Rig::on(soc);
-        let (values, matrices) = (noise(1, 3 * WIDTH), whole_numbers(2, 2 * 16 * WIDTH));
-        let (x, out) = (Buffer::new(F16, &[3, 32], &values), Buffer::empty(F16, &[3, 16]));
+        let values = noise(1, 3 * WIDTH);
+        let matrices = whole_numbers(2, 2 * 16 * WIDTH);
+        let x = Buffer::new(F16, &[3, 32], &values);
+        let out = Buffer::empty(F16, &[3, 16]);
         // One tile of [16, 32] is the same in ND and NZ.
         let weight = Buffer::new(I8, &[2, 1, 1, 16, 32], &matrices).describe(29, &[2, 16, 32], &[], 0);
-        let (scales, totals) = (Buffer::new(F32, &[2, 16], &[1.0 / 32.0; 32]), Buffer::new(I64, &[2], &[1.0, 3.0]));
+        let scales = Buffer::new(F32, &[2, 16], &[1.0 / 32.0; 32]);
+        let totals = Buffer::new(I64, &[2], &[1.0, 3.0]);
         let status = rig.launch(rig.stream, aclnnQuantGroupedMatmulDequantWeightNZ, |size, executor| {
-            let ([x, scales, totals, out], n, mode) =
-                ([&x, &scales, &totals, &out].map(Buffer::tensor), NULL, c"pertoken".into());
+            let [x, scales, totals, out] = [&x, &scales, &totals, &out].map(Buffer::tensor);
+            let n = NULL;
+            let mode = c"pertoken".into();
             aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize(
                 x, weight, scales, totals, n, n, n, n, mode, true, out, size, executor,
             )

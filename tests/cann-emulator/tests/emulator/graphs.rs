@@ -18,7 +18,8 @@ use crate::rig::*;
 #[test]
 fn a_graph_runs_only_when_replayed_and_its_side_stream_with_it() {
     let rig = Rig::new();
-    let (side, [x, y, z]) = (stream(), [(); 3].map(|()| Buffer::new(F32, &[1], &[0.0])));
+    let side = stream();
+    let [x, y, z] = [(); 3].map(|()| Buffer::new(F32, &[1], &[0.0]));
     let graph = capture(rig.stream, || {
         order(rig.stream, side);
         ok(rig.abs(side, x.tensor(), y.tensor()));
@@ -42,7 +43,8 @@ fn a_graph_runs_only_when_replayed_and_its_side_stream_with_it() {
 #[test]
 fn a_wait_dropped_inside_a_graph_is_a_fault_at_its_replay() {
     let rig = Rig::new();
-    let (side, [x, y]) = (stream(), [(); 2].map(|()| Buffer::empty(F32, &[1])));
+    let side = stream();
+    let [x, y] = [(); 2].map(|()| Buffer::empty(F32, &[1]));
     let graph = capture(rig.stream, || {
         order(rig.stream, side);
         ok(x.set(0, side));
@@ -56,7 +58,10 @@ fn a_wait_dropped_inside_a_graph_is_a_fault_at_its_replay() {
 #[test]
 fn each_forbidden_call_invalidates_the_capture() {
     let rig = Rig::new();
-    let (main, x, outside, pageable) = (rig.stream, Buffer::empty(F32, &[1]), event(), [0u8; 4]);
+    let main = rig.stream;
+    let x = Buffer::empty(F32, &[1]);
+    let outside = event();
+    let pageable = [0u8; 4];
     ok(aclrtRecordEvent(outside, main));
     let old_style = made(|event| aclrtCreateEventWithFlag(event, 1));
     let in_group = || {
@@ -86,7 +91,8 @@ fn each_forbidden_call_invalidates_the_capture() {
 #[test]
 fn a_side_stream_must_rejoin_with_nothing_left_on_it() {
     let rig = Rig::new();
-    let (side, x) = (stream(), Buffer::empty(F32, &[1]));
+    let side = stream();
+    let x = Buffer::empty(F32, &[1]);
     for joins_early in [false, true] {
         ok(aclmdlRICaptureBegin(rig.stream, 1));
         order(rig.stream, side);

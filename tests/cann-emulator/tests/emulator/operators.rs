@@ -32,7 +32,8 @@ fn executors_and_descriptors_are_used_once() {
     let rig = Rig::new();
     let x = Buffer::new(F32, &[16], &[-1.0; 16]);
     let plan = |tensor| made(|executor| aclnnAbsGetWorkspaceSize(tensor, x.tensor(), Some(&mut 0), executor));
-    let (tensor, run) = (x.tensor(), |executor| aclnnAbs(0, 0, executor, rig.stream));
+    let tensor = x.tensor();
+    let run = |executor| aclnnAbs(0, 0, executor, rig.stream);
     let executor = plan(tensor);
     ok(run(executor));
     refused(run(executor), BAD, "already run");
@@ -59,7 +60,9 @@ fn tensors_must_be_aligned_within_bounds_and_apart() {
 #[test]
 fn the_310p_refuses_what_it_lacks() {
     let rig = Rig::on("Ascend310P3");
-    let (brain, x, rstd) = (Buffer::empty(BF16, &[16]), Buffer::empty(F16, &[16]), Buffer::empty(F32, &[1]));
+    let brain = Buffer::empty(BF16, &[16]);
+    let x = Buffer::empty(F16, &[16]);
+    let rstd = Buffer::empty(F32, &[1]);
     refused(rig.abs(rig.stream, brain.tensor(), brain.tensor()), BAD, "bf16");
     refused(aclrtCmoAsync(x.address, 32, 0, rig.stream), 207_000, "prefetch");
     let add = launch!(rig, aclnnAddGetWorkspaceSize, aclnnAdd, x.tensor(), x.tensor(), scalar(1.0), x.tensor());
@@ -81,10 +84,11 @@ fn the_310p_refuses_what_it_lacks() {
 #[test]
 fn norms_divide_by_the_root_mean_square() {
     let rig = Rig::new();
-    let (x, other) =
-        (Buffer::new(BF16, &[2, 2], &[1.0, 7.0, 2.0, -2.0]), Buffer::new(BF16, &[2, 2], &[6.0, -6.0, 2.0, 6.0]));
-    let (gamma, y, rstd) =
-        (Buffer::new(BF16, &[2], &[5.0, 10.0]), Buffer::empty(BF16, &[2, 2]), Buffer::empty(F32, &[2, 1]));
+    let x = Buffer::new(BF16, &[2, 2], &[1.0, 7.0, 2.0, -2.0]);
+    let other = Buffer::new(BF16, &[2, 2], &[6.0, -6.0, 2.0, 6.0]);
+    let gamma = Buffer::new(BF16, &[2], &[5.0, 10.0]);
+    let y = Buffer::empty(BF16, &[2, 2]);
+    let rstd = Buffer::empty(F32, &[2, 1]);
     ok(launch!(
         rig,
         aclnnRmsNormGetWorkspaceSize,
@@ -108,7 +112,8 @@ fn the_rotary_embedding_turns_halves_and_has_a_limit_on_heads() {
     let rig = Rig::new();
     let rotate = |heads: i64| {
         let values = noise(1, 2 * heads as usize * 128);
-        let (q, k) = (Buffer::new(BF16, &[1, 2, heads, 128], &values), Buffer::empty(BF16, &[1, 2, 1, 128]));
+        let q = Buffer::new(BF16, &[1, 2, heads, 128], &values);
+        let k = Buffer::empty(BF16, &[1, 2, 1, 128]);
         // The first token stays, and the second turns by a quarter.
         let angles = |values: [f32; 2]| Buffer::new(BF16, &k.dims, values.map(|value| [value; 128]).as_flattened());
         let [query, key, cos, sin] = [&q, &k, &angles([1.0, 0.0]), &angles([0.0, 1.0])].map(Buffer::tensor);
@@ -133,7 +138,9 @@ fn the_rotary_embedding_turns_halves_and_has_a_limit_on_heads() {
     ok(status);
     for head in expected[75 * 128..].chunks_mut(128) {
         head.rotate_left(64);
-        head[..64].iter_mut().for_each(|value| *value = -*value);
+        for value in &mut head[..64] {
+            *value = -*value;
+        }
     }
     assert_eq!(rig.read(&q), expected);
     refused(rotate(76).0, 561_002, "77 heads");
@@ -142,7 +149,8 @@ fn the_rotary_embedding_turns_halves_and_has_a_limit_on_heads() {
 #[test]
 fn elementwise_operators_broadcast_and_follow_strides() {
     let rig = Rig::new();
-    let (x, out) = (Buffer::new(F32, &[2, 4], &[0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]), Buffer::empty(F32, &[2, 2]));
+    let x = Buffer::new(F32, &[2, 4], &[0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]);
+    let out = Buffer::empty(F32, &[2, 2]);
     ok(launch!(rig, aclnnSwiGluGetWorkspaceSize, aclnnSwiGlu, x.tensor(), -1, out.tensor()));
     close(&rig.read(&out), &[0.0, 2.193, 23.568, 34.766]);
     ok(launch!(rig, aclnnInplaceCopyGetWorkspaceSize, aclnnInplaceCopy, out.tensor(), x.view(&[2, 2], &[4, 1], 1)));
@@ -156,7 +164,8 @@ fn elementwise_operators_broadcast_and_follow_strides() {
 #[test]
 fn negative_rows_can_be_masked_out_and_clamped() {
     let rig = Rig::new();
-    let (rows, kept) = (Buffer::new(I32, &[3], &[2.0, -1.0, 0.0]), Buffer::empty(Bool, &[3]));
+    let rows = Buffer::new(I32, &[3], &[2.0, -1.0, 0.0]);
+    let kept = Buffer::empty(Bool, &[3]);
     let shares = Buffer::new(BF16, &[3], &[0.5; 3]);
     ok(launch!(rig, aclnnGeScalarGetWorkspaceSize, aclnnGeScalar, rows.tensor(), scalar(0.0), kept.tensor()));
     ok(launch!(rig, aclnnMulGetWorkspaceSize, aclnnMul, shares.tensor(), kept.tensor(), shares.tensor()));
@@ -167,7 +176,8 @@ fn negative_rows_can_be_masked_out_and_clamped() {
 #[test]
 fn lookups_pick_rows_and_fault_outside_the_table() {
     let rig = Rig::new();
-    let (table, out) = (Buffer::new(F16, &[2, 2], &[1.0, 2.0, 3.0, 4.0]), Buffer::empty(F16, &[2, 2]));
+    let table = Buffer::new(F16, &[2, 2], &[1.0, 2.0, 3.0, 4.0]);
+    let out = Buffer::empty(F16, &[2, 2]);
     let ids = |dims: &[i64], values: &[f32]| Buffer::new(I32, dims, values).tensor();
     let embed = |ids| launch!(rig, aclnnEmbeddingGetWorkspaceSize, aclnnEmbedding, table.tensor(), ids, out.tensor());
     ok(embed(ids(&[2], &[1.0, 0.0])));
@@ -191,8 +201,10 @@ fn sampling_operators_rank_and_normalise_rows() {
     let rig = Rig::new();
     let shares = [0.1, 0.4, 0.2, 0.3];
     let logits = shares.map(|share: f32| share.ln() + 3.0);
-    let (x, out) = (Buffer::new(F32, &[1, 4], &logits), Buffer::empty(F32, &[1, 4]));
-    let (values, ids) = (Buffer::empty(F32, &[1, 2]), Buffer::empty(I64, &[1, 2]));
+    let x = Buffer::new(F32, &[1, 4], &logits);
+    let out = Buffer::empty(F32, &[1, 4]);
+    let values = Buffer::empty(F32, &[1, 2]);
+    let ids = Buffer::empty(I64, &[1, 2]);
     ok(launch!(
         rig,
         aclnnTopkGetWorkspaceSize,
@@ -213,10 +225,12 @@ fn sampling_operators_rank_and_normalise_rows() {
 #[test]
 fn every_layout_of_a_weight_gives_the_same_product() {
     let rig = Rig::new();
-    let (values, rows) = (noise(1, 3 * 40), noise(2, 20 * 40));
+    let values = noise(1, 3 * 40);
+    let rows = noise(2, 20 * 40);
     let columns: Vec<_> = (0..800).map(|at| rows[at % 20 * 40 + at / 20]).collect();
-    let (x, out, expected) =
-        (Buffer::new(F16, &[3, 40], &values), Buffer::empty(F16, &[3, 20]), product(&values, &rows, 40));
+    let x = Buffer::new(F16, &[3, 40], &values);
+    let out = Buffer::empty(F16, &[3, 20]);
+    let expected = product(&values, &rows, 40);
     let nd = |weight| launch!(rig, aclnnMatmulGetWorkspaceSize, aclnnMatmul, x.tensor(), weight, out.tensor(), 0);
     let nz = |weight| {
         launch!(rig, aclnnMatmulWeightNzGetWorkspaceSize, aclnnMatmulWeightNz, x.tensor(), weight, out.tensor(), 0)

@@ -152,7 +152,8 @@ pub fn tiled(values: &[f32], rows: usize, columns: usize, c0: usize) -> Vec<f32>
     let padded = rows.next_multiple_of(16);
     let mut packed = vec![0.0; padded * columns.next_multiple_of(c0)];
     for (at, &value) in values.iter().enumerate() {
-        let (row, column) = (at / columns, at % columns);
+        let row = at / columns;
+        let column = at % columns;
         packed[(column / c0 * padded + row) * c0 + column % c0] = value;
     }
     packed
@@ -205,8 +206,10 @@ impl Buffer {
     /// A fresh descriptor whose storage is this buffer's shape. Empty strides are contiguous.
     pub fn describe(&self, format: i32, dims: &[i64], strides: &[i64], offset: i64) -> Handle {
         let strides = if strides.is_empty() { std::ptr::null() } else { strides.as_ptr() };
-        let (rank, dtype, storage, storage_rank) =
-            (dims.len() as u64, self.dtype as i32, self.dims.as_ptr(), self.dims.len() as u64);
+        let rank = dims.len() as u64;
+        let dtype = self.dtype as i32;
+        let storage = self.dims.as_ptr();
+        let storage_rank = self.dims.len() as u64;
         // SAFETY: each array has the length given for it.
         unsafe {
             aclCreateTensor(dims.as_ptr(), rank, dtype, strides, offset, format, storage, storage_rank, self.address)
@@ -269,7 +272,8 @@ impl Rig {
         second: extern "C" fn(usize, u64, Handle, Handle) -> Status,
         first: impl FnOnce(Out<u64>, Out<Handle>) -> Status,
     ) -> Status {
-        let (mut size, mut executor) = (0, NULL);
+        let mut size = 0;
+        let mut executor = NULL;
         match first(Some(&mut size), Some(&mut executor)) {
             0 => second(self.workspace, size, executor, stream),
             failure => failure,

@@ -24,7 +24,8 @@ const FAULT: Status = 507_015;
 fn a_dropped_wait_is_a_fault_on_every_run() {
     for seed in 0..8 {
         let rig = Rig::with(&[("CANN_EMULATOR_SEED", &seed.to_string())]);
-        let (side, [x, y]) = (stream(), [(); 2].map(|()| Buffer::empty(F32, &[16])));
+        let side = stream();
+        let [x, y] = [(); 2].map(|()| Buffer::empty(F32, &[16]));
         for waits in [true, false] {
             ok(x.set(0, side));
             if waits {
@@ -39,7 +40,8 @@ fn a_dropped_wait_is_a_fault_on_every_run() {
 #[test]
 fn streams_may_share_a_matrix_by_columns_but_not_a_workspace() {
     let rig = Rig::new();
-    let (side, x) = (stream(), Buffer::new(F32, &[2, 4], &[-1.0; 8]));
+    let side = stream();
+    let x = Buffer::new(F32, &[2, 4], &[-1.0; 8]);
     let other = Rig::device(0);
     let half = |offset| x.view(&[2, 2], &[4, 1], offset);
     ok(rig.abs(rig.stream, half(0), half(0)));
@@ -63,7 +65,8 @@ fn streams_run_in_varying_order() {
             let rig = Rig::with(&[("CANN_EMULATOR_SEED", &seed.to_string())]);
             let gate = external_event();
             let [first, second] = [(); 2].map(|()| {
-                let (stream, event) = (stream(), made(|event| aclrtCreateEvent(event)));
+                let stream = stream();
+                let event = made(|event| aclrtCreateEvent(event));
                 ok(aclrtStreamWaitEvent(stream, gate));
                 ok(aclrtRecordEvent(event, stream));
                 event
@@ -79,7 +82,8 @@ fn streams_run_in_varying_order() {
 #[test]
 fn work_finishes_without_a_synchronise_and_another_thread_sees_it() {
     let rig = Rig::new();
-    let (x, done) = (Buffer::empty(I8, &[4]), event());
+    let x = Buffer::empty(I8, &[4]);
+    let done = event();
     ok(x.set(7, rig.stream));
     ok(aclrtRecordEvent(done, rig.stream));
     let poll = move || {
@@ -96,7 +100,9 @@ fn work_finishes_without_a_synchronise_and_another_thread_sees_it() {
 #[test]
 fn an_asynchronous_copy_reads_pinned_memory_late() {
     let rig = Rig::new();
-    let (x, gate, pinned) = (Buffer::empty(I8, &[1]), external_event(), made(|address| aclrtMallocHost(address, 1)));
+    let x = Buffer::empty(I8, &[1]);
+    let gate = external_event();
+    let pinned = made(|address| aclrtMallocHost(address, 1));
     // SAFETY: the byte is allocated, and the stream is held back while it is written.
     let store = |value: u8| unsafe { (pinned as *mut u8).write(value) };
     store(1);
@@ -139,7 +145,8 @@ fn blocking_calls_wait_for_no_stream() {
 #[test]
 fn copies_check_their_kind_their_bounds_and_their_device() {
     let rig = Rig::new();
-    let (x, small) = (Buffer::empty(I8, &[64]), malloc(32));
+    let x = Buffer::empty(I8, &[64]);
+    let small = malloc(32);
     refused(x.copy_from(small, 3, rig.stream), 107_000, "past the end");
     refused(x.copy_from(malloc(64), 1, rig.stream), 107_000, "device to device");
     refused(aclrtMalloc(Some(&mut 0), 0, 0), 107_000, "size is 0");
@@ -178,7 +185,8 @@ fn a_fault_shows_at_the_synchronise_and_stops_only_a_stream_that_asked() {
 #[test]
 fn a_launch_that_hangs_holds_up_only_its_stream() {
     let rig = Rig::with(&[("CANN_EMULATOR_HANG_LAUNCH", "1")]);
-    let (side, [x, y]) = (stream(), [(); 2].map(|()| Buffer::empty(F32, &[1])));
+    let side = stream();
+    let [x, y] = [(); 2].map(|()| Buffer::empty(F32, &[1]));
     ok(rig.abs(rig.stream, x.tensor(), x.tensor()));
     ok(y.set(0, side));
     ok(aclrtSynchronizeStream(side));

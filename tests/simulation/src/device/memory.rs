@@ -96,7 +96,8 @@ impl<'a> Memory<'a> {
     /// Adds and attention mix their inputs. Every other op hands on its first, a row for each token.
     #[deny(clippy::wildcard_enum_match_arm)]
     pub fn run(&mut self, op: &Op) {
-        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
         for (resource, access) in op.accesses() {
             match (resource, access) {
                 (Resource::Value(value), Access::Write) => outputs.push(value),
@@ -125,7 +126,9 @@ impl<'a> Memory<'a> {
             | Op::Combine { .. } => inputs.swap_remove(0),
             Op::Collective { .. } | Op::Prefetch { .. } => unreachable!("the device runs {} itself", op.name()),
         };
-        outputs.into_iter().for_each(|value| self.write(value, rows.clone()));
+        for value in outputs {
+            self.write(value, rows.clone());
+        }
     }
 
     fn store(&mut self, store: StoreId, keys: &[Digest]) {
@@ -137,7 +140,8 @@ impl<'a> Memory<'a> {
 
     /// Mixes each query with whatever its block table leads to.
     fn attend(&self, store: StoreId, queries: &[Digest]) -> Vec<Digest> {
-        let (step, mut attended) = (&self.inputs().step, queries.to_vec());
+        let step = &self.inputs().step;
+        let mut attended = queries.to_vec();
         for span in &step.spans {
             let blocks = step.table(span).iter().map(|block| block.index() * self.block_size);
             let mut slots = blocks.flat_map(|first| &self.cache[store.index()][first..first + self.block_size]);

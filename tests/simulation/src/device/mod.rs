@@ -120,7 +120,9 @@ impl<'a> Device<'a> {
                 let rows = if unpadded { recorded.rows } else { shape.rows };
                 assert_eq!(Shape { rows, ..shape }, recorded, "a step does not fit its recording");
                 let commands = self.recordings.get(&recorded).expect("what is replayed was recorded").clone();
-                commands.into_iter().for_each(|command| self.enqueue(command));
+                for command in commands {
+                    self.enqueue(command);
+                }
             }
             _ => match &mut self.open.as_mut().expect("a step or a recording is open").recording {
                 Some(commands) => commands.push(command),
@@ -144,7 +146,8 @@ impl<'a> Device<'a> {
                 self.queues[plan.segment(segment).stream as usize].extend(ops);
             }
             Command::Prefetch { segment, weight, bytes } => {
-                let (warmed, budget) = (open.warmed_bytes.entry(segment).or_default(), self.scenario.budget);
+                let warmed = open.warmed_bytes.entry(segment).or_default();
+                let budget = self.scenario.budget;
                 *warmed += bytes;
                 assert!(plan.nodes_of(segment).iter().any(|node| node.op == Op::Prefetch { weight }));
                 assert!(bytes > 0 && *warmed <= budget.cache_bytes, "a prefetch breaks its budget of bytes");
@@ -208,7 +211,9 @@ impl<'a> Device<'a> {
             Item::Begin(step, shape) => self.memory.begin(step, shape),
             Item::Op(step, op) => {
                 assert!(step == self.ended + 1 && self.memory.has_step(), "the {stream} stream works outside its step");
-                op.into_iter().for_each(|op| self.memory.run(op));
+                if let Some(op) = op {
+                    self.memory.run(op);
+                }
             }
             Item::Record(record) => self.reached[record] = true,
             Item::Wait(_) => {}

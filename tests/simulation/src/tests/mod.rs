@@ -14,7 +14,8 @@ fn two_thousand_seeds_keep_every_promise_and_reach_every_case() {
 #[test]
 fn a_seed_gives_the_same_events_every_time() {
     let events = |seed| {
-        let (deployment, mut events) = (Deployment::random(seed), Vec::new());
+        let deployment = Deployment::random(seed);
+        let mut events = Vec::new();
         let scenario = Scenario::random(seed, &deployment);
         World::new(&deployment, &scenario).run(|time, event| events.push(format!("{time:?} {event:?}")));
         events

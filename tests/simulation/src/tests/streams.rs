@@ -29,10 +29,12 @@ impl Bench {
     fn new(graph: &Graph, prefetch: Switch, cache_bytes: usize) -> Self {
         let mut settings = Settings::default();
         settings.execution.mode = ExecutionMode::Eager;
-        (settings.execution.multi_stream, settings.execution.prefetch) = (Switch::On, prefetch);
+        settings.execution.multi_stream = Switch::On;
+        settings.execution.prefetch = prefetch;
         let capabilities = Reference::new(&Topology::SINGLE).capabilities().clone();
         let Deployment { mut programs, routes, .. } = Deployment::new(graph, capabilities, Topology::SINGLE, settings);
-        let (program, budget) = (programs.remove(0), Budget { cache_bytes, max_rows: 4, read_ahead_bytes: 0 });
+        let program = programs.remove(0);
+        let budget = Budget { cache_bytes, max_rows: 4, read_ahead_bytes: 0 };
         Self {
             shape: routes.launch(Demand { rows: 4, decode: true }).shape,
             streams: Stream::ALL.map(|stream| StreamActor::new(stream, program.clone())),

@@ -57,7 +57,9 @@ impl<'a> World<'a> {
 
     /// Starts the engine, serves the scenario's requests, and checks what is left. `watch` sees every event first.
     pub fn run(mut self, mut watch: impl FnMut(Time, &Event)) -> Tally {
-        (0..self.ranks.len()).for_each(|rank| self.network.post(Event::Prefetcher(rank, prefetcher::Message::Load)));
+        for rank in 0..self.ranks.len() {
+            self.network.post(Event::Prefetcher(rank, prefetcher::Message::Load));
+        }
         self.settle(&mut watch);
         assert!(self.ranks.iter().all(RankActors::is_loaded), "loading hangs");
         let recordings = self.routes.recordings().len();
@@ -67,10 +69,14 @@ impl<'a> World<'a> {
         self.settle(&mut watch);
         self.clients.close(&mut self.tally);
         if !self.clients.engine_stopped {
-            self.replicas.iter().for_each(|replica| replica.ledger.check_idle());
+            for replica in &self.replicas {
+                replica.ledger.check_idle();
+            }
             assert!(self.devices.iter().all(Device::is_idle), "a device never finished its work");
         }
-        self.replicas.iter().for_each(|replica| replica.count(&mut self.tally));
+        for replica in &self.replicas {
+            replica.count(&mut self.tally);
+        }
         self.tally.add("seeds", true);
         self.tally.add("steps", self.steps);
         self.tally
@@ -106,7 +112,8 @@ impl<'a> World<'a> {
 
     /// Submits the request at `index`, with those that come with it.
     fn arrive(&mut self, index: usize) {
-        let (arrivals, now) = (&self.scenario.arrivals[index..], self.network.now);
+        let arrivals = &self.scenario.arrivals[index..];
+        let now = self.network.now;
         let replica = arrivals[0].replica;
         let together = arrivals[1..].iter().take_while(|next| next.pause.is_zero() && next.replica == replica).count();
         let mut requests = Vec::new();

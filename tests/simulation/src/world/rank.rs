@@ -123,7 +123,8 @@ impl World<'_> {
                 break;
             }
             if let Some((step, spans)) = device::run(&mut self.devices, rank, stream) {
-                let (replica, shard) = (self.devices[rank].rank.replica, self.devices[rank].rank.shard);
+                let replica = self.devices[rank].rank.replica;
+                let shard = self.devices[rank].rank.shard;
                 self.replicas[replica].ledger.completed(&step);
                 let mut results = step.spans.iter().zip(&spans);
                 let late = results.any(|(span, output)| {

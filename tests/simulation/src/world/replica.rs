@@ -30,9 +30,10 @@ pub struct Replica {
 impl Replica {
     pub fn new(replica: usize, deployment: &Deployment, scenario: &Scenario, routes: &Routes) -> Self {
         let Deployment { topology, capabilities, settings, programs, .. } = deployment;
-        let proposer: Arc<dyn Proposer> = match scenario.clairvoyant {
-            true => Arc::new(Clairvoyant { layers: programs[0].stores.len() }),
-            false => Arc::new(PromptLookup { min_match: 1, max_match: 3 }),
+        let proposer: Arc<dyn Proposer> = if scenario.clairvoyant {
+            Arc::new(Clairvoyant { layers: programs[0].stores.len() })
+        } else {
+            Arc::new(PromptLookup { min_match: 1, max_match: 3 })
         };
         let speculation = settings.scheduling.prompt_lookup;
         let shipped = scheduler_config(settings, capabilities, topology, &programs[0], routes);
@@ -70,7 +71,9 @@ impl World<'_> {
         let mut cancelled = None;
         match &message {
             Message::Submit(submission) => {
-                submission.requests.iter().for_each(|(first, request)| self.clients.queued(*first, request.choices));
+                for (first, request) in &submission.requests {
+                    self.clients.queued(*first, request.choices);
+                }
             }
             Message::Cancel(ids, _) => cancelled = Some(ids.start),
             _ => {}
@@ -145,7 +148,8 @@ impl World<'_> {
     }
 
     pub(super) fn tell_blocks(&mut self, replica: usize, message: blocks::Message) {
-        let (Replica { blocks, ledger, .. }, shards) = (&mut self.replicas[replica], self.deployment.topology.shards);
+        let Replica { blocks, ledger, .. } = &mut self.replicas[replica];
+        let shards = self.deployment.topology.shards;
         ledger.told(&message, &self.devices[replica * shards..][..shards]);
         for effect in effects_of(blocks, message, self.network.now) {
             ledger.answered(&effect);

@@ -150,7 +150,8 @@ fn a_plan_needs_neither_weights_nor_the_device() {
     std::fs::copy(fixtures::path("qwen3-moe").join("config.json"), folder.path().join("config.json")).unwrap();
     let plan = |soc: Option<&str>, memory| {
         let mut options = PlanOptions::default();
-        (options.soc, options.memory) = (soc.map(Into::into), memory);
+        options.soc = soc.map(Into::into);
+        options.memory = memory;
         Engine::builder(&folder).plan(&options)
     };
     assert!(plan(None, None).unwrap().contains("on the CPU"));
@@ -161,7 +162,8 @@ fn a_plan_needs_neither_weights_nor_the_device() {
 
 #[test]
 fn a_model_that_was_saved_quantised_replies_as_it_did_before() {
-    let (folder, mut load) = (tempfile::tempdir().unwrap(), LoadOptions::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut load = LoadOptions::default();
     assert!(builder("qwen3", |_| {}).quantize(&folder).unwrap_err().to_string().contains("w8a8"));
     load.quantization = Some("w8a8".into());
     let original = builder("qwen3", |_| {}).load_options(load);

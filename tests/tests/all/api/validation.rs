@@ -75,7 +75,10 @@ fn a_request_that_overruns_the_context_is_told_both_counts() {
 #[test]
 fn limits_can_be_set_and_hold_over_a_whole_submission() {
     let mut limits = Limits::default();
-    (limits.prompts, limits.choices, limits.prompt_bytes, limits.logprobs) = (2, 3, 4, usize::MAX);
+    limits.prompts = 2;
+    limits.choices = 3;
+    limits.prompt_bytes = 4;
+    limits.logprobs = usize::MAX;
     let engine = builder("qwen3", |_| {}).limits(limits).build().unwrap();
     let prepared = |choices| engine.prepare(endless("a", 1).choices(choices).logprobs(usize::MAX)).unwrap();
     assert_eq!(blamed(engine.submit([])).0, "prompt");

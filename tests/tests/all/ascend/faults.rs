@@ -69,7 +69,8 @@ fn a_bucket_whose_capture_fails_runs_uncaptured() {
         isolated(&[("SOC", soc), ("FAIL_CAPTURE", captures)], || {
             let mut settings = emulator::settings();
             settings.parallel.tensor_parallel = shards;
-            let (engine, expected) = (start("qwen3", settings).unwrap(), Expected::of("qwen3"));
+            let engine = start("qwen3", settings).unwrap();
+            let expected = Expected::of("qwen3");
             expected.assert_matches(&score(&engine, &expected.prompt), soc);
             assert_eq!(engine.generate(greedy(&[5, 6], 4)).unwrap().wait().unwrap().choices[0].tokens.len(), 4);
         });
@@ -81,7 +82,8 @@ const LATE: &str = "6000";
 
 fn run_until_it_stops(shards: usize, timeout: Duration) -> String {
     let mut settings = emulator::settings();
-    (settings.parallel.tensor_parallel, settings.execution.step_timeout) = (shards, Some(timeout));
+    settings.parallel.tensor_parallel = shards;
+    settings.execution.step_timeout = Some(timeout);
     let engine = start("qwen3", settings).unwrap();
     let outcome = (0..4).try_for_each(|token| engine.generate(greedy(&[token], 400))?.wait().map(drop));
     let message = outcome.expect_err("the fault was injected").to_string();

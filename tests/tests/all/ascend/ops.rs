@@ -122,14 +122,16 @@ fn fused_ops_without_an_operator_run_as_their_parts() {
 fn sample_rows(table: &[[f32; 256]], params: &Params) -> Vec<SpanOutput> {
     let rope = Rope { frequencies: Vec::new(), scale: 1.0 };
     let mut graph = Graph::new(rope, DType::F16);
-    let (tensor, mut source) = (Tensor::whole("logits", Role::Table, [table.len(), 256]), MemoryWeights::default());
+    let tensor = Tensor::whole("logits", Role::Table, [table.len(), 256]);
+    let mut source = MemoryWeights::default();
     source.insert(tensor.name.clone(), Slab::from_f32(table.as_flattened(), 256, DType::F16));
     let weight = graph.add_weight(Weight { name: "logits", parts: vec![tensor], matrices: 1 });
     let value = graph.add_value(Value::floats("logits", Rows::OUTPUTS, 256));
     graph.nodes.push(Node::new(Op::Embed { table: weight, first_token: 0, out: value }, None));
     graph.results.push(GraphResult::Logits(LogitRows { value, vocabulary: 256 }));
 
-    let (ascend, rows) = (backend(Options::default(), &Topology::SINGLE), table.len());
+    let ascend = backend(Options::default(), &Topology::SINGLE);
+    let rows = table.len();
     let max_extent = Extent { rows, outputs: rows };
     let plans = vec![Plan::sequential("logits", &graph, max_extent, ascend.capabilities())];
     let program = Program::new(&graph, plans, max_extent, rows);
@@ -169,7 +171,8 @@ fn an_overflow_fails_its_own_sequence_and_no_other() {
     on(SOCS[3], || {
         let sound: [f32; 256] = std::array::from_fn(|token| token as f32);
         let mut table = [sound; 3];
-        (table[0][9], table[2][9]) = (f32::NAN, f32::INFINITY);
+        table[0][9] = f32::NAN;
+        table[2][9] = f32::INFINITY;
         for logprobs in [None, Some(0)] {
             let spans = sample_rows(&table, &Params { logprobs, ..Params::default() });
             assert_eq!(spans[1].as_ref().unwrap().sampled()[0].token, 255);

@@ -19,7 +19,8 @@ on_every_family!(
 
 fn on_the_cpu(fixture: &str) -> Engine {
     let mut settings = Settings::default();
-    (settings.device.kind, settings.device.threads) = (DeviceKind::Cpu, Some(1));
+    settings.device.kind = DeviceKind::Cpu;
+    settings.device.threads = Some(1);
     settings.cache.blocks = Some(256);
     start(fixture, settings).unwrap()
 }
@@ -30,7 +31,8 @@ fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
     settings.cache.block_size = Some(64);
     settings.cache.blocks = Some(5);
     settings.cache.max_model_len = Some(310);
-    let (engine, expected) = (start(fixture, settings).unwrap(), Expected::of(fixture));
+    let engine = start(fixture, settings).unwrap();
+    let expected = Expected::of(fixture);
 
     let prompts =
         [(0, 60), (7, 58), (20, 100), (3, 1), (40, 55)].map(|(first, length)| &expected.prompt[first..][..length]);
@@ -54,7 +56,8 @@ fn assert_the_cpu_agrees(fixture: &str, prompts: &[&[TokenId]], choices: Vec<Cho
         errors.extend(zip(found, &score(&cpu, &all)[prompt.len() - 1..]).map(|(found, wanted)| (found - wanted).abs()));
     }
     errors.sort_by(f32::total_cmp);
-    let (median, p90) = (errors[errors.len() / 2], errors[errors.len() * 9 / 10]);
+    let median = errors[errors.len() / 2];
+    let p90 = errors[errors.len() * 9 / 10];
     assert!(
         median <= 1.5 * expected.bf16.median && p90 <= 3.0 * expected.bf16.p95,
         "{median}, {p90}, {:?}",
@@ -77,7 +80,8 @@ fn a_sharded_moe_model_keeps_its_numbers_under_load(soc: &str) {
     settings.parallel.tensor_parallel = 2;
     settings.parallel.expert_parallel = soc != SOCS[3];
     if soc == SOCS[1] {
-        (settings.execution.mode, settings.parallel.flashcomm) = (ExecutionMode::DecodeOnly, Switch::On);
+        settings.execution.mode = ExecutionMode::DecodeOnly;
+        settings.parallel.flashcomm = Switch::On;
     }
     assert_numbers_under_load("qwen3-moe", settings);
 }
@@ -129,7 +133,8 @@ fn generate(engine: &Engine, request: Request) -> Vec<TokenId> {
 #[test]
 fn a_steady_step_launches_only_attention_outside_a_graph_and_allocates_nothing() {
     on(SOCS[0], || {
-        let (engine, counters) = (start("qwen3-moe", emulator::settings()).unwrap(), Counters::open());
+        let engine = start("qwen3-moe", emulator::settings()).unwrap();
+        let counters = Counters::open();
         let prompt = Expected::of("qwen3-moe").prompt;
         generate(&engine, greedy(&prompt[..40], 3));
         let symbols = ["*GetWorkspaceSize", "aclnnFusedInferAttentionScoreV3", "aclrtMalloc", "aclrtMallocHost"];
@@ -146,7 +151,8 @@ fn candidates_give_the_tokens_that_whole_rows_give() {
     on(SOCS[0], || {
         let mut settings = emulator::settings();
         settings.cache.prefix_caching = false;
-        let (engine, prompt) = (start("qwen3", settings).unwrap(), Expected::of("qwen3").prompt);
+        let engine = start("qwen3", settings).unwrap();
+        let prompt = Expected::of("qwen3").prompt;
         for (temperature, top_k) in [(0.0, None), (1.5, Some(20))] {
             let mut request = greedy(&prompt[..9], 12).temperature(temperature).seed(5);
             request.sampling.top_k = top_k;
@@ -160,8 +166,10 @@ fn candidates_give_the_tokens_that_whole_rows_give() {
 fn an_idle_replica_lends_its_experts() {
     on(SOCS[0], || {
         let mut settings = emulator::settings();
-        (settings.parallel.data_parallel, settings.parallel.expert_parallel) = (3, true);
-        let (engine, expected) = (start("qwen3-moe", settings).unwrap(), Expected::of("qwen3-moe"));
+        settings.parallel.data_parallel = 3;
+        settings.parallel.expert_parallel = true;
+        let engine = start("qwen3-moe", settings).unwrap();
+        let expected = Expected::of("qwen3-moe");
         expected.assert_matches(&score(&engine, &expected.prompt), "three replicas");
         assert_eq!(generate(&engine, greedy(&expected.prompt[..5], 4)).len(), 4);
     });
@@ -171,9 +179,12 @@ fn an_idle_replica_lends_its_experts() {
 fn a_checkpoint_that_is_quantised_at_load_runs_in_int8() {
     for (soc, fixture) in [(SOCS[0], "qwen3-moe"), (SOCS[3], "qwen3")] {
         on(soc, || {
-            let (mut options, mut settings) = (LoadOptions::default(), emulator::settings());
-            (options.quantization, settings.parallel.tensor_parallel) = (Some("w8a8".into()), 2);
-            let (engine, expected) = (start_with(fixture, settings, options).unwrap(), Expected::of(fixture));
+            let mut options = LoadOptions::default();
+            let mut settings = emulator::settings();
+            options.quantization = Some("w8a8".into());
+            settings.parallel.tensor_parallel = 2;
+            let engine = start_with(fixture, settings, options).unwrap();
+            let expected = Expected::of(fixture);
             let errors = expected.errors(&score(&engine, &expected.prompt));
             assert!(errors.median < 0.15, "{errors:?}");
         });

@@ -45,7 +45,8 @@ fn refused_tensors(name: &str, words: &[&str], edit: impl FnOnce(&mut Tensors)) 
 /// Sets the value at a JSON pointer, whose last key may be new.
 fn set(path: &Path, pointer: &str, value: Value) {
     edit_json(path, |object| {
-        let (mut json, (parent, key)) = (Value::Object(object.clone()), pointer.rsplit_once('/').unwrap());
+        let mut json = Value::Object(object.clone());
+        let (parent, key) = pointer.rsplit_once('/').unwrap();
         json.pointer_mut(parent).unwrap()[key] = value;
         *object = json.as_object().unwrap().clone();
     });
@@ -156,7 +157,8 @@ fn a_missing_or_wrong_tensor_is_named() {
         refused_tensors(name, &[tensor, "no tensor"], |tensors| drop(tensors.remove(tensor)));
         refused_tensors(name, &[tensor, "shape"], |tensors| {
             let tensor = tensors.get_mut(tensor).unwrap();
-            (tensor.shape[0], tensor.data) = (3 * tensor.shape[0], tensor.data.repeat(3));
+            tensor.shape[0] *= 3;
+            tensor.data = tensor.data.repeat(3);
         });
     }
     let first = |tensors: &mut Tensors, end: &str, change: fn(&mut Vec<u8>)| {
@@ -199,7 +201,9 @@ fn a_missing_or_damaged_file_is_named() {
     let shard = "model-00002-of-00002.safetensors";
     for lost in [&[shard][..], &[shard, INDEX]] {
         refused(SHARDED, &[shard, "missing"], |folder| {
-            lost.iter().for_each(|it| fs::remove_file(folder.join(it)).unwrap())
+            for file in lost {
+                fs::remove_file(folder.join(file)).unwrap();
+            }
         });
     }
     refused(SHARDED, &["is also in"], |folder| {
@@ -294,11 +298,14 @@ fn damage_at_random_never_panics() {
     for name in ["forms/moe-mixed", "forms/qwen3-yarn", "quantized/compressed-w4a16-dense", "quantized/gptq-int4-dense"]
     {
         let folder = fixtures::copy(name);
-        let (config, weights) = (folder.path().join("config.json"), weights_file(folder.path()));
-        let (settings, bytes): (Value, _) = (jumar_models::read_json(&config).unwrap(), fs::read(&weights).unwrap());
+        let config = folder.path().join("config.json");
+        let weights = weights_file(folder.path());
+        let settings: Value = jumar_models::read_json(&config).unwrap();
+        let bytes = fs::read(&weights).unwrap();
         let header = usize::from(u16::from_le_bytes([bytes[0], bytes[1]]));
         for round in 0..120 {
-            let (mut settings, mut bytes) = (settings.clone(), bytes.clone());
+            let mut settings = settings.clone();
+            let mut bytes = bytes.clone();
             if round % 3 == 0 {
                 bytes[random.usize(..header)] = random.digit(10) as u8;
             } else {

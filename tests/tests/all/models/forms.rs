@@ -48,8 +48,8 @@ fn the_spelling_of_transformers_4_gives_the_same_graph() {
 
 #[test]
 fn yarn_from_an_override_keeps_the_theta_of_the_checkpoint() {
-    let (name, yarn) =
-        ("forms/qwen3-yarn", json!({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}));
+    let name = "forms/qwen3-yarn";
+    let yarn = json!({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512});
     let folder = fixtures::copy(name);
     fixtures::edit_json(&folder.path().join("config.json"), |config| {
         config["rope_parameters"] = json!({"rope_type": "default", "rope_theta": 500.0});
@@ -94,7 +94,8 @@ fn a_context_that_needs_dual_chunk_attention_ends_at_the_trained_length() {
 
 #[test]
 fn a_head_that_differs_from_the_embedding_is_used_although_the_config_ties_them() {
-    let (folder, saved) = (fixtures::copy("qwen3"), tempfile::tempdir().unwrap());
+    let folder = fixtures::copy("qwen3");
+    let saved = tempfile::tempdir().unwrap();
     fixtures::edit_json(&folder.path().join("config.json"), |config| config["tie_word_embeddings"] = json!(true));
     let untied = open(folder.path(), &OpenOptions::default()).unwrap();
     assert_exact(&untied, "qwen3");

@@ -32,8 +32,11 @@ fn quantizing(name: &str) -> OpenOptions {
 
 /// Runs `prompt` on the reference device, and gives the rows of the last value that is called `name`.
 fn reference_rows(model: &Model, prompt: &[u32], name: &str) -> Vec<Vec<f32>> {
-    let (graph, topology, rows) = (model.graph(), Topology::SINGLE, prompt.len());
-    let (backend, extent) = (Reference::new(&topology), Extent { rows, outputs: rows });
+    let graph = model.graph();
+    let topology = Topology::SINGLE;
+    let rows = prompt.len();
+    let backend = Reference::new(&topology);
+    let extent = Extent { rows, outputs: rows };
     let plan = Plan::sequential("whole", &graph, extent, backend.capabilities());
     let value = jumar_devices::ValueId::new(graph.values.iter().rposition(|value| value.name == name).unwrap());
     let program = Program::new(&graph, vec![plan], extent, 1);

@@ -17,7 +17,8 @@ fn tensors(model: &Model) -> Vec<Tensor> {
 #[test]
 fn every_format_gives_the_numbers_of_transformers_on_the_reference() {
     for name in fixtures::group("quantized") {
-        let (model, expected) = (open(&fixtures::path(&name), &OpenOptions::default()).unwrap(), Expected::of(&name));
+        let model = open(&fixtures::path(&name), &OpenOptions::default()).unwrap();
+        let expected = Expected::of(&name);
         let errors = expected.errors(&reference_scores(&model, &expected.prompt));
         // Undoing a shift also drops the share of the weights' rounding error that the shift brought in.
         assert!(errors.p95 < if name.contains("shifted") { 0.02 } else { 1e-4 }, "{name}: {errors:?}");
@@ -52,7 +53,8 @@ fn every_spelling_of_a_compressed_tensors_scheme_gives_the_same_numbers() {
 fn weights_keep_their_own_width() {
     for name in fixtures::group("quantized").iter().filter(|name| !name.contains("mixed")) {
         let model = open(&fixtures::path(name), &OpenOptions::default()).unwrap();
-        let (source, bits) = (model.weights().unwrap(), if name.contains('4') || name.contains("awq") { 4 } else { 8 });
+        let source = model.weights().unwrap();
+        let bits = if name.contains('4') || name.contains("awq") { 4 } else { 8 };
         assert_eq!(model.quantized_bits(), Some(bits), "{name}");
         for tensor in tensors(&model).iter().filter(|tensor| matches!(tensor.role, Role::Linear | Role::Expert)) {
             assert_eq!(source.encoding(tensor).unwrap().bits(), bits, "{name}: {}", tensor.name);
@@ -71,7 +73,8 @@ fn a_rectangle_holds_the_same_numbers_as_the_whole_tensor() {
         let model = open(&fixtures::path(&name), &options).unwrap();
         let source = model.weights().unwrap();
         for tensor in tensors(&model).iter().filter(|tensor| !tensor.name.contains("experts.1")) {
-            let ([height, width], whole) = (tensor.shape, source.read(tensor).unwrap());
+            let [height, width] = tensor.shape;
+            let whole = source.read(tensor).unwrap();
             let step =
                 whole.encoding.group_columns(width).filter(|&group| group <= width && group % 32 == 0).unwrap_or(1);
             let mut range = |length: usize, step: usize| {
@@ -107,7 +110,8 @@ fn a_group_that_a_split_would_cut_is_named() {
 #[test]
 fn other_spellings_of_a_format_give_the_same_numbers() {
     let check = |name: &str, change: &dyn Fn(&std::path::Path)| {
-        let (folder, expected) = (fixtures::copy(name), Expected::of(name));
+        let folder = fixtures::copy(name);
+        let expected = Expected::of(name);
         change(folder.path());
         let model = open(folder.path(), &OpenOptions::default()).unwrap();
         let errors = expected.errors(&reference_scores(&model, &expected.prompt));
@@ -116,7 +120,9 @@ fn other_spellings_of_a_format_give_the_same_numbers() {
     check("quantized/gptq-int4-moe", &|folder| {
         let renumber = |tensors: &mut Tensors| {
             let zeros = tensors.iter_mut().filter(|(name, _)| name.ends_with("qzeros"));
-            zeros.for_each(|(_, tensor)| tensor.data.fill(0x88));
+            for (_, tensor) in zeros {
+                tensor.data.fill(0x88);
+            }
         };
         edit_tensors(folder, renumber);
         fixtures::edit_json(&folder.join("config.json"), |config| {
@@ -157,7 +163,8 @@ fn a_format_is_checked_against_its_name() {
 fn a_saved_model_has_the_bits_of_one_quantised_while_it_loads() {
     for name in ["qwen3-moe", "forms/qwen2-f16-sharded", "forms/moe-fused-odd", "forms/llama-biases-linear-rope"] {
         for (scheme, flag) in [(Scheme::W8A8, "w8a8"), (Scheme::W4A8, "w4a8")] {
-            let (source, out) = (fixtures::copy(name), TempDir::new().unwrap());
+            let source = fixtures::copy(name);
+            let out = TempDir::new().unwrap();
             jumar_models::quantize(source.path().to_str().unwrap(), &OpenOptions::default(), out.path(), scheme)
                 .unwrap();
             let [live, saved] = [source.path(), out.path()].map(|folder| open(folder, &quantizing(flag)).unwrap());
@@ -175,7 +182,8 @@ fn a_saved_model_has_the_bits_of_one_quantised_while_it_loads() {
 
 #[test]
 fn saving_overwrites_nothing_and_a_failure_leaves_nothing() {
-    let (source, scratch) = (fixtures::copy("qwen3"), TempDir::new().unwrap());
+    let source = fixtures::copy("qwen3");
+    let scratch = TempDir::new().unwrap();
     let save = |source: &std::path::Path, out: &std::path::Path| {
         jumar_models::quantize(source.to_str().unwrap(), &OpenOptions::default(), out, Scheme::W8A8)
             .unwrap_err()

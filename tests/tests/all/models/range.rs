@@ -25,7 +25,11 @@ fn unbalanced(fixture: &str, module: &str, partner: &str, exponent: i32) -> Temp
         for (name, tensor) in tensors {
             for (part, exponent) in [(module, exponent), (partner, -exponent)] {
                 if name.contains(part) {
-                    edit_numbers(tensor, |numbers| numbers.iter_mut().for_each(|x| *x *= 2f32.powi(exponent)));
+                    edit_numbers(tensor, |numbers| {
+                        for x in numbers {
+                            *x *= 2f32.powi(exponent);
+                        }
+                    });
                 }
             }
         }
@@ -95,7 +99,9 @@ fn overflowing(fixture: &str, projection: &str) -> TempDir {
         let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
         let width = table.shape[1];
         edit_numbers(table, |numbers| {
-            numbers.iter_mut().step_by(width).for_each(|x| *x = 0.0);
+            for x in numbers.iter_mut().step_by(width) {
+                *x = 0.0;
+            }
             numbers[LOUD as usize * width] = 1.0;
         });
         let matrix = tensors.get_mut(&format!("model.layers.0.self_attn.{projection}.weight")).unwrap();

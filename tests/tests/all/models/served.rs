@@ -97,7 +97,9 @@ fn static_scales_and_groups_split_over_two_emulated_npus() {
 fn serving_a_saved_model_gives_the_bits_of_quantising_while_loading() {
     for name in ["qwen3-moe", "forms/qwen2-f16-sharded"] {
         for (scheme, flag) in [(Scheme::W8A8, "w8a8"), (Scheme::W4A8, "w4a8")] {
-            let (source, out, expected) = (fixtures::copy(name), TempDir::new().unwrap(), Expected::of(name));
+            let source = fixtures::copy(name);
+            let out = TempDir::new().unwrap();
+            let expected = Expected::of(name);
             jumar_models::quantize(source.path().to_str().unwrap(), &OpenOptions::default(), out.path(), scheme)
                 .unwrap();
             let prompt = &expected.prompt[..40];
