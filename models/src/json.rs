@@ -19,7 +19,9 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 /// Python writes `NaN` and `Infinity`, which JSON lacks. As strings they do harm only where a number is needed.
 fn quote_non_finite(mut text: &str) -> String {
-    let (mut quoted, mut in_string, mut escaped) = (String::with_capacity(text.len()), false, false);
+    let mut quoted = String::with_capacity(text.len());
+    let mut in_string = false;
+    let mut escaped = false;
     while let Some(next) = text.chars().next() {
         match ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && text.starts_with(word)) {
             Some(word) => {

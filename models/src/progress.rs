@@ -28,7 +28,8 @@ impl Progress {
             && logged.elapsed() >= LOG_INTERVAL
         {
             *logged = Instant::now();
-            let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
+            let done = self.bar.position();
+            let total = self.bar.length().unwrap_or(0);
             tracing::info!("{}: {} of {}", self.task, HumanBytes(done), HumanBytes(total));
         }
     }

@@ -43,7 +43,8 @@ impl Codes {
         if rows.is_empty() || columns.is_empty() {
             return Ok(Vec::new());
         }
-        let (per_word, mut codes) = (packing.per_word(), Vec::with_capacity(rows.len() * columns.len()));
+        let per_word = packing.per_word();
+        let mut codes = Vec::with_capacity(rows.len() * columns.len());
         let mut word_rows = bytes.chunks_exact(4 * word_columns.len());
         match packing.along {
             Axis::Outputs => {
@@ -70,8 +71,12 @@ impl Codes {
                 }
             }
         }
-        let (mask, half, less) = (u8::MAX >> (8 - packing.bits), 1 << (packing.bits - 1), packing.less);
-        codes.iter_mut().for_each(|code| *code = (code.wrapping_add(less) & mask).wrapping_sub(half));
+        let mask = u8::MAX >> (8 - packing.bits);
+        let half = 1 << (packing.bits - 1);
+        let less = packing.less;
+        for code in &mut codes {
+            *code = (code.wrapping_add(less) & mask).wrapping_sub(half);
+        }
         Ok(codes)
     }
 

@@ -104,7 +104,8 @@ impl Matrix {
     }
 
     fn read_stored(&self, rows: &Range<usize>, columns: &Range<usize>) -> Result<Vec<u8>> {
-        let (pitch, wanted) = (self.shape[1] * self.item_bytes(), columns.len() * self.item_bytes());
+        let pitch = self.shape[1] * self.item_bytes();
+        let wanted = columns.len() * self.item_bytes();
         let fill = |buffer: &mut [u8], row| {
             let read = self.stored.shard.file.read_exact_at(buffer, self.position(row, columns.start));
             read.map_err(|error| self.stored.error(format_args!("cannot be read: {error}")))

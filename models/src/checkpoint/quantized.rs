@@ -63,7 +63,9 @@ impl Scales {
         } else {
             self.grid.numbers(&blocks, groups)?
         };
-        grid.iter_mut().for_each(|scale| *scale /= self.factor);
+        for scale in &mut grid {
+            *scale /= self.factor;
+        }
         if !grid.iter().all(|scale| scale.is_finite()) {
             return Err(self.grid.stored.error("holds a scale that is not finite; quantise the model again"));
         }
@@ -80,7 +82,8 @@ impl Scales {
 
 impl Quantized {
     pub fn encoding(&self, tensor: &Tensor) -> Result<Encoding> {
-        let (width, columns) = (self.scales.block.0[1], &tensor.columns);
+        let width = self.scales.block.0[1];
+        let columns = &tensor.columns;
         let on_edge = |column: usize| column.is_multiple_of(width) || column == tensor.shape[1];
         let group = match width > tensor.shape[1] {
             true => Grouping::Row,
@@ -104,7 +107,8 @@ impl Quantized {
 
     pub fn read(&self, tensor: &Tensor) -> Result<Slab> {
         let (encoding, Tensor { rows, columns, .. }) = (self.encoding(tensor)?, tensor);
-        let (blocks, groups) = (self.scales.block.covering(0, rows), self.scales.block.covering(1, columns));
+        let blocks = self.scales.block.covering(0, rows);
+        let groups = self.scales.block.covering(1, columns);
         let data = self.checked(&self.numbers, self.numbers.read(rows, columns)?)?;
         let scales = self.scales.read(rows, &groups)?;
         let zero_points = match &self.zero_points {

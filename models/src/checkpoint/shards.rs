@@ -48,7 +48,8 @@ fn siblings(name: &str) -> Vec<String> {
     let numbered = || {
         let (start, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
         let (stem, own) = start.rsplit_once('-')?;
-        let (count, digits) = (total.parse::<u16>().ok()?, own.len());
+        let count = total.parse::<u16>().ok()?;
+        let digits = own.len();
         let shard = |index| format!("{stem}-{index:0digits$}-of-{total}.safetensors");
         (1..=count).contains(&own.parse().ok()?).then(|| (1..=count).map(shard).collect())
     };

@@ -56,7 +56,8 @@ fn header(items: &[Item]) -> (Vec<u8>, Vec<Vec<u64>>) {
     // The widest types first, so that every tensor is aligned.
     outputs.sort_by_key(|(output, _)| Reverse(output.dtype.bitsize()));
 
-    let (mut entries, mut end) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    let mut entries = json!({"__metadata__": {"format": "pt"}});
+    let mut end = 0;
     for (output, start) in outputs {
         (*start, end) = (end, end + output.bytes());
         entries[&output.name] = json!({"dtype": output.dtype, "shape": output.shape, "data_offsets": [*start, end]});

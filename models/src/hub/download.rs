@@ -39,7 +39,9 @@ pub(super) fn all(client: &Client, model: &str, downloads: &[Download]) -> Resul
         files => format!("downloading {} files of {model}", files.len()),
     };
     // Without an index, only these stumps show that more files belong with those that have arrived.
-    missing.iter().try_for_each(|download| create(&download.partial()).map(drop))?;
+    for download in missing.iter() {
+        create(&download.partial())?;
+    }
     let progress =
         Progress::start(task, missing.iter().filter_map(|download| download.size).fold(0, u64::saturating_add));
     workers::share(CONNECTIONS, missing.into_iter().rev(), |download| download.run(client, &progress))

@@ -119,7 +119,9 @@ impl Snapshot for Commit<'_> {
         let missing = names.iter().filter(|name| !folder.join(name).is_file());
         let downloads = missing.map(|name| self.describe(name)).collect::<Result<Vec<_>>>()?;
         download::all(&self.client, self.hub.model, &downloads)?;
-        downloads.iter().try_for_each(|download| link(download, &folder))?;
+        for download in downloads.iter() {
+            link(download, &folder)?;
+        }
         if self.hub.revision() != self.hash {
             write_whole(&repository.join("refs").join(self.hub.revision()), &self.hash)?;
         }

@@ -334,7 +334,8 @@ fn downloads_at_the_same_time_fetch_the_weights_once() {
 fn a_token_goes_to_its_own_hub_and_not_along_a_redirect() {
     for (variables, own, other) in [(BOTH_HUBS[0], "hf_secret", "ms_secret"), (BOTH_HUBS[1], "ms_secret", "hf_secret")]
     {
-        let (hub, store) = (Mock::start(), Mock::start());
+        let hub = Mock::start();
+        let store = Mock::start();
         hub.state().store = Some(store.address.clone());
         fs::write(hub.home.path().join("token"), "hf_secret\r\n").unwrap();
         hub.download(&[variables, &[("HF_HOME", "~/"), ("MODELSCOPE_API_TOKEN", "ms_secret")]].concat());
@@ -358,7 +359,8 @@ fn a_relative_redirect_is_followed_with_the_token() {
 #[test]
 fn a_store_is_not_asked_for_headers_that_the_redirect_to_it_has() {
     for tag in ["etag", "x-linked-etag"] {
-        let (hub, store) = (Mock::start(), Mock::start());
+        let hub = Mock::start();
+        let store = Mock::start();
         let checksum = sha256(&hub.state().files[WEIGHTS]);
         hub.script(WEIGHTS, &format!("302 X\r\n{tag}: \"{checksum}\"\r\nlocation: {}/signed", store.address));
         hub.download(&[]);
@@ -406,7 +408,9 @@ fn small_files_that_another_client_left_out_are_fetched_from_the_same_commit() {
         let hub = Mock::start();
         hub.add_templates();
         let folder = hub.download(variables);
-        TEMPLATES.iter().for_each(|name| fs::remove_file(folder.join(name)).unwrap());
+        for name in TEMPLATES {
+            fs::remove_file(folder.join(name)).unwrap();
+        }
         hub.state().requests.clear();
         assert_eq!(hub.download(&[variables, &[("HF_HUB_OFFLINE", "1")]].concat()), folder);
         assert_eq!(hub.requests(&[]), 0);
@@ -475,7 +479,8 @@ fn variables_within_the_path_of_a_cache_are_expanded() {
 
 #[test]
 fn a_proxy_is_used_unless_the_host_is_exempt() {
-    let (hub, proxy) = (Mock::start(), Mock::start());
+    let hub = Mock::start();
+    let proxy = Mock::start();
     hub.download(&[("HTTP_PROXY", &proxy.address), ("HF_HUB_CACHE", "~/proxied")]);
     assert!(hub.requests(&[]) == 0 && proxy.requests(&[WEIGHTS]) > 0);
     proxy.state().requests.clear();

@@ -57,7 +57,9 @@ impl Reader for Gptq {
         if !module.has("qweight") && !module.has("scales") {
             return Ok(None);
         }
-        let (weight, scales, outputs) = (module.get("qweight")?, module.get("scales")?, module.shape[0]);
+        let weight = module.get("qweight")?;
+        let scales = module.get("scales")?;
+        let outputs = module.shape[0];
         let fits = |&&(bits, block): &&(u8, Block)| {
             weight.fits([Packing::plain(bits, Axis::Inputs).words(module.shape)[1], outputs])
                 && scales.fits([block.grid(module.shape)[1], outputs])

@@ -76,7 +76,8 @@ impl Reader for ModelSlim {
             Some(Scheme::Dynamic) => (module.scales("weight_scale", Block::ROW)?, InputScale::Dynamic),
             // Current releases store the weight's scale only within `deq_scale = input_scale * weight_scale`.
             Some(Scheme::Static) => {
-                let (scale, offset) = (module.scalar("input_scale", false)?, module.scalar("input_offset", true)?);
+                let scale = module.scalar("input_scale", false)?;
+                let offset = module.scalar("input_offset", true)?;
                 let grid = module.get("deq_scale")?.matrix(Block::ROW.grid(module.shape))?;
                 if grid.stored.dtype != Dtype::I64 {
                     grid.float_type()?;
