@@ -56,7 +56,7 @@ impl Preparer {
         self.bind_format(request, syntax, calls)
     }
 
-    /// Binds a reply to the request's format, if it has one, or else to `calls`.
+    /// Binds a reply to the request's format, if it has one. The model may make `calls` in place of that answer.
     fn bind_format(&self, request: &Request, syntax: Syntax, calls: Option<Calls>) -> Result<Form> {
         let Some(format) = &request.format else { return Ok(Form { syntax, ..Form::default() }) };
         let answer = Answer::new(format, self.limits.grammar_bytes)?;
@@ -73,11 +73,13 @@ impl Preparer {
             self.grammars.compile(source, "tools", &request.cancellation)
         };
         let names_only = calls.without_schemas();
-        let syntax = Syntax { calls: Some(CallSyntax::new(calls.style, tools)), bound: true, ..syntax.clone() };
-        let grammar = match Some(calls).filter(|calls| calls.size() <= self.limits.grammar_bytes).map(compile) {
+        let call_syntax = CallSyntax::new(calls.style, tools);
+        let fits = calls.size() <= self.limits.grammar_bytes;
+        let grammar = match fits.then(|| compile(calls)) {
             None | Some(Err(Error::InvalidRequest { .. })) => compile(names_only)?,
             Some(compiled) => compiled?,
         };
+        let syntax = Syntax { calls: Some(call_syntax), bound: true, ..syntax };
         Ok(Form { syntax, grammar: Some(grammar), check: None })
     }
 

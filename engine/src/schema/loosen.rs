@@ -1,4 +1,6 @@
-//! A schema that llguidance can compile, and that allows all that the client's allows.
+//! A schema that llguidance can compile, and that allows what the client's allows.
+//!
+//! It is stricter only in what nobody asks a model for, such as a leap second.
 
 use serde_json::{Value, json};
 
@@ -84,12 +86,11 @@ fn loosen(members: &mut Members, detail: Detail) {
 }
 
 fn is_enforceable(keyword: &str, value: &Value) -> bool {
-    let size = value.as_f64().unwrap_or(0.0).abs();
     match keyword {
         keyword if BOUNDS.as_flattened().contains(&keyword) => true,
         "maxLength" | "maxItems" | "maxProperties" => value.as_u64().is_some_and(|most| most <= LARGEST_COUNT),
         // The automaton has a state for each remainder.
-        "multipleOf" => size <= 1e4 && (size * 1e4).fract() == 0.0,
+        "multipleOf" => value.as_f64().is_some_and(|step| step <= 1e4 && (step * 1e4).fract() == 0.0),
         "minLength" | "minItems" | "minProperties" | "pattern" | "format" => true,
         _ => false,
     }
