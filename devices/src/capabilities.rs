@@ -65,12 +65,17 @@ pub trait Footprint: Debug + Sync {
     /// About how many bytes one row of a part of a weight takes, if it arrives in `encoding`.
     fn row_bytes(&self, part: &Tensor, encoding: Encoding) -> usize;
 
-    /// The bytes that one token takes in a store.
+    /// The bytes that one token takes in a paged store, or one slot in a per-sequence store.
     fn store_bytes(&self, store: Store) -> usize;
 
     /// The bytes that one token takes in all of `stores`.
     fn token_bytes(&self, stores: &[Store]) -> usize {
-        stores.iter().map(|&store| self.store_bytes(store)).sum()
+        stores.iter().filter(|store| store.paged().is_some()).map(|&store| self.store_bytes(store)).sum()
+    }
+
+    /// The bytes that one slot takes in all of `stores`.
+    fn slot_bytes(&self, stores: &[Store]) -> usize {
+        stores.iter().filter(|store| store.state().is_some()).map(|&store| self.store_bytes(store)).sum()
     }
 }
 

@@ -46,14 +46,25 @@ pub trait Device {
     /// Reads one weight of the program and stores it in the device's own layout.
     fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()>;
 
-    /// Allocates a pool of `blocks`, for sequences of up to `max_length` tokens. Blocks for padding come on top.
-    fn allocate_cache(&mut self, blocks: usize, max_length: usize) -> Result<()>;
+    /// Allocates the stores. Blocks and slots for padding come on top.
+    fn allocate_cache(&mut self, size: CacheSize) -> Result<()>;
 
     /// Queues work and returns without waiting for it. At most two steps are in flight.
     fn submit(&mut self, command: Command) -> Result<()>;
 
     /// The numbers in a value of floats after a step of that extent has completed. For self-checks only.
     fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>>;
+}
+
+/// How much the stores of a program hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheSize {
+    /// Blocks of the paged stores.
+    pub blocks: usize,
+    /// Slots of the per-sequence stores.
+    pub slots: usize,
+    /// The tokens of the longest sequence.
+    pub max_length: usize,
 }
 
 /// What the stream actors ask of a device.

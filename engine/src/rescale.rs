@@ -9,9 +9,7 @@ use std::iter::zip;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use jumar_devices::{
-    DType, Encoding, Graph, Heads, InputScale, Norm, Op, Result, Slab, Store, Tensor, ValueId, WeightSource,
-};
+use jumar_devices::{DType, Encoding, Graph, InputScale, Norm, Op, Result, Slab, Tensor, ValueId, WeightSource};
 
 /// Typical sizes that `f16` holds well. Its largest number is 32 times the upper end, and below the lower end its
 /// numbers soon lose digits.
@@ -64,7 +62,7 @@ fn pairs(graph: &Graph) -> Vec<Pair<'_>> {
         let (Some(&&Op::KvWrite { k, v, store }), Some(&&Op::Attention { q, out, .. })) = (write, attention) else {
             continue;
         };
-        let Store::Paged(Heads { width: head_dim, .. }) = graph.stores[store.index()];
+        let head_dim = graph.stores[store.index()].paged().expect("attention has a paged store").width;
         let layer = nodes[0].layer.unwrap_or_default();
         if let Some((cached, queries)) = Origin::of(k, &ops, graph).zip(Origin::of(q, &ops, graph)) {
             pairs.push(Pair { what: "keys", layer, head_dim, cached, partners: queries.tensors() });

@@ -15,8 +15,8 @@ use jumar_actors::{Request, Update};
 use jumar_devices::ascend::{Ascend, Options};
 use jumar_devices::sampling::Params;
 use jumar_devices::{
-    Backend, Capabilities, Command, Completion, DType, Device, Encoding, Extent, Memory, PlanId, Program, Rank,
-    Rendezvous, Result, Slab, Tensor, Topology, ValueId, WeightId, WeightSource,
+    Backend, CacheSize, Capabilities, Command, Completion, DType, Device, Encoding, Extent, Memory, PlanId, Program,
+    Rank, Rendezvous, Result, Slab, Tensor, Topology, ValueId, WeightId, WeightSource,
 };
 use jumar_tests::emulator::{self, Counters};
 use rustix::time::{ClockId, clock_gettime};
@@ -67,8 +67,8 @@ impl Device for Metered<Box<dyn Device>> {
         self.0.load_weight(weight, source)
     }
 
-    fn allocate_cache(&mut self, blocks: usize, max_length: usize) -> Result<()> {
-        self.0.allocate_cache(blocks, max_length)
+    fn allocate_cache(&mut self, size: CacheSize) -> Result<()> {
+        self.0.allocate_cache(size)
     }
 
     fn submit(&mut self, command: Command) -> Result<()> {

@@ -15,8 +15,8 @@ use jumar_actors::Request;
 use jumar_devices::reference::Reference;
 use jumar_devices::sampling::{Logits, Params, Samplers, StepMasks};
 use jumar_devices::{
-    Answer, Backend, Capabilities, Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Rank,
-    Rendezvous, Result, Step, StepOutput, Topology, ValueId, WeightId, WeightSource,
+    Answer, Backend, CacheSize, Capabilities, Command, Completion, Device, Error, Extent, Memory, PlanId, Program,
+    Rank, Rendezvous, Result, Step, StepOutput, Topology, ValueId, WeightId, WeightSource,
 };
 use serde_json::json;
 
@@ -76,7 +76,7 @@ impl Device for IdleDevice {
         Ok(())
     }
 
-    fn allocate_cache(&mut self, _: usize, _: usize) -> Result<()> {
+    fn allocate_cache(&mut self, _: CacheSize) -> Result<()> {
         Ok(())
     }
 

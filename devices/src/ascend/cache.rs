@@ -26,7 +26,10 @@ impl Cache {
             )));
         }
         let mut stores = Vec::new();
-        for Store::Paged(heads) in &model.program.stores {
+        for store in &model.program.stores {
+            let Store::Paged(heads) = store else {
+                return Err(Error::Unsupported("models with recurrent state do not run on an NPU".into()));
+            };
             let dims = [all_blocks, model.block_size, heads.kv * heads.width];
             // Kernels load whole blocks and mask afterwards, which would not stop a NaN that was left in memory.
             let zeroed = || uploader.zeros(model.float(), &dims, "the KV cache");

@@ -10,8 +10,8 @@ use super::model::Model;
 use super::weights::{Cost, Loader, Uploader, widen};
 use super::{PATIENCE, Shared, numa};
 use crate::{
-    Command, Completion, Device, Error, Extent, Footprint, Group, Memory, PlanId, Program, Rank, Rendezvous, Result,
-    ValueId, WeightId, WeightSource,
+    CacheSize, Command, Completion, Device, Error, Extent, Footprint, Group, Memory, PlanId, Program, Rank, Rendezvous,
+    Result, ValueId, WeightId, WeightSource,
 };
 
 /// A rank's device.
@@ -84,14 +84,14 @@ impl Device for Npu {
         Ok(())
     }
 
-    fn allocate_cache(&mut self, blocks: usize, max_length: usize) -> Result<()> {
+    fn allocate_cache(&mut self, size: CacheSize) -> Result<()> {
         let Stage::Loading(loading) = std::mem::replace(&mut self.stage, Stage::Failed) else {
             return Err(out_of_order("allocate_cache"));
         };
         if let Some(report) = loading.cost.report(self.shared.family.name).filter(|_| self.context.device() == 0) {
             tracing::warn!("{report}");
         }
-        let driver = Driver::new(&self.shared, *loading, self.rank.shard == 0, blocks, max_length)?;
+        let driver = Driver::new(&self.shared, *loading, self.rank.shard == 0, size.blocks, size.max_length)?;
         self.stage = Stage::Serving(Box::new(driver));
         Ok(())
     }

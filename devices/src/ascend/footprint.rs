@@ -1,6 +1,6 @@
 //! The sizes of weights and stores on an NPU.
 
-use crate::{Encoding, Footprint, Role, Store, Tensor};
+use crate::{Encoding, Footprint, Role, State, Store, Tensor};
 
 /// The size of an activation, and of any other float that is kept on the device.
 pub const FLOAT_BYTES: usize = 2;
@@ -20,7 +20,10 @@ impl Footprint for NpuFootprint {
     }
 
     fn store_bytes(&self, store: Store) -> usize {
-        let Store::Paged(heads) = store;
-        2 * heads.kv * heads.width * FLOAT_BYTES
+        match store {
+            Store::Paged(heads) => 2 * heads.kv * heads.width * FLOAT_BYTES,
+            Store::PerSequence(state @ State::Convolution { .. }) => state.numbers() * FLOAT_BYTES,
+            Store::PerSequence(state @ State::Delta(_)) => state.numbers() * size_of::<f32>(),
+        }
     }
 }

@@ -16,7 +16,7 @@ use crate::reference::Reference;
 use crate::sampling::{Params, Sampling};
 use crate::{
     Backend, BlockId, DType, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Rendezvous, Result, Shape,
-    Span, Step, TokenId, Topology,
+    Span, SpanState, Step, TokenId, Topology,
 };
 
 /// The dimensions and weights to check with.
@@ -220,6 +220,7 @@ fn steps(block_size: usize, vocab_size: usize) -> [Step; 3] {
                 rows: first_row..step.tokens.len(),
                 position,
                 blocks: first_block..step.blocks.len(),
+                state: SpanState::default(),
                 outputs: 1,
                 pending: false,
                 sampling: Sampling::start(sequence, prompt, Params::default()),
@@ -273,8 +274,8 @@ mod tests {
         fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()> {
             self.0.load_weight(weight, source)
         }
-        fn allocate_cache(&mut self, blocks: usize, max_length: usize) -> Result<()> {
-            self.0.allocate_cache(blocks, max_length)
+        fn allocate_cache(&mut self, size: crate::CacheSize) -> Result<()> {
+            self.0.allocate_cache(size)
         }
         fn submit(&mut self, command: Command) -> Result<()> {
             self.0.submit(command)

@@ -4,8 +4,8 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use crate::{
-    Command, Device, Error, Extent, Op, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, Stream, ValueId,
-    WeightId, WeightSource,
+    CacheSize, Command, Device, Error, Extent, Op, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, Stream,
+    ValueId, WeightId, WeightSource,
 };
 
 /// Far above any step that a check runs, even on an emulated processor.
@@ -31,7 +31,7 @@ impl Rig {
         let (sender, results) = mpsc::channel();
         device.install(program.clone(), block_size, Box::new(move |result| drop(sender.send(result))))?;
         (0..program.weights.len()).try_for_each(|weight| device.load_weight(WeightId::new(weight), source))?;
-        device.allocate_cache(blocks, blocks * block_size)?;
+        device.allocate_cache(CacheSize { blocks, slots: 0, max_length: blocks * block_size })?;
         Ok(Self { device, program, results })
     }
 

@@ -14,8 +14,8 @@ use super::schedule::{Schedule, Walk};
 use super::workers::Chores;
 use crate::sampling::{MaskInbox, SpanMasks};
 use crate::{
-    Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Result, Shape, Step, ValueId, WeightId,
-    WeightSource, host, panic_text,
+    CacheSize, Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Result, Shape, Step, ValueId,
+    WeightId, WeightSource, host, panic_text,
 };
 
 pub(super) struct CpuDevice {
@@ -92,8 +92,8 @@ impl Device for CpuDevice {
         without_panic(|| self.executor()?.load(weight, source))
     }
 
-    fn allocate_cache(&mut self, blocks: usize, _max_length: usize) -> Result<()> {
-        without_panic(|| self.executor()?.allocate(blocks))
+    fn allocate_cache(&mut self, size: CacheSize) -> Result<()> {
+        without_panic(|| self.executor()?.allocate(size.blocks))
     }
 
     fn submit(&mut self, command: Command) -> Result<()> {

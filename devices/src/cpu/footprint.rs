@@ -15,7 +15,9 @@ impl Footprint for CpuFootprint {
     }
 
     fn store_bytes(&self, store: Store) -> usize {
-        let Store::Paged(heads) = store;
-        2 * heads.kv * heads.width * size_of::<f16>()
+        match store {
+            Store::Paged(heads) => 2 * heads.kv * heads.width * size_of::<f16>(),
+            Store::PerSequence(state) => state.numbers() * size_of::<f32>(),
+        }
     }
 }

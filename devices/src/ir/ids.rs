@@ -38,6 +38,8 @@ ids! {
     EventId,
     /// A block of the KV pool: the same tokens' keys and values, in every paged store.
     BlockId,
+    /// A slot of the state pool: one sequence's state at one position, in every per-sequence store.
+    SlotId,
     /// One of the [`Samplers`](crate::sampling::Samplers) of a device. A sequence has one while it runs.
     SamplerId,
 }

@@ -13,11 +13,11 @@ mod weight;
 
 pub use self::axis::{Axis, Split};
 pub use self::graph::{Graph, GraphResult, LogitRows, Node};
-pub use self::ids::{BlockId, EventId, PlanId, SamplerId, SegmentId, StoreId, TokenId, ValueId, WeightId};
+pub use self::ids::{BlockId, EventId, PlanId, SamplerId, SegmentId, SlotId, StoreId, TokenId, ValueId, WeightId};
 pub use self::op::{Access, Collective, Factors, Input, Norm, Op, Resource};
 pub use self::plan::{Plan, Program, Segment, Shape, Stream};
 pub use self::rope::Rope;
-pub use self::step::{Answer, Span, SpanOutput, Step, StepOutput};
-pub use self::store::{Heads, Store};
+pub use self::step::{Answer, Save, Span, SpanOutput, SpanState, Step, StepOutput};
+pub use self::store::{DeltaHeads, Heads, State, Store};
 pub use self::value::{Element, Extent, RowBase, Rows, Value};
 pub use self::weight::{DType, Encoding, Grouping, InputScale, Role, Slab, Tensor, Weight, WeightSource, fp8_to_f32};

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::sampling::{SampleError, Sampled, Sampling};
-use crate::{BlockId, SegmentId, TokenId};
+use crate::{BlockId, SegmentId, SlotId, TokenId};
 
 /// What differs from one step to the next. It may be empty, when a replica only lends its experts to the others.
 ///
 /// A [`Shape`](crate::Shape) may have more rows than the step has tokens. The rest are padding: they hold finite
-/// numbers of no meaning, and never read or write a block of the pool.
+/// numbers of no meaning, and never read or write a block or a slot of the pools.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     /// Counts a replica's steps, so that masks can say which step they are for.
@@ -35,6 +35,8 @@ pub struct Span {
     pub position: usize,
     /// Its part of [`Step::blocks`], which covers positions `0..self.end()`.
     pub blocks: Range<usize>,
+    /// Where its recurrent state comes from and goes. A plan without per-sequence stores does not read it.
+    pub state: SpanState,
     /// How many of its last rows need results.
     pub outputs: usize,
     /// The first row's token was still being sampled when the step was built, and its sampler has it by the time
@@ -42,6 +44,28 @@ pub struct Span {
     pub pending: bool,
     /// How its logits become tokens. A plan without logits does not read it.
     pub sampling: Sampling,
+}
+
+/// The slots that a span reads and writes. This one form serves a sequence that goes on in place, a prefix hit, a
+/// snapshot and a draft that may be refuted, so a device never copies or clears a slot by itself.
+///
+/// Several spans of a step may start from one slot. A slot that is saved to is saved to once in the step, and no other
+/// span starts from it. It may be the span's own `from`, which is read first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SpanState {
+    /// Holds the state after the positions before the span's. None at position 0, where the state is zeros.
+    pub from: Option<SlotId>,
+    /// The states to keep, in ascending order of rows. There need be none for the span's last row.
+    pub saves: Vec<Save>,
+}
+
+/// A state that a span leaves behind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Save {
+    /// How many of the span's rows it has taken in; at least one.
+    pub rows: usize,
+    /// Where it is written.
+    pub slot: SlotId,
 }
 
 impl Span {

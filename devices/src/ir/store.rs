@@ -7,6 +7,71 @@ use crate::Axis;
 pub enum Store {
     /// A key and a value for each token and KV head, in blocks. All paged stores share one block table.
     Paged(Heads),
+    /// A summary of all of a sequence's tokens so far. It has a fixed size, and cannot be rewound. A
+    /// [slot](crate::SlotId) holds one in each such store, and a span [says](crate::SpanState) which slots it uses.
+    PerSequence(State),
+}
+
+impl Store {
+    /// Its heads, if it is paged.
+    pub fn paged(self) -> Option<Heads> {
+        match self {
+            Store::Paged(heads) => Some(heads),
+            Store::PerSequence(_) => None,
+        }
+    }
+
+    /// What a slot of it holds, if it has slots.
+    pub fn state(self) -> Option<State> {
+        match self {
+            Store::Paged(_) => None,
+            Store::PerSequence(state) => Some(state),
+        }
+    }
+}
+
+/// What a layer of a gated delta net remembers. Before a sequence's first token it is all zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// The latest `taps - 1` inputs of a causal convolution over the heads' [channels](DeltaHeads::channels).
+    Convolution { heads: DeltaHeads, taps: usize },
+    /// A matrix of `value_width` by `key_width` for each value head.
+    Delta(DeltaHeads),
+}
+
+impl State {
+    /// How many numbers it has.
+    pub fn numbers(self) -> usize {
+        match self {
+            State::Convolution { heads, taps } => (taps - 1) * heads.channels(),
+            State::Delta(heads) => heads.value * heads.value_width * heads.key_width,
+        }
+    }
+}
+
+/// The heads of a gated delta net.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaHeads {
+    /// Query and key heads.
+    pub key: usize,
+    /// Value heads. Head `h` uses key head `h / self.group()`.
+    pub value: usize,
+    /// Columns of one query or key head.
+    pub key_width: usize,
+    /// Columns of one value head.
+    pub value_width: usize,
+}
+
+impl DeltaHeads {
+    /// Value heads for each key head.
+    pub fn group(self) -> usize {
+        self.value / self.key
+    }
+
+    /// The columns of all queries, all keys and all values, side by side in that order.
+    pub fn channels(self) -> usize {
+        2 * self.key * self.key_width + self.value * self.value_width
+    }
 }
 
 /// The heads of an attention.
@@ -24,7 +89,7 @@ impl Heads {
     /// The heads of the paged stores, with each shape listed once.
     pub fn distinct(stores: &[Store]) -> Vec<Self> {
         let mut distinct = Vec::new();
-        for &Store::Paged(heads) in stores {
+        for heads in stores.iter().filter_map(|store| store.paged()) {
             if !distinct.contains(&heads) {
                 distinct.push(heads);
             }

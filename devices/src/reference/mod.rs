@@ -15,8 +15,8 @@ use self::ops::{Context, State};
 pub use self::weights::MemoryWeights;
 use crate::sampling::{MaskInbox, Samplers, SpanMasks};
 use crate::{
-    Backend, Capabilities, Command, Completion, Device, Error, Extent, Fusions, Memory, PlanId, Program, Rank,
-    Rendezvous, Result, SegmentId, Shape, Step, StepOutput, Topology, ValueId, WeightId, WeightSource,
+    Backend, CacheSize, Capabilities, Command, Completion, Device, Error, Extent, Fusions, Memory, PlanId, Program,
+    Rank, Rendezvous, Result, SegmentId, Shape, Step, StepOutput, Topology, ValueId, WeightId, WeightSource,
 };
 
 /// The back end of the reference devices.
@@ -153,7 +153,7 @@ impl Device for ReferenceDevice {
         Ok(())
     }
 
-    fn allocate_cache(&mut self, _blocks: usize, _max_length: usize) -> Result<()> {
+    fn allocate_cache(&mut self, _: CacheSize) -> Result<()> {
         Ok(())
     }
 

@@ -6,9 +6,7 @@ use std::ops::Range;
 
 use super::exchange::Exchange;
 use crate::sampling::Samplers;
-use crate::{
-    Collective, Error, Extent, Norm, Op, Plan, Program, Rank, Result, Step, Store, StoreId, ValueId, WeightId,
-};
+use crate::{Collective, Error, Extent, Norm, Op, Plan, Program, Rank, Result, Step, StoreId, ValueId, WeightId};
 
 /// Rows of numbers. Indices and counts are small, so f32 holds them exactly too.
 pub(super) type Matrix = Vec<Vec<f32>>;
@@ -193,7 +191,7 @@ impl Context<'_> {
     }
 
     fn attend(&self, q: &Matrix, store: StoreId) -> Result<Matrix> {
-        let Store::Paged(heads) = self.program.stores[store.index()];
+        let heads = self.program.stores[store.index()].paged().expect("attention has a paged store");
         let size = heads.width;
         let heads_per_kv = heads.group();
         let block_size = self.state.block_size;

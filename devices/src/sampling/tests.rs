@@ -159,7 +159,15 @@ fn a_logit_that_is_not_finite_is_an_error_on_every_path() {
         assert_eq!(first(&Params::default(), Logits::Top(&[(1, bad), (2, 0.0)]), None), Err(not_finite()));
 
         let sampling = Sampling { masked: true, ..Sampling::start(0, [0], Params::default()) };
-        let span = crate::Span { rows: 0..1, position: 0, blocks: 0..0, outputs: 1, pending: false, sampling };
+        let span = crate::Span {
+            rows: 0..1,
+            position: 0,
+            blocks: 0..0,
+            state: crate::SpanState::default(),
+            outputs: 1,
+            pending: false,
+            sampling,
+        };
         let unmasked = crate::Step { tokens: vec![0], spans: vec![span], ..Default::default() };
         let mut samplers = Samplers::default();
         samplers.begin(&unmasked);

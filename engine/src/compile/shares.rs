@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use jumar_devices::{Axis, Heads, Rank, Split, Store, Tensor, Topology, Weight};
+use jumar_devices::{Axis, DeltaHeads, Heads, Rank, Split, State, Store, Tensor, Topology, Weight};
 
 /// Cuts for a topology that has passed [`sizes::check`](super::sizes::check).
 #[derive(Clone, Copy)]
@@ -22,9 +22,22 @@ impl Shares<'_> {
     }
 
     pub fn store(self, whole: Store) -> Store {
-        let Store::Paged(heads) = whole;
-        let count = |axis| self.along(axis).len() / heads.width;
-        Store::Paged(Heads { query: count(heads.query_axis()), kv: count(heads.kv_axis()), ..heads })
+        match whole {
+            Store::Paged(heads) => {
+                let count = |axis| self.along(axis).len() / heads.width;
+                Store::Paged(Heads { query: count(heads.query_axis()), kv: count(heads.kv_axis()), ..heads })
+            }
+            Store::PerSequence(State::Convolution { heads, taps }) => {
+                Store::PerSequence(State::Convolution { heads: self.delta_heads(heads), taps })
+            }
+            Store::PerSequence(State::Delta(heads)) => Store::PerSequence(State::Delta(self.delta_heads(heads))),
+        }
+    }
+
+    /// A rank takes whole key heads, each with its value heads.
+    fn delta_heads(self, whole: DeltaHeads) -> DeltaHeads {
+        let key = self.along(Axis::Heads { count: whole.key, width: 1 }).len();
+        DeltaHeads { key, value: key * whole.group(), ..whole }
     }
 
     /// The experts that the rank holds, whole or in part.

@@ -11,7 +11,9 @@ use jumar_actors::prefetcher::{self, Budget, Prefetcher};
 use jumar_actors::shell::{self, Address, Mailbox};
 use jumar_actors::stream::{self, StreamActor, StreamJob};
 use jumar_actors::{Routes, scheduler};
-use jumar_devices::{Capabilities, Command, Completion, Device, Program, Rank, Stream, Tensor, WeightId, WeightSource};
+use jumar_devices::{
+    CacheSize, Capabilities, Command, Completion, Device, Program, Rank, Stream, Tensor, WeightId, WeightSource,
+};
 
 use super::sizing::{self, Capacity};
 use super::switchboard::Switchboard;
@@ -95,7 +97,11 @@ impl Assignment {
         let blocks = sizing::blocks(&board.settings, &program, block_size, self.context, memory, capabilities)?;
         let blocks = board.gather("the KV pool", rank, &blocks)?.into_iter().min().unwrap_or(blocks);
         let capacity = Capacity::new(&*board.backend, &board.settings, block_size, blocks, self.context)?;
-        wiring.device.borrow_mut().allocate_cache(blocks, capacity.max_model_len)?;
+        wiring.device.borrow_mut().allocate_cache(CacheSize {
+            blocks,
+            slots: 0,
+            max_length: capacity.max_model_len,
+        })?;
 
         let main_stream = wiring.streams[Stream::Main as usize].clone();
         let mut routes = self.routes;

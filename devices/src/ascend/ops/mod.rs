@@ -11,7 +11,7 @@ use super::cann::operators::*;
 use super::cann::{Communicator, DataType, Queue, Scalar, Tensor};
 use super::inputs::{Inputs, Vector};
 use super::model::Model;
-use crate::{Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, Store, StoreId, ValueId};
+use crate::{Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, StoreId, ValueId};
 
 /// Queues the ops of one plan on one stream.
 pub struct Launcher<'a> {
@@ -132,7 +132,7 @@ impl<'a> Launcher<'a> {
     }
 
     fn by_head(&self, x: Tensor, store: StoreId) -> Tensor {
-        let Store::Paged(heads) = self.model.program.stores[store.index()];
+        let heads = self.model.program.stores[store.index()].paged().expect("attention has a paged store");
         x.reshaped(&[x.size(0), x.size(1) / heads.width, heads.width])
     }
 

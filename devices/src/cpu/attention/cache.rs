@@ -21,7 +21,7 @@ pub(in crate::cpu) struct Cache {
     /// The numbers in one block.
     block_len: usize,
     /// For each store: its heads, and where the first of them starts within a block.
-    stores: Vec<(Heads, usize)>,
+    stores: Vec<Option<(Heads, usize)>>,
     /// Tokens in a strip: [`STRIP`], unless that does not divide a block.
     strip: usize,
 }
@@ -39,9 +39,8 @@ impl Cache {
         let mut places = Vec::new();
         let mut block_len = 0;
         for &store in stores {
-            let Store::Paged(heads) = store;
-            places.push((heads, block_len));
-            block_len += block_size * CpuFootprint.store_bytes(store) / size_of::<f16>();
+            places.push(store.paged().map(|heads| (heads, block_len)));
+            block_len += block_size * CpuFootprint.token_bytes(&[store]) / size_of::<f16>();
         }
         let numbers = blocks.saturating_mul(block_len).saturating_add(OVERREAD);
         let memory = Mapping::huge(numbers.saturating_mul(size_of::<f16>()))?;
@@ -50,11 +49,15 @@ impl Cache {
     }
 
     pub(in crate::cpu) fn heads(&self, store: StoreId) -> Heads {
-        self.stores[store.index()].0
+        self.place(store).0
+    }
+
+    fn place(&self, store: StoreId) -> (Heads, usize) {
+        self.stores[store.index()].expect("attention has a paged store")
     }
 
     pub(in crate::cpu) fn head(&self, store: StoreId, index: usize) -> Head {
-        let (heads, first) = self.stores[store.index()];
+        let (heads, first) = self.place(store);
         assert!(index < heads.kv);
         Head { start: first + index * self.block_size * 2 * heads.width, width: heads.width }
     }

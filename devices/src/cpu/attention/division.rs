@@ -113,7 +113,15 @@ mod tests {
     fn one_long_sequence_gives_every_worker_several_tasks() {
         let heads = Heads { query: 8, kv: 1, width: 2 };
         let sampling = Sampling::start(0, [0], Params::default());
-        let span = Span { rows: 0..1, position: 128 * TILE - 1, blocks: 0..0, outputs: 1, pending: false, sampling };
+        let span = Span {
+            rows: 0..1,
+            position: 128 * TILE - 1,
+            blocks: 0..0,
+            state: crate::SpanState::default(),
+            outputs: 1,
+            pending: false,
+            sampling,
+        };
         let division = Division::new(&Step { tokens: vec![0], spans: vec![span], ..Step::default() }, heads, 16);
         assert_eq!(division.pieces.len(), 16 * TASKS_PER_WORKER);
         assert!(division.pieces.iter().flat_map(|piece| piece.tiles.clone()).eq(0..128));

@@ -78,6 +78,7 @@ impl Sequence {
             rows: first_row..step.tokens.len(),
             position: positions.start,
             blocks: first_block..step.blocks.len(),
+            state: SpanState::default(),
             outputs: positions.len(),
             pending,
             sampling: Sampling { history: self.sampling.history.clone().filter(|_| !pending), ..self.sampling.clone() },

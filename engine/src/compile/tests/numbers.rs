@@ -5,7 +5,9 @@ use jumar_actors::Demand;
 use jumar_devices::conformance::Rig;
 use jumar_devices::reference::MemoryWeights;
 use jumar_devices::sampling::{Params, Sampling};
-use jumar_devices::{BlockId, DType, Extent, LogitRows, Notices, Plan, PlanId, SegmentId, Shape, Span, Step, Stream};
+use jumar_devices::{
+    BlockId, DType, Extent, LogitRows, Notices, Plan, PlanId, SegmentId, Shape, Span, SpanState, Step, Stream,
+};
 
 use super::*;
 use crate::compile::check_collectives;
@@ -34,7 +36,15 @@ fn steps(replica: usize) -> Vec<Step> {
             let rows = row..row + rows;
             let blocks = block..block + 1;
             positions[sequence] += rows.len();
-            step.spans.push(Span { rows, position, blocks, outputs, pending: false, sampling });
+            step.spans.push(Span {
+                rows,
+                position,
+                blocks,
+                state: SpanState::default(),
+                outputs,
+                pending: false,
+                sampling,
+            });
         }
         step
     };

@@ -138,7 +138,15 @@ fn sample_rows(table: &[[f32; 256]], params: &Params) -> Vec<SpanOutput> {
     let device = ascend.open(Rank::default(), &Notices::new(Duration::ZERO)).unwrap();
     let span = |row: usize| {
         let sampling = Sampling::start(row, [row as u32], params.clone());
-        Span { rows: row..row + 1, position: 0, blocks: 0..1, outputs: 1, pending: false, sampling }
+        Span {
+            rows: row..row + 1,
+            position: 0,
+            blocks: 0..1,
+            state: SpanState::default(),
+            outputs: 1,
+            pending: false,
+            sampling,
+        }
     };
     let step = Step {
         tokens: (0..rows as u32).collect(),
