@@ -104,7 +104,7 @@ impl WeightSource for Quantizer {
                 scales.extend(starts.map(|column| row.scales[column / group]));
             }
         }
-        Ok(Slab { encoding, rows, columns, data, scales, zero_points: Vec::new() })
+        Ok(Slab { scales, ..Slab::new(encoding, rows, columns, data) })
     }
 
     fn page_in(&self, tensor: &Tensor) {

@@ -33,7 +33,13 @@ impl WeightSource for Constant {
         let byte = if encoding.bits() == 4 { 3 } else { 0x3c };
         let data = vec![byte; rows * columns * encoding.bits().div_ceil(8)];
         let groups = rows * encoding.groups(columns);
-        Ok(Slab { encoding, rows, columns, data, scales: vec![0.01; groups], zero_points: vec![1; groups] })
+        Ok(Slab {
+            scales: vec![0.25; groups],
+            zero_points: vec![1; groups],
+            offsets: vec![0.25; groups],
+            units: vec![[0.25; 2]; rows * encoding.runs(columns)],
+            ..Slab::new(encoding, rows, columns, data)
+        })
     }
 }
 

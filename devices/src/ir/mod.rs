@@ -1,23 +1,27 @@
 //! The vocabulary that models, the compiler and the back ends share. It is plain data, and knows no device.
 
 mod axis;
+mod encoding;
 mod graph;
 mod ids;
 mod op;
 mod plan;
 mod rope;
+mod slab;
 mod step;
 mod store;
 mod value;
 mod weight;
 
 pub use self::axis::{Axis, Split};
+pub use self::encoding::{Blocks, Encoding, Grouping, InputScale, Levels};
 pub use self::graph::{Graph, GraphResult, LogitRows, Node};
 pub use self::ids::{BlockId, EventId, PlanId, SamplerId, SegmentId, SlotId, StoreId, TokenId, ValueId, WeightId};
 pub use self::op::{Access, Collective, Factors, Input, Norm, Op, Resource};
 pub use self::plan::{Plan, Program, Segment, Shape, Stream};
 pub use self::rope::Rope;
+pub use self::slab::{Slab, fp8_to_f32};
 pub use self::step::{Answer, Save, Span, SpanOutput, SpanState, Step, StepOutput};
 pub use self::store::{DeltaHeads, Heads, State, Store};
 pub use self::value::{Element, Extent, RowBase, Rows, Value};
-pub use self::weight::{DType, Encoding, Grouping, InputScale, Role, Slab, Tensor, Weight, WeightSource, fp8_to_f32};
+pub use self::weight::{DType, Role, Tensor, Weight, WeightSource};

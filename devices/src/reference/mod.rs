@@ -13,6 +13,8 @@ use std::sync::{Arc, mpsc};
 use self::exchange::Exchange;
 use self::ops::{Context, State};
 pub use self::weights::MemoryWeights;
+#[cfg(test)]
+pub(crate) use self::weights::random_blocks;
 use crate::sampling::{MaskInbox, Samplers, SpanMasks};
 use crate::{
     Backend, CacheSize, Capabilities, Command, Completion, Device, Error, Extent, Fusions, Memory, PlanId, Program,

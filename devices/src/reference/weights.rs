@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use crate::{DType, Encoding, Error, Result, Role, Slab, Tensor, Weight, WeightSource, fp8_to_f32};
+use crate::{Blocks, DType, Encoding, Error, Result, Role, Slab, Tensor, Weight, WeightSource, fp8_to_f32};
 
 /// Whole tensors by name.
 #[derive(Clone, Debug, Default)]
@@ -49,6 +49,10 @@ impl MemoryWeights {
             Encoding::Fp8 { .. } => {
                 (draw(rows * columns, || rng.u8(..0x7f) | rng.u8(..) & 0x80), fp8_to_f32(0x7e) / 2.0)
             }
+            Encoding::Blocks(blocks) => {
+                self.insert(tensor.name.clone(), random_blocks(blocks, tensor.shape, size, rng));
+                return;
+            }
         };
         let groups = rows * encoding.groups(columns);
         let scales = draw(groups, || f32::from(rng.u8(8..=16)) / 16.0 * size / largest);
@@ -56,7 +60,7 @@ impl MemoryWeights {
             Encoding::Integer { zero_points: true, .. } => draw(groups, || rng.i8(-3..=3)),
             _ => Vec::new(),
         };
-        self.insert(tensor.name.clone(), Slab { encoding, rows, columns, data, scales, zero_points });
+        self.insert(tensor.name.clone(), Slab { scales, zero_points, ..Slab::new(encoding, rows, columns, data) });
     }
 
     fn find(&self, tensor: &Tensor) -> Result<&Slab> {
@@ -77,6 +81,7 @@ impl WeightSource for MemoryWeights {
         let bytes = whole.encoding.bits().div_ceil(8);
         let group = whole.encoding.group_columns(whole.columns).unwrap_or(whole.columns);
         let groups = columns.start / group..columns.end.div_ceil(group);
+        let runs = whole.encoding.runs(columns.start)..whole.encoding.runs(columns.end);
         Ok(Slab {
             encoding: whole.encoding,
             rows: rows.len(),
@@ -84,8 +89,36 @@ impl WeightSource for MemoryWeights {
             data: cut(&whole.data, whole.rows, rows, &(columns.start * bytes..columns.end * bytes)),
             scales: cut(&whole.scales, whole.rows, rows, &groups),
             zero_points: cut(&whole.zero_points, whole.rows, rows, &groups),
+            offsets: cut(&whole.offsets, whole.rows, rows, &groups),
+            units: cut(&whole.units, whole.rows, rows, &runs),
         })
     }
+}
+
+/// Numbers of up to about `size`.
+pub(crate) fn random_blocks(blocks: Blocks, [rows, columns]: [usize; 2], size: f32, rng: &mut Rng) -> Slab {
+    let encoding = Encoding::Blocks(blocks);
+    let data = draw(rows * columns, || blocks.levels.value(rng.u8(..)).cast_unsigned());
+    let mut slab = Slab::new(encoding, rows, columns, data);
+    let largest = (0..=u8::MAX).map(|code| blocks.levels.value(code).unsigned_abs()).max().unwrap_or(1);
+    let least_unit = size / f32::from(largest.next_power_of_two()) / 256.0;
+    let run = blocks.run.unwrap_or(blocks.group);
+    for _ in 0..rows {
+        for start in (0..columns).step_by(run) {
+            let scale_unit = f32::from(rng.u8(4..8)) * least_unit;
+            let offset_unit = f32::from(rng.u8(4..8)) * size / -512.0;
+            if blocks.run.is_some() {
+                slab.units.push([scale_unit, offset_unit]);
+            }
+            for _ in 0..run.min(columns - start).div_ceil(blocks.group) {
+                slab.scales.push(f32::from(rng.u8(32..64)) * scale_unit);
+                if encoding.has_offsets() {
+                    slab.offsets.push(f32::from(rng.u8(32..64)) * offset_unit);
+                }
+            }
+        }
+    }
+    slab
 }
 
 fn draw<T>(count: usize, number: impl FnMut() -> T) -> Vec<T> {

@@ -116,7 +116,7 @@ impl Quantized {
             None => Vec::new(),
         };
         let zero_points = zero_points.into_iter().map(u8::cast_signed).collect();
-        Ok(Slab { encoding, rows: rows.len(), columns: columns.len(), data, scales, zero_points })
+        Ok(Slab { scales, zero_points, ..Slab::new(encoding, rows.len(), columns.len(), data) })
     }
 
     pub fn page_in(&self, tensor: &Tensor) {

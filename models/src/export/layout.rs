@@ -90,7 +90,7 @@ impl<'a> Item<'a> {
                 };
             }
             Encoding::Integer { bits, group, .. } => (bits, group),
-            Encoding::Fp8 { .. } => unreachable!("only a checkpoint of floats is quantised"),
+            Encoding::Fp8 { .. } | Encoding::Blocks(_) => unreachable!("only a checkpoint of floats is quantised"),
         };
 
         let table = matches!(tensor.role, Role::Table | Role::TiedTable);

@@ -205,6 +205,8 @@ mod tests {
             data,
             scales: vec![1.0, 0.5, 1.0, 1.0],
             zero_points: vec![2, -1, 0, 0],
+            offsets: Vec::new(),
+            units: Vec::new(),
         };
         let matrix = to_int8(&[Tensor::whole("w", Role::Linear, [2, 4])], &One(slab)).unwrap();
         // The first row is 5, -10, 2 and 1.

@@ -3,6 +3,7 @@
 use super::layout::Kind;
 use super::tiling::Tiling;
 use super::*;
+use crate::reference::random_blocks;
 use crate::simd::{Vector, dispatch};
 use crate::{DType, Grouping, InputScale, Role, Slab};
 
@@ -46,9 +47,15 @@ impl WeightSource for Slabs {
             all[tensor.rows.start * per_row..tensor.rows.end * per_row].to_vec()
         }
         let whole = self.whole(tensor);
-        let data = cut(&whole.data, tensor);
-        let scales = cut(&whole.scales, tensor);
-        Ok(Slab { rows: tensor.rows.len(), data, scales, zero_points: cut(&whole.zero_points, tensor), ..*whole })
+        Ok(Slab {
+            rows: tensor.rows.len(),
+            data: cut(&whole.data, tensor),
+            scales: cut(&whole.scales, tensor),
+            zero_points: cut(&whole.zero_points, tensor),
+            offsets: cut(&whole.offsets, tensor),
+            units: cut(&whole.units, tensor),
+            ..*whole
+        })
     }
 }
 
@@ -74,6 +81,7 @@ fn slab(encoding: Encoding, rows: usize, columns: usize, rng: &mut fastrand::Rng
     let groups = rows * encoding.groups(columns);
     let (data, zero_points) = match encoding {
         Encoding::Float(dtype) => return Slab::from_f32(&numbers(count, rng), columns, dtype),
+        Encoding::Blocks(blocks) => return random_blocks(blocks, [rows, columns], 1.0, rng),
         Encoding::Fp8 { .. } => ((0..count).map(|_| rng.u8(..0x7f) | rng.u8(..) & 0x80).collect(), Vec::new()),
         Encoding::Integer { bits, zero_points, .. } => {
             let mut draw = |count| (0..count).map(|_| rng.i8(..) >> (8 - bits)).collect::<Vec<_>>();
@@ -81,7 +89,7 @@ fn slab(encoding: Encoding, rows: usize, columns: usize, rng: &mut fastrand::Rng
         }
     };
     let scales = numbers(groups, rng).iter().map(|x| half::bf16::from_f32(x * 1e-3).to_f32()).collect();
-    Slab { encoding, rows, columns, data, scales, zero_points }
+    Slab { scales, zero_points, ..Slab::new(encoding, rows, columns, data) }
 }
 
 /// All of a part's outputs, `step` panels at a time.

@@ -65,7 +65,7 @@ impl Kernels {
             Encoding::Fp8 { .. } => Some(self.fp8),
             Encoding::Integer { bits: 8, .. } => Some(self.int8),
             Encoding::Integer { bits: 4, .. } => Some(self.int4),
-            Encoding::Integer { .. } => None,
+            Encoding::Integer { .. } | Encoding::Blocks(_) => None,
         }
     }
 }
