@@ -185,8 +185,8 @@ impl Builder<'_> {
         outs
     }
 
-    pub fn rope(&mut self, q: ValueId, k: ValueId) {
-        self.push(Op::Rope { q, k });
+    pub fn rope(&mut self, q: ValueId, k: ValueId, head_width: usize) {
+        self.push(Op::Rope { q, k, head_width });
     }
 
     /// Keeps `k` and `v` in a paged store of their own, and attends over it.

@@ -195,6 +195,9 @@ impl Needs {
                 check_mlp_width(plan.value(out).width, family)?;
             }
             Op::SwiGlu { out, .. } => check_mlp_width(plan.value(out).width, family)?,
+            Op::Convolve { .. } | Op::DeltaRule { .. } | Op::Gate { .. } => {
+                return Err(Error::Unsupported(format!("Jumar cannot run the op {} on an NPU", op.name())));
+            }
             Op::Route { logits, .. } => self.experts = self.experts.max(plan.value(logits).width),
             Op::Dispatch { ref held, .. } => {
                 self.experts = self.experts.max(held.end);

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::Spec;
 use crate::reference::MemoryWeights;
 use crate::{
-    Capabilities, Collective, Element, Encoding, Extent, Fusions, Graph, GraphResult, Group, Heads, InputScale,
+    Capabilities, Collective, Element, Encoding, Extent, Fusions, Graph, GraphResult, Group, Heads, Input, InputScale,
     LogitRows, Node, Norm, Op, Plan, Program, Rank, Role, Rope, Rows, Slab, Store, StoreId, Tensor, Topology, Value,
     ValueId, Weight, WeightId,
 };
@@ -27,21 +27,27 @@ pub(super) struct Case {
     graph: Graph,
 }
 
+impl Case {
+    pub(super) fn keeps_state(&self) -> bool {
+        self.graph.nodes.iter().any(|node| node.op.inputs().contains(&Input::States))
+    }
+}
+
 /// The cases of one rank. They share a list of weights, so that one program holds them all.
 pub(super) struct Cases {
     pub(super) list: Vec<Case>,
     pub(super) source: MemoryWeights,
     weights: Vec<Weight>,
-    spec: Spec,
+    pub(super) spec: Spec,
     rng: Rng,
     /// The case that is being built.
-    graph: Graph,
+    pub(super) graph: Graph,
     tolerance: f32,
 }
 
 impl Cases {
     pub(super) fn new(spec: &Spec, fusions: Fusions, topology: &Topology, rank: Rank) -> Self {
-        let pairs = spec.head_dim / 2;
+        let pairs = spec.rope_width.unwrap_or(spec.head_dim) / 2;
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
         let mut graph = Graph::new(Rope { frequencies, scale: 1.125 }, spec.dtype);
         let heads = Heads { query: spec.query_heads, kv: spec.kv_heads, width: spec.head_dim };
@@ -57,6 +63,10 @@ impl Cases {
         };
         cases.rows(fusions);
         cases.attention(fusions);
+        if let Some(heads) = spec.delta_heads {
+            cases.gates();
+            cases.delta_net(heads);
+        }
         if topology.shards > 1 {
             cases.collectives(Group::Shards, topology.shards);
         }
@@ -67,6 +77,9 @@ impl Cases {
             cases.tolerance =
                 if matches!(encoding, Encoding::Float(_)) { FLOAT_TOLERANCE } else { QUANTISED_TOLERANCE };
             cases.matmuls(encoding, fusions);
+            if let Some(heads) = spec.delta_heads {
+                cases.delta_projection(heads, encoding);
+            }
             if spec.experts {
                 cases.experts(encoding, 0..EXPERTS, true, false);
                 cases.experts(encoding, if spec.expert_ranges { 2..5 } else { 0..EXPERTS }, false, false);
@@ -126,7 +139,7 @@ impl Cases {
         let widths = self.qkv_widths();
         let q = self.input(widths[0]);
         let k = self.input(widths[1]);
-        self.finish("rope", Op::Rope { q, k }, &[q, k]);
+        self.finish("rope", Op::Rope { q, k, head_width: self.spec.head_dim }, &[q, k]);
 
         let [q, k, v] = widths.map(|width| self.input(width));
         let out = self.value(widths[0]);
@@ -178,7 +191,7 @@ impl Cases {
     }
 
     fn experts(&mut self, encoding: Encoding, held: Range<usize>, renormalise: bool, fused: bool) {
-        let Spec { hidden, inner, dtype, .. } = self.spec;
+        let Spec { hidden, inner, .. } = self.spec;
         // The same numbers whatever cases came before, so that no model's self-check meets worse rounding than tests do.
         self.rng.seed(0);
         let x = self.input(hidden);
@@ -188,8 +201,7 @@ impl Cases {
         for row in scores.chunks_mut(EXPERTS) {
             self.rng.shuffle(row);
         }
-        let table = self.weights[self.weights.len() - 1].parts[0].name.clone();
-        self.source.insert(table, Slab::from_f32(&scores, EXPERTS, dtype));
+        self.overwrite(WeightId::new(self.weights.len() - 1), 0, &scores);
 
         let mut value = |rows, width, element| self.graph.add_value(Value { name: "routing", rows, width, element });
         let [experts, places] = [(); 2].map(|()| value(Rows::TOKENS, CHOSEN, Element::Index));
@@ -247,12 +259,12 @@ impl Cases {
         [self.spec.query_heads, self.spec.kv_heads, self.spec.kv_heads].map(|heads| heads * self.spec.head_dim)
     }
 
-    fn value(&mut self, width: usize) -> ValueId {
+    pub(super) fn value(&mut self, width: usize) -> ValueId {
         self.graph.add_value(Value::floats("x", Rows::TOKENS, width))
     }
 
     /// Random rows, a different one for each token.
-    fn input(&mut self, width: usize) -> ValueId {
+    pub(super) fn input(&mut self, width: usize) -> ValueId {
         let table = self.plain(Role::Table, &[self.spec.hidden], width);
         let out = self.value(width);
         self.push(Op::Embed { table, first_token: 0, out });
@@ -263,11 +275,11 @@ impl Cases {
         Norm { gain: self.plain(Role::Vector, &[width], 1), epsilon: 0.125 }
     }
 
-    fn plain(&mut self, role: Role, heights: &[usize], columns: usize) -> WeightId {
+    pub(super) fn plain(&mut self, role: Role, heights: &[usize], columns: usize) -> WeightId {
         self.weight(role, Encoding::Float(self.spec.dtype), 1, heights, columns)
     }
 
-    fn weight(
+    pub(super) fn weight(
         &mut self,
         role: Role,
         encoding: Encoding,
@@ -285,12 +297,24 @@ impl Cases {
         id
     }
 
-    fn push(&mut self, op: Op) {
+    /// Gives a part of a weight other numbers than its random ones.
+    pub(super) fn overwrite(&mut self, weight: WeightId, part: usize, numbers: &[f32]) {
+        let part = &self.weights[weight.index()].parts[part];
+        self.source.insert(part.name.clone(), Slab::from_f32(numbers, part.columns.len(), self.spec.dtype));
+    }
+
+    /// Gives a part of a weight random numbers of the model's own type.
+    pub(super) fn leave_unquantised(&mut self, weight: WeightId, part: usize) {
+        let part = &self.weights[weight.index()].parts[part];
+        self.source.insert_random(part, Encoding::Float(self.spec.dtype), &mut self.rng);
+    }
+
+    pub(super) fn push(&mut self, op: Op) {
         self.graph.nodes.push(Node::new(op, None));
     }
 
     /// Ends the case with `last`, and with logits to sample from.
-    fn finish(&mut self, name: &str, last: Op, checked: &[ValueId]) {
+    pub(super) fn finish(&mut self, name: &str, last: Op, checked: &[ValueId]) {
         self.push(last);
         let x = self.input(self.spec.hidden);
         let vocabulary = self.spec.hidden;

@@ -4,19 +4,20 @@
 //! beyond what serving needs. It runs a prefill, a mixed and a decode step on both devices, and compares row by row.
 
 mod cases;
+mod hybrid;
 mod rig;
+mod steps;
 
+use std::collections::BTreeSet;
 use std::iter::zip;
-use std::sync::Arc;
 use std::time::Duration;
 
 use self::cases::Cases;
 pub use self::rig::Rig;
 use crate::reference::Reference;
-use crate::sampling::{Params, Sampling};
 use crate::{
-    Backend, BlockId, DType, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Rendezvous, Result, Shape,
-    Span, SpanState, Step, TokenId, Topology,
+    Backend, DType, DeltaHeads, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Rendezvous, Result, Shape,
+    Step, Topology,
 };
 
 /// The dimensions and weights to check with.
@@ -32,6 +33,12 @@ pub struct Spec {
     pub kv_heads: usize,
     /// Columns of a head.
     pub head_dim: usize,
+    /// How many of them are rotated; by default all.
+    pub rope_width: Option<usize>,
+    /// The heads of a gated delta net. With them, the ops of hybrid models are checked too.
+    pub delta_heads: Option<DeltaHeads>,
+    /// The taps of its convolution.
+    pub taps: usize,
     /// The type of the model and of its plain weights.
     pub dtype: DType,
     /// Further encodings to check the matmuls with.
@@ -59,6 +66,9 @@ impl Default for Spec {
             query_heads: 4,
             kv_heads: 2,
             head_dim: 128,
+            rope_width: None,
+            delta_heads: None,
+            taps: 4,
             dtype: DType::BF16,
             encodings: Vec::new(),
             block_size: None,
@@ -124,27 +134,30 @@ fn check_rank(
     spec: &Spec,
 ) -> Result<Vec<Outcome>> {
     let block_size = spec.block_size.unwrap_or(backend.capabilities().block_size);
-    let steps = steps(block_size, spec.hidden);
+    let plain = steps::plain(block_size, spec.hidden);
+    let stateful = if spec.delta_heads.is_some() { steps::stateful(block_size, spec.hidden) } else { Vec::new() };
     let bucket = |step: &Step| (step.tokens.len() + 1).next_multiple_of(8 * topology.shards);
-    let max_extent = Extent { rows: steps.iter().map(bucket).max().unwrap_or(0), outputs: 8 * topology.shards };
+    let most_rows = plain.iter().chain(&stateful).map(bucket).max().unwrap_or(0);
+    let max_extent = Extent { rows: most_rows, outputs: 8 * topology.shards };
     let cases = Cases::new(spec, backend.capabilities().fusions, topology, rank);
     let rig = |backend: &dyn Backend| {
         let program = cases.program(max_extent, backend.capabilities());
-        Rig::new(backend.open(rank, notices)?, program, &cases.source, block_size, BLOCKS)
+        Rig::new(backend.open(rank, notices)?, program, &cases.source, block_size, steps::BLOCKS)
     };
     let mut device = rig(backend)?;
     let mut oracle = rig(reference)?;
 
-    let mut recordings = 0;
+    let mut recordings = BTreeSet::new();
     let mut run = |plan: PlanId, step: &Step| -> Result<f32> {
         let decode = step.tokens.len() == step.spans.len();
         let recording = spec.recorded.then_some(Shape { plan, rows: bucket(step), decode });
         let exact = step.tokens.len().next_multiple_of(device.program().plan(plan).row_multiple);
         let rows = if spec.recorded && backend.capabilities().fixed_shapes { bucket(step) } else { exact };
         let shape = Shape { plan, rows, decode };
-        if let Some(recording) = recording {
-            recordings += 1;
-            agree(device.record(recording), recordings, notices, topology, rank)?;
+        if let Some(recording) = recording
+            && recordings.insert(recording)
+        {
+            agree(device.record(recording), recordings.len(), notices, topology, rank)?;
         }
         let sampled = device.run(step.clone(), shape, recording)?;
         oracle.run(step.clone(), shape, None)?;
@@ -168,6 +181,7 @@ fn check_rank(
     };
     let mut outcomes = Vec::new();
     for (index, case) in cases.list.iter().enumerate() {
+        let steps = if case.keeps_state() { &stateful } else { &plain };
         let error = steps.iter().try_fold(0f32, |worst, step| Ok(worst.max(run(PlanId::new(index), step)?)));
         let broken = error.is_err();
         outcomes.push(Outcome { case: case.name.clone(), error, tolerance: case.tolerance });
@@ -201,50 +215,25 @@ fn distance(found: &[Vec<f32>], wanted: &[Vec<f32>]) -> f32 {
     shares.fold(0.0, f32::max)
 }
 
-const BLOCKS: usize = 8;
-
-/// A prefill across a block's edge, a step that mixes decodes with a second chunk, and a decode step.
-/// The block tables are out of order, as they are in a pool that has been used.
-fn steps(block_size: usize, vocab_size: usize) -> [Step; 3] {
-    const TABLES: [[u32; 2]; 4] = [[5, 2], [0, 7], [3, 1], [6, 4]];
-    let step = |spans: &[(usize, usize, usize)]| {
-        let mut step = Step::default();
-        for &(sequence, position, length) in spans {
-            let end = position + length;
-            let prompt: Arc<[TokenId]> = (0..end).map(|at| ((at * 37 + sequence * 11) % vocab_size) as u32).collect();
-            let first_row = step.tokens.len();
-            let first_block = step.blocks.len();
-            step.tokens.extend(&prompt[position..]);
-            step.blocks.extend(TABLES[sequence][..end.div_ceil(block_size)].iter().map(|&block| BlockId(block)));
-            step.spans.push(Span {
-                rows: first_row..step.tokens.len(),
-                position,
-                blocks: first_block..step.blocks.len(),
-                state: SpanState::default(),
-                outputs: 1,
-                pending: false,
-                sampling: Sampling::start(sequence, prompt, Params::default()),
-            });
-        }
-        step
-    };
-    [
-        step(&[(0, 0, 1), (1, 0, block_size + 2), (2, 0, 5)]),
-        step(&[(0, 1, 1), (2, 5, 1), (1, block_size + 2, 4), (3, 0, 3)]),
-        step(&[(3, 3, 1), (1, block_size + 6, 1), (2, 6, 1)]),
-    ]
-}
-
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
     use crate::{
-        Capabilities, Command, Completion, Device, Memory, Op, Program, Rendezvous, ValueId, WeightId, WeightSource,
+        Capabilities, Command, Completion, Device, Memory, Op, Program, Rendezvous, Span, ValueId, WeightId,
+        WeightSource,
     };
 
-    /// The reference, but for a rope that leaves the keys alone.
-    struct Crooked(Reference);
-    struct CrookedDevice(Box<dyn Device>);
+    /// The reference, but for a fault.
+    struct Crooked(Reference, Fault);
+    struct CrookedDevice(Box<dyn Device>, Fault);
+
+    #[derive(Clone, Copy)]
+    enum Fault {
+        RopeLeavesKeys,
+        Slots(fn(&mut Span)),
+    }
 
     impl Backend for Crooked {
         fn describe(&self) -> String {
@@ -254,7 +243,7 @@ mod tests {
             self.0.capabilities()
         }
         fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>> {
-            Ok(Box::new(CrookedDevice(self.0.open(rank, rendezvous)?)))
+            Ok(Box::new(CrookedDevice(self.0.open(rank, rendezvous)?, self.1)))
         }
     }
 
@@ -262,7 +251,7 @@ mod tests {
         fn install(&mut self, program: Arc<Program>, block_size: usize, completion: Completion) -> Result<()> {
             let mut program = Program::clone(&program);
             for node in program.plans.iter_mut().flat_map(|plan| &mut plan.nodes) {
-                if let Op::Rope { q, k } = &mut node.op {
+                if let (Op::Rope { q, k, .. }, Fault::RopeLeavesKeys) = (&mut node.op, self.1) {
                     *k = *q;
                 }
             }
@@ -277,7 +266,10 @@ mod tests {
         fn allocate_cache(&mut self, size: crate::CacheSize) -> Result<()> {
             self.0.allocate_cache(size)
         }
-        fn submit(&mut self, command: Command) -> Result<()> {
+        fn submit(&mut self, mut command: Command) -> Result<()> {
+            if let (Command::Begin { step, .. }, Fault::Slots(bend)) = (&mut command, self.1) {
+                Arc::make_mut(step).spans.iter_mut().for_each(bend);
+            }
             self.0.submit(command)
         }
         fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
@@ -286,14 +278,31 @@ mod tests {
     }
 
     fn failures(backend: &dyn Backend, topology: &Topology) -> Vec<String> {
-        let spec = Spec { hidden: 32, inner: 16, head_dim: 8, recorded: true, ..Spec::default() };
+        let delta_heads = Some(DeltaHeads { key: 2, value: 4, key_width: 8, value_width: 4 });
+        let spec = Spec { hidden: 32, inner: 16, head_dim: 8, delta_heads, recorded: true, ..Spec::default() };
         let outcomes = check(backend, topology, &spec).unwrap();
         outcomes.into_iter().filter(|outcome| !outcome.passed()).map(|outcome| outcome.case).collect()
     }
 
+    fn failures_with(fault: Fault) -> Vec<String> {
+        failures(&Crooked(Reference::new(&Topology::SINGLE), fault), &Topology::SINGLE)
+    }
+
     #[test]
     fn a_wrong_op_fails_its_own_case_and_no_other() {
-        assert_eq!(failures(&Crooked(Reference::new(&Topology::SINGLE)), &Topology::SINGLE), ["rope"]);
+        assert_eq!(failures_with(Fault::RopeLeavesKeys), ["rope"]);
+    }
+
+    #[test]
+    fn a_wrong_use_of_slots_fails_the_cases_that_keep_state() {
+        let faults: [fn(&mut Span); 3] = [
+            |span| span.state.from = None,
+            |span| span.state.saves.iter_mut().for_each(|save| save.rows = span.rows.len()),
+            |span| span.state.saves.extend(span.state.from.map(|slot| crate::Save { rows: span.rows.len(), slot })),
+        ];
+        for fault in faults {
+            assert_eq!(failures_with(Fault::Slots(fault)), ["convolve", "delta_rule"]);
+        }
     }
 
     #[test]

@@ -19,6 +19,9 @@ pub struct Rig {
 }
 
 impl Rig {
+    /// How many slots it has, if the program keeps states.
+    pub const SLOTS: usize = 12;
+
     /// Installs `program`, loads its weights, and allocates a pool that one sequence may fill.
     pub fn new(
         mut device: Box<dyn Device>,
@@ -31,7 +34,8 @@ impl Rig {
         let (sender, results) = mpsc::channel();
         device.install(program.clone(), block_size, Box::new(move |result| drop(sender.send(result))))?;
         (0..program.weights.len()).try_for_each(|weight| device.load_weight(WeightId::new(weight), source))?;
-        device.allocate_cache(CacheSize { blocks, slots: 0, max_length: blocks * block_size })?;
+        let slots = if program.stores.iter().any(|store| store.state().is_some()) { Self::SLOTS } else { 0 };
+        device.allocate_cache(CacheSize { blocks, slots, max_length: blocks * block_size })?;
         Ok(Self { device, program, results })
     }
 

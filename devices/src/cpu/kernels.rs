@@ -27,8 +27,8 @@ at_level! {
     fn add_scaled = add_scaled_with(total: &mut [f32], factor: f32, x: &[f32]);
     /// `out = silu(gate) * up`.
     fn swiglu = swiglu_with(gate: &[f32], up: &[f32], out: &mut [f32]);
-    /// Rotates every head of `x` by `angles`, which are a head's cosines followed by its sines.
-    fn rope = rope_with(x: &mut [f32], angles: &[f32]);
+    /// Rotates the first columns of every head of `x` by `angles`, which are the cosines followed by the sines.
+    fn rope = rope_with(x: &mut [f32], head_width: usize, angles: &[f32]);
     /// `Σ exp(x - largest)`.
     fn exp_sum = exp_sum_with(x: &[f32], largest: f32) -> f32;
     /// Rounds to `f16`, and tells whether every result is finite.
@@ -78,10 +78,10 @@ fn swiglu_with<V: Vector>(gate: &[f32], up: &[f32], out: &mut [f32]) {
 }
 
 #[inline(always)]
-fn rope_with<V: Vector>(x: &mut [f32], angles: &[f32]) {
+fn rope_with<V: Vector>(x: &mut [f32], head_width: usize, angles: &[f32]) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
-    for head in x.chunks_exact_mut(angles.len()) {
-        let (first, second) = head.split_at_mut(cosines.len());
+    for head in x.chunks_exact_mut(head_width) {
+        let (first, second) = head[..angles.len()].split_at_mut(cosines.len());
         let pairs = zip(first.chunks_mut(V::LANES), second.chunks_mut(V::LANES));
         for ((first, second), (cos, sin)) in pairs.zip(zip(cosines.chunks(V::LANES), sines.chunks(V::LANES))) {
             let (a, b) = (V::load_padded(first, 0.0), V::load_padded(second, 0.0));

@@ -7,6 +7,8 @@ pub enum Axis {
     Heads { count: usize, width: usize },
     /// The same, except that several shards hold each head where there are fewer heads than shards.
     KvHeads { count: usize, width: usize },
+    /// The key heads of a delta net, with `width` columns for each. Every shard takes equally many.
+    KeyHeads { count: usize, width: usize },
     /// The inner columns of an MLP. Shares may differ by one column.
     MlpColumns(usize),
     /// Experts with `width` inner columns. A rank takes some experts whole, or the same columns of every expert.
@@ -19,7 +21,9 @@ impl Axis {
     /// The rows or columns that a tensor has along it.
     pub fn length(self) -> usize {
         match self {
-            Axis::Heads { count, width } | Axis::KvHeads { count, width } => count * width,
+            Axis::Heads { count, width } | Axis::KvHeads { count, width } | Axis::KeyHeads { count, width } => {
+                count * width
+            }
             Axis::MlpColumns(length) | Axis::Experts { width: length, .. } | Axis::Vocabulary(length) => length,
         }
     }

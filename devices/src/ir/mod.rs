@@ -17,7 +17,7 @@ pub use self::axis::{Axis, Split};
 pub use self::encoding::{Blocks, Encoding, Grouping, InputScale, Levels};
 pub use self::graph::{Graph, GraphResult, LogitRows, Node};
 pub use self::ids::{BlockId, EventId, PlanId, SamplerId, SegmentId, SlotId, StoreId, TokenId, ValueId, WeightId};
-pub use self::op::{Access, Collective, Factors, Input, Norm, Op, Resource};
+pub use self::op::{Access, Activation, Collective, Decay, Factors, Input, Norm, Op, Resource};
 pub use self::plan::{Plan, Program, Segment, Shape, Stream};
 pub use self::rope::Rope;
 pub use self::slab::{Slab, fp8_to_f32};

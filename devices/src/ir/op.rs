@@ -21,6 +21,24 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
+/// What an [`Op::Gate`] makes of its gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `1 / (1 + e⁻ˣ)`.
+    Sigmoid,
+    /// `x · sigmoid(x)`.
+    Silu,
+}
+
+/// How fast each value head of a delta net forgets: at a token, it keeps `exp(-exp(log_rate) · softplus(a + bias))`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Decay {
+    /// A number for each value head.
+    pub log_rate: WeightId,
+    /// Likewise.
+    pub bias: WeightId,
+}
+
 /// One unit of a device's work.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -30,14 +48,25 @@ pub enum Op {
     RmsNorm { x: ValueId, norm: Norm, out: ValueId },
     /// `out = a + b`.
     Add { a: ValueId, b: ValueId, out: ValueId },
-    /// `x · weightᵀ + bias`, either whole into one of `outs` or with one for each part of the weight.
+    /// `x · weightᵀ + bias`, dealt to `outs` in order. Each takes as many whole parts of the weight as fill it.
     Matmul { x: ValueId, weight: WeightId, bias: Option<WeightId>, outs: Vec<ValueId> },
-    /// Rotates every head of `q` and `k` by its token's position, in place.
-    Rope { q: ValueId, k: ValueId },
+    /// Rotates the [first columns](crate::Rope::width) of every head of `q` and `k` by its token's position, in place.
+    Rope { q: ValueId, k: ValueId, head_width: usize },
     /// Stores each token's keys and values in its slot of a paged store.
     KvWrite { k: ValueId, v: ValueId, store: StoreId },
     /// Causal attention of each token over its sequence in a paged store, itself included, scaled by `width^-½`.
     Attention { q: ValueId, store: StoreId, out: ValueId },
+    /// `out[t, c] = silu(Σⱼ taps[c, j] · x[t - (n - 1) + j, c])` for `n` taps, so the last is on the token itself.
+    /// The rows before a span's come from a store of [`State::Convolution`](crate::State::Convolution).
+    Convolve { x: ValueId, taps: WeightId, store: StoreId, out: ValueId },
+    /// The gated delta rule, over a store of [`State::Delta`](crate::State::Delta). `qkv` has the heads'
+    /// [channels](crate::DeltaHeads::channels), and `a` and `b` a column for each value head.
+    ///
+    /// Queries and keys are divided by their [lengths](crate::DeltaHeads::EPSILON), and queries also by `key_width^½`.
+    /// Then, for each token and value head: `S *= decay(a)`, `S += sigmoid(b) · (v - S k) kᵀ` and `out = S q`.
+    DeltaRule { qkv: ValueId, a: ValueId, b: ValueId, decay: Decay, store: StoreId, out: ValueId },
+    /// `out = x * activation(gate)`. `gate` is as wide as `x`, or has one column for the whole row.
+    Gate { x: ValueId, gate: ValueId, activation: Activation, out: ValueId },
     /// `out = silu(left half of x) * right half of x`.
     SwiGlu { x: ValueId, out: ValueId },
     /// The rows of `x` whose results are wanted, in order.
@@ -101,6 +130,8 @@ pub enum Input {
     Positions,
     /// Where each row, and the rest of its sequence, stand in the paged stores.
     BlockTables,
+    /// Each span's rows, and the [slots](crate::SpanState) that it reads and writes in the per-sequence stores.
+    States,
     /// The rows whose results are wanted.
     OutputRows,
 }
@@ -138,6 +169,9 @@ impl Op {
             Op::Rope { .. } => "rope",
             Op::KvWrite { .. } => "kv_write",
             Op::Attention { .. } => "attention",
+            Op::Convolve { .. } => "convolve",
+            Op::DeltaRule { .. } => "delta_rule",
+            Op::Gate { .. } => "gate",
             Op::SwiGlu { .. } => "swiglu",
             Op::Select { .. } => "select",
             Op::Route { .. } => "route",
@@ -163,15 +197,18 @@ impl Op {
             Op::Embed { out, .. } => vec![(out, Write)],
             Op::RmsNorm { x, out, .. }
             | Op::Attention { q: x, out, .. }
+            | Op::Convolve { x, out, .. }
             | Op::SwiGlu { x, out }
             | Op::Select { x, out }
             | Op::Collective { x, out, .. }
             | Op::MatmulSwiGlu { x, out, .. } => vec![(x, Read), (out, Write)],
             Op::Add { a, b, out }
+            | Op::Gate { x: a, gate: b, out, .. }
             | Op::GroupedMatmul { x: a, counts: b, out, .. }
             | Op::GroupedMatmulSwiGlu { x: a, counts: b, out, .. } => vec![(a, Read), (b, Read), (out, Write)],
             Op::Matmul { x, outs, .. } => [(x, Read)].into_iter().chain(outs.iter_mut().map(|o| (o, Write))).collect(),
-            Op::Rope { q, k } => vec![(q, Update), (k, Update)],
+            Op::Rope { q, k, .. } => vec![(q, Update), (k, Update)],
+            Op::DeltaRule { qkv, a, b, out, .. } => vec![(qkv, Read), (a, Read), (b, Read), (out, Write)],
             Op::KvWrite { k, v, .. } => vec![(k, Read), (v, Read)],
             Op::Route { logits, experts, weights, .. } => vec![(logits, Read), (experts, Write), (weights, Write)],
             Op::Dispatch { x, experts, out, places, counts, .. } => {
@@ -212,6 +249,9 @@ impl Op {
             | Op::Rope { .. }
             | Op::KvWrite { .. }
             | Op::Attention { .. }
+            | Op::Convolve { .. }
+            | Op::DeltaRule { .. }
+            | Op::Gate { .. }
             | Op::SwiGlu { .. }
             | Op::Select { .. }
             | Op::Route { .. }
@@ -225,19 +265,23 @@ impl Op {
     }
 
     fn context(&self) -> Context {
-        use Input::{BlockTables, OutputRows, Positions, Tokens};
+        use Input::{BlockTables, OutputRows, Positions, States, Tokens};
         match *self {
             Op::Embed { .. } => Context { inputs: &[Tokens], store: None },
             Op::Rope { .. } => Context { inputs: &[Positions], store: None },
             Op::Select { .. } => Context { inputs: &[OutputRows], store: None },
             Op::KvWrite { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Update)) },
             Op::Attention { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Read)) },
+            Op::Convolve { store, .. } | Op::DeltaRule { store, .. } => {
+                Context { inputs: &[States], store: Some((store, Access::Update)) }
+            }
             Op::NormRopeKvWrite { store, .. } => {
                 Context { inputs: &[Positions, BlockTables], store: Some((store, Access::Update)) }
             }
             Op::RmsNorm { .. }
             | Op::Add { .. }
             | Op::Matmul { .. }
+            | Op::Gate { .. }
             | Op::SwiGlu { .. }
             | Op::Route { .. }
             | Op::Dispatch { .. }

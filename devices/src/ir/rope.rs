@@ -10,7 +10,7 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// The columns of a head that it rotates.
+    /// How many of a head's first columns it rotates. Any others stay as they are.
     pub fn width(&self) -> usize {
         2 * self.frequencies.len()
     }

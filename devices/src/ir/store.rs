@@ -63,6 +63,9 @@ pub struct DeltaHeads {
 }
 
 impl DeltaHeads {
+    /// Added to the sum of a query's or a key's squares, before its root is taken for the length.
+    pub const EPSILON: f32 = 1e-6;
+
     /// Value heads for each key head.
     pub fn group(self) -> usize {
         self.value / self.key
@@ -71,6 +74,16 @@ impl DeltaHeads {
     /// The columns of all queries, all keys and all values, side by side in that order.
     pub fn channels(self) -> usize {
         2 * self.key * self.key_width + self.value * self.value_width
+    }
+
+    /// The axis of the queries' and the keys' columns.
+    pub fn key_axis(self) -> Axis {
+        Axis::KeyHeads { count: self.key, width: self.key_width }
+    }
+
+    /// The axis of something that has `width` columns for each value head.
+    pub fn value_axis(self, width: usize) -> Axis {
+        Axis::KeyHeads { count: self.key, width: self.group() * width }
     }
 }
 

@@ -82,7 +82,7 @@ impl Weight {
 /// What a weight is used for, which decides its layout on a device and whether it may be quantised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// A norm's gain or a bias: a single column.
+    /// A few numbers that are used as they are: a gain or a bias, which is a single column, or a convolution's taps.
     Vector,
     /// An embedding that is only looked up.
     Table,

@@ -5,6 +5,7 @@
 
 mod exchange;
 mod ops;
+mod recurrent;
 mod weights;
 
 use std::collections::BTreeMap;

@@ -6,7 +6,10 @@ use std::ops::Range;
 
 use super::exchange::Exchange;
 use crate::sampling::Samplers;
-use crate::{Collective, Error, Extent, Norm, Op, Plan, Program, Rank, Result, Step, StoreId, ValueId, WeightId};
+use crate::{
+    Activation, Collective, Error, Extent, Heads, Norm, Op, Plan, Program, Rank, Result, SlotId, Step, StoreId,
+    ValueId, WeightId,
+};
 
 /// Rows of numbers. Indices and counts are small, so f32 holds them exactly too.
 pub(super) type Matrix = Vec<Vec<f32>>;
@@ -18,12 +21,14 @@ pub(super) struct State {
     /// The keys and the values at each (store, slot).
     cache: BTreeMap<(StoreId, usize), [Vec<f32>; 2]>,
     block_size: usize,
+    /// What has been saved to the per-sequence stores.
+    pub(super) saved: BTreeMap<(StoreId, SlotId), Matrix>,
 }
 
 impl State {
     pub(super) fn new(program: &Program, block_size: usize) -> Self {
         let arena = vec![f32::NAN; program.arena_bytes().div_ceil(size_of::<f32>())];
-        Self { arena, weights: vec![Vec::new(); program.weights.len()], cache: BTreeMap::new(), block_size }
+        Self { arena, weights: vec![Vec::new(); program.weights.len()], block_size, ..Self::default() }
     }
 }
 
@@ -70,9 +75,9 @@ impl Context<'_> {
                     self.write(out, product.iter_mut().map(|row| row.drain(..width).collect()).collect());
                 }
             }
-            Op::Rope { q, k } => {
-                self.write(q, self.rotate(self.read(q)));
-                self.write(k, self.rotate(self.read(k)));
+            Op::Rope { q, k, head_width } => {
+                self.write(q, self.rotate(self.read(q), head_width));
+                self.write(k, self.rotate(self.read(k), head_width));
             }
             Op::KvWrite { k, v, store } => {
                 for (slot, (k, v)) in zip(self.step.slots(self.state.block_size), zip(self.read(k), self.read(v))) {
@@ -80,6 +85,17 @@ impl Context<'_> {
                 }
             }
             Op::Attention { q, store, out } => self.write(out, self.attend(&self.read(q), store)?),
+            Op::Convolve { x, taps, store, out } => {
+                let rows = self.convolve(x, taps, store)?;
+                self.write(out, rows);
+            }
+            Op::DeltaRule { qkv, a, b, decay, store, out } => {
+                let rows = self.delta_rule([qkv, a, b], decay, store)?;
+                self.write(out, rows);
+            }
+            Op::Gate { x, gate, activation, out } => {
+                self.write(out, gated(&self.read(x), &self.read(gate), activation));
+            }
             Op::SwiGlu { x, out } => self.write(out, swiglu(&self.read(x))),
             Op::Select { x, out } => {
                 let x = self.read(x);
@@ -123,7 +139,7 @@ impl Context<'_> {
                 for (x, norm) in zip([q, k], norms.into_iter().flatten()) {
                     self.run(&Op::RmsNorm { x, norm, out: x })?;
                 }
-                self.run(&Op::Rope { q, k })?;
+                self.run(&Op::Rope { q, k, head_width: self.heads(store).width })?;
                 self.run(&Op::KvWrite { k, v, store })?;
             }
             Op::MatmulSwiGlu { x, weight, out } => {
@@ -177,11 +193,11 @@ impl Context<'_> {
         x
     }
 
-    fn rotate(&self, mut x: Matrix) -> Matrix {
+    fn rotate(&self, mut x: Matrix, head_width: usize) -> Matrix {
         let rope = &self.program.rope;
         for (row, position) in zip(&mut x, self.step.positions()) {
-            for head in row.chunks_mut(rope.width()) {
-                let (first, second) = head.split_at_mut(rope.width() / 2);
+            for head in row.chunks_mut(head_width) {
+                let (first, second) = head[..rope.width()].split_at_mut(rope.width() / 2);
                 for ((a, b), (cos, sin)) in zip(first, second).zip(rope.at(position)) {
                     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
                 }
@@ -190,8 +206,12 @@ impl Context<'_> {
         x
     }
 
+    fn heads(&self, store: StoreId) -> Heads {
+        self.program.stores[store.index()].paged().expect("attention has a paged store")
+    }
+
     fn attend(&self, q: &Matrix, store: StoreId) -> Result<Matrix> {
-        let heads = self.program.stores[store.index()].paged().expect("attention has a paged store");
+        let heads = self.heads(store);
         let size = heads.width;
         let heads_per_kv = heads.group();
         let block_size = self.state.block_size;
@@ -218,12 +238,12 @@ impl Context<'_> {
     }
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
     zip(a, b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
 }
 
-fn accumulate(total: &mut [f32], factor: f32, row: &[f32]) {
+pub(super) fn accumulate(total: &mut [f32], factor: f32, row: &[f32]) {
     for (total, x) in zip(total, row) {
         *total += factor * x;
     }
@@ -245,8 +265,20 @@ fn softmax(row: &[f32]) -> Vec<f32> {
     row.iter().map(|x| (x - largest).exp() / total).collect()
 }
 
+pub(super) fn activate(activation: Activation, x: f32) -> f32 {
+    match activation {
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Activation::Silu => x / (1.0 + (-x).exp()),
+    }
+}
+
+fn gated(x: &Matrix, gate: &Matrix, activation: Activation) -> Matrix {
+    let product = |(x, &gate): (&f32, &f32)| x * activate(activation, gate);
+    zip(x, gate).map(|(x, gate)| zip(x, gate.iter().cycle()).map(product).collect()).collect()
+}
+
 fn swiglu(x: &Matrix) -> Matrix {
-    let gated = |(gate, up): (&f32, &f32)| gate / (1.0 + (-gate).exp()) * up;
+    let gated = |(&gate, up): (&f32, &f32)| activate(Activation::Silu, gate) * up;
     x.iter().map(|row| zip(row, &row[row.len() / 2..]).map(gated).collect()).collect()
 }
 

@@ -30,6 +30,9 @@ pub fn slice_tokens(flow: &mut Dataflow, shards: usize) {
             | Op::Rope { .. }
             | Op::KvWrite { .. }
             | Op::Attention { .. }
+            | Op::Convolve { .. }
+            | Op::DeltaRule { .. }
+            | Op::Gate { .. }
             | Op::SwiGlu { .. }
             | Op::Select { .. }
             | Op::Route { .. }

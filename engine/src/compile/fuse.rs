@@ -61,7 +61,7 @@ impl Matcher<'_> {
             (&Op::Add { a, b, out: sum }, &Op::RmsNorm { x, norm, out }) if add_norm && x == sum => {
                 Some(Fused::new(Op::AddRmsNorm { a, b, norm, sum, out }, 2))
             }
-            (&Op::Rope { q, k }, &Op::KvWrite { k: written, v, store })
+            (&Op::Rope { q, k, .. }, &Op::KvWrite { k: written, v, store })
                 if norm_rope_kv_write && written == k && ends_within(k, 2) =>
             {
                 Some(Fused::new(Op::NormRopeKvWrite { q, k, v, norms: None, store }, 2))

@@ -5,6 +5,7 @@
 //! mean the same on every rank.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::zip;
 
 use jumar_devices::{
     Access, Axis, Collective, Graph, Group, Node, Op, Rank, RowBase, Split, Store, TokenId, Topology, ValueId, Weight,
@@ -80,11 +81,14 @@ impl Sharder<'_> {
                     self.sum_over_shards(out);
                 }
             }
-            Op::Matmul { weight, bias, outs, .. } => self.narrow_matmul(&weights[weight.index()], bias, outs),
+            Op::Matmul { weight, bias, outs, .. } => self.narrow_matmul(*weight, bias, outs),
             Op::GroupedMatmul { weight, out, .. } => self.flow.value_mut(*out).width = weights[weight.index()].rows(),
             Op::RmsNorm { x, out, .. }
             | Op::Add { a: x, out, .. }
             | Op::Attention { q: x, out, .. }
+            | Op::Convolve { x, out, .. }
+            | Op::DeltaRule { qkv: x, out, .. }
+            | Op::Gate { x, out, .. }
             | Op::SwiGlu { x, out }
             | Op::Select { x, out } => self.follow(*x, *out),
             Op::Dispatch { held, counts, .. } => {
@@ -108,7 +112,8 @@ impl Sharder<'_> {
         }
     }
 
-    fn narrow_matmul(&mut self, weight: &Weight, bias: &mut Option<WeightId>, outs: &mut [ValueId]) {
+    fn narrow_matmul(&mut self, id: WeightId, bias: &mut Option<WeightId>, outs: &mut [ValueId]) {
+        let weight = &self.weights[id.index()];
         let shards = self.shares.topology.shards;
         match (weight.split(), outs) {
             (Split::Whole, _) => {}
@@ -125,10 +130,17 @@ impl Sharder<'_> {
                 self.complete(out, Collective::AllGatherColumns, Group::Shards);
                 self.flow.value_mut(*out).width = weight.rows();
             }
-            (Split::Rows(_), [out]) => self.flow.value_mut(*out).width = weight.rows(),
             (Split::Rows(_), outs) => {
-                for (out, part) in outs.iter().zip(&weight.parts) {
-                    self.flow.value_mut(*out).width = part.rows.len();
+                let mut parts = zip(&self.graph.weight(id).parts, &weight.parts);
+                for &mut out in outs {
+                    let mut unfilled = self.graph.value(out).width;
+                    let mut width = 0;
+                    while unfilled > 0 {
+                        let (whole, own) = parts.next().expect("a matmul's parts fill its outputs");
+                        unfilled -= whole.rows.len();
+                        width += own.rows.len();
+                    }
+                    self.flow.value_mut(out).width = width;
                 }
             }
         }

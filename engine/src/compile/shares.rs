@@ -36,7 +36,7 @@ impl Shares<'_> {
 
     /// A rank takes whole key heads, each with its value heads.
     fn delta_heads(self, whole: DeltaHeads) -> DeltaHeads {
-        let key = self.along(Axis::Heads { count: whole.key, width: 1 }).len();
+        let key = self.along(whole.key_axis()).len() / whole.key_width;
         DeltaHeads { key, value: key * whole.group(), ..whole }
     }
 
@@ -64,7 +64,7 @@ impl Shares<'_> {
         let shards = self.topology.shards;
         let shard = self.rank.shard;
         match axis {
-            Axis::Heads { count, width } | Axis::KvHeads { count, width } => {
+            Axis::Heads { count, width } | Axis::KvHeads { count, width } | Axis::KeyHeads { count, width } => {
                 // A shard whose share is empty takes the head that its queries attend to.
                 let heads = share(count, shards, shard);
                 heads.start * width..heads.end.max(heads.start + 1) * width

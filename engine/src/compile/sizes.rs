@@ -54,7 +54,7 @@ fn fault(axes: &[Axis], shards: usize) -> Option<String> {
     let mut narrowest_mlp = usize::MAX;
     for &axis in axes {
         match axis {
-            Axis::Heads { count, .. } => divides_heads &= count.is_multiple_of(shards),
+            Axis::Heads { count, .. } | Axis::KeyHeads { count, .. } => divides_heads &= count.is_multiple_of(shards),
             Axis::KvHeads { count, .. } => {
                 divides_heads &= count.is_multiple_of(shards) || shards.is_multiple_of(count)
             }
@@ -64,7 +64,9 @@ fn fault(axes: &[Axis], shards: usize) -> Option<String> {
     }
     if !divides_heads {
         let heads = axes.iter().filter_map(|&axis| heads(axis)).map(|(count, kind)| format!("{count} {kind}"));
-        return Some(format!("does not divide the model's {}", heads.collect::<Vec<_>>().join(" and ")));
+        let mut heads: Vec<String> = heads.collect();
+        heads.dedup();
+        return Some(format!("does not divide the model's {}", heads.join(" and ")));
     }
     (shards > narrowest_mlp).then(|| format!("is more than the {narrowest_mlp} columns of the model's narrowest MLP"))
 }
@@ -74,6 +76,7 @@ fn heads(axis: Axis) -> Option<(usize, &'static str)> {
     match axis {
         Axis::Heads { count, .. } => Some((count, "attention heads")),
         Axis::KvHeads { count, .. } => Some((count, "KV heads")),
+        Axis::KeyHeads { count, .. } => Some((count, "linear-attention key heads")),
         Axis::MlpColumns(_) | Axis::Experts { .. } | Axis::Vocabulary(_) => None,
     }
 }

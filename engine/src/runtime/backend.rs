@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jumar_devices::ascend::{self, Ascend};
 use jumar_devices::conformance::{self, Outcome, Spec};
 use jumar_devices::cpu::{self, Cpu};
-use jumar_devices::{Backend, DType, Encoding, Graph, Grouping, Heads, Op, Topology, WeightSource};
+use jumar_devices::{Backend, DType, DeltaHeads, Encoding, Graph, Grouping, Heads, Op, State, Topology, WeightSource};
 
 use crate::{ActivationType, DeviceKind, DeviceSettings, Error, ExecutionMode, Result, Settings, Switch, WeightLayout};
 
@@ -113,10 +113,17 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
     };
     let kv_heads = heads.kv.div_ceil(topology.shards).min(2);
     let experts = graph.nodes.iter().any(|node| matches!(node.op, Op::Route { .. }));
+    let convolution = graph.stores.iter().find_map(|store| match store.state()? {
+        State::Convolution { heads, taps } => Some((heads, taps)),
+        State::Delta(_) => None,
+    });
     Ok(Spec {
         query_heads: 2 * kv_heads,
         kv_heads,
         head_dim: heads.width,
+        rope_width: Some(graph.rope.width()),
+        delta_heads: convolution.map(|(heads, _)| DeltaHeads { key: 2, value: 2 * heads.group(), ..heads }),
+        taps: convolution.map_or(defaults.taps, |(_, taps)| taps),
         dtype: graph.dtype,
         encodings,
         block_size: settings.cache.block_size,

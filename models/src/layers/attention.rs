@@ -26,7 +26,7 @@ impl Attention {
             q = net.forked().norm_heads("q_norm", q, self.heads.width);
             k = net.norm_heads("k_norm", k, self.heads.width);
         }
-        net.rope(q, k);
+        net.rope(q, k, self.heads.width);
         let attended = net.attend(self.heads, q, k, v);
         net.linear("o", attended, &[Linear::out_of("o_proj", queries, net.width(x))], self.output_bias)
     }

@@ -73,7 +73,8 @@ impl<'a> Launcher<'a> {
             Op::Matmul { x, weight, bias, ref outs } => {
                 self.matmul(at(x), weight, bias, &outs.iter().map(|&out| at(out)).collect::<Vec<_>>())
             }
-            Op::Rope { q, k } => self.rope(at(q), at(k)),
+            Op::Rope { q, k, .. } => self.rope(at(q), at(k)),
+            Op::Convolve { .. } | Op::DeltaRule { .. } | Op::Gate { .. } => unreachable!("`Needs` refuses the op"),
             Op::KvWrite { k, v, store } => self.write(at(k), at(v), store),
             Op::Attention { q, store, out } => self.attend(self.attention_call(q, store, out)),
             Op::SwiGlu { x, out } => self.swiglu(at(x), at(out)),

@@ -150,6 +150,9 @@ impl Frame<'_> {
                     let work = self.row_work(node).expect("the op works row by row");
                     pool.split(work.items, work.grain, &|items| self.run_rows(node, items));
                 }
+                Op::Convolve { .. } | Op::DeltaRule { .. } | Op::Gate { .. } => {
+                    return Err(Error::Unsupported(format!("the CPU has no kernel for {}", self.op(node).name())));
+                }
                 // It comes as a command of its own.
                 Op::Prefetch { .. } => {}
             }

@@ -94,11 +94,18 @@ impl<'a> Frame<'a> {
             _ => unreachable!("{} is not a matmul", op.name()),
         };
         let mut first = 0;
+        let mut filled = 0;
+        let mut column = 0;
         let target = |part: usize| {
             let epilogue = bias.map_or(Epilogue::None, |bias| Epilogue::Bias(&bias[first..][..matrix.outputs(part)]));
-            let (out, column) = if outs.len() == 1 { (outs[0], first) } else { (outs[part], 0) };
+            let target = Target { part, epilogue, out: outs[filled], column };
             first += matrix.outputs(part);
-            Target { part, epilogue, out, column }
+            column += matrix.outputs(part);
+            if column == self.values.width(target.out) {
+                filled += 1;
+                column = 0;
+            }
+            target
         };
         (0..matrix.parts()).map(target).collect()
     }

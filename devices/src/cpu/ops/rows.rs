@@ -63,6 +63,9 @@ impl Frame<'_> {
             | Op::GroupedMatmul { .. }
             | Op::GroupedMatmulSwiGlu { .. }
             | Op::Attention { .. }
+            | Op::Convolve { .. }
+            | Op::DeltaRule { .. }
+            | Op::Gate { .. }
             | Op::Dispatch { .. }
             | Op::Collective { .. }
             | Op::Prefetch { .. } => return None,
@@ -127,9 +130,9 @@ impl Frame<'_> {
                     }
                 }
             }
-            Op::Rope { q, k } => {
-                self.rotate(output(q), row);
-                self.rotate(output(k), row);
+            Op::Rope { q, k, head_width } => {
+                self.rotate(output(q), head_width, row);
+                self.rotate(output(k), head_width, row);
             }
             // SAFETY: passed on from the caller.
             Op::KvWrite { k, v, store } => unsafe { self.write_kv(k, v, self.head_item(store, row)) },
@@ -141,7 +144,7 @@ impl Frame<'_> {
                     if let Some(norms) = norms {
                         self.norm(heads, norms[which]);
                     }
-                    self.rotate(heads, item.row);
+                    self.rotate(heads, self.cache.heads(store).width, item.row);
                 }
                 // SAFETY: passed on from the caller.
                 unsafe { self.write_kv(k, v, item) };
@@ -151,6 +154,9 @@ impl Frame<'_> {
             | Op::GroupedMatmul { .. }
             | Op::GroupedMatmulSwiGlu { .. }
             | Op::Attention { .. }
+            | Op::Convolve { .. }
+            | Op::DeltaRule { .. }
+            | Op::Gate { .. }
             | Op::Dispatch { .. }
             | Op::Collective { .. }
             | Op::Prefetch { .. } => unreachable!("{} does not work row by row", op.name()),
@@ -180,7 +186,7 @@ impl Frame<'_> {
         kernels::rms_norm(self.crew.level, x, self.weights.vector(norm.gain), norm.epsilon);
     }
 
-    fn rotate(&self, heads: &mut [f32], row: usize) {
-        kernels::rope(self.crew.level, heads, &self.inputs.angles[row]);
+    fn rotate(&self, heads: &mut [f32], head_width: usize, row: usize) {
+        kernels::rope(self.crew.level, heads, head_width, &self.inputs.angles[row]);
     }
 }

@@ -35,7 +35,12 @@ fn every_level_agrees_with_the_reference() {
     let odd = Spec { hidden: 44, inner: 27, query_heads: 7, kv_heads: 1, head_dim: 22, dtype: DType::F32, ..small() };
     for level in Level::available() {
         assert_conforms(level, 3, &Topology::SINGLE, &usual);
-        assert_conforms(level, 2, &Topology::SINGLE, &Spec { block_size: Some(12), ..odd.clone() });
+        assert_conforms(
+            level,
+            2,
+            &Topology::SINGLE,
+            &Spec { block_size: Some(12), rope_width: Some(6), ..odd.clone() },
+        );
     }
 }
 

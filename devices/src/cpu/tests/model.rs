@@ -155,7 +155,7 @@ impl Builder {
         } else {
             q = self.op(Rows::TOKENS, widths[0], |out| Op::RmsNorm { x: q, norm: norms[0], out });
             k = self.op(Rows::TOKENS, widths[1], |out| Op::RmsNorm { x: k, norm: norms[1], out });
-            self.push(Op::Rope { q, k });
+            self.push(Op::Rope { q, k, head_width: HEAD_DIM });
             self.push(Op::KvWrite { k, v, store });
         }
         let mixed = self.op(Rows::TOKENS, widths[0], |out| Op::Attention { q, store, out });

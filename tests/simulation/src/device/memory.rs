@@ -118,6 +118,9 @@ impl<'a> Memory<'a> {
             | Op::Matmul { .. }
             | Op::MatmulSwiGlu { .. }
             | Op::Rope { .. }
+            | Op::Convolve { .. }
+            | Op::DeltaRule { .. }
+            | Op::Gate { .. }
             | Op::SwiGlu { .. }
             | Op::Route { .. }
             | Op::Dispatch { .. }
