@@ -20,7 +20,7 @@ mod testing;
 
 pub use request::{Failure, Finish, Request, Salt, SequenceId, Submission, SubmissionId, Terms, Update};
 pub use routes::{BucketRoute, Demand, Launch, Routes};
-pub use stats::Stats;
+pub use stats::{StateStats, Stats};
 
 /// The time since the engine started.
 pub type Time = std::time::Duration;

@@ -35,6 +35,23 @@ pub struct Stats {
     pub draft_tokens: u64,
     /// Those of them that were right.
     pub accepted_tokens: u64,
+    /// The slots of recurrent state.
+    pub states: StateStats,
+}
+
+/// How a replica's slots of recurrent state are used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateStats {
+    /// Working slots that live sequences hold.
+    pub used_slots: usize,
+    /// Snapshots in the prefix cache.
+    pub snapshots: usize,
+    /// Snapshots that have entered it.
+    pub snapshots_taken: u64,
+    /// Those that gave way to another, or lost their blocks.
+    pub snapshots_evicted: u64,
+    /// Tokens whose blocks were cached, and that were computed again for lack of a snapshot.
+    pub recomputed_tokens: u64,
 }
 
 impl Stats {

@@ -172,7 +172,8 @@ impl Engine {
 
     /// Each replica's load now, and its totals since the start.
     pub fn stats(&self) -> Vec<Stats> {
-        self.0.runtime.stats().into_iter().map(Stats::new).collect()
+        let slots = self.0.runtime.capacity().slots;
+        self.0.runtime.stats().into_iter().map(|counted| Stats::new(counted, slots)).collect()
     }
 
     /// Says whether the engine still serves.

@@ -153,12 +153,14 @@ pub struct CacheSettings {
     pub block_size: Option<usize>,
     /// Blocks in each replica's pool. It wins over `bytes`.
     pub blocks: Option<usize>,
-    /// The size of the pool on each rank. It wins over `memory_utilization`.
+    /// The size of the pool on each rank, with any recurrent state. It wins over `memory_utilization`.
     pub bytes: Option<usize>,
     /// The share of an NPU's memory that the engine may fill, weights included.
     pub memory_utilization: f64,
     /// Reuses the blocks of earlier prompts that began the same way.
     pub prefix_caching: bool,
+    /// The most snapshots of recurrent state in each replica's prefix cache. By default they follow from the memory.
+    pub snapshots: Option<usize>,
 }
 
 impl Default for CacheSettings {
@@ -170,6 +172,7 @@ impl Default for CacheSettings {
             bytes: None,
             memory_utilization: 0.9,
             prefix_caching: true,
+            snapshots: None,
         }
     }
 }

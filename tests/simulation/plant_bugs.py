@@ -78,8 +78,8 @@ BUGS = [
         "a cache hit is evicted before it is pinned",
         BLOCKS,
         "for &block in &table {\n            self.pool.hold(block);\n        }\n"
-        "        table.extend(self.pool.allocate(blocks - indexed));",
-        "table.extend(self.pool.allocate(blocks - indexed));\n"
+        "        table.extend(self.pool.allocate(blocks - indexed, |evicted| self.states.forget(evicted)));",
+        "table.extend(self.pool.allocate(blocks - indexed, |evicted| self.states.forget(evicted)));\n"
         "for &block in &table[..indexed] { self.pool.hold(block); }",
     ),
     Bug(

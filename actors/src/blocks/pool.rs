@@ -75,20 +75,27 @@ impl Pool {
         self.index.get(&(prefix.clone(), tokens.into())).cloned()
     }
 
-    /// Enters a written block, unless another sequence was first with the same, and gives the prefix that ends with it.
+    /// Enters a written block, unless another sequence holds one with the same, and gives the prefix that ends with it.
     pub(super) fn index(&mut self, prefix: Prefix, tokens: &[TokenId], block: BlockId) -> Prefix {
-        let (_, longer) = self.index.entry((prefix, tokens.into())).or_insert_with_key(|edge| {
+        let (entered, longer) = self.index.entry((prefix, tokens.into())).or_insert_with_key(|edge| {
             self.blocks[block.index()].edge = Some(edge.clone());
             self.counter += 1;
             (block, Prefix::Numbered(self.counter))
         });
+        // An idle twin gives way. It would be evicted before the blocks that follow this one, and cut them off.
+        let twin = &mut self.blocks[entered.index()];
+        if twin.holders == 0 {
+            self.cached.remove(&twin.released);
+            self.blocks[block.index()].edge = twin.edge.take();
+            self.free.push(std::mem::replace(entered, block));
+        }
         longer.clone()
     }
 
-    /// Takes blocks for new tokens. There must be as many available.
-    pub(super) fn allocate(&mut self, count: usize) -> impl Iterator<Item = BlockId> {
-        (0..count).map(|_| {
-            let block = self.free.pop().unwrap_or_else(|| self.evict());
+    /// Takes blocks for new tokens, and tells `evicted` of each prefix that this ends. There must be as many available.
+    pub(super) fn allocate(&mut self, count: usize, mut evicted: impl FnMut(&Prefix)) -> impl Iterator<Item = BlockId> {
+        (0..count).map(move |_| {
+            let block = self.free.pop().unwrap_or_else(|| self.evict(&mut evicted));
             self.blocks[block.index()].holders = 1;
             block
         })
@@ -117,10 +124,11 @@ impl Pool {
         }
     }
 
-    fn evict(&mut self) -> BlockId {
+    fn evict(&mut self, evicted: impl FnOnce(&Prefix)) -> BlockId {
         let (_, block) = self.cached.pop_first().expect("the caller checked that a block is available");
-        let edge = self.blocks[block.index()].edge.take().expect("a cached block is in the index");
-        self.index.remove(&edge);
+        let entry = self.blocks[block.index()].edge.take().and_then(|edge| self.index.remove(&edge));
+        let (_, prefix) = entry.expect("a cached block is in the index");
+        evicted(&prefix);
         block
     }
 

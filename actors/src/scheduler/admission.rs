@@ -36,14 +36,17 @@ struct Room {
 impl Queues {
     /// What the next step needs, whatever the steps in flight turn out to give.
     pub(super) fn reserve(&self, config: &Config) -> Reserve {
-        let mut reserve = Reserve { grow: self.growth(config), ..Reserve::default() };
+        let mut reserve =
+            Reserve { grow: self.growth(config), reply_edges: self.reply_edges(config), ..Reserve::default() };
         let seats = config.max_running - self.running.len();
         let Some((party, _)) = self.first_in_line(config).filter(|_| seats > 0) else { return reserve };
         let room = self.room(party.priority, config);
         if room.in_turn > 0 || room.short > 0 {
             // A short prompt may stand further back than there are seats.
             let count = if room.short > 0 { seats.max(LOOKAHEAD) } else { seats };
-            reserve.admit = self.next_in_line(count, config).into_iter().map(|(_, id)| self.admission(id)).collect();
+            reserve.admit =
+                self.next_in_line(count, config).into_iter().map(|(_, id)| self.admission(id, config)).collect();
+            reserve.prefilling = self.prefilling(party.priority);
             reserve.seats = seats;
             reserve.token_budget = room.in_turn;
             reserve.short = room.short;
@@ -77,19 +80,41 @@ impl Queues {
         let (party, id) = self.first_in_line(config)?;
         let victim = self.victim_for_admission(id, config)?;
         let room = self.room(party.priority, config);
-        (room.in_turn > 0 || self.admission(id).tokens.end() <= room.short).then_some(victim)
+        (room.in_turn > 0 || self.admission(id, config).tokens.end() <= room.short).then_some(victim)
     }
 
     /// The blocks that running sequences lack, the most deserving first.
     fn growth(&self, config: &Config) -> Vec<(SequenceId, usize)> {
-        let rows = 1 + config.speculation.as_ref().map_or(0, |speculation| speculation.draft_tokens);
         let lack = |(standing, sequence): (Standing, &Sequence)| {
-            let blocks = (sequence.scheduled + rows).min(sequence.horizon()).div_ceil(config.block_size);
+            let blocks = sequence.reach(config).div_ceil(config.block_size);
             (blocks > sequence.table.len()).then(|| (standing, blocks - sequence.table.len()))
         };
         let mut lacking: Vec<_> = self.standings().zip(self.running.values()).filter_map(lack).collect();
         lacking.sort_unstable();
         lacking.into_iter().map(|(standing, blocks)| (standing.id, blocks)).collect()
+    }
+
+    /// The block edges that replies may come to in the next step. Any of them may turn out to be a reply's last.
+    fn reply_edges(&self, config: &Config) -> Vec<(SequenceId, usize)> {
+        let mut edges = Vec::new();
+        if !config.prefix_caching || config.pools {
+            return edges;
+        }
+        for (&id, sequence) in &self.running {
+            let Some(recurrence) = &sequence.recurrence else { continue };
+            let first = sequence.tokens.end().max(sequence.scheduled + 1).next_multiple_of(config.block_size);
+            let ahead = (first..=sequence.reach(config)).step_by(config.block_size);
+            edges.extend(ahead.filter(|&edge| !recurrence.has_snapshot(edge)).map(|edge| (id, edge)));
+        }
+        edges
+    }
+
+    /// The prompts that get rows at least as soon as one of this priority would.
+    fn prefilling(&self, priority: i64) -> Vec<SequenceId> {
+        let gets_on = |sequence: &Sequence| {
+            !sequence.paused && sequence.priority() <= priority && sequence.written + 1 < sequence.tokens.end()
+        };
+        self.running.iter().filter(|(_, sequence)| gets_on(sequence)).map(|(&id, _)| id).collect()
     }
 
     /// In the order of `running`, where the sequences of a party stand together.
@@ -155,10 +180,10 @@ impl Queues {
         is_prefilling && (prompt_len > config.block_size || origin.scores(origin.first))
     }
 
-    fn admission(&self, id: SequenceId) -> Admission {
+    fn admission(&self, id: SequenceId, config: &Config) -> Admission {
         match self.preempted.get(&id) {
-            Some(sequence) => sequence.admission(id),
-            None => self.origin(id).expect("a waiting sequence has a request").admission(id),
+            Some(sequence) => sequence.admission(id, config),
+            None => self.origin(id).expect("a waiting sequence has a request").first_admission(id, config),
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use jumar_devices::{Span, SpanState, Step, TokenId};
+use jumar_devices::{Span, Step, TokenId};
 
 use super::guidance::{Debt, Guidance};
 use super::outbox::Outbox;
@@ -183,7 +183,7 @@ impl Pick<'_> {
             rows: first_row..step.tokens.len(),
             position,
             blocks: first_block..step.blocks.len(),
-            state: SpanState::default(),
+            state: sequence.span_state(position..end, draft.len() + usize::from(masked)),
             outputs,
             pending,
             sampling: sequence.sampling(masked),

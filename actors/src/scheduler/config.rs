@@ -32,6 +32,10 @@ pub struct Config {
     pub block_size: usize,
     /// Whether requests share blocks with one another.
     pub prefix_caching: bool,
+    /// Whether the model has recurrent state.
+    pub recurrent: bool,
+    /// Whether it pools, so that no prompt is ever continued.
+    pub pools: bool,
     /// Whether the next step is prepared while one runs.
     pub asynchronous: bool,
     /// The device's [`chains_steps`](jumar_devices::Capabilities::chains_steps).
@@ -42,6 +46,13 @@ pub struct Config {
     pub step_timeout: Duration,
     /// How many of the first steps are timed for a trace.
     pub timed_steps: u64,
+}
+
+impl Config {
+    /// The most tokens in a draft.
+    pub(super) fn draft_tokens(&self) -> usize {
+        self.speculation.as_ref().map_or(0, |speculation| speculation.draft_tokens)
+    }
 }
 
 /// What a request's priority means.

@@ -53,7 +53,7 @@ pub enum Effect {
     Announce(Intent),
     /// Send [`Message::Alarm`] at this time.
     Alarm(Time),
-    /// The figures have changed. The numbers of blocks are the BlockManager's to fill in.
+    /// The figures have changed. Those of blocks and slots are the BlockManager's to fill in.
     Report(Box<Stats>),
     /// Tell the callers.
     Notify(Vec<(SequenceId, Update)>),

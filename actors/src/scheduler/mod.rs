@@ -19,6 +19,7 @@ mod messages;
 mod outbox;
 mod pace;
 mod queues;
+mod recurrence;
 mod sequence;
 #[cfg(test)]
 mod tests;
@@ -38,6 +39,7 @@ pub use self::messages::{Effect, Message};
 pub use self::pace::Pacing;
 use self::pace::{Pace, Prefill};
 use self::queues::Queues;
+pub use self::recurrence::working_slots;
 use self::sequence::Sequence;
 use crate::blocks::{self, Grant};
 use crate::{Demand, Failure, Machine, SequenceId, Stats, Time};
@@ -158,6 +160,9 @@ impl Scheduler {
 
     fn reserve(&mut self) -> Phase {
         self.changed = false;
+        if let Some((&lost, _)) = self.queues.running.iter().find(|(_, sequence)| sequence.has_lost_its_state()) {
+            return self.preempt(lost);
+        }
         if self.queues.running.len() == self.config.max_running
             && let Some(victim) = self.queues.victim_for_first_in_line(&self.config)
         {
@@ -165,7 +170,7 @@ impl Scheduler {
         }
         let reserve = self.queues.reserve(&self.config);
         // Most decode steps need no new block, and then no round trip either.
-        if reserve.grow.is_empty() && reserve.admit.is_empty() {
+        if reserve.grow.is_empty() && reserve.reply_edges.is_empty() && reserve.admit.is_empty() {
             return Phase::Granted;
         }
         self.queues.outbox.blocks.push(blocks::Message::Reserve(reserve));

@@ -12,6 +12,7 @@ use super::Config;
 use super::batch::Share;
 use super::line::Line;
 use super::outbox::Outbox;
+use super::recurrence::Recurrence;
 use super::sequence::{Origin, Seat, Sequence};
 use crate::blocks::{self, Admitted, Grant, Scope};
 use crate::grammar::Masked;
@@ -92,6 +93,11 @@ impl Queues {
                 sequence.table.push(block);
             }
         }
+        for (id, snapshot) in grant.snapshots {
+            if let Some(recurrence) = self.running.get_mut(&id).and_then(|sequence| sequence.recurrence.as_mut()) {
+                recurrence.add_snapshot(snapshot);
+            }
+        }
         for admitted in grant.admitted {
             match self.origin(admitted.sequence) {
                 Some(origin) => self.admit(origin.clone(), admitted, replica, now),
@@ -101,7 +107,7 @@ impl Queues {
     }
 
     fn admit(&mut self, origin: Arc<Origin>, admitted: Admitted, replica: usize, now: Time) {
-        let Admitted { sequence: id, table, cached_tokens, overtook } = admitted;
+        let Admitted { sequence: id, table, cached_tokens, overtook, slots, snapshots } = admitted;
         self.line.admit(origin.party, id);
         self.admissions += 1;
         let sampler = self.free_samplers.pop().expect("no more are admitted than there are seats");
@@ -116,6 +122,7 @@ impl Queues {
         });
         sequence.seat = seat;
         sequence.table = table;
+        sequence.recurrence = (!slots.is_empty()).then(|| Recurrence::new(slots, snapshots));
         sequence.scheduled = cached_tokens;
         sequence.written = cached_tokens;
         sequence.paused = self.paused.contains(&sequence.origin.party.submission);
@@ -130,6 +137,7 @@ impl Queues {
         let mut sequence = self.running.remove(&id).expect("a victim runs");
         assert!(sequence.last_step <= self.retired, "{id:?} was preempted with a step in flight");
         sequence.table = Vec::new();
+        sequence.recurrence = None;
         self.free_samplers.push(sequence.seat.sampler);
         self.outbox.blocks.push(blocks::Message::Release(id));
         self.line.preempt(sequence.origin.party, id);

@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use jumar_devices::sampling::{Params, Sampled, Sampling, Tokens};
-use jumar_devices::{BlockId, SamplerId, TokenId};
+use jumar_devices::{BlockId, SamplerId, SpanState, TokenId};
 
 use super::draft::Backoff;
 use super::guidance::Guidance;
 use super::line::Party;
 use super::outbox::Outbox;
+use super::recurrence::{self, Recurrence};
 use super::{Config, Priorities};
 use crate::blocks::{self, Admission, Scope};
 use crate::{Finish, Request, SequenceId, SubmissionId, Time, Update};
@@ -51,9 +52,15 @@ impl Origin {
     }
 
     /// What a choice that has never run asks of the BlockManager.
-    pub(super) fn admission(&self, id: SequenceId) -> Admission {
-        let tokens = Tokens::new(self.request.prompt.clone());
-        Admission { sequence: id, tokens, reusable: self.unreported(id) - 1, scope: self.scope.clone() }
+    pub(super) fn first_admission(&self, id: SequenceId, config: &Config) -> Admission {
+        self.admission(id, Tokens::new(self.request.prompt.clone()), self.unreported(id) - 1, config)
+    }
+
+    fn admission(&self, id: SequenceId, tokens: Tokens, reusable: usize, config: &Config) -> Admission {
+        let has_grammar = self.request.grammar.is_some();
+        let slots = if config.recurrent { recurrence::working_slots(config.draft_tokens(), has_grammar) } else { 0 };
+        let wishes = recurrence::wishes(&tokens, self.scope.as_ref(), config);
+        Admission { sequence: id, tokens, reusable, scope: self.scope.clone(), slots, wishes }
     }
 
     /// The first position that a choice's caller wants to hear of.
@@ -70,6 +77,8 @@ pub(super) struct Sequence {
     pub(super) origin: Arc<Origin>,
     pub(super) tokens: Tokens,
     pub(super) table: Vec<BlockId>,
+    /// While it runs, if the model has recurrent state.
+    pub(super) recurrence: Option<Recurrence>,
     /// Positions that are in the cache or in a step in flight.
     pub(super) scheduled: usize,
     /// Positions that are in the cache.
@@ -110,6 +119,7 @@ impl Sequence {
         Self {
             tokens: Tokens::new(prompt.clone()),
             table: Vec::new(),
+            recurrence: None,
             scheduled: 0,
             written: 0,
             last_step: 0,
@@ -153,7 +163,7 @@ impl Sequence {
 
     /// The rows that it could take now: those of its backlog, or one for the token that a step is about to sample.
     pub(super) fn rows_wanted(&self) -> usize {
-        if self.paused {
+        if self.paused || self.has_lost_its_state() {
             return 0;
         }
         if self.backlog() > 0 {
@@ -163,14 +173,31 @@ impl Sequence {
         usize::from(awaits_token && self.guidance.as_ref().is_none_or(Guidance::is_punctual))
     }
 
+    /// Whether it has been set back to a position whose recurrent state was overwritten.
+    pub(super) fn has_lost_its_state(&self) -> bool {
+        let is_lost = |recurrence: &Recurrence| !recurrence.can_start_at(self.scheduled);
+        self.scheduled < self.horizon() && self.recurrence.as_ref().is_some_and(is_lost)
+    }
+
     pub(super) fn stops_at(&self, token: TokenId) -> bool {
         self.origin.request.terms.stop_tokens.binary_search(&token).is_ok()
     }
 
     /// What it asks of the BlockManager after a preemption.
-    pub(super) fn admission(&self, id: SequenceId) -> Admission {
-        let scope = self.origin.scope.clone();
-        Admission { sequence: id, tokens: self.tokens.clone(), reusable: self.first_output(), scope }
+    pub(super) fn admission(&self, id: SequenceId, config: &Config) -> Admission {
+        self.origin.admission(id, self.tokens.clone(), self.first_output(), config)
+    }
+
+    /// The most positions that can have been scheduled once the next step has decoded for it.
+    pub(super) fn reach(&self, config: &Config) -> usize {
+        (self.scheduled + 1 + config.draft_tokens()).min(self.horizon())
+    }
+
+    /// The slots of a span over `positions`, of whose last rows up to `doubtful` may have to be computed again.
+    pub(super) fn span_state(&mut self, positions: Range<usize>, doubtful: usize) -> SpanState {
+        // Nothing goes on from the horizon.
+        let outcomes = positions.end - doubtful..self.horizon().min(positions.end + 1);
+        self.recurrence.as_mut().map(|recurrence| recurrence.span(positions, outcomes)).unwrap_or_default()
     }
 
     /// For its next span.
@@ -188,6 +215,10 @@ impl Sequence {
         let filled = published..in_full_blocks(self.written);
         if !filled.is_empty() && self.origin.scope.is_some() {
             outbox.blocks.push(blocks::Message::Publish(id, self.tokens.slice(filled).into_owned()));
+        }
+        if let Some(recurrence) = &mut self.recurrence {
+            let passed = recurrence.settle(self.written..=self.scheduled);
+            outbox.blocks.extend(passed.map(|slot| blocks::Message::Pass(id, slot)));
         }
     }
 

@@ -34,7 +34,7 @@ impl Rig {
         let (sender, results) = mpsc::channel();
         device.install(program.clone(), block_size, Box::new(move |result| drop(sender.send(result))))?;
         (0..program.weights.len()).try_for_each(|weight| device.load_weight(WeightId::new(weight), source))?;
-        let slots = if program.stores.iter().any(|store| store.state().is_some()) { Self::SLOTS } else { 0 };
+        let slots = if program.has_state() { Self::SLOTS } else { 0 };
         device.allocate_cache(CacheSize { blocks, slots, max_length: blocks * block_size })?;
         Ok(Self { device, program, results })
     }

@@ -53,6 +53,11 @@ impl Program {
         inputs
     }
 
+    /// Whether it has per-sequence stores.
+    pub fn has_state(&self) -> bool {
+        self.stores.iter().any(|store| store.state().is_some())
+    }
+
     /// The plan that `id` names.
     pub fn plan(&self, id: PlanId) -> &Plan {
         &self.plans[id.index()]

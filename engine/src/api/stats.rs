@@ -1,5 +1,8 @@
 //! What an engine reports of its work.
 
+use jumar_actors::StateStats;
+use jumar_actors::blocks::Slots;
+
 /// One replica's load now, and its totals since the start.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -35,10 +38,24 @@ pub struct Stats {
     pub draft_tokens: u64,
     /// Those of them that were right.
     pub accepted_tokens: u64,
+    /// Slots of recurrent state that live sequences hold. All figures of state are 0 for a model that has none.
+    pub used_state_slots: usize,
+    /// Slots that there are for them.
+    pub total_state_slots: usize,
+    /// Snapshots of recurrent state in the prefix cache.
+    pub snapshots: usize,
+    /// The most that it can have.
+    pub max_snapshots: usize,
+    /// Snapshots that have entered it.
+    pub snapshots_taken: u64,
+    /// Those that gave way to another, or lost their blocks.
+    pub snapshots_evicted: u64,
+    /// Tokens whose blocks were cached, and that were computed again for lack of a snapshot.
+    pub recomputed_tokens: u64,
 }
 
 impl Stats {
-    pub(crate) fn new(counted: jumar_actors::Stats) -> Self {
+    pub(crate) fn new(counted: jumar_actors::Stats, slots: Slots) -> Self {
         // Taken apart, so that a new counter cannot be forgotten here.
         let jumar_actors::Stats {
             running,
@@ -56,6 +73,7 @@ impl Stats {
             drafts,
             draft_tokens,
             accepted_tokens,
+            states: StateStats { used_slots, snapshots, snapshots_taken, snapshots_evicted, recomputed_tokens },
         } = counted;
         Self {
             running,
@@ -73,6 +91,13 @@ impl Stats {
             drafts,
             draft_tokens,
             accepted_tokens,
+            used_state_slots: used_slots,
+            total_state_slots: slots.working,
+            snapshots,
+            max_snapshots: slots.snapshots,
+            snapshots_taken,
+            snapshots_evicted,
+            recomputed_tokens,
         }
     }
 }

@@ -3,7 +3,7 @@
 use jumar_devices::{Capabilities, Encoding, Grouping, InputScale, Memory, Program, Rank, Role, Tensor};
 use jumar_models::Model;
 
-use crate::runtime::sizing::{self, bytes};
+use crate::runtime::sizing::{self, Pools, StateDemand, bytes};
 use crate::{Result, Settings};
 
 /// A model on devices that are empty.
@@ -19,28 +19,39 @@ impl Fit<'_> {
     /// A row for each rank, and a verdict from the one with the least room.
     pub fn describe(&self, ranks: &[Rank], programs: &[Program]) -> Result<Vec<String>> {
         let block_size = self.settings.cache.block_size.unwrap_or(self.capabilities.block_size);
-        let row = |cells: [&str; 6]| cells.map(|cell| format!("{cell:>12}")).concat();
+        let footprint = self.capabilities.footprint;
+        let states = StateDemand::new(self.settings, &programs[0], footprint);
+        // A model without recurrent state does without the last two columns.
+        let columns = if states.slot_bytes > 0 { 8 } else { 6 };
+        let row = |cells: [&str; 8]| cells.map(|cell| format!("{cell:>12}"))[..columns].concat();
         let mut lines = vec![
             "Memory of each rank (operator workspaces come on top):".to_owned(),
-            row(["replica", "rank", "weights", "arena", "KV cache", "KV tokens"]),
+            row(["replica", "rank", "weights", "arena", "KV cache", "KV tokens", "states", "snapshots"]),
         ];
-        let mut least: Result<usize> = Ok(usize::MAX);
+        let mut all_pools = Vec::new();
         for (rank, program) in ranks.iter().zip(programs) {
             let weights = self.weight_bytes(program)?;
-            let blocks = self.blocks(program, weights, block_size);
-            let tokens = blocks.as_ref().map_or(0, |blocks| blocks * block_size);
+            let pools = self.pools(program, weights, block_size);
+            let Pools { blocks, slots } = pools.as_ref().copied().unwrap_or_default();
+            let tokens = blocks * block_size;
+            let slot_bytes = footprint.slot_bytes(&program.stores);
             lines.push(row([
                 &rank.replica.to_string(),
                 &rank.shard.to_string(),
                 &bytes(weights).to_string(),
                 &bytes(program.arena_bytes()).to_string(),
-                &bytes(tokens * self.capabilities.footprint.token_bytes(&program.stores)).to_string(),
+                &bytes(tokens * footprint.token_bytes(&program.stores)).to_string(),
                 &tokens.to_string(),
+                &bytes(slots.working * slot_bytes).to_string(),
+                &bytes(slots.snapshots * slot_bytes).to_string(),
             ]));
-            least = least.and_then(|least| Ok(blocks?.min(least)));
+            all_pools.push(pools);
         }
-        let verdict = least.and_then(|blocks| {
+        let least = all_pools.into_iter().reduce(|least, pools| Ok(least?.common(pools?))).expect("there is a rank");
+        let verdict = least.and_then(|Pools { blocks, slots }| {
             let length = sizing::max_model_len(self.settings, block_size, blocks, self.model.context())?;
+            lines.extend(states.describe(slots).map(|description| format!("Recurrent state: {description}.")));
+            lines.extend(states.shortfalls(slots).into_iter().map(|shortfall| shortfall + "."));
             Ok(format!(
                 "It fits: each replica caches {} tokens, and a sequence may have {length}.",
                 blocks * block_size
@@ -66,10 +77,10 @@ impl Fit<'_> {
         program.weights.iter().map(|weight| sizing::weight_bytes(weight, self.capabilities, encoding)).sum()
     }
 
-    fn blocks(&self, program: &Program, weights: usize, block_size: usize) -> Result<usize> {
+    fn pools(&self, program: &Program, weights: usize, block_size: usize) -> Result<Pools> {
         let total = self.memory;
         sizing::check_fit(weights, program, Memory { free: total, total }, self.capabilities)?;
         let loaded = Memory { free: total.saturating_sub(weights + program.arena_bytes()), total };
-        sizing::blocks(self.settings, program, block_size, self.model.context(), loaded, self.capabilities)
+        sizing::pools(self.settings, program, block_size, self.model.context(), loaded, self.capabilities)
     }
 }

@@ -55,7 +55,10 @@ impl Review<'_> {
     fn cache(&mut self) {
         let cache = &self.settings.cache;
         let has_share = cache.memory_utilization != self.defaults.cache.memory_utilization;
-        if cache.blocks.is_some() || cache.bytes.is_some() {
+        let has_state = self.program.has_state();
+        self.note(cache.snapshots.is_some() && !has_state, "--state-snapshots", "the model has no recurrent state");
+        // A number of blocks leaves the slots to be sized by the memory.
+        if cache.blocks.map_or(cache.bytes.is_some(), |_| !has_state) {
             self.note(has_share, "--gpu-memory-utilization", "the size of the KV cache is given");
         } else if self.device.memory == MemoryKind::Shared {
             self.note(has_share, "--gpu-memory-utilization", "on the CPU, --kv-cache-memory-bytes sizes the KV cache");

@@ -15,7 +15,7 @@ use jumar_devices::{
     CacheSize, Capabilities, Command, Completion, Device, Program, Rank, Stream, Tensor, WeightId, WeightSource,
 };
 
-use super::sizing::{self, Capacity};
+use super::sizing::{self, Capacity, Pools};
 use super::switchboard::Switchboard;
 use super::trace::Track;
 use crate::{Error, Result};
@@ -94,12 +94,12 @@ impl Assignment {
         // Ranks may share their memory, so none measures it before all have loaded.
         board.gather("the end of loading", rank, &())?;
         let memory = wiring.device.borrow().memory()?;
-        let blocks = sizing::blocks(&board.settings, &program, block_size, self.context, memory, capabilities)?;
-        let blocks = board.gather("the KV pool", rank, &blocks)?.into_iter().min().unwrap_or(blocks);
-        let capacity = Capacity::new(&*board.backend, &board.settings, block_size, blocks, self.context)?;
+        let pools = sizing::pools(&board.settings, &program, block_size, self.context, memory, capabilities)?;
+        let pools = board.gather("the KV pool", rank, &pools)?.into_iter().fold(pools, Pools::common);
+        let capacity = Capacity::new(&*board.backend, &board.settings, block_size, pools, self.context)?;
         wiring.device.borrow_mut().allocate_cache(CacheSize {
-            blocks,
-            slots: 0,
+            blocks: pools.blocks,
+            slots: pools.slots.total(),
             max_length: capacity.max_model_len,
         })?;
 

@@ -45,7 +45,7 @@ pub(super) fn start(
     let Ready { program, routes, capacity, .. } = &shards[0];
     let config = scheduler_config(&board.settings, board.backend.capabilities(), &board.topology, program, routes);
     let scheduler = Scheduler::new(Config { replica, ..config });
-    let manager = BlockManager::new(capacity.blocks, capacity.block_size);
+    let manager = BlockManager::new(capacity.blocks, capacity.block_size, capacity.slots);
     let streams: Vec<_> = shards.iter().map(|shard| shard.main_stream.clone()).collect();
     let arbiter = Arbiter::new();
     let board = board.clone();
@@ -57,6 +57,7 @@ pub(super) fn start(
             move |effect| match effect {
                 blocks::Effect::Grant(grant) => board.tell(replica, Message::Granted(grant)),
                 blocks::Effect::Usage(blocks) => board.report(replica, |stats| stats.used_blocks = blocks),
+                blocks::Effect::States(states) => board.report(replica, |stats| stats.states = states),
             }
         });
         mailbox.start(scheduler, board.host(rank, Track::Scheduler), move |effect| match effect {
@@ -84,6 +85,7 @@ pub(super) fn start(
             }
             Effect::Report(mut figures) => board.report(replica, |stats| {
                 figures.used_blocks = stats.used_blocks;
+                figures.states = stats.states;
                 *stats = *figures;
             }),
             Effect::Notify(updates) => board.notify(updates),
@@ -124,6 +126,8 @@ pub fn scheduler_config(
         },
         block_size: cache.block_size.unwrap_or(device.block_size),
         prefix_caching: cache.prefix_caching,
+        recurrent: program.has_state(),
+        pools: program.plans[0].pooled().is_some(),
         asynchronous: scheduling.asynchronous,
         chains_steps: device.chains_steps,
         speculation,

@@ -91,6 +91,9 @@ struct CacheArgs {
     /// Do not reuse the blocks of earlier prompts
     #[arg(long)]
     no_enable_prefix_caching: bool,
+    /// The most snapshots of recurrent state in each replica's prefix cache [default: from the free memory]
+    #[arg(long, value_name = "N", value_parser = size)]
+    state_snapshots: Option<usize>,
 }
 
 #[derive(Args, Debug)]
@@ -170,6 +173,7 @@ impl SettingsArgs {
         settings.cache.block_size = cache.block_size;
         settings.cache.blocks = cache.num_gpu_blocks_override;
         settings.cache.prefix_caching = !cache.no_enable_prefix_caching;
+        settings.cache.snapshots = cache.state_snapshots;
         set(&mut settings.cache.bytes, cache.kv_cache_memory_bytes.map(Some));
         set(&mut settings.cache.memory_utilization, cache.gpu_memory_utilization);
 

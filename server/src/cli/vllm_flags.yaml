@@ -140,13 +140,25 @@ harmless:
       video-pruning-method, video-pruning-rate]
     lists: [allowed-media-domains]
   - why: it concerns a kind of model that is not served
-    switches: [cohere-is-reasoning-model, disable-hybrid-kv-cache-manager, enable-flash-late-interaction, enable-hc-sp,
-      enable-mamba-cache-stochastic-rounding, enable-mamba-shared-prefix-checkpoint, kv-sharing-fast-prefill,
-      swa-bounded-replay, use-replayssm]
-    values: [cohere-format, engram-config, gdn-prefill-backend, kda-decode-backend, kda-prefill-backend, mamba-backend,
-      mamba-block-size, mamba-cache-dtype, mamba-cache-philox-rounds, mamba-prefill-backend, mamba-ssm-cache-dtype,
-      mamba-ssu-algorithm, pooler-config, prefix-cache-retention-interval, replayssm-buffer-len,
+    switches: [cohere-is-reasoning-model, enable-flash-late-interaction, enable-hc-sp, kv-sharing-fast-prefill,
+      swa-bounded-replay]
+    values: [cohere-format, engram-config, kda-decode-backend, kda-prefill-backend, pooler-config,
       sparse-indexer-topk-backend]
+  - why: recurrent state is kept in float32 wherever the device allows it
+    switches: [enable-mamba-cache-stochastic-rounding]
+    values: [mamba-cache-dtype, mamba-cache-philox-rounds, mamba-ssm-cache-dtype]
+  - why: recurrent state always has slots of its own beside the blocks, which keep their usual size
+    switches: [disable-hybrid-kv-cache-manager]
+    values: [mamba-block-size]
+  - why: snapshots of recurrent state are taken where prompts and replies end or part, up to --state-snapshots
+    switches: [enable-mamba-shared-prefix-checkpoint]
+    values: [prefix-cache-retention-interval]
+  - why: the prefix cache always keeps snapshots of recurrent state, unless it is turned off
+    former: true
+    values: [mamba-cache-mode]
+  - why: the device decides which kernels compute recurrent layers
+    switches: [use-replayssm]
+    values: [gdn-prefill-backend, mamba-backend, mamba-prefill-backend, mamba-ssu-algorithm, replayssm-buffer-len]
   - why: the kernels are those of Jumar and CANN, and the device decides among them
     switches: [enable-batch-sharded-sampling, enable-flashinfer-autotune, jit-monitor-verbose, monokernel,
       use-fp64-gumbel]
@@ -252,4 +264,4 @@ harmless:
     former: true
     switches: [calculate-kv-scales, disable-cascade-attn, disable-frontend-multiprocessing,
       disable-mm-preprocessor-cache]
-    values: [mamba-cache-mode, max-long-partial-prefills, max-num-partial-prefills, max-seq-len-to-capture, swap-space]
+    values: [max-long-partial-prefills, max-num-partial-prefills, max-seq-len-to-capture, swap-space]

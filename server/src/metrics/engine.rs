@@ -31,6 +31,24 @@ const COUNTERS: &[Reading<u64>] = &[
     ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.", |stats| stats.accepted_tokens),
 ];
 
+/// These two lists are left out for a model without recurrent state.
+const STATE_GAUGES: &[Reading<f64>] = &[
+    ("jumar:state_slots_used", "Slots of recurrent state that live sequences hold.", |stats| {
+        stats.used_state_slots as f64
+    }),
+    ("jumar:state_slots", "Slots that there are for them.", |stats| stats.total_state_slots as f64),
+    ("jumar:state_snapshots", "Snapshots of recurrent state in the prefix cache.", |stats| stats.snapshots as f64),
+    ("jumar:state_snapshots_limit", "The most snapshots that it can have.", |stats| stats.max_snapshots as f64),
+];
+
+const STATE_COUNTERS: &[Reading<u64>] = &[
+    ("jumar:state_snapshots_taken", "Snapshots that have entered the prefix cache.", |stats| stats.snapshots_taken),
+    ("jumar:state_snapshots_evicted", "Snapshots that were given up to make room.", |stats| stats.snapshots_evicted),
+    ("jumar:state_recomputed_tokens", "Cached tokens computed again for lack of a snapshot.", |stats| {
+        stats.recomputed_tokens
+    }),
+];
+
 fn cache_usage(stats: &Stats) -> f64 {
     stats.used_blocks as f64 / stats.total_blocks.max(1) as f64
 }
@@ -65,10 +83,11 @@ impl Collector for EngineCollector {
                 write(stats, family.encode_family(&[&[("engine", replica.to_string())], labels].concat())?)
             })
         };
-        for (name, help, read) in GAUGES {
+        let has_state = replicas.iter().any(|stats| stats.total_state_slots > 0);
+        for (name, help, read) in GAUGES.iter().chain(STATE_GAUGES.iter().filter(|_| has_state)) {
             each(*name, *help, MetricType::Gauge, &[], &|stats, mut metric| metric.encode_gauge(&read(stats)))?;
         }
-        for (name, help, read) in COUNTERS {
+        for (name, help, read) in COUNTERS.iter().chain(STATE_COUNTERS.iter().filter(|_| has_state)) {
             each(name, help, MetricType::Counter, &[], &|stats, mut metric| {
                 metric.encode_counter::<NoLabelSet, _, u64>(&read(stats), None)
             })?;

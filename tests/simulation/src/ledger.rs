@@ -44,7 +44,7 @@ impl Ledger {
     /// The BlockManager of the replica with these devices is about to take `message`.
     pub fn told(&mut self, message: &Message, devices: &[Device]) {
         match message {
-            Message::Reserve(_) => {}
+            Message::Reserve(_) | Message::Pass(..) => {}
             Message::Publish(id, tokens) => {
                 let lease = self.leases.get_mut(id).unwrap_or_else(|| panic!("{id:?} publishes without blocks"));
                 for (position, &token) in (lease.published..).zip(tokens) {
@@ -72,6 +72,7 @@ impl Ledger {
                 self.reported_usage = *blocks;
                 return;
             }
+            Effect::States(_) => return,
             Effect::Grant(grant) => grant,
         };
         for admitted in &grant.admitted {

@@ -4,14 +4,15 @@ mod fairness;
 mod faults;
 mod masks;
 mod policies;
+mod states;
 
 use jumar_devices::sampling::{Params, SampleError, Sampled, SpanMasks, Tokens};
 use jumar_devices::{Answer, Extent, PlanId, Span, Step, TokenId};
 
 use super::*;
-use crate::blocks::BlockManager;
+use crate::blocks::{BlockManager, Slots};
 use crate::grammar::MaskJob;
-use crate::{BucketRoute, Finish, Request, Routes, Submission, SubmissionId, Update};
+use crate::{BucketRoute, Finish, Request, Routes, StateStats, Submission, SubmissionId, Update};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -30,6 +31,7 @@ struct Bench {
     masks: Vec<SpanMasks>,
     updates: Vec<(SequenceId, Update)>,
     stats: Stats,
+    states: StateStats,
     /// Alarms, intents and halts.
     others: Vec<Effect>,
     next_id: u64,
@@ -72,6 +74,8 @@ impl Bench {
             priorities: Priorities::Ordered,
             block_size: 4,
             prefix_caching: true,
+            recurrent: false,
+            pools: false,
             asynchronous: false,
             chains_steps: true,
             speculation: None,
@@ -81,7 +85,7 @@ impl Bench {
         change(&mut config);
         Self {
             scheduler: Scheduler::new(config),
-            blocks: BlockManager::new(blocks, 4),
+            blocks: BlockManager::new(blocks, 4, Slots::default()),
             now: Time::ZERO,
             flights: VecDeque::new(),
             launched: Vec::new(),
@@ -90,6 +94,7 @@ impl Bench {
             masks: Vec::new(),
             updates: Vec::new(),
             stats: Stats::default(),
+            states: StateStats::default(),
             others: Vec::new(),
             next_id: 0,
         }
@@ -126,8 +131,10 @@ impl Bench {
             }
         }
         for answer in answers {
-            if let blocks::Effect::Grant(grant) = answer {
-                self.tell(Message::Granted(grant));
+            match answer {
+                blocks::Effect::Grant(grant) => self.tell(Message::Granted(grant)),
+                blocks::Effect::States(states) => self.states = states,
+                blocks::Effect::Usage(_) => {}
             }
         }
     }

@@ -51,7 +51,7 @@ impl Replica {
         Self {
             fairness: Fairness::new(&config, scenario),
             scheduler: Scheduler::new(config),
-            blocks: BlockManager::new(scenario.blocks, scenario.block_size),
+            blocks: BlockManager::new(scenario.blocks, scenario.block_size, blocks::Slots::default()),
             ledger: Ledger::new(scenario.blocks, scenario.block_size, speculation.is_some()),
             stats: Stats::default(),
         }

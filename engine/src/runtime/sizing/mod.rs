@@ -1,14 +1,36 @@
-//! Shares out a device's memory: what the weights take, and from the rest the KV pool and the context.
+//! Shares out a device's memory: what the weights take, and from the rest the KV pool, the slots of recurrent state and
+//! the context.
+
+mod states;
 
 use indicatif::HumanBytes;
+use jumar_actors::blocks::Slots;
 use jumar_devices::{Backend, Capabilities, Encoding, Footprint, Memory, MemoryKind, Program, Tensor, Weight};
+use serde::{Deserialize, Serialize};
 
+pub(crate) use self::states::StateDemand;
 use crate::{CacheSettings, Error, Result, Settings};
 
 /// The pool's default share of a host's free memory. Other programs and the page cache need the rest.
 const HOST_SHARE: f64 = 0.4;
 /// Its share at the most, when a context length that the user set needs more.
 const HOST_LIMIT: f64 = 0.9;
+
+/// What a replica keeps of its sequences.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Pools {
+    pub(crate) blocks: usize,
+    pub(crate) slots: Slots,
+}
+
+impl Pools {
+    /// What two ranks both have room for.
+    pub(crate) fn common(self, other: Self) -> Self {
+        let working = self.slots.working.min(other.slots.working);
+        let snapshots = self.slots.snapshots.min(other.slots.snapshots);
+        Self { blocks: self.blocks.min(other.blocks), slots: Slots { working, snapshots } }
+    }
+}
 
 /// What the engine settled on at its start.
 #[derive(Clone, Debug)]
@@ -20,6 +42,8 @@ pub(crate) struct Capacity {
     pub(crate) block_size: usize,
     /// In each replica's pool.
     pub(crate) blocks: usize,
+    /// Of each replica.
+    pub(crate) slots: Slots,
     pub(crate) replicas: usize,
     /// The model's own limit.
     context: usize,
@@ -30,16 +54,16 @@ impl Capacity {
         backend: &dyn Backend,
         settings: &Settings,
         block_size: usize,
-        blocks: usize,
+        Pools { blocks, slots }: Pools,
         context: usize,
     ) -> Result<Self> {
         let max_model_len = max_model_len(settings, block_size, blocks, context)?;
         let replicas = settings.parallel.data_parallel;
-        Ok(Self { device: backend.describe(), max_model_len, block_size, blocks, replicas, context })
+        Ok(Self { device: backend.describe(), max_model_len, block_size, blocks, slots, replicas, context })
     }
 
     pub(super) fn log(&self, weights: HumanBytes, program: &Program, settings: &Settings, footprint: &dyn Footprint) {
-        let Self { device, max_model_len, block_size, blocks, replicas, context } = self;
+        let Self { device, max_model_len, block_size, blocks, slots, replicas, context } = self;
         let shards = settings.parallel.tensor_parallel;
         let tokens = blocks * block_size;
         let (ranks, each) = match shards * replicas {
@@ -52,6 +76,13 @@ impl Capacity {
             bytes(program.arena_bytes()),
             bytes(tokens * footprint.token_bytes(&program.stores)),
         );
+        let states = StateDemand::new(settings, program, footprint);
+        if let Some(description) = states.describe(*slots) {
+            tracing::info!("Recurrent state{each}: {description}");
+        }
+        for shortfall in states.shortfalls(*slots) {
+            tracing::warn!("{shortfall}");
+        }
         if settings.cache.max_model_len.is_none() && max_model_len < context {
             tracing::warn!(
                 "The context is cut from the model's {context} tokens to {max_model_len}, to fit the KV pool"
@@ -110,41 +141,56 @@ pub(crate) fn check_fit(weights: usize, program: &Program, memory: Memory, devic
     )))
 }
 
-/// How many blocks this rank's pool can have, once its weights and its arena are in place.
-pub(crate) fn blocks(
+/// What this rank's pools can have, once its weights and its arena are in place.
+pub(crate) fn pools(
     settings: &Settings,
     program: &Program,
     block_size: usize,
     context: usize,
     memory: Memory,
     device: &Capabilities,
-) -> Result<usize> {
+) -> Result<Pools> {
     let cache = &settings.cache;
     let block_bytes = device.footprint.token_bytes(&program.stores) * block_size;
+    let states = StateDemand::new(settings, program, device.footprint);
+    let one_sequence = cache.max_model_len.unwrap_or(context).div_ceil(block_size);
+    let required_blocks = cache.blocks.or(cache.max_model_len.map(|_| one_sequence)).unwrap_or(0);
+    let required = required_blocks.saturating_mul(block_bytes);
+
     let share = |share: f64, bytes: usize| (share * bytes as f64) as usize;
-    // Devices number the slots in 32 bits, with some to spare for padding rows.
-    let addressable = (1 << 30) / block_size;
-    if let Some(blocks) = cache.blocks.or(cache.bytes.map(|bytes| bytes / block_bytes)) {
+    let budget = match (cache.bytes.filter(|_| cache.blocks.is_none()), device.memory) {
+        (Some(bytes), _) => bytes,
+        (None, MemoryKind::Dedicated) => {
+            share(cache.memory_utilization, memory.total).saturating_sub(memory.total - memory.free)
+        }
+        (None, MemoryKind::Shared) => {
+            let least = required.saturating_add(states.least_bytes());
+            share(HOST_SHARE, memory.free).max(least).min(share(HOST_LIMIT, memory.free))
+        }
+    };
+    states.check_fit(budget)?;
+    let slots = states.slots(budget, required);
+    let state_bytes = slots.total() * states.slot_bytes;
+    // Blocks take no memory if no layer has attention. Then they only name the prefixes of snapshots.
+    let affordable = (budget - state_bytes).checked_div(block_bytes).unwrap_or(one_sequence + program.max_spans);
+    let mut blocks = cache.blocks.unwrap_or(affordable);
+
+    if cache.blocks.is_some() || cache.bytes.is_some() {
         let flag = if cache.blocks.is_some() { "--num-gpu-blocks-override" } else { "--kv-cache-memory-bytes" };
-        if blocks.saturating_mul(block_bytes) > memory.free {
+        let asked = blocks.saturating_mul(block_bytes).saturating_add(state_bytes);
+        if asked > memory.free {
             return Err(Error::Startup(format!(
                 "{flag} asks for a KV pool of {}, but only {} of memory is free beside the model; lower it",
-                bytes(blocks.saturating_mul(block_bytes)),
+                bytes(asked),
                 bytes(memory.free)
             )));
         }
-        return Ok(blocks.min(addressable));
+    } else if device.memory == MemoryKind::Shared {
+        // Twice what a full batch can hold leaves as much again for cached prefixes.
+        blocks = blocks.min(one_sequence.saturating_mul(2 * program.max_spans));
     }
-    if device.memory == MemoryKind::Dedicated {
-        let allowed = share(cache.memory_utilization, memory.total).saturating_sub(memory.total - memory.free);
-        return Ok((allowed / block_bytes).min(addressable));
-    }
-    let one_sequence = cache.max_model_len.unwrap_or(context).div_ceil(block_size);
-    let required = if cache.max_model_len.is_some() { one_sequence } else { 0 };
-    let usual = share(HOST_SHARE, memory.free) / block_bytes;
-    let affordable = usual.max(required).min(share(HOST_LIMIT, memory.free) / block_bytes);
-    // Twice what a full batch can hold leaves as much again for cached prefixes.
-    Ok(affordable.min(one_sequence.saturating_mul(2 * program.max_spans)).min(addressable))
+    // Devices number the tokens of the pool in 32 bits, with some to spare for padding rows.
+    Ok(Pools { blocks: blocks.min((1 << 30) / block_size), slots })
 }
 
 /// A context length that the user set must fit the pool. Otherwise the model's own shrinks to fit.
