@@ -5,8 +5,8 @@
 
 The folders are searched to any depth, so checkouts of CANN's repositories do as well. For every function it compares
 the number, order, width and names of the arguments and the width of the result; a C++ compiler supplies the widths. It
-also compares the constants and the size of HcclRootInfo, and type-checks the ATB shim. A symbol without a header is
-listed, and is not an error.
+also compares the constants, the size of HcclRootInfo and the fields of HcclCommConfig, and type-checks the ATB shim. A
+symbol without a header is listed, and is not an error.
 """
 
 import argparse
@@ -35,6 +35,7 @@ POINTEES = {
 LANDMARKS = ["acl/acl.h", "aclnn/acl_meta.h", "aclnn_util.h", "hccl/hccl_types.h", "hccl.h", "atb/atb_infer.h"]
 
 PROBE = """
+#include <cstddef>
 #include <cstdio>
 #include <type_traits>
 template <typename T> constexpr char Class() {
@@ -93,6 +94,24 @@ def declared() -> tuple[list[Function], dict[str, int]]:
             functions.append(Function(largest, plan, "Status"))
     constants = {name: int(value, 0) for name, value in re.findall(r"pub const (\w+): \w+ = (\w+);", api)}
     return functions, constants
+
+
+def config_offsets() -> dict[str, int]:
+    """Where the back end has each field of HcclCommConfig, by the field's plain name."""
+    text = (BACK_END / "cann/collective.rs").read_text().split("struct Config {")[1].split("}")[0]
+    offsets, end = {}, 0
+    for name, kind in fields(text):
+        alignment = int(SCALARS.get(kind, "1"))
+        offsets[plain(name)] = start = -(-end // alignment) * alignment
+        end = start + (int(array[1]) if (array := re.fullmatch(r"\[u8; (\d+)\]", kind)) else alignment)
+    return offsets
+
+
+def config_fields(headers: list[Path]) -> list[str]:
+    """The fields of HcclCommConfig after its opaque beginning. Older releases have fewer."""
+    texts = (header.read_text(errors="replace") for header in headers if header.name == "hccl_types.h")
+    struct = re.search(r"struct HcclCommConfigDef \{(.*?)\}", next(texts, ""), flags=re.DOTALL)
+    return re.findall(r"(\w+)(?:\[\w+\])?;", struct[1])[1:] if struct else []
 
 
 def prototypes(headers: list[Path], names: set[str]) -> dict[str, tuple[Path, list[str]]]:
@@ -159,6 +178,9 @@ def main() -> int:
     statements = [f'Print("{name}", static_cast<decltype(&{name})>(nullptr));' for name in expected]
     if "HcclGetRootInfo" in found:
         constants["sizeof(HcclRootInfo)"] = constants["HCCL_ROOT_INFO_BYTES"]
+        offsets = config_offsets()
+        known = (field for field in config_fields(headers) if plain(field) in offsets)
+        constants |= {f"offsetof(HcclCommConfig,{field})": offsets[plain(field)] for field in known}
     else:
         constants = {name: value for name, value in constants.items() if not name.startswith("HCCL_")}
     expected |= {name: str(value) for name, value in constants.items()}

@@ -91,6 +91,8 @@ pub struct DeviceSettings {
     pub activation_type: ActivationType,
     /// Keeps each rank's thread and memory on one NUMA node.
     pub cpu_binding: Switch,
+    /// Runs the collectives of an NPU's tensor-parallel group on its vector cores, which HCCL calls the AIV mode.
+    pub hccl_aiv: Switch,
 }
 
 /// Which steps are fused and recorded.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::cache::Cache;
 use super::cann::{Communicator, Context, Pinned};
 use super::driver::{Driver, Loading};
-use super::footprint::NpuFootprint;
 use super::model::Model;
 use super::weights::{Cost, Loader, Uploader, widen};
 use super::{PATIENCE, Shared, numa};
@@ -38,16 +37,15 @@ impl Npu {
     pub fn open(shared: Arc<Shared>, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Self> {
         let device = shared.topology.local_index(rank);
         numa::bind(shared.install, device, shared.options.bind);
-        let context = Context::open(shared.install, device)?;
+        let context = shared.claims.open(shared.install, device)?;
         let groups = super::groups(&shared.topology).map(|group| {
             let name = match group {
                 Group::Shards => format!("replica-{}", rank.replica),
                 Group::Replicas => format!("shard-{}", rank.shard),
             };
-            Ok((
-                group,
-                Communicator::join(&context, &name, rank.within(group), shared.topology.size(group), rendezvous)?,
-            ))
+            let ranks = shared.topology.size(group);
+            let on_vector_cores = group == Group::Shards && shared.hccl_aiv;
+            Ok((group, Communicator::join(&context, &name, rank.within(group), ranks, on_vector_cores, rendezvous)?))
         });
         Ok(Self { stage: Stage::Opened(groups.collect::<Result<_>>()?), shared, rank, context })
     }
@@ -59,7 +57,7 @@ impl Device for Npu {
         if let Stage::Loading(loading) = &self.stage {
             let model = &loading.model;
             let padding_tokens = Cache::padding_blocks(model) * model.block_size;
-            let padding = padding_tokens * NpuFootprint.token_bytes(&model.program.stores);
+            let padding = padding_tokens * model.family.token_bytes(&model.program.stores);
             // Workspaces, graphs, masks and the rope table: CANN tells their sizes only when they are made.
             memory.free = memory.free.saturating_sub(padding + (memory.total / 64).min(1 << 30));
         }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::cann::{ALIGNMENT, GUARD_BYTES};
-use super::footprint::{FLOAT_BYTES, NpuFootprint};
+use super::cann::operators::QuantGroupedMatmulDequantWeightNZ;
+use super::cann::{ALIGNMENT, GUARD_BYTES, Install};
+use super::footprint::FLOAT_BYTES;
 use crate::{Capabilities, DType, Error, Fusions, MemoryKind, Processor, Result};
 
 /// Which operators store keys and values and attend to them.
@@ -45,6 +46,10 @@ pub struct Family {
     pub full_moe: bool,
     /// The inputs of SwiGLU and of an int8 matmul must be a multiple of this wide.
     pub width_multiple: usize,
+    /// Its grouped matmul takes int8.
+    pub int8_experts: bool,
+    /// Whether collectives run on its vector cores by default, if they can at all.
+    pub hccl_aiv: Option<bool>,
     /// The L2 cache of its smallest chip, or zero if it cannot prefetch.
     pub cache_bytes: usize,
     /// Streams per device, which graphs draw on.
@@ -67,6 +72,8 @@ const A2: Family = Family {
     add: true,
     full_moe: true,
     width_multiple: 1,
+    int8_experts: true,
+    hccl_aiv: Some(true),
     cache_bytes: 96 << 20,
     streams: 1984,
     step_tokens: 4096,
@@ -82,6 +89,7 @@ const FAMILIES: [Family; 4] = [
         head_dims: &[64, 128],
         block_sizes: &[16, 32, 64, 128, 256, 512],
         tiles_on_device: true,
+        hccl_aiv: Some(false),
         ..A2
     },
     Family {
@@ -97,6 +105,8 @@ const FAMILIES: [Family; 4] = [
         add: false,
         full_moe: false,
         width_multiple: 32,
+        int8_experts: true,
+        hccl_aiv: None,
         cache_bytes: 0,
         streams: 1024,
         step_tokens: 2048,
@@ -134,12 +144,20 @@ impl Family {
         })
     }
 
+    /// The family as far as this CANN has operators for it.
+    pub fn within(&self, install: &Install) -> &'static Self {
+        let mut family = *self;
+        family.int8_experts &= self.full_moe || install.api.has::<QuantGroupedMatmulDequantWeightNZ>();
+        // A few hundred bytes for each engine, beside libraries that are never unloaded either.
+        Box::leak(Box::new(family))
+    }
+
     /// Its capabilities for a rank that belongs to that many HCCL groups.
-    pub fn capabilities(&self, groups: usize) -> Capabilities {
+    pub fn capabilities(&'static self, groups: usize) -> Capabilities {
         Capabilities {
             processor: Processor::Npu,
             memory: MemoryKind::Dedicated,
-            footprint: &NpuFootprint,
+            footprint: self,
             needs_self_check: true,
             // The longest step takes seconds.
             step_timeout: Duration::from_mins(2),

@@ -1,14 +1,12 @@
 //! The sizes of weights and stores on an NPU.
 
+use super::family::Family;
 use crate::{Encoding, Footprint, Role, State, Store, Tensor};
 
 /// The size of an activation, and of any other float that is kept on the device.
 pub const FLOAT_BYTES: usize = 2;
 
-#[derive(Debug)]
-pub struct NpuFootprint;
-
-impl Footprint for NpuFootprint {
+impl Footprint for Family {
     /// An NPU multiplies by int8 whatever the checkpoint's width, and looks tokens up in floats.
     fn row_bytes(&self, part: &Tensor, encoding: Encoding) -> usize {
         let element = match (encoding, part.role) {

@@ -34,7 +34,7 @@ pub use family::memory_of;
 pub use survey::{Survey, survey};
 
 use self::atb::Shim;
-use self::cann::Install;
+use self::cann::{Claims, Install};
 use self::device::Npu;
 use self::family::{AttentionKind, Family};
 use self::needs::Feature;
@@ -54,6 +54,9 @@ pub struct Options {
     pub dtype: Option<DType>,
     /// Whether each rank's threads and pinned memory are kept on its NPU's NUMA node.
     pub bind: Option<bool>,
+    /// Whether the tensor-parallel ranks' collectives run on the vector cores. By default they do where the family
+    /// gains by it, unless `HCCL_OP_EXPANSION_MODE` is set.
+    pub hccl_aiv: Option<bool>,
 }
 
 /// The NPUs of this host.
@@ -70,6 +73,8 @@ struct Shared {
     shim: Option<&'static Shim>,
     options: Options,
     topology: Topology,
+    hccl_aiv: bool,
+    claims: Arc<Claims>,
     aborted: AtomicBool,
 }
 
@@ -95,7 +100,7 @@ impl Ascend {
         }
         let devices = visible_devices(install)?;
         let soc = install.api.soc_name().unwrap_or_default();
-        let family = Family::of(&soc)?;
+        let family = Family::of(&soc)?.within(install);
         check_choices(family, &options, topology, devices)?;
 
         let groups = groups(topology).count();
@@ -110,13 +115,38 @@ impl Ascend {
         if family.cache_bytes > 0 {
             capabilities.cache_bytes = install.api.cache_bytes(0).unwrap_or(family.cache_bytes);
         }
-        let shared = Shared { install, family, shim, options, topology: topology.clone(), aborted: false.into() };
+        let shared = Shared {
+            install,
+            family,
+            shim,
+            hccl_aiv: topology.shards > 1 && hccl_aiv(install, family, &options)?,
+            options,
+            topology: topology.clone(),
+            claims: Claims::shared(),
+            aborted: false.into(),
+        };
         Ok(Self { shared: Arc::new(shared), soc, capabilities })
     }
 
     /// Whether the library is the project's emulator, a test tool, and no NPU computes anything.
     pub fn is_emulator(&self) -> bool {
         self.shared.install.emulator.is_some()
+    }
+}
+
+/// Whether the tensor-parallel group, which has most collectives and never spans hosts, runs on the vector cores.
+fn hccl_aiv(install: &Install, family: &Family, options: &Options) -> Result<bool> {
+    let feature = Feature::VectorCollectives;
+    match options.hccl_aiv {
+        Some(true) if family.hccl_aiv.is_none() => Err(Error::Unsupported(format!(
+            "the Ascend {} cannot run collectives on its vector cores: use --hccl-aiv auto or off",
+            family.name
+        ))),
+        Some(true) => feature.require(install, family).map(|()| true),
+        Some(false) => Ok(false),
+        None => Ok(family.hccl_aiv == Some(true)
+            && std::env::var_os("HCCL_OP_EXPANSION_MODE").is_none()
+            && feature.missing(install, family).is_empty()),
     }
 }
 

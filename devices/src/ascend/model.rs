@@ -23,8 +23,10 @@ pub struct Model {
     pub block_size: usize,
     /// By id, as they are loaded.
     pub weights: Vec<Option<Loaded>>,
-    /// A row of zeros as wide as any value, where the family adds with its norm operator.
+    /// A row of zeros as wide as any value or product, where the family adds with its norm operator.
     pub idle_gain: Option<Constant>,
+    /// The same, where some experts are on other ranks.
+    pub zero_row: Option<Constant>,
     arena: Buffer,
 }
 
@@ -40,11 +42,12 @@ impl Model {
         let family = shared.family;
         let needs = Needs::of(&program, block_size, shared.install, family)?;
         let dtype = shared.options.dtype.unwrap_or(family.activations(program.dtype));
-        let idle_gain =
-            (!family.add).then(|| uploader.zeros(dtype.into(), &[needs.width], "a constant")).transpose()?;
+        let zeros = || uploader.zeros(dtype.into(), &[2 * needs.width], "a constant");
+        let idle_gain = (!family.add).then(zeros).transpose()?;
+        let zero_row = needs.some_experts.then(zeros).transpose()?;
         let arena = Buffer::new(context, program.arena_bytes(), "a step's activations")?;
         let weights = program.weights.iter().map(|_| None).collect();
-        Ok(Self { program, family, needs, dtype, block_size, weights, idle_gain, arena })
+        Ok(Self { program, family, needs, dtype, block_size, weights, idle_gain, zero_row, arena })
     }
 
     /// The type of the activations, as CANN names it.

@@ -12,6 +12,7 @@ use crate::{Error, Heads, Input, Op, Plan, Program, Result};
 pub enum Feature {
     Dense,
     Collectives,
+    VectorCollectives,
     Experts,
     ExpertRanges,
     Tiles,
@@ -25,8 +26,8 @@ macro_rules! symbols {
 }
 
 impl Feature {
-    /// All of them.
-    pub const ALL: [Self; 8] = [
+    /// Those that some model cannot run without.
+    pub const ALL: &[Self] = &[
         Self::Dense,
         Self::Collectives,
         Self::Experts,
@@ -42,6 +43,7 @@ impl Feature {
         match self {
             Self::Dense => "every model",
             Self::Collectives => "a model on several NPUs",
+            Self::VectorCollectives => "--hccl-aiv",
             Self::Experts => "a MoE model",
             Self::ExpertRanges => "expert parallelism",
             Self::Tiles => "the NZ weight layout",
@@ -88,7 +90,7 @@ impl Feature {
             Self::Int8 => symbols![DynamicQuant, AscendQuantV3, QuantMatmulWeightNz, QuantMatmulV5],
             Self::Int8Experts if family.full_moe => symbols![DynamicQuant],
             Self::Int8Experts => symbols![QuantGroupedMatmulDequantWeightNZ],
-            Self::Collectives | Self::ExpertRanges => Vec::new(),
+            Self::Collectives | Self::VectorCollectives | Self::ExpertRanges => Vec::new(),
         }
     }
 
@@ -99,6 +101,7 @@ impl Feature {
             (Purpose::Update, self == Self::Dense && family.attention != AttentionKind::Atb),
             (Purpose::Prefetch, self == Self::Dense && family.cache_bytes > 0),
             (Purpose::Collectives, self == Self::Collectives),
+            (Purpose::VectorCollectives, self == Self::VectorCollectives && family.hccl_aiv.is_some()),
         ];
         let calls =
             purposes.into_iter().filter(|purpose| purpose.1).flat_map(|purpose| install.api.missing_calls(purpose.0));

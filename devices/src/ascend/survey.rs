@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::atb::Shim;
-use super::cann::{Context, Install};
+use super::cann::{Claims, Install, Release};
 use super::family::{AttentionKind, Family};
 use super::needs::Feature;
 use super::{Options, numa, visible_devices};
@@ -43,8 +43,15 @@ impl Survey {
         {
             self.add("problem", problem);
         }
+        if let Some(release) = install.release().filter(|&release| release < Release::OLDEST) {
+            self.add(
+                "problem",
+                format!("CANN {release} is older than {}, the oldest that was checked", Release::OLDEST),
+            );
+        }
+        let claims = Claims::shared();
         for device in 0..visible_devices(install)? {
-            let finding = Context::open(install, device).and_then(|context| context.memory()).map(|memory| {
+            let finding = claims.open(install, device).and_then(|context| context.memory()).map(|memory| {
                 let cpus = numa::cpus_near(install, device).map_or(String::new(), |cpus| format!(", near CPUs {cpus}"));
                 format!("{} MiB free of {}{cpus}", memory.free >> 20, memory.total >> 20)
             });
@@ -54,7 +61,7 @@ impl Survey {
         let soc = install.api.soc_name().unwrap_or_default();
         let family = Family::of(&soc)?;
         self.add("SoC", format!("{soc} ({})", family.name));
-        let missing = Feature::ALL.map(|feature| (feature, feature.missing(install, family)));
+        let missing: Vec<_> = Feature::ALL.iter().map(|feature| (feature, feature.missing(install, family))).collect();
         for (feature, symbols) in missing.iter().filter(|(_, symbols)| !symbols.is_empty()) {
             self.add("missing symbols", format!("for {}: {}", feature.user(), symbols.join(", ")));
         }

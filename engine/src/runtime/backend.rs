@@ -149,6 +149,7 @@ pub(super) fn ascend_options(device: &DeviceSettings) -> ascend::Options {
             ActivationType::Float32 => Some(DType::F32),
         },
         bind: choice(device.cpu_binding),
+        hccl_aiv: choice(device.hccl_aiv),
     }
 }
 

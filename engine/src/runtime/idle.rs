@@ -45,6 +45,7 @@ impl Review<'_> {
             let is_narrow = matches!(device.activation_type, ActivationType::Float16 | ActivationType::BFloat16);
             self.note(is_narrow, "--dtype", "the CPU computes in float32");
             self.note(device.weight_layout != WeightLayout::Auto, "--weight-layout", "the CPU has a layout of its own");
+            self.note(device.hccl_aiv == Switch::On, "--hccl-aiv on", "the model runs on the CPU");
             self.note(device.cann_library.is_some(), "--cann-library", "the model runs on the CPU");
         } else {
             self.note(device.threads.is_some(), "--threads", "the model runs on an NPU");
@@ -113,6 +114,7 @@ impl Review<'_> {
             let reason = "it needs a --tensor-parallel-size above 1";
             self.note(parallel.flashcomm == Switch::On, "--flashcomm on", reason);
             self.note(has_threshold, "--flashcomm-threshold", reason);
+            self.note(self.settings.device.hccl_aiv == Switch::On, "--hccl-aiv on", reason);
         } else if parallel.flashcomm != Switch::Auto {
             self.note(has_threshold, "--flashcomm-threshold", "only --flashcomm auto has a threshold");
         }

@@ -68,6 +68,9 @@ struct DeviceArgs {
     /// Keep each rank's thread and memory on one NUMA node
     #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
     cpu_binding: Option<Switch>,
+    /// Run an NPU's tensor-parallel collectives on its vector cores; off leaves the mode to HCCL
+    #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
+    hccl_aiv: Option<Switch>,
 }
 
 #[derive(Args, Debug)]
@@ -168,6 +171,7 @@ impl SettingsArgs {
         settings.device.activation_type = device.dtype;
         set(&mut settings.device.weight_layout, device.weight_layout);
         set(&mut settings.device.cpu_binding, device.cpu_binding);
+        set(&mut settings.device.hccl_aiv, device.hccl_aiv);
 
         settings.cache.max_model_len = cache.max_model_len.and_then(|length| length.0);
         settings.cache.block_size = cache.block_size;

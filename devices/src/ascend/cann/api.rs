@@ -4,7 +4,8 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_void};
 
-use super::{Address, operators};
+use super::collective::Config;
+use super::{Address, Operator, operators};
 use crate::Error;
 
 pub const ACL_FLOAT: i32 = 0;
@@ -40,6 +41,8 @@ pub const HCCL_DATA_TYPE_INT64: i32 = 5;
 pub const HCCL_DATA_TYPE_BFP16: i32 = 11;
 pub const HCCL_REDUCE_SUM: i32 = 0;
 pub const HCCL_ROOT_INFO_BYTES: usize = 4108;
+pub const HCCL_COMM_CONFIG_MAGIC_WORD: u32 = 0xf0f0_f0f0;
+pub const HCCL_COMM_BUFFSIZE_CONFIG_NOT_SET: u32 = 0xffff_ffff;
 
 /// A pointer to something that CANN owns and Rust never looks into.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -125,6 +128,8 @@ pub enum Purpose {
     Prefetch,
     /// With more than one rank in a group.
     Collectives,
+    /// To run a group's collectives on the vector cores.
+    VectorCollectives,
     /// Never: it only adds to a report or a default, or an operator's own check asks for it.
     Extra,
 }
@@ -239,6 +244,11 @@ calls! {
             send_buf: Address, recv_buf: Address, send_count: u64, data_type: i32, comm: Handle, stream: Handle
         ) -> Status;
     }
+    VectorCollectives {
+        fn HcclCommInitRootInfoConfig(
+            n_ranks: u32, root_info: *const u8, rank: u32, config: *const Config, comm: *mut Handle
+        ) -> Status;
+    }
     Extra {
         fn aclsysGetVersionStr(pkg_name: *mut c_char, version_str: *mut c_char) -> Status;
         fn aclrtGetDeviceInfo(device_id: u32, attr: i32, value: *mut i64) -> Status;
@@ -254,6 +264,11 @@ impl Api {
     /// The address of one of [`operators::SYMBOLS`].
     pub fn operator(&self, symbol: &'static str) -> Result<Handle, Failure> {
         self.operator_symbols.get(symbol).copied().ok_or_else(|| Failure::missing(symbol))
+    }
+
+    /// Whether this CANN has both phases of an operator.
+    pub fn has<O: Operator>(&self) -> bool {
+        [O::PLAN, O::NAME].iter().all(|symbol| self.operator_symbols.contains_key(symbol))
     }
 
     /// CANN's account of this thread's last failure, on one line. Reading clears it.

@@ -335,7 +335,7 @@ impl Stream {
         Ok(())
     }
 
-    /// Queues the zeroing of device memory.
+    /// Queues the zeroing of device memory. CANN copies the zeros from the host, so this is for set-up only.
     pub fn zero(&self, target: Address, bytes: usize) -> Result<()> {
         // SAFETY: no host memory takes part.
         Ok(unsafe { self.api().aclrtMemsetAsync(target, bytes, 0, bytes, self.raw()) }?)

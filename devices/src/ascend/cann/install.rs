@@ -1,13 +1,13 @@
 //! Finds CANN's libraries and loads them, once for the life of the process.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use super::api::Returned;
-use super::{Api, Handle};
+use super::{Api, Handle, Release};
 use crate::{Error, Result};
 
 const USUAL_ROOTS: [&str; 2] = ["/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest"];
@@ -78,10 +78,20 @@ impl Install {
                 }
             }
         }
-        let find = |name: &str| {
+        let exported = |name: &str| {
             // SAFETY: the symbol is only taken as an address here.
             let address = libraries.iter().find_map(|library| unsafe { library.get::<*mut c_void>(name) }.ok());
             address.map(|address| Handle(address.into_raw() as usize)).filter(|address| address.0 != 0)
+        };
+        // The emulator is one library for all releases, so it tells which of its symbols a release would have.
+        let has = exported("cannEmulatorHas").map(|address| {
+            // SAFETY: that is the function's signature.
+            unsafe { std::mem::transmute::<Handle, unsafe extern "C" fn(*const c_char) -> bool>(address) }
+        });
+        let find = |name: &str| {
+            let text = CString::new(name).ok()?;
+            // SAFETY: the name ends with a NUL, and outlives the call.
+            exported(name).filter(|_| has.is_none_or(|has| unsafe { has(text.as_ptr()) }))
         };
         if find("aclInit").is_none() {
             return Err(Error::Unavailable(format!(
@@ -93,7 +103,8 @@ impl Install {
         let api = unsafe { Api::resolve(find) };
         let ask = |name: &'static str| {
             // SAFETY: the emulator's own functions take nothing and return a static text.
-            let text = unsafe { std::mem::transmute::<Handle, unsafe extern "C" fn() -> *const c_char>(find(name)?)() };
+            let text =
+                unsafe { std::mem::transmute::<Handle, unsafe extern "C" fn() -> *const c_char>(exported(name)?)() };
             text.check(&api, name).ok().flatten()
         };
         let emulator = ask("cannEmulatorVersion")
@@ -104,6 +115,11 @@ impl Install {
     /// CANN's version, if it tells.
     pub fn version(&self) -> Option<String> {
         self.api.version(c"runtime").or_else(|| version_in(&self.path.join("runtime/version.info")))
+    }
+
+    /// CANN's release, if it tells. Symbols show what it has; this is for limits that differ behind the same symbol.
+    pub fn release(&self) -> Option<Release> {
+        Release::of(&self.version()?)
     }
 
     /// The driver's version, if one is installed.
@@ -120,7 +136,10 @@ impl Install {
         let version = self.version().map_or(String::new(), |version| format!(" {version}"));
         let advice = match self.problems.first() {
             Some(problem) => format!("{problem}; {SET_UP}"),
-            None => "Install CANN 9.1 or later, with the operator package for this chip".to_owned(),
+            None if self.release().is_some_and(|release| release >= Release::NEWEST) => {
+                "Install the operator package for this chip".to_owned()
+            }
+            None => format!("Install CANN {} or later, with the operator package for this chip", Release::NEWEST),
         };
         let path = self.path.display();
         let missing = missing.join(", ");

@@ -4,18 +4,22 @@
 //! [`Address`] gives a device fault and not undefined behaviour, and queueing work on it is safe.
 
 mod api;
+mod claims;
 mod collective;
 mod handles;
 mod install;
 mod launch;
 pub mod operators;
 mod queue;
+mod release;
 mod tensor;
 
 pub use api::{Api, Failure, Handle, Purpose};
+pub use claims::Claims;
 pub use collective::Communicator;
 pub use handles::{Buffer, Context, Event, Graph, Pinned, Stream};
 pub use install::Install;
 pub use launch::{List, Operator, Prepared, Scalar};
 pub use queue::{ALIGNMENT, GUARD_BYTES, Queue, Workspace};
+pub use release::Release;
 pub use tensor::{Address, DataType, Tensor};

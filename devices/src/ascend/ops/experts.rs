@@ -88,9 +88,10 @@ impl Launcher<'_> {
         let full_moe = self.model.family.full_moe;
         let weight = matrix.weight.tensor;
         let scales = matrix.scales.as_ref().map(|scales| scales.tensor);
-        if self.model.needs.some_experts {
-            // `combine` weighs the first row by zero for other ranks' experts, so it must not be a stale NaN.
-            self.queue.stream.zero(out.address, out.narrowed(0, 0..1).bytes())?;
+        if let Some(zeros) = &self.model.zero_row {
+            // `combine` weighs the first row by zero for other ranks' experts, so it must not be a stale NaN. CANN's
+            // memset would not do: it copies from unpinned host memory, which a capture forbids.
+            self.queue.stream.copy(zeros.tensor.address, out.address, out.narrowed(0, 0..1).bytes())?;
         }
         if let Some(weight_scale) = scales.filter(|_| !full_moe) {
             return self.queue.launch(QuantGroupedMatmulDequantWeightNZ {

@@ -115,6 +115,7 @@ impl Loader<'_> {
         let int8 = encodings.iter().all(|encoding| !matches!(encoding, Encoding::Float(_)))
             && inputs.is_multiple_of(family.width_multiple)
             && inputs <= LONGEST_INT8_AXIS
+            && (family.int8_experts || !grouped)
             && (family.full_moe || !grouped || whole_tiles(16));
         let tileable = if grouped { whole_tiles(if int8 { 32 } else { 16 }) } else { outputs > 1 && inputs > 1 };
         let tiled = family.always_tiled || (tileable && self.shared.options.nz.unwrap_or(int8));
