@@ -15,7 +15,7 @@ use jumar_devices::cpu::matmul::{Epilogue, Matrix, Product};
 use jumar_devices::cpu::memory::Mapping;
 use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::simd::Level;
-use jumar_devices::{DType, Encoding, Grouping, InputScale, Result, Role, Slab, Tensor, Weight, WeightSource};
+use jumar_devices::{Blocks, DType, Encoding, Grouping, InputScale, Levels, Result, Role, Slab, Tensor, Weight, WeightSource};
 use machine::{WORKING_SET, fastest};
 
 /// One small number throughout: the kernels take the same time on any.
@@ -30,7 +30,7 @@ impl WeightSource for Constant {
         let encoding = self.0;
         let rows = tensor.rows.len();
         let columns = tensor.columns.len();
-        let byte = if encoding.bits() == 4 { 3 } else { 0x3c };
+        let byte = if encoding.bits() < 8 { 3 } else { 0x3c };
         let data = vec![byte; rows * columns * encoding.bits().div_ceil(8)];
         let groups = rows * encoding.groups(columns);
         Ok(Slab {
@@ -46,6 +46,7 @@ impl WeightSource for Constant {
 fn kinds() -> Vec<(&'static str, Box<dyn WeightSource>)> {
     let plain = |encoding| Box::new(Constant(encoding));
     let quantised = |scheme| Box::new(Quantizer::new(Arc::new(Constant(Encoding::Float(DType::BF16))), scheme));
+    let blocks = |levels, group| plain(Encoding::Blocks(Blocks { levels, group, run: Some(256) }));
     let group = Grouping::Columns(128);
     vec![
         ("f32", plain(Encoding::Float(DType::F32))),
@@ -55,6 +56,9 @@ fn kinds() -> Vec<(&'static str, Box<dyn WeightSource>)> {
         ("w8a8", quantised(Scheme::W8A8)),
         ("w4a8", quantised(Scheme::W4A8)),
         ("awq", plain(Encoding::Integer { bits: 4, group, zero_points: true, input: InputScale::Dynamic })),
+        ("q4_k", blocks(Levels::Unsigned(4), 32)),
+        ("q5_k", blocks(Levels::Unsigned(5), 32)),
+        ("q6_k", blocks(Levels::Signed(6), 16)),
     ]
 }
 

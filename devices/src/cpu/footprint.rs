@@ -8,10 +8,14 @@ use crate::{Encoding, Footprint, Store, Tensor};
 pub(super) struct CpuFootprint;
 
 impl Footprint for CpuFootprint {
-    /// A weight keeps the checkpoint's width, with a 16-bit scale for each group.
+    /// A weight keeps the checkpoint's width. A scale or an offset has 16 bits, or 8 where a run has a unit for them.
     fn row_bytes(&self, part: &Tensor, encoding: Encoding) -> usize {
         let columns = part.columns.len();
-        (columns * encoding.bits()).div_ceil(8) + 2 * encoding.groups(columns)
+        let scale_bytes = match encoding.runs(columns) {
+            0 => 2 * encoding.groups(columns),
+            runs => encoding.groups(columns) + 2 * runs,
+        };
+        (columns * encoding.bits()).div_ceil(8) + scale_bytes * if encoding.has_offsets() { 2 } else { 1 }
     }
 
     fn store_bytes(&self, store: Store) -> usize {

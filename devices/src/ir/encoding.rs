@@ -36,8 +36,8 @@ pub struct Blocks {
     pub levels: Levels,
     /// Columns that share a scale and an offset, from the slab's first column. It is a power of two, up to 32.
     pub group: usize,
-    /// Columns that share [units](crate::Slab::units), a multiple of `group`. If there are none, every scale and
-    /// offset is an f16, or a power of two.
+    /// Columns that share [units](crate::Slab::units), a power of two from `group` up. If there are none, every
+    /// scale and offset is an f16, or a power of two.
     pub run: Option<usize>,
 }
 

@@ -8,7 +8,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::layout::{Header, Kind, PanelLayout};
+use super::layout::{Header, Kind, PanelLayout, ScaleType, Shift};
+use super::scales::Entry;
 use super::steps::{F16, F32, Lanes, Widen};
 use crate::simd::{Vector, prefetch};
 
@@ -39,6 +40,16 @@ pub(super) trait Step {
     /// # Safety
     /// `from` is one step of a panel in a matrix's memory, where bf16 columns are aligned for their registers.
     unsafe fn load(from: *const u8) -> Self::Weights;
+
+    /// [`Self::load`] for the `INDEX`-th step of a turn, for weights that need more than their own bytes.
+    ///
+    /// # Safety
+    /// As for [`Self::load`].
+    #[inline(always)]
+    unsafe fn decode<const INDEX: usize>(from: *const u8, _table: &[u8; 16]) -> Self::Weights {
+        // SAFETY: as the caller vouches.
+        unsafe { Self::load(from) }
+    }
 
     /// # Safety
     /// `x` is valid for one step of prepared input.
@@ -104,6 +115,7 @@ pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(
     let per_stream = weights.count.div_ceil(STREAMS);
     let lead = tile.ahead.lead / STREAMS;
     let ahead_gap = per_stream * ahead.stride;
+    let table = layout.table.unwrap_or_default();
     for line in (0..lead).step_by(64) {
         (0..STREAMS).for_each(|stream| prefetch(ahead.first.wrapping_add(stream * ahead_gap + line)));
     }
@@ -121,6 +133,7 @@ pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(
             ahead: ahead.first.wrapping_add(index * ahead.stride + lead),
             ahead_gap,
             pace,
+            table,
             step: PhantomData,
         };
         // SAFETY: the cursor is at the first block of the tile's rows and of some of its panels.
@@ -161,6 +174,8 @@ struct Cursor<S, const ROWS: usize, const STREAMS: usize> {
     ahead_gap: usize,
     /// Bytes by which `ahead` advances in a turn.
     pace: usize,
+    /// See [`PanelLayout::table`].
+    table: [u8; 16],
     step: PhantomData<S>,
 }
 
@@ -229,7 +244,7 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
             prefetch(self.ahead.wrapping_add(stream * self.ahead_gap + 64 * line));
         }
         // SAFETY: the caller vouches for the step.
-        unsafe { S::load(self.weights.add(self.gap(stream))) }
+        unsafe { S::decode::<INDEX>(self.weights.add(self.gap(stream)), &self.table) }
     }
 
     #[inline(always)]
@@ -259,8 +274,8 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     /// The cursor is at the first of these `blocks` of panels and rows that have this layout.
     #[inline(always)]
     unsafe fn scaled_panel(&mut self, layout: &PanelLayout, blocks: Range<usize>, turns: usize) {
-        let PanelLayout { blocks_per_group, groups, narrow_scales, zero_points, .. } = *layout;
-        let scale_bytes = 2 * S::Vector::LANES * if narrow_scales { 2 } else { 4 };
+        let PanelLayout { blocks_per_group, scale_type, lone_scale, shift, .. } = *layout;
+        let panel = self.weights.wrapping_sub(layout.block_at(blocks.start));
         let done_in_group = blocks.start % blocks_per_group;
         let mut scales = self.weights.wrapping_sub(layout.group_header_bytes + done_in_group * layout.block_bytes());
         let mut left_in_group = blocks_per_group - done_in_group;
@@ -269,7 +284,7 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
             if blocks.start == 0 {
                 each!(row, stream => self.set_total(row, stream, [S::Vector::zero(); 2]));
             }
-            for _ in blocks.clone() {
+            for block in blocks.clone() {
                 if left_in_group == 0 {
                     scales = self.weights;
                     left_in_group = blocks_per_group;
@@ -286,46 +301,82 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
                 let sums = self.sum(sums, turns);
                 // Or the compiler would carry the totals through that loop, at the cost of its registers.
                 compiler_fence(Ordering::SeqCst);
-                if groups == 1 {
-                    // A lone scale is in the last factor.
+                let units = |entry| panel.add(layout.units_at(block, entry));
+                if lone_scale {
                     each!(row, stream => {
                         let scale = S::Vector::splat(header(row).scale);
                         self.add_to_total(row, stream, S::finish(sums[stream][row]), [scale; 2]);
                     });
                 } else {
-                    let scales = self.per_output(scales, narrow_scales);
+                    let scales = self.per_output(scales, scale_type, units(Entry::Scale));
                     each!(row, stream => {
                         let scale = product(scales[stream], [S::Vector::splat(header(row).scale); 2]);
                         self.add_to_total(row, stream, S::finish(sums[stream][row]), scale);
                     });
                 }
-                if zero_points {
-                    let zeros = self.per_output(scales.add(scale_bytes), true);
-                    let scales = self.per_output(scales, narrow_scales);
+                if shift != Shift::None {
+                    let shifts = self.shifts(layout, scales, [units(Entry::Scale), units(Entry::Shift)]);
                     each!(row, stream => {
                         let minus_total = [S::Vector::splat(header(row).minus_total); 2];
-                        self.add_to_total(row, stream, product(zeros[stream], scales[stream]), minus_total);
+                        self.add_to_total(row, stream, shifts[stream], minus_total);
                     });
                 }
             }
             if blocks.end == layout.blocks {
-                let factors = self.per_output(self.weights, false);
+                let factors = self.per_output(self.weights, ScaleType::F32, panel);
                 each!(row, stream => self.set_total(row, stream, product(self.total(row, stream), factors[stream])));
             }
         }
     }
 
-    /// Reads an f16 or an f32 for each output of each stream.
+    /// What a group subtracts from the scaled numbers of each output of each stream.
     ///
     /// # Safety
-    /// They lie at `from` in the first stream.
+    /// The group's header lies at `scales` in the first stream, and the units of its two entries at `units`.
     #[inline(always)]
-    unsafe fn per_output(&self, from: *const u8, narrow: bool) -> [[S::Vector; 2]; STREAMS] {
+    unsafe fn shifts(&self, layout: &PanelLayout, scales: *const u8, units: [*const u8; 2]) -> [[S::Vector; 2]; STREAMS] {
+        let PanelLayout { scale_type, shift, .. } = *layout;
+        let shift_type = if shift == Shift::ZeroPoints { ScaleType::F16 } else { scale_type };
+        // SAFETY: as the caller vouches.
+        unsafe {
+            let mut shifts = self.per_output(scales.add(2 * S::Vector::LANES * scale_type.bytes()), shift_type, units[1]);
+            if shift == (Shift::Offsets { centred: false }) {
+                return shifts;
+            }
+            let scales = self.per_output(scales, scale_type, units[0]);
+            let minus_centre = S::Vector::splat(-0.5 * (1_u64 << S::KIND.weight_bits()) as f32);
+            for stream in 0..STREAMS {
+                let [left, right] = scales[stream];
+                shifts[stream] = if shift == Shift::ZeroPoints {
+                    product(shifts[stream], [left, right])
+                } else {
+                    [left.mul_add(minus_centre, shifts[stream][0]), right.mul_add(minus_centre, shifts[stream][1])]
+                };
+            }
+            shifts
+        }
+    }
+
+    /// Reads a number for each output of each stream.
+    ///
+    /// # Safety
+    /// They lie at `from` in the first stream, and if they are steps, their units lie at `units`.
+    #[inline(always)]
+    unsafe fn per_output(&self, from: *const u8, stored: ScaleType, units: *const u8) -> [[S::Vector; 2]; STREAMS] {
         let mut numbers = [[S::Vector::zero(); 2]; STREAMS];
         for stream in 0..STREAMS {
             let from = from.wrapping_add(self.gap(stream));
             // SAFETY: the caller vouches for two vectors in each stream.
-            numbers[stream] = unsafe { if narrow { F16::widen(from) } else { F32::widen(from) } };
+            numbers[stream] = unsafe {
+                match stored {
+                    ScaleType::F32 => F32::widen(from),
+                    ScaleType::F16 => F16::widen(from),
+                    ScaleType::Steps => {
+                        let steps = [S::Vector::read_i8(from), S::Vector::read_i8(from.add(S::Vector::LANES))];
+                        product(steps, F16::widen(units.add(self.gap(stream))))
+                    }
+                }
+            };
         }
         numbers
     }

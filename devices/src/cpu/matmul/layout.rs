@@ -5,20 +5,23 @@
 //!
 //! ```text
 //! float panel:    block, block, ...
-//! scaled panel:   (scales, [zero points], block, block, ...) for each group, then a last factor for each output
+//! scaled panel:   [units], (scales, [shifts], block, block, ...) for each group, then a last factor for each output
 //! block:          a cell for each output, then the next cell for each output, ...
 //! float input:    block, block, ...
 //! scaled input:   header, block, header, block, ...
 //! ```
 //!
-//! A *cell* is what one lane takes from one load: a float, two bf16, four int8 or eight int4.
+//! A *cell* is what one lane takes from one load: a float, two bf16, four int8 or eight int4. Integers of other widths
+//! lie in [fields](super::fields).
 
 use std::ops::Range;
 
-use crate::Encoding;
+use super::fields;
+use super::scales::Entry;
+use crate::{Blocks, Encoding, Grouping, Levels};
 
 /// The length of every block is a multiple of this.
-pub(super) const BLOCK_UNIT: usize = 32;
+pub(super) const BLOCK_UNIT: usize = 16;
 
 /// Columns in a step of an integer kernel: two cells of int8, or one of int4.
 pub(super) const OCTET: usize = 8;
@@ -26,8 +29,8 @@ pub(super) const OCTET: usize = 8;
 /// The longest block of any kind.
 pub(super) const MAX_BLOCK: usize = 128;
 
-/// The longest block of quantised input. Sums of [`Arithmetic::Shorts`] would overflow in a longer one. With VNNI, 128
-/// makes an int8 product 13% quicker, but costs SmolLM2 half as much perplexity again.
+/// The longest block of quantised input. With VNNI, 128 makes an int8 product 13% quicker, but costs SmolLM2 half as
+/// much perplexity again.
 const INTEGER_BLOCK: usize = 64;
 
 /// Scaling a block's sums takes about as long as so many columns of it.
@@ -64,7 +67,7 @@ pub(super) enum Kind {
 pub(super) enum Arithmetic {
     /// In 32 bits.
     Exact,
-    /// For int4: in two 16-bit halves of each lane for a whole block, with wrap-around.
+    /// For up to 6 bits: in two 16-bit halves of each lane for a whole block, with wrap-around.
     #[cfg(any(test, target_arch = "x86_64"))]
     Shorts,
     /// For int8: four products in 16 bits, then in 32. The input's scale leaves room for that.
@@ -102,6 +105,23 @@ impl Kind {
         }
     }
 
+    /// Whether its weights lie in [fields](super::fields).
+    pub const fn has_fields(self) -> bool {
+        matches!(self, Kind::Integer { bits: 2 | 3 | 5 | 6, .. })
+    }
+
+    /// The lengths that a block can have: whole turns of a kernel, in which [`Arithmetic::Shorts`] cannot overflow.
+    fn block_lengths(self) -> impl Iterator<Item = usize> {
+        let turn = if self.has_fields() { fields::COLUMNS } else { 2 * BLOCK_UNIT };
+        let longest = match self {
+            Kind::Integer { bits: 5, .. } => INTEGER_BLOCK / 2,
+            Kind::Integer { bits: 6, .. } => INTEGER_BLOCK / 4,
+            Kind::Integer { .. } => INTEGER_BLOCK,
+            _ => MAX_BLOCK,
+        };
+        (turn..=longest).step_by(turn)
+    }
+
     pub const fn is_scaled(self) -> bool {
         self.is_fp8() || matches!(self, Kind::Integer { .. })
     }
@@ -123,8 +143,48 @@ pub(super) struct Header {
     pub scale: f32,
     /// What each lane of the sum starts from, to cancel the weights' offset.
     pub start: i32,
-    /// The negated sum of the block's inputs, for zero points.
+    /// The negated sum of the block's inputs, for a [`Shift`].
     pub minus_total: f32,
+}
+
+/// How a group's scales are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ScaleType {
+    F32,
+    /// Relative to the output's last factor.
+    F16,
+    /// An `i8` each, which counts the f16 unit of a run of groups.
+    Steps,
+}
+
+impl ScaleType {
+    fn of(encoding: Encoding, groups: usize) -> Self {
+        match encoding {
+            Encoding::Blocks(Blocks { run: Some(_), .. }) => Self::Steps,
+            Encoding::Blocks(_) => Self::F16,
+            Encoding::Integer { group: Grouping::Columns(..LONG_GROUP), .. } if groups > 1 => Self::F16,
+            _ => Self::F32,
+        }
+    }
+
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 => 2,
+            Self::Steps => 1,
+        }
+    }
+}
+
+/// What a group subtracts from each of its scaled numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shift {
+    None,
+    /// An f16 times the scale.
+    ZeroPoints,
+    /// Its negated offset, which is stored like the scale. If `centred`, the kernel took the kind's offset from numbers
+    /// that never had it added, to keep its sums small, and has to put that back.
+    Offsets { centred: bool },
 }
 
 /// The geometry of one part of a weight.
@@ -142,11 +202,18 @@ pub(super) struct PanelLayout {
     pub blocks: usize,
     /// The last group may have fewer.
     pub blocks_per_group: usize,
-    /// Whether scales are f16, relative to the output's last factor, rather than f32.
-    pub narrow_scales: bool,
-    /// Whether there are zero points, which are f16.
-    pub zero_points: bool,
-    /// The size of a group's scales and zero points.
+    pub scale_type: ScaleType,
+    /// Whether the only scale is in the last factor.
+    pub lone_scale: bool,
+    pub shift: Shift,
+    /// What each 4-bit code stands for, with the kind's offset added.
+    pub table: Option<[u8; 16]>,
+    /// The binary logarithm of the blocks that share units.
+    run_bits: u32,
+    /// The size of one run's units, and of all.
+    run_bytes: usize,
+    units_bytes: usize,
+    /// The size of a group's scales and shifts.
     pub group_header_bytes: usize,
     pub panel_bytes: usize,
 }
@@ -158,21 +225,45 @@ pub(super) struct Block {
 }
 
 impl PanelLayout {
-    pub fn new(kind: Kind, width: usize, encoding: Encoding, columns: usize) -> Self {
-        let integer = matches!(kind, Kind::Integer { .. });
+    pub fn new(mut kind: Kind, width: usize, encoding: Encoding, columns: usize) -> Self {
         let group = encoding.group_columns(columns).unwrap_or(columns).min(columns);
         let groups = columns.div_ceil(group);
-        let longest = if integer { INTEGER_BLOCK } else { MAX_BLOCK };
         let cost = |block: &usize| group.div_ceil(*block) * (block + BLOCK_COST);
-        let block = (BLOCK_UNIT..=longest).step_by(BLOCK_UNIT).min_by_key(cost).unwrap_or(longest);
+        let block = kind.block_lengths().min_by_key(cost).expect("every kind has a length");
         let blocks_per_group = group.div_ceil(block);
         let blocks = (groups - 1) * blocks_per_group + (columns - (groups - 1) * group).div_ceil(block);
-        let narrow_scales = integer && groups > 1 && group < LONG_GROUP;
-        let zero_points = matches!(encoding, Encoding::Integer { zero_points: true, .. });
+
+        let scale_type = ScaleType::of(encoding, groups);
+        let mut shift = Shift::None;
+        let mut table = None;
+        let mut run_bits = 0;
+        match (encoding, &mut kind) {
+            (Encoding::Integer { zero_points: true, .. }, _) => shift = Shift::ZeroPoints,
+            (Encoding::Blocks(Blocks { levels, group, run }), Kind::Integer { offset, .. }) => {
+                run_bits = (run.unwrap_or(group) / group * blocks_per_group).ilog2();
+                match levels {
+                    Levels::Signed(_) => {}
+                    Levels::Unsigned(5..) => shift = Shift::Offsets { centred: true },
+                    Levels::Unsigned(_) => {
+                        shift = Shift::Offsets { centred: false };
+                        *offset = 0;
+                    }
+                    Levels::Table(levels) => table = Some(levels.map(|level| offset.wrapping_add_signed(level))),
+                }
+            }
+            _ => {}
+        }
+
+        let shift_bytes = match shift {
+            Shift::None => 0,
+            Shift::ZeroPoints => 2,
+            Shift::Offsets { .. } => scale_type.bytes(),
+        };
         let scaled_outputs = if kind.is_scaled() { width } else { 0 };
-        let group_header_bytes = scaled_outputs * (if narrow_scales { 2 } else { 4 } + 2 * usize::from(zero_points));
-        let panel_bytes =
-            groups * group_header_bytes + blocks * block * width * kind.weight_bits() / 8 + 4 * scaled_outputs;
+        let group_header_bytes = scaled_outputs * (scale_type.bytes() + shift_bytes);
+        let run_bytes = if scale_type == ScaleType::Steps { 2 * group_header_bytes } else { 0 };
+        let units_bytes = encoding.runs(columns) * run_bytes;
+        let numbers_bytes = blocks * block * width * kind.weight_bits() / 8;
         Self {
             kind,
             width,
@@ -182,10 +273,15 @@ impl PanelLayout {
             block,
             blocks,
             blocks_per_group,
-            narrow_scales,
-            zero_points,
+            scale_type,
+            lone_scale: groups == 1 && scale_type == ScaleType::F32,
+            shift,
+            table,
+            run_bits,
+            run_bytes,
+            units_bytes,
             group_header_bytes,
-            panel_bytes,
+            panel_bytes: units_bytes + groups * group_header_bytes + numbers_bytes + 4 * scaled_outputs,
         }
     }
 
@@ -203,15 +299,25 @@ impl PanelLayout {
 
     /// Where a block starts in a panel.
     pub fn block_at(&self, block: usize) -> usize {
-        (block / self.blocks_per_group + 1) * self.group_header_bytes + block * self.block_bytes()
+        self.units_bytes + (block / self.blocks_per_group + 1) * self.group_header_bytes + block * self.block_bytes()
     }
 
-    pub fn scales_at(&self, group: usize) -> usize {
-        group * (self.group_header_bytes + self.blocks_per_group * self.block_bytes())
+    /// Where a group's scales or shifts start.
+    pub fn entry_at(&self, group: usize, entry: Entry) -> usize {
+        let group_bytes = self.group_header_bytes + self.blocks_per_group * self.block_bytes();
+        self.units_bytes + group * group_bytes + entry as usize * self.width * self.scale_type.bytes()
     }
 
-    pub fn zero_points_at(&self, group: usize) -> usize {
-        self.scales_at(group) + self.width * if self.narrow_scales { 2 } else { 4 }
+    /// The run of units that a block lies in.
+    #[inline(always)]
+    pub fn run_of(&self, block: usize) -> usize {
+        block >> self.run_bits
+    }
+
+    /// Where the units of a block's scales or shifts start.
+    #[inline(always)]
+    pub fn units_at(&self, block: usize, entry: Entry) -> usize {
+        self.run_of(block) * self.run_bytes + entry as usize * 2 * self.width
     }
 
     pub fn factors_at(&self) -> usize {

@@ -8,12 +8,14 @@
 //! for the caller's workers.
 
 mod epilogue;
+mod fields;
 mod input;
 mod isa;
 mod kernel;
 mod layout;
 mod multiply;
 mod pack;
+mod scales;
 mod steps;
 mod stretch;
 #[cfg(test)]

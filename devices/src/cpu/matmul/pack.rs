@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use super::layout::{Kind, MAX_BLOCK, OCTET, PanelLayout};
+use super::fields::{self, Field};
+use super::layout::{Kind, MAX_BLOCK, OCTET, PanelLayout, Shift};
 use crate::{Slab, fp8_to_f32};
 
 impl PanelLayout {
@@ -13,7 +14,10 @@ impl PanelLayout {
         let number_bytes = self.kind.weight_bits().div_ceil(8);
         let row_of = |row: usize| &slab.data[row * self.columns * number_bytes..][..self.columns * number_bytes];
         let cell = self.kind.cell_bytes();
+        let fields = self.fields();
+        let codes = self.codes();
         let mut buffer = [0; 4 * MAX_BLOCK];
+        let mut coded = [0; MAX_BLOCK];
         for (index, block) in self.each_block().enumerate() {
             let cells = &mut panel[self.block_at(index)..][..self.block_bytes()];
             for (output, row) in rows.clone().enumerate() {
@@ -24,8 +28,18 @@ impl PanelLayout {
                     padded[..numbers.len()].copy_from_slice(numbers);
                     numbers = &padded[..self.block * number_bytes];
                 }
-                if let Kind::Integer { bits, offset, .. } = self.kind {
-                    numbers = encode_integers(numbers, bits, offset, &mut buffer);
+                if let Some(fields) = &fields {
+                    self.pack_fields(fields, numbers, output, cells);
+                    continue;
+                }
+                if let Some(codes) = &codes {
+                    for (code, &number) in coded.iter_mut().zip(numbers) {
+                        *code = codes[usize::from(number)];
+                    }
+                    numbers = &coded[..self.block];
+                }
+                if let Kind::Integer { bits, .. } = self.kind {
+                    numbers = encode_integers(numbers, bits, self.added(), &mut buffer);
                 }
                 let cells = &mut cells[self.first_cell(output)..];
                 match cell {
@@ -44,29 +58,55 @@ impl PanelLayout {
         }
     }
 
-    fn pack_scales(&self, slab: &Slab, row: usize, is_nan: bool, output: usize, panel: &mut [u8]) {
-        let scales = &slab.scales[row * self.groups..][..self.groups];
-        let (scales, factor) = match scales {
-            &[only] => (&[1.0][..], only),
-            _ => (scales, if self.narrow_scales { common_factor(scales) } else { 1.0 }),
-        };
-        for (group, scale) in scales.iter().enumerate() {
-            if self.narrow_scales {
-                put(&mut panel[self.scales_at(group)..], output, f16::from_f32(scale / factor).to_le_bytes());
-            } else {
-                put(&mut panel[self.scales_at(group)..], output, scale.to_le_bytes());
-            }
-            if self.zero_points {
-                let zero = f16::from(slab.zero_points[row * self.groups + group]);
-                put(&mut panel[self.zero_points_at(group)..], output, zero.to_le_bytes());
+    /// What packing adds to an integer.
+    fn added(&self) -> u8 {
+        match (self.kind, self.shift, self.table) {
+            (Kind::Integer { offset, .. }, Shift::None | Shift::ZeroPoints, None) => offset,
+            _ => 0,
+        }
+    }
+
+    /// For each byte of a slab, its place in the table, if there is one.
+    fn codes(&self) -> Option<[u8; 256]> {
+        let (Kind::Integer { offset, .. }, Some(table)) = (self.kind, self.table) else { return None };
+        let mut codes = [0; 256];
+        for (code, level) in (0..).zip(table) {
+            codes[usize::from(level.wrapping_sub(offset))] = code;
+        }
+        Some(codes)
+    }
+
+    /// Where one output's cell of a register lies in a block of fields, for the register that holds `column`.
+    fn field_cell(&self, field: Field, column: usize, output: usize) -> usize {
+        let lanes = self.width / 2;
+        (column / fields::COLUMNS * self.kind.weight_bits() + field.register) * lanes + output % lanes
+    }
+
+    fn pack_fields(&self, fields: &[[Field; 3]; 8], numbers: &[u8], output: usize, block: &mut [u8]) {
+        for (column, cell) in (0..).step_by(4).zip(numbers.as_chunks::<4>().0) {
+            let codes = u32::from_le_bytes(cell.map(|number| number.wrapping_add(self.added())));
+            let fields = &fields[fields::number(column, 2 * output / self.width)];
+            for &field in fields.iter().take_while(|field| field.mask != 0) {
+                let at = self.field_cell(field, column, output);
+                let bits = (codes & u32::from_le_bytes([field.mask; 4])) << field.shift;
+                put(block, at, (u32::from_le_bytes(get(block, at)) | bits).to_le_bytes());
             }
         }
-        put(&mut panel[self.factors_at()..], output, if is_nan { f32::NAN } else { factor }.to_le_bytes());
+    }
+
+    fn unpack_fields(&self, fields: &[[Field; 3]; 8], block: &[u8], column: usize, output: usize) -> u8 {
+        let bits = |&field: &Field| block[4 * self.field_cell(field, column, output) + column % 4] >> field.shift & field.mask;
+        fields[fields::number(column, 2 * output / self.width)].iter().map(bits).sum()
+    }
+
+    fn fields(&self) -> Option<[[Field; 3]; 8]> {
+        self.kind.has_fields().then(|| fields::fields(self.kind.weight_bits()))
     }
 
     /// The weights of one output of a panel.
     pub fn unpack(&self, panel: &[u8], output: usize, out: &mut [f32]) {
         let stride = self.width * self.kind.cell_bytes();
+        let fields = self.fields();
         for (index, block) in self.each_block().enumerate() {
             let cells = &panel[self.block_at(index) + self.first_cell(output)..];
             let out = &mut out[block.columns];
@@ -81,35 +121,24 @@ impl PanelLayout {
                     #[cfg(target_arch = "x86_64")]
                     Kind::Fp8Pairs => fp8_to_f32(cells[column / 2 * stride + column % 2]),
                     Kind::Integer { bits, offset, .. } => {
-                        let stored = match bits {
-                            4 => cells[column / 8 * stride + column % 4] >> (column & 4) & 0xf,
-                            _ => cells[column / 4 * stride + column % 4],
+                        let stored = match &fields {
+                            Some(fields) => self.unpack_fields(fields, &panel[self.block_at(index)..], column, output),
+                            None if bits == 4 => cells[column / 8 * stride + column % 4] >> (column & 4) & 0xf,
+                            None => cells[column / 4 * stride + column % 4],
                         };
-                        stored.wrapping_sub(offset).cast_signed().into()
+                        let number = match self.table {
+                            Some(table) => table[usize::from(stored)].wrapping_sub(offset),
+                            None => stored.wrapping_sub(self.added()),
+                        };
+                        number.cast_signed().into()
                     }
                 };
             }
             if self.kind.is_scaled() {
-                let (scale, zero) = self.unpack_scale(panel, block.group, output);
-                out.iter_mut().for_each(|number| *number = (*number - zero) * scale);
+                self.apply_scales(panel, block.group, output, out);
             }
         }
     }
-
-    fn unpack_scale(&self, panel: &[u8], group: usize, output: usize) -> (f32, f32) {
-        let narrow = |at: usize| f16::from_le_bytes(get(&panel[at..], output)).to_f32();
-        let wide = |at: usize| f32::from_le_bytes(get(&panel[at..], output));
-        let scale = if self.narrow_scales { narrow(self.scales_at(group)) } else { wide(self.scales_at(group)) };
-        (scale * wide(self.factors_at()), if self.zero_points { narrow(self.zero_points_at(group)) } else { 0.0 })
-    }
-}
-
-/// The power of two that lifts the largest of `scales` to the top of f16's range. Scales that were f16 or bf16 in the
-/// checkpoint then stay exact.
-fn common_factor(scales: &[f32]) -> f32 {
-    const EXPONENT: u32 = 0x7f80_0000;
-    let largest = scales.iter().map(|scale| scale.to_bits() & EXPONENT).max().unwrap_or(0);
-    (f32::from_bits(largest) / 16384.0).max(f32::MIN_POSITIVE)
 }
 
 /// Adds `offset` to each integer. Of every eight int4, the first four go into the low halves of a cell's bytes.
@@ -137,10 +166,10 @@ fn scatter<const N: usize>(from: &[u8], to: &mut [u8], width: usize) {
     }
 }
 
-fn put<const N: usize>(bytes: &mut [u8], index: usize, number: [u8; N]) {
+pub(super) fn put<const N: usize>(bytes: &mut [u8], index: usize, number: [u8; N]) {
     bytes.as_chunks_mut().0[index] = number;
 }
 
-fn get<const N: usize>(bytes: &[u8], index: usize) -> [u8; N] {
+pub(super) fn get<const N: usize>(bytes: &[u8], index: usize) -> [u8; N] {
     bytes.as_chunks().0[index]
 }

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::fields::{self, Field};
 use super::kernel::Step;
 use super::layout::{Arithmetic, BLOCK_UNIT, Kind, OCTET};
 use crate::simd::Vector;
@@ -19,6 +20,16 @@ pub(super) trait Lanes: Vector {
 
     /// The low and the high half of each byte.
     fn nibbles(bytes: Self::Int) -> [Self::Int; 2];
+
+    /// `so_far`, with the bits of `mask` in each byte taken from `shift` places higher in that of `bytes`.
+    fn with_field(so_far: Self::Int, bytes: Self::Int, shift: u32, mask: u8) -> Self::Int;
+
+    /// The entry of `table` for each byte, which is below 16.
+    fn look_up(table: &[u8; 16], codes: Self::Int) -> Self::Int;
+
+    /// # Safety
+    /// `from` is valid for reading a byte for each lane.
+    unsafe fn read_i8(from: *const u8) -> Self;
 
     /// The low and the high bf16 of each lane.
     fn split_bf16(pairs: Self::Int) -> [Self; 2];
@@ -164,10 +175,33 @@ pub(super) trait Dot {
 /// The integer register of a [`Dot`].
 pub(super) type Int<D> = <<D as Dot>::Vector as Lanes>::Int;
 
-/// Weights of `BITS` bits times int8 input.
-pub(super) struct Integers<D, const BITS: usize>(PhantomData<D>);
+/// Weights of `BITS` bits times int8 input. With `TABLE`, they are codes for int8 numbers.
+pub(super) struct Integers<D, const BITS: usize, const TABLE: bool = false>(PhantomData<D>);
 
-impl<D: Dot, const BITS: usize> Step for Integers<D, BITS> {
+/// 4-bit codes for int8 numbers.
+pub(super) type Coded<D> = Integers<D, 4, true>;
+
+impl<D: Dot, const BITS: usize, const TABLE: bool> Integers<D, BITS, TABLE> {
+    const FIELDS: [[Field; 3]; 8] = fields::fields(BITS);
+
+    /// One of the eight numbers that share some registers.
+    ///
+    /// # Safety
+    /// `BITS` registers lie at `registers`.
+    #[inline(always)]
+    unsafe fn gather(registers: *const u8, number: usize) -> Int<D> {
+        let mut bytes = D::Vector::splat_int(0);
+        for field in 0..3 {
+            let Field { register, shift, mask } = Self::FIELDS[number][field];
+            // SAFETY: as the caller vouches.
+            let stored = unsafe { D::Vector::read_int(registers.add(register * size_of::<Int<D>>())) };
+            bytes = D::Vector::with_field(bytes, stored, shift, mask);
+        }
+        bytes
+    }
+}
+
+impl<D: Dot, const BITS: usize, const TABLE: bool> Step for Integers<D, BITS, TABLE> {
     type Vector = D::Vector;
     /// For each half of the panel, the first four columns and the next four.
     type Weights = [[Int<D>; 2]; 2];
@@ -175,11 +209,14 @@ impl<D: Dot, const BITS: usize> Step for Integers<D, BITS> {
 
     const KIND: Kind = Kind::Integer {
         bits: BITS,
-        offset: if BITS == 8 && D::SIGNED { 0 } else { 1 << (BITS - 1) },
+        offset: match if TABLE { 8 } else { BITS } {
+            8 if D::SIGNED => 0,
+            bits => 1 << (bits - 1),
+        },
         arithmetic: D::ARITHMETIC,
     };
     const COLUMNS: usize = OCTET;
-    const UNROLL: usize = if D::Vector::LANES == 8 { 4 } else { 2 };
+    const UNROLL: usize = if D::Vector::LANES == 8 && !Self::KIND.has_fields() { 4 } else { 2 };
 
     #[inline(always)]
     fn start(start: i32) -> Self::Sums {
@@ -197,6 +234,29 @@ impl<D: Dot, const BITS: usize> Step for Integers<D, BITS> {
                 return [D::Vector::nibbles(left), D::Vector::nibbles(right)];
             }
             [[left, D::Vector::read_int(from.add(2 * register))], [right, D::Vector::read_int(from.add(3 * register))]]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn decode<const INDEX: usize>(from: *const u8, table: &[u8; 16]) -> Self::Weights {
+        // SAFETY: the caller vouches for the step, and a turn's two steps share their registers.
+        unsafe {
+            if const { Self::KIND.has_fields() } {
+                let registers = from.sub(INDEX * BITS * size_of::<Int<D>>() / 2);
+                let first = fields::number(INDEX * OCTET, 0);
+                return [
+                    [Self::gather(registers, first), Self::gather(registers, first + 2)],
+                    [Self::gather(registers, first + 1), Self::gather(registers, first + 3)],
+                ];
+            }
+            let [[a, b], [c, d]] = Self::load(from);
+            if TABLE {
+                return [
+                    [D::Vector::look_up(table, a), D::Vector::look_up(table, b)],
+                    [D::Vector::look_up(table, c), D::Vector::look_up(table, d)],
+                ];
+            }
+            [[a, b], [c, d]]
         }
     }
 

@@ -5,7 +5,7 @@ use super::tiling::Tiling;
 use super::*;
 use crate::reference::random_blocks;
 use crate::simd::{Vector, dispatch};
-use crate::{DType, Grouping, InputScale, Role, Slab};
+use crate::{Blocks, DType, Grouping, InputScale, Levels, Role, Slab};
 
 /// Whole slabs, named by their index.
 struct Slabs(Vec<Slab>);
@@ -63,11 +63,24 @@ fn integer(bits: u8, group: Grouping, zero_points: bool) -> Encoding {
     Encoding::Integer { bits, group, zero_points, input: InputScale::Dynamic }
 }
 
+fn blocks(levels: Levels, group: usize, run: Option<usize>) -> Encoding {
+    Encoding::Blocks(Blocks { levels, group, run })
+}
+
+const TABLE: Levels = Levels::Table(&[-128, -90, -61, -40, -22, -9, -2, 0, 0, 3, 11, 25, 47, 70, 99, 127]);
+
+fn levels() -> impl Iterator<Item = Levels> {
+    (2..=6).flat_map(|bits| [Levels::Signed(bits), Levels::Unsigned(bits)]).chain([TABLE])
+}
+
 fn encodings() -> Vec<Encoding> {
     let mut all = [DType::F32, DType::F16, DType::BF16].map(Encoding::Float).to_vec();
     for group in [3, 16, 32, 64, 100, 128].map(Grouping::Columns).into_iter().chain([Grouping::Row]) {
         all.push(Encoding::Fp8 { group });
         all.extend([(8, false), (8, true), (4, false), (4, true)].map(|(bits, zeros)| integer(bits, group, zeros)));
+    }
+    for (group, run) in [(32, None), (32, Some(256)), (16, Some(256)), (4, Some(64))] {
+        all.extend(levels().map(|levels| blocks(levels, group, run)));
     }
     all
 }
@@ -194,8 +207,14 @@ fn no_bit_changes_where_panels_are_cut_into_stretches_or_widened() {
     // With several blocks in a group, some stretches begin inside one.
     let fp8 = Encoding::Fp8 { group: Grouping::Columns(384) };
     let zeros = integer(4, Grouping::Columns(320), true);
-    let cases =
-        [([f16, bf16], 61, 10_500), ([int8, fp8], 9, 21_000), ([zeros, int4], 9, 41_000), ([bf16, int8], 9, 11_000)];
+    let runs = [blocks(Levels::Unsigned(5), 32, Some(256)), blocks(Levels::Signed(6), 16, Some(256))];
+    let cases = [
+        ([f16, bf16], 61, 10_500),
+        ([int8, fp8], 9, 21_000),
+        ([zeros, int4], 9, 41_000),
+        ([bf16, int8], 9, 11_000),
+        (runs, 9, 33_000),
+    ];
     for (encodings, rows, columns) in cases {
         let slabs = Slabs(encodings.map(|encoding| slab(encoding, 33, columns, rng)).to_vec());
         let x = numbers(rows * columns, rng);
@@ -222,6 +241,14 @@ fn extreme_weights_and_inputs_overflow_no_short_sum() {
     for bits in [4, 8] {
         let mut slab = slab(integer(bits, Grouping::Row, false), 2, 128, rng);
         slab.data = [i8::MIN, i8::MAX].map(|extreme| [(extreme >> (8 - bits)).cast_unsigned(); 128]).concat();
+        let slabs = Slabs(vec![slab]);
+        for matrix in slabs.packed(1) {
+            assert_close(&matrix, &slabs.0[0], &x, &plain(&matrix, &x), 0.2);
+        }
+    }
+    for levels in levels() {
+        let mut slab = slab(blocks(levels, 32, None), 2, 128, rng);
+        slab.data = [0, u8::MAX].map(|code| [levels.value(code).cast_unsigned(); 128]).concat();
         let slabs = Slabs(vec![slab]);
         for matrix in slabs.packed(1) {
             assert_close(&matrix, &slabs.0[0], &x, &plain(&matrix, &x), 0.2);

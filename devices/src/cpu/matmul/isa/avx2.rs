@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use super::super::kernel::Step;
 use super::super::layout::{BLOCK_UNIT, Kind};
-use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::super::steps::{Bf16, Coded, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni};
 use super::{Kernels, kernel};
 use crate::simd::x86::Avx2;
@@ -18,6 +18,11 @@ pub(super) const PLAIN: Kernels = Kernels {
     fp8: kernel!(Fp8Pairs, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1]),
     int8: kernel!(Integers<Quads<Avx2>, 8>, "avx2,fma,f16c", [1 x 4, 2 x 1, 3 x 1, 4 x 1]),
     int4: kernel!(Integers<Shorts<Avx2>, 4>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1]),
+    int2: kernel!(Integers<Shorts<Avx2>, 2>, "avx2,fma,f16c", [1 x 2, 2 x 1, 3 x 1]),
+    int3: kernel!(Integers<Shorts<Avx2>, 3>, "avx2,fma,f16c", [1 x 2, 2 x 1, 3 x 1]),
+    int5: kernel!(Integers<Shorts<Avx2>, 5>, "avx2,fma,f16c", [1 x 4, 2 x 1, 3 x 1, 4 x 1]),
+    int6: kernel!(Integers<Shorts<Avx2>, 6>, "avx2,fma,f16c", [1 x 4, 2 x 1, 3 x 1, 4 x 1]),
+    coded: kernel!(Coded<Quads<Avx2>>, "avx2,fma,f16c", [1 x 2, 2 x 1, 3 x 1]),
 };
 
 pub(super) const VNNI: Kernels = Kernels {
@@ -37,6 +42,14 @@ impl Lanes for Avx2 {
             let low = _mm256_set1_epi8(0xf);
             [_mm256_and_si256(bytes, low), _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), low)]
         }
+        fn with_field(so_far: __m256i, bytes: __m256i, shift: u32, mask: u8) -> __m256i {
+            let shifted = _mm256_srl_epi32(bytes, _mm_cvtsi32_si128(shift.cast_signed()));
+            _mm256_or_si256(so_far, _mm256_and_si256(shifted, _mm256_set1_epi8(mask.cast_signed())))
+        }
+        fn look_up(table: &[u8; 16], codes: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), codes)
+        }
+        unsafe fn read_i8(from: *const u8) -> Self { Self::from_int(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
         fn split_bf16(pairs: __m256i) -> [Self; 2] {
             let high = _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff));
             [Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs))), Self(_mm256_castsi256_ps(high))]
@@ -53,14 +66,12 @@ impl Lanes for Avx2 {
         }
         fn from_int(x: __m256i) -> Self { Self(_mm256_cvtepi32_ps(x)) }
         fn low_bytes(numbers: &[f32; BLOCK_UNIT], bytes: &mut [u8; BLOCK_UNIT]) {
-            let mut ints = [_mm256_set1_epi32(0xff); 4];
-            for (index, int) in ints.iter_mut().enumerate() {
-                *int = _mm256_and_si256(*int, Self::read_int(numbers[8 * index..].as_ptr().cast()));
-            }
-            let words = [_mm256_packus_epi32(ints[0], ints[1]), _mm256_packus_epi32(ints[2], ints[3])];
-            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-            let packed = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words[0], words[1]), order);
-            _mm256_storeu_si256(bytes.as_mut_ptr().cast(), packed)
+            let low = _mm256_set1_epi32(0xff);
+            let first = _mm256_and_si256(low, Self::read_int(numbers.as_ptr().cast()));
+            let second = _mm256_and_si256(low, Self::read_int(numbers[8..].as_ptr().cast()));
+            let words = _mm256_packus_epi32(first, second);
+            let packed = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
+            _mm_storeu_si128(bytes.as_mut_ptr().cast(), _mm_shuffle_epi32::<0b11_01_10_00>(packed))
         }
         fn quad_sums(self) -> Self {
             let pairs = _mm256_add_ps(self.0, _mm256_permute_ps::<0b10_11_00_01>(self.0));

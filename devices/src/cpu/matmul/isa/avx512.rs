@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::super::layout::BLOCK_UNIT;
-use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::super::steps::{Bf16, Coded, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni, VnniCells};
 use super::{Kernel, Kernels, kernel};
 use crate::simd::intrinsics;
@@ -40,11 +40,18 @@ pub(super) const PLAIN: Kernels = Kernels {
     fp8: tiles!(eight_rows, 4, Floats<Avx512, Fp8>, "avx512bw,avx512dq,avx512vl"),
     int8: tiles!(eight_rows, 4, Integers<Quads<Avx512>, 8>, "avx512bw,avx512dq,avx512vl"),
     int4: tiles!(eight_rows, 4, Integers<Shorts<Avx512>, 4>, "avx512bw,avx512dq,avx512vl"),
+    int2: kernel!(Integers<Shorts<Avx512>, 2>, "avx512bw,avx512dq,avx512vl", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    int3: kernel!(Integers<Shorts<Avx512>, 3>, "avx512bw,avx512dq,avx512vl", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    int5: kernel!(Integers<Shorts<Avx512>, 5>, "avx512bw,avx512dq,avx512vl", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    int6: kernel!(Integers<Shorts<Avx512>, 6>, "avx512bw,avx512dq,avx512vl", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    coded: kernel!(Coded<Quads<Avx512>>, "avx512bw,avx512dq,avx512vl", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
 };
 
 pub(super) const VNNI: Kernels = Kernels {
     int8: tiles!(six_by_two, 4, VnniCells<Avx512>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
     int4: tiles!(five_by_two, 4, Integers<Vnni<Avx512>, 4>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    int5: tiles!(eight_rows, 2, Integers<Vnni<Avx512>, 5>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
+    int6: tiles!(eight_rows, 2, Integers<Vnni<Avx512>, 6>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
     ..PLAIN
 };
 
@@ -55,7 +62,7 @@ pub(super) const BF16: Kernels = Kernels {
     bf16: tiles!(eight_rows, 1, Bf16Pairs<Avx512>, "avx512bw,avx512dq,avx512vl,avx512bf16"),
     int8: tiles!(six_by_two, 1, VnniCells<Avx512>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
     int4: tiles!(five_by_two, 1, Integers<Vnni<Avx512>, 4>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
-    ..PLAIN
+    ..VNNI
 };
 
 impl Lanes for Avx512 {
@@ -68,6 +75,14 @@ impl Lanes for Avx512 {
             let low = _mm512_set1_epi8(0xf);
             [_mm512_and_si512(bytes, low), _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), low)]
         }
+        fn with_field(so_far: __m512i, bytes: __m512i, shift: u32, mask: u8) -> __m512i {
+            let shifted = _mm512_srl_epi32(bytes, _mm_cvtsi32_si128(shift.cast_signed()));
+            _mm512_or_si512(so_far, _mm512_and_si512(shifted, _mm512_set1_epi8(mask.cast_signed())))
+        }
+        fn look_up(table: &[u8; 16], codes: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), codes)
+        }
+        unsafe fn read_i8(from: *const u8) -> Self { Self::from_int(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) }
         fn split_bf16(pairs: __m512i) -> [Self; 2] {
             let high = _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff));
             [Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs))), Self(_mm512_castsi512_ps(high))]

@@ -15,7 +15,7 @@ mod x86_steps;
 use super::kernel::TileFn;
 use super::layout::Kind;
 use crate::simd::Level;
-use crate::{DType, Encoding};
+use crate::{Blocks, DType, Encoding, Levels};
 
 /// The compiled code for one kind of weight.
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +54,11 @@ pub(super) struct Kernels {
     fp8: Kernel,
     int8: Kernel,
     int4: Kernel,
+    int2: Kernel,
+    int3: Kernel,
+    int5: Kernel,
+    int6: Kernel,
+    coded: Kernel,
 }
 
 impl Kernels {
@@ -65,7 +70,13 @@ impl Kernels {
             Encoding::Fp8 { .. } => Some(self.fp8),
             Encoding::Integer { bits: 8, .. } => Some(self.int8),
             Encoding::Integer { bits: 4, .. } => Some(self.int4),
-            Encoding::Integer { .. } | Encoding::Blocks(_) => None,
+            Encoding::Integer { .. } => None,
+            Encoding::Blocks(Blocks { run: Some(run), .. }) if !run.is_power_of_two() => None,
+            Encoding::Blocks(Blocks { levels: Levels::Table(_), .. }) => Some(self.coded),
+            Encoding::Blocks(Blocks { levels, .. }) => {
+                let by_bits = [self.int2, self.int3, self.int4, self.int5, self.int6];
+                by_bits.into_iter().find(|kernel| kernel.kind.weight_bits() == usize::from(levels.bits()))
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::super::steps::{Bf16, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::super::steps::{Bf16, Coded, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::{Kernels, kernel};
 use crate::simd::neon::Neon;
 use crate::simd::{Vector, intrinsics};
@@ -21,11 +21,21 @@ pub(super) const PLAIN: Kernels = Kernels {
     fp8: eight_rows!(Floats<Neon, Fp8>),
     int8: eight_rows!(Integers<Widening, 8>),
     int4: eight_rows!(Integers<Widening, 4>),
+    int2: kernel!(Integers<Widening, 2>, [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    int3: kernel!(Integers<Widening, 3>, [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    int5: kernel!(Integers<Widening, 5>, [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    int6: kernel!(Integers<Widening, 6>, [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    coded: kernel!(Coded<Widening>, [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
 };
 
 pub(super) const DOTPROD: Kernels = Kernels {
     int8: eight_rows!(Integers<Sdot, 8>, "dotprod"),
     int4: eight_rows!(Integers<Sdot, 4>, "dotprod"),
+    int2: kernel!(Integers<Sdot, 2>, "dotprod", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    int3: kernel!(Integers<Sdot, 3>, "dotprod", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
+    int5: eight_rows!(Integers<Sdot, 5>, "dotprod"),
+    int6: eight_rows!(Integers<Sdot, 6>, "dotprod"),
+    coded: kernel!(Coded<Sdot>, "dotprod", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
     ..PLAIN
 };
 
@@ -38,6 +48,17 @@ impl Lanes for Neon {
         fn nibbles(bytes: int32x4_t) -> [int32x4_t; 2] {
             let bytes = vreinterpretq_u8_s32(bytes);
             [vreinterpretq_s32_u8(vandq_u8(bytes, vdupq_n_u8(0xf))), vreinterpretq_s32_u8(vshrq_n_u8::<4>(bytes))]
+        }
+        fn with_field(so_far: int32x4_t, bytes: int32x4_t, shift: u32, mask: u8) -> int32x4_t {
+            let shifted = vshlq_u8(vreinterpretq_u8_s32(bytes), vdupq_n_s8(-(shift as i8)));
+            vorrq_s32(so_far, vreinterpretq_s32_u8(vandq_u8(shifted, vdupq_n_u8(mask))))
+        }
+        fn look_up(table: &[u8; 16], codes: int32x4_t) -> int32x4_t {
+            vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(codes)))
+        }
+        unsafe fn read_i8(from: *const u8) -> Self {
+            let bytes = vreinterpret_s8_s32(vdup_n_s32(from.cast::<i32>().read_unaligned()));
+            Self::from_int(vmovl_s16(vget_low_s16(vmovl_s8(bytes))))
         }
         fn split_bf16(pairs: int32x4_t) -> [Self; 2] {
             let high = vandq_s32(pairs, vdupq_n_s32(!0xffff));

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::super::steps::{Bf16, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::super::steps::{Bf16, Coded, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::{Kernels, kernel};
 use crate::fp8_to_f32;
 use crate::simd::portable::Portable;
@@ -14,6 +14,11 @@ pub(super) const KERNELS: Kernels = Kernels {
     fp8: kernel!(Floats<Portable<4>, Fp8>, [1 x 1, 2 x 1, 3 x 1, 4 x 1]),
     int8: kernel!(Integers<Bytewise, 8>, [1 x 1, 2 x 1]),
     int4: kernel!(Integers<Bytewise, 4>, [1 x 1, 2 x 1]),
+    int2: kernel!(Integers<Bytewise, 2>, [1 x 1]),
+    int3: kernel!(Integers<Bytewise, 3>, [1 x 1]),
+    int5: kernel!(Integers<Bytewise, 5>, [1 x 1]),
+    int6: kernel!(Integers<Bytewise, 6>, [1 x 1]),
+    coded: kernel!(Coded<Bytewise>, [1 x 1]),
 };
 
 impl<const N: usize> Lanes for Portable<N> {
@@ -33,6 +38,22 @@ impl<const N: usize> Lanes for Portable<N> {
     #[inline]
     fn nibbles(bytes: [i32; N]) -> [[i32; N]; 2] {
         [bytes.map(|lane| lane & 0x0f0f_0f0f), bytes.map(|lane| lane >> 4 & 0x0f0f_0f0f)]
+    }
+
+    #[inline]
+    fn with_field(so_far: [i32; N], bytes: [i32; N], shift: u32, mask: u8) -> [i32; N] {
+        from_fn(|lane| so_far[lane] | bytes[lane] >> shift & i32::from_le_bytes([mask; 4]))
+    }
+
+    #[inline(never)]
+    fn look_up(table: &[u8; 16], codes: [i32; N]) -> [i32; N] {
+        codes.map(|lane| i32::from_le_bytes(lane.to_le_bytes().map(|code| table[usize::from(code)])))
+    }
+
+    #[inline(never)]
+    unsafe fn read_i8(from: *const u8) -> Self {
+        // SAFETY: the caller vouches for the bytes.
+        Self(unsafe { from.cast::<[i8; N]>().read() }.map(f32::from))
     }
 
     #[inline]

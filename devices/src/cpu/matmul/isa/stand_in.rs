@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::super::steps::{Bf16, Coded, F16, F32, Floats, Fp8, Integers, Lanes};
 use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni, VnniCells};
 use super::{Kernel, Kernels, kernel};
 use crate::simd::Vector;
@@ -21,11 +21,17 @@ pub(crate) const PLAIN: Kernels = Kernels {
     fp8: kernel!(Floats<Zmm, Fp8>, [1 x 1]),
     int8: kernel!(Integers<Quads<Zmm>, 8>, [1 x 1]),
     int4: kernel!(Integers<Shorts<Zmm>, 4>, [1 x 1]),
+    int2: kernel!(Integers<Shorts<Zmm>, 2>, [1 x 1]),
+    int3: kernel!(Integers<Shorts<Zmm>, 3>, [1 x 1]),
+    int5: kernel!(Integers<Shorts<Zmm>, 5>, [1 x 1]),
+    int6: kernel!(Integers<Shorts<Zmm>, 6>, [1 x 1]),
+    coded: kernel!(Coded<Quads<Zmm>>, [1 x 1]),
 };
 
 pub(super) const BF16: Kernels = Kernels {
     int8: kernel!(VnniCells<Zmm>, [1 x 2, 2 x 1]),
     int4: kernel!(Integers<Vnni<Zmm>, 4>, [1 x 2, 2 x 1]),
+    int5: kernel!(Integers<Vnni<Zmm>, 5>, [1 x 1]),
     bf16: kernel!(Bf16Pairs<Zmm>, [1 x 2, 2 x 2, 3 x 2, 4 x 1, 5 x 1, 6 x 1, 7 x 1, 8 x 1]),
     ..PLAIN
 };
