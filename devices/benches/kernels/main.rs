@@ -15,7 +15,9 @@ use jumar_devices::cpu::matmul::{Epilogue, Matrix, Product};
 use jumar_devices::cpu::memory::Mapping;
 use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::simd::Level;
-use jumar_devices::{Blocks, DType, Encoding, Grouping, InputScale, Levels, Result, Role, Slab, Tensor, Weight, WeightSource};
+use jumar_devices::{
+    Blocks, DType, Encoding, Grouping, InputScale, Levels, Result, Role, Slab, Tensor, Weight, WeightSource,
+};
 use machine::{WORKING_SET, fastest};
 
 /// One small number throughout: the kernels take the same time on any.

@@ -93,7 +93,7 @@ impl Device for CpuDevice {
     }
 
     fn allocate_cache(&mut self, size: CacheSize) -> Result<()> {
-        without_panic(|| self.executor()?.allocate(size.blocks))
+        without_panic(|| self.executor()?.allocate(size))
     }
 
     fn submit(&mut self, command: Command) -> Result<()> {

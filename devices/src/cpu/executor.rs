@@ -11,14 +11,15 @@ use super::attention::Cache;
 use super::crew::Crew;
 use super::memory::Mapping;
 use super::ops::{Frame, Inputs, Shortcuts};
+use super::recurrent::Slots;
 use super::schedule::{Schedule, Scheduled};
 use super::warm::Warming;
 use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::{MaskInbox, Samplers, StepMasks};
 use crate::{
-    Error, Extent, Factors, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId, ValueId, WeightId,
-    WeightSource,
+    CacheSize, Error, Extent, Factors, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId, ValueId,
+    WeightId, WeightSource,
 };
 
 /// A step that is ready to run.
@@ -38,6 +39,7 @@ pub(super) struct Executor {
     arena: Arc<Mapping>,
     block_size: usize,
     cache: Cache,
+    slots: Slots,
     /// The input of the matmul at hand, in the form that its kernel reads.
     prepared: Mapping,
     /// Used on shard 0 alone, as are the masks.
@@ -57,6 +59,7 @@ impl Executor {
             weights: Weights::new(program.weights.len()),
             arena: Arc::new(Mapping::huge(program.arena_bytes())?),
             cache: Cache::new(&program.stores, block_size, 0)?,
+            slots: Slots::new(&program.stores, 0)?,
             prepared: Mapping::new(0)?,
             samplers: Samplers::default(),
             masks: RefCell::new(masks),
@@ -70,8 +73,8 @@ impl Executor {
         self.weights.load((&self.pool, self.crew.level), id, &self.program.weights[id.index()], source)
     }
 
-    /// Maps the cache, and the room for prepared inputs, whose size depends on how the weights are encoded.
-    pub(super) fn allocate(&mut self, blocks: usize) -> Result<()> {
+    /// Maps the stores, and the room for prepared inputs, whose size depends on how the weights are encoded.
+    pub(super) fn allocate(&mut self, size: CacheSize) -> Result<()> {
         let mut prepared = 0;
         for plan in &self.program.plans {
             for Factors { x, weight, .. } in plan.nodes.iter().filter_map(|node| node.op.factors()) {
@@ -80,7 +83,8 @@ impl Executor {
             }
         }
         self.prepared = Mapping::huge(prepared)?;
-        self.cache = Cache::new(&self.program.stores, self.block_size, blocks)?;
+        self.cache = Cache::new(&self.program.stores, self.block_size, size.blocks)?;
+        self.slots = Slots::new(&self.program.stores, size.slots)?;
         Ok(())
     }
 
@@ -178,6 +182,7 @@ impl Executor {
             crew: &self.crew,
             weights: &self.weights,
             cache: &self.cache,
+            slots: &self.slots,
             prepared: &self.prepared,
             shortcuts: &self.shortcuts[plan.index()],
             values: Values { arena: &self.arena, plan: self.program.plan(plan), extent },

@@ -2,6 +2,7 @@
 
 use half::f16;
 
+use super::recurrent::Slots;
 use crate::{Encoding, Footprint, Store, Tensor};
 
 #[derive(Debug)]
@@ -21,7 +22,7 @@ impl Footprint for CpuFootprint {
     fn store_bytes(&self, store: Store) -> usize {
         match store {
             Store::Paged(heads) => 2 * heads.kv * heads.width * size_of::<f16>(),
-            Store::PerSequence(state) => state.numbers() * size_of::<f32>(),
+            Store::PerSequence(state) => Slots::numbers(state) * size_of::<f32>(),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::iter::zip;
 
 use half::f16;
 
+use crate::Activation;
 use crate::simd::{Level, MAX_LANES, Vector, dispatch};
 
 /// Defines `name(level, arguments)`, which runs a function that is generic over a [`Vector`].
@@ -25,8 +26,8 @@ at_level! {
     fn sum = sum_with(terms: &[&[f32]], first: usize, out: &mut [f32]);
     /// `total += factor * x`.
     fn add_scaled = add_scaled_with(total: &mut [f32], factor: f32, x: &[f32]);
-    /// `out = silu(gate) * up`.
-    fn swiglu = swiglu_with(gate: &[f32], up: &[f32], out: &mut [f32]);
+    /// `out = activation(gate) * x`. A gate of one number serves all of `x`.
+    fn gate = gate_with(x: &[f32], gate: &[f32], activation: Activation, out: &mut [f32]);
     /// Rotates the first columns of every head of `x` by `angles`, which are the cosines followed by the sines.
     fn rope = rope_with(x: &mut [f32], head_width: usize, angles: &[f32]);
     /// `Σ exp(x - largest)`.
@@ -71,9 +72,14 @@ fn add_scaled_with<V: Vector>(total: &mut [f32], factor: f32, x: &[f32]) {
 }
 
 #[inline(always)]
-fn swiglu_with<V: Vector>(gate: &[f32], up: &[f32], out: &mut [f32]) {
-    for (out, (gate, up)) in zip(out.chunks_mut(V::LANES), zip(gate.chunks(V::LANES), up.chunks(V::LANES))) {
-        (V::load_padded(gate, 0.0).silu() * V::load_padded(up, 0.0)).store_clipped(out);
+fn gate_with<V: Vector>(x: &[f32], gate: &[f32], activation: Activation, out: &mut [f32]) {
+    for (index, (out, x)) in zip(out.chunks_mut(V::LANES), x.chunks(V::LANES)).enumerate() {
+        let gate = if let &[only] = gate { V::splat(only) } else { V::load_padded(&gate[index * V::LANES..], 0.0) };
+        let factor = match activation {
+            Activation::Silu => gate.silu(),
+            Activation::Sigmoid => gate.sigmoid(),
+        };
+        (factor * V::load_padded(x, 0.0)).store_clipped(out);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The CPU back end.
 //!
-//! A rank is a pool of workers with its own weights, arena and KV cache. The commands of a step become a schedule
+//! A rank is a pool of workers with its own weights, arena and stores. The commands of a step become a schedule
 //! of phases, which the rank's first worker goes through, sharing each op with the others. Activations are `f32`.
 //!
 //! No bit of a sequence's logits depends on its company, its chunking, the plan's fusions and streams, the block size
@@ -18,6 +18,7 @@ pub mod matmul;
 pub mod memory;
 mod ops;
 mod placement;
+mod recurrent;
 mod schedule;
 #[cfg(test)]
 mod tests;

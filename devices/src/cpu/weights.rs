@@ -10,6 +10,7 @@ pub(super) struct Weights(Vec<Loaded>);
 
 enum Loaded {
     NotYet,
+    /// One column after another.
     Vector(Vec<f32>),
     Matrix(Matrix),
 }
@@ -28,7 +29,9 @@ impl Weights {
         source: &dyn WeightSource,
     ) -> Result<()> {
         self.0[id.index()] = if weight.role() == Role::Vector {
-            Loaded::Vector(weight.to_f32(source)?)
+            let rows = weight.to_f32(source)?;
+            let column = |column: usize| rows[column..].iter().copied().step_by(weight.columns());
+            Loaded::Vector((0..weight.columns()).flat_map(column).collect())
         } else {
             let matrix = Matrix::new(level, weight, source)?;
             // SAFETY: nobody else has the matrix yet, and the pool runs each task once.

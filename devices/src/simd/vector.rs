@@ -127,6 +127,12 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
         series * biased.shift_into_exponent()
     }
 
+    /// `1 / (1 + e⁻ˣ)`.
+    #[inline(always)]
+    fn sigmoid(self) -> Self {
+        Self::splat(1.0) / (Self::splat(1.0) + (Self::zero() - self).exp())
+    }
+
     /// `x / (1 + e⁻ˣ)`.
     #[inline(always)]
     fn silu(self) -> Self {

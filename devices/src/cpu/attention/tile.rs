@@ -169,8 +169,9 @@ unsafe fn score<V: Vector, const R: usize, const C: usize>(block: &Block<'_>, to
         // SAFETY: there are `R` rows of queries, and a strip has `head_dim` rows of keys.
         unsafe {
             match head_dim {
-                // The usual size, as a constant, spares the loop its address arithmetic.
+                // The usual sizes, as constants, spare the loop its address arithmetic.
                 128 => accumulate(&mut sums, queries, 128, keys, ahead, 128),
+                256 => accumulate(&mut sums, queries, 256, keys, ahead, 256),
                 _ => accumulate(&mut sums, queries, head_dim, keys, ahead, head_dim),
             }
         }

@@ -334,12 +334,18 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     /// # Safety
     /// The group's header lies at `scales` in the first stream, and the units of its two entries at `units`.
     #[inline(always)]
-    unsafe fn shifts(&self, layout: &PanelLayout, scales: *const u8, units: [*const u8; 2]) -> [[S::Vector; 2]; STREAMS] {
+    unsafe fn shifts(
+        &self,
+        layout: &PanelLayout,
+        scales: *const u8,
+        units: [*const u8; 2],
+    ) -> [[S::Vector; 2]; STREAMS] {
         let PanelLayout { scale_type, shift, .. } = *layout;
         let shift_type = if shift == Shift::ZeroPoints { ScaleType::F16 } else { scale_type };
         // SAFETY: as the caller vouches.
         unsafe {
-            let mut shifts = self.per_output(scales.add(2 * S::Vector::LANES * scale_type.bytes()), shift_type, units[1]);
+            let mut shifts =
+                self.per_output(scales.add(2 * S::Vector::LANES * scale_type.bytes()), shift_type, units[1]);
             if shift == (Shift::Offsets { centred: false }) {
                 return shifts;
             }

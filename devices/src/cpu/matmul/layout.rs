@@ -184,7 +184,9 @@ pub(super) enum Shift {
     ZeroPoints,
     /// Its negated offset, which is stored like the scale. If `centred`, the kernel took the kind's offset from numbers
     /// that never had it added, to keep its sums small, and has to put that back.
-    Offsets { centred: bool },
+    Offsets {
+        centred: bool,
+    },
 }
 
 /// The geometry of one part of a weight.

@@ -95,7 +95,8 @@ impl PanelLayout {
     }
 
     fn unpack_fields(&self, fields: &[[Field; 3]; 8], block: &[u8], column: usize, output: usize) -> u8 {
-        let bits = |&field: &Field| block[4 * self.field_cell(field, column, output) + column % 4] >> field.shift & field.mask;
+        let bits =
+            |&field: &Field| block[4 * self.field_cell(field, column, output) + column % 4] >> field.shift & field.mask;
         fields[fields::number(column, 2 * output / self.width)].iter().map(bits).sum()
     }
 

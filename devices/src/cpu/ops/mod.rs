@@ -9,6 +9,7 @@ use super::arena::Values;
 use super::attention::{Attention, Cache, Division};
 use super::crew::Crew;
 use super::memory::Mapping;
+use super::recurrent::{Convolution, DeltaRule, Slots};
 use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::Samplers;
@@ -19,6 +20,7 @@ pub(super) struct Frame<'a> {
     pub(super) crew: &'a Crew,
     pub(super) weights: &'a Weights,
     pub(super) cache: &'a Cache,
+    pub(super) slots: &'a Slots,
     pub(super) prepared: &'a Mapping,
     pub(super) shortcuts: &'a Shortcuts,
     pub(super) values: Values<'a>,
@@ -118,18 +120,27 @@ impl Frame<'_> {
     /// No other op runs meanwhile.
     #[deny(clippy::wildcard_enum_match_arm)]
     pub(super) unsafe fn run(&self, pool: &Pool, node: usize) -> Result<()> {
-        let Self { crew, cache, values, step, .. } = *self;
+        let Self { crew, weights, cache, slots, values, step, .. } = *self;
+        let level = crew.level;
         // SAFETY: the op has everything to itself, and the pool gives each item to one worker.
         unsafe {
             match *self.op(node) {
                 Op::Attention { q, store, out } => {
                     let heads = cache.heads(store);
                     let division = self.inputs.division(heads);
-                    Attention { level: crew.level, heads, cache, division, step, values, store, q, out }.run(pool);
+                    Attention { level, heads, cache, division, step, values, store, q, out }.run(pool);
+                }
+                Op::Convolve { x, taps, store, out } => {
+                    Convolution { level, slots, step, values, store, taps: weights.vector(taps), x, out }.run(pool);
+                }
+                Op::DeltaRule { qkv, a, b, decay, store, out } => {
+                    let log_rates = weights.vector(decay.log_rate);
+                    let biases = weights.vector(decay.bias);
+                    DeltaRule { level, slots, step, values, store, log_rates, biases, qkv, a, b, out }.run(pool);
                 }
                 Op::Collective { kind, group, x, out } => {
                     let seat = if group == Group::Shards { &crew.shards } else { &crew.replicas };
-                    seat.exchange((pool, crew.level), kind, values, [x, out])?;
+                    seat.exchange((pool, level), kind, values, [x, out])?;
                 }
                 Op::Dispatch { .. } => self.dispatch(pool, node),
                 Op::Matmul { .. }
@@ -141,6 +152,7 @@ impl Frame<'_> {
                 | Op::Add { .. }
                 | Op::AddRmsNorm { .. }
                 | Op::SwiGlu { .. }
+                | Op::Gate { .. }
                 | Op::Select { .. }
                 | Op::Route { .. }
                 | Op::Combine { .. }
@@ -149,9 +161,6 @@ impl Frame<'_> {
                 | Op::NormRopeKvWrite { .. } => {
                     let work = self.row_work(node).expect("the op works row by row");
                     pool.split(work.items, work.grain, &|items| self.run_rows(node, items));
-                }
-                Op::Convolve { .. } | Op::DeltaRule { .. } | Op::Gate { .. } => {
-                    return Err(Error::Unsupported(format!("the CPU has no kernel for {}", self.op(node).name())));
                 }
                 // It comes as a command of its own.
                 Op::Prefetch { .. } => {}

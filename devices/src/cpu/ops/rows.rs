@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::Frame;
 use super::experts::route;
 use crate::cpu::kernels;
-use crate::{Norm, Op, StoreId, ValueId};
+use crate::{Activation, Norm, Op, StoreId, ValueId};
 
 /// Numbers that a worker takes at least. They cost about a microsecond, as does handing them to another core.
 pub(super) const GRAIN: usize = 4096;
@@ -50,6 +50,7 @@ impl Frame<'_> {
             | Op::Add { out, .. }
             | Op::AddRmsNorm { out, .. }
             | Op::SwiGlu { out, .. }
+            | Op::Gate { out, .. }
             | Op::Select { out, .. } => (values.height(out), values.width(out)),
             Op::Route { logits, .. } => (values.height(logits), 8 * values.width(logits)),
             Op::Combine { places, out, .. } => (values.height(out), values.width(places) * values.width(out)),
@@ -65,7 +66,6 @@ impl Frame<'_> {
             | Op::Attention { .. }
             | Op::Convolve { .. }
             | Op::DeltaRule { .. }
-            | Op::Gate { .. }
             | Op::Dispatch { .. }
             | Op::Collective { .. }
             | Op::Prefetch { .. } => return None,
@@ -110,7 +110,10 @@ impl Frame<'_> {
             }
             Op::SwiGlu { x, out } => {
                 let (gate, up) = input(x).split_at(values.width(out));
-                kernels::swiglu(level, gate, up, output(out));
+                kernels::gate(level, up, gate, Activation::Silu, output(out));
+            }
+            Op::Gate { x, gate, activation, out } => {
+                kernels::gate(level, input(x), input(gate), activation, output(out))
             }
             Op::Select { x, out } => match self.inputs.outputs.get(row) {
                 Some(&from) => output(out).copy_from_slice(values.row(x, from)),
@@ -156,7 +159,6 @@ impl Frame<'_> {
             | Op::Attention { .. }
             | Op::Convolve { .. }
             | Op::DeltaRule { .. }
-            | Op::Gate { .. }
             | Op::Dispatch { .. }
             | Op::Collective { .. }
             | Op::Prefetch { .. } => unreachable!("{} does not work row by row", op.name()),

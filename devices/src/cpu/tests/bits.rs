@@ -6,7 +6,7 @@ use crate::conformance::Rig;
 use crate::reference::Reference;
 use crate::sampling::Params;
 use crate::simd::Level;
-use crate::{Backend, Extent, PlanId, Step, Topology};
+use crate::{Backend, Extent, PlanId, Save, SlotId, SpanState, Step, Topology};
 
 /// Over three tiles.
 const LENGTH: usize = 300;
@@ -24,9 +24,12 @@ struct Way {
     /// Rows of another sequence that come before it in each step.
     company: usize,
     padding: usize,
+    /// Rows that run on after each chunk and are thrown away, so that the next starts from a snapshot.
+    overrun: usize,
 }
 
-const ALONE: Way = Way { plan: PLAIN, threads: 1, block_size: 32, chunks: &[LENGTH], company: 0, padding: 0 };
+const ALONE: Way =
+    Way { plan: PLAIN, threads: 1, block_size: 32, chunks: &[LENGTH], company: 0, padding: 0, overrun: 0 };
 
 fn logits(rig: &mut Rig, way: Way) -> Vec<Vec<f32>> {
     let blocks = LENGTH.div_ceil(way.block_size);
@@ -34,17 +37,27 @@ fn logits(rig: &mut Rig, way: Way) -> Vec<Vec<f32>> {
     let other = Sequence::new(500..500 + LENGTH, blocks..2 * blocks, Params::default());
     let mut rows = Vec::new();
     let mut chunks = way.chunks.iter().cycle();
+    let mut from = None;
     while rows.len() < LENGTH {
         let mut step = Step::default();
         if way.company > 0 {
             other.add_to(&mut step, 0..way.company);
         }
-        sequence.add_to(&mut step, rows.len()..LENGTH.min(rows.len() + chunks.next().unwrap()));
+        let chunk = *chunks.next().unwrap().min(&(LENGTH - rows.len()));
+        let computed = (chunk + way.overrun).min(LENGTH - rows.len());
+        sequence.add_to(&mut step, rows.len()..rows.len() + computed);
+        // Without an overrun the state stays in one slot.
+        let slot = SlotId::new(usize::from(way.overrun > 0 && from == Some(SlotId::new(0))));
+        let mut saves = vec![Save { rows: chunk, slot }];
+        if computed > chunk {
+            saves.push(Save { rows: computed, slot: SlotId::new(2) });
+        }
+        step.spans.last_mut().unwrap().state = SpanState { from: from.replace(slot), saves };
         let shape = shape(way.plan, &step, way.padding);
         let extent = Extent { rows: shape.rows, outputs: step.outputs() };
         rig.run(step, shape, None).unwrap();
         let logits = rig.program().plan(way.plan).logits().unwrap().value;
-        rows.extend(rig.rows(way.plan, logits, extent).unwrap().split_off(way.company));
+        rows.extend(rig.rows(way.plan, logits, extent).unwrap().into_iter().skip(way.company).take(chunk));
     }
     rows
 }
@@ -54,7 +67,7 @@ fn first_difference(a: &[Vec<f32>], b: &[Vec<f32>]) -> Option<usize> {
 }
 
 fn assert_same_bits(ways: &[Way]) {
-    let model = Model::new();
+    let model = Model::hybrid();
     for level in Level::available() {
         let run = |way: Way| logits(&mut model.rig(&cpu(level, way.threads, &Topology::SINGLE), way.block_size), way);
         let alone = run(ALONE);
@@ -66,7 +79,7 @@ fn assert_same_bits(ways: &[Way]) {
 
 #[test]
 fn a_sequence_of_several_tiles_agrees_with_the_reference() {
-    let model = Model::new();
+    let model = Model::hybrid();
     let run = |backend: &dyn Backend| logits(&mut model.rig(backend, ALONE.block_size), ALONE);
     let wanted = run(&Reference::new(&Topology::SINGLE));
     let error = |(a, b): (&Vec<f32>, &Vec<f32>)| a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
@@ -81,6 +94,11 @@ fn a_sequence_of_several_tiles_agrees_with_the_reference() {
 #[test]
 fn chunking_changes_no_bit() {
     assert_same_bits(&[Way { chunks: &[1], ..ALONE }, Way { chunks: &[125, 5, 2, 121, 3, 1, 16], ..ALONE }]);
+}
+
+#[test]
+fn snapshots_change_no_bit() {
+    assert_same_bits(&[Way { chunks: &[64, 1, 63, 2, 65], overrun: 3, threads: 2, ..ALONE }]);
 }
 
 #[test]
@@ -105,15 +123,17 @@ fn fusions_and_streams_change_no_bit() {
 }
 
 #[test]
-fn nan_left_in_reused_blocks_never_leaks() {
-    let mut model = Model::new();
+fn nan_left_in_reused_blocks_and_slots_never_leaks() {
+    let mut model = Model::hybrid();
     model.edit("table", |table| table[POISON * table.len() / VOCAB] = f32::NAN);
     for (level, block_size) in Level::available().into_iter().flat_map(|level| [(level, 32), (level, 8)]) {
         let way = Way { block_size, chunks: &[1, 1, 70], ..ALONE };
         let mut rig = model.rig(&cpu(level, 2, &Topology::SINGLE), block_size);
         let clean = logits(&mut rig, way);
 
-        let poisoned = Sequence::new([POISON; 384].into_iter(), 0..384 / block_size, Params::default()).step(0..384);
+        let mut poisoned =
+            Sequence::new([POISON; 384].into_iter(), 0..384 / block_size, Params::default()).step(0..384);
+        poisoned.spans[0].state.saves = vec![Save { rows: 384, slot: SlotId::new(0) }];
         let shape = shape(PLAIN, &poisoned, 0);
         assert!(rig.run(poisoned, shape, None).unwrap().spans[0].is_err(), "NaN logits must fail their sequence");
         assert_eq!(first_difference(&clean, &logits(&mut rig, way)), None, "{level}");

@@ -6,7 +6,7 @@ mod steps;
 
 use super::*;
 use crate::conformance::{self, Spec};
-use crate::{DType, Encoding, Grouping, InputScale};
+use crate::{DType, DeltaHeads, Encoding, Grouping, InputScale};
 
 fn cpu(level: Level, threads: usize, topology: &Topology) -> Cpu {
     Cpu::at_level(level, Options { threads: Some(threads), bind: None }, topology).unwrap()
@@ -31,16 +31,30 @@ fn small() -> Spec {
 #[test]
 fn every_level_agrees_with_the_reference() {
     let int8 = Encoding::Integer { bits: 8, group: Grouping::Row, zero_points: false, input: InputScale::Dynamic };
-    let usual = Spec { hidden: 128, inner: 64, encodings: vec![int8], recorded: true, ..Spec::default() };
-    let odd = Spec { hidden: 44, inner: 27, query_heads: 7, kv_heads: 1, head_dim: 22, dtype: DType::F32, ..small() };
+    let usual = Spec {
+        hidden: 128,
+        inner: 64,
+        delta_heads: Some(DeltaHeads { key: 2, value: 4, key_width: 128, value_width: 128 }),
+        encodings: vec![int8],
+        recorded: true,
+        ..Spec::default()
+    };
+    let odd = Spec {
+        hidden: 44,
+        inner: 27,
+        query_heads: 7,
+        kv_heads: 1,
+        head_dim: 22,
+        rope_width: Some(6),
+        delta_heads: Some(DeltaHeads { key: 1, value: 1, key_width: 7, value_width: 35 }),
+        taps: 3,
+        dtype: DType::F32,
+        block_size: Some(12),
+        ..small()
+    };
     for level in Level::available() {
         assert_conforms(level, 3, &Topology::SINGLE, &usual);
-        assert_conforms(
-            level,
-            2,
-            &Topology::SINGLE,
-            &Spec { block_size: Some(12), rope_width: Some(6), ..odd.clone() },
-        );
+        assert_conforms(level, 2, &Topology::SINGLE, &odd);
     }
 }
 

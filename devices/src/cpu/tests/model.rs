@@ -20,6 +20,8 @@ const INNER: usize = 21;
 const HEAD_DIM: usize = 24;
 /// The layers differ, so that their stores do.
 const HEADS: [Heads; 2] = [Heads { query: 6, kv: 2, width: HEAD_DIM }, Heads { query: 6, kv: 3, width: HEAD_DIM }];
+const DELTA_HEADS: DeltaHeads = DeltaHeads { key: 1, value: 2, key_width: 10, value_width: 37 };
+const TAPS: usize = 4;
 const EXPERTS: usize = 5;
 const CHOSEN: usize = 2;
 const MAX_EXTENT: Extent = Extent { rows: 512, outputs: 512 };
@@ -31,7 +33,16 @@ pub(super) struct Model {
 
 impl Model {
     pub(super) fn new() -> Self {
-        let [plain, fused] = [false, true].map(Builder::build);
+        Self::build(false)
+    }
+
+    /// With a gated delta net after the two layers.
+    pub(super) fn hybrid() -> Self {
+        Self::build(true)
+    }
+
+    fn build(hybrid: bool) -> Self {
+        let [plain, fused] = [false, true].map(|fused| Builder::build(fused, hybrid));
         let plan = |graph| Plan::sequential("test", graph, MAX_EXTENT, &capabilities());
         let plans = vec![plan(&plain), plan(&fused), fork(plan(&plain))];
         let source = MemoryWeights::random(&plain.weights, DType::BF16, 1);
@@ -124,7 +135,7 @@ struct Builder {
 }
 
 impl Builder {
-    fn build(fused: bool) -> Graph {
+    fn build(fused: bool, hybrid: bool) -> Graph {
         let rope = Rope { frequencies: (0..HEAD_DIM as i32 / 2).map(|pair| 0.5f32.powi(pair)).collect(), scale: 1.0 };
         let mut model = Self { graph: Graph::new(rope, DType::BF16), fused };
 
@@ -136,6 +147,10 @@ impl Builder {
             (residual, x) = model.add_norm(residual, mixed);
             let changed = if layer == 0 { model.mlp(x, None) } else { model.experts(x) };
             (residual, x) = model.add_norm(residual, changed);
+        }
+        if hybrid {
+            let mixed = model.delta_net(x);
+            (_, x) = model.add_norm(residual, mixed);
         }
         let x = model.op(Rows::OUTPUTS, HIDDEN, |out| Op::Select { x, out });
         let head = model.weight("head", Role::Head, 1, &[VOCAB], HIDDEN);
@@ -161,6 +176,26 @@ impl Builder {
         let mixed = self.op(Rows::TOKENS, widths[0], |out| Op::Attention { q, store, out });
         let weight = self.weight("o", Role::Linear, 1, &[HIDDEN], widths[0]);
         self.project(mixed, weight, None)
+    }
+
+    fn delta_net(&mut self, x: ValueId) -> ValueId {
+        let heads = DELTA_HEADS;
+        let width = heads.value * heads.value_width;
+        let widths = [heads.channels(), width, heads.value, heads.value];
+        let weight = self.weight("qkvzab", Role::Linear, 1, &widths, HIDDEN);
+        let [qkv, gate, a, b] = widths.map(|width| self.value(Rows::TOKENS, width, Element::Float));
+        self.push(Op::Matmul { x, weight, bias: None, outs: vec![qkv, gate, a, b] });
+
+        let taps = self.weight("taps", Role::Vector, 1, &[heads.channels()], TAPS);
+        let store = self.graph.add_store(Store::PerSequence(State::Convolution { heads, taps: TAPS }));
+        let qkv = self.op(Rows::TOKENS, heads.channels(), |out| Op::Convolve { x: qkv, taps, store, out });
+        let [log_rate, bias] = ["log_rate", "bias"].map(|name| self.weight(name, Role::Vector, 1, &[heads.value], 1));
+        let decay = Decay { log_rate, bias };
+        let store = self.graph.add_store(Store::PerSequence(State::Delta(heads)));
+        let x = self.op(Rows::TOKENS, width, |out| Op::DeltaRule { qkv, a, b, decay, store, out });
+        let x = self.op(Rows::TOKENS, width, |out| Op::Gate { x, gate, activation: Activation::Silu, out });
+        let weight = self.weight("out", Role::Linear, 1, &[HIDDEN], width);
+        self.project(x, weight, None)
     }
 
     fn mlp(&mut self, x: ValueId, counts: Option<ValueId>) -> ValueId {
