@@ -67,8 +67,13 @@ fn pairs(graph: &Graph) -> Vec<Pair<'_>> {
         if let Some((cached, queries)) = Origin::of(k, &ops, graph).zip(Origin::of(q, &ops, graph)) {
             pairs.push(Pair { what: "keys", layer, head_dim, cached, partners: queries.tensors() });
         }
+        // A gate hands the factor on.
+        let gated = ops.iter().find_map(|op| match **op {
+            Op::Gate { x, out: gated, .. } if x == out => Some(gated),
+            _ => None,
+        });
         let output = ops.iter().find_map(|op| match **op {
-            Op::Matmul { x, weight, .. } if x == out => Some(graph.weight(weight)),
+            Op::Matmul { x, weight, .. } if x == gated.unwrap_or(out) => Some(graph.weight(weight)),
             _ => None,
         });
         if let Some((cached, output)) = Origin::of(v, &ops, graph).zip(output) {

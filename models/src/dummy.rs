@@ -7,13 +7,19 @@
 //! all tokens would choose the same experts. Here the layers add little to a large embedding, so routing follows the
 //! token and spreads evenly.
 
+use std::iter::repeat_n;
+
 use jumar_devices::{DType, Encoding, Result, Role, Slab, Tensor, WeightSource};
+
+use crate::views::Views;
 
 /// Numbers in a pool: enough that rows seldom coincide, and few enough to stay in a core's cache.
 const POOL: usize = 1 << 18;
 
 pub(crate) struct Dummy {
     dtype: DType,
+    /// They say which gains are stored less one.
+    views: Views,
     /// For the embedding and the head.
     large: Vec<u8>,
     /// For the projections.
@@ -21,10 +27,10 @@ pub(crate) struct Dummy {
 }
 
 impl Dummy {
-    pub fn new(dtype: DType) -> Self {
+    pub fn new(dtype: DType, views: Views) -> Self {
         let unit: Vec<f32> = (0..POOL as u64).map(|index| bell(mix(index))).collect();
         let small: Vec<f32> = unit.iter().map(|x| 0.02 * x).collect();
-        Self { dtype, large: Slab::from_f32(&unit, 1, dtype).data, small: Slab::from_f32(&small, 1, dtype).data }
+        Self { dtype, views, large: Slab::from_f32(&unit, 1, dtype).data, small: Slab::from_f32(&small, 1, dtype).data }
     }
 
     fn matrix(&self, tensor: &Tensor, pool: &[u8]) -> Slab {
@@ -51,7 +57,10 @@ impl Dummy {
             name if name.ends_with(".bias") => 0.0,
             _ => 1.0,
         };
-        Slab::from_f32(&tensor.rows.clone().map(number).collect::<Vec<_>>(), 1, self.dtype)
+        let less = if self.views.adds_one(&tensor.name) { 1.0 } else { 0.0 };
+        let columns = tensor.columns.len();
+        let numbers: Vec<f32> = tensor.rows.clone().flat_map(|row| repeat_n(number(row) - less, columns)).collect();
+        Slab::from_f32(&numbers, columns, self.dtype)
     }
 }
 

@@ -20,6 +20,7 @@ mod pooling;
 mod progress;
 mod random;
 mod text_file;
+mod views;
 mod workers;
 
 pub use companions::named_templates;

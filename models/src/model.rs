@@ -7,7 +7,8 @@ use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::{Graph, TokenId, WeightSource};
 use serde_json::{Map, Value};
 
-use crate::checkpoint::{self, Checkpoint, Format, HEADLESS};
+use crate::builder::Blueprint;
+use crate::checkpoint::{self, Checkpoint, Format, HEADLESS, Names};
 use crate::config::{self, TIED};
 use crate::dummy::Dummy;
 use crate::error::{At, bail};
@@ -76,7 +77,10 @@ impl Model {
     pub fn open(model: &str, options: &OpenOptions) -> Result<Self> {
         let check = |folder: &Path| Self::read(folder.into(), options).map(drop);
         let mut model = Self::read(hub::locate_checked(model, options, &check)?, options)?;
-        if model.ending() == Ending::TiedHead && !options.dummy_weights && !options.hf_overrides.contains_key(TIED) {
+        if model.ending() == Ending::TiedHead
+            && !options.dummy_weights
+            && !config::is_overridden(&options.hf_overrides, TIED)
+        {
             model.prefer_own_head();
         }
         Ok(model)
@@ -86,7 +90,7 @@ impl Model {
     fn prefer_own_head(&mut self) {
         // A checkpoint that cannot be read is reported when its weights are wanted.
         let shape = [self.vocab_size(), self.hidden_size()];
-        if checkpoint::has_own_head(&self.folder, self.network.names().table, shape) == Ok(true) {
+        if checkpoint::has_own_head(&self.folder, self.names(), shape) == Ok(true) {
             tracing::warn!("`{TIED}` is true, but the checkpoint's head differs from its embedding; using the head");
             self.tied_head = false;
             self.json[TIED] = false.into();
@@ -136,7 +140,7 @@ impl Model {
             format,
             scheme,
             dummy_weights: options.dummy_weights,
-            own_layers: options.hf_overrides.contains_key("num_hidden_layers"),
+            own_layers: config::is_overridden(&options.hf_overrides, "num_hidden_layers"),
         })
     }
 
@@ -192,16 +196,30 @@ impl Model {
 
     /// One forward pass, built without the weights.
     pub fn graph(&self) -> Graph {
-        self.network.graph(self.ending())
+        self.blueprint().graph
+    }
+
+    pub(crate) fn blueprint(&self) -> Blueprint {
+        self.network.blueprint(self.ending())
+    }
+
+    pub(crate) fn names(&self) -> Names {
+        self.network.names()
     }
 
     /// Opens the checkpoint, and checks that it holds the tensors of [`Self::graph`] in the right shapes.
     pub fn weights(&self) -> Result<Arc<dyn WeightSource>> {
+        let blueprint = self.blueprint();
+        let stored = self.stored_weights(&blueprint)?;
+        Ok(blueprint.views.over(stored))
+    }
+
+    /// The tensors as a checkpoint has them, without the graph's views.
+    pub(crate) fn stored_weights(&self, blueprint: &Blueprint) -> Result<Arc<dyn WeightSource>> {
         let source: Arc<dyn WeightSource> = if self.dummy_weights {
-            Arc::new(Dummy::new(self.network.config().dtype))
+            Arc::new(Dummy::new(self.network.config().dtype, blueprint.views.clone()))
         } else {
-            let names = self.network.names();
-            Arc::new(Checkpoint::open(&self.folder, &self.graph(), names, self.format.as_ref(), self.own_layers)?)
+            Arc::new(Checkpoint::open(&self.folder, blueprint, self.names(), self.format.as_ref(), self.own_layers)?)
         };
         Ok(match self.scheme {
             Some(scheme) => Arc::new(Quantizer::new(source, scheme)),

@@ -10,12 +10,12 @@ use tempfile::TempDir;
 const TOKENIZER: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
 
-/// The folder of a fixture. Those in `forms` and `quantized` have no tokenizer there; [`copy`] gives them one.
+/// The folder of a fixture. Those in a group such as `forms` have no tokenizer there; [`copy`] gives them one.
 pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
 
-/// The names of the fixtures in a group, `forms` or `quantized`.
+/// The names of the fixtures in a group: `forms`, `quantized`, `hybrid` or `hybrid-quantized`.
 pub fn group(group: &str) -> Vec<String> {
     let entries = fs::read_dir(path(group)).expect("the group exists");
     let mut names: Vec<_> = entries.flatten().map(|entry| format!("{group}/{}", entry.file_name().display())).collect();

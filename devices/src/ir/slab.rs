@@ -83,6 +83,18 @@ impl Slab {
         numbers
     }
 
+    /// Puts the rows of `below`, which has the same encoding and columns, after its own.
+    pub fn append(&mut self, below: Self) {
+        let Self { encoding, rows, columns, data, scales, zero_points, offsets, units } = below;
+        assert_eq!((encoding, columns), (self.encoding, self.columns));
+        self.rows += rows;
+        self.data.extend(data);
+        self.scales.extend(scales);
+        self.zero_points.extend(zero_points);
+        self.offsets.extend(offsets);
+        self.units.extend(units);
+    }
+
     pub(super) fn pad_to(&mut self, rows: usize) {
         let groups = rows * self.encoding.groups(self.columns);
         self.rows = rows;

@@ -92,7 +92,7 @@ pub enum Role {
     Head,
     /// A projection within a layer.
     Linear,
-    /// The projection that chooses experts.
+    /// A narrow projection that steers others: it chooses experts, or sets a gate or a decay. Jumar never quantises it.
     Router,
     /// A projection of an expert.
     Expert,
@@ -102,6 +102,7 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tensor {
     /// The Hugging Face name of the unquantised, unfused tensor, such as `model.layers.0.mlp.experts.3.up_proj.weight`.
+    /// Where a checkpoint keeps several projections in one tensor, each has its own name after that, as in `[gate]`.
     pub name: Arc<str>,
     /// What it is used for.
     pub role: Role,

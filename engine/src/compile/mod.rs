@@ -1,6 +1,6 @@
 //! From a model's [`Graph`] to each rank's [`Program`].
 //!
-//! A rank's graph is sharded once. Each plan that a route needs is then made by small passes, in this order:
+//! A rank's graph is sharded once, and `sums` merges its all-reduces. Each plan that a route needs is then made by small passes, in this order:
 //!
 //! | Pass | What it does |
 //! |---|---|
@@ -26,6 +26,7 @@ mod shares;
 mod sink;
 mod sizes;
 mod streams;
+mod sums;
 #[cfg(test)]
 mod tests;
 
@@ -68,7 +69,8 @@ impl<'a> Compiler<'a> {
 
     /// All that `rank` runs. Every plan in it has passed the checker.
     pub fn compile(&self, rank: Rank) -> Result<Program> {
-        let shard::Shard { flow, weights, stores } = shard::shard(self.graph, &self.topology, rank);
+        let shard::Shard { mut flow, weights, stores } = shard::shard(self.graph, &self.topology, rank);
+        sums::merge(&mut flow);
         let Routing { recipes, max_extent, max_spans, .. } = &self.routing;
         let mut plans = Vec::with_capacity(recipes.len());
         for recipe in recipes {

@@ -53,6 +53,58 @@ fn qwen3_235b_fits_8_and_16_devices_of_64_gib_and_not_4() {
     assert_says(over(4, 1), "It does not fit: the model needs 109.9");
 }
 
+/// A deployment from vllm-ascend's tutorials: W8A8, on NPUs of 64 GiB.
+struct Tutorial {
+    shards: usize,
+    replicas: usize,
+    sequences: usize,
+    length: usize,
+    step_tokens: usize,
+}
+
+impl Tutorial {
+    /// For the config of a Qwen3.5 whose text model has those `sizes`.
+    fn plan(&self, model_type: &str, mut sizes: Value) -> Result<String> {
+        let has_experts = sizes.get("num_experts").is_some();
+        sizes["vocab_size"] = 248_320.into();
+        sizes["max_position_embeddings"] = 262_144.into();
+        plan(json!({"model_type": model_type, "text_config": sizes}), A2, |settings, load| {
+            load.quantization = Some("ascend".into());
+            settings.parallel.tensor_parallel = self.shards;
+            settings.parallel.data_parallel = self.replicas;
+            settings.parallel.expert_parallel = has_experts;
+            settings.scheduling.max_sequences = self.sequences;
+            settings.scheduling.max_step_tokens = Some(self.step_tokens);
+            settings.cache.max_model_len = Some(self.length);
+        })
+    }
+}
+
+#[test]
+fn qwen3_5_27b_fits_two_devices_with_its_whole_context() {
+    let sizes = json!({
+        "num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 17_408,
+        "num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48,
+    });
+    let tutorial = Tutorial { shards: 2, replicas: 1, sequences: 32, length: 262_144, step_tokens: 16_384 };
+    assert_says(tutorial.plan("qwen3_5", sizes), "It fits");
+}
+
+#[test]
+fn qwen3_5_397b_fits_16_devices_in_one_replica_or_two_and_not_4() {
+    let sizes = json!({
+        "num_hidden_layers": 60, "hidden_size": 4096,
+        "num_attention_heads": 32, "num_key_value_heads": 2, "linear_num_value_heads": 64,
+        "num_experts": 512, "num_experts_per_tok": 10,
+        "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024,
+    });
+    let one_host = Tutorial { shards: 16, replicas: 1, sequences: 128, length: 133_000, step_tokens: 16_384 };
+    let two_hosts = Tutorial { shards: 8, replicas: 2, sequences: 16, length: 32_768, step_tokens: 4096 };
+    assert_says(one_host.plan("qwen3_5_moe", sizes.clone()), "It fits");
+    assert_says(two_hosts.plan("qwen3_5_moe", sizes.clone()), "It fits");
+    assert_says(Tutorial { shards: 4, ..one_host }.plan("qwen3_5_moe", sizes), "It does not fit: the model needs 9");
+}
+
 #[test]
 fn a_context_that_was_asked_for_must_fit_the_pool() {
     let of_length = |length| plan(dense(), A2, |s, _| (s.cache.blocks, s.cache.max_model_len) = (Some(5), length));

@@ -5,11 +5,17 @@ use serde_json::{Map, Value, json};
 
 const QWEN_SPLIT: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// The same, except that a mark such as an accent or a vowel sign stays with its letter.
+const QWEN3_5_SPLIT: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
     Qwen2,
+    Qwen3_5,
     Gpt2,
     Llama,
 }
@@ -21,8 +27,11 @@ impl Class {
         let declared = config.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());
         let class = match (model["model_type"].as_str(), declared.map(|name| name.trim_end_matches("Fast"))) {
             // These declare Qwen2's class, but split text in their own way.
-            (Some("qwen3_5" | "qwen3_5_moe"), _) => return None,
-            (Some("qwen2"), _) | (Some("qwen3" | "qwen3_moe"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (Some("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text"), _) | (Some("qwen3_5_text"), None) => Self::Qwen3_5,
+            (Some("qwen2"), _) | (Some("qwen3" | "qwen3_moe" | "qwen3_next"), None) | (_, Some("Qwen2Tokenizer")) => {
+                Self::Qwen2
+            }
+            (_, Some("Qwen3_5Tokenizer")) => Self::Qwen3_5,
             (_, Some("GPT2Tokenizer")) => Self::Gpt2,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             _ => return None,
@@ -34,7 +43,9 @@ impl Class {
     /// The special tokens that hold unless a file names others.
     pub fn default_tokens(self) -> [(&'static str, &'static str); 3] {
         match self {
-            Self::Qwen2 => [("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT), ("pad_token", END_OF_TEXT)],
+            Self::Qwen2 | Self::Qwen3_5 => {
+                [("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT), ("pad_token", END_OF_TEXT)]
+            }
             Self::Gpt2 => [("bos_token", END_OF_TEXT), ("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT)],
             Self::Llama => [("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
         }
@@ -48,9 +59,10 @@ impl Class {
             "type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": false, "use_regex": self == Self::Gpt2,
         });
         match self {
-            Self::Qwen2 => {
+            Self::Qwen2 | Self::Qwen3_5 => {
+                let pattern = if self == Self::Qwen2 { QWEN_SPLIT } else { QWEN3_5_SPLIT };
                 let split =
-                    json!({"type": "Split", "pattern": {"Regex": QWEN_SPLIT}, "behavior": "Isolated", "invert": false});
+                    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
                 json!({
                     "normalizer": {"type": "NFC"},
                     "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},

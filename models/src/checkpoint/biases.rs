@@ -91,7 +91,10 @@ fn each_row(
 fn norm_before(module: &str) -> Option<String> {
     let (layer, norm) = match module.rsplit_once('.')?.1 {
         "q_proj" | "k_proj" | "v_proj" => (module.split_once(".self_attn.")?.0, "input_layernorm"),
-        "gate" | "gate_proj" | "up_proj" => (module.split_once(".mlp.")?.0, "post_attention_layernorm"),
+        name if name.starts_with("in_proj_") => (module.split_once(".linear_attn.")?.0, "input_layernorm"),
+        "gate" | "shared_expert_gate" | "gate_proj" | "up_proj" => {
+            (module.split_once(".mlp.")?.0, "post_attention_layernorm")
+        }
         _ => return None,
     };
     Some(format!("{layer}.{norm}"))

@@ -13,13 +13,15 @@ mod quantized;
 pub(crate) mod shards;
 mod store;
 mod unread;
+mod unserved;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use jumar_devices::{DType, Encoding, Graph, GraphResult, Role, Slab, Tensor, WeightSource};
+use jumar_devices::{DType, Encoding, GraphResult, Role, Slab, Tensor, WeightSource};
 
+use crate::builder::Blueprint;
 use crate::error::bail;
 use crate::{Error, Result};
 pub(crate) use formats::Format;
@@ -30,6 +32,7 @@ use quantized::Quantized;
 use store::Store;
 use unread::Guard;
 pub(crate) use unread::Names;
+pub(crate) use unserved::Unserved;
 
 /// What is said of a model that cannot generate.
 pub(crate) const HEADLESS: &str = "a model without a head, which can embed texts but not generate them";
@@ -49,27 +52,32 @@ impl Checkpoint {
     /// With `fewer_layers`, the user has asked for only the first of the checkpoint's layers.
     pub fn open(
         folder: &Path,
-        graph: &Graph,
+        Blueprint { graph, stored, .. }: &Blueprint,
         names: Names,
         format: Option<&Format>,
         fewer_layers: bool,
     ) -> Result<Self> {
         let mut store = Store::open(folder)?;
-        let tensors = || graph.weights.iter().flat_map(|weight| &weight.parts);
-        let is_bare = |tensor: &Tensor| tensor.name.strip_prefix(names.body).is_some_and(|bare| store.has(bare));
-        if !store.has_any_under(names.body) && tensors().any(is_bare) {
+        let has_bare = |name: &str| name.strip_prefix(names.body).is_some_and(|bare| store.has(bare));
+        let is_bare = |tensor: &Tensor| has_bare(&tensor.name) || has_bare(&names.within_text_model(&tensor.name));
+        if !store.has_any_under(names.body) && stored.iter().any(is_bare) {
             if graph.results.iter().any(|result| matches!(result, GraphResult::Logits(_))) {
                 return Err(Error::at(
                     folder,
                     format_args!("holds {HEADLESS}: no tensor's name starts with `{}`", names.body),
                 ));
             }
-            store.move_under(names.body, |name| !names.is_head(name));
+            store.move_under(names.body, |name| !names.is_beside_body(name));
         }
-        let biased: HashSet<&str> = tensors().filter_map(|tensor| tensor.name.strip_suffix(".bias")).collect();
+        store.open_text_model(names);
+        let biased: HashSet<&str> = stored.iter().filter_map(|tensor| tensor.name.strip_suffix(".bias")).collect();
         let mut entries = HashMap::new();
-        for tensor in tensors() {
-            let Some(name) = tensor.name.strip_suffix(".weight") else { continue };
+        // A bias is settled with its weight.
+        for tensor in stored.iter().filter(|tensor| !tensor.name.ends_with(".bias")) {
+            let Some(name) = tensor.name.strip_suffix(".weight") else {
+                entries.insert(tensor.name.clone(), Entry::plain(plain::find(&store, tensor)?)?);
+                continue;
+            };
             let module = Module { store: &store, name, shape: tensor.shape };
             let format = format.filter(|_| tensor.role != Role::Vector);
             let mut entry = match format.map(|format| format.find(&module)).transpose()?.flatten() {

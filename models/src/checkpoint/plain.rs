@@ -4,6 +4,7 @@ use std::path::Path;
 
 use jumar_devices::{Role, Tensor};
 
+use super::Names;
 use super::matrix::Matrix;
 use super::store::Store;
 use crate::Result;
@@ -28,14 +29,15 @@ pub(super) fn find(store: &Store, tensor: &Tensor) -> Result<Matrix> {
     store.get(&tensor.name)?.matrix(tensor.shape)
 }
 
-/// Whether the checkpoint holds a head of floats that is no copy of its embedding `table`. Both have `shape`.
-pub(crate) fn has_own_head(folder: &Path, table: &str, shape: [usize; 2]) -> Result<bool> {
-    let store = Store::open(folder)?;
+/// Whether the checkpoint holds a head of floats that is no copy of its embedding. Both have `shape`.
+pub(crate) fn has_own_head(folder: &Path, names: Names, shape: [usize; 2]) -> Result<bool> {
+    let mut store = Store::open(folder)?;
+    store.open_text_model(names);
     if !store.has(HEAD) {
         return Ok(false);
     }
     let head = store.get(HEAD)?.matrix(shape)?;
-    let table = store.get(table)?.matrix(shape)?;
+    let table = store.get(names.table)?.matrix(shape)?;
     if head.float_type()? != table.float_type()? {
         return Ok(true);
     }

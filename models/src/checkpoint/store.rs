@@ -16,7 +16,7 @@ use safetensors::tensor::Metadata;
 
 use super::bands::Bands;
 use super::matrix::Matrix;
-use super::shards;
+use super::{Names, shards};
 use crate::error::At;
 use crate::{Error, Result, text_file};
 
@@ -70,6 +70,10 @@ impl Store {
         self.tensors.contains_key(name)
     }
 
+    pub fn stored_name(&self, name: &str) -> Option<&str> {
+        self.tensors.get(name).map(|(stored, _)| stored.name.as_str())
+    }
+
     pub fn has_any_under(&self, prefix: &str) -> bool {
         self.tensors.keys().any(|name| name.starts_with(prefix))
     }
@@ -79,6 +83,19 @@ impl Store {
         for (name, tensor) in std::mem::take(&mut self.tensors) {
             let name = if chosen(&name) { format!("{prefix}{name}") } else { name };
             self.tensors.insert(name, tensor);
+        }
+    }
+
+    /// From now on, the tensors of a text model are found under the names that a graph gives them.
+    pub fn open_text_model(&mut self, names: Names) {
+        let nested = names.within_text_model(names.body);
+        for name in self.tensors.keys().filter(|name| name.starts_with(&nested)).cloned().collect::<Vec<_>>() {
+            let flat = name.replacen(&nested, names.body, 1);
+            // Of two tensors for one place, the second stays unread, and is refused for that.
+            if !self.has(&flat) {
+                let tensor = self.tensors.remove(&name).expect("it was listed");
+                self.tensors.insert(flat, tensor);
+            }
         }
     }
 

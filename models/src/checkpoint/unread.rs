@@ -34,6 +34,8 @@ const INERT: &[&str] = &[
 pub(crate) struct Names {
     /// All but the heads. A model that is saved without its head leaves this out.
     pub body: &'static str,
+    /// What follows `body` in a model that also has a vision tower. A graph's names leave it out.
+    pub text_model: &'static str,
     /// The whole name of the embedding.
     pub table: &'static str,
     /// The layers, each of which goes on with its number.
@@ -42,12 +44,19 @@ pub(crate) struct Names {
     pub head: &'static str,
     /// Heads for other tasks, which only read what the body computes.
     pub other_heads: &'static [&'static str],
+    /// The parts that text is generated without: a vision tower, and a head that drafts tokens.
+    pub unserved: &'static [&'static str],
 }
 
 impl Names {
-    /// Whether a tensor belongs to a head of any kind.
-    pub(super) fn is_head(&self, name: &str) -> bool {
-        name.starts_with(self.head) || self.other_heads.iter().any(|head| name.starts_with(head))
+    /// Whether a tensor belongs to a head of any kind, or to an unserved part.
+    pub(super) fn is_beside_body(&self, name: &str) -> bool {
+        name.starts_with(self.head) || self.other_heads.iter().chain(self.unserved).any(|part| name.starts_with(part))
+    }
+
+    /// What a tensor of the body is called in a model that also has a vision tower. Other names stay as they are.
+    pub fn within_text_model(&self, name: &str) -> String {
+        name.strip_prefix(self.body).map_or(name.into(), |rest| format!("{}{}{rest}", self.body, self.text_model))
     }
 }
 
@@ -83,7 +92,7 @@ impl Guard {
 
     fn is_harmless(&self, name: &str, stored: &Arc<Stored>) -> Result<bool> {
         // The logits would need their head's bias.
-        if self.names.is_head(name) && name.strip_prefix(self.names.head) != Some("bias") {
+        if self.names.is_beside_body(name) && name.strip_prefix(self.names.head) != Some("bias") {
             return Ok(true);
         }
         // Quantisers give every linear layer and norm a bias, and symmetric weights an offset.

@@ -1,7 +1,7 @@
 //! The settings that decide which tokens attend to which. Jumar computes one pattern: each token attends to itself
 //! and to all before it.
 
-use super::MAX_CONTEXT;
+use super::{Conventions, MAX_CONTEXT};
 use crate::Result;
 use crate::error::bail;
 use crate::json::Fields;
@@ -18,16 +18,18 @@ pub(crate) enum Window {
 }
 
 /// How much of `context` the model covers with that pattern. Fails if it is meant to use another.
-pub(super) fn causal_context(json: Fields, rule: Window, layers: usize, context: usize) -> Result<usize> {
+pub(super) fn causal_context(json: Fields, conventions: Conventions, layers: usize, context: usize) -> Result<usize> {
     if json.flag("is_causal")? == Some(false) {
         bail!("`is_causal` is false, which lets tokens attend to later ones, but Jumar computes only causal attention");
     }
     let kinds = json.texts("layer_types")?;
+    let other_kind = if conventions.linear_attention { "linear_attention" } else { "sliding_attention" };
     // "attention" is the older name of "full_attention".
-    if let Some(kind) = kinds.iter().find(|kind| !["full_attention", "attention", "sliding_attention"].contains(kind)) {
-        bail!("`layer_types` lists \"{kind}\", but Jumar computes only \"full_attention\"");
+    if let Some(kind) = kinds.iter().find(|kind| !["full_attention", "attention", other_kind].contains(kind)) {
+        bail!("`layer_types` lists \"{kind}\", which Jumar does not compute in this architecture");
     }
 
+    let rule = conventions.sliding_window;
     let mut context = context.min(length_without_dual_chunks(json)?.unwrap_or(context));
     if rule == Window::Leftover {
         if let Some(window) = leftover_window(json)?.filter(|&window| window < context) {

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::error::bail;
 use crate::json::Fields;
 pub(crate) use attention::Window;
-pub(crate) use spelling::with_overrides;
+pub(crate) use spelling::{TEXT, is_overridden, nested_like, with_overrides};
 
 /// The key that says whether the embedding is also the head.
 pub(crate) const TIED: &str = "tie_word_embeddings";
@@ -20,7 +20,7 @@ pub(crate) const TIED: &str = "tie_word_embeddings";
 // Far above any real model, and low enough that a wrong config can neither overflow a size nor exhaust memory.
 pub(crate) const MAX_LAYERS: usize = 512;
 pub(crate) const MAX_EXPERTS: usize = 1024;
-const MAX_HEADS: usize = 4096;
+pub(crate) const MAX_HEADS: usize = 4096;
 pub(crate) const MAX_WIDTH: usize = 1 << 24;
 const MAX_CONTEXT: usize = 1 << 30;
 
@@ -32,6 +32,32 @@ pub(crate) struct Conventions {
     /// `max_position_embeddings`.
     pub positions: usize,
     pub sliding_window: Window,
+    /// `partial_rotary_factor`. With none, the family rotates whole heads whatever its config says.
+    pub rotated_share: Option<f64>,
+    /// Whether `layer_types` may list "linear_attention".
+    pub linear_attention: bool,
+    pub gains: Gains,
+}
+
+impl Conventions {
+    /// Qwen2's, from which the other families depart.
+    pub const PLAIN: Self = Self {
+        head_dim: None,
+        positions: 32768,
+        sliding_window: Window::LaterLayers,
+        rotated_share: None,
+        linear_attention: false,
+        gains: Gains::Whole,
+    };
+}
+
+/// What a checkpoint stores for the gain of a norm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Gains {
+    #[default]
+    Whole,
+    /// One less, so that zeros change nothing.
+    LessOne,
 }
 
 /// The sizes of a transformer.
@@ -43,6 +69,7 @@ pub(crate) struct Config {
     pub vocab_size: usize,
     pub rope: Rope,
     pub epsilon: f32,
+    pub gains: Gains,
     pub dtype: DType,
     pub tied_head: bool,
     /// The most tokens in a sequence.
@@ -67,8 +94,9 @@ impl Config {
         refuse_other_computations(json)?;
 
         let positions = json.size("max_position_embeddings", MAX_CONTEXT)?.unwrap_or(conventions.positions);
-        let (rope, context) = rope::parse(json, head_dim, positions)?;
-        let context = attention::causal_context(json, conventions.sliding_window, layers, context)?;
+        let rotated = rope::rotated_width(json, head_dim, conventions.rotated_share)?;
+        let (rope, context) = rope::parse(json, rotated, positions)?;
+        let context = attention::causal_context(json, conventions, layers, context)?;
 
         Ok(Self {
             layers,
@@ -77,6 +105,7 @@ impl Config {
             vocab_size: json.required_size("vocab_size", MAX_WIDTH)?,
             rope,
             epsilon: json.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            gains: conventions.gains,
             dtype: dtype(json)?,
             tied_head: json.flag(TIED)?.unwrap_or(false),
             context,

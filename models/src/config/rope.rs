@@ -12,18 +12,28 @@ use crate::{Error, Result};
 /// The context before it was stretched. It stands beside the rope object, or else in it.
 const ORIGINAL: &str = "original_max_position_embeddings";
 
-/// The rotation, and the context that it covers in a model of `positions` positions.
-pub(super) fn parse(config: Fields, head_dim: usize, positions: usize) -> Result<(Rope, usize)> {
-    if let Some(share) = config.positive("partial_rotary_factor")?.filter(|&share| share != 1.0) {
-        bail!("`partial_rotary_factor` is {share}, but Jumar rotates whole heads only");
+/// How many of a head's columns are rotated. Only a family that has a `usual_share` may leave some out.
+pub(super) fn rotated_width(config: Fields, head_dim: usize, usual_share: Option<f64>) -> Result<usize> {
+    let share = config.positive("partial_rotary_factor")?.or(usual_share).unwrap_or(1.0);
+    if usual_share.is_none() && share != 1.0 {
+        bail!("`partial_rotary_factor` is {share}, but this architecture rotates whole heads only");
     }
-    if let Some(width) = config.size("rope_dim", MAX_CONTEXT)?.filter(|&width| width != head_dim) {
-        bail!("`rope_dim` is {width}, but Jumar rotates whole heads only");
+    let width = (head_dim as f64 * share) as usize;
+    if !width.is_multiple_of(2) || !(2..=head_dim).contains(&width) {
+        bail!("`partial_rotary_factor` is {share}, but rope needs an even number of a head's {head_dim} columns");
     }
+    if let Some(other) = config.size("rope_dim", MAX_CONTEXT)?.filter(|&other| other != width) {
+        bail!("`rope_dim` is {other}, but this architecture rotates {width} columns of each head");
+    }
+    Ok(width)
+}
+
+/// The rotation of `width` columns, and the context that it covers in a model of `positions` positions.
+pub(super) fn parse(config: Fields, width: usize, positions: usize) -> Result<(Rope, usize)> {
     let theta = config.positive("rope_theta")?.unwrap_or(10_000.0);
     // In f32, as in training: a frequency's last bit is a hundredth of a radian at position 100,000.
-    let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_dim as f32);
-    let mut rope = Rope { frequencies: (0..head_dim / 2).map(frequency).collect(), scale: 1.0 };
+    let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / width as f32);
+    let mut rope = Rope { frequencies: (0..width / 2).map(frequency).collect(), scale: 1.0 };
     let original = config.size(ORIGINAL, MAX_CONTEXT)?;
     let context = match config.object("rope_scaling")? {
         Some(scaling) => stretch(&mut rope, scaling, theta, positions, original)

@@ -6,15 +6,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jumar_devices::quantize::Scheme;
-use jumar_devices::{DType, Encoding, Graph, Grouping, Role, Slab, Tensor, WeightSource};
+use jumar_devices::{DType, Encoding, Grouping, Role, Slab, Tensor, WeightSource};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
 use crate::Result;
+use crate::checkpoint::Unserved;
 
 /// A tensor of the model, and those that it is saved as.
 pub(super) struct Item<'a> {
     pub tensor: &'a Tensor,
+    pub source: &'a dyn WeightSource,
+    /// What the files call it.
+    name: String,
     pub outputs: Vec<Output>,
     /// None for floats.
     group: Option<Group>,
@@ -64,15 +68,24 @@ impl Output {
 }
 
 impl<'a> Item<'a> {
-    pub fn all(graph: &'a Graph, source: &dyn WeightSource) -> Result<Vec<Self>> {
+    /// A tensor of a model whose type is `dtype`.
+    pub fn new(tensor: &'a Tensor, source: &'a dyn WeightSource, name: String, dtype: DType) -> Result<Self> {
         // The scales are exact in bf16, but may be too small for f16.
-        let scale_type = if graph.dtype == DType::BF16 { DType::BF16 } else { DType::F32 };
-        let tensors = graph.weights.iter().flat_map(|weight| &weight.parts);
-        tensors.map(|tensor| Ok(Self::new(tensor, source.encoding(tensor)?, scale_type))).collect()
+        let scale_type = if dtype == DType::BF16 { DType::BF16 } else { DType::F32 };
+        let (outputs, group) = Self::outputs(tensor, &name, source.encoding(tensor)?, scale_type);
+        Ok(Self { tensor, source, name, outputs, group })
     }
 
-    fn new(tensor: &'a Tensor, encoding: Encoding, scale_type: DType) -> Self {
-        let name = &*tensor.name;
+    /// The tensors that are copied as they are.
+    pub fn copies(unserved: &'a Unserved) -> impl Iterator<Item = Result<Self>> {
+        unserved.tensors.iter().map(|(tensor, shape)| {
+            let mut item = Self::new(tensor, &unserved.source, tensor.name.to_string(), DType::F32)?;
+            item.outputs[0].shape.clone_from(shape);
+            Ok(item)
+        })
+    }
+
+    fn outputs(tensor: &Tensor, name: &str, encoding: Encoding, scale_type: DType) -> (Vec<Output>, Option<Group>) {
         let [rows, columns] = tensor.shape;
         let output = |name: &str, dtype, shape: &[usize], content| Output {
             name: name.into(),
@@ -82,12 +95,13 @@ impl<'a> Item<'a> {
         };
         let (bits, grouping) = match encoding {
             Encoding::Float(dtype) => {
-                let shape = if tensor.role == Role::Vector { &tensor.shape[..1] } else { &tensor.shape };
-                return Self {
-                    tensor,
-                    outputs: vec![output(name, stored_type(dtype), shape, Content::Numbers)],
-                    group: None,
+                let shape: &[usize] = match (tensor.role, columns) {
+                    (Role::Vector, 1) => &[rows],
+                    // The taps of a convolution, in which each channel has one input.
+                    (Role::Vector, _) => &[rows, 1, columns],
+                    _ => &[rows, columns],
                 };
+                return (vec![output(name, stored_type(dtype), shape, Content::Numbers)], None);
             }
             Encoding::Integer { bits, group, .. } => (bits, group),
             Encoding::Fp8 { .. } | Encoding::Blocks(_) => unreachable!("only a checkpoint of floats is quantised"),
@@ -109,7 +123,7 @@ impl<'a> Item<'a> {
         // transformers ties the head's numbers, but not its scales.
         outputs.extend((tensor.role == Role::TiedTable).then(|| scales("lm_head.weight_scale")));
         let size = if let Grouping::Columns(size) = grouping { Some(size) } else { None };
-        Self { tensor, outputs, group: Some(Group { table, packed, size }) }
+        (outputs, Some(Group { table, packed, size }))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -118,9 +132,9 @@ impl<'a> Item<'a> {
 
     /// How a config picks the module out.
     fn targets(&self) -> Vec<String> {
-        let module = self.tensor.name.trim_end_matches(".weight");
+        let module = self.name.trim_end_matches(".weight");
         match self.tensor.role {
-            Role::Expert => vec![format!(r"re:.*\.experts\.\d+\.{}$", module.rsplit('.').next().unwrap_or(module))],
+            Role::Expert => vec![format!(r"re:.*\.experts\.\d+\.{}$", last_word(module))],
             Role::TiedTable => vec![module.into(), "lm_head".into()],
             _ => vec![module.into()],
         }
@@ -158,8 +172,8 @@ fn pack(numbers: &[u8], columns: usize, bits: u8) -> Vec<u8> {
     packed
 }
 
-/// The `quantization_config` of a folder that holds `items`.
-pub(super) fn settings(items: &[Item], scheme: Scheme) -> Value {
+/// The `quantization_config` of a folder that holds `items`. Those whose names start with one of `copied` are floats.
+pub(super) fn settings(items: &[Item], scheme: Scheme, copied: &[&str]) -> Value {
     let mut targets = BTreeMap::<Group, BTreeSet<String>>::new();
     for (item, group) in items.iter().filter_map(|item| Some((item, item.group?))) {
         targets.entry(group).or_default().extend(item.targets());
@@ -188,11 +202,18 @@ pub(super) fn settings(items: &[Item], scheme: Scheme) -> Value {
         )
     };
     let routers = items.iter().filter(|item| item.tensor.role == Role::Router).flat_map(Item::targets);
+    let is_there = |start: &&&str| items.iter().any(|item| item.name.starts_with(**start));
+    // A reader may know a module under further first words, or fewer.
+    let copied = copied.iter().filter(is_there).map(|start| format!(r"re:(.*\.)?{}\.", last_word(start)));
     json!({
         "quant_method": "compressed-tensors",
         "format": "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups.into_iter().enumerate().map(describe).collect::<Map<_, _>>(),
-        "ignore": routers.collect::<Vec<_>>(),
+        "ignore": routers.chain(copied).collect::<Vec<_>>(),
     })
+}
+
+fn last_word(name: &str) -> &str {
+    name.split_terminator('.').next_back().unwrap_or(name)
 }

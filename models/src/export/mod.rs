@@ -13,11 +13,12 @@ use std::path::{Path, PathBuf};
 use jumar_devices::quantize::{Quantizer, Scheme};
 use serde_json::{Value, json};
 
+use crate::checkpoint::Unserved;
 use crate::checkpoint::shards::{INDEX, SINGLE};
 use crate::companions::{self, TEMPLATE_FOLDER};
-use crate::config::TIED;
+use crate::config::{self, TEXT, TIED};
 use crate::error::{At, bail, is_full};
-use crate::json::{Object, read_json};
+use crate::json::{Fields, Object, read_json};
 use crate::progress::Progress;
 use crate::{Error, Model, OpenOptions, Result, Task};
 use layout::Item;
@@ -41,15 +42,24 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
     if let Some(format) = model.format() {
         bail!("{name} is already quantised ({format}); serve it as it is, or quantise the 16-bit original");
     }
-    let graph = model.graph();
-    let source = Quantizer::new(model.weights()?, scheme);
-    let items = Item::all(&graph, &source)?;
+    let blueprint = model.blueprint();
+    let source = Quantizer::new(model.stored_weights(&blueprint)?, scheme);
+    let original: Object = read_json(&model.folder().join("config.json"))?;
+    let names = model.names();
+    let has_tower = Fields(&original).get(TEXT).is_some();
+    let served = blueprint.stored.iter().map(|tensor| {
+        let name = if has_tower { names.within_text_model(&tensor.name) } else { tensor.name.to_string() };
+        Item::new(tensor, &source, name, blueprint.graph.dtype)
+    });
+    let unserved = (!options.dummy_weights).then(|| Unserved::open(model.folder(), names)).transpose()?;
+    let copies = unserved.iter().flat_map(Item::copies);
+    let items = served.chain(copies).collect::<Result<Vec<_>>>()?;
 
     // Without overrides the config keeps its own spelling, for the sake of other readers.
-    let original = || read_json::<Object>(&model.folder().join("config.json"));
-    let mut config = if options.hf_overrides.is_empty() { original()? } else { model.config().clone() };
+    let mut config =
+        if options.hf_overrides.is_empty() { original } else { config::nested_like(&original, model.config().clone()) };
     config.extend(model.config().get(TIED).map(|tied| (TIED.into(), tied.clone())));
-    config.insert("quantization_config".into(), layout::settings(&items, scheme));
+    config.insert("quantization_config".into(), layout::settings(&items, scheme, names.unserved));
     (&draft.config).write_all(pretty(&config.into()).as_bytes()).map_err(|error| unwritable(&draft.folder, error))?;
     for name in companions::in_folder(model.folder()) {
         let path = model.folder().join(&name);
@@ -65,7 +75,7 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
             1 => SINGLE.to_owned(),
             count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
         };
-        shard::write(&draft.folder.join(&file), items, &source, &progress)?;
+        shard::write(&draft.folder.join(&file), items, &progress)?;
         files.extend(items.iter().flat_map(|item| &item.outputs).map(|output| (output.name.clone(), json!(file))));
     }
     if shards.len() > 1 {

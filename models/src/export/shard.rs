@@ -6,7 +6,6 @@ use std::iter::zip;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use jumar_devices::WeightSource;
 use serde_json::{Value, json};
 
 use super::layout::Item;
@@ -28,7 +27,7 @@ pub(super) fn split<'a>(items: &'a [Item<'a>], max_bytes: u64) -> Vec<&'a [Item<
     items.chunk_by(still_fits).collect()
 }
 
-pub(super) fn write(path: &Path, items: &[Item], source: &dyn WeightSource, progress: &Progress) -> Result<()> {
+pub(super) fn write(path: &Path, items: &[Item], progress: &Progress) -> Result<()> {
     let (header, starts) = header(items);
     let file = File::create_new(path).map_err(|error| unwritable(path, error))?;
     let put = |bytes: &[u8], position| file.write_all_at(bytes, position).map_err(|error| unwritable(path, error));
@@ -39,7 +38,7 @@ pub(super) fn write(path: &Path, items: &[Item], source: &dyn WeightSource, prog
         (0..rows).step_by(height).map(move |first| (item, starts, first..rows.min(first + height)))
     });
     workers::share(std::thread::available_parallelism().map_or(1, usize::from), slabs, |(item, starts, rows)| {
-        let slab = item.tensor.read(source, rows.clone())?;
+        let slab = item.tensor.read(item.source, rows.clone())?;
         zip(&item.outputs, starts).try_for_each(|(output, start)| {
             let (offset, bytes) = output.encode(item.tensor, rows.start, &slab);
             progress.advance(bytes.len() as u64);

@@ -1,19 +1,24 @@
-//! The decoder that Qwen3, Qwen3-MoE, Qwen2 and Llama all are: pre-norm layers of attention and a feed-forward.
-
-use jumar_devices::Graph;
+//! The decoder that every family is: pre-norm layers, each of which mixes tokens and then transforms each by itself.
 
 use super::Network;
-use crate::builder::build;
+use crate::builder::{Blueprint, build};
 use crate::checkpoint::Names;
 use crate::config::Config;
-use crate::layers::{Attention, Ending, Experts, Mlp, Vocabulary};
+use crate::layers::{Attention, DeltaNet, Ending, Experts, Mlp, Vocabulary};
 
 #[derive(Debug)]
 pub(super) struct Decoder {
     pub config: Config,
-    pub attention: Attention,
     /// One for each layer.
+    pub mixers: Vec<Mixer>,
+    /// Likewise.
     pub feed_forwards: Vec<FeedForward>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Mixer {
+    Attention(Attention),
+    DeltaNet(DeltaNet),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -23,9 +28,10 @@ pub(super) enum FeedForward {
 }
 
 impl Decoder {
-    /// One with the same MLP in every layer.
+    /// One with the same attention and the same MLP in every layer.
     pub fn dense(config: Config, attention: Attention, mlp: Mlp) -> Self {
-        Self { feed_forwards: vec![FeedForward::Dense(mlp); config.layers], config, attention }
+        let mixers = vec![Mixer::Attention(attention); config.layers];
+        Self { feed_forwards: vec![FeedForward::Dense(mlp); config.layers], mixers, config }
     }
 }
 
@@ -37,24 +43,29 @@ impl Network for Decoder {
     fn names(&self) -> Names {
         Names {
             body: "model.",
+            text_model: "language_model.",
             table: "model.embed_tokens.weight",
             layers: "model.layers.",
             head: "lm_head.",
-            other_heads: &["score.", "classifier.", "v_head.", "value_head.", "mtp."],
+            other_heads: &["score.", "classifier.", "v_head.", "value_head."],
+            unserved: &["model.visual.", "mtp."],
         }
     }
 
-    fn graph(&self, ending: Ending) -> Graph {
+    fn blueprint(&self, ending: Ending) -> Blueprint {
         build(&self.config, |mut net| {
             let mut model = net.at("model");
             let vocabulary = Vocabulary::new(&mut model, "embed_tokens", &self.config, ending);
             let mut hidden = model.embed(vocabulary.table);
 
-            for (index, feed_forward) in self.feed_forwards.iter().enumerate() {
+            for (index, (mixer, feed_forward)) in self.mixers.iter().zip(&self.feed_forwards).enumerate() {
                 let mut layer = model.layer("layers", index);
                 let x = layer.norm("input_layernorm", hidden);
-                let attended = self.attention.build(layer.at("self_attn"), x);
-                hidden = layer.add(hidden, attended);
+                let mixed = match mixer {
+                    Mixer::Attention(attention) => attention.build(layer.at("self_attn"), x),
+                    Mixer::DeltaNet(delta_net) => delta_net.build(layer.at("linear_attn"), x),
+                };
+                hidden = layer.add(hidden, mixed);
 
                 let x = layer.norm("post_attention_layernorm", hidden);
                 let transformed = match feed_forward {

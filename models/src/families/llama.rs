@@ -12,12 +12,13 @@ use crate::layers::{Attention, Mlp};
 pub(super) const FAMILY: Family =
     Family { class: "LlamaForCausalLM", headless_class: "LlamaModel", model_type: "llama", read };
 
-const CONVENTIONS: Conventions = Conventions { head_dim: None, positions: 2048, sliding_window: Window::Leftover };
+const CONVENTIONS: Conventions =
+    Conventions { positions: 2048, sliding_window: Window::Leftover, ..Conventions::PLAIN };
 
 fn read(json: Fields) -> Result<Arc<dyn Network>> {
     let config = Config::read(json, CONVENTIONS)?;
     let bias = json.flag("attention_bias")?.unwrap_or(false);
-    let attention = Attention { heads: config.heads, qk_norm: false, qkv_bias: bias, output_bias: bias };
+    let attention = Attention { heads: config.heads, qk_norm: false, gated: false, qkv_bias: bias, output_bias: bias };
     let mlp = Mlp { bias: json.flag("mlp_bias")?.unwrap_or(false), ..Mlp::read(json)? };
     Ok(Arc::new(Decoder::dense(config, attention, mlp)))
 }

@@ -1,24 +1,36 @@
 //! The families of models that Jumar serves. Each has a file that reads its config and says what it is made of.
 
 mod decoder;
+mod hybrid;
 mod llama;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;
 
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use jumar_devices::Graph;
-
 use crate::Result;
+use crate::builder::Blueprint;
 use crate::checkpoint::Names;
 use crate::config::Config;
 use crate::error::bail;
 use crate::json::{Fields, required};
 use crate::layers::Ending;
 
-const FAMILIES: [Family; 4] = [qwen3::FAMILY, qwen3_moe::FAMILY, qwen2::FAMILY, llama::FAMILY];
+const FAMILIES: [Family; 9] = [
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
+    qwen3_5::DENSE,
+    qwen3_5::DENSE_TEXT,
+    qwen3_5::MOE,
+    qwen3_5::MOE_TEXT,
+    qwen2::FAMILY,
+    llama::FAMILY,
+];
 
 /// How a family is recognised and read.
 #[derive(Clone, Copy)]
@@ -40,7 +52,7 @@ pub(crate) trait Network: Debug + Send + Sync {
     fn names(&self) -> Names;
 
     /// One forward pass, in unfused ops that write every value once.
-    fn graph(&self, ending: Ending) -> Graph;
+    fn blueprint(&self, ending: Ending) -> Blueprint;
 }
 
 impl Family {

@@ -1,6 +1,6 @@
 //! Grouped-query attention with rotary positions. Ranks share it by heads.
 
-use jumar_devices::{Heads, ValueId};
+use jumar_devices::{Activation, Heads, ValueId};
 
 use crate::builder::{Builder, Linear};
 
@@ -9,6 +9,8 @@ pub(crate) struct Attention {
     pub heads: Heads,
     /// Whether each head of Q and K is normed before it is rotated.
     pub qk_norm: bool,
+    /// Whether `q_proj` has a gate after each head's query, which scales what that head attends to.
+    pub gated: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,
 }
@@ -17,8 +19,16 @@ impl Attention {
     pub fn build(&self, mut net: Builder, x: ValueId) -> ValueId {
         let queries = self.heads.query_axis();
         let keys = self.heads.kv_axis();
-        let qkv = [Linear::onto("q_proj", queries), Linear::onto("k_proj", keys), Linear::onto("v_proj", keys)];
-        let [mut q, mut k, v] = net.linears("qkv", x, qkv, self.qkv_bias, ["q", "k", "v"]);
+        let [k, v] = ["k_proj", "v_proj"].map(|module| Linear::onto(module, keys));
+        let ([mut q, mut k, v], gate) = if self.gated {
+            let [q, gate] = Linear::parts("q_proj", self.heads.query, [("q", queries), ("gate", queries)]);
+            let outputs = [("q", &[q][..]), ("k", &[k]), ("v", &[v]), ("gate", &[gate])];
+            let [q, k, v, gate] = net.linears("qkv", x, outputs, self.qkv_bias);
+            ([q, k, v], Some(gate))
+        } else {
+            let q = Linear::onto("q_proj", queries);
+            (net.linears("qkv", x, [("q", &[q]), ("k", &[k]), ("v", &[v])], self.qkv_bias), None)
+        };
         // Attention reads the cache and no weights, so later ones can be warmed meanwhile.
         net.prefetch_point();
         if self.qk_norm {
@@ -27,7 +37,10 @@ impl Attention {
             k = net.norm_heads("k_norm", k, self.heads.width);
         }
         net.rope(q, k, self.heads.width);
-        let attended = net.attend(self.heads, q, k, v);
+        let mut attended = net.attend(self.heads, q, k, v);
+        if let Some(gate) = gate {
+            attended = net.gate(attended, gate, Activation::Sigmoid);
+        }
         net.linear("o", attended, &[Linear::out_of("o_proj", queries, net.width(x))], self.output_bias)
     }
 }

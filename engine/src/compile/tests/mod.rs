@@ -36,6 +36,16 @@ fn moe() -> Graph {
     graph("qwen3_moe", json!({ "num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 10 }))
 }
 
+/// Delta nets around an attention, so that a delta net comes last, and a shared expert.
+fn hybrid() -> Graph {
+    let settings = json!({
+        "full_attention_interval": 2, "partial_rotary_factor": 0.5,
+        "linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 6, "linear_value_head_dim": 3,
+        "num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 10, "shared_expert_intermediate_size": 14,
+    });
+    graph("qwen3_next", settings)
+}
+
 /// No norms of Q and K, and a bias on every projection.
 fn biased() -> Graph {
     graph("llama", json!({ "attention_bias": true, "mlp_bias": true }))

@@ -6,7 +6,8 @@ use jumar_devices::conformance::Rig;
 use jumar_devices::reference::MemoryWeights;
 use jumar_devices::sampling::{Params, Sampling};
 use jumar_devices::{
-    BlockId, DType, Extent, LogitRows, Notices, Plan, PlanId, SegmentId, Shape, Span, SpanState, Step, Stream,
+    BlockId, DType, Extent, LogitRows, Notices, Plan, PlanId, Save, SegmentId, Shape, SlotId, Span, SpanState, Step,
+    Stream,
 };
 
 use super::*;
@@ -33,18 +34,12 @@ fn steps(replica: usize) -> Vec<Step> {
             step.tokens.extend(&prompts[sequence][position..position + rows]);
             step.blocks.push(BlockId::new(sequence));
             let sampling = Sampling::start(sequence, prompts[sequence].clone(), Params::default());
+            let slot = SlotId::new(sequence);
+            let state = SpanState { from: (position > 0).then_some(slot), saves: vec![Save { rows, slot }] };
             let rows = row..row + rows;
             let blocks = block..block + 1;
             positions[sequence] += rows.len();
-            step.spans.push(Span {
-                rows,
-                position,
-                blocks,
-                state: SpanState::default(),
-                outputs,
-                pending: false,
-                sampling,
-            });
+            step.spans.push(Span { rows, position, blocks, state, outputs, pending: false, sampling });
         }
         step
     };
@@ -141,7 +136,7 @@ fn assert_agrees(graph: &Graph, topology: Topology) {
 
 #[test]
 fn every_legal_order_of_every_mode_gives_the_bits_of_the_plain_graph() {
-    for graph in [dense(), moe(), biased()] {
+    for graph in [dense(), moe(), biased(), hybrid()] {
         let expected = plain_logits(&graph, 0);
         assert!(expected.iter().all(|logit| logit.is_finite()));
         for mode in [ExecutionMode::Eager, ExecutionMode::DecodeOnly, ExecutionMode::Full] {
@@ -196,4 +191,11 @@ fn replicas_that_share_experts_keep_their_own_numbers() {
     assert_agrees(&moe(), topology(1, 3, true));
     assert_agrees(&moe(), topology(2, 2, true));
     assert_agrees(&graph("qwen3_moe", experts), topology(2, 2, true));
+}
+
+#[test]
+fn delta_nets_and_a_shared_expert_agree_with_one_rank_in_every_layout() {
+    for (shards, replicas, expert_parallel) in [(4, 1, false), (2, 1, true), (1, 2, true), (2, 2, true)] {
+        assert_agrees(&hybrid(), topology(shards, replicas, expert_parallel));
+    }
 }

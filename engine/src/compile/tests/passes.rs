@@ -126,6 +126,18 @@ fn flashcomm_norms_a_slice_between_the_halves_of_each_all_reduce() {
 }
 
 #[test]
+fn a_delta_net_has_one_matmul_before_it_and_a_shared_expert_costs_no_exchange() {
+    let settings = settings(ExecutionMode::Full, Switch::Off, Switch::Off);
+    let [plan, _] = plans(&hybrid(), &cpu_like(), &topology(2, 1, true), &settings);
+    assert_eq!(
+        ops(&plan, 2),
+        "add_rms_norm matmul convolve delta_rule rms_norm gate matmul all_reduce add_rms_norm \
+         matmul matmul_swiglu matmul gate matmul route dispatch grouped_matmul_swiglu grouped_matmul combine add \
+         all_reduce add"
+    );
+}
+
+#[test]
 fn replicas_exchange_nothing_unless_they_share_experts() {
     let joins_replicas = |expert_parallel| {
         let [plan, _] = plans(&moe(), &cpu_like(), &topology(2, 2, expert_parallel), &Settings::default());
@@ -152,6 +164,11 @@ fn a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do() {
     );
     let awkward = graph("qwen3", json!({ "num_attention_heads": 12, "num_key_value_heads": 3 }));
     assert!(refusal(&awkward, topology(2, 1, false)).ends_with("are 1, 3, 6, 12"));
+    assert_eq!(
+        refusal(&hybrid(), topology(8, 1, false)),
+        "a tensor-parallel size of 8 does not divide the model's 4 linear-attention key heads and 8 attention heads and \
+         2 KV heads; the sizes that work are 1, 2, 4"
+    );
     let narrow = graph("qwen3", json!({ "intermediate_size": 3 }));
     assert!(refusal(&narrow, topology(4, 1, false)).ends_with("narrowest MLP; the sizes that work are 1, 2"));
     assert!(refusal(&dense(), topology(0, 1, false)).contains("at least 1"));

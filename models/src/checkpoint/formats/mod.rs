@@ -158,6 +158,11 @@ pub(super) struct Module<'a> {
 }
 
 impl Module<'_> {
+    /// What the files call it, which may differ from the graph's name in its first words.
+    pub fn stored_name(&self) -> &str {
+        self.store.stored_name(&format!("{}.weight", self.name)).map_or(self.name, |it| it.trim_end_matches(".weight"))
+    }
+
     pub fn has(&self, tensor: &str) -> bool {
         self.store.has(&format!("{}.{tensor}", self.name))
     }

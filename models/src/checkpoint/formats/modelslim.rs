@@ -71,7 +71,7 @@ impl Reader for ModelSlim {
     }
 
     fn find(&self, module: &Module) -> Result<Option<Quantized>> {
-        let (scales, input) = match self.schemes.get(module.name) {
+        let (scales, input) = match self.schemes.get(module.stored_name()) {
             None => return Ok(None),
             Some(Scheme::Dynamic) => (module.scales("weight_scale", Block::ROW)?, InputScale::Dynamic),
             // Current releases store the weight's scale only within `deq_scale = input_scale * weight_scale`.

@@ -10,7 +10,7 @@ use super::{open, overriding, reference_rows, reference_scores};
 
 /// The reference and transformers both compute in f32, so they differ only in the order of their sums.
 #[track_caller]
-fn assert_exact(model: &jumar_models::Model, name: &str) {
+pub(super) fn assert_exact(model: &jumar_models::Model, name: &str) {
     let expected = Expected::of(name);
     let errors = expected.errors(&reference_scores(model, &expected.prompt));
     assert!(errors.p95 < 1e-4, "{name}: {errors:?}");
@@ -130,8 +130,17 @@ fn a_head_that_differs_in_one_number_is_noticed() {
 
 #[test]
 fn dummy_weights_spread_tokens_over_the_experts_of_a_deep_model() {
-    let deep = json!({"num_hidden_layers": 24, "num_experts": 16, "head_dim": 16, "tie_word_embeddings": true});
-    let model = open(&fixtures::path("qwen3-moe"), &OpenOptions { dummy_weights: true, ..overriding(deep) }).unwrap();
+    for name in ["qwen3-moe", "hybrid/qwen3-next"] {
+        assert_dummy_weights_spread_tokens(name);
+    }
+}
+
+fn assert_dummy_weights_spread_tokens(name: &str) {
+    let deep = json!({
+        "num_hidden_layers": 24, "layer_types": null, "num_experts": 16, "tie_word_embeddings": true,
+        "head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8,
+    });
+    let model = open(&fixtures::path(name), &OpenOptions { dummy_weights: true, ..overriding(deep) }).unwrap();
     let prompt: Vec<u32> = (0..128).collect();
     let counts = &reference_rows(&model, &prompt, "counts")[0];
     assert!(counts.iter().all(|count| (4.0..=32.0).contains(count)), "16 each would be even: {counts:?}");

@@ -65,7 +65,7 @@ fn weights_keep_their_own_width() {
 #[test]
 fn a_rectangle_holds_the_same_numbers_as_the_whole_tensor() {
     let dummy = OpenOptions { dummy_weights: true, ..OpenOptions::default() };
-    let stored = [fixtures::group("quantized"), fixtures::group("forms")].concat();
+    let stored = ["quantized", "forms", "hybrid", "hybrid-quantized"].map(fixtures::group).concat();
     let mut random = fastrand::Rng::with_seed(8);
     for (name, options) in
         stored.into_iter().map(|name| (name, OpenOptions::default())).chain([("qwen3".into(), dummy)])
@@ -161,7 +161,9 @@ fn a_format_is_checked_against_its_name() {
 
 #[test]
 fn a_saved_model_has_the_bits_of_one_quantised_while_it_loads() {
-    for name in ["qwen3-moe", "forms/qwen2-f16-sharded", "forms/moe-fused-odd", "forms/llama-biases-linear-rope"] {
+    let plain = ["qwen3-moe", "forms/qwen2-f16-sharded", "forms/moe-fused-odd", "forms/llama-biases-linear-rope"];
+    let hybrid = ["hybrid/qwen3.5", "hybrid/qwen3-next-mixed-odd", "hybrid/qwen3.5-text-yarn-odd"];
+    for name in plain.into_iter().chain(hybrid) {
         for (scheme, flag) in [(Scheme::W8A8, "w8a8"), (Scheme::W4A8, "w4a8")] {
             let source = fixtures::copy(name);
             let out = TempDir::new().unwrap();
