@@ -16,5 +16,6 @@ pub mod atb;
 pub mod hccl;
 mod math;
 pub mod meter;
+pub mod release;
 pub mod runtime;
 mod settings;

@@ -1,7 +1,8 @@
-//! The processor time that the emulator takes, which a benchmark subtracts to learn its caller's own.
+//! What a benchmark reads: the processor time that the emulator takes, the devices' emulated time, and their traffic.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -12,6 +13,10 @@ static WANTED: AtomicBool = AtomicBool::new(false);
 static IN_CALLS: AtomicU64 = AtomicU64::new(0);
 /// The clocks of the devices' threads.
 static WORKERS: Mutex<Vec<libc::clockid_t>> = Mutex::new(Vec::new());
+
+static BUSY: AtomicU64 = AtomicU64::new(0);
+static IDLE: AtomicU64 = AtomicU64::new(0);
+static DOWNLOADED: AtomicU64 = AtomicU64::new(0);
 
 fn own_nanoseconds() -> u64 {
     let time = clock_gettime(ClockId::ThreadCPUTime);
@@ -51,4 +56,31 @@ pub(crate) fn enrol_worker() {
 pub extern "C" fn cannEmulatorCpuNanos() -> u64 {
     WANTED.store(true, Ordering::Relaxed);
     IN_CALLS.load(Ordering::Relaxed) + lock(&WORKERS).iter().map(|&clock| nanoseconds(clock)).sum::<u64>()
+}
+
+pub(crate) fn count_layer(idle_before: Duration, busy: Duration) {
+    IDLE.fetch_add(idle_before.as_nanos() as u64, Ordering::Relaxed);
+    BUSY.fetch_add(busy.as_nanos() as u64, Ordering::Relaxed);
+}
+
+pub(crate) fn count_download(bytes: usize) {
+    DOWNLOADED.fetch_add(bytes as u64, Ordering::Relaxed);
+}
+
+/// The time of all layers that have started, summed over the devices.
+#[unsafe(no_mangle)]
+pub extern "C" fn cannEmulatorBusyNanos() -> u64 {
+    BUSY.load(Ordering::Relaxed)
+}
+
+/// The time between one layer's end and the next one's start, summed over the devices.
+#[unsafe(no_mangle)]
+pub extern "C" fn cannEmulatorIdleNanos() -> u64 {
+    IDLE.load(Ordering::Relaxed)
+}
+
+/// The bytes copied from any device to the host.
+#[unsafe(no_mangle)]
+pub extern "C" fn cannEmulatorBytesToHost() -> u64 {
+    DOWNLOADED.load(Ordering::Relaxed)
 }

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::error::Result;
+use crate::release::Release;
 
 const MIB: usize = 1 << 20;
 
@@ -74,10 +75,14 @@ impl FromStr for Trigger {
 pub(crate) struct Settings {
     pub soc: String,
     pub family: Family,
+    pub release: Release,
     pub devices: usize,
     pub memory: usize,
     pub seed: u64,
     pub dry: bool,
+    /// Whether a dry copy from the device gives zeros.
+    pub dry_zeros: bool,
+    pub layer_time: Option<Duration>,
     pub fail_capture: Option<Trigger>,
     pub fail_launch: Option<Trigger>,
     pub hang_launch: Option<Trigger>,
@@ -93,13 +98,20 @@ impl Settings {
         const NUMBER: &str = "a whole number";
         let soc: String = parse(lookup, "CANN_EMULATOR_SOC", "a name")?.unwrap_or_else(|| "Ascend910B3".into());
         let seconds = |name, default| parse(lookup, name, NUMBER).map(|n| Duration::from_secs(n.unwrap_or(default)));
+        let family = Family::of(&soc);
+        let release = parse(lookup, "CANN_EMULATOR_RELEASE", "8.5, 9.0 or 9.1")?.unwrap_or(Release::V9_1);
+        require!(family != Family::Ascend950 || release >= Release::V9_0, BAD_PARAMETER, "CANN 8.5 has no {soc}");
+        let dry = parse::<u8>(lookup, "CANN_EMULATOR_DRY", "0, 1 or 2")?.unwrap_or(0);
         Ok(Self {
-            family: Family::of(&soc),
+            family,
+            release,
             soc,
             devices: parse::<u8>(lookup, "CANN_EMULATOR_DEVICES", "0 to 255")?.unwrap_or(8).into(),
             memory: parse::<u32>(lookup, "CANN_EMULATOR_MEMORY_MIB", NUMBER)?.unwrap_or(2048) as usize * MIB,
             seed: parse(lookup, "CANN_EMULATOR_SEED", NUMBER)?.unwrap_or_else(|| fastrand::u64(..)),
-            dry: parse::<u8>(lookup, "CANN_EMULATOR_DRY", "0 or 1")?.is_some_and(|dry| dry != 0),
+            dry: dry > 0,
+            dry_zeros: dry == 2,
+            layer_time: parse(lookup, "CANN_EMULATOR_LAYER_MICROS", NUMBER)?.map(Duration::from_micros),
             fail_capture: parse(lookup, "CANN_EMULATOR_FAIL_CAPTURE", TRIGGER)?,
             fail_launch: parse(lookup, "CANN_EMULATOR_FAIL_LAUNCH", TRIGGER)?,
             hang_launch: parse(lookup, "CANN_EMULATOR_HANG_LAUNCH", TRIGGER)?,

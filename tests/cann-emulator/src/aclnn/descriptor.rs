@@ -13,7 +13,21 @@ enum Descriptor {
     Tensor(Tensor, Option<&'static str>),
     List(Vec<Handle>),
     Integers(Vec<i64>),
-    Scalar(f32),
+    Scalar(Scalar),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Scalar {
+    pub dtype: DType,
+    pub value: f64,
+}
+
+impl Scalar {
+    /// The value, for an operator that converts it to `dtype`.
+    pub fn converted(self, name: &str, dtype: DType) -> Result<f64> {
+        check!(self.dtype.converts_to(dtype), "{name} is {:?}, which does not convert to {dtype:?}", self.dtype);
+        Ok(self.value)
+    }
 }
 
 static LIVE: Mutex<BTreeMap<Handle, Descriptor>> = Mutex::new(BTreeMap::new());
@@ -44,12 +58,16 @@ pub(super) fn is_live(handle: Handle) -> bool {
     lock(&LIVE).contains_key(&handle)
 }
 
-/// The tensor in a list of one.
-pub(super) fn only(name: &str, handle: Handle) -> Result<Handle> {
-    let members = with(name, "aclTensorList", handle, |descriptor| match descriptor {
+pub(super) fn members(name: &str, handle: Handle) -> Result<Vec<Handle>> {
+    with(name, "aclTensorList", handle, |descriptor| match descriptor {
         Descriptor::List(members) => Some(members.clone()),
         _ => None,
-    })?;
+    })
+}
+
+/// The tensor in a list of one.
+pub(super) fn only(name: &str, handle: Handle) -> Result<Handle> {
+    let members = members(name, handle)?;
     check!(members.len() == 1, "{name} has {} tensors; only lists of one are emulated", members.len());
     Ok(members[0])
 }
@@ -66,7 +84,7 @@ pub(super) fn optional_integers(name: &str, handle: Handle) -> Result<Option<Vec
     (handle != Handle::NULL).then(|| integers(name, handle)).transpose()
 }
 
-pub(super) fn scalar(name: &str, handle: Handle) -> Result<f32> {
+pub(super) fn scalar(name: &str, handle: Handle) -> Result<Scalar> {
     with(name, "aclScalar", handle, |descriptor| match descriptor {
         Descriptor::Scalar(value) => Some(*value),
         _ => None,
@@ -154,7 +172,8 @@ pub unsafe extern "C" fn aclCreateScalar(value: *const u8, data_type: i32) -> Ha
     create("aclCreateScalar", || {
         let dtype = dtype(data_type)?;
         // SAFETY: the caller's promise.
-        Ok(Descriptor::Scalar(dtype.floats(unsafe { array(value, dtype.size() as u64) }?)[0]))
+        let bytes = unsafe { array(value, dtype.size() as u64) }?;
+        Ok(Descriptor::Scalar(Scalar { dtype, value: dtype.numbers(bytes)[0] }))
     })
 }
 

@@ -1,12 +1,163 @@
-//! Operators that treat each element by itself.
+//! Operators that treat each element by itself, one to a row of the table.
 
 use super::descriptor::{dtype, scalar};
+use super::formula::Term::{self, Bound, Factor, Mask, Scalar, Tensor};
+use super::formula::Yields::{self, Float, Promoted, Same, Truth};
+use super::formula::apply;
 use super::prelude::*;
 
-second_phase!(aclnnInplaceCopy, aclnnCast, aclnnAbs, aclnnGeScalar, aclnnClampMin, aclnnAdd, aclnnMul);
+const BITS: &[DType] = &[Bool, U8, I8, I16, I32, I64];
+const SIGNED: &[DType] = &[F16, BF16, F32, I8, I32, I64];
+
+const ARITHMETIC: (&[DType], Yields) = (REALS, Promoted);
+const REAL: (&[DType], Yields) = (REALS, Float);
+const TEST: (&[DType], Yields) = (REALS, Truth);
+
+operators! { call;
+    aclnnAbs, aclnnAbsGetWorkspaceSize(x, out) => apply(call, (NUMBERS, Same), one(x), out, |[x]| x.abs());
+    aclnnNeg, aclnnNegGetWorkspaceSize(x, out) => apply(call, (SIGNED, Promoted), one(x), out, |[x]| -x);
+    aclnnExp, aclnnExpGetWorkspaceSize(x, out) =>
+        apply(call, (&[F16, BF16, F32, Bool, I64], Float), one(x), out, |[x]| x.exp());
+    aclnnLog, aclnnLogGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.ln());
+    aclnnSqrt, aclnnSqrtGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.sqrt());
+    aclnnRsqrt, aclnnRsqrtGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.sqrt().recip());
+    aclnnReciprocal, aclnnReciprocalGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.recip());
+
+    aclnnSigmoid, aclnnSigmoidGetWorkspaceSize(x, out) => apply(call, (FLOATS, Float), one(x), out, |[x]| sigmoid(x));
+    aclnnSilu, aclnnSiluGetWorkspaceSize(x, out) => apply(call, (FLOATS, Same), one(x), out, |[x]| x * sigmoid(x));
+    aclnnLogSigmoid, aclnnLogSigmoidGetWorkspaceSize(x, out) =>
+        apply(call, (FLOATS, Same), one(x), out, |[x]| x.min(0.0) - (-x.abs()).exp().ln_1p());
+    aclnnSoftplus, aclnnSoftplusGetWorkspaceSize(x, beta, threshold, out) => {
+        let terms = [Tensor("self", x), Factor("beta", beta), Factor("threshold", threshold)];
+        apply(call, (FLOATS, Float), terms, out, softplus)
+    };
+
+    aclnnAdd, aclnnAddGetWorkspaceSize(x, y, alpha, out) =>
+        apply(call, ARITHMETIC, scaled(two(x, y), alpha), out, |[x, y, alpha]| x + alpha * y);
+    aclnnSub, aclnnSubGetWorkspaceSize(x, y, alpha, out) =>
+        apply(call, ARITHMETIC, scaled(two(x, y), alpha), out, |[x, y, alpha]| x - alpha * y);
+    aclnnMul, aclnnMulGetWorkspaceSize(x, y, out) => apply(call, ARITHMETIC, two(x, y), out, |[x, y]| x * y);
+    aclnnDiv, aclnnDivGetWorkspaceSize(x, y, out) => apply(call, REAL, two(x, y), out, |[x, y]| x / y);
+    aclnnMaximum, aclnnMaximumGetWorkspaceSize(x, y, out) =>
+        apply(call, ARITHMETIC, two(x, y), out, |[x, y]| if x > y || x.is_nan() { x } else { y });
+    aclnnMinimum, aclnnMinimumGetWorkspaceSize(x, y, out) =>
+        apply(call, (NUMBERS, Promoted), two(x, y), out, |[x, y]| if x < y || x.is_nan() { x } else { y });
+    // The documents warn that these two lose the low bits of large integers.
+    aclnnAdds, aclnnAddsGetWorkspaceSize(x, y, alpha, out) =>
+        apply(call, ARITHMETIC, scaled(with(x, y), alpha), out, |[x, y, alpha]| x + F32.round(alpha * y));
+    aclnnMuls, aclnnMulsGetWorkspaceSize(x, y, out) =>
+        apply(call, (REALS, Same), with(x, y), out, |[x, y]| F32.round(F32.round(x) * y));
+    aclnnDivs, aclnnDivsGetWorkspaceSize(x, y, out) => apply(call, REAL, with(x, y), out, |[x, y]| x / y);
+
+    aclnnEqTensor, aclnnEqTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x == y));
+    aclnnNeTensor, aclnnNeTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x != y));
+    aclnnGeTensor, aclnnGeTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x >= y));
+    aclnnGtTensor, aclnnGtTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x > y));
+    aclnnLeTensor, aclnnLeTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x <= y));
+    aclnnLtTensor, aclnnLtTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x < y));
+    aclnnEqScalar, aclnnEqScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x == y));
+    aclnnNeScalar, aclnnNeScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x != y));
+    aclnnGeScalar, aclnnGeScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x >= y));
+    aclnnGtScalar, aclnnGtScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x > y));
+    aclnnLeScalar, aclnnLeScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x <= y));
+    aclnnLtScalar, aclnnLtScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x < y));
+
+    aclnnLogicalNot, aclnnLogicalNotGetWorkspaceSize(x, out) => apply(call, TEST, one(x), out, |[x]| bit(x == 0.0));
+    aclnnLogicalAnd, aclnnLogicalAndGetWorkspaceSize(x, y, out) =>
+        apply(call, TEST, two(x, y), out, |[x, y]| bit(x != 0.0 && y != 0.0));
+    aclnnLogicalOr, aclnnLogicalOrGetWorkspaceSize(x, y, out) =>
+        apply(call, TEST, two(x, y), out, |[x, y]| bit(x != 0.0 || y != 0.0));
+    aclnnBitwiseAndTensor, aclnnBitwiseAndTensorGetWorkspaceSize(x, y, out) =>
+        apply(call, (BITS, Promoted), two(x, y), out, bitwise_and);
+    aclnnBitwiseAndScalar, aclnnBitwiseAndScalarGetWorkspaceSize(x, y, out) =>
+        apply(call, (BITS, Promoted), with(x, y), out, bitwise_and);
+
+    aclnnClamp, aclnnClampGetWorkspaceSize(x, min, max, out) => clamp(call, x, [min, max], out);
+    aclnnClampMin, aclnnClampMinGetWorkspaceSize(x, min, out) => clamp(call, x, [min, Handle::NULL], out);
+    aclnnClampMax, aclnnClampMaxGetWorkspaceSize(x, max, out) => clamp(call, x, [Handle::NULL, max], out);
+    aclnnSWhere, aclnnSWhereGetWorkspaceSize(condition, x, y, out) => {
+        let terms = [Mask("condition", condition, &[Bool, U8]), Tensor("self", x), Tensor("other", y)];
+        apply(call, ARITHMETIC, terms, out, choose)
+    };
+    aclnnInplaceMaskedFillScalar, aclnnInplaceMaskedFillScalarGetWorkspaceSize(x, mask, value) => {
+        let terms = [Mask("mask", mask, &[Bool]), Tensor("selfRef", x), Factor("value", value)];
+        let dtypes = &[F16, BF16, F32, Bool, I8, I32, I64];
+        apply(call, (dtypes, Same), terms, x, |[mask, x, value]| choose([mask, value, x]))
+    };
+
+    aclnnInplaceZero, aclnnInplaceZeroGetWorkspaceSize(x) => fill(call, x, None);
+    aclnnInplaceFillScalar, aclnnInplaceFillScalarGetWorkspaceSize(x, value) => fill(call, x, Some(value));
+    aclnnInplaceCopy, aclnnInplaceCopyGetWorkspaceSize(to, from) => {
+        let to = call.output("selfRef", to, ANY)?;
+        let from = call.input("src", from, ANY)?.broadcast(&to.dims)?;
+        convert(call, from, to)
+    };
+    aclnnCast, aclnnCastGetWorkspaceSize(x, data_type: i32, out) => {
+        let x = call.input("self", x, ANY)?;
+        let x = if x.dtype == Bool { x.contiguous()? } else { x };
+        let out = call.output("out", out, &[dtype(data_type)?])?.shaped(&x.dims)?;
+        convert(call, x, out)
+    };
+}
+
+fn one(x: Handle) -> [Term; 1] {
+    [Tensor("self", x)]
+}
+
+fn two(x: Handle, other: Handle) -> [Term; 2] {
+    [Tensor("self", x), Tensor("other", other)]
+}
+
+fn with(x: Handle, scalar: Handle) -> [Term; 2] {
+    [Tensor("self", x), Scalar("other", scalar)]
+}
+
+fn scaled([x, other]: [Term; 2], alpha: Handle) -> [Term; 3] {
+    [x, other, Factor("alpha", alpha)]
+}
+
+fn bit(truth: bool) -> f64 {
+    u8::from(truth).into()
+}
+
+fn sigmoid(x: f64) -> f64 {
+    (1.0 + (-x).exp()).recip()
+}
+
+fn softplus([x, beta, threshold]: [f64; 3]) -> f64 {
+    if x * beta > threshold { x } else { (x * beta).exp().ln_1p() / beta }
+}
+
+fn bitwise_and([x, y]: [f64; 2]) -> f64 {
+    (x as i64 & y as i64) as f64
+}
+
+fn choose([condition, x, y]: [f64; 3]) -> f64 {
+    if condition != 0.0 { x } else { y }
+}
+
+fn clamp(call: &mut Call, x: Handle, [min, max]: [Handle; 2], out: Handle) -> Result<Planned> {
+    require!([min, max] != [Handle::NULL; 2], NULL_ARGUMENT, "there is no bound");
+    let bounds = [Bound("clipValueMin", min, f64::NEG_INFINITY), Bound("clipValueMax", max, f64::INFINITY)];
+    let terms = [Tensor("self", x), bounds[0], bounds[1]];
+    apply(call, (NUMBERS, Promoted), terms, out, |[x, min, max]| if x.is_nan() { x } else { x.max(min).min(max) })
+}
+
+fn fill(call: &mut Call, x: Handle, value: Option<Handle>) -> Result<Planned> {
+    let x = call.output("selfRef", x, REALS)?;
+    let value = value.map_or(Ok(0.0), |value| scalar("value", value)?.converted("value", x.dtype))?;
+    let element = x.dtype.encode_numbers(&[value]);
+    call.kernel(move |memory| {
+        memory.put_bytes(&x, &element.repeat(x.count()));
+        Ok(())
+    })
+}
 
 fn convert(call: &mut Call, from: Operand, to: Operand) -> Result<Planned> {
     call.allow_in_place();
+    if from.dtype == to.dtype && from.data == to.data && from.is_contiguous() && to.is_contiguous() {
+        call.forbid_repeating("it copies within one address");
+    }
     call.kernel(move |memory| {
         if from.dtype == to.dtype {
             memory.put_bytes(&to, &Vec::from(memory.bytes(&from)));
@@ -17,166 +168,4 @@ fn convert(call: &mut Call, from: Operand, to: Operand) -> Result<Planned> {
         }
         Ok(())
     })
-}
-
-/// Plans a strided copy, which broadcasts and converts.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnInplaceCopyGetWorkspaceSize(
-    to: Handle,
-    from: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnInplaceCopyGetWorkspaceSize", size, executor, |call| {
-        let to = call.output("selfRef", to, ANY)?;
-        let from = call.input("src", from, ANY)?.broadcast(&to.dims)?;
-        convert(call, from, to)
-    })
-}
-
-/// Plans a conversion to `data_type`.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnCastGetWorkspaceSize(
-    x: Handle,
-    data_type: i32,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnCastGetWorkspaceSize", size, executor, |call| {
-        let x = call.input("self", x, ANY)?;
-        let out = call.output("out", out, &[dtype(data_type)?])?.shaped(&x.dims)?;
-        convert(call, x, out)
-    })
-}
-
-/// Plans the absolute value: the simplest operator, for the emulator's own tests.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnAbsGetWorkspaceSize(x: Handle, out: Handle, size: Out<u64>, executor: Out<Handle>) -> Status {
-    plan("aclnnAbsGetWorkspaceSize", size, executor, |call| {
-        let x = call.input("self", x, NUMBERS)?;
-        let out = call.output_like("out", out, &x)?;
-        call.allow_in_place();
-        call.kernel(move |memory| {
-            if x.dtype.is_float() {
-                memory.put_floats(&out, &memory.floats(&x).into_iter().map(f32::abs).collect::<Vec<_>>());
-            } else {
-                memory.put_integers(&out, &memory.integers(&x).into_iter().map(i64::wrapping_abs).collect::<Vec<_>>());
-            }
-            Ok(())
-        })
-    })
-}
-
-/// Plans `x >= bound`.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnGeScalarGetWorkspaceSize(
-    x: Handle,
-    bound: Handle,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnGeScalarGetWorkspaceSize", size, executor, |call| {
-        let x = call.input("self", x, ANY)?;
-        let bound = scalar("other", bound)?;
-        let out = call.output("out", out, ANY)?.shaped(&x.dims)?;
-        call.allow_in_place();
-        call.kernel(move |memory| {
-            let results: Vec<_> = memory.floats(&x).into_iter().map(|value| i64::from(value >= bound)).collect();
-            memory.put_integers(&out, &results);
-            Ok(())
-        })
-    })
-}
-
-/// Plans raising what is below `bound` to it.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnClampMinGetWorkspaceSize(
-    x: Handle,
-    bound: Handle,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnClampMinGetWorkspaceSize", size, executor, |call| {
-        let x = call.input("self", x, NUMBERS)?;
-        let bound = scalar("clipValueMin", bound)?;
-        let out = call.output_like("out", out, &x)?;
-        call.allow_in_place();
-        call.kernel(move |memory| {
-            if x.dtype.is_float() {
-                let raise = |value: f32| if value < bound { bound } else { value };
-                memory.put_floats(&out, &memory.floats(&x).into_iter().map(raise).collect::<Vec<_>>());
-            } else {
-                let raise = |value: i64| value.max(bound as i64);
-                memory.put_integers(&out, &memory.integers(&x).into_iter().map(raise).collect::<Vec<_>>());
-            }
-            Ok(())
-        })
-    })
-}
-
-#[derive(Clone, Copy)]
-enum Arithmetic {
-    AddScaled(f32),
-    Multiply,
-}
-
-fn binary(call: &mut Call, arithmetic: Arithmetic, [x, other, out]: [Handle; 3]) -> Result<Planned> {
-    let out = call.output("out", out, NUMBERS)?;
-    let x = call.input("self", x, ANY)?;
-    let other = call.input("other", other, ANY)?;
-    let count = x.count().saturating_mul(other.count());
-    check!(out.count() <= count, "out {:?} is larger than self {:?} and other {:?}", out.dims, x.dims, other.dims);
-    let x = x.broadcast(&out.dims)?;
-    let other = other.broadcast(&out.dims)?;
-    let floats = x.dtype.is_float() || other.dtype.is_float();
-    check!(out.dtype.is_float() || !floats, "a float result cannot be stored as {:?}", out.dtype);
-    call.allow_in_place();
-    call.kernel(move |memory| {
-        if floats {
-            let results = memory.floats(&x).into_iter().zip(memory.floats(&other)).map(|(a, b)| match arithmetic {
-                Arithmetic::AddScaled(alpha) => a + alpha * b,
-                Arithmetic::Multiply => a * b,
-            });
-            memory.put_floats(&out, &results.collect::<Vec<_>>());
-        } else {
-            let pairs = memory.integers(&x).into_iter().zip(memory.integers(&other));
-            let results = pairs.map(|(a, b)| match arithmetic {
-                Arithmetic::AddScaled(alpha) => a.wrapping_add(b.wrapping_mul(alpha as i64)),
-                Arithmetic::Multiply => a.wrapping_mul(b),
-            });
-            memory.put_integers(&out, &results.collect::<Vec<_>>());
-        }
-        Ok(())
-    })
-}
-
-/// Plans `x + alpha * other`, which the vendor's table does not offer on 310P.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnAddGetWorkspaceSize(
-    x: Handle,
-    other: Handle,
-    alpha: Handle,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnAddGetWorkspaceSize", size, executor, |call| {
-        call.offered(!call.family.is_310p())?;
-        binary(call, Arithmetic::AddScaled(scalar("alpha", alpha)?), [x, other, out])
-    })
-}
-
-/// Plans `x * other`.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnMulGetWorkspaceSize(
-    x: Handle,
-    other: Handle,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnMulGetWorkspaceSize", size, executor, |call| binary(call, Arithmetic::Multiply, [x, other, out]))
 }

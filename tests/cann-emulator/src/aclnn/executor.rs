@@ -1,11 +1,12 @@
 //! The two phases that every operator goes through, and the executor between them.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::{Arc, Mutex};
 
 use super::{Memory, Operand, Tensor, descriptor};
 use crate::abi::{Handle, Out, Status, entry, lock};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::math::dtype::DType;
 use crate::runtime::{Access, Current, Kernel, Kind, POISON, Region};
 use crate::settings::Family;
@@ -36,11 +37,13 @@ pub(crate) struct Call {
     workspace: usize,
     /// Whether an output may be exactly an input.
     in_place: bool,
+    /// Why its executor cannot be kept.
+    unrepeatable: Option<&'static str>,
 }
 
 impl Call {
     pub fn new(name: &'static str, family: Family) -> Self {
-        Self { name, family, bindings: Vec::new(), workspace: 0, in_place: false }
+        Self { name, family, bindings: Vec::new(), workspace: 0, in_place: false, unrepeatable: None }
     }
 
     /// Takes a tensor in either format.
@@ -79,7 +82,14 @@ impl Call {
     }
 
     pub fn output(&mut self, name: &'static str, handle: Handle, dtypes: &[DType]) -> Result<Operand> {
-        self.row_major(name, handle, dtypes, Access::Write)
+        let operand = self.row_major(name, handle, dtypes, Access::Write)?;
+        let repeats = operand.dims.iter().zip(&operand.strides).any(|(&dim, &stride)| dim > 1 && stride == 0);
+        check!(!repeats || operand.count() == 0, "{name} has strides {:?}, so it overlaps itself", operand.strides);
+        let short = operand.offset + operand.count() < operand.storage.iter().product();
+        if self.family.is_310p() && operand.is_contiguous() && short {
+            self.forbid_repeating("on 310P an output that ends before its storage is copied from device to device");
+        }
+        Ok(operand)
     }
 
     /// An input that may be NULL, and otherwise has these dimensions.
@@ -111,6 +121,10 @@ impl Call {
 
     pub fn allow_in_place(&mut self) {
         self.in_place = true;
+    }
+
+    pub fn forbid_repeating(&mut self, reason: &'static str) {
+        self.unrepeatable = Some(reason);
     }
 
     pub fn needs_scratch(&mut self, bytes: usize) {
@@ -167,9 +181,11 @@ impl Call {
     }
 }
 
+#[derive(Clone)]
 struct Executor {
     call: Call,
     planned: Planned,
+    kept: bool,
 }
 
 static EXECUTORS: Mutex<BTreeMap<Handle, Executor>> = Mutex::new(BTreeMap::new());
@@ -184,6 +200,7 @@ pub(super) fn plan(
     entry(symbol, || {
         let (size, executor) = size.zip(executor).ok_or_else(|| error!(NULL_ARGUMENT, "a result pointer is NULL"))?;
         let settings = Current::get()?.device.settings.clone();
+        settings.release.offer(symbol, settings.family)?;
         let mut call = Call::new(symbol.strip_suffix("GetWorkspaceSize").unwrap_or(symbol), settings.family);
         let planned = if settings.dry { call.kernel(|_| Ok(())) } else { body(&mut call) }?;
         // One that only measures leaves its descriptors fresh.
@@ -194,20 +211,47 @@ pub(super) fn plan(
         }
         *size = call.workspace();
         *executor = Handle::fresh();
-        lock(&EXECUTORS).insert(*executor, Executor { call, planned });
+        lock(&EXECUTORS).insert(*executor, Executor { call, planned, kept: false });
         Ok(())
     })
+}
+
+fn spent() -> Error {
+    error!(BAD_ARGUMENT, "the executor has already run or was destroyed; call the first phase again")
 }
 
 pub(super) fn launch(symbol: &'static str, workspace: usize, size: u64, handle: Handle, stream: Handle) -> Status {
     entry(symbol, || {
         require!(handle != Handle::NULL, NULL_ARGUMENT, "the executor is NULL");
-        let spent = || error!(BAD_ARGUMENT, "the executor has already run; call the first phase again");
-        let Executor { call, planned } = lock(&EXECUTORS).remove(&handle).ok_or_else(spent)?;
+        let Executor { call, planned, .. } = match lock(&EXECUTORS).entry(handle) {
+            Entry::Occupied(executor) if executor.get().kept => executor.get().clone(),
+            Entry::Occupied(executor) => executor.remove(),
+            Entry::Vacant(_) => return Err(spent()),
+        };
         check!(call.name == symbol, "the executor is from {}", call.name);
         for Binding { descriptor, operand, .. } in &call.bindings {
             check!(descriptor::is_live(*descriptor), "{} was destroyed before the second phase", operand.name);
         }
         call.submit(planned, workspace, size, stream)
     })
+}
+
+/// Keeps an executor for any number of second phases. Its descriptors must live as long.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclSetAclOpExecutorRepeatable(handle: Handle) -> Status {
+    entry("aclSetAclOpExecutorRepeatable", || {
+        let mut executors = lock(&EXECUTORS);
+        let executor = executors.get_mut(&handle).ok_or_else(spent)?;
+        if let Some(reason) = executor.call.unrepeatable {
+            return Err(error!(UNREPEATABLE, "{} cannot be repeated: {reason}", executor.call.name));
+        }
+        executor.kept = true;
+        Ok(())
+    })
+}
+
+/// Destroys an executor that was kept, or has not run.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclDestroyAclOpExecutor(handle: Handle) -> Status {
+    entry("aclDestroyAclOpExecutor", || lock(&EXECUTORS).remove(&handle).map(drop).ok_or_else(spent))
 }

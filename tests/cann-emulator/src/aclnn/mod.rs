@@ -15,6 +15,26 @@ macro_rules! second_phase {
     )+};
 }
 
+/// Exports both phases of each operator in a table. A row has the two names, the arguments before `size, executor`
+/// (handles unless typed), and the expression that plans it with `call`.
+macro_rules! operators {
+    ($call:ident; $($second:ident, $first:ident($($argument:ident $(: $type:ty)?),+) => $body:expr;)+) => {$(
+        second_phase!($second);
+
+        /// Checks the arguments and plans the work.
+        #[unsafe(no_mangle)]
+        pub extern "C" fn $first(
+            $($argument: operators!(type $($type)?),)+
+            size: Out<u64>,
+            executor: Out<Handle>,
+        ) -> Status {
+            plan(stringify!($first), size, executor, |$call| $body)
+        }
+    )+};
+    (type) => { Handle };
+    (type $type:ty) => { $type };
+}
+
 /// Pairs each argument with its name.
 macro_rules! named {
     ($($argument:ident),+) => { [$((stringify!($argument), $argument)),+] };
@@ -23,7 +43,8 @@ macro_rules! named {
 pub mod attention;
 pub mod descriptor;
 pub mod elementwise;
-mod executor;
+pub mod executor;
+mod formula;
 pub mod grouped;
 pub mod kv_cache;
 pub mod layer;
@@ -31,6 +52,9 @@ pub mod matmul;
 pub mod moe;
 mod operand;
 pub mod quant;
+pub mod rank;
+pub mod reduce;
+pub mod sample;
 pub mod select;
 mod tensor;
 pub mod weight;
@@ -47,6 +71,6 @@ mod prelude {
     pub(super) use crate::abi::{Handle, Out, Status, Text};
     pub(super) use crate::error::Result;
     pub(super) use crate::math::dtype::DType::{self, *};
-    pub(super) use crate::math::dtype::{ANY, FLOATS, HALVES, INDICES, NUMBERS};
+    pub(super) use crate::math::dtype::{ANY, FLOATS, HALVES, INDICES, NUMBERS, REALS};
     pub(super) use crate::settings::Family;
 }

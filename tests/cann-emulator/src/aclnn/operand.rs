@@ -60,6 +60,13 @@ impl Operand {
         self
     }
 
+    /// The same elements, viewed with `axis` first.
+    pub fn axis_first(mut self, axis: usize) -> Self {
+        self.tensor.dims[..=axis].rotate_right(1);
+        self.tensor.strides[..=axis].rotate_right(1);
+        self
+    }
+
     pub fn broadcast(mut self, dims: &[usize]) -> Result<Self> {
         let fits = self.dims.iter().rev().zip(dims.iter().rev()).all(|(&own, &dim)| own == dim || own == 1);
         check!(fits && self.dims.len() <= dims.len(), "{} {:?} does not broadcast to {dims:?}", self.name, self.dims);
@@ -111,6 +118,17 @@ impl Memory {
 
     pub fn integers(&self, operand: &Operand) -> Vec<i64> {
         operand.dtype.integers(&self.bytes(operand))
+    }
+
+    pub fn numbers(&self, operand: &Operand) -> Vec<f64> {
+        operand.dtype.numbers(&self.bytes(operand))
+    }
+
+    pub fn put_numbers(&self, operand: &Operand, values: &[f64]) -> Result {
+        let exact = operand.dtype.is_float() || values.iter().all(|value| value.abs() < (1u64 << 53) as f64);
+        require!(exact, CORE_FAULT, "{} would hold integers beyond 2^53, which are not emulated", operand.name);
+        self.put_bytes(operand, &operand.dtype.encode_numbers(values));
+        Ok(())
     }
 
     /// Stores the view's first elements, in row-major order, and leaves any others alone.

@@ -1,9 +1,44 @@
-//! Operators that pick from, or reduce, one dimension.
+//! Operators that read or write at indices. An index outside its dimension is a device fault.
 
+use super::Tensor;
+use super::descriptor::members;
+use super::formula::common_shape;
 use super::prelude::*;
-use crate::math::{softmax, top};
+use crate::math::scramble;
 
-second_phase!(aclnnEmbedding, aclnnIndexSelect, aclnnTopk, aclnnSoftmax);
+operators! { call;
+    aclnnEmbedding, aclnnEmbeddingGetWorkspaceSize(weight, indices, out) => {
+        let weight = call.input("weight", weight, ANY)?;
+        let indices = call.input("indices", indices, INDICES)?;
+        let [_, width] = weight.shape()?;
+        let out = call.output("out", out, &[weight.dtype])?.shaped(&[&indices.dims[..], &[width]].concat())?;
+        pick(call, weight, 0, indices, out)
+    };
+    aclnnIndexSelect, aclnnIndexSelectGetWorkspaceSize(x, dim: i64, index, out) => {
+        let x = call.input("self", x, ANY)?;
+        let index = call.input("index", index, INDICES)?;
+        let axis = x.axis(dim)?;
+        let [count] = index.shape()?;
+        let out = call.output("out", out, &[x.dtype])?.shaped(&x.dims_with(axis, Some(count)))?;
+        pick(call, x, axis, index, out)
+    };
+    aclnnGather, aclnnGatherGetWorkspaceSize(x, dim: i64, index, out) => gather(call, [x, index, out], dim);
+    aclnnScatterAdd, aclnnScatterAddGetWorkspaceSize(x, dim: i64, index, source, out) => {
+        let source = call.input("src", source, REALS)?.contiguous()?;
+        let out = call.output("out", out, REALS)?.contiguous()?;
+        scatter(call, [x, index], dim, source, out, true)
+    };
+    aclnnScatter, aclnnScatterGetWorkspaceSize(x, dim: i64, index, source, reduce: i64, out) => {
+        check!(matches!(reduce, 0 | 1), "reduce is {reduce}; only replacing (0) and adding (1) are emulated");
+        let source = call.input("src", source, REALS)?;
+        let out = call.output("out", out, REALS)?;
+        scatter(call, [x, index], dim, source, out, reduce == 1)
+    };
+    aclnnInplaceIndexCopy, aclnnInplaceIndexCopyGetWorkspaceSize(x, dim: i64, index, source) =>
+        index_copy(call, [x, index, source], dim);
+    aclnnIndexPutImpl, aclnnIndexPutImplGetWorkspaceSize(x, indices, values, accumulate: bool, _checked: bool) =>
+        index_put(call, [x, indices, values], accumulate);
+}
 
 fn pick(call: &Call, table: Operand, axis: usize, index: Operand, out: Operand) -> Result<Planned> {
     call.kernel(move |memory| {
@@ -21,106 +56,121 @@ fn pick(call: &Call, table: Operand, axis: usize, index: Operand, out: Operand) 
     })
 }
 
-/// Plans a lookup of rows. An index outside the table is a device fault.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnEmbeddingGetWorkspaceSize(
-    weight: Handle,
-    indices: Handle,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnEmbeddingGetWorkspaceSize", size, executor, |call| {
-        let weight = call.input("weight", weight, ANY)?;
-        let indices = call.input("indices", indices, INDICES)?;
-        let [_, width] = weight.shape()?;
-        let out = call.output("out", out, &[weight.dtype])?.shaped(&[&indices.dims[..], &[width]].concat())?;
-        pick(call, weight, 0, indices, out)
+/// Takes an index that names one element of `x` for each of its own, by replacing the coordinate along `axis`.
+fn element_index(call: &mut Call, index: Handle, x: &Operand, axis: usize) -> Result<Operand> {
+    let index = call.input("index", index, INDICES)?;
+    let fits =
+        index.dims.len() == x.dims.len() && (0..x.dims.len()).all(|at| at == axis || index.dims[at] <= x.dims[at]);
+    check!(fits, "index {:?} does not fit {} {:?}", index.dims, x.name, x.dims);
+    Ok(index)
+}
+
+/// The byte offsets in `x` of the elements that `values`, read from such an index, name.
+fn element_offsets(x: &Operand, axis: usize, index: &Operand, values: Vec<i64>) -> Result<Vec<usize>> {
+    let mut others = Tensor { dims: index.dims.clone(), ..x.tensor.clone() };
+    others.strides[axis] = 0;
+    let size = x.dtype.size();
+    let mut offsets = Vec::with_capacity(values.len());
+    others.for_each_run(|offset, len| offsets.extend((offset..offset + len).step_by(size)));
+    for (offset, value) in offsets.iter_mut().zip(values) {
+        *offset += index.index_below(value, x.dims[axis])? * x.strides[axis] * size;
+    }
+    Ok(offsets)
+}
+
+fn gather(call: &mut Call, [x, index, out]: [Handle; 3], dim: i64) -> Result<Planned> {
+    let x = call.input("self", x, ANY)?;
+    let axis = x.axis(dim)?;
+    let index = element_index(call, index, &x, axis)?;
+    let out = call.output("out", out, &[x.dtype])?.shaped(&index.dims)?;
+    call.kernel(move |memory| {
+        let from_end = |value: i64| if value < 0 { value + x.dims[axis] as i64 } else { value };
+        let offsets = element_offsets(&x, axis, &index, memory.integers(&index).into_iter().map(from_end).collect())?;
+        let elements = offsets.into_iter().flat_map(|offset| &memory.raw(&x)[offset..][..x.dtype.size()]);
+        memory.put_bytes(&out, &elements.copied().collect::<Vec<_>>());
+        Ok(())
     })
 }
 
-/// Plans a lookup along `dim`. An index outside it is a device fault.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnIndexSelectGetWorkspaceSize(
-    x: Handle,
-    dim: i64,
-    index: Handle,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnIndexSelectGetWorkspaceSize", size, executor, |call| {
-        let x = call.input("self", x, ANY)?;
-        let index = call.input("index", index, INDICES)?;
-        let axis = x.axis(dim)?;
-        let [count] = index.shape()?;
-        let out = call.output("out", out, &[x.dtype])?.shaped(&x.dims_with(axis, Some(count)))?;
-        pick(call, x, axis, index, out)
-    })
-}
-
-/// Plans the `k` extreme values along `dim`, with their positions.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnTopkGetWorkspaceSize(
-    x: Handle,
-    k: i64,
-    dim: i64,
-    largest: bool,
-    sorted: bool,
-    values: Handle,
-    indices: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnTopkGetWorkspaceSize", size, executor, |call| {
-        let x = call.input("self", x, NUMBERS)?;
-        let axis = x.axis(dim)?;
-        check!((0..=x.dims[axis] as i64).contains(&k), "k is {k}, and the dimension has {} values", x.dims[axis]);
-        check!(sorted, "sorted must be true");
-        let dims = x.dims_with(axis, Some(k as usize));
-        let values = call.output("valuesOut", values, &[x.dtype])?.shaped(&dims)?.axis_last(axis);
-        let indices = call.output("indicesOut", indices, &[I64])?.shaped(&dims)?.axis_last(axis);
-        let x = x.axis_last(axis);
-        call.needs_scratch(values.count() * 8);
-        call.kernel(move |memory| {
-            let mut best = Vec::new();
-            let mut positions = Vec::new();
-            for row in memory.floats(&x).chunks(x.width()) {
-                for at in top(row, k as usize, largest) {
-                    best.push(row[at]);
-                    positions.push(at as i64);
-                }
+/// Writes or adds one `slice` of `bytes` at each byte offset. No order is promised among equal offsets, so it shuffles.
+fn place(memory: &Memory, target: &Operand, slice: &Tensor, offsets: &[usize], bytes: &[u8], add: bool) {
+    let dtype = target.dtype;
+    let mut order: Vec<_> = (0..offsets.len()).collect();
+    order.sort_unstable_by_key(|&at| scramble(offsets.len(), at));
+    for at in order {
+        let mut start = at * slice.count() * dtype.size();
+        slice.for_each_run(|offset, len| {
+            let (offset, new) = (offsets[at] + offset, &bytes[start..][..len]);
+            start += len;
+            if add {
+                let pairs = dtype.numbers(&memory.raw(target)[offset..][..len]).into_iter().zip(dtype.numbers(new));
+                memory.write(target, offset, &dtype.encode_numbers(&pairs.map(|(a, b)| a + b).collect::<Vec<_>>()));
+            } else {
+                memory.write(target, offset, new);
             }
-            memory.put_floats(&values, &best);
-            memory.put_integers(&indices, &positions);
-            Ok(())
-        })
+        });
+    }
+}
+
+fn scatter(
+    call: &mut Call,
+    [x, index]: [Handle; 2],
+    dim: i64,
+    mut source: Operand,
+    out: Operand,
+    add: bool,
+) -> Result<Planned> {
+    let x = call.input("self", x, &[out.dtype])?.shaped(&out.dims)?;
+    check!(source.dtype == x.dtype, "src is {:?}, and self is {:?}", source.dtype, x.dtype);
+    let axis = x.axis(dim)?;
+    let index = element_index(call, index, &x, axis)?;
+    let covers = source.dims.len() == index.dims.len() && source.dims.iter().zip(&index.dims).all(|(a, b)| a >= b);
+    check!(covers, "src {:?} does not cover index {:?}", source.dims, index.dims);
+    source.tensor.dims = index.dims.clone();
+    call.allow_in_place();
+    call.kernel(move |memory| {
+        let offsets = element_offsets(&out, axis, &index, memory.integers(&index))?;
+        let values = Vec::from(memory.bytes(&source));
+        if memory.raw(&x).as_ptr() != memory.raw(&out).as_ptr() {
+            memory.put_bytes(&out, &memory.bytes(&x));
+        }
+        place(memory, &out, &Tensor::packed(out.dtype, Vec::new(), 0), &offsets, &values, add);
+        Ok(())
     })
 }
 
-/// Plans a softmax along `dim`.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnSoftmaxGetWorkspaceSize(
-    x: Handle,
-    dim: i64,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnSoftmaxGetWorkspaceSize", size, executor, |call| {
-        let x = call.input("self", x, FLOATS)?;
-        let axis = x.axis(dim)?;
-        let out = call.output("out", out, FLOATS)?.shaped(&x.dims)?.axis_last(axis);
-        let x = x.axis_last(axis);
-        call.allow_in_place();
-        call.kernel(move |memory| {
-            let mut values = memory.floats(&x);
-            for row in values.chunks_mut(x.width()) {
-                softmax(row);
+fn index_copy(call: &mut Call, [x, index, source]: [Handle; 3], dim: i64) -> Result<Planned> {
+    let x = call.output("selfRef", x, REALS)?;
+    let axis = x.axis(dim)?;
+    let index = call.input("index", index, INDICES)?;
+    let [count] = index.shape()?;
+    let source = call.input("source", source, &[x.dtype])?.shaped(&x.dims_with(axis, Some(count)))?;
+    put_slices(call, x.axis_first(axis), vec![index], source.axis_first(axis), false)
+}
+
+fn index_put(call: &mut Call, [x, indices, values]: [Handle; 3], accumulate: bool) -> Result<Planned> {
+    let x = call.output("selfRef", x, REALS)?;
+    let indices = members("indices", indices)?.into_iter().map(|index| call.input("indices", index, INDICES));
+    let indices = indices.collect::<Result<Vec<_>>>()?;
+    check!((1..=x.dims.len()).contains(&indices.len()), "{} indices do not fit selfRef {:?}", indices.len(), x.dims);
+    let dims = common_shape(indices.iter().map(|index| &index.dims[..]));
+    let values = call.input("values", values, &[x.dtype])?.broadcast(&[&dims, &x.dims[indices.len()..]].concat())?;
+    let indices = indices.into_iter().map(|index| index.broadcast(&dims)).collect::<Result<_>>()?;
+    put_slices(call, x, indices, values, accumulate)
+}
+
+/// Plans `x[indices] = values`, with one index for each of the first dimensions.
+fn put_slices(call: &Call, x: Operand, indices: Vec<Operand>, values: Operand, add: bool) -> Result<Planned> {
+    let [dims, strides] = [&x.dims, &x.strides].map(|all| all[indices.len()..].to_vec());
+    let slice = Tensor { dims, strides, ..x.tensor.clone() };
+    call.kernel(move |memory| {
+        let mut offsets = vec![0; indices[0].count()];
+        for (axis, index) in indices.iter().enumerate() {
+            for (offset, value) in offsets.iter_mut().zip(memory.integers(index)) {
+                *offset += index.index_below(value, x.dims[axis])? * x.strides[axis] * x.dtype.size();
             }
-            // The result has the input's precision, however wide the output is.
-            memory.put_floats(&out, &x.dtype.floats(&x.dtype.encode_floats(&values)));
-            Ok(())
-        })
+        }
+        place(memory, &x, &slice, &offsets, &memory.bytes(&values), add);
+        Ok(())
     })
 }

@@ -68,13 +68,17 @@ impl Tensor {
     pub fn for_each_run(&self, mut visit: impl FnMut(usize, usize)) {
         let (outer, run) = self.split();
         let size = self.dtype.size();
-        for mut index in 0..self.count() / run.max(1) {
+        // The innermost of the outer dimensions is a plain loop, since a broadcast has runs of one element.
+        let Some(last) = outer.checked_sub(1) else { return visit(0, run * size) };
+        for mut index in 0..self.count() / (run * self.dims[last]).max(1) {
             let mut offset = 0;
-            for (dim, stride) in self.dims[..outer].iter().zip(&self.strides[..outer]).rev() {
+            for (dim, stride) in self.dims[..last].iter().zip(&self.strides[..last]).rev() {
                 offset += index % dim * stride;
                 index /= dim;
             }
-            visit(offset * size, run * size);
+            for step in 0..self.dims[last] {
+                visit((offset + step * self.strides[last]) * size, run * size);
+            }
         }
     }
 

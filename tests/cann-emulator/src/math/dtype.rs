@@ -23,6 +23,7 @@ pub const HALVES: &[DType] = &[F16, BF16];
 pub const FLOATS: &[DType] = &[F16, BF16, F32];
 pub const INDICES: &[DType] = &[I32, I64];
 pub const NUMBERS: &[DType] = &[F16, BF16, F32, U8, I8, I16, I32, I64];
+pub const REALS: &[DType] = &[F16, BF16, F32, Bool, U8, I8, I16, I32, I64];
 pub const ANY: &[DType] = &[F16, BF16, F32, F64, Bool, U8, I8, I16, I32, I64, U64];
 
 impl DType {
@@ -44,6 +45,54 @@ impl DType {
 
     pub fn is_float(self) -> bool {
         matches!(self, F16 | BF16 | F32 | F64)
+    }
+
+    /// The dtype in which the vendor combines tensors of these two.
+    pub fn promote(self, other: Self) -> Self {
+        match (self, other) {
+            (F16, BF16) | (BF16, F16) => F32,
+            (U8, I8) | (I8, U8) => I16,
+            _ => std::cmp::max_by_key(self, other, |dtype| (dtype.is_float(), *dtype != Bool, dtype.size())),
+        }
+    }
+
+    /// Whether an operator converts to `other` unasked: never from a float to an integer, nor from a number to a truth.
+    pub fn converts_to(self, other: Self) -> bool {
+        self == Bool || other.is_float() || !(self.is_float() || other == Bool)
+    }
+
+    /// What this dtype holds after `value` is stored in it.
+    #[inline]
+    pub fn round(self, value: f64) -> f64 {
+        match self {
+            F16 => f16::from_f32_const(value as f32).to_f64_const(),
+            BF16 => bf16::from_f32_const(value as f32).to_f64_const(),
+            F32 => (value as f32).into(),
+            F64 => value,
+            Bool => u8::from(value != 0.0).into(),
+            U8 => (value as i64 as u8).into(),
+            I8 => (value as i64 as i8).into(),
+            I16 => (value as i64 as i16).into(),
+            I32 => (value as i64 as i32).into(),
+            I64 | U64 => value.trunc(),
+        }
+    }
+
+    /// Floats and integers alike, the latter exactly up to 2^53.
+    pub fn numbers(self, bytes: &[u8]) -> Vec<f64> {
+        if self.is_float() {
+            self.floats(bytes).into_iter().map(f64::from).collect()
+        } else {
+            self.integers(bytes).into_iter().map(|value| value as f64).collect()
+        }
+    }
+
+    pub fn encode_numbers(self, values: &[f64]) -> Vec<u8> {
+        if self.is_float() || self == Bool {
+            self.encode_floats(&values.iter().map(|&value| value as f32).collect::<Vec<_>>())
+        } else {
+            self.encode_integers(&values.iter().map(|&value| value as i64).collect::<Vec<_>>())
+        }
     }
 
     #[inline(always)]

@@ -40,12 +40,30 @@ pub fn softmax(row: &mut [f32]) {
     }
 }
 
-/// The positions of the `k` extreme values, in order. NaN counts as largest, so poison surfaces; ties go to the first.
+pub fn log_softmax(row: &mut [f32]) {
+    let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let log_total = row.iter().map(|&value| f64::from((value - max).exp())).sum::<f64>().ln() as f32;
+    for value in row.iter_mut() {
+        *value = *value - max - log_total;
+    }
+}
+
+/// A key that puts positions in an arbitrary order, another for each `salt`.
+pub fn scramble(salt: usize, at: usize) -> u64 {
+    fastrand::Rng::with_seed((salt as u64).rotate_left(32) ^ at as u64).u64(..)
+}
+
+/// [`top_by`] where ties go to the first.
 pub fn top(row: &[f32], k: usize, largest: bool) -> Vec<usize> {
+    top_by(row, k, largest, |at| at as u64)
+}
+
+/// The positions of the `k` extreme values, in order. NaN counts as largest, so poison surfaces.
+pub fn top_by<T: Copy + Into<f64>>(row: &[T], k: usize, largest: bool, tie: impl Fn(usize) -> u64) -> Vec<usize> {
     let order = |a: &usize, b: &usize| -> Ordering {
-        let (x, y) = (row[*a], row[*b]);
+        let (x, y): (f64, f64) = (row[*a].into(), row[*b].into());
         let rising = x.partial_cmp(&y).unwrap_or_else(|| x.is_nan().cmp(&y.is_nan()));
-        (if largest { rising.reverse() } else { rising }).then(a.cmp(b))
+        (if largest { rising.reverse() } else { rising }).then_with(|| tie(*a).cmp(&tie(*b)))
     };
     let mut positions: Vec<usize> = (0..row.len()).collect();
     if k < positions.len() {

@@ -1,10 +1,13 @@
 //! Copies, fills and the L2 prefetch.
 
+use std::sync::Arc;
+
 use super::capture::forbid_blocking_transfer;
 use super::memory::FIRST_DEVICE_ADDRESS;
 use super::{Access, Current, Kernel, Kind, Region, Span, machine};
 use crate::abi::{Handle, Status, entry, lock};
 use crate::error::Result;
+use crate::settings::Settings;
 
 const KINDS: [&str; 4] = ["host to host", "host to device", "device to host", "device to device"];
 
@@ -31,7 +34,7 @@ fn refuse_race(current: &Current, address: usize, len: usize, access: Access) ->
 struct Transfer {
     ends: [(usize, Option<Span>); 2],
     len: usize,
-    dry: bool,
+    settings: Arc<Settings>,
 }
 
 impl Transfer {
@@ -41,17 +44,22 @@ impl Transfer {
         let actual = usize::from(on_device(to)) + 2 * usize::from(on_device(from));
         require!(kind == actual as i32, BAD_PARAMETER, "kind is {kind}, but the copy is {} ({actual})", KINDS[actual]);
         require!(to.abs_diff(from) >= len, BAD_PARAMETER, "source and destination overlap");
-        Ok(Self { ends, len, dry: current.device.settings.dry })
+        Ok(Self { ends, len, settings: current.device.settings.clone() })
     }
 
     /// # Safety
     /// An end in pageable memory is valid for `len` bytes.
     unsafe fn run(&self) {
         let [to, from] = self.ends.each_ref().map(|(address, span)| span.as_ref().map_or(*address as _, Span::start));
+        let [to_device, from_device] = self.ends.each_ref().map(|(address, _)| on_device(*address));
+        if from_device && !to_device {
+            crate::meter::count_download(self.len);
+        }
         // SAFETY: spans are checked ranges, the caller vouches for the rest, and `new` refused an overlap.
         unsafe {
-            match (self.dry, on_device(self.ends[0].0), on_device(self.ends[1].0)) {
+            match (self.settings.dry, to_device, from_device) {
                 (true, true, _) => {}
+                (true, false, true) if self.settings.dry_zeros => to.write_bytes(0, self.len),
                 // Falling numbers, so that a caller who takes them for its largest logits finds no ties.
                 (true, false, true) => {
                     let pairs = std::slice::from_raw_parts_mut(to, self.len).as_chunks_mut().0;

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::capture::Capture;
 use super::event::Event;
@@ -50,6 +50,8 @@ pub(super) struct State {
     /// A task failed on a stream that stops on failure; `fault` stays for good.
     pub stopped: bool,
     pub crew: Crew,
+    /// When the latest layer ends.
+    pub busy_until: Option<Instant>,
     pub operators_run: u64,
     pub captures_begun: u64,
 }

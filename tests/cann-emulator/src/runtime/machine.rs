@@ -9,9 +9,6 @@ use crate::abi::{Handle, Out, Status, Text, count, entry, lock, out};
 use crate::error::Result;
 use crate::settings::{Lookup, Settings};
 
-/// The CANN release whose documents the rules follow.
-const CANN_VERSION: [i32; 3] = [9, 1, 0];
-
 /// Everything between `aclInit` and `aclFinalize`.
 pub(super) struct Machine {
     settings: Arc<Settings>,
@@ -73,6 +70,11 @@ pub(crate) fn open_device(id: i32) -> Result<Arc<Device>> {
 
 fn environment(name: &str) -> Option<String> {
     std::env::var(name).ok()
+}
+
+/// The settings in force, or before `aclInit` those that it would read.
+pub(crate) fn settings() -> Result<Arc<Settings>> {
+    get().map(|machine| machine.settings.clone()).or_else(|_| Settings::read(&environment).map(Arc::new))
 }
 
 fn start(lookup: Lookup) -> Status {
@@ -141,8 +143,7 @@ pub extern "C" fn aclrtGetSocName() -> *const c_char {
 pub extern "C" fn aclsysGetVersionStr(package: Text, version: Out<[u8; 128]>) -> Status {
     entry("aclsysGetVersionStr", || {
         require!(package.get().is_some(), BAD_PARAMETER, "the package name is NULL");
-        let [major, minor, patch] = CANN_VERSION;
-        let text = format!("{major}.{minor}.{patch}\0");
+        let text = format!("{}.0\0", settings()?.release.name());
         out(version)?[..text.len()].copy_from_slice(text.as_bytes());
         Ok(())
     })

@@ -3,26 +3,33 @@
 //! Every queue numbers its tasks. A [`Clock`] says how many of each queue's tasks are known to have finished; it
 //! travels from a record to its waits, and through the host from a synchronise to whatever is queued afterwards.
 
+use std::time::Instant;
+
 use super::Span;
 use crate::error::Result;
 
 #[derive(Clone, Default)]
-pub(super) struct Clock(Vec<u64>);
+pub(super) struct Clock {
+    ticks: Vec<u64>,
+    /// When those tasks would have ended on a device on which only layers take time.
+    pub time: Option<Instant>,
+}
 
 impl Clock {
     pub fn get(&self, queue: usize) -> u64 {
-        self.0.get(queue).copied().unwrap_or(0)
+        self.ticks.get(queue).copied().unwrap_or(0)
     }
 
     pub fn advance(&mut self, queue: usize, tick: u64) {
-        if self.0.len() <= queue {
-            self.0.resize(queue + 1, 0);
+        if self.ticks.len() <= queue {
+            self.ticks.resize(queue + 1, 0);
         }
-        self.0[queue] = self.0[queue].max(tick);
+        self.ticks[queue] = self.ticks[queue].max(tick);
     }
 
     pub fn join(&mut self, other: &Self) {
-        for (queue, &tick) in other.0.iter().enumerate() {
+        self.time = self.time.max(other.time);
+        for (queue, &tick) in other.ticks.iter().enumerate() {
             self.advance(queue, tick);
         }
     }
@@ -94,6 +101,11 @@ impl Kernel {
     ) -> Self {
         let regions = spans.iter().map(|&(span, access)| Region::of(span, access)).collect();
         Self { name, kind, regions, spans: spans.iter().map(|&(span, _)| span.clone()).collect(), run: Box::new(run) }
+    }
+
+    /// Every layer of a model calls attention once, so that is where a layer's time is charged.
+    pub(super) fn is_attention(&self) -> bool {
+        self.name.contains("Attention")
     }
 
     pub(super) fn conflicts(&self, region: &Region) -> bool {

@@ -1,6 +1,6 @@
 //! Runs a device's queues: late, in a random order, and only as far as their waits allow.
 //!
-//! One worker serves all queues, and another takes over while it is inside a collective. Idle workers sleep.
+//! One worker serves all queues, and another takes over while it is inside a collective or a layer's time. Idle workers sleep.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -66,8 +66,8 @@ impl Task {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// Each task, with what the host had seen when it was queued.
-    tasks: VecDeque<(Task, Arc<Clock>)>,
+    /// Each task, with what the host had seen when it was queued, and the time of that.
+    tasks: VecDeque<(Task, Arc<Clock>, Instant)>,
     pub issued: u64,
     pub finished: u64,
     /// What is ordered before the next task.
@@ -80,7 +80,7 @@ pub(super) struct Queue {
 impl Queue {
     fn is_ready(&self) -> bool {
         self.running.is_none()
-            && self.tasks.front().is_some_and(|(task, _)| match task {
+            && self.tasks.front().is_some_and(|(task, ..)| match task {
                 Task::Wait(mark) => mark.get().is_some(),
                 Task::WaitFlag(gate) => lock(&gate.flag.set).is_some(),
                 _ => true,
@@ -116,14 +116,14 @@ impl State {
         if let Task::SetFlag(flag) = &task {
             flag.queued_records.fetch_add(1, Ordering::Relaxed);
         }
-        self.queues[queue].tasks.push_back((task, self.seen.clone()));
+        self.queues[queue].tasks.push_back((task, self.seen.clone(), Instant::now()));
         self.queues[queue].issued += 1;
     }
 
     /// A kernel that conflicts with `region`, and that the host has not seen finish.
     pub fn unfinished_user(&self, region: &Region) -> Option<&'static str> {
         self.queues.iter().enumerate().find_map(|(index, queue)| {
-            let queued = queue.tasks.iter().filter_map(|(task, _)| task.kernel());
+            let queued = queue.tasks.iter().filter_map(|(task, ..)| task.kernel());
             let mut kernels = queue.started_after(self.seen.get(index)).cloned().chain(queued);
             kernels.find(|kernel| kernel.conflicts(region)).map(|kernel| kernel.name)
         })
@@ -138,13 +138,22 @@ impl State {
 
     pub fn describe_queues(&self) -> String {
         let places = self.queues.iter().filter_map(|queue| {
-            queue.running.or(queue.tasks.front().map(|(task, _)| match task {
+            queue.running.or(queue.tasks.front().map(|(task, ..)| match task {
                 Task::Wait(_) => "a wait for another stream",
                 Task::WaitFlag(_) => "a wait for an event that nobody has recorded",
                 _ => "work that is ready to run",
             }))
         });
         places.collect::<Vec<_>>().join("; ")
+    }
+
+    /// Books the device for a layer from when the layer could first have started, however late the worker is.
+    fn book(&mut self, index: usize, layer_time: Duration) -> Instant {
+        let start = self.queues[index].clock.time.max(self.busy_until).unwrap_or_else(Instant::now);
+        crate::meter::count_layer(start - self.busy_until.unwrap_or(start), layer_time);
+        self.busy_until = Some(start + layer_time);
+        self.queues[index].clock.time = self.busy_until;
+        start + layer_time
     }
 
     /// Refuses a kernel whose memory is gone, or that races with one on another queue.
@@ -190,7 +199,8 @@ impl Device {
         let mut queue = 0;
         loop {
             let delay = Duration::from_micros(random.u64(DAWDLE_MICROS));
-            let unwatched = |state: &mut State| !state.closed && state.crew.waiting_hosts == 0;
+            let timed = self.settings.layer_time.is_some();
+            let unwatched = |state: &mut State| !timed && !state.closed && state.crew.waiting_hosts == 0;
             state = self.hurry.wait_timeout_while(state, delay, unwatched).unwrap_or_else(PoisonError::into_inner).0;
             while !state.closed {
                 if !state.queues[queue].is_ready() || random.u32(..BURST) == 0 {
@@ -213,8 +223,10 @@ impl Device {
 
     /// Runs the first task of a ready queue.
     fn step<'a>(self: &'a Arc<Self>, mut state: Locked<'a>, index: usize) -> Locked<'a> {
-        let Some((task, seen)) = state.queues[index].tasks.pop_front() else { return state };
-        state.queues[index].clock.join(&seen);
+        let Some((task, seen, queued)) = state.queues[index].tasks.pop_front() else { return state };
+        let clock = &mut state.queues[index].clock;
+        clock.join(&seen);
+        clock.time = clock.time.max(Some(queued));
         if let Some(kernel) = task.kernel() {
             state = self.run(state, index, kernel);
             if state.closed || state.queues[index].running.is_some() {
@@ -272,13 +284,17 @@ impl Device {
             if queue.history.len() > HISTORY {
                 queue.history.pop_front();
             }
-            let blocks = usize::from(kernel.kind == Kind::Collective);
+            let end = self.settings.layer_time.filter(|_| kernel.is_attention()).map(|time| state.book(index, time));
+            let blocks = usize::from(kernel.kind == Kind::Collective || end.is_some());
             state.crew.awake -= blocks;
             if blocks > 0 && state.queues.iter().any(Queue::is_ready) {
                 self.wake(&mut state);
             }
             drop(state);
             outcome = contain(&kernel.run);
+            if let Some(end) = end {
+                std::thread::sleep(end.saturating_duration_since(Instant::now()));
+            }
             state = self.lock();
             if state.closed {
                 return state;

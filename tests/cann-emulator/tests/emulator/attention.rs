@@ -1,5 +1,7 @@
 //! The paged cache and fused attention, eagerly and inside graphs.
 
+use std::time::{Duration, Instant};
+
 use cann_emulator::abi::{Handle, Out, Status};
 use cann_emulator::aclnn::attention::{
     aclnnFusedInferAttentionScoreV3, aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize,
@@ -7,6 +9,7 @@ use cann_emulator::aclnn::attention::{
     aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize, aclnnFusedInferAttentionScoreV5GetWorkspaceSize,
 };
 use cann_emulator::aclnn::kv_cache::{aclnnScatterPaKvCache, aclnnScatterPaKvCacheGetWorkspaceSize};
+use cann_emulator::meter::{cannEmulatorBusyNanos, cannEmulatorBytesToHost, cannEmulatorIdleNanos};
 use cann_emulator::runtime::capture::{aclmdlRICaptureTaskGrpBegin, aclmdlRICaptureTaskGrpEnd};
 use cann_emulator::runtime::event::{aclrtRecordEvent, aclrtResetEvent, aclrtStreamWaitEvent};
 use cann_emulator::runtime::graph::{
@@ -73,7 +76,10 @@ fn expected(lengths: [usize; 2]) -> Vec<f32> {
 
 impl Scene {
     fn new(soc: &str) -> Self {
-        let rig = Rig::on(soc);
+        Self::on(Rig::on(soc), soc)
+    }
+
+    fn on(rig: Rig, soc: &str) -> Self {
         let caches = [(); 2].map(|()| Buffer::empty(BF16, &[4, 16, 2, 128]));
         ok(scatter(&rig, &caches, &(48..64).chain(16..20).chain(0..5).map(|slot| slot as f32).collect::<Vec<_>>()));
         let mut causal = vec![1; 2048 * 2048];
@@ -224,4 +230,26 @@ fn only_the_maximum_workspace_fits_every_length() {
     refused(run(plan(false, 3).0, plan(false, 20).1), 161_002, "workspace");
     ok(run(plan(true, 3).0, plan(false, 32).1));
     refused(run(WORKSPACE as u64, plan(true, 3).1), 161_002, "GetMaxWorkspaceSize");
+}
+
+#[test]
+fn layers_take_time_and_the_device_idles_only_while_it_waits_for_the_host() {
+    const LAYER: Duration = Duration::from_millis(2);
+    let rig = Rig::with(&[("CANN_EMULATOR_LAYER_MICROS", "2000"), ("CANN_EMULATOR_DRY", "2")]);
+    let scene = Scene::on(rig, "Ascend910B3");
+    let main = scene.rig.stream;
+    let counters = || [cannEmulatorBusyNanos(), cannEmulatorIdleNanos(), cannEmulatorBytesToHost()];
+    let (start, [busy, idle, bytes]) = (Instant::now(), counters());
+    let gate = external_event();
+    ok(aclrtStreamWaitEvent(main, gate));
+    (0..3).for_each(|_| ok(scene.attend(main, &[3, 4], &[20, 5])));
+    ok(aclrtRecordEvent(gate, stream()));
+    assert_eq!(scene.rig.read(&scene.out), [0.0; 4 * HEADS * D]);
+    assert!(start.elapsed() >= 3 * LAYER);
+    assert_eq!(counters(), [busy + 3 * LAYER.as_nanos() as u64, idle, bytes + scene.out.bytes() as u64]);
+
+    std::thread::sleep(LAYER);
+    ok(scene.attend(main, &[3, 4], &[20, 5]));
+    ok(scene.rig.sync());
+    assert!(Duration::from_nanos(cannEmulatorIdleNanos() - idle) >= LAYER);
 }

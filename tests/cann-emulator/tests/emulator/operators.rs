@@ -1,6 +1,5 @@
 //! The two-phase convention, the dense operators and weights in FRACTAL_NZ.
 
-use cann_emulator::abi::Status;
 use cann_emulator::aclnn::descriptor::{aclDestroyTensor, aclDestroyTensorList};
 use cann_emulator::aclnn::elementwise::{
     aclnnAbs, aclnnAbsGetWorkspaceSize, aclnnAdd, aclnnAddGetWorkspaceSize, aclnnCast, aclnnCastGetWorkspaceSize,
@@ -15,17 +14,16 @@ use cann_emulator::aclnn::layer::{
 use cann_emulator::aclnn::matmul::{
     aclnnMatmul, aclnnMatmulGetWorkspaceSize, aclnnMatmulWeightNz, aclnnMatmulWeightNzGetWorkspaceSize,
 };
+use cann_emulator::aclnn::rank::{aclnnTopk, aclnnTopkGetWorkspaceSize};
+use cann_emulator::aclnn::reduce::{aclnnSoftmax, aclnnSoftmaxGetWorkspaceSize};
 use cann_emulator::aclnn::select::{
-    aclnnEmbedding, aclnnEmbeddingGetWorkspaceSize, aclnnIndexSelect, aclnnIndexSelectGetWorkspaceSize, aclnnSoftmax,
-    aclnnSoftmaxGetWorkspaceSize, aclnnTopk, aclnnTopkGetWorkspaceSize,
+    aclnnEmbedding, aclnnEmbeddingGetWorkspaceSize, aclnnIndexSelect, aclnnIndexSelectGetWorkspaceSize,
 };
 use cann_emulator::aclnn::weight::{aclnnNpuFormatCast, aclnnNpuFormatCastGetWorkspaceSize};
 use cann_emulator::runtime::copy::aclrtCmoAsync;
 
 use crate::rig::Type::{BF16, Bool, F16, F32, I32, I64};
 use crate::rig::*;
-
-const BAD: Status = 161_002;
 
 #[test]
 fn executors_and_descriptors_are_used_once() {

@@ -17,6 +17,7 @@ use cann_emulator::runtime::stream::{aclrtCreateStream, aclrtSynchronizeStream};
 use half::{bf16, f16};
 
 pub const NULL: Handle = Handle::NULL;
+pub const BAD: Status = 161_002;
 pub const SOCS: [&str; 4] = ["Ascend310P3", "Ascend910B3", "Ascend910_9382", "Ascend950PR_9579"];
 pub const WORKSPACE: usize = 1 << 20;
 
@@ -28,6 +29,7 @@ pub enum Type {
     I8 = 2,
     I32 = 3,
     I64 = 9,
+    U64 = 10,
     Bool = 12,
     BF16 = 27,
 }
@@ -40,7 +42,7 @@ impl Type {
             Self::BF16 => bf16::from_f32(value).to_le_bytes().into(),
             Self::I8 | Self::Bool => (value as i8).to_le_bytes().into(),
             Self::I32 => (value as i32).to_le_bytes().into(),
-            Self::I64 => (value as i64).to_le_bytes().into(),
+            Self::I64 | Self::U64 => (value as i64).to_le_bytes().into(),
         }
     }
 
@@ -51,7 +53,7 @@ impl Type {
             Self::BF16 => bf16::from_le_bytes(bytes.try_into().unwrap()).into(),
             Self::I8 | Self::Bool => f32::from(bytes[0] as i8),
             Self::I32 => i32::from_le_bytes(bytes.try_into().unwrap()) as f32,
-            Self::I64 => i64::from_le_bytes(bytes.try_into().unwrap()) as f32,
+            Self::I64 | Self::U64 => i64::from_le_bytes(bytes.try_into().unwrap()) as f32,
         }
     }
 
@@ -131,8 +133,12 @@ pub fn list(tensor: Handle) -> Handle {
 }
 
 pub fn scalar(value: f32) -> Handle {
-    // SAFETY: it is one f32.
-    unsafe { aclCreateScalar((&raw const value).cast(), Type::F32 as i32) }
+    typed_scalar(Type::F32, value)
+}
+
+pub fn typed_scalar(dtype: Type, value: f32) -> Handle {
+    // SAFETY: it is one element of that type.
+    unsafe { aclCreateScalar(dtype.encode(value).as_ptr(), dtype as i32) }
 }
 
 /// Seeded multiples of 1/8 within ±1, which every float type holds exactly.
@@ -245,6 +251,10 @@ impl Rig {
 
     pub fn on(soc: &str) -> Self {
         Self::with(&[("CANN_EMULATOR_SOC", soc)])
+    }
+
+    pub fn release(soc: &str, release: &str) -> Self {
+        Self::with(&[("CANN_EMULATOR_SOC", soc), ("CANN_EMULATOR_RELEASE", release)])
     }
 
     pub fn new() -> Self {

@@ -1,0 +1,192 @@
+//! The general operators from which sampling and recurrent layers are composed.
+
+use cann_emulator::aclnn::descriptor::{aclCreateTensorList, aclDestroyTensor};
+use cann_emulator::aclnn::elementwise::*;
+use cann_emulator::aclnn::executor::{aclDestroyAclOpExecutor, aclSetAclOpExecutorRepeatable};
+use cann_emulator::aclnn::matmul::*;
+use cann_emulator::aclnn::reduce::*;
+use cann_emulator::aclnn::select::*;
+
+use crate::rig::Type::{BF16, Bool, F16, F32, I32, I64};
+use crate::rig::*;
+
+/// Runs each operator on its arguments and `out`, which must then hold the values.
+macro_rules! cases {
+    ($rig:ident, $out:expr; $($second:ident, $first:ident($($argument:expr),+) => $expected:expr;)+) => {$(
+        let out = &$out;
+        ok(launch!($rig, $first, $second, $($argument),+, out.tensor()));
+        close(&$rig.read(out), &$expected);
+    )+};
+}
+
+#[test]
+fn functions_of_one_value() {
+    let rig = Rig::new();
+    let x = Buffer::new(F32, &[2], &[4.0, 0.25]);
+    let x = || x.tensor();
+    cases! { rig, Buffer::empty(F32, &[2]);
+        aclnnNeg, aclnnNegGetWorkspaceSize(x()) => [-4.0, -0.25];
+        aclnnExp, aclnnExpGetWorkspaceSize(x()) => [54.598, 1.284];
+        aclnnLog, aclnnLogGetWorkspaceSize(x()) => [1.386, -1.386];
+        aclnnSqrt, aclnnSqrtGetWorkspaceSize(x()) => [2.0, 0.5];
+        aclnnRsqrt, aclnnRsqrtGetWorkspaceSize(x()) => [0.5, 2.0];
+        aclnnReciprocal, aclnnReciprocalGetWorkspaceSize(x()) => [0.25, 4.0];
+        aclnnSigmoid, aclnnSigmoidGetWorkspaceSize(x()) => [0.982, 0.562];
+        aclnnSilu, aclnnSiluGetWorkspaceSize(x()) => [3.928, 0.141];
+        aclnnLogSigmoid, aclnnLogSigmoidGetWorkspaceSize(x()) => [-0.018, -0.576];
+        aclnnSoftplus, aclnnSoftplusGetWorkspaceSize(x(), scalar(0.5), scalar(1.0)) => [4.0, 1.515];
+        aclnnLogicalNot, aclnnLogicalNotGetWorkspaceSize(x()) => [0.0, 0.0];
+        aclnnAdds, aclnnAddsGetWorkspaceSize(x(), scalar(3.0), scalar(2.0)) => [10.0, 6.25];
+        aclnnMuls, aclnnMulsGetWorkspaceSize(x(), scalar(3.0)) => [12.0, 0.75];
+        aclnnDivs, aclnnDivsGetWorkspaceSize(x(), scalar(2.0)) => [2.0, 0.125];
+        aclnnClamp, aclnnClampGetWorkspaceSize(x(), scalar(1.0), scalar(3.0)) => [3.0, 1.0];
+        aclnnClampMax, aclnnClampMaxGetWorkspaceSize(x(), scalar(3.0)) => [3.0, 0.25];
+    }
+}
+
+#[test]
+fn functions_of_two_values_broadcast_and_mix_dtypes() {
+    let rig = Rig::new();
+    let (x, y) = (Buffer::new(I32, &[3], &[0.0, 3.0, 6.0]), Buffer::new(BF16, &[1], &[3.0]));
+    let (bits, mask) = (Buffer::new(I64, &[1], &[5.0]), Buffer::new(Bool, &[3], &[1.0, 0.0, 1.0]));
+    let (x, y, three) = (|| x.tensor(), || y.tensor(), || scalar(3.0));
+    cases! { rig, Buffer::empty(F32, &[3]);
+        aclnnSub, aclnnSubGetWorkspaceSize(x(), y(), scalar(2.0)) => [-6.0, -3.0, 0.0];
+        aclnnDiv, aclnnDivGetWorkspaceSize(x(), bits.tensor()) => [0.0, 0.6, 1.2];
+        aclnnMaximum, aclnnMaximumGetWorkspaceSize(x(), y()) => [3.0, 3.0, 6.0];
+        aclnnMinimum, aclnnMinimumGetWorkspaceSize(x(), y()) => [0.0, 3.0, 3.0];
+        aclnnBitwiseAndTensor, aclnnBitwiseAndTensorGetWorkspaceSize(x(), bits.tensor()) => [0.0, 1.0, 4.0];
+        aclnnBitwiseAndScalar, aclnnBitwiseAndScalarGetWorkspaceSize(x(), typed_scalar(I32, 2.0)) => [0.0, 2.0, 2.0];
+        aclnnSWhere, aclnnSWhereGetWorkspaceSize(mask.tensor(), y(), bits.tensor()) => [3.0, 5.0, 3.0];
+    }
+    cases! { rig, Buffer::empty(Bool, &[3]);
+        aclnnEqTensor, aclnnEqTensorGetWorkspaceSize(x(), y()) => [0.0, 1.0, 0.0];
+        aclnnNeTensor, aclnnNeTensorGetWorkspaceSize(x(), y()) => [1.0, 0.0, 1.0];
+        aclnnGeTensor, aclnnGeTensorGetWorkspaceSize(x(), y()) => [0.0, 1.0, 1.0];
+        aclnnGtTensor, aclnnGtTensorGetWorkspaceSize(x(), y()) => [0.0, 0.0, 1.0];
+        aclnnLeTensor, aclnnLeTensorGetWorkspaceSize(x(), y()) => [1.0, 1.0, 0.0];
+        aclnnLtTensor, aclnnLtTensorGetWorkspaceSize(x(), y()) => [1.0, 0.0, 0.0];
+        aclnnEqScalar, aclnnEqScalarGetWorkspaceSize(x(), three()) => [0.0, 1.0, 0.0];
+        aclnnNeScalar, aclnnNeScalarGetWorkspaceSize(x(), three()) => [1.0, 0.0, 1.0];
+        aclnnGtScalar, aclnnGtScalarGetWorkspaceSize(x(), three()) => [0.0, 0.0, 1.0];
+        aclnnLeScalar, aclnnLeScalarGetWorkspaceSize(x(), three()) => [1.0, 1.0, 0.0];
+        aclnnLtScalar, aclnnLtScalarGetWorkspaceSize(x(), three()) => [1.0, 0.0, 0.0];
+        aclnnLogicalAnd, aclnnLogicalAndGetWorkspaceSize(x(), mask.tensor()) => [0.0, 0.0, 1.0];
+        aclnnLogicalOr, aclnnLogicalOrGetWorkspaceSize(x(), mask.tensor()) => [1.0, 1.0, 1.0];
+    }
+}
+
+#[test]
+fn a_result_has_the_promoted_dtype_and_the_broadcast_shape() {
+    let rig = Rig::new();
+    let (whole, one) = (Buffer::new(I32, &[1], &[257.0]), Buffer::new(BF16, &[1], &[1.0]));
+    let multiply = |out| launch!(rig, aclnnMulGetWorkspaceSize, aclnnMul, whole.tensor(), one.tensor(), out);
+    let wide = Buffer::empty(F32, &[1]);
+    ok(multiply(wide.tensor()));
+    assert_eq!(rig.read(&wide), [256.0]);
+    refused(multiply(whole.tensor()), BAD, "cannot be stored as I32");
+    refused(multiply(Buffer::empty(F32, &[2]).tensor()), BAD, "must be [1]");
+    let [x, y, out] = [&whole; 3].map(Buffer::tensor);
+    refused(launch!(rig, aclnnAddGetWorkspaceSize, aclnnAdd, x, y, scalar(1.0), out), BAD, "alpha is F32");
+}
+
+#[test]
+fn fills_touch_only_their_view() {
+    let rig = Rig::new();
+    let x = Buffer::new(F16, &[2, 3], &[1.0; 6]);
+    let mask = Buffer::new(Bool, &[2, 1], &[0.0, 1.0]);
+    let column = |at| x.view(&[2, 1], &[3, 1], at);
+    ok(launch!(rig, aclnnInplaceZeroGetWorkspaceSize, aclnnInplaceZero, column(0)));
+    ok(launch!(rig, aclnnInplaceFillScalarGetWorkspaceSize, aclnnInplaceFillScalar, column(1), scalar(7.0)));
+    let (first, second) = (aclnnInplaceMaskedFillScalarGetWorkspaceSize, aclnnInplaceMaskedFillScalar);
+    ok(launch!(rig, first, second, column(2), mask.tensor(), scalar(f32::NEG_INFINITY)));
+    assert_eq!(rig.read(&x), [0.0, 7.0, 1.0, 0.0, 7.0, f32::NEG_INFINITY]);
+    refused(launch!(rig, aclnnInplaceZeroGetWorkspaceSize, aclnnInplaceZero, x.view(&[2], &[0], 0)), BAD, "itself");
+}
+
+#[test]
+fn reductions_take_any_dimensions() {
+    let rig = Rig::on("Ascend310P3");
+    let x = Buffer::new(F16, &[2, 2, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
+    cases! { rig, Buffer::empty(F16, &[2]);
+        aclnnReduceSum, aclnnReduceSumGetWorkspaceSize(x.tensor(), integers(&[0, -1]), false, 1) => [14.0, 22.0];
+        aclnnAmax, aclnnAmaxGetWorkspaceSize(x.tensor(), integers(&[0, 1]), false) => [7.0, 8.0];
+    }
+    let square = || x.view(&[2, 2], &[], 0);
+    cases! { rig, Buffer::empty(F32, &[2, 2]);
+        aclnnCumsum, aclnnCumsumGetWorkspaceSize(square(), 0, 0) => [1.0, 2.0, 4.0, 6.0];
+        aclnnLogSoftmax, aclnnLogSoftmaxGetWorkspaceSize(square(), 0) => [-2.127, -2.127, -0.127, -0.127];
+    }
+    let out = Buffer::empty(F16, &[2]).tensor();
+    refused(launch!(rig, aclnnAmaxGetWorkspaceSize, aclnnAmax, square(), integers(&[1]), true, out), BAD, "[2, 1]");
+}
+
+#[test]
+fn elements_are_gathered_and_scattered() {
+    let rig = Rig::new();
+    let x = Buffer::new(F32, &[2, 2], &[1.0, 2.0, 3.0, 4.0]);
+    let x = || x.tensor();
+    let index = |values: [f32; 4]| Buffer::new(I64, &[2, 2], &values).tensor();
+    cases! { rig, Buffer::empty(F32, &[2, 2]);
+        aclnnGather, aclnnGatherGetWorkspaceSize(x(), 1, index([1.0, -2.0, 1.0, 1.0])) => [2.0, 1.0, 4.0, 4.0];
+        aclnnScatterAdd, aclnnScatterAddGetWorkspaceSize(x(), 1, index([0.0, 0.0, 1.0, 0.0]), x()) =>
+            [4.0, 2.0, 7.0, 7.0];
+        aclnnScatter, aclnnScatterGetWorkspaceSize(x(), 0, index([1.0, 0.0, 0.0, 1.0]), x(), 0) => [3.0, 2.0, 1.0, 4.0];
+    }
+    let out = Buffer::empty(F32, &[2, 2]).tensor();
+    ok(launch!(rig, aclnnScatterAddGetWorkspaceSize, aclnnScatterAdd, x(), 1, index([-1.0; 4]), x(), out));
+    refused(rig.sync(), 507_015, "index holds -1");
+}
+
+#[test]
+fn slices_are_written_at_indices() {
+    let rig = Rig::new();
+    let x = Buffer::new(F32, &[2, 3], &[0.0; 6]);
+    let source = Buffer::new(F32, &[2, 2], &[1.0, 2.0, 3.0, 4.0]);
+    let index = |values: [f32; 2]| Buffer::new(I32, &[2], &values).tensor();
+    let (first, second) = (aclnnInplaceIndexCopyGetWorkspaceSize, aclnnInplaceIndexCopy);
+    ok(launch!(rig, first, second, x.tensor(), 1, index([2.0, 0.0]), source.tensor()));
+    assert_eq!(rig.read(&x), [2.0, 0.0, 1.0, 4.0, 0.0, 3.0]);
+    let pairs = [index([1.0, 1.0]), index([2.0, 2.0])];
+    // SAFETY: it is two handles.
+    let pairs = unsafe { aclCreateTensorList(pairs.as_ptr(), 2) };
+    let (first, second) = (aclnnIndexPutImplGetWorkspaceSize, aclnnIndexPutImpl);
+    ok(launch!(rig, first, second, x.tensor(), pairs, source.view(&[2], &[], 2), true, false));
+    assert_eq!(rig.read(&x), [2.0, 0.0, 1.0, 4.0, 0.0, 10.0]);
+}
+
+#[test]
+fn a_batched_product_keeps_f32_only_where_the_cube_can() {
+    for (soc, mode, last) in [("Ascend910B3", 0, 8194.0), ("Ascend910B3", 1, 8192.0), ("Ascend310P3", 1, 8192.0)] {
+        let rig = Rig::on(soc);
+        let x = Buffer::new(F32, &[2, 1, 2], &[1.0, 2.0, 0.0, 4097.0]);
+        let y = Buffer::new(F32, &[1, 2, 2], &[1.0, 0.0, 3.0, 2.0]);
+        let out = Buffer::empty(F32, &[2, 1, 2]);
+        let multiply = |mode| {
+            let transposed = y.view(&[1, 2, 2], &[4, 1, 2], 0);
+            launch!(rig, aclnnBatchMatMulGetWorkspaceSize, aclnnBatchMatMul, x.tensor(), transposed, out.tensor(), mode)
+        };
+        ok(multiply(mode));
+        assert_eq!(rig.read(&out), [1.0, 7.0, 0.0, last]);
+        assert_eq!(multiply(0) == BAD, soc.contains("310P"));
+    }
+}
+
+#[test]
+fn a_kept_executor_runs_until_it_or_a_descriptor_is_destroyed() {
+    let rig = Rig::new();
+    let x = Buffer::new(F32, &[1], &[1.0]);
+    let input = x.tensor();
+    let executor = made(|executor| aclnnMulsGetWorkspaceSize(input, scalar(2.0), x.tensor(), Some(&mut 0), executor));
+    ok(aclSetAclOpExecutorRepeatable(executor));
+    let run = || aclnnMuls(0, 0, executor, rig.stream);
+    (0..3).for_each(|_| ok(run()));
+    assert_eq!(rig.read(&x), [8.0]);
+    ok(aclDestroyTensor(input));
+    refused(run(), BAD, "self was destroyed");
+    ok(aclDestroyAclOpExecutor(executor));
+    refused(run(), BAD, "first phase again");
+
+    let copy = made(|executor| aclnnInplaceCopyGetWorkspaceSize(x.tensor(), x.tensor(), Some(&mut 0), executor));
+    refused(aclSetAclOpExecutorRepeatable(copy), 561_000, "one address");
+}
