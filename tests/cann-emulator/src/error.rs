@@ -42,6 +42,7 @@ pub(crate) mod code {
 
     pub const HCCL_PARAMETER: i32 = 1;
     pub const HCCL_POINTER: i32 = 2;
+    pub const HCCL_INTERNAL: i32 = 4;
     pub const HCCL_UNSUPPORTED: i32 = 5;
     pub const HCCL_TIMEOUT: i32 = 9;
     pub const HCCL_RUNTIME: i32 = 15;

@@ -1,6 +1,7 @@
 //! Which release of CANN first has a function, and on which families.
 //!
-//! The rows come from the support table in each operator's document, on the vendor's branch for each release.
+//! The rows come from the support table in each operator's document, on the vendor's branch for each release. For
+//! the transformer operators they come from the main branch as it was when the release was cut.
 
 use std::str::FromStr;
 
@@ -13,9 +14,10 @@ pub(crate) enum Release {
     V8_5,
     V9_0,
     V9_1,
+    V9_2,
 }
 
-use Release::{V8_5, V9_0, V9_1};
+use Release::{V8_5, V9_0, V9_1, V9_2};
 
 /// The first release with a kernel for the 310P, for A2 and A3, and for the 950.
 type Since = [Option<Release>; 3];
@@ -26,13 +28,13 @@ const LIMITED: &[(Since, &[&str])] = &[
         [None, Some(V8_5), Some(V9_0)],
         &[
             "aclnnAdd",
+            "aclnnAddcmul",
             "aclnnApplyTopKTopP",
             "aclnnDiv",
             "aclnnDivs",
             "aclnnEqScalar",
             "aclnnEqTensor",
             "aclnnExp",
-            "aclnnIndexPutImpl",
             "aclnnInplaceIndexCopy",
             "aclnnLog",
             "aclnnLogSigmoid",
@@ -48,8 +50,8 @@ const LIMITED: &[(Since, &[&str])] = &[
         ],
     ),
     ([Some(V8_5), Some(V8_5), None], &["aclnnSoftplus"]),
-    ([None, Some(V8_5), None], &["aclnnGather"]),
-    ([None, Some(V8_5), Some(V9_1)], &["aclnnSearchSorted"]),
+    ([None, Some(V8_5), None], &["aclnnFusedInferAttentionScoreV3", "aclnnFusedInferAttentionScoreV4", "aclnnGather"]),
+    ([None, Some(V8_5), Some(V9_1)], &["aclnnRecurrentGatedDeltaRule", "aclnnSearchSorted"]),
     ([None, Some(V9_0), Some(V9_1)], &["aclnnInplaceUniformTensor", "aclnnTopKTopPSampleV2"]),
     ([None, None, Some(V9_0)], &["aclnnFusedInferAttentionScoreV5"]),
     ([Some(V9_1), None, None], &["aclnnQuantGroupedMatmulDequantWeightNZ"]),
@@ -67,6 +69,7 @@ impl Release {
             V8_5 => "8.5",
             V9_0 => "9.0",
             V9_1 => "9.1",
+            V9_2 => "9.2",
         }
     }
 
@@ -93,7 +96,7 @@ impl FromStr for Release {
     type Err = ();
 
     fn from_str(text: &str) -> std::result::Result<Self, ()> {
-        [V8_5, V9_0, V9_1].into_iter().find(|release| release.name() == text).ok_or(())
+        [V8_5, V9_0, V9_1, V9_2].into_iter().find(|release| release.name() == text).ok_or(())
     }
 }
 

@@ -84,8 +84,12 @@ pub(crate) struct Settings {
     pub dry_zeros: bool,
     pub layer_time: Option<Duration>,
     pub fail_capture: Option<Trigger>,
+    pub fail_captured: Option<Trigger>,
     pub fail_launch: Option<Trigger>,
     pub hang_launch: Option<Trigger>,
+    pub no_root_info_file: bool,
+    /// Whether collectives run on the vector cores unless their communicator's config says otherwise.
+    pub vector_collectives: bool,
     pub connect_timeout: Duration,
     pub collective_timeout: Duration,
 }
@@ -99,7 +103,7 @@ impl Settings {
         let soc: String = parse(lookup, "CANN_EMULATOR_SOC", "a name")?.unwrap_or_else(|| "Ascend910B3".into());
         let seconds = |name, default| parse(lookup, name, NUMBER).map(|n| Duration::from_secs(n.unwrap_or(default)));
         let family = Family::of(&soc);
-        let release = parse(lookup, "CANN_EMULATOR_RELEASE", "8.5, 9.0 or 9.1")?.unwrap_or(Release::V9_1);
+        let release = parse(lookup, "CANN_EMULATOR_RELEASE", "8.5, 9.0, 9.1 or 9.2")?.unwrap_or(Release::V9_1);
         require!(family != Family::Ascend950 || release >= Release::V9_0, BAD_PARAMETER, "CANN 8.5 has no {soc}");
         let dry = parse::<u8>(lookup, "CANN_EMULATOR_DRY", "0, 1 or 2")?.unwrap_or(0);
         Ok(Self {
@@ -113,8 +117,11 @@ impl Settings {
             dry_zeros: dry == 2,
             layer_time: parse(lookup, "CANN_EMULATOR_LAYER_MICROS", NUMBER)?.map(Duration::from_micros),
             fail_capture: parse(lookup, "CANN_EMULATOR_FAIL_CAPTURE", TRIGGER)?,
+            fail_captured: parse(lookup, "CANN_EMULATOR_FAIL_CAPTURED", TRIGGER)?,
             fail_launch: parse(lookup, "CANN_EMULATOR_FAIL_LAUNCH", TRIGGER)?,
             hang_launch: parse(lookup, "CANN_EMULATOR_HANG_LAUNCH", TRIGGER)?,
+            no_root_info_file: parse(lookup, "CANN_EMULATOR_NO_ROOT_INFO_FILE", "0 or 1")?.is_some_and(|n: u8| n > 0),
+            vector_collectives: lookup("HCCL_OP_EXPANSION_MODE").is_some_and(|mode| mode == "AIV"),
             connect_timeout: seconds("HCCL_CONNECT_TIMEOUT", 120)?,
             collective_timeout: seconds("HCCL_EXEC_TIMEOUT", 1836)?,
         })

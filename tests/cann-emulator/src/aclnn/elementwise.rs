@@ -11,13 +11,14 @@ const SIGNED: &[DType] = &[F16, BF16, F32, I8, I32, I64];
 
 const ARITHMETIC: (&[DType], Yields) = (REALS, Promoted);
 const REAL: (&[DType], Yields) = (REALS, Float);
+const EXPONENTIAL: (&[DType], Yields) = (&[F16, BF16, F32, Bool, I64], Float);
 const TEST: (&[DType], Yields) = (REALS, Truth);
 
 operators! { call;
     aclnnAbs, aclnnAbsGetWorkspaceSize(x, out) => apply(call, (NUMBERS, Same), one(x), out, |[x]| x.abs());
     aclnnNeg, aclnnNegGetWorkspaceSize(x, out) => apply(call, (SIGNED, Promoted), one(x), out, |[x]| -x);
-    aclnnExp, aclnnExpGetWorkspaceSize(x, out) =>
-        apply(call, (&[F16, BF16, F32, Bool, I64], Float), one(x), out, |[x]| x.exp());
+    aclnnExp, aclnnExpGetWorkspaceSize(x, out) => apply(call, EXPONENTIAL, one(x), out, |[x]| x.exp());
+    aclnnExpm1, aclnnExpm1GetWorkspaceSize(x, out) => apply(call, EXPONENTIAL, one(x), out, |[x]| x.exp_m1());
     aclnnLog, aclnnLogGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.ln());
     aclnnSqrt, aclnnSqrtGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.sqrt());
     aclnnRsqrt, aclnnRsqrtGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.sqrt().recip());
@@ -42,6 +43,14 @@ operators! { call;
         apply(call, ARITHMETIC, two(x, y), out, |[x, y]| if x > y || x.is_nan() { x } else { y });
     aclnnMinimum, aclnnMinimumGetWorkspaceSize(x, y, out) =>
         apply(call, (NUMBERS, Promoted), two(x, y), out, |[x, y]| if x < y || x.is_nan() { x } else { y });
+    aclnnAddcmul, aclnnAddcmulGetWorkspaceSize(x, y, z, value, out) => {
+        let terms = [Tensor("self", x), Tensor("tensor1", y), Tensor("tensor2", z), Factor("value", value)];
+        apply(call, (&[F16, BF16, F32, U8, I8, I32, I64], Promoted), terms, out, |[x, y, z, value]| x + value * y * z)
+    };
+    aclnnLerp, aclnnLerpGetWorkspaceSize(x, end, weight, out) => {
+        let terms = [Tensor("self", x), Tensor("end", end), Tensor("weight", weight)];
+        apply(call, (FLOATS, Same), terms, out, |[x, end, weight]| x + weight * F32.round(end - x))
+    };
     // The documents warn that these two lose the low bits of large integers.
     aclnnAdds, aclnnAddsGetWorkspaceSize(x, y, alpha, out) =>
         apply(call, ARITHMETIC, scaled(with(x, y), alpha), out, |[x, y, alpha]| x + F32.round(alpha * y));

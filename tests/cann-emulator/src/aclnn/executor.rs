@@ -8,8 +8,9 @@ use super::{Memory, Operand, Tensor, descriptor};
 use crate::abi::{Handle, Out, Status, entry, lock};
 use crate::error::{Error, Result};
 use crate::math::dtype::DType;
+use crate::release::Release;
 use crate::runtime::{Access, Current, Kernel, Kind, POISON, Region};
-use crate::settings::Family;
+use crate::settings::{Family, Settings};
 
 /// What an operator that needs scratch space asks for at least. The figure is arbitrary.
 const SCRATCH: usize = 4096;
@@ -33,17 +34,29 @@ struct Binding {
 pub(crate) struct Call {
     name: &'static str,
     pub family: Family,
+    pub release: Release,
     bindings: Vec<Binding>,
     workspace: usize,
     /// Whether an output may be exactly an input.
     in_place: bool,
+    /// Whether its first phase is known to leave its descriptors as they were.
+    leaves_descriptors: bool,
     /// Why its executor cannot be kept.
     unrepeatable: Option<&'static str>,
 }
 
 impl Call {
-    pub fn new(name: &'static str, family: Family) -> Self {
-        Self { name, family, bindings: Vec::new(), workspace: 0, in_place: false, unrepeatable: None }
+    pub fn new(name: &'static str, settings: &Settings) -> Self {
+        Self {
+            name,
+            family: settings.family,
+            release: settings.release,
+            leaves_descriptors: false,
+            bindings: Vec::new(),
+            workspace: 0,
+            in_place: false,
+            unrepeatable: None,
+        }
     }
 
     /// Takes a tensor in either format.
@@ -121,6 +134,10 @@ impl Call {
 
     pub fn allow_in_place(&mut self) {
         self.in_place = true;
+    }
+
+    pub fn leave_descriptors(&mut self) {
+        self.leaves_descriptors = true;
     }
 
     pub fn forbid_repeating(&mut self, reason: &'static str) {
@@ -201,10 +218,9 @@ pub(super) fn plan(
         let (size, executor) = size.zip(executor).ok_or_else(|| error!(NULL_ARGUMENT, "a result pointer is NULL"))?;
         let settings = Current::get()?.device.settings.clone();
         settings.release.offer(symbol, settings.family)?;
-        let mut call = Call::new(symbol.strip_suffix("GetWorkspaceSize").unwrap_or(symbol), settings.family);
+        let mut call = Call::new(symbol.strip_suffix("GetWorkspaceSize").unwrap_or(symbol), &settings);
         let planned = if settings.dry { call.kernel(|_| Ok(())) } else { body(&mut call) }?;
-        // One that only measures leaves its descriptors fresh.
-        if call.name != symbol {
+        if !call.leaves_descriptors {
             for binding in &call.bindings {
                 descriptor::mark_used(binding.descriptor, call.name);
             }

@@ -21,7 +21,7 @@ pub(super) enum Term {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Yields {
     Promoted,
-    /// As `Promoted`, and the output has that very dtype.
+    /// All tensors have one dtype, the output too.
     Same,
     /// Integers become f32.
     Float,
@@ -60,6 +60,8 @@ pub(super) fn apply<const N: usize>(
         sources.push(match term {
             Term::Tensor(name, handle) => {
                 let operand = call.input(name, handle, dtypes)?;
+                let agrees = yields != Yields::Same || [Bool, operand.dtype].contains(&promoted);
+                check!(agrees, "{name} is {:?}; it must be {promoted:?}", operand.dtype);
                 promoted = promoted.promote(operand.dtype);
                 Source::Memory(operand)
             }

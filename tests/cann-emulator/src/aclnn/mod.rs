@@ -41,6 +41,7 @@ macro_rules! named {
 }
 
 pub mod attention;
+pub mod delta_rule;
 pub mod descriptor;
 pub mod elementwise;
 pub mod executor;
@@ -72,5 +73,6 @@ mod prelude {
     pub(super) use crate::error::Result;
     pub(super) use crate::math::dtype::DType::{self, *};
     pub(super) use crate::math::dtype::{ANY, FLOATS, HALVES, INDICES, NUMBERS, REALS};
+    pub(super) use crate::release::Release;
     pub(super) use crate::settings::Family;
 }

@@ -7,8 +7,16 @@ use crate::math::{log_softmax, softmax};
 operators! { call;
     aclnnSoftmax, aclnnSoftmaxGetWorkspaceSize(x, dim: i64, out) => normalise(call, x, dim, out, softmax);
     aclnnLogSoftmax, aclnnLogSoftmaxGetWorkspaceSize(x, dim: i64, out) => normalise(call, x, dim, out, log_softmax);
-    aclnnCumsum, aclnnCumsumGetWorkspaceSize(x, dim: i64, data_type: i32, out) =>
-        running_totals(call, x, dim, dtype(data_type)?, out);
+    aclnnCumsum, aclnnCumsumGetWorkspaceSize(x, dim: i64, data_type: i32, out) => {
+        let x = call.input("self", x, NUMBERS)?;
+        let out = call.output("out", out, &[dtype(data_type)?])?.shaped(&x.dims)?;
+        running_totals(call, x, dim, Sweep { exclusive: false, reverse: false }, out)
+    };
+    aclnnCumsumV2, aclnnCumsumV2GetWorkspaceSize(x, dim: i64, exclusive: bool, reverse: bool, out) => {
+        let x = call.input("self", x, NUMBERS)?;
+        let out = call.output_like("out", out, &x)?;
+        running_totals(call, x, dim, Sweep { exclusive, reverse }, out)
+    };
     aclnnReduceSum, aclnnReduceSumGetWorkspaceSize(x, dims, keep: bool, data_type: i32, out) => {
         let x = call.input("self", x, REALS)?;
         let out = call.output("out", out, &[dtype(data_type)?])?;
@@ -37,11 +45,16 @@ fn normalise(call: &mut Call, x: Handle, dim: i64, out: Handle, normalise: fn(&m
     })
 }
 
-fn running_totals(call: &mut Call, x: Handle, dim: i64, dtype: DType, out: Handle) -> Result<Planned> {
-    let x = call.input("self", x, NUMBERS)?;
+struct Sweep {
+    exclusive: bool,
+    reverse: bool,
+}
+
+fn running_totals(call: &mut Call, x: Operand, dim: i64, sweep: Sweep, out: Operand) -> Result<Planned> {
     let axis = x.axis(dim)?;
+    let dtype = out.dtype;
     check!(NUMBERS.contains(&dtype), "dtype is {dtype:?}; it must be one of {NUMBERS:?}");
-    let out = call.output("out", out, &[dtype])?.shaped(&x.dims)?.axis_last(axis);
+    let out = out.axis_last(axis);
     let x = x.axis_last(axis);
     let sums = if dtype.is_float() { F32 } else { dtype };
     call.allow_in_place();
@@ -49,9 +62,11 @@ fn running_totals(call: &mut Call, x: Handle, dim: i64, dtype: DType, out: Handl
         let mut values = memory.numbers(&x);
         for row in values.chunks_mut(x.width()) {
             let mut total = 0.0;
-            for value in row {
-                total = sums.round(total + dtype.round(*value));
-                *value = total;
+            for step in 0..row.len() {
+                let at = if sweep.reverse { row.len() - 1 - step } else { step };
+                let before = total;
+                total = sums.round(total + dtype.round(row[at]));
+                row[at] = if sweep.exclusive { before } else { total };
             }
         }
         memory.put_numbers(&out, &values)

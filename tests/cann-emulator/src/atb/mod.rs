@@ -87,7 +87,7 @@ fn entry(symbol: &'static str, body: impl FnOnce() -> Result) -> Status {
 fn plan(params: &AtbParams, pack: &AtbPack) -> Result<(Call, Planned)> {
     let settings = Current::get()?.device.settings.clone();
     let operation = params.operation(settings.family)?;
-    let mut call = Call::new(operation.name(), settings.family);
+    let mut call = Call::new(operation.name(), &settings);
     // SAFETY: only the headers build this type, from the two vectors of a pack that outlives the call.
     let (inputs, outputs) = unsafe { (array(pack.inputs, pack.input_count)?, array(pack.outputs, pack.output_count)?) };
     let planned =

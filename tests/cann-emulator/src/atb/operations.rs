@@ -16,6 +16,8 @@ use crate::settings::Family;
 /// fp16 values in a row of an NZ tile.
 const TILE: usize = TILE_BYTES / 2;
 const MAX_SEQUENCES: usize = 8192;
+/// The tiling of the SPEC mode has room for fewer.
+const MAX_CHUNKED_SEQUENCES: usize = 2000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Operation {
@@ -204,7 +206,8 @@ fn paged(
         mask.as_ref().is_none_or(|mask| (mask.count, mask.rows) == (1, rows)),
         "the mask must be [1, S / 16, {rows}, 16]"
     );
-    check!(sequences.len() <= MAX_SEQUENCES, "{} sequences are more than {MAX_SEQUENCES}", sequences.len());
+    let limit = if mask.is_some() { MAX_CHUNKED_SEQUENCES } else { MAX_SEQUENCES };
+    check!(sequences.len() <= limit, "{} sequences are more than {limit}", sequences.len());
     let table = nd(call, "blockTables", table, I32, Read)?;
     let table = table.clone().shaped(&[sequences.len(), table.width()])?;
     let lengths = nd(call, "contextLens", lengths, I32, Read)?.shaped(&[sequences.len()])?;

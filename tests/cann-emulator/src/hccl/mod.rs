@@ -3,6 +3,7 @@
 //! `HcclGetRootInfo` starts a hub, and the root info names its Unix socket. Every rank connects to that, whether it
 //! is a thread of this process or another process on this host.
 
+mod config;
 mod hub;
 mod wire;
 
@@ -13,10 +14,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub use self::config::Config;
 use self::wire::{Collective, Member, Request};
 use crate::abi::{self, Handle, Out, Status, array, count, lock};
 use crate::error::{Error, Result, code};
 use crate::runtime::{self, Access, Current, Device, Kernel, Kind};
+use crate::settings::Family;
 
 /// A communicator takes twice HCCL_BUFFSIZE, 400 MiB of a 64 GiB device. Emulated devices give the same share.
 const BUFFER_SHARE: usize = 160;
@@ -31,6 +34,7 @@ struct Communicator {
     member: Member,
     /// The order check lets only one collective use it at a time.
     link: UnixStream,
+    on_vector_cores: bool,
     captured: AtomicU64,
     /// The first failure, which is final.
     failure: OnceLock<Error>,
@@ -46,9 +50,13 @@ impl Communicator {
 
     fn connect(device: Arc<Device>, root: &RootInfo, rank: u32, ranks: u32) -> Result<Self> {
         require!(rank < ranks, HCCL_PARAMETER, "there is no rank {rank} of {ranks}");
+        let settings = &device.settings;
+        let readable = !(settings.no_root_info_file && settings.family == Family::Ascend950);
+        require!(readable, HCCL_INTERNAL, "RootInfoDetect failed");
+        let on_vector_cores = settings.vector_collectives;
         let member = Member { rank, ranks, process: std::process::id(), device: device.id as u32 };
         let link = hub::connect(root, member)?;
-        Ok(Self { device, member, link, captured: AtomicU64::new(0), failure: OnceLock::new() })
+        Ok(Self { device, member, link, on_vector_cores, captured: AtomicU64::new(0), failure: OnceLock::new() })
     }
 
     /// Waits until every rank has connected.
@@ -113,6 +121,7 @@ fn collective(symbol: &'static str, [from, to]: [usize; 2], request: Request, co
         let captured = current.is_capturing(stream)?.then(|| communicator.captured.fetch_add(1, Ordering::Relaxed) + 1);
         let request = Request { capture: captured.unwrap_or(0), ..request };
         let dry = settings.dry;
+        let on_vector_cores = communicator.on_vector_cores;
         let source = from.clone();
         let target = to.clone();
         let spans = [(&from, Access::Read), (&to, Access::Write)];
@@ -124,6 +133,8 @@ fn collective(symbol: &'static str, [from, to]: [usize; 2], request: Request, co
         });
         // Ranks can only agree on the order of a communicator's collectives if each rank orders its own.
         kernel.regions.push(comm.as_region());
+        // Two communicators must not use a device's vector cores at once.
+        kernel.regions.extend(on_vector_cores.then(|| current.device.default_context.as_region()));
         current.submit(stream, kernel)
     })
 }
@@ -143,6 +154,26 @@ pub extern "C" fn HcclCommInitRootInfo(ranks: u32, root: Option<&RootInfo>, rank
     entry("HcclCommInitRootInfo", || {
         let comm = given(comm)?;
         *comm = Communicator::connect(Current::get()?.device, given(root)?, rank, ranks)?.establish()?;
+        Ok(())
+    })
+}
+
+/// [`HcclCommInitRootInfo`] with a config.
+#[unsafe(no_mangle)]
+pub extern "C" fn HcclCommInitRootInfoConfig(
+    ranks: u32,
+    root: Option<&RootInfo>,
+    rank: u32,
+    config: Option<&Config>,
+    comm: Out<Handle>,
+) -> Status {
+    entry("HcclCommInitRootInfoConfig", || {
+        let comm = given(comm)?;
+        let device = Current::get()?.device;
+        let wanted = given(config)?.wants_vector_cores(device.settings.family)?;
+        let mut communicator = Communicator::connect(device, given(root)?, rank, ranks)?;
+        communicator.on_vector_cores = wanted.unwrap_or(communicator.on_vector_cores);
+        *comm = communicator.establish()?;
         Ok(())
     })
 }
@@ -199,6 +230,7 @@ pub extern "C" fn HcclGetErrorString(result: Status) -> *const c_char {
         0 => c"no error",
         code::HCCL_PARAMETER => c"a parameter is wrong",
         code::HCCL_POINTER => c"a pointer is empty",
+        code::HCCL_INTERNAL => c"an internal error",
         code::HCCL_UNSUPPORTED => c"the feature is not supported",
         code::HCCL_TIMEOUT => c"timed out",
         code::HCCL_RUNTIME => c"a runtime call failed",

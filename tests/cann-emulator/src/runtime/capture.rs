@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 use super::device::State;
 use super::graph::{Graph, Group, Node, in_slot};
 use super::order::Clock;
-use super::worker::{Gate, Slot, Task};
+use super::worker::{Flag, Slot, Task};
 use super::{Current, Kernel, Kind, machine};
 use crate::abi::{Handle, Out, Status, entry, out};
 use crate::error::{Error, Result};
@@ -37,7 +37,7 @@ struct Lane {
     /// How many nodes of each lane come before this lane's next.
     clock: Clock,
     /// The latest wait for an EXTERNAL event, behind which a replay cannot start the next task group.
-    gate: Option<Arc<Gate>>,
+    gate: Option<Arc<Flag>>,
 }
 
 /// A captured record: its number in the graph, and what precedes it.

@@ -30,6 +30,12 @@ fn refuse_race(current: &Current, address: usize, len: usize, access: Access) ->
     user.map_or(Ok(()), |user| Err(error!(BAD_PARAMETER, "race with {user}, which the host has not seen finish")))
 }
 
+fn forbid_capturing(current: &Current, stream: Handle, what: &str) -> Result {
+    let (mut state, stream) = current.open(stream)?;
+    let error = || error!(STREAM_CAPTURED, "{what} cannot be captured");
+    state.lane(stream).map_or(Ok(()), |(capture, _)| Err(capture.invalidate(error())))
+}
+
 /// A checked copy. It holds the spans, so that its host addresses stay mapped.
 struct Transfer {
     ends: [(usize, Option<Span>); 2],
@@ -129,11 +135,7 @@ pub unsafe extern "C" fn aclrtMemcpyAsync(
             });
             return current.submit(stream, kernel);
         }
-        let (mut state, checked) = current.open(stream)?;
-        if let Some((capture, _)) = state.lane(checked) {
-            return Err(capture.invalidate(error!(STREAM_CAPTURED, "a copy with pageable memory cannot be captured")));
-        }
-        drop(state);
+        forbid_capturing(&current, stream, "a copy with pageable memory")?;
         current.synchronize(stream, -1)?;
         // SAFETY: the caller's promise.
         unsafe { transfer.run_now(&current) }
@@ -165,11 +167,12 @@ pub extern "C" fn aclrtMemset(address: usize, room: usize, value: i32, len: usiz
     })
 }
 
-/// Queues setting bytes.
+/// Queues setting bytes. CANN fills temporary host memory and copies from that, which a graph must not do.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtMemsetAsync(address: usize, room: usize, value: i32, len: usize, stream: Handle) -> Status {
     entry("aclrtMemsetAsync", || {
         let current = Current::get()?;
+        forbid_capturing(&current, stream, "a fill")?;
         current.submit(stream, fill(&current, address, room, value, len)?)
     })
 }

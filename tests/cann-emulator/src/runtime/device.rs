@@ -19,7 +19,7 @@ use crate::settings::Settings;
 pub(crate) struct Device {
     pub id: usize,
     pub settings: Arc<Settings>,
-    pub(super) default_context: Handle,
+    pub default_context: Handle,
     state: Mutex<State>,
     /// Wakes an idle worker.
     pub(super) work: Condvar,
@@ -53,6 +53,7 @@ pub(super) struct State {
     /// When the latest layer ends.
     pub busy_until: Option<Instant>,
     pub operators_run: u64,
+    pub operators_captured: u64,
     pub captures_begun: u64,
 }
 

@@ -1,12 +1,11 @@
 //! Events, in the three kinds that CANN makes.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use super::Current;
 use super::capture::Fork;
 use super::device::State;
-use super::worker::{Flag, Gate, Mark, Task};
+use super::worker::{Flag, Mark, Task};
 use crate::abi::{Handle, Out, Status, entry, out};
 use crate::error::{Result, code};
 
@@ -157,7 +156,7 @@ pub extern "C" fn aclrtStreamWaitEvent(stream: Handle, event: Handle) -> Status 
             return state.join_capture(stream, *capture, fork);
         }
         let task = match (flag, latest) {
-            (Some(flag), _) => Task::WaitFlag(Arc::new(Gate { flag, passes: AtomicU64::new(0) })),
+            (Some(flag), _) => Task::WaitFlag(flag),
             (None, Latest::Queued(mark)) => Task::Wait(mark),
             (None, _) => return Err(error!(BAD_PARAMETER, "no record is queued, so this wait would order nothing")),
         };
@@ -204,7 +203,7 @@ pub extern "C" fn aclrtQueryEventStatus(event: Handle, status: Out<i32>) -> Stat
     })
 }
 
-/// The host's milliseconds between two passed records, which say nothing about an NPU.
+/// The host's milliseconds between two passed records, which include any layers' time but say nothing about an NPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) -> Status {
     entry("aclrtEventElapsedTime", || {

@@ -1,10 +1,9 @@
 //! Replaying captured graphs, and updating their task groups.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::device::State;
-use super::worker::{Gate, Mark, Slot, Task};
+use super::worker::{Flag, Mark, Slot, Task};
 use super::{Access, Current, Kernel, Kind, Region};
 use crate::abi::{Handle, Status, entry, lock};
 use crate::error::Result;
@@ -26,8 +25,6 @@ pub(super) struct Graph {
 
 #[derive(Clone, Copy)]
 pub(super) struct Replay {
-    /// Counted from 1.
-    number: u64,
     queue: usize,
     last_tick: u64,
 }
@@ -36,23 +33,13 @@ pub(super) struct Replay {
 pub(super) struct Group {
     pub graph: Handle,
     pub slots: Vec<Arc<Slot>>,
-    pub gate: Option<Arc<Gate>>,
-}
-
-impl Group {
-    /// Whether `replay` cannot reach this group before a record that has yet to be issued.
-    fn holds_back(&self, replay: Replay) -> bool {
-        self.gate.as_ref().is_some_and(|gate| {
-            gate.passes.load(Ordering::Relaxed) < replay.number
-                && gate.flag.queued_records.load(Ordering::Relaxed) == 0
-                && lock(&gate.flag.set).is_none()
-        })
-    }
+    /// The EXTERNAL event that a replay waits for before it runs the group.
+    pub gate: Option<Arc<Flag>>,
 }
 
 /// An update between its begin and its end.
 pub(super) struct Update {
-    slots: Vec<Arc<Slot>>,
+    group: Group,
     kernels: Vec<Kernel>,
 }
 
@@ -64,15 +51,23 @@ impl Update {
     }
 
     /// The task that installs the new operators when its stream reaches it.
+    ///
+    /// The order check finds a replay that it races with. That misses a replay that has yet to pass its gate, since the
+    /// next record would order the two, so the gate is checked as well.
     fn finish(self) -> Result<Kernel> {
-        let old: Vec<_> = self.slots.iter().map(|slot| lock(slot).name).collect();
+        let Group { slots, gate, .. } = self.group;
+        let old: Vec<_> = slots.iter().map(|slot| lock(slot).name).collect();
         let new: Vec<_> = self.kernels.iter().map(|kernel| kernel.name).collect();
         require!(old == new, UPDATE_FAILED, "the group holds {old:?}, but the update issued {new:?}");
-        let regions =
-            self.slots.iter().map(|slot| Region::solid(Arc::as_ptr(slot) as usize, 1, Access::Write)).collect();
-        let pairs = self.kernels.into_iter().zip(self.slots);
+        let regions = slots.iter().map(|slot| Region::solid(Arc::as_ptr(slot) as usize, 1, Access::Write)).collect();
+        let pairs = self.kernels.into_iter().zip(slots);
         let pairs: Vec<_> = pairs.map(|(kernel, slot)| (in_slot(kernel, Arc::as_ptr(&slot)), slot)).collect();
         let run = Box::new(move || {
+            require!(
+                gate.as_ref().is_none_or(|gate| lock(gate).is_none()),
+                CORE_FAULT,
+                "race with a replay that has not yet used the previous update, and no wait orders them"
+            );
             for (kernel, slot) in &pairs {
                 *lock(slot) = kernel.clone();
             }
@@ -126,7 +121,6 @@ pub extern "C" fn aclmdlRIExecuteAsync(handle: Handle, stream: Handle) -> Status
         let graph = state.graph(handle)?;
         let lanes = graph.lanes;
         let nodes = graph.nodes.clone();
-        let number = graph.replays.last().map_or(1, |replay| replay.number + 1);
         let marks: Vec<Mark> = (0..graph.forks).map(|_| Mark::default()).collect();
         // An empty task first, which fails if the stream takes no work now.
         current.queue(&mut state, stream, Task::Signal(Mark::default()))?;
@@ -139,7 +133,7 @@ pub extern "C" fn aclmdlRIExecuteAsync(handle: Handle, stream: Handle) -> Status
             };
             state.enqueue(queues[*lane], task);
         }
-        replays.push(Replay { number, queue: queues[0], last_tick: state.queues[queues[0]].issued });
+        replays.push(Replay { queue: queues[0], last_tick: state.queues[queues[0]].issued });
         state.graph(handle)?.replays = replays;
         Ok(())
     })
@@ -158,7 +152,7 @@ pub extern "C" fn aclmdlRIDestroy(handle: Handle) -> Status {
     })
 }
 
-/// Starts replacing a group's operators, unless a replay could run the group meanwhile.
+/// Starts replacing a group's operators.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclmdlRICaptureTaskUpdateBegin(stream: Handle, group: Handle) -> Status {
     entry("aclmdlRICaptureTaskUpdateBegin", || {
@@ -172,12 +166,7 @@ pub extern "C" fn aclmdlRICaptureTaskUpdateBegin(stream: Handle, group: Handle) 
         require!(state.streams.values().all(|stream| stream.update.is_none()), TASK_GROUP, "another update is open");
         let group = state.groups.get(&group).cloned();
         let group = group.ok_or_else(|| error!(BAD_PARAMETER, "this is not a task group of a live graph"))?;
-        require!(
-            state.unfinished_replays(group.graph)?.into_iter().all(|replay| group.holds_back(replay)),
-            GRAPH_RUNNING,
-            "the update can overtake an earlier replay, which the host has not seen finish"
-        );
-        state.stream(stream).update = Some(Update { slots: group.slots, kernels: Vec::new() });
+        state.stream(stream).update = Some(Update { group, kernels: Vec::new() });
         Ok(())
     })
 }

@@ -6,9 +6,10 @@ use super::device::{Locked, State};
 use super::graph::Update;
 use super::order::Clock;
 use super::worker::Task;
-use super::{Current, Kernel};
+use super::{Current, Kernel, Kind};
 use crate::abi::{Handle, Out, Status, entry, out};
 use crate::error::{Result, code};
+use crate::settings::Trigger;
 
 pub(super) struct Stream {
     pub context: Handle,
@@ -61,6 +62,11 @@ impl Current {
         let (mut state, stream) = self.open(stream)?;
         if let Some(update) = &mut state.stream(stream).update {
             return update.add(kernel);
+        }
+        if kernel.kind == Kind::Operator && state.lane(stream).is_some() {
+            state.operators_captured += 1;
+            let fails = Trigger::strikes(self.device.settings.fail_captured, self.device.id, state.operators_captured);
+            require!(!fails, OUT_OF_MEMORY, "failure injected by CANN_EMULATOR_FAIL_CAPTURED");
         }
         match state.lane(stream) {
             Some((capture, lane)) => capture.add_kernel(lane, kernel),

@@ -3,7 +3,6 @@
 //! One worker serves all queues, and another takes over while it is inside a collective or a layer's time. Idle workers sleep.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -25,17 +24,7 @@ const HISTORY: usize = 8192;
 pub(super) type Mark = Arc<OnceLock<(Clock, Instant)>>;
 
 /// The device-side state of an old-style event: set by a record, cleared by a reset.
-#[derive(Default)]
-pub(super) struct Flag {
-    pub set: Mutex<Option<Clock>>,
-    pub queued_records: AtomicU64,
-}
-
-/// One wait for a [`Flag`], which in a graph is passed once in every replay.
-pub(super) struct Gate {
-    pub flag: Arc<Flag>,
-    pub passes: AtomicU64,
-}
+pub(super) type Flag = Mutex<Option<Clock>>;
 
 /// A captured operator that an update can replace.
 pub(super) type Slot = Mutex<Arc<Kernel>>;
@@ -50,7 +39,7 @@ pub(super) enum Task {
     Signal(Mark),
     Wait(Mark),
     SetFlag(Arc<Flag>),
-    WaitFlag(Arc<Gate>),
+    WaitFlag(Arc<Flag>),
     ResetFlag(Arc<Flag>),
 }
 
@@ -82,7 +71,7 @@ impl Queue {
         self.running.is_none()
             && self.tasks.front().is_some_and(|(task, ..)| match task {
                 Task::Wait(mark) => mark.get().is_some(),
-                Task::WaitFlag(gate) => lock(&gate.flag.set).is_some(),
+                Task::WaitFlag(flag) => lock(flag).is_some(),
                 _ => true,
             })
     }
@@ -113,9 +102,6 @@ impl State {
 
     /// Queues a task; [`Device::wake`] must follow.
     pub fn enqueue(&mut self, queue: usize, task: Task) {
-        if let Task::SetFlag(flag) = &task {
-            flag.queued_records.fetch_add(1, Ordering::Relaxed);
-        }
         self.queues[queue].tasks.push_back((task, self.seen.clone(), Instant::now()));
         self.queues[queue].issued += 1;
     }
@@ -244,17 +230,13 @@ impl Device {
                     queue.clock.join(clock);
                 }
             }
-            Task::SetFlag(flag) => {
-                *lock(&flag.set) = Some(queue.clock.clone());
-                flag.queued_records.fetch_sub(1, Ordering::Relaxed);
-            }
-            Task::WaitFlag(gate) => {
-                if let Some(clock) = &*lock(&gate.flag.set) {
+            Task::SetFlag(flag) => *lock(flag) = Some(queue.clock.clone()),
+            Task::WaitFlag(flag) => {
+                if let Some(clock) = &*lock(flag) {
                     queue.clock.join(clock);
                 }
-                gate.passes.fetch_add(1, Ordering::Relaxed);
             }
-            Task::ResetFlag(flag) => *lock(&flag.set) = None,
+            Task::ResetFlag(flag) => *lock(flag) = None,
         }
         if matches!(task, Task::Record(_)) || !queue.is_ready() || state.stopped {
             self.progress.notify_all();

@@ -3,11 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cann_emulator::abi::{Handle, Out, Status};
-use cann_emulator::aclnn::attention::{
-    aclnnFusedInferAttentionScoreV3, aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize,
-    aclnnFusedInferAttentionScoreV3GetWorkspaceSize, aclnnFusedInferAttentionScoreV5,
-    aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize, aclnnFusedInferAttentionScoreV5GetWorkspaceSize,
-};
+use cann_emulator::aclnn::attention::*;
 use cann_emulator::aclnn::kv_cache::{aclnnScatterPaKvCache, aclnnScatterPaKvCacheGetWorkspaceSize};
 use cann_emulator::meter::{cannEmulatorBusyNanos, cannEmulatorBytesToHost, cannEmulatorIdleNanos};
 use cann_emulator::runtime::capture::{aclmdlRICaptureTaskGrpBegin, aclmdlRICaptureTaskGrpEnd};
@@ -29,7 +25,7 @@ const CACHED: [usize; 2] = [20, 5];
 
 struct Scene {
     rig: Rig,
-    v5: bool,
+    version: u8,
     /// Three queries for the first sequence and one for the second.
     query: Buffer,
     caches: [Buffer; 2],
@@ -74,6 +70,30 @@ fn expected(lengths: [usize; 2]) -> Vec<f32> {
     result
 }
 
+#[rustfmt::skip]
+fn plan(version: u8, max: bool, tensors: [Handle; 8], sizes: [i64; 3], size: Out<u64>, executor: Out<Handle>) -> Status {
+    let [q, k, v, mask, queries, lengths, table, out] = tensors;
+    let [heads, kv_heads, block] = sizes;
+    let (n, all, tnd, sparse) = (NULL, i32::MAX.into(), c"TND".into(), if mask == NULL { 0 } else { 3 });
+    macro_rules! call {
+        ($first:ident, $max:ident, [$($tensor:expr),*], [$($mode:expr),*]) => {
+            (if max { $max } else { $first })(
+                q, k, v, n, mask, queries, lengths, n, n, n, n, n, n, n, table, n, n, n, n, n, n, n, n, n, n, n, n,
+                $($tensor,)* heads, 0.5, all, all, tnd, kv_heads, sparse, 0, block, 0, false, 0, 0, $($mode,)*
+                out, n, size, executor,
+            )
+        };
+    }
+    match version {
+        3 => call!(aclnnFusedInferAttentionScoreV3GetWorkspaceSize, aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize,
+            [], []),
+        4 => call!(aclnnFusedInferAttentionScoreV4GetWorkspaceSize, aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize,
+            [n, n], [0]),
+        _ => call!(aclnnFusedInferAttentionScoreV5GetWorkspaceSize, aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize,
+            [n, n, n, n], [0, 0]),
+    }
+}
+
 impl Scene {
     fn new(soc: &str) -> Self {
         Self::on(Rig::on(soc), soc)
@@ -91,31 +111,20 @@ impl Scene {
         let query = Buffer::new(BF16, &[4, 4, 128], &noise(0, 4 * HEADS * D));
         let table = Buffer::new(I32, &[2, 2], &TABLE);
         let out = Buffer::empty(BF16, &query.dims);
-        Self { rig, v5: soc.contains("950"), query, caches, table, mask, out }
+        Self { rig, version: if soc.contains("950") { 5 } else { 3 }, query, caches, table, mask, out }
     }
 
-    #[rustfmt::skip]
     fn plan(&self, max: bool, queries: &[i64], lengths: &[i64], size: Out<u64>, executor: Out<Handle>) -> Status {
         let [k, v] = self.caches.each_ref().map(|cache| list(cache.view(&[4, 16, 256], &[], 0)));
         let [q, mask, table, out] = [&self.query, &self.mask, &self.table, &self.out].map(Buffer::tensor);
-let queries = integers(queries);
-let lengths = integers(lengths);
-let n = NULL;
-let all = i32::MAX.into();
-let tnd = c"TND".into();
-        if self.v5 {
-            let first = if max { aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize } else { aclnnFusedInferAttentionScoreV5GetWorkspaceSize };
-            first(q, k, v, n, mask, queries, lengths, n, n, n, n, n, n, n, table, n, n, n, n, n, n, n, n, n, n, n, n,
-                n, n, n, n, 4, 0.5, all, all, tnd, 2, 3, 0, 16, 0, false, 0, 0, 0, 0, out, n, size, executor)
-        } else {
-            let first = if max { aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize } else { aclnnFusedInferAttentionScoreV3GetWorkspaceSize };
-            first(q, k, v, n, mask, queries, lengths, n, n, n, n, n, n, n, table, n, n, n, n, n, n, n, n, n, n, n, n,
-                4, 0.5, all, all, tnd, 2, 3, 0, 16, 0, false, 0, 0, out, n, size, executor)
-        }
+        let tensors = [q, k, v, mask, integers(queries), integers(lengths), table, out];
+        plan(self.version, max, tensors, [4, 2, 16], size, executor)
     }
 
     fn attend(&self, stream: Handle, queries: &[i64], lengths: &[i64]) -> Status {
-        let second = if self.v5 { aclnnFusedInferAttentionScoreV5 } else { aclnnFusedInferAttentionScoreV3 };
+        let seconds =
+            [aclnnFusedInferAttentionScoreV3, aclnnFusedInferAttentionScoreV4, aclnnFusedInferAttentionScoreV5];
+        let second = seconds[usize::from(self.version) - 3];
         self.rig.launch(stream, second, |size, executor| self.plan(false, queries, lengths, size, executor))
     }
 
@@ -147,10 +156,45 @@ let tnd = c"TND".into();
 fn a_mixed_batch_attends_causally_over_its_blocks_with_the_familys_operator() {
     for soc in &SOCS[1..] {
         let mut scene = Scene::new(soc);
-        ok(scene.attend(scene.rig.stream, &[3, 4], &[20, 5]));
-        close(&scene.rig.read(&scene.out), &expected(CACHED));
-        scene.v5 ^= true;
-        refused(scene.attend(scene.rig.stream, &[3, 4], &[20, 5]), 561_003, "no kernel");
+        for version in 3..=5 {
+            scene.version = version;
+            let status = scene.attend(scene.rig.stream, &[3, 4], &[20, 5]);
+            if (version == 5) == soc.contains("950") {
+                ok(status);
+                close(&scene.rig.read(&scene.out), &expected(CACHED));
+                ok(scene.out.set(0, scene.rig.stream));
+            } else {
+                refused(status, 561_003, "no kernel");
+            }
+        }
+    }
+}
+
+#[test]
+fn head_and_block_sizes_depend_on_the_version_and_the_release() {
+    for (release, version, [tokens, heads, size, block], offered) in [
+        ("8.5", 3, [1, 2, 256, 128], true),
+        ("8.5", 3, [1, 2, 128, 64], false),
+        ("8.5", 4, [1, 2, 128, 64], true),
+        ("8.5", 4, [1, 2, 64, 128], false),
+        ("9.0", 3, [1, 2, 64, 64], true),
+        ("9.1", 3, [1, 2, 128, 256], false),
+        ("9.1", 4, [1, 1, 64, 256], true),
+        ("9.1", 4, [1, 2, 256, 128], true),
+        ("9.1", 4, [1, 2, 256, 256], false),
+        ("9.1", 4, [1, 1, 256, 128], false),
+        ("9.1", 5, [1, 2, 256, 64], true),
+        ("9.1", 5, [2, 2, 256, 64], false),
+    ] {
+        let _rig = Rig::release(SOCS[if version == 5 { 3 } else { 1 }], release);
+        let [q, out] = [(); 2].map(|()| Buffer::empty(BF16, &[tokens, heads, size]).tensor());
+        let [k, v] = [(); 2].map(|()| list(Buffer::empty(BF16, &[1, block, size]).tensor()));
+        let tensors = [q, k, v, NULL, integers(&[tokens]), integers(&[2]), Buffer::empty(I32, &[1, 1]).tensor(), out];
+        // Twice, since attention leaves its descriptors as they were.
+        for _ in 0..2 {
+            let status = plan(version, false, tensors, [heads, 1, block], Some(&mut 0), Some(&mut { NULL }));
+            assert_eq!(status, if offered { 0 } else { 561_002 }, "V{version} of {release}: {heads} {size} {block}");
+        }
     }
 }
 
@@ -203,7 +247,7 @@ fn host_lengths_are_frozen_in_a_graph_until_it_is_updated() {
 }
 
 #[test]
-fn a_replay_stalls_for_its_update_and_no_update_may_overtake_a_replay() {
+fn a_replay_stalls_for_its_update() {
     let scene = Scene::new("Ascend950PR_9579");
     let main = scene.rig.stream;
     let side = stream();
@@ -214,8 +258,31 @@ fn a_replay_stalls_for_its_update_and_no_update_may_overtake_a_replay() {
         assert_eq!(aclrtSynchronizeStreamWithTimeout(main, 2), 507_046);
         scene.update(side, group, lengths);
         ok(aclrtRecordEvent(gate, side));
-        refused(aclmdlRICaptureTaskUpdateBegin(side, group), 107_037, "overtake");
         close(&scene.rig.read(&scene.out), &expected(lengths));
+    }
+}
+
+#[test]
+fn an_update_must_wait_for_the_previous_replay_if_only_on_the_device() {
+    for (waits, replays_first) in [(true, true), (false, true), (false, false)] {
+        let scene = Scene::new("Ascend910B3");
+        let (main, side, gate) = (scene.rig.stream, stream(), external_event());
+        let (graph, group) = scene.capture(Some(gate));
+        for lengths in [[11, 3], CACHED] {
+            if waits {
+                order(main, side);
+            }
+            if replays_first {
+                ok(aclmdlRIExecuteAsync(graph, main));
+            }
+            scene.update(side, group, lengths);
+            ok(aclrtRecordEvent(gate, side));
+        }
+        if waits {
+            close(&scene.rig.read(&scene.out), &expected(CACHED));
+        } else {
+            refused(aclrtSynchronizeStreamWithTimeout(side, 5000), 507_015, "race");
+        }
     }
 }
 

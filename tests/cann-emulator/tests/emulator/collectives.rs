@@ -5,12 +5,14 @@ use std::process::{Command, Stdio};
 
 use cann_emulator::abi::{Handle, Status};
 use cann_emulator::hccl::{
-    HcclAllGather, HcclAllReduce, HcclBroadcast, HcclCommDestroy, HcclCommInitAll, HcclCommInitRootInfo,
-    HcclGetCommAsyncError, HcclGetRootInfo, HcclReduceScatter, RootInfo,
+    Config, HcclAllGather, HcclAllReduce, HcclBroadcast, HcclCommDestroy, HcclCommInitAll, HcclCommInitRootInfo,
+    HcclCommInitRootInfoConfig, HcclGetCommAsyncError, HcclGetRootInfo, HcclReduceScatter, RootInfo,
 };
 use cann_emulator::runtime::graph::aclmdlRIExecuteAsync;
 use cann_emulator::runtime::machine::aclrtSetDevice;
-use cann_emulator::runtime::stream::{aclrtSynchronizeStream, aclrtSynchronizeStreamWithTimeout};
+use cann_emulator::runtime::stream::{
+    aclrtSynchronizeDevice, aclrtSynchronizeStream, aclrtSynchronizeStreamWithTimeout,
+};
 
 use crate::rig::Type::F32;
 use crate::rig::*;
@@ -165,4 +167,35 @@ fn ranks_span_processes_and_one_that_dies_fails_its_peer() {
     assert!(child.wait().unwrap().success());
     ok(sum(&rig, &x, comm));
     refused(rig.sync(), FAILED, "rank 1 is gone");
+}
+
+fn join_alone(expansion_mode: u32, magic: u32, comm: &mut Handle) -> Status {
+    let (size, names) = (size_of::<Config>(), [[0; 128]; 2]);
+    let config =
+        Config { size, magic, version: 4, reserved: 0, buffer_mib: 1, deterministic: 0, names, expansion_mode };
+    HcclCommInitRootInfoConfig(1, Some(&root_info()), 0, Some(&config), Some(comm))
+}
+
+const MAGIC: u32 = 0xF0F0_F0F0;
+
+#[test]
+fn two_communicators_must_not_use_the_vector_cores_at_once() {
+    for (variable, modes, status) in [("", [3, 0], 0), ("", [3, 3], 507_015), ("AIV", [0, 0], 507_015)] {
+        let rig = Rig::with(&[("HCCL_OP_EXPANSION_MODE", variable)]);
+        let comms = modes.map(|mode| made(|comm| join_alone(mode, MAGIC, comm.unwrap())));
+        for (comm, stream) in comms.into_iter().zip([rig.stream, stream()]) {
+            let x = Buffer::empty(F32, &[1]).address;
+            ok(HcclAllReduce(x, x, 1, FP32, 0, comm, stream));
+        }
+        assert_eq!(aclrtSynchronizeDevice(), status);
+        comms.into_iter().for_each(|comm| ok(HcclCommDestroy(comm)));
+    }
+}
+
+#[test]
+fn a_communicator_needs_a_valid_config_and_on_the_950_a_file() {
+    let _rig = Rig::with(&[("CANN_EMULATOR_SOC", SOCS[3]), ("CANN_EMULATOR_NO_ROOT_INFO_FILE", "1")]);
+    refused(join_alone(3, 0, &mut { NULL }), 1, "magic");
+    refused(join_alone(1, MAGIC, &mut { NULL }), 1, "not offered");
+    refused(join_alone(3, MAGIC, &mut { NULL }), 4, "RootInfoDetect");
 }

@@ -27,6 +27,11 @@ fn functions_of_one_value() {
     cases! { rig, Buffer::empty(F32, &[2]);
         aclnnNeg, aclnnNegGetWorkspaceSize(x()) => [-4.0, -0.25];
         aclnnExp, aclnnExpGetWorkspaceSize(x()) => [54.598, 1.284];
+        aclnnExpm1, aclnnExpm1GetWorkspaceSize(x()) => [53.598, 0.284];
+        aclnnAddcmul, aclnnAddcmulGetWorkspaceSize(x(), x(), x(), scalar(2.0)) => [36.0, 0.375];
+        aclnnLerp, aclnnLerpGetWorkspaceSize(x(), Buffer::new(F32, &[1], &[2.0]).tensor(), x()) => [-4.0, 0.6875];
+        aclnnCumsumV2, aclnnCumsumV2GetWorkspaceSize(x(), 0, false, true) => [4.25, 0.25];
+        aclnnCumsumV2, aclnnCumsumV2GetWorkspaceSize(x(), 0, true, false) => [0.0, 4.0];
         aclnnLog, aclnnLogGetWorkspaceSize(x()) => [1.386, -1.386];
         aclnnSqrt, aclnnSqrtGetWorkspaceSize(x()) => [2.0, 0.5];
         aclnnRsqrt, aclnnRsqrtGetWorkspaceSize(x()) => [0.5, 2.0];

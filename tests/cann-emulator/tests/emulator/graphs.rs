@@ -47,7 +47,7 @@ fn a_wait_dropped_inside_a_graph_is_a_fault_at_its_replay() {
     let [x, y] = [(); 2].map(|()| Buffer::empty(F32, &[1]));
     let graph = capture(rig.stream, || {
         order(rig.stream, side);
-        ok(x.set(0, side));
+        ok(rig.abs(side, x.tensor(), x.tensor()));
         ok(rig.abs(rig.stream, x.tensor(), y.tensor()));
         order(side, rig.stream);
     });
@@ -66,13 +66,14 @@ fn each_forbidden_call_invalidates_the_capture() {
     let old_style = made(|event| aclrtCreateEventWithFlag(event, 1));
     let in_group = || {
         ok(aclmdlRICaptureTaskGrpBegin(main));
-        x.set(0, main)
+        aclrtRecordEvent(old_style, main)
     };
-    let cases: [(&dyn Fn() -> Status, Status, &str); 9] = [
+    let cases: [(&dyn Fn() -> Status, Status, &str); 10] = [
+        (&|| x.set(0, main), 107_027, "a fill"),
         (&|| rig.sync(), 107_027, "stream is synchronised"),
         (&|| aclrtSynchronizeDevice(), 107_027, "device is synchronised"),
         (&|| aclrtQueryEventStatus(outside, Some(&mut 0)), 107_028, "queried"),
-        (&|| x.set(0, NULL), 107_031, "NULL stream"),
+        (&|| rig.abs(NULL, x.tensor(), x.tensor()), 107_031, "NULL stream"),
         (&|| x.upload(&pageable), 107_030, "blocking"),
         (&|| x.copy_from(pageable.as_ptr() as usize, 1, main), 107_027, "pageable"),
         (&|| aclrtStreamWaitEvent(main, outside), 107_024, "recorded in the capture"),
@@ -99,7 +100,7 @@ fn a_side_stream_must_rejoin_with_nothing_left_on_it() {
         if joins_early {
             order(side, rig.stream);
         }
-        ok(x.set(0, side));
+        ok(rig.abs(side, x.tensor(), x.tensor()));
         refused(aclmdlRICaptureEnd(rig.stream, Some(&mut { NULL })), 107_025, "side stream");
         ok(aclrtSynchronizeStream(side));
     }
@@ -137,4 +138,13 @@ fn an_injected_capture_failure_leaves_the_stream_usable() {
     refused(aclmdlRICaptureEnd(rig.stream, Some(&mut { NULL })), 207_008, "injected");
     ok(aclmdlRIExecuteAsync(capture(rig.stream, || ()), rig.stream));
     ok(rig.sync());
+}
+
+#[test]
+fn an_operator_can_be_made_to_fail_in_the_middle_of_a_capture() {
+    let rig = Rig::with(&[("CANN_EMULATOR_FAIL_CAPTURED", "2")]);
+    let x = Buffer::empty(F32, &[1]);
+    let abs = || rig.abs(rig.stream, x.tensor(), x.tensor());
+    ok(abs());
+    capture(rig.stream, || assert_eq!([abs(), abs(), abs()], [0, 207_001, 0]));
 }

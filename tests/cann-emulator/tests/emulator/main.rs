@@ -14,6 +14,7 @@ macro_rules! launch {
 mod atb;
 mod attention;
 mod collectives;
+mod delta_rule;
 mod experts;
 mod general;
 mod graphs;

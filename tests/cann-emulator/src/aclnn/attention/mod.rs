@@ -1,22 +1,26 @@
-//! Fused attention in the TND layout, paged or not: V3 on A2 and A3, V5 on 950.
+//! Fused attention in the TND layout, paged or not: V3 and V4 on A2 and A3, V5 on 950.
 //!
 //! Its lengths are host arrays, so a graph replays with those of the capture until its task group is updated.
 
+mod limits;
+
 use std::ops::Range;
 
+use self::limits::Version;
 use super::descriptor::{only, sizes};
 use super::prelude::*;
 use crate::math::attention::Heads;
 
-second_phase!(aclnnFusedInferAttentionScoreV3, aclnnFusedInferAttentionScoreV5);
+second_phase!(aclnnFusedInferAttentionScoreV3, aclnnFusedInferAttentionScoreV4, aclnnFusedInferAttentionScoreV5);
 
 const MAX_SEQUENCES: usize = 4096;
 const MASK_SIDE: usize = 2048;
 /// The workspace grows with the longest context, so that one sized for the lengths of a capture is too small later.
 const SCRATCH_PER_KEY: usize = 16;
 
-/// The arguments that V3 and V5 share and the emulator uses.
+/// The arguments that the versions share and the emulator uses.
 struct Arguments {
+    version: Version,
     query: Handle,
     key: Handle,
     value: Handle,
@@ -59,13 +63,11 @@ fn ranges(name: &str, totals: &[usize], total: usize) -> Result<Vec<Range<usize>
 }
 
 impl Arguments {
-    fn heads(&self, family: Family, query: &Operand) -> Result<Heads> {
+    fn heads(&self, query: &Operand) -> Result<Heads> {
         let [_, heads, size] = query.shape()?;
         let kv = if self.kv_heads == 0 { self.heads } else { self.kv_heads };
         check!(self.heads == heads as i64, "numHeads is {}, but query is {:?}", self.heads, query.dims);
         check!(kv > 0 && self.heads % kv == 0 && self.heads / kv <= 64, "{heads} heads cannot share {kv} KV heads");
-        let offered = if family == Family::Ascend950 { (1..=512).contains(&size) } else { matches!(size, 128 | 192) };
-        require!(offered, TILING, "TND does not take heads of size {size} on {family:?}");
         Ok(Heads { query: heads, kv: kv as usize, size, scale: self.scale as f32 })
     }
 
@@ -75,7 +77,10 @@ impl Arguments {
         check!(layout.as_deref() == Some("TND"), "inputLayout is {layout:?}; only \"TND\" is emulated");
         check!((0..=3).contains(&self.inner_precise), "innerPrecise is {}", self.inner_precise);
         let query = call.input("query", self.query, HALVES)?.contiguous()?;
-        let heads = self.heads(call.family, &query)?;
+        let heads = self.heads(&query)?;
+        self.check_limits(call.release, &query, heads)?;
+        // The source rewrites only the descriptors of caches in 4 bits.
+        call.leave_descriptors();
         let key = call.input("key", only("key", self.key)?, &[query.dtype])?.contiguous()?;
         let value = call.input("value", only("value", self.value)?, &[query.dtype])?.contiguous()?.shaped(&key.dims)?;
         let out = call.output_like("attentionOut", self.out, &query)?.contiguous()?;
@@ -124,7 +129,6 @@ impl Arguments {
             return key.clone().shaped(&[first, heads.kv, heads.size]).map(|_| None);
         }
         let size = self.block_size as usize;
-        require!((16..=1024).contains(&size) && size.is_multiple_of(16), TILING, "blockSize {size} is not offered");
         require!(heads.kv_width() <= 65535, TILING, "a token's keys have more than 65535 elements");
         key.clone().shaped(&[first, size, heads.kv_width()])?;
         let table = call.input("blockTable", self.block_table, &[I32])?;
@@ -182,10 +186,10 @@ impl Attention {
     }
 }
 
-/// Exports a first phase. V5's arguments are V3's with two runs inserted.
+/// Exports a first phase. The later versions' arguments are V3's with two runs inserted.
 macro_rules! first_phase {
     (
-        $(#[$doc:meta])* $name:ident, on_950: $on_950:literal, any_length: $any_length:literal,
+        $(#[$doc:meta])* $name:ident, $version:ident, any_length: $any_length:literal,
         [$($tensor:ident),*], [$($mode:ident),*]
     ) => {
         $(#[$doc])*
@@ -239,7 +243,6 @@ macro_rules! first_phase {
             executor: Out<Handle>,
         ) -> Status {
             plan(stringify!($name), size, executor, |call| {
-                call.offered(!call.family.is_310p() && (call.family == Family::Ascend950) == $on_950)?;
                 call.absent(&named![
                     pse_shift, deq_scale1, quant_scale1, deq_scale2, quant_scale2, quant_offset2, antiquant_scale,
                     antiquant_offset, query_padding_size, kv_padding_size, key_antiquant_scale, key_antiquant_offset,
@@ -252,7 +255,7 @@ macro_rules! first_phase {
                 check!(!softmax_lse_flag, "softmaxLse is not emulated");
                 let arguments = Arguments {
                     query, key, value, mask, query_lengths, kv_lengths, block_table, heads, scale, layout, kv_heads,
-                    sparse_mode, inner_precise, block_size, out,
+                    sparse_mode, inner_precise, block_size, out, version: Version::$version,
                 };
                 arguments.plan(call, $any_length)
             })
@@ -262,19 +265,29 @@ macro_rules! first_phase {
 
 first_phase! {
     /// Plans attention on A2 or A3.
-    aclnnFusedInferAttentionScoreV3GetWorkspaceSize, on_950: false, any_length: false, [], []
+    aclnnFusedInferAttentionScoreV3GetWorkspaceSize, V3, any_length: false, [], []
 }
 first_phase! {
     /// The workspace that V3 needs for any lengths that the block table can hold. The executor cannot run.
-    aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize, on_950: false, any_length: true, [], []
+    aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize, V3, any_length: true, [], []
+}
+first_phase! {
+    /// Plans attention on A2 or A3.
+    aclnnFusedInferAttentionScoreV4GetWorkspaceSize, V4, any_length: false,
+    [dequant_scale_query, learnable_sink], [query_quant_mode]
+}
+first_phase! {
+    /// The workspace that V4 needs for any lengths that the block table can hold. The executor cannot run.
+    aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize, V4, any_length: true,
+    [dequant_scale_query, learnable_sink], [query_quant_mode]
 }
 first_phase! {
     /// Plans attention on 950.
-    aclnnFusedInferAttentionScoreV5GetWorkspaceSize, on_950: true, any_length: false,
+    aclnnFusedInferAttentionScoreV5GetWorkspaceSize, V5, any_length: false,
     [dequant_scale_query, learnable_sink, query_start, kv_start], [query_quant_mode, pse_type]
 }
 first_phase! {
     /// The workspace that V5 needs for any lengths that the block table can hold. The executor cannot run.
-    aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize, on_950: true, any_length: true,
+    aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize, V5, any_length: true,
     [dequant_scale_query, learnable_sink, query_start, kv_start], [query_quant_mode, pse_type]
 }
