@@ -26,7 +26,7 @@ struct Shared {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct EngineInfo {
-    /// The folder or hub id, as it was given.
+    /// The path or hub id, as it was given.
     pub model: String,
     /// The device, in words.
     pub device: String,
@@ -45,12 +45,12 @@ pub struct EngineInfo {
 }
 
 impl Engine {
-    /// Describes an engine for a folder or a hub id.
+    /// Describes an engine for a folder, a GGUF file or a hub id.
     pub fn builder(model: impl AsRef<Path>) -> EngineBuilder {
         EngineBuilder::new(model.as_ref().into())
     }
 
-    /// Starts an engine for a folder or a hub id, with the defaults. It blocks until the engine is ready.
+    /// Starts an engine for a folder, a GGUF file or a hub id, with the defaults. It blocks until the engine is ready.
     ///
     /// # Errors
     /// As [`EngineBuilder::build`].

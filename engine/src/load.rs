@@ -1,12 +1,12 @@
 //! A model's name and its [`LoadOptions`], in the terms of the crate that finds and reads models.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use jumar_models::{OpenOptions, locate};
+use jumar_models::{Location, OpenOptions, locate};
 
 use crate::{Error, Hub, LoadOptions, Result, Task};
 
-/// A folder or a hub id, as text.
+/// A path or a hub id, as text.
 pub(crate) fn name_of(model: &Path) -> Result<&str> {
     model.to_str().ok_or_else(|| Error::Startup(format!("the path {model:?} is not UTF-8; rename it or link to it")))
 }
@@ -30,11 +30,11 @@ impl LoadOptions {
         }
     }
 
-    /// The folder that holds the tokenizer of `model`, downloaded without the weights if need be.
-    pub(crate) fn locate_tokenizer(&self, model: &Path) -> Result<PathBuf> {
+    /// What holds the tokenizer of `model`, downloaded without the weights if need be.
+    pub(crate) fn locate_tokenizer(&self, model: &Path) -> Result<Location> {
         let options = OpenOptions { config_only: true, ..self.for_model() };
         match &self.tokenizer {
-            Some(folder) if folder.is_dir() => Ok(folder.clone()),
+            Some(folder) if folder.is_dir() => Ok(Location::Folder(folder.clone())),
             Some(id) => Ok(locate(name_of(id)?, &OpenOptions { revision: None, ..options })?),
             None => Ok(locate(name_of(model)?, &options)?),
         }

@@ -32,9 +32,13 @@ pub(crate) fn into_range(graph: &Graph, source: Arc<dyn WeightSource>) -> Result
     Ok(if factors.is_empty() { source } else { Arc::new(Rescaled { source, factors }) })
 }
 
-/// An `f16` has too few exponents to spare, and a calibrated input scale suits only the inputs that it was made for.
+/// An `f16` has too few exponents to spare, also as the scale of a block, and a calibrated input scale suits only the
+/// inputs that it was made for.
 fn scales_exactly(encoding: Encoding) -> bool {
-    !matches!(encoding, Encoding::Float(DType::F16) | Encoding::Integer { input: InputScale::Static { .. }, .. })
+    !matches!(
+        encoding,
+        Encoding::Float(DType::F16) | Encoding::Blocks(_) | Encoding::Integer { input: InputScale::Static { .. }, .. }
+    )
 }
 
 /// Something that is cached, and the tensors that can make up for a factor on it.

@@ -1,10 +1,11 @@
 //! Starts an engine. The tokenizer is parsed on a thread of its own while the weights load.
 
 use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
-use jumar_models::Model;
+use jumar_models::{Location, Model};
 
 use crate::grammar::Grammars;
 use crate::load::name_of;
@@ -89,13 +90,11 @@ fn for_other_hosts(text: &Arc<OnceLock<Result<Text>>>) -> ClusterText {
 
 fn read_text_files(builder: &EngineBuilder, model: &Model) -> Result<(TokenizerFiles, ChatTemplates)> {
     let load = &builder.load;
-    let absent = |name: &&str| !model.folder().join(name).exists();
-    let mut files = match load.tokenizer {
-        Some(_) => TokenizerFiles::read(&load.locate_tokenizer(&builder.model)?)?,
-        None if load.dummy_weights && ["tokenizer.json", "vocab.json"].iter().all(absent) => {
-            TokenizerFiles::bytes_only()
-        }
-        None => TokenizerFiles::read(model.folder())?,
+    let has_none = |folder: &Path| ["tokenizer.json", "vocab.json"].iter().all(|name| !folder.join(name).exists());
+    let mut files = match (&load.tokenizer, model.location()) {
+        (Some(_), _) => TokenizerFiles::read(&load.locate_tokenizer(&builder.model)?)?,
+        (None, Location::Folder(folder)) if load.dummy_weights && has_none(folder) => TokenizerFiles::bytes_only(),
+        (None, location) => TokenizerFiles::read(location)?,
     };
     if let Some(template) = &builder.chat_template {
         files.config.insert("chat_template".into(), template.as_str().into());

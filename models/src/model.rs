@@ -1,6 +1,6 @@
-//! A model folder: its config, its generation defaults and the way to its weights.
+//! A model: its config, its generation defaults and the way to its weights.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use jumar_devices::quantize::{Quantizer, Scheme};
@@ -13,9 +13,9 @@ use crate::config::{self, TIED};
 use crate::dummy::Dummy;
 use crate::error::{At, bail};
 use crate::families::{Family, Network};
-use crate::json::{self, Fields, Object};
+use crate::json::{Fields, Object};
 use crate::layers::Ending;
-use crate::{Error, Pooling, Result, hub};
+use crate::{Error, Gguf, Location, Pooling, Result, gguf, hub};
 
 /// What a model is opened for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,10 +52,16 @@ pub struct OpenOptions {
     pub token: Option<String>,
 }
 
+impl OpenOptions {
+    pub(crate) fn wants_weights(&self) -> bool {
+        !self.config_only && !self.dummy_weights
+    }
+}
+
 /// A model whose config has been read and checked.
 #[derive(Clone, Debug)]
 pub struct Model {
-    folder: PathBuf,
+    location: Location,
     json: Object,
     network: Arc<dyn Network>,
     tied_head: bool,
@@ -73,9 +79,9 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a folder or a hub id, which is downloaded unless a cache has it. It loads no weights.
+    /// Opens a folder, a GGUF file or a hub id, which is downloaded unless a cache has it. It loads no weights.
     pub fn open(model: &str, options: &OpenOptions) -> Result<Self> {
-        let check = |folder: &Path| Self::read(folder.into(), options).map(drop);
+        let check = |location| Self::read(location, options)?.listed_weights().map(drop);
         let mut model = Self::read(hub::locate_checked(model, options, &check)?, options)?;
         if model.ending() == Ending::TiedHead
             && !options.dummy_weights
@@ -88,40 +94,46 @@ impl Model {
 
     /// Fine-tuning and quantising can give a tied model a head of its own and leave the config as it was.
     fn prefer_own_head(&mut self) {
+        let Location::Folder(folder) = &self.location else { return };
         // A checkpoint that cannot be read is reported when its weights are wanted.
         let shape = [self.vocab_size(), self.hidden_size()];
-        if checkpoint::has_own_head(&self.folder, self.names(), shape) == Ok(true) {
+        if checkpoint::has_own_head(folder, self.names(), shape) == Ok(true) {
             tracing::warn!("`{TIED}` is true, but the checkpoint's head differs from its embedding; using the head");
             self.tied_head = false;
             self.json[TIED] = false.into();
         }
     }
 
-    fn read(folder: PathBuf, options: &OpenOptions) -> Result<Self> {
-        let path = folder.join("config.json");
+    fn read(location: Location, options: &OpenOptions) -> Result<Self> {
+        let (path, saved) = location.config()?;
         let blame = |error: Error| {
             if options.hf_overrides.is_empty() {
                 return Error::at(&path, error);
             }
             Error::new(format_args!("{} with --hf-overrides: {error}", path.display()))
         };
-        let json = config::with_overrides(json::read_json(&path)?, options.hf_overrides.clone()).map_err(blame)?;
+        let json = config::with_overrides(saved, options.hf_overrides.clone()).map_err(blame)?;
         let family = Family::of(Fields(&json)).map_err(blame)?;
         let network = (family.read)(Fields(&json)).map_err(blame)?;
         let is_headless = family.is_headless(Fields(&json)).map_err(blame)?;
         let pooling = match options.task {
-            Task::Auto => Pooling::read(&folder)?.or(is_headless.then_some(Pooling::USUAL)),
-            Task::Embed => Some(Pooling::read(&folder)?.unwrap_or(Pooling::USUAL)),
+            Task::Auto => location.pooling()?.or(is_headless.then_some(Pooling::USUAL)),
+            Task::Embed => Some(location.pooling()?.unwrap_or(Pooling::USUAL)),
             Task::Generate if is_headless => {
                 return Err(blame(Error::new(format_args!("`architectures` names {HEADLESS}"))));
             }
             Task::Generate => None,
         };
-        let format = Format::detect(&folder, Fields(&json))?;
-        let scheme = scheme(options, format.as_ref())?;
+        let (format, scheme) = match &location {
+            Location::Folder(folder) => {
+                let format = Format::detect(folder, Fields(&json))?;
+                let scheme = scheme(options, format.as_ref())?;
+                (format, scheme)
+            }
+            Location::Gguf(gguf) => (None, scheme_for_gguf(options, gguf)?),
+        };
 
-        let generation_path = folder.join("generation_config.json");
-        let generation = json::read_optional(&generation_path)?.unwrap_or_default();
+        let (generation_path, generation) = location.generation_config()?;
         let listed = Fields(&generation).indices("eos_token_id").at(&generation_path)?;
         let mut end_tokens = Vec::new();
         for token in listed.into_iter().chain(Fields(&json).indices("eos_token_id").map_err(blame)?) {
@@ -130,7 +142,7 @@ impl Model {
             }
         }
         Ok(Self {
-            folder,
+            location,
             json,
             tied_head: network.config().tied_head,
             network,
@@ -144,12 +156,12 @@ impl Model {
         })
     }
 
-    /// The folder that holds the config, the tokenizer and the weights.
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// What holds the config, the tokenizer and the weights.
+    pub fn location(&self) -> &Location {
+        &self.location
     }
 
-    /// `config.json` with the overrides applied.
+    /// `config.json`, or what a GGUF file's metadata amounts to, with the overrides applied.
     pub fn config(&self) -> &Map<String, Value> {
         &self.json
     }
@@ -209,25 +221,42 @@ impl Model {
 
     /// Opens the checkpoint, and checks that it holds the tensors of [`Self::graph`] in the right shapes.
     pub fn weights(&self) -> Result<Arc<dyn WeightSource>> {
+        if !self.dummy_weights
+            && let Some(weights) = self.listed_weights()?
+        {
+            return Ok(weights);
+        }
         let blueprint = self.blueprint();
         let stored = self.stored_weights(&blueprint)?;
         Ok(blueprint.views.over(stored))
     }
 
-    /// The tensors as a checkpoint has them, without the graph's views.
+    /// The weights of a GGUF model. Its header lists their encodings, even if they have not been downloaded.
+    pub fn listed_weights(&self) -> Result<Option<Arc<dyn WeightSource>>> {
+        let Location::Gguf(gguf) = &self.location else { return Ok(None) };
+        let source = Arc::new(gguf::Weights::open(gguf, &self.graph(), self.network.config().heads)?);
+        Ok(Some(if gguf.quantized_bits().is_some() { source } else { self.quantizing(source) }))
+    }
+
+    /// The tensors as a folder has them, without the graph's views.
     pub(crate) fn stored_weights(&self, blueprint: &Blueprint) -> Result<Arc<dyn WeightSource>> {
         let source: Arc<dyn WeightSource> = if self.dummy_weights {
             Arc::new(Dummy::new(self.network.config().dtype, blueprint.views.clone()))
         } else {
-            Arc::new(Checkpoint::open(&self.folder, blueprint, self.names(), self.format.as_ref(), self.own_layers)?)
+            let folder = self.location.path();
+            Arc::new(Checkpoint::open(folder, blueprint, self.names(), self.format.as_ref(), self.own_layers)?)
         };
-        Ok(match self.scheme {
-            Some(scheme) => Arc::new(Quantizer::new(source, scheme)),
-            None => source,
-        })
+        Ok(self.quantizing(source))
     }
 
-    /// The name of the checkpoint's quantised format, as `--quantization` would give it.
+    fn quantizing(&self, source: Arc<dyn WeightSource>) -> Arc<dyn WeightSource> {
+        match self.scheme {
+            Some(scheme) => Arc::new(Quantizer::new(source, scheme)),
+            None => source,
+        }
+    }
+
+    /// The name of a folder's quantised format, as `--quantization` would give it.
     pub fn format(&self) -> Option<&'static str> {
         self.format.as_ref().map(Format::name)
     }
@@ -261,4 +290,17 @@ fn scheme(options: &OpenOptions, format: Option<&Format>) -> Result<Option<Schem
         );
     }
     Ok(None)
+}
+
+/// The same for a GGUF model, which can be quantised while it loads only if it is all floats.
+fn scheme_for_gguf(options: &OpenOptions, gguf: &Gguf) -> Result<Option<Scheme>> {
+    let name = options.quantization.as_deref().map(str::to_lowercase);
+    match (name.filter(|name| name != "none" && name != gguf::NAME), gguf.quantized_bits()) {
+        (None, None) => Ok(None),
+        (Some(_), None) => scheme(options, None),
+        (None, Some(bits)) => Ok(options.dummy_weights.then_some(if bits < 6 { Scheme::W4A8 } else { Scheme::W8A8 })),
+        (Some(name), Some(_)) => {
+            bail!("--quantization is {name}, but the GGUF file is already quantised; drop the flag")
+        }
+    }
 }

@@ -31,7 +31,7 @@ pub(crate) struct Runs {
 
 impl Runs {
     /// The stored rows behind some of a view's: a range for each run that they touch.
-    fn stored(self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    pub fn stored(self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         (rows.start / self.length..rows.end.div_ceil(self.length)).map(move |run| {
             let skipped = run * self.length;
             let start = self.first + run * self.stride;

@@ -21,7 +21,7 @@ pub struct LoadOptions {
     pub quantization: Option<String>,
     /// Makes up random weights, to measure speed without a checkpoint.
     pub dummy_weights: bool,
-    /// A folder or hub id with the tokenizer and chat template to use in place of the checkpoint's.
+    /// A folder, GGUF file or hub id with the tokenizer and chat template to use in place of the checkpoint's.
     pub tokenizer: Option<PathBuf>,
     /// A cache to download into, in place of the hub's usual one.
     pub download_dir: Option<PathBuf>,

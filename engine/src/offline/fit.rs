@@ -61,9 +61,13 @@ impl Fit<'_> {
         Ok(lines)
     }
 
-    /// The config tells no more than the width of the layers' projections, so the rest count as floats.
+    /// A GGUF file lists every encoding. A config tells no more than the width of the layers' projections, so the rest count as floats.
     fn weight_bytes(&self, program: &Program) -> Result<usize> {
+        let listed = self.model.listed_weights()?;
         let encoding = |part: &Tensor| {
+            if let Some(listed) = &listed {
+                return Ok(listed.encoding(part)?);
+            }
             Ok(match (self.model.quantized_bits(), part.role) {
                 (Some(bits), Role::Linear | Role::Expert) => Encoding::Integer {
                     bits: bits as u8,

@@ -81,8 +81,8 @@ impl EngineBuilder {
     /// new or empty folder `out`. It blocks, and shows its progress on standard error.
     ///
     /// # Errors
-    /// [`Error::Startup`] if the quantisation is neither `w8a8` nor `w4a8`, if the model cannot be read, or if `out` is
-    /// not empty or cannot be written.
+    /// [`Error::Startup`] if the quantisation is neither `w8a8` nor `w4a8`, if the model is in GGUF or cannot be read,
+    /// or if `out` is not empty or cannot be written.
     pub fn quantize(&self, out: impl AsRef<Path>) -> Result<()> {
         let scheme = match self.load.quantization.as_deref().map(str::to_ascii_lowercase).as_deref() {
             Some("w8a8") => Scheme::W8A8,

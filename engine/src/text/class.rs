@@ -3,10 +3,10 @@
 
 use serde_json::{Map, Value, json};
 
-const QWEN_SPLIT: &str =
+pub(super) const QWEN_SPLIT: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// The same, except that a mark such as an accent or a vowel sign stays with its letter.
-const QWEN3_5_SPLIT: &str = concat!(
+pub(super) const QWEN3_5_SPLIT: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 );
@@ -55,24 +55,28 @@ impl Class {
     pub fn stages(self, config: &Map<String, Value>) -> Value {
         let flag = |name: &str| config.get(name).and_then(Value::as_bool);
         let prefix_space = flag("add_prefix_space").unwrap_or(self == Self::Llama);
-        let bytes = json!({
-            "type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": false, "use_regex": self == Self::Gpt2,
-        });
         match self {
-            Self::Qwen2 | Self::Qwen3_5 => {
-                let pattern = if self == Self::Qwen2 { QWEN_SPLIT } else { QWEN3_5_SPLIT };
-                let split =
-                    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-                json!({
-                    "normalizer": {"type": "NFC"},
-                    "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
-                    "decoder": bytes,
-                })
-            }
-            Self::Gpt2 => json!({"pre_tokenizer": bytes, "decoder": bytes}),
+            Self::Qwen2 => byte_level_stages(&[QWEN_SPLIT], true, prefix_space),
+            Self::Qwen3_5 => byte_level_stages(&[QWEN3_5_SPLIT], true, prefix_space),
+            Self::Gpt2 => byte_level_stages(&[], false, prefix_space),
             Self::Llama => sentence_piece_stages(prefix_space, flag("legacy").unwrap_or(false)),
         }
     }
+}
+
+/// Text is cut by one pattern of `splits` after another, or with none by GPT-2's. First it may be `composed` (NFC).
+pub(super) fn byte_level_stages(splits: &[&str], composed: bool, prefix_space: bool) -> Value {
+    let bytes = json!({
+        "type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": false, "use_regex": splits.is_empty(),
+    });
+    let split =
+        |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let steps: Vec<_> = splits.iter().map(split).chain([bytes.clone()]).collect();
+    json!({
+        "normalizer": composed.then(|| json!({"type": "NFC"})),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": bytes,
+    })
 }
 
 /// A space goes before the text, and with `legacy` also after each added token.

@@ -6,10 +6,11 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use jumar_models::{named_templates, read_json, read_text};
+use jumar_models::{Gguf, Location, named_templates, read_json, read_text};
 use serde_json::{Map, Value, json};
 
 use super::class::Class;
+use super::gguf;
 use super::special_tokens::SpecialTokens;
 use super::vocabulary::byte_alphabet;
 use crate::{Error, Result, TokenId};
@@ -20,7 +21,7 @@ pub(super) const ADDED_TOKENS: &str = "added_tokens_decoder";
 pub(crate) struct TokenizerFiles {
     /// The file to blame for `json`.
     pub path: PathBuf,
-    /// The text of `tokenizer.json`, or the same made of `vocab.json` and `merges.txt`.
+    /// The text of `tokenizer.json`, or the same made of `vocab.json` and `merges.txt`, or of a GGUF file.
     pub json: String,
     /// `tokenizer_config.json`, with its special tokens as strings and the folder's chat templates.
     pub config: Map<String, Value>,
@@ -31,7 +32,28 @@ pub(crate) struct TokenizerFiles {
 }
 
 impl TokenizerFiles {
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(location: &Location) -> Result<Self> {
+        match location {
+            Location::Folder(folder) => Self::of_folder(folder),
+            Location::Gguf(gguf) => Self::of_gguf(gguf),
+        }
+    }
+
+    fn of_gguf(file: &Gguf) -> Result<Self> {
+        let path = file.path().to_owned();
+        let translated = gguf::translate(&file.vocabulary()?);
+        let (json, config) = translated.map_err(|problem| Error::Startup(format!("{}: {problem}", path.display())))?;
+        Ok(Self {
+            path,
+            json,
+            config,
+            class: None,
+            special_tokens: SpecialTokens::default(),
+            added_ids: BTreeMap::new(),
+        })
+    }
+
+    fn of_folder(folder: &Path) -> Result<Self> {
         let mut config: Map<_, _> = read_optional(folder, "tokenizer_config.json")?;
         // A tokenizer's folder needs no model, and a model's own config has been checked.
         let model: Value = read_json(&folder.join("config.json")).unwrap_or_default();

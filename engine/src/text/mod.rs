@@ -4,6 +4,7 @@ mod assembly;
 mod class;
 mod detokenizer;
 mod files;
+mod gguf;
 mod history;
 mod python;
 mod special_tokens;

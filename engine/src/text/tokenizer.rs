@@ -21,7 +21,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Opens the tokenizer of a folder or a hub id, without its weights.
+    /// Opens the tokenizer of a folder, a GGUF file or a hub id, without its weights.
     ///
     /// # Errors
     /// [`Error::Startup`] if its files cannot be fetched or read.
@@ -186,7 +186,7 @@ mod tests {
         for (name, text) in files {
             std::fs::write(folder.path().join(name), text).unwrap();
         }
-        Tokenizer::new(TokenizerFiles::read(folder.path())?)
+        Tokenizer::new(TokenizerFiles::read(&jumar_models::Location::Folder(folder.path().into()))?)
     }
 
     fn sentence_piece() -> Value {

@@ -159,7 +159,7 @@ impl Matrix {
 }
 
 #[cfg(target_os = "linux")]
-fn read_ahead(file: &File, bytes: Range<u64>) {
+pub(crate) fn read_ahead(file: &File, bytes: Range<u64>) {
     use rustix::fs::{Advice, fadvise};
     // Linux cuts each request down to the disk's own read-ahead size, which is seldom less than this.
     const REQUEST: u64 = 128 << 10;
@@ -171,7 +171,7 @@ fn read_ahead(file: &File, bytes: Range<u64>) {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn read_ahead(_file: &File, _bytes: Range<u64>) {}
+pub(crate) fn read_ahead(_file: &File, _bytes: Range<u64>) {}
 
 #[cfg(test)]
 mod tests {

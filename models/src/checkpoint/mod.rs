@@ -27,6 +27,7 @@ use crate::{Error, Result};
 pub(crate) use formats::Format;
 use formats::Module;
 use matrix::Matrix;
+pub(crate) use matrix::read_ahead;
 pub(crate) use plain::has_own_head;
 use quantized::Quantized;
 use store::Store;

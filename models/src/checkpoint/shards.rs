@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 
 use crate::error::At;
 use crate::json::{self, Fields, Object, required};
-use crate::{Error, Result};
+use crate::{Error, Result, gguf};
 
 pub(crate) const SINGLE: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -40,17 +40,18 @@ pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
 /// The files of the index if there is one, unless the model was saved whole over its shards and left it behind.
 pub(crate) fn choose(found: Vec<&str>, indexed: Option<Vec<String>>, exists: impl Fn(&str) -> bool) -> Vec<String> {
     let current = indexed.filter(|shards| found != [SINGLE] || shards.iter().any(|shard| exists(shard)));
-    current.unwrap_or_else(|| found.into_iter().flat_map(siblings).collect::<BTreeSet<_>>().into_iter().collect())
+    let numbered = |name| siblings(name, ".safetensors");
+    current.unwrap_or_else(|| found.into_iter().flat_map(numbered).collect::<BTreeSet<_>>().into_iter().collect())
 }
 
 /// All the shards that `model-00001-of-00003.safetensors` speaks of; any other name stands alone.
-fn siblings(name: &str) -> Vec<String> {
+pub(crate) fn siblings(name: &str, extension: &str) -> Vec<String> {
     let numbered = || {
-        let (start, total) = name.strip_suffix(".safetensors")?.rsplit_once("-of-")?;
+        let (start, total) = name.strip_suffix(extension)?.rsplit_once("-of-")?;
         let (stem, own) = start.rsplit_once('-')?;
         let count = total.parse::<u16>().ok()?;
         let digits = own.len();
-        let shard = |index| format!("{stem}-{index:0digits$}-of-{total}.safetensors");
+        let shard = |index| format!("{stem}-{index:0digits$}-of-{total}{extension}");
         (1..=count).contains(&own.parse().ok()?).then(|| (1..=count).map(shard).collect())
     };
     numbered().unwrap_or_else(|| vec![name.into()])
@@ -77,13 +78,13 @@ pub(crate) fn stays_inside(name: &str) -> bool {
 }
 
 /// What to tell someone whose folder has only these `names`.
-pub(crate) fn no_weights(names: &[&str]) -> &'static str {
+pub(crate) fn no_weights(names: &[&str]) -> String {
     let has = |end| names.iter().any(|name| name.ends_with(end));
-    if has(".gguf") {
-        "holds GGUF weights, which Jumar does not read; use the model's safetensors checkpoint"
+    if let Some(advice) = gguf::files::advice(names) {
+        advice
     } else if has(".bin") || has(".pt") || has(".pth") {
-        "holds PyTorch pickles, which Jumar does not read; save the model as safetensors with transformers"
+        "holds PyTorch pickles, which Jumar does not read; save the model as safetensors with transformers".into()
     } else {
-        "holds no *.safetensors file; download the weights, or pass --load-format dummy for random ones"
+        "holds no *.safetensors file; download the weights, or pass --load-format dummy for random ones".into()
     }
 }

@@ -61,6 +61,17 @@ fn stretch(rope: &mut Rope, scaling: Fields, theta: f64, positions: usize, origi
             slow_down(rope, factor()?, |_, frequency| (high - turns(frequency)) / (high - low).max(f64::EPSILON));
             Ok(positions)
         }
+        // A GGUF file has Llama 3's rope only in this form.
+        "divisors" => {
+            let list = scaling.read("divisors", "a positive number for each frequency", |list| {
+                let divisors = list.as_array()?.iter().map(|divisor| divisor.as_f64().filter(|&it| it > 0.0));
+                divisors.collect::<Option<Vec<_>>>().filter(|divisors| divisors.len() == rope.frequencies.len())
+            })?;
+            for (frequency, divisor) in rope.frequencies.iter_mut().zip(required("divisors", list)?) {
+                *frequency /= divisor as f32;
+            }
+            Ok(positions)
+        }
         "yarn" => {
             let factor = scaling.positive("factor")?.unwrap_or(positions as f64 / original);
             yarn(rope, scaling, theta, original, factor)?;

@@ -20,7 +20,7 @@ use crate::config::{self, TEXT, TIED};
 use crate::error::{At, bail, is_full};
 use crate::json::{Fields, Object, read_json};
 use crate::progress::Progress;
-use crate::{Error, Model, OpenOptions, Result, Task};
+use crate::{Error, Model, OpenOptions, Result, Task, hub};
 use layout::Item;
 
 const DRAFT: &str = "config.json.incomplete";
@@ -36,22 +36,29 @@ pub fn quantize(model: &str, options: &OpenOptions, out: &Path, scheme: Scheme) 
 }
 
 fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_shard_bytes: u64) -> Result<()> {
+    if hub::names_gguf(name) {
+        bail!(
+            "{name} is a GGUF model, which `jumar quantize` does not take; quantise the safetensors original, or serve \
+             a GGUF file of floats with --quantization"
+        );
+    }
     // The copy must be what the original is, even if the caller would use only a part of it.
     let task = if options.task == Task::Embed { Task::Auto } else { options.task };
     let model = Model::open(name, &OpenOptions { task, quantization: None, config_only: false, ..options.clone() })?;
     if let Some(format) = model.format() {
         bail!("{name} is already quantised ({format}); serve it as it is, or quantise the 16-bit original");
     }
+    let folder = model.location().path();
     let blueprint = model.blueprint();
     let source = Quantizer::new(model.stored_weights(&blueprint)?, scheme);
-    let original: Object = read_json(&model.folder().join("config.json"))?;
+    let original: Object = read_json(&folder.join("config.json"))?;
     let names = model.names();
     let has_tower = Fields(&original).get(TEXT).is_some();
     let served = blueprint.stored.iter().map(|tensor| {
         let name = if has_tower { names.within_text_model(&tensor.name) } else { tensor.name.to_string() };
         Item::new(tensor, &source, name, blueprint.graph.dtype)
     });
-    let unserved = (!options.dummy_weights).then(|| Unserved::open(model.folder(), names)).transpose()?;
+    let unserved = (!options.dummy_weights).then(|| Unserved::open(folder, names)).transpose()?;
     let copies = unserved.iter().flat_map(Item::copies);
     let items = served.chain(copies).collect::<Result<Vec<_>>>()?;
 
@@ -61,8 +68,8 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
     config.extend(model.config().get(TIED).map(|tied| (TIED.into(), tied.clone())));
     config.insert("quantization_config".into(), layout::settings(&items, scheme, names.unserved));
     (&draft.config).write_all(pretty(&config.into()).as_bytes()).map_err(|error| unwritable(&draft.folder, error))?;
-    for name in companions::in_folder(model.folder()) {
-        let path = model.folder().join(&name);
+    for name in companions::in_folder(folder) {
+        let path = folder.join(&name);
         draft.write(&name, &fs::read(&path).at(&path)?)?;
     }
 

@@ -97,8 +97,7 @@ impl Download {
             return Ok(true);
         }
         let response = client.get(&self.url_path, before, &self.name)?;
-        let range = http::header(&response, "content-range");
-        let continues = before == 0 || range.is_some_and(|range| range.starts_with(&format!("bytes {before}-")));
+        let continues = http::starts_at(&response, before);
         let mut position = before;
         if !continues {
             file.set_len(0).at(path)?;

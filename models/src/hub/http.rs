@@ -229,3 +229,8 @@ pub(super) fn escape(text: &str) -> String {
 fn origin(url: &Url) -> String {
     url.origin().ascii_serialization()
 }
+
+/// Whether the body of `response` is a file from `offset` on. A server that knows no ranges sends all of it.
+pub(super) fn starts_at(response: &Response<Body>, offset: u64) -> bool {
+    offset == 0 || header(response, "content-range").is_some_and(|range| range.starts_with(&format!("bytes {offset}-")))
+}

@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::download::{self, Download, hex, make_parent, unwritable};
 use super::http::{Advice, Client, escape, header};
 use super::retry::Retries;
+use super::stream::Stream;
 use super::{Hub, HubVariables, Snapshot, is_plain};
 use crate::error::is_full;
 use crate::{OpenOptions, Result, read_json, read_text};
@@ -127,13 +128,21 @@ impl Snapshot for Commit<'_> {
         }
         Ok(folder)
     }
+
+    fn stream(&self, name: &str) -> Stream<'_> {
+        Stream::new(&self.client, name, self.url_path(name))
+    }
 }
 
 impl Commit<'_> {
+    fn url_path(&self, name: &str) -> String {
+        let path: Vec<_> = name.split('/').map(escape).collect();
+        format!("/{}/resolve/{}/{}", self.hub.model, self.hash, path.join("/"))
+    }
+
     /// Mirrors leave sizes and checksums out of the listing, but `huggingface_hub` makes them all send these headers.
     fn describe(&self, name: &str) -> Result<Download> {
-        let path: Vec<_> = name.split('/').map(escape).collect();
-        let url_path = format!("/{}/resolve/{}/{}", self.hub.model, self.hash, path.join("/"));
+        let url_path = self.url_path(name);
         let response = self.client.head(&url_path, &format!("{name} of {}", self.hub.model))?;
         let length = header(&response, "content-length").filter(|_| response.status().is_success());
         let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());

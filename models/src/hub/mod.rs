@@ -1,16 +1,18 @@
-//! From a model's name to a folder: the user's own, one in a hub's cache, or a fresh download.
+//! From a model's name to its files: the user's own, those in a hub's cache, or a fresh download.
 //!
 //! A cache that holds the whole model is used without asking the network. A download takes the small files first and
 //! the weights last, so one that is cut short never looks whole. Other clients take only what they are asked for, so
 //! the small files of a cached model are checked, and completed if the hub can be reached.
 
 mod download;
+mod gguf;
 mod http;
 mod hugging_face;
 mod modelscope;
 mod proxy;
 mod retry;
 mod small_files;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod variables;
@@ -19,10 +21,12 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::shards;
 use crate::error::bail;
-use crate::{Error, OpenOptions, Result};
+use crate::gguf::files;
+use crate::{Location, OpenOptions, Result};
 use hugging_face::HuggingFace;
 use modelscope::ModelScope;
 use retry::Retries;
+use stream::Stream;
 use variables::HubVariables;
 
 /// One model on one hub.
@@ -46,16 +50,78 @@ trait Snapshot {
 
     /// Brings files into the cache, and gives the folder that holds them. The names stay inside that folder.
     fn fetch(&self, names: &[&str]) -> Result<PathBuf>;
+
+    /// One of its files, to be read from the start without entering the cache.
+    fn stream(&self, name: &str) -> Stream<'_>;
 }
 
-/// The folder of `model`, which is a folder or a hub id. A hub id is downloaded unless a cache has it.
-pub fn locate(model: &str, options: &OpenOptions) -> Result<PathBuf> {
+/// One model on both hubs. Both caches are searched, but only the hub that the user chose is ever asked.
+struct Hubs<'a> {
+    model: &'a str,
+    chosen: Box<dyn Hub + 'a>,
+    other: Box<dyn Hub + 'a>,
+    /// The variable that forbids downloads, if one does.
+    offline: Option<&'static str>,
+}
+
+impl<'a> Hubs<'a> {
+    fn new(variables: &'a HubVariables, model: &'a str, options: &'a OpenOptions) -> Result<Self> {
+        if let Some(revision) = options.revision.as_ref().filter(|revision| !shards::stays_inside(revision)) {
+            bail!("the revision \"{revision}\" is not the name of a branch, a tag or a commit");
+        }
+        let mut hubs: [Box<dyn Hub + 'a>; 2] = [
+            Box::new(HuggingFace::new(variables, model, options)),
+            Box::new(ModelScope::new(variables, model, options)),
+        ];
+        if options.modelscope || variables.flag("VLLM_USE_MODELSCOPE") {
+            hubs.reverse();
+        }
+        let [chosen, other] = hubs;
+        let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| variables.flag(name));
+        Ok(Self { model, chosen, other, offline })
+    }
+
+    fn cached(&self) -> Vec<PathBuf> {
+        [self.chosen.cached(), self.other.cached()].concat()
+    }
+
+    /// For a model that no cache holds.
+    fn list(&self) -> Result<Box<dyn Snapshot + '_>> {
+        if let Some(offline) = self.offline {
+            bail!(
+                "{} is not a folder, no cache holds all of it, and {offline} forbids a download; unset it, or copy the \
+                 model here and name its folder",
+                self.model
+            );
+        }
+        self.chosen.list(None, Retries::PATIENT)
+    }
+}
+
+/// Finds `model`, which is a folder, a GGUF file or a hub id. A hub id is downloaded unless a cache has it.
+pub fn locate(model: &str, options: &OpenOptions) -> Result<Location> {
     locate_checked(model, options, &|_| Ok(()))
 }
 
-/// Like [`locate`], but downloads no weights unless `check` accepts the folder with the small files.
-pub(crate) fn locate_checked(model: &str, options: &OpenOptions, check: Check) -> Result<PathBuf> {
-    locate_in(&HubVariables::of_process(), model, options, check)
+/// Like [`locate`], but downloads no weights unless `check` accepts all that describes them.
+pub(crate) fn locate_checked(
+    model: &str,
+    options: &OpenOptions,
+    check: &dyn Fn(Location) -> Result<()>,
+) -> Result<Location> {
+    let variables = &HubVariables::of_process();
+    match gguf::Name::parse(variables, model) {
+        Some(name) => name.open(variables, options, &|gguf| check(Location::Gguf(gguf))).map(Location::Gguf),
+        None => {
+            let check = |folder: &Path| check(Location::Folder(folder.into()));
+            locate_in(variables, model, options, &check).map(Location::Folder)
+        }
+    }
+}
+
+/// Whether [`locate`] would take `model` for a GGUF model.
+pub(crate) fn names_gguf(model: &str) -> bool {
+    gguf::Name::parse(&HubVariables::of_process(), model).is_some()
 }
 
 type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
@@ -63,33 +129,25 @@ type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
 fn locate_in(variables: &HubVariables, model: &str, options: &OpenOptions, check: Check) -> Result<PathBuf> {
     let path = variables.expand_home(model);
     if path.is_dir() {
-        return Ok(hugging_face::snapshot_within(&path, options.revision.as_deref()).unwrap_or(path));
-    } else if model.to_lowercase().ends_with(".gguf") {
-        bail!("{model} is a GGUF file, which Jumar does not read; use the model's safetensors checkpoint");
+        let folder = hugging_face::snapshot_within(&path, options.revision.as_deref()).unwrap_or(path);
+        if !folder.join("config.json").exists() {
+            refuse_only_gguf(model, &Vec::from_iter(files::in_folder(&folder).iter().map(String::as_str)))?;
+        }
+        return Ok(folder);
     } else if path.exists() {
-        bail!("{model} is a file; name the folder that holds config.json and the weights");
+        bail!("{model} is a file, and not in GGUF; name the folder that holds config.json and the weights");
     } else if !is_hub_id(model) {
         bail!("there is no folder \"{model}\", and it is not a hub id of the form owner/name");
-    } else if let Some(revision) = options.revision.as_ref().filter(|revision| !shards::stays_inside(revision)) {
-        bail!("the revision \"{revision}\" is not the name of a branch, a tag or a commit");
     }
 
-    let hugging_face = HuggingFace::new(variables, model, options);
-    let modelscope = ModelScope::new(variables, model, options);
-    let mut hubs: [&dyn Hub; 2] = [&hugging_face, &modelscope];
-    if options.modelscope || variables.flag("VLLM_USE_MODELSCOPE") {
-        hubs.reverse();
-    }
-    let [hub, _] = hubs;
-    let weights = !options.config_only && !options.dummy_weights;
-    let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| variables.flag(name));
-
-    let usable: Vec<_> = hubs.iter().flat_map(|hub| hub.cached()).filter(|path| is_usable(path, weights)).collect();
+    let hubs = Hubs::new(variables, model, options)?;
+    let hub = &*hubs.chosen;
+    let weights = options.wants_weights();
+    let usable: Vec<_> = hubs.cached().into_iter().filter(|path| is_usable(path, weights)).collect();
     let cached = usable.iter().find(|folder| small_files::has_tokenizer(folder)).or(usable.first());
     if let Some(folder) = cached {
-        // The hub that the user did not choose is never asked.
         if hub.cached().contains(folder) {
-            small_files::complete(hub, model, folder, offline);
+            small_files::complete(hub, model, folder, hubs.offline);
             return Ok(folder.clone());
         }
         if small_files::has_tokenizer(folder) {
@@ -97,14 +155,7 @@ fn locate_in(variables: &HubVariables, model: &str, options: &OpenOptions, check
         }
     }
 
-    let listed = match offline {
-        Some(offline) => Err(Error::new(format_args!(
-            "{model} is not a folder, no cache holds all of it, and {offline} forbids a download; unset it, or copy \
-             the model here and name its folder"
-        ))),
-        None => hub.list(None, Retries::PATIENT),
-    };
-    match listed {
+    match hubs.list() {
         Ok(snapshot) => fetch(hub, model, &*snapshot, weights, check),
         // The tokenizer may be coming from elsewhere.
         Err(error) => cached.cloned().ok_or(error),
@@ -113,6 +164,9 @@ fn locate_in(variables: &HubVariables, model: &str, options: &OpenOptions, check
 
 fn fetch(hub: &dyn Hub, model: &str, snapshot: &dyn Snapshot, weights: bool, check: Check) -> Result<PathBuf> {
     let names = snapshot.names();
+    if !names.contains(&"config.json") {
+        refuse_only_gguf(model, &names)?;
+    }
     let folder = snapshot.fetch(&small_files::among(&names))?;
     small_files::mark_absent(hub, &folder, &names);
     // Last, because only a folder that has it counts as cached.
@@ -134,6 +188,14 @@ fn fetch(hub: &dyn Hub, model: &str, snapshot: &dyn Snapshot, weights: bool, che
     }
     check(&folder)?;
     snapshot.fetch(&files.iter().map(String::as_str).collect::<Vec<_>>())
+}
+
+/// Fails if a folder or a repository without a config has GGUF models among its `names`, and no tokenizer of its own.
+fn refuse_only_gguf(model: &str, names: &[&str]) -> Result<()> {
+    match files::advice(names).filter(|_| !names.contains(&"tokenizer.json")) {
+        Some(advice) => bail!("{model} {advice}"),
+        None => Ok(()),
+    }
 }
 
 fn is_usable(folder: &Path, weights: bool) -> bool {

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::download::{self, Download};
 use super::http::{Advice, Client, escape};
 use super::retry::Retries;
+use super::stream::Stream;
 use super::{Hub, HubVariables, Snapshot};
 use crate::{OpenOptions, Result};
 
@@ -32,6 +33,10 @@ impl<'a> ModelScope<'a> {
         let chosen = options.download_dir.clone().or_else(|| variables.path(&["MODELSCOPE_CACHE"]));
         let cache = chosen.unwrap_or_else(|| variables.home().join(".cache/modelscope"));
         Self { variables, model, revision: options.revision.as_deref().unwrap_or(DEFAULT_REVISION), cache }
+    }
+
+    fn url_path(&self, name: &str) -> String {
+        format!("/api/v1/models/{}/repo?Revision={}&FilePath={}", self.model, escape(self.revision), escape(name))
     }
 
     /// Where today's client puts the model.
@@ -87,16 +92,12 @@ impl Snapshot for Listing<'_> {
     }
 
     fn fetch(&self, names: &[&str]) -> Result<PathBuf> {
-        let ModelScope { model, revision, cache, .. } = self.hub;
+        let ModelScope { model, cache, .. } = self.hub;
         let describe = |&name: &&str| {
             let file = self.files.iter().find(|file| file["Path"] == name)?;
             Some(Download {
                 name: name.into(),
-                url_path: format!(
-                    "/api/v1/models/{model}/repo?Revision={}&FilePath={}",
-                    escape(revision),
-                    escape(name)
-                ),
+                url_path: self.hub.url_path(name),
                 size: file["Size"].as_u64(),
                 checksum: file["Sha256"].as_str().unwrap_or_default().into(),
                 target: self.folder.join(name),
@@ -105,5 +106,9 @@ impl Snapshot for Listing<'_> {
         };
         download::all(&self.client, model, &names.iter().filter_map(describe).collect::<Vec<_>>())?;
         Ok(self.folder.clone())
+    }
+
+    fn stream(&self, name: &str) -> Stream<'_> {
+        Stream::new(&self.client, name, self.hub.url_path(name))
     }
 }

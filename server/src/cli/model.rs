@@ -12,7 +12,7 @@ use super::values::{Object, object};
 #[derive(Args, Debug)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A checkpoint's folder, or a hub id such as Qwen/Qwen3-0.6B
+    /// A checkpoint's folder, a GGUF file, or a hub id such as Qwen/Qwen3-0.6B or Qwen/Qwen3-8B-GGUF:Q4_K_M
     #[arg(value_name = "MODEL", help_heading = None)]
     folder_or_id: Option<String>,
     /// The same as MODEL
@@ -35,7 +35,7 @@ pub struct ModelArgs {
     /// The same as rope_scaling in --hf-overrides
     #[arg(long, value_name = "JSON", value_parser = object)]
     rope_scaling: Option<Object>,
-    /// A folder or hub id with the tokenizer to use in place of the checkpoint's
+    /// A folder, GGUF file or hub id with the tokenizer to use in place of the checkpoint's
     #[arg(long, value_name = "MODEL")]
     tokenizer: Option<PathBuf>,
 }
@@ -67,7 +67,7 @@ impl HubArgs {
 }
 
 impl ModelArgs {
-    /// The folder or hub id.
+    /// The path or hub id.
     pub fn name(&self) -> Result<&str, &'static str> {
         let given = self.folder_or_id.as_deref().or(self.model.as_deref());
         given.ok_or("name a model, as a folder or as a hub id such as Qwen/Qwen3-0.6B")
@@ -80,14 +80,14 @@ impl ModelArgs {
         load.task = Task::Generate;
         self.note_idle_flags(notes)?;
         match self.load_format.as_str() {
-            "auto" | "safetensors" | "hf" => {}
+            "auto" | "safetensors" | "hf" | "gguf" => {}
             "dummy" => load.dummy_weights = true,
             "sharded_state" => {
                 return Err("--load-format sharded_state is not supported: those files are cut for vLLM's ranks. \
                             Serve the original checkpoint, of which each rank reads only its slice"
                     .to_owned());
             }
-            other => notes.push(format!("--load-format {other} has no effect here: weights are read from safetensors")),
+            other => notes.push(format!("--load-format {other} has no effect here: the model's files decide")),
         }
         load.quantization = self.quantization.clone().filter(|name| !name.eq_ignore_ascii_case("none"));
         load.tokenizer.clone_from(&self.tokenizer);
@@ -106,17 +106,17 @@ impl ModelArgs {
         if self.model.as_ref().is_some_and(|model| model != name) {
             notes.push(format!("--model has no effect here: the model is {name:?}, which was given without a flag"));
         }
-        if !Path::new(name).is_dir() {
+        if !Path::new(name).exists() {
             return Ok(());
         }
-        let downloads_tokenizer = self.tokenizer.as_ref().is_some_and(|tokenizer| !tokenizer.is_dir());
+        let downloads_tokenizer = self.tokenizer.as_ref().is_some_and(|tokenizer| !tokenizer.exists());
         let flags = [
             ("--revision", self.hub.revision.is_some()),
             ("--download-dir", self.hub.download_dir.is_some() && !downloads_tokenizer),
             ("--hf-token", self.hub.hf_token.is_some() && !downloads_tokenizer),
         ];
         for (flag, _) in flags.into_iter().filter(|&(_, idle)| idle) {
-            notes.push(format!("{flag} has no effect here: the model is a folder, and is not downloaded"));
+            notes.push(format!("{flag} has no effect here: the model is on this machine, and is not downloaded"));
         }
         Ok(())
     }

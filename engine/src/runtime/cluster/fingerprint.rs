@@ -45,7 +45,7 @@ fn hash(tensors: &[&Tensor], numbers_each: usize, source: &dyn WeightSource) -> 
             let slab = tensor.read(source, rows)?;
             hasher.update(format!("{:?}", slab.encoding).as_bytes());
             hasher.update(&slab.data);
-            hasher.update(&Vec::from_iter(slab.scales.iter().flat_map(|scale| scale.to_le_bytes())));
+            hasher.update(&Vec::from_iter(slab.scales.iter().chain(&slab.offsets).flat_map(|it| it.to_le_bytes())));
             hasher.update(&Vec::from_iter(slab.zero_points.iter().map(|zero| zero.cast_unsigned())));
         }
     }

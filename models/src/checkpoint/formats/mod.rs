@@ -18,10 +18,10 @@ use super::quantized::{Block, Quantized, Scales};
 use super::store::{Store, Stored};
 use crate::error::{At, bail};
 use crate::json::{self, Fields, Object};
-use crate::{Error, Result};
+use crate::{Error, Result, gguf};
 
-const SUPPORTED: &str = "Jumar reads ModelSlim W8A8, compressed-tensors, FP8, AWQ and GPTQ, and quantises a 16-bit \
-                         checkpoint itself with --quantization w8a8 or w4a8";
+const SUPPORTED: &str = "Jumar reads ModelSlim W8A8, compressed-tensors, FP8, AWQ, GPTQ and GGUF, and quantises a \
+                         16-bit checkpoint itself with --quantization w8a8 or w4a8";
 
 /// Far wider than any matrix.
 const MAX_GROUP: usize = 1 << 30;
@@ -84,7 +84,7 @@ impl Format {
 
     /// Fails unless `name`, from `--quantization`, is the format of the checkpoint.
     pub fn check_name(format: Option<&Self>, name: &str) -> Result<()> {
-        let known = [modelslim::NAMES, compressed::NAMES, fp8::NAMES, awq::NAMES, gptq::NAMES];
+        let known = [modelslim::NAMES, compressed::NAMES, fp8::NAMES, awq::NAMES, gptq::NAMES, &[gguf::NAME]];
         match format {
             Some(format) if format.0.names().contains(&name) => Ok(()),
             _ if !known.iter().any(|names| names.contains(&name)) => {

@@ -1,5 +1,6 @@
 //! Downloads from a [`Mock`] of a hub.
 
+mod gguf;
 mod mock;
 
 use std::collections::BTreeMap;
@@ -340,13 +341,9 @@ fn no_weights_are_downloaded_for_a_config_that_is_refused_or_for_dummy_weights()
 #[test]
 fn a_name_that_is_nowhere_is_explained() {
     let hub = Mock::start();
-    for (model, words) in [
-        ("owner/other", "404"),
-        ("./missing", "no folder"),
-        ("a/b/c", "no folder"),
-        ("owner/..", "no folder"),
-        ("model.gguf", "GGUF"),
-    ] {
+    for (model, words) in
+        [("owner/other", "404"), ("./missing", "no folder"), ("a/b/c", "no folder"), ("owner/..", "no folder")]
+    {
         let error = locate_in(&hub.variables(&[]), model, &OpenOptions::default(), &|_| Ok(())).unwrap_err();
         assert!(error.to_string().contains(words), "{model}: {error}");
     }

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use super::tensors::{Tensors, edit_tensors};
 use super::{open, overriding, quantizing, reference_scores};
 
-fn tensors(model: &Model) -> Vec<Tensor> {
+pub fn tensors(model: &Model) -> Vec<Tensor> {
     model.graph().weights.into_iter().flat_map(|weight| weight.parts).collect()
 }
 

@@ -10,9 +10,9 @@ use jumar_tests::fixtures::{self, Expected};
 use tempfile::TempDir;
 
 /// For the median, where log-probabilities spread by about 2. Rounding the inputs to int8 takes up to half of it.
-const MAX_QUANTIZED_ERROR: f32 = 0.15;
+pub const MAX_QUANTIZED_ERROR: f32 = 0.15;
 
-fn cpu() -> Settings {
+pub fn cpu() -> Settings {
     let mut settings = Settings::default();
     settings.device.kind = DeviceKind::Cpu;
     settings.cache.blocks = Some(32);
@@ -22,13 +22,13 @@ fn cpu() -> Settings {
 }
 
 /// Scoring a prompt replays no decode step, so none is recorded.
-fn npu() -> Settings {
+pub fn npu() -> Settings {
     let mut settings = emulator::settings();
     settings.execution.mode = ExecutionMode::Eager;
     settings
 }
 
-fn split(mut settings: Settings, expert_parallel: bool) -> Settings {
+pub fn split(mut settings: Settings, expert_parallel: bool) -> Settings {
     settings.parallel.tensor_parallel = 2;
     settings.parallel.expert_parallel = expert_parallel;
     settings
