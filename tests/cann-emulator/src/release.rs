@@ -32,6 +32,7 @@ const LIMITED: &[(Since, &[&str])] = &[
             "aclnnApplyTopKTopP",
             "aclnnDiv",
             "aclnnDivs",
+            "aclnnDynamicBlockQuant",
             "aclnnEqScalar",
             "aclnnEqTensor",
             "aclnnExp",

@@ -63,6 +63,8 @@ impl Call {
     pub fn bind(&mut self, name: &'static str, tensor: Tensor, dtypes: &[DType], access: Access) -> Result<Operand> {
         check!(!(self.family.is_310p() && tensor.dtype == DType::BF16), "{name} is bf16, which 310P does not have");
         check!(dtypes.contains(&tensor.dtype), "{name} is {:?}; it must be one of {dtypes:?}", tensor.dtype);
+        check!(tensor.dtype != DType::F8 || self.family == Family::Ascend950, "{name} is FP8, which only 950 has");
+        let tensor = if tensor.dtype == DType::I4 { tensor.in_pairs()? } else { tensor };
         let Tensor { dims, strides, offset, storage, .. } = &tensor;
         check!(
             tensor.count() == 0 || offset + tensor.extent() <= storage.iter().product(),

@@ -1,9 +1,11 @@
 //! Grouped products: consecutive rows, each run with its own expert's matrix.
 
+use super::blocks::{scale_rows, take_f8_scales};
 use super::descriptor::only;
 use super::prelude::*;
 use super::quant::dequantize;
 use super::weight::Weight;
+use super::weight_only::expert_blocks;
 use crate::math::quantize;
 
 second_phase!(aclnnGroupedMatmulV5, aclnnGroupedMatmulWeightNz, aclnnQuantGroupedMatmulDequantWeightNZ);
@@ -19,6 +21,8 @@ struct Grouped {
     /// For int8: `[experts, outputs]` and `[rows]`.
     scales: Option<Operand>,
     row_scales: Option<Operand>,
+    /// For FP8: the scales of `x`, and how many values each covers.
+    input_scales: Option<(Operand, usize)>,
 }
 
 impl Grouped {
@@ -37,19 +41,32 @@ impl Grouped {
         let on_310p = call.family.is_310p();
         check!(!on_310p || weight.outputs.is_multiple_of(16), "on 310P, N must be a multiple of 16");
         let groups = call.input("groupList", groups, &[I64])?.shaped(&[experts])?;
-        let dtypes = if x.dtype == I8 { HALVES } else { &[x.dtype] };
+        let dtypes = if matches!(x.dtype, I8 | F8) { HALVES } else { &[x.dtype] };
         let out = call.output("out", out, dtypes)?.contiguous()?.shaped(&[rows, weight.outputs])?;
         call.needs_scratch(0);
-        Ok(Self { x, weight, groups, running_totals, spare_rows: !on_310p, out, scales: None, row_scales: None })
+        Ok(Self {
+            x,
+            weight,
+            groups,
+            running_totals,
+            spare_rows: !on_310p,
+            out,
+            scales: None,
+            row_scales: None,
+            input_scales: None,
+        })
     }
 
     fn run(&self, memory: &Memory) -> Result {
         let mut x = memory.floats(&self.x);
         let rows = self.x.dims[0];
         let Weight { inputs, outputs, .. } = &self.weight;
+        if let Some((scales, block)) = &self.input_scales {
+            scale_rows(&mut x, *inputs, *block, &memory.floats(scales));
+        }
         let row_scales = match &self.row_scales {
             Some(scales) => memory.floats(scales),
-            None if self.x.dtype != self.weight.operand.dtype => x.chunks_mut(*inputs).map(quantize).collect(),
+            None if self.scales.is_some() && self.x.dtype != I8 => x.chunks_mut(*inputs).map(quantize).collect(),
             None => vec![1.0; rows],
         };
         let scales = self.scales.as_ref().map(|scales| memory.floats(scales));
@@ -87,6 +104,7 @@ impl Grouped {
 fn grouped(
     call: &mut Call,
     [x, weight, scale, row_scale, groups, out]: [Handle; 6],
+    antiquant: [Handle; 2],
     modes: [i64; 4],
 ) -> Result<Grouped> {
     let [split_item, group_type, list_type, activation] = modes;
@@ -94,9 +112,23 @@ fn grouped(
     check!(group_type == 0, "groupType is {group_type}; only groups of rows (0) are emulated");
     check!(matches!(list_type, 0 | 1), "groupListType is {list_type}; 0 and 1 are emulated");
     check!(activation == 0, "actType is {activation}; only 0 is emulated");
-    let x = call.input("x", only("x", x)?, if call.family.is_310p() { &[F16] } else { &[F16, BF16, I8] })?;
-    let weight = Weight::take(call, "weight", only("weight", weight)?, &[x.dtype], 3, false)?;
+    let x = call.input("x", only("x", x)?, if call.family.is_310p() { &[F16] } else { &[F16, BF16, I8, F8] })?;
+    let takes_narrow = HALVES.contains(&x.dtype) && !call.family.is_310p();
+    let dtypes: &[DType] = if takes_narrow { &[x.dtype, I8, I4, F8] } else { &[x.dtype] };
+    let mut weight = Weight::take(call, "weight", only("weight", weight)?, dtypes, 3, false)?;
+    if weight.operand.dtype == x.dtype {
+        call.absent(&[("antiquantScale", antiquant[0]), ("antiquantOffset", antiquant[1])])?;
+    } else {
+        weight.blocks = Some(expert_blocks(call, &weight, x.dtype, antiquant)?);
+    }
     let mut product = Grouped::new(call, x, weight, [groups, only("out", out)?], list_type == 0)?;
+    if product.x.dtype == F8 {
+        check!(!product.weight.operand.nz, "an FP8 weight must be ND");
+        let scales = call.input("scale", only("scale", scale)?, &[F32])?;
+        let (rows, row_scale) = (product.x.dims[0], only("perTokenScale", row_scale)?);
+        product.input_scales = Some(take_f8_scales(call, &mut product.weight, rows, row_scale, scales)?);
+        return Ok(product);
+    }
     if product.x.dtype != I8 {
         return call.absent(&named![scale, row_scale]).map(|()| product);
     }
@@ -114,7 +146,7 @@ fn grouped(
     Ok(product)
 }
 
-/// Plans a grouped product, in 16 bits or int8. `list_type` 0 takes running totals, and 1 takes counts.
+/// Plans a grouped product, in 16 bits, 8 bits, or with narrower weights. `list_type` 0 takes running totals, and 1 takes counts.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclnnGroupedMatmulV5GetWorkspaceSize(
     x: Handle,
@@ -141,10 +173,15 @@ pub extern "C" fn aclnnGroupedMatmulV5GetWorkspaceSize(
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnGroupedMatmulV5GetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![bias, offset, antiquant_scale, antiquant_offset, activation_input, activation_scale])?;
+        call.absent(&named![bias, offset, activation_input, activation_scale])?;
         call.absent(&named![activation_offset, activation_out, scale_out])?;
         let operands = [x, weight, scale, per_token_scale, groups, out];
-        let product = grouped(call, operands, [split_item, group_type, list_type, activation])?;
+        let product = grouped(
+            call,
+            operands,
+            [antiquant_scale, antiquant_offset],
+            [split_item, group_type, list_type, activation],
+        )?;
         call.kernel(move |memory| product.run(memory))
     })
 }
@@ -177,11 +214,16 @@ pub extern "C" fn aclnnGroupedMatmulWeightNzGetWorkspaceSize(
     executor: Out<Handle>,
 ) -> Status {
     plan("aclnnGroupedMatmulWeightNzGetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![bias, offset, antiquant_scale, antiquant_offset, activation_input, activation_scale])?;
+        call.absent(&named![bias, offset, activation_input, activation_scale])?;
         call.absent(&named![activation_offset, activation_out, scale_out])?;
         check!(quant_group_size == 0, "quantGroupSize is {quant_group_size}; only 0 is emulated");
         let operands = [x, weight, scale, per_token_scale, groups, out];
-        let product = grouped(call, operands, [split_item, group_type, list_type, activation])?;
+        let product = grouped(
+            call,
+            operands,
+            [antiquant_scale, antiquant_offset],
+            [split_item, group_type, list_type, activation],
+        )?;
         check!(product.weight.operand.nz, "weight must be FRACTAL_NZ");
         let aligned = product.weight.inputs.is_multiple_of(16) && product.weight.outputs.is_multiple_of(16);
         let exempt = call.family != Family::Ascend950 || product.x.dtype == I8;

@@ -41,6 +41,7 @@ macro_rules! named {
 }
 
 pub mod attention;
+mod blocks;
 pub mod delta_rule;
 pub mod descriptor;
 pub mod elementwise;
@@ -59,6 +60,7 @@ pub mod sample;
 pub mod select;
 mod tensor;
 pub mod weight;
+pub mod weight_only;
 
 pub(crate) use executor::{Call, Planned};
 pub(crate) use operand::{Memory, Operand};

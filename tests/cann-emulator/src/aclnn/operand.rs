@@ -39,6 +39,11 @@ impl Operand {
         Ok(self)
     }
 
+    /// Whether its matrices have no gaps when they are read by rows, or if `transposed` by columns.
+    pub fn is_dense(&self, transposed: bool) -> bool {
+        if transposed { self.clone().axis_last(self.dims.len() - 2).is_contiguous() } else { self.is_contiguous() }
+    }
+
     /// Resolves a dimension that may count from the end.
     pub fn axis(&self, dim: i64) -> Result<usize> {
         let rank = self.dims.len() as i64;

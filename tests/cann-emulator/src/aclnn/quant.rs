@@ -1,10 +1,56 @@
-//! W8A8: quantising activations, and int8 products.
+//! W8A8: quantising activations, and products in int8 or FP8.
 
+use super::blocks::{F8_BLOCK, scale_rows, take_f8_scales};
+use super::descriptor::{dtype, tensor};
 use super::prelude::*;
 use super::weight::Weight;
-use crate::math::{add_scaled, quantize};
+use crate::math::dtype::F8_MAX;
+use crate::math::{add_scaled, quantize, rescale};
 
-second_phase!(aclnnDynamicQuant, aclnnAscendQuantV3, aclnnQuantMatmulV5, aclnnQuantMatmulWeightNz);
+second_phase!(aclnnAscendQuantV3);
+
+operators! { call;
+    aclnnDynamicQuant, aclnnDynamicQuantGetWorkspaceSize(x, smooth_scales, y, scales) => {
+        call.absent(&named![smooth_scales])?;
+        dynamic(call, [x, y, scales], I8, None)
+    };
+    aclnnDynamicQuantV2, aclnnDynamicQuantV2GetWorkspaceSize(
+        x, smooth_scales, group_index, data_type: i64, y, scales, offsets
+    ) => {
+        call.absent(&named![smooth_scales, group_index, offsets])?;
+        dynamic(call, [x, y, scales], dtype(data_type as i32)?, None)
+    };
+    aclnnDynamicBlockQuant, aclnnDynamicBlockQuantGetWorkspaceSize(
+        x, min_scale: f64, round_mode: Text, data_type: i64, rows: i64, columns: i64, y, scales
+    ) => {
+        check!(min_scale == 0.0 && (rows, columns) == (1, 128), "only blocks of 1 by 128 with minScale 0 are emulated");
+        check!(round_mode.get().is_none_or(|mode| mode == "rint"), "roundMode must be \"rint\"");
+        let offered = if call.family == Family::Ascend950 { F8 } else { I8 };
+        check!(dtype(data_type as i32)? == offered, "dstType is {data_type}; {:?} takes {offered:?}", call.family);
+        dynamic(call, [x, y, scales], offered, Some(F8_BLOCK))
+    };
+    aclnnQuantMatmulV5, aclnnQuantMatmulV5GetWorkspaceSize(
+        x1, x2, x1_scale, x2_scale, y_scale, x1_offset, x2_offset, y_offset, bias, flip_x1: bool, flip_x2: bool,
+        group_size: i64, out
+    ) => {
+        call.absent(&named![y_scale, x1_offset, x2_offset, y_offset])?;
+        let operands = [x1, x2, x1_scale, x2_scale, bias, out];
+        match tensor("x1", x1)?.dtype {
+            F8 => f8_product(call, operands, [flip_x1, flip_x2], group_size),
+            _ => int8_product(call, operands, [flip_x1, flip_x2], group_size, false),
+        }
+    };
+    aclnnQuantMatmulWeightNz, aclnnQuantMatmulWeightNzGetWorkspaceSize(
+        x1, x2, x1_scale, x2_scale, y_scale, x1_offset, x2_offset, y_offset, bias, flip_x1: bool, flip_x2: bool,
+        group_size: i64, out
+    ) => {
+        call.absent(&named![y_scale, x1_offset, x2_offset, y_offset])?;
+        int8_product(call, [x1, x2, x1_scale, x2_scale, bias, out], [flip_x1, flip_x2], group_size, true)
+    };
+}
+
+/// `groupSize` for blocks of 1 row, 128 outputs and 128 inputs.
+const F8_GROUP_SIZE: i64 = 1 << 32 | 128 << 16 | 128;
 
 /// The bits of an f32 that a packed 64-bit scale keeps.
 const PACKED_BITS: u32 = 0xFFFF_E000;
@@ -24,29 +70,22 @@ fn per_column(operand: Operand, width: usize) -> Result<Operand> {
     operand.broadcast(&[width])
 }
 
-/// Plans symmetric int8 quantisation with a scale for each row.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnDynamicQuantGetWorkspaceSize(
-    x: Handle,
-    smooth_scales: Handle,
-    y: Handle,
-    scales: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnDynamicQuantGetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![smooth_scales])?;
-        let x = call.input("x", x, HALVES)?;
-        check!(x.dims.len() >= 2, "x is {:?}; it must have 2 dimensions or more", x.dims);
-        check!(x.width().is_multiple_of(32) || !call.family.is_310p(), "on 310P a row must be a multiple of 32 long");
-        let y = call.output("yOut", y, &[I8])?.shaped(&x.dims)?;
-        let scales = call.output("scaleOut", scales, &[F32])?.shaped(&x.dims[..x.dims.len() - 1])?;
-        call.kernel(move |memory| {
-            let mut values = memory.floats(&x);
-            memory.put_floats(&scales, &values.chunks_mut(x.width()).map(quantize).collect::<Vec<_>>());
-            memory.put_floats(&y, &values);
-            Ok(())
-        })
+/// Plans symmetric quantisation with a scale for each row, or for each `block` of a row.
+fn dynamic(call: &mut Call, [x, y, scales]: [Handle; 3], dtype: DType, block: Option<usize>) -> Result<Planned> {
+    let x = call.input("x", x, HALVES)?;
+    check!(x.dims.len() >= 2, "x is {:?}; it must have 2 dimensions or more", x.dims);
+    check!(x.width().is_multiple_of(32) || !call.family.is_310p(), "on 310P a row must be a multiple of 32 long");
+    check!(matches!(dtype, I8 | F8), "quantising to {dtype:?} is not emulated");
+    let y = call.output("yOut", y, &[dtype])?.shaped(&x.dims)?;
+    let dims = x.dims_with(x.dims.len() - 1, block.map(|block| x.width().div_ceil(block)));
+    let scales = call.output("scaleOut", scales, &[F32])?.shaped(&dims)?;
+    call.kernel(move |memory| {
+        let mut values = memory.floats(&x);
+        let blocks = values.chunks_mut(x.width()).flat_map(|row| row.chunks_mut(block.unwrap_or(x.width())));
+        let narrow = |block: &mut [f32]| if dtype == F8 { rescale(block, F8_MAX) } else { quantize(block) };
+        memory.put_floats(&scales, &blocks.map(narrow).collect::<Vec<_>>());
+        memory.put_floats(&y, &values);
+        Ok(())
     })
 }
 
@@ -148,52 +187,25 @@ fn int8_product(
     })
 }
 
-/// Plans an int8 product with an ND matrix, scaled by column and optionally by row.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnQuantMatmulV5GetWorkspaceSize(
-    x1: Handle,
-    x2: Handle,
-    x1_scale: Handle,
-    x2_scale: Handle,
-    y_scale: Handle,
-    x1_offset: Handle,
-    x2_offset: Handle,
-    y_offset: Handle,
-    bias: Handle,
-    transpose_x1: bool,
-    transpose_x2: bool,
-    group_size: i64,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnQuantMatmulV5GetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![y_scale, x1_offset, x2_offset, y_offset])?;
-        int8_product(call, [x1, x2, x1_scale, x2_scale, bias, out], [transpose_x1, transpose_x2], group_size, false)
-    })
-}
-
-/// [`aclnnQuantMatmulV5GetWorkspaceSize`] with a FRACTAL_NZ matrix.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnQuantMatmulWeightNzGetWorkspaceSize(
-    x1: Handle,
-    x2: Handle,
-    x1_scale: Handle,
-    x2_scale: Handle,
-    y_scale: Handle,
-    x1_offset: Handle,
-    x2_offset: Handle,
-    y_offset: Handle,
-    bias: Handle,
-    transpose_x1: bool,
-    transpose_x2: bool,
-    group_size: i64,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnQuantMatmulWeightNzGetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![y_scale, x1_offset, x2_offset, y_offset])?;
-        int8_product(call, [x1, x2, x1_scale, x2_scale, bias, out], [transpose_x1, transpose_x2], group_size, true)
+fn f8_product(call: &mut Call, operands: [Handle; 6], [flip_x, flip]: [bool; 2], group_size: i64) -> Result<Planned> {
+    let [x, weight, row_scales, scales, bias, out] = operands;
+    call.absent(&named![bias])?;
+    check!(!flip_x, "transposeX1 is not emulated");
+    let x = call.input("x1", x, &[F8])?.contiguous()?;
+    let mut weight = Weight::take(call, "x2", weight, &[F8], 2, flip)?.in_format(false)?;
+    let [rows, inputs] = x.shape()?;
+    check!(inputs == weight.inputs && rows > 0, "x1 {:?} does not fit x2 {:?}", x.dims, weight.operand.dims);
+    let scales = call.input("x2Scale", scales, &[F32])?;
+    let in_blocks = scales.dims.len() == 2;
+    let expected = if in_blocks { F8_GROUP_SIZE } else { 0 };
+    check!(group_size == expected, "groupSize is {group_size}; for these scales it must be {expected}");
+    let scales = if in_blocks && flip { scales.axis_last(0) } else { scales };
+    let (row_scales, block) = take_f8_scales(call, &mut weight, rows, row_scales, scales)?;
+    let out = call.output("out", out, FLOATS)?.shaped(&[rows, weight.outputs])?;
+    call.needs_scratch(0);
+    call.kernel(move |memory| {
+        let mut values = memory.floats(&x);
+        scale_rows(&mut values, inputs, block, &memory.floats(&row_scales));
+        weight.apply(memory, 0, &values).map(|products| memory.put_floats(&out, &products))
     })
 }

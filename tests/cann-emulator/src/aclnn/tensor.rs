@@ -31,6 +31,22 @@ impl Tensor {
         Ok(format == FORMAT_NZ)
     }
 
+    /// A view of 4-bit elements as one of their pairs, along whichever of the last two dimensions is dense.
+    pub fn in_pairs(mut self) -> Result<Self> {
+        let Self { dims, strides, .. } = &self;
+        let dense = strides.iter().rposition(|&stride| stride == 1).filter(|&axis| dims[axis].is_multiple_of(2));
+        let dense =
+            dense.ok_or_else(|| error!(BAD_ARGUMENT, "INT4 {dims:?} needs an even length along its inner axis"))?;
+        let whole = strides.iter().enumerate().all(|(axis, stride)| axis == dense || stride.is_multiple_of(2));
+        check!(whole && self.offset.is_multiple_of(2), "a row of INT4 starts inside a byte");
+        check!(!self.nz, "INT4 in FRACTAL_NZ is not emulated");
+        self.dims[dense] /= 2;
+        self.strides.iter_mut().for_each(|stride| *stride = stride.div_ceil(2));
+        self.offset /= 2;
+        self.storage = vec![self.storage.iter().product::<usize>() / 2];
+        Ok(self)
+    }
+
     pub fn count(&self) -> usize {
         self.dims.iter().product()
     }

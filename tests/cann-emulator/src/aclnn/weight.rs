@@ -1,5 +1,6 @@
 //! The right-hand side of a product: how its descriptor is read, and its conversion to FRACTAL_NZ.
 
+use super::blocks::Blocks;
 use super::descriptor::{self, dtype};
 use super::prelude::*;
 use super::tensor::FORMAT_NZ;
@@ -18,6 +19,8 @@ pub(super) struct Weight {
     pub outputs: usize,
     /// Whether memory holds `[outputs, inputs]`.
     pub transposed: bool,
+    /// What turns its stored values into those that are multiplied.
+    pub blocks: Option<Blocks>,
     storage: Storage,
     /// Elements from one matrix to the next.
     step: usize,
@@ -55,8 +58,10 @@ impl Weight {
         } else {
             (Storage::Rows(pitch), strides[0])
         };
+        let packing = operand.dtype.packing();
+        let (rows, columns) = if by_columns { (rows * packing, columns) } else { (rows, columns * packing) };
         let (inputs, outputs) = if flipped { (columns, rows) } else { (rows, columns) };
-        Ok(Self { operand, inputs, outputs, transposed: by_columns != flipped, storage, step })
+        Ok(Self { operand, inputs, outputs, transposed: by_columns != flipped, blocks: None, storage, step })
     }
 
     pub fn in_format(self, nz: bool) -> Result<Self> {
@@ -72,7 +77,12 @@ impl Weight {
         let bytes = &memory.raw(&self.operand)[index * self.step * dtype.size()..];
         let matrix = Matrix { bytes, dtype, rows, columns, storage: self.storage };
         require!(matrix.padding_is_zero(), CORE_FAULT, "the FRACTAL_NZ padding of {} is not zero", self.operand.name);
-        Ok(matrix.multiply(x, self.transposed))
+        let grid = self.blocks.as_ref().map(|blocks| blocks.load(memory, index)).transpose()?;
+        Ok(matrix.multiply(x, self.transposed, &|row, values| {
+            if let Some(grid) = &grid {
+                grid.apply(row, values, self.transposed);
+            }
+        }))
     }
 }
 

@@ -28,7 +28,7 @@ pub fn pack_nz(bytes: &[u8], rows: usize, row_bytes: usize) -> Vec<u8> {
 
 #[derive(Clone, Copy)]
 pub enum Storage {
-    /// Row-major, with this many elements from one row to the next.
+    /// Row-major, with this many elements, or pairs of 4 bits, from one row to the next.
     Rows(usize),
     Nz,
 }
@@ -42,6 +42,9 @@ pub struct Matrix<'a> {
     pub storage: Storage,
 }
 
+/// Gets the number and the values of each stored row before they are multiplied.
+pub type Adjust<'a> = &'a dyn Fn(usize, &mut [f32]);
+
 impl Matrix<'_> {
     /// Decodes `values.len()` elements of a row. In NZ, `column` starts a tile.
     #[inline(always)]
@@ -49,7 +52,8 @@ impl Matrix<'_> {
         let size = self.dtype.size();
         match self.storage {
             Storage::Rows(pitch) => {
-                self.dtype.decode(&self.bytes[(row * pitch + column) * size..][..values.len() * size], values);
+                let len = values.len() / self.dtype.packing() * size;
+                self.dtype.decode(&self.bytes[(row * pitch + column) * size..][..len], values);
             }
             Storage::Nz => {
                 let padded_rows = self.rows.next_multiple_of(TILE_ROWS);
@@ -77,21 +81,21 @@ impl Matrix<'_> {
     }
 
     /// `x` times this matrix, or times its transpose.
-    pub fn multiply(&self, x: &[f32], transposed: bool) -> Vec<f32> {
+    pub fn multiply(&self, x: &[f32], transposed: bool, adjust: Adjust) -> Vec<f32> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             #[target_feature(enable = "avx2")]
-            fn wide(matrix: &Matrix, x: &[f32], transposed: bool) -> Vec<f32> {
-                matrix.product(x, transposed)
+            fn wide(matrix: &Matrix, x: &[f32], transposed: bool, adjust: Adjust) -> Vec<f32> {
+                matrix.product(x, transposed, adjust)
             }
             // SAFETY: the feature was just detected.
-            return unsafe { wide(self, x, transposed) };
+            return unsafe { wide(self, x, transposed, adjust) };
         }
-        self.product(x, transposed)
+        self.product(x, transposed, adjust)
     }
 
     #[inline(always)]
-    fn product(&self, x: &[f32], transposed: bool) -> Vec<f32> {
+    fn product(&self, x: &[f32], transposed: bool, adjust: Adjust) -> Vec<f32> {
         let (inputs, outputs) = if transposed { (self.columns, self.rows) } else { (self.rows, self.columns) };
         let mut y = vec![0.0; x.len() / inputs * outputs];
         let mut panel = vec![0.0; TILE_ROWS * self.columns];
@@ -104,6 +108,7 @@ impl Matrix<'_> {
             };
             for (row, values) in panel.chunks_mut(self.columns).enumerate() {
                 rows.read(start + row, 0, values);
+                adjust(first + row, values);
             }
             for (x, y) in x.chunks(inputs).zip(y.chunks_mut(outputs)) {
                 for (row, weights) in panel.chunks(self.columns).enumerate() {

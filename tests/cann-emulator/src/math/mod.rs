@@ -74,13 +74,18 @@ pub fn top_by<T: Copy + Into<f64>>(row: &[T], k: usize, largest: bool, tie: impl
     positions
 }
 
-/// Scales a row to whole numbers within ±127, and returns the scale that undoes it.
-pub fn quantize(row: &mut [f32]) -> f32 {
+/// Scales a row to lie within ±`limit`, and returns the scale that undoes it.
+pub fn rescale(row: &mut [f32], limit: f32) -> f32 {
     let largest =
         row.iter().fold(0.0, |max: f32, value| if value.is_nan() || value.abs() > max { value.abs() } else { max });
-    let inverse = if largest > 0.0 { 127.0 / largest } else { 0.0 };
-    for value in row.iter_mut() {
-        *value = (*value * inverse).round_ties_even();
-    }
-    largest / 127.0
+    let inverse = if largest > 0.0 { limit / largest } else { 0.0 };
+    row.iter_mut().for_each(|value| *value *= inverse);
+    largest / limit
+}
+
+/// [`rescale`] to whole numbers within ±127.
+pub fn quantize(row: &mut [f32]) -> f32 {
+    let scale = rescale(row, 127.0);
+    row.iter_mut().for_each(|value| *value = value.round_ties_even());
+    scale
 }

@@ -97,7 +97,7 @@ template <class Param> static bool Attends(Param param, int rows, std::vector<at
 }
 
 static atb::Tensor OnHost(Lengths &lengths) {
-    atb::Tensor tensor = Upload(lengths, {1});
+    atb::Tensor tensor = Upload(lengths, {static_cast<int64_t>(lengths.size())});
     tensor.hostData = lengths.data();
     return tensor;
 }
@@ -132,6 +132,15 @@ int main() {
     EXPECT(!Attends(paged, 3, {keys, values, table, length, Mask(32, TOKENS - 3), OnHost(three)}));
     EXPECT(!Attends(paged, 3, {keys, values, table, length, Mask(16, TOKENS - 3), OnHost(two)}));
     EXPECT(!Attends(paged, 3, {keys, values, table, length, Mask(16, TOKENS - 3), Upload(three, {1})}));
+    for (int batch : {2000, 2001}) {
+        Lengths ones(batch, 1);
+        const atb::Tensor rows = Upload(Halves(), {batch, 4, D}), tables = Upload(Lengths(batch), {batch, 1});
+        const atb::Tensor mask = Mask((batch + 15) / 16 * 16, 0), out = Upload(Halves(), {batch, 4, D});
+        paged.headNum = 4;
+        paged.kvHeadNum = 2;
+        const atb::VariantPack pack{{rows, keys, values, tables, Upload(ones, {batch}), mask, OnHost(ones)}, {out}};
+        EXPECT((Run(paged, pack) == 0) == (batch == 2000));
+    }
 
     atb::infer::SelfAttentionParam prefill;
     prefill.calcType = atb::infer::SelfAttentionParam::PA_ENCODER;

@@ -18,6 +18,7 @@ mod delta_rule;
 mod experts;
 mod general;
 mod graphs;
+mod narrow;
 mod operators;
 mod releases;
 mod rig;

@@ -32,6 +32,8 @@ pub enum Type {
     U64 = 10,
     Bool = 12,
     BF16 = 27,
+    /// As its bits, which a test writes and reads as signed bytes.
+    F8 = 36,
 }
 
 impl Type {
@@ -40,7 +42,7 @@ impl Type {
             Self::F32 => value.to_le_bytes().into(),
             Self::F16 => f16::from_f32(value).to_le_bytes().into(),
             Self::BF16 => bf16::from_f32(value).to_le_bytes().into(),
-            Self::I8 | Self::Bool => (value as i8).to_le_bytes().into(),
+            Self::I8 | Self::Bool | Self::F8 => (value as i8).to_le_bytes().into(),
             Self::I32 => (value as i32).to_le_bytes().into(),
             Self::I64 | Self::U64 => (value as i64).to_le_bytes().into(),
         }
@@ -51,7 +53,7 @@ impl Type {
             Self::F32 => f32::from_le_bytes(bytes.try_into().unwrap()),
             Self::F16 => f16::from_le_bytes(bytes.try_into().unwrap()).into(),
             Self::BF16 => bf16::from_le_bytes(bytes.try_into().unwrap()).into(),
-            Self::I8 | Self::Bool => f32::from(bytes[0] as i8),
+            Self::I8 | Self::Bool | Self::F8 => f32::from(bytes[0] as i8),
             Self::I32 => i32::from_le_bytes(bytes.try_into().unwrap()) as f32,
             Self::I64 | Self::U64 => i64::from_le_bytes(bytes.try_into().unwrap()) as f32,
         }
