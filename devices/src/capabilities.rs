@@ -36,10 +36,21 @@ pub struct Capabilities {
     pub piece_budget: Option<usize>,
     /// A step may be queued before the one that samples its inputs has ended: see [`Span::pending`](crate::Span).
     pub chains_steps: bool,
-    /// Tokens in a KV block, unless the user says otherwise.
+    /// Tokens in a KV block, unless the user says otherwise or the heads are too wide: see [`Self::block_size_for`].
     pub block_size: usize,
+    /// The most numbers that one head may have in a block, if that is bounded.
+    pub block_numbers: Option<usize>,
     /// Tokens in a step, unless the user says otherwise.
     pub step_tokens: usize,
+}
+
+impl Capabilities {
+    /// Tokens in a block of these stores, unless the user says otherwise.
+    pub fn block_size_for(&self, stores: &[Store]) -> usize {
+        let widest = stores.iter().filter_map(|store| store.paged()).map(|heads| heads.width).max();
+        let most = self.block_numbers.zip(widest).map_or(usize::MAX, |(numbers, width)| (numbers / width).max(1));
+        self.block_size.min(1 << most.ilog2())
+    }
 }
 
 /// A kind of device.

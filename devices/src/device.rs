@@ -49,7 +49,7 @@ pub trait Device {
     /// Allocates the stores. Blocks and slots for padding come on top.
     fn allocate_cache(&mut self, size: CacheSize) -> Result<()>;
 
-    /// Queues work and returns without waiting for it. At most two steps are in flight.
+    /// Queues work and returns without waiting for it. At most two steps are in flight, or three in a self-check.
     fn submit(&mut self, command: Command) -> Result<()>;
 
     /// The numbers in a value of floats after a step of that extent has completed. For self-checks only.

@@ -93,6 +93,10 @@ pub struct DeviceSettings {
     pub cpu_binding: Switch,
     /// Runs the collectives of an NPU's tensor-parallel group on its vector cores, which HCCL calls the AIV mode.
     pub hccl_aiv: Switch,
+    /// An NPU samples by itself. Otherwise every row of logits is copied to the host.
+    pub sampling: Switch,
+    /// An NPU's attention is given a mask in decode steps too, where it hides nothing and costs time.
+    pub decode_mask: Switch,
 }
 
 /// Which steps are fused and recorded.
@@ -192,7 +196,7 @@ pub struct SchedulingSettings {
     pub max_chunk_tokens: Option<usize>,
     /// What a request's priority means.
     pub policy: SchedulingPolicy,
-    /// Builds the next step while this one runs.
+    /// Builds and queues the next step while this one runs.
     pub asynchronous: bool,
     /// Speculative decoding with drafts from the sequence itself.
     pub prompt_lookup: Option<PromptLookup>,

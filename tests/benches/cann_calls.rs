@@ -1,37 +1,38 @@
 //! The CANN calls and the host's own time in a step of Qwen3-30B-A3B at 200 sequences, on an emulated A2.
 //!
 //! The whole engine runs, and the emulator computes nothing. The time is the processor time of
-//! all threads, less that spent inside the emulator: it says nothing of an NPU, or of what CANN's calls cost. The
-//! experts are 16 wide instead of 768, which changes no call and spares loading 58 GB.
+//! all threads, less that spent inside the emulator: it says nothing of an NPU, or of what CANN's calls cost.
 //!
 //!     cargo bench -p jumar-tests --bench cann_calls
+
+mod npu;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use jumar::internals::Runtime;
 use jumar::{ExecutionMode, Settings};
 use jumar_actors::{Request, Update};
-use jumar_devices::ascend::{Ascend, Options};
+use jumar_devices::ascend::Ascend;
 use jumar_devices::sampling::Params;
 use jumar_devices::{
-    Backend, CacheSize, Capabilities, Command, Completion, DType, Device, Encoding, Extent, Memory, PlanId, Program,
-    Rank, Rendezvous, Result, Slab, Tensor, Topology, ValueId, WeightId, WeightSource,
+    Backend, CacheSize, Capabilities, Command, Completion, Device, Extent, Memory, PlanId, Program, Rank, Rendezvous,
+    Result, ValueId, WeightId, WeightSource,
 };
 use jumar_tests::emulator::{self, Counters};
 use rustix::time::{ClockId, clock_gettime};
-use serde_json::json;
 
 const SEQUENCES: usize = 200;
 const PROMPT: usize = 512;
 const STEPS: usize = 40;
-const COUNTED: [&str; 4] = ["*", "aclmdlRIExecuteAsync", "aclnnFusedInferAttentionScoreV3", "*GetWorkspaceSize"];
+const COUNTED: [&str; 5] =
+    ["*", "aclmdlRIExecuteAsync", "aclnnFusedInferAttentionScoreV4", "*GetWorkspaceSize", "aclCreateTensor"];
 
 /// The counters as a step began.
 #[derive(Clone, Copy)]
 struct Reading {
     rows: usize,
-    calls: [u64; 4],
+    calls: [u64; COUNTED.len()],
+    bytes_to_host: u64,
     own_time: Duration,
 }
 
@@ -75,7 +76,8 @@ impl Device for Metered<Box<dyn Device>> {
         if let Command::Begin { step, .. } = &command {
             let calls = COUNTED.map(|symbol| self.2.calls(symbol));
             let own_time = processor_time() - self.2.time_inside();
-            self.1.lock().unwrap().push(Reading { rows: step.tokens.len(), calls, own_time });
+            let bytes_to_host = self.2.bytes_to_host();
+            self.1.lock().unwrap().push(Reading { rows: step.tokens.len(), calls, bytes_to_host, own_time });
         }
         self.0.submit(command)
     }
@@ -106,43 +108,16 @@ fn cost_of_measuring() -> Duration {
     }
 }
 
-struct Zeros;
-
-impl WeightSource for Zeros {
-    fn encoding(&self, _: &Tensor) -> Result<Encoding> {
-        Ok(Encoding::Float(DType::BF16))
-    }
-
-    fn read(&self, tensor: &Tensor) -> Result<Slab> {
-        let rows = tensor.rows.len();
-        let columns = tensor.columns.len();
-        Ok(Slab::floats(DType::BF16, rows, columns, vec![0; 2 * rows * columns]))
-    }
-}
-
 /// A reading for every step of a run in which [`SEQUENCES`] decode, first beside new prompts and then alone.
-fn run(mode: ExecutionMode) -> Vec<Reading> {
-    let (graph, _) = jumar_models::random_model(&json!({
-        "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_hidden_layers": 48,
-        "hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 16, "head_dim": 128,
-        "num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
-        "norm_topk_prob": true, "vocab_size": 151_936, "rope_theta": 1e6, "max_position_embeddings": 40_960,
-        "torch_dtype": "bfloat16",
-    }))
-    .unwrap();
+fn run(mode: ExecutionMode, params: &Params) -> Vec<Reading> {
     let mut settings = Settings::default();
     settings.execution.mode = mode;
     settings.scheduling.max_step_tokens = Some(SEQUENCES + PROMPT);
-    settings.cache.blocks = Some(2048);
-
     let readings = Readings::default();
-    let options = Options { library: Some(emulator::library()), ..Options::default() };
-    let backend =
-        Metered(Ascend::new(options, &Topology::SINGLE).unwrap(), readings.clone(), Arc::new(Counters::open()));
-    let runtime = Runtime::start_on(Arc::new(backend), &graph, Arc::new(Zeros), 40_960, &settings, None).unwrap();
+    let runtime = npu::start(Metered(npu::backend(true), readings.clone(), Arc::new(Counters::open())), settings);
     let request = |number: usize| {
         let (prompt, max_tokens) = if number < SEQUENCES { (PROMPT / 8, 3 * STEPS) } else { (PROMPT, 1) };
-        let request = Request::plain((number..number + prompt).map(|id| id as u32), Params::default(), max_tokens);
+        let request = Request::plain((number..number + prompt).map(|id| id as u32), params.clone(), max_tokens);
         runtime.submit(vec![request], None).unwrap()
     };
     // A channel for each request, as a server has. They are read in turn, so that one caller's time counts and not all.
@@ -154,31 +129,44 @@ fn run(mode: ExecutionMode) -> Vec<Reading> {
     readings.lock().unwrap().clone()
 }
 
+/// The cells of the table for the steps that have that many rows.
+fn cells(readings: &[Reading], rows: usize, measuring: Duration) -> String {
+    // A step is sampled while the next two begin, so its neighbours must be like it.
+    let steady = readings.windows(4).filter(|four| four[..3].iter().all(|reading| reading.rows == rows));
+    let steps: Vec<_> = steady.map(|four| [four[2], four[3]]).collect();
+    assert!(steps.len() > STEPS / 2, "only {} steps had the size to be measured", steps.len());
+    let median = |read: &dyn Fn(&Reading) -> u64| {
+        let mut changes: Vec<_> =
+            steps.iter().map(|[before, after]| read(after).saturating_sub(read(before))).collect();
+        changes.sort_unstable();
+        changes[changes.len() / 2]
+    };
+    let [all, graphs, attention, launches, tensors] = std::array::from_fn(|index| median(&|at| at.calls[index]));
+    let others = launches - attention;
+    let bytes = median(&|at| at.bytes_to_host) / SEQUENCES as u64;
+    let gross = median(&|at| at.own_time.as_micros() as u64);
+    let net = gross.saturating_sub((measuring * all as u32).as_micros() as u64);
+    format!("{all} | {graphs} | {attention} | {others} | {tensors} | {bytes} | {net} µs | {gross} µs")
+}
+
 fn main() {
-    if std::env::var_os("CANN_EMULATOR_DRY").is_none() {
-        let status = emulator::this_program(&[("DRY", "1"), ("MEMORY_MIB", "65536")]).status().unwrap();
-        std::process::exit(status.code().unwrap_or(1));
-    }
+    npu::set_up_the_emulator(&[]);
     println!(
-        "| Mode | Step | CANN calls | Graph launches | Attention launches | Other launches | Own time | With the measuring |"
+        "| Mode | Sampling | Step | CANN calls | Graph launches | Attention launches | Other launches \
+         | New tensor descriptors | Bytes back for a sequence | Own time | With the measuring |"
     );
-    println!("|---|---|---|---|---|---|---|---|");
-    let modes =
-        [("eager", ExecutionMode::Eager), ("decode-only", ExecutionMode::DecodeOnly), ("full", ExecutionMode::Full)];
-    for (name, mode) in modes {
-        let readings = run(mode);
+    println!("|---|---|---|---|---|---|---|---|---|---|---|");
+    let [default, penalised] = &npu::samplings();
+    for (name, mode, (sampling, params)) in [
+        ("eager", ExecutionMode::Eager, default),
+        ("decode-only", ExecutionMode::DecodeOnly, default),
+        ("full", ExecutionMode::Full, default),
+        ("full", ExecutionMode::Full, penalised),
+    ] {
+        let readings = run(mode, params);
         let measuring = cost_of_measuring();
         for (kind, rows) in [("200 decodes", SEQUENCES), ("and a 512-token prefill", SEQUENCES + PROMPT)] {
-            let mut steps: Vec<_> = readings.windows(2).filter(|pair| pair[0].rows == rows).collect();
-            assert!(steps.len() > STEPS / 2, "only {} steps had the size to be measured", steps.len());
-            steps.sort_by_key(|pair| pair[1].own_time.saturating_sub(pair[0].own_time));
-            let [before, after] = *steps[steps.len() / 2] else { unreachable!() };
-            let [all, graphs, attention, launches] =
-                std::array::from_fn(|index| after.calls[index] - before.calls[index]);
-            let others = launches - attention;
-            let gross = after.own_time - before.own_time;
-            let [net, gross] = [gross.saturating_sub(measuring * all as u32), gross].map(|time| time.as_micros());
-            println!("| `{name}` | {kind} | {all} | {graphs} | {attention} | {others} | {net} µs | {gross} µs |");
+            println!("| `{name}` | {sampling} | {kind} | {} |", cells(&readings, rows, measuring));
         }
     }
 }

@@ -6,6 +6,7 @@
 use std::ffi::{CString, c_char};
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use jumar::{DeviceKind, Settings};
 use libloading::Library;
@@ -94,11 +95,23 @@ impl Counters {
         }
     }
 
+    /// The bytes that have been copied from the devices.
+    pub fn bytes_to_host(&self) -> u64 {
+        self.read("cannEmulatorBytesToHost")
+    }
+
+    /// The time that the devices have spent in layers, and between them, with `CANN_EMULATOR_LAYER_MICROS`.
+    pub fn busy_and_idle(&self) -> [Duration; 2] {
+        ["cannEmulatorBusyNanos", "cannEmulatorIdleNanos"].map(|counter| Duration::from_nanos(self.read(counter)))
+    }
+
     /// The processor time that has been spent inside the emulator since this was first asked.
-    pub fn time_inside(&self) -> std::time::Duration {
-        // SAFETY: that is the function's signature.
-        std::time::Duration::from_nanos(unsafe {
-            self.0.get::<unsafe extern "C" fn() -> u64>("cannEmulatorCpuNanos").expect("a clock")()
-        })
+    pub fn time_inside(&self) -> Duration {
+        Duration::from_nanos(self.read("cannEmulatorCpuNanos"))
+    }
+
+    fn read(&self, counter: &str) -> u64 {
+        // SAFETY: all the counters that are read here have that signature.
+        unsafe { self.0.get::<unsafe extern "C" fn() -> u64>(counter).expect("a counter")() }
     }
 }

@@ -3,10 +3,10 @@
 //! The blocks after the pool belong to padding: every padding row writes a slot of its own there, and reads no other
 //! block.
 
-use super::cann::Tensor;
+use super::cann::{Stream, Tensor};
 use super::model::Model;
 use super::weights::{Constant, Uploader};
-use crate::{Error, Result, Store, StoreId};
+use crate::{BlockId, Error, Result, Store, StoreId};
 
 /// Keys and values by store, as `[blocks, block size, heads * head size]`. ATB stores each block as NZ.
 pub struct Cache(Vec<[Constant; 2]>);
@@ -36,6 +36,15 @@ impl Cache {
             stores.push([zeroed()?, zeroed()?]);
         }
         Ok(Self(stores))
+    }
+
+    /// Queues the zeroing of a block in every store.
+    pub fn zero(&self, block: BlockId, stream: &Stream) -> Result<()> {
+        for half in self.0.iter().flatten() {
+            let block = half.tensor.narrowed(0, block.index()..block.index() + 1);
+            stream.zero(block.address, block.bytes())?;
+        }
+        Ok(())
     }
 
     /// The keys and the values of a store.

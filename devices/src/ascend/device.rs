@@ -6,6 +6,7 @@ use super::cache::Cache;
 use super::cann::{Communicator, Context, Pinned};
 use super::driver::{Driver, Loading};
 use super::model::Model;
+use super::sampling::Sampling;
 use super::weights::{Cost, Loader, Uploader, widen};
 use super::{PATIENCE, Shared, numa};
 use crate::{
@@ -58,8 +59,9 @@ impl Device for Npu {
             let model = &loading.model;
             let padding_tokens = Cache::padding_blocks(model) * model.block_size;
             let padding = padding_tokens * model.family.token_bytes(&model.program.stores);
+            let sampling = if self.rank.shard == 0 { Sampling::bytes(&self.shared, model) } else { 0 };
             // Workspaces, graphs, masks and the rope table: CANN tells their sizes only when they are made.
-            memory.free = memory.free.saturating_sub(padding + (memory.total / 64).min(1 << 30));
+            memory.free = memory.free.saturating_sub(padding + sampling + (memory.total / 64).min(1 << 30));
         }
         Ok(memory)
     }
@@ -89,7 +91,7 @@ impl Device for Npu {
         if let Some(report) = loading.cost.report(self.shared.family.name).filter(|_| self.context.device() == 0) {
             tracing::warn!("{report}");
         }
-        let driver = Driver::new(&self.shared, *loading, self.rank.shard == 0, size.blocks, size.max_length)?;
+        let driver = Driver::new(&self.shared, *loading, self.rank, size)?;
         self.stage = Stage::Serving(Box::new(driver));
         Ok(())
     }

@@ -10,8 +10,8 @@ use crate::{Capabilities, DType, Error, Fusions, MemoryKind, Processor, Result};
 /// Which operators store keys and values and attend to them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttentionKind {
-    /// aclnnFusedInferAttentionScoreV3 over a row-major cache.
-    FusedV3,
+    /// aclnnFusedInferAttentionScoreV4, or else V3, over a row-major cache.
+    Fused,
     /// Its V5, with a mixed batch cut into the decodes and the prefills.
     FusedV5,
     /// ATB's, over an NZ cache.
@@ -29,10 +29,12 @@ pub struct Family {
     pub attention: AttentionKind,
     /// Whether it computes in bfloat16.
     pub bf16: bool,
-    /// The head sizes that both attention and rope take.
-    pub head_dims: &'static [usize],
+    /// The widths that its rope operator takes.
+    pub rope_widths: &'static [usize],
     /// The block sizes that attention takes.
     pub block_sizes: &'static [usize],
+    /// The most numbers that one head may have in a block, if that is bounded.
+    pub block_numbers: Option<usize>,
     /// The most sequences in one attention call.
     pub max_sequences: usize,
     /// Its matmuls take NZ weights only.
@@ -41,6 +43,8 @@ pub struct Family {
     pub tiles_on_device: bool,
     /// Whether it has aclnnAdd.
     pub add: bool,
+    /// It can write to places that the device looks up, with aclnnInplaceIndexCopy, and it has aclnnDiv.
+    pub scatters: bool,
     /// It has the gating operator, routing over a range of experts, and int8 in the common grouped matmul. Otherwise
     /// the groups must cover all rows, and so every rank holds a slice of every expert.
     pub full_moe: bool,
@@ -62,14 +66,16 @@ const A2: Family = Family {
     name: "A2",
     // A bare `Ascend910B` is the first generation.
     prefixes: &["Ascend910B1", "Ascend910B2", "Ascend910B3", "Ascend910B4"],
-    attention: AttentionKind::FusedV3,
+    attention: AttentionKind::Fused,
     bf16: true,
-    head_dims: &[128],
-    block_sizes: &[16, 32, 64, 128, 256, 512, 1024],
+    rope_widths: &[64, 128],
+    block_sizes: &[16, 32, 64, 128, 256, 512],
+    block_numbers: None,
     max_sequences: 4096,
     always_tiled: false,
     tiles_on_device: false,
     add: true,
+    scatters: true,
     full_moe: true,
     width_multiple: 1,
     int8_experts: true,
@@ -86,8 +92,7 @@ const FAMILIES: [Family; 4] = [
         name: "950",
         prefixes: &["Ascend950"],
         attention: AttentionKind::FusedV5,
-        head_dims: &[64, 128],
-        block_sizes: &[16, 32, 64, 128, 256, 512],
+        rope_widths: &[64, 80, 96, 112, 128, 160, 192, 256],
         tiles_on_device: true,
         hccl_aiv: Some(false),
         ..A2
@@ -97,12 +102,15 @@ const FAMILIES: [Family; 4] = [
         prefixes: &["Ascend310P"],
         attention: AttentionKind::Atb,
         bf16: false,
-        head_dims: &[64, 128],
+        rope_widths: &[64, 128],
         block_sizes: &[64, 128],
-        max_sequences: 8192,
+        block_numbers: Some(128 * 128),
+        // A decode step could have 8192, but not one with prefill.
+        max_sequences: 2000,
         always_tiled: true,
         tiles_on_device: false,
         add: false,
+        scatters: false,
         full_moe: false,
         width_multiple: 32,
         int8_experts: true,
@@ -171,8 +179,9 @@ impl Family {
             fixed_shapes: true,
             // A piece takes a stream for the main one, for the alternate one, and for each group.
             piece_budget: Some((self.streams - RESERVED_STREAMS) / (2 + groups)),
-            chains_steps: false,
+            chains_steps: true,
             block_size: 128,
+            block_numbers: self.block_numbers,
             step_tokens: self.step_tokens,
         }
     }

@@ -1,7 +1,7 @@
 //! Huawei Ascend NPUs (A2, A3, 950 and 310P), driven through CANN's C interface.
 //!
 //! CANN is found and loaded at run time, so one binary runs with and without it. A rank is two threads: the one that
-//! opened the device queues all work, and a watcher waits for each step's end and samples. `docs/ascend.md` says
+//! opened the device queues the model's work, and a watcher has each step sampled and waits for its end. `docs/ascend.md` says
 //! what has been checked, none of it on hardware.
 
 mod angles;
@@ -13,16 +13,18 @@ mod cann;
 mod device;
 mod driver;
 mod family;
+mod feed;
 mod footprint;
 mod inputs;
-mod logits;
+mod math;
 mod model;
 mod needs;
 mod numa;
 mod ops;
 mod pooled;
-mod recording;
+mod sampling;
 mod survey;
+mod suspects;
 mod watcher;
 mod weights;
 
@@ -38,6 +40,7 @@ use self::cann::{Claims, Install};
 use self::device::Npu;
 use self::family::{AttentionKind, Family};
 use self::needs::Feature;
+use self::suspects::Suspects;
 use crate::{Backend, Capabilities, DType, Device, Error, Group, Rank, Rendezvous, Result, Topology};
 
 /// How long a call that may block waits for the device: set-up work, and never a step.
@@ -57,6 +60,12 @@ pub struct Options {
     /// Whether the tensor-parallel ranks' collectives run on the vector cores. By default they do where the family
     /// gains by it, unless `HCCL_OP_EXPANSION_MODE` is set.
     pub hccl_aiv: Option<bool>,
+    /// Whether the device samples, and not the host. By default it does if CANN has the operators.
+    pub sampling: Option<bool>,
+    /// Whether a step may be queued before the tokens of the one before are known.
+    pub chained: bool,
+    /// Whether attention is given a mask in decode steps too, where it hides nothing and costs time.
+    pub decode_mask: bool,
 }
 
 /// The NPUs of this host.
@@ -74,6 +83,10 @@ struct Shared {
     options: Options,
     topology: Topology,
     hccl_aiv: bool,
+    /// The device samples.
+    samples: bool,
+    /// By replica.
+    suspects: Vec<Arc<Suspects>>,
     claims: Arc<Claims>,
     aborted: AtomicBool,
 }
@@ -115,11 +128,17 @@ impl Ascend {
         if family.cache_bytes > 0 {
             capabilities.cache_bytes = install.api.cache_bytes(0).unwrap_or(family.cache_bytes);
         }
+        capabilities.chains_steps = options.chained;
+        if options.sampling == Some(true) {
+            Feature::Sampling.require(install, family)?;
+        }
         let shared = Shared {
             install,
             family,
             shim,
             hccl_aiv: topology.shards > 1 && hccl_aiv(install, family, &options)?,
+            samples: options.sampling.unwrap_or_else(|| Feature::Sampling.missing(install, family).is_empty()),
+            suspects: (0..topology.replicas).map(|_| Arc::default()).collect(),
             options,
             topology: topology.clone(),
             claims: Claims::shared(),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Shared;
+use super::attention::Version;
 use super::cann::{Buffer, Context, DataType, Tensor};
 use super::family::Family;
 use super::needs::Needs;
@@ -21,6 +22,10 @@ pub struct Model {
     pub dtype: DType,
     /// Tokens in a KV block.
     pub block_size: usize,
+    /// Its fused attention, if it has any.
+    pub attention: Option<Version>,
+    /// A step's tokens may be those that the step before leaves on the device.
+    pub chained: bool,
     /// By id, as they are loaded.
     pub weights: Vec<Option<Loaded>>,
     /// A row of zeros as wide as any value or product, where the family adds with its norm operator.
@@ -47,7 +52,9 @@ impl Model {
         let zero_row = needs.some_experts.then(zeros).transpose()?;
         let arena = Buffer::new(context, program.arena_bytes(), "a step's activations")?;
         let weights = program.weights.iter().map(|_| None).collect();
-        Ok(Self { program, family, needs, dtype, block_size, weights, idle_gain, zero_row, arena })
+        let attention = Version::choose(&program.stores, block_size, dtype, shared.install, family)?;
+        let chained = shared.options.chained && program.plans.iter().all(|plan| plan.logits().is_some());
+        Ok(Self { program, family, needs, dtype, block_size, attention, chained, weights, idle_gain, zero_row, arena })
     }
 
     /// The type of the activations, as CANN names it.
@@ -64,6 +71,13 @@ impl Model {
             Element::Count => DataType::I64,
         };
         Tensor::new(self.arena.address() + plan.offsets[id.index()], dtype, &[value.rows.count(extent), value.width])
+    }
+
+    /// The logits of the largest step and the size of the vocabulary, if the program has any. Each plan has its own
+    /// place for them.
+    pub fn logits(&self) -> Option<(Tensor, usize)> {
+        let (plan, logits) = self.program.plans.iter().find_map(|plan| Some((plan, plan.logits()?)))?;
+        Some((self.value(plan, logits.value, self.program.max_extent), logits.vocabulary))
     }
 
     /// A weight that has been loaded.

@@ -1,11 +1,15 @@
 //! What a program needs of CANN and of the chip, and the refusals where that is not there.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
+use super::attention::Version;
 use super::cann::operators::*;
 use super::cann::{Install, Operator, Purpose};
 use super::family::{AttentionKind, Family};
 use crate::{Error, Heads, Input, Op, Plan, Program, Result};
+
+/// The head sizes that attention takes on every family.
+const HEAD_DIMS: RangeInclusive<usize> = 64..=256;
 
 /// A set of symbols that is needed together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +17,7 @@ pub enum Feature {
     Dense,
     Collectives,
     VectorCollectives,
+    Sampling,
     Experts,
     ExpertRanges,
     Tiles,
@@ -44,6 +49,7 @@ impl Feature {
             Self::Dense => "every model",
             Self::Collectives => "a model on several NPUs",
             Self::VectorCollectives => "--hccl-aiv",
+            Self::Sampling => "--device-sampling",
             Self::Experts => "a MoE model",
             Self::ExpertRanges => "expert parallelism",
             Self::Tiles => "the NZ weight layout",
@@ -53,7 +59,7 @@ impl Feature {
         }
     }
 
-    fn operators(self, family: &Family) -> Vec<&'static str> {
+    fn operators(self, install: &Install, family: &Family) -> Vec<&'static str> {
         match self {
             Self::Dense => {
                 let common = symbols![
@@ -66,17 +72,19 @@ impl Feature {
                     Topk,
                     ApplyRotaryPosEmbV2
                 ];
-                let attention = match family.attention {
-                    AttentionKind::FusedV3 => {
-                        [symbols![ScatterPaKvCache, FusedInferAttentionScoreV3], vec![LARGEST_WORKSPACE_V3]].concat()
-                    }
-                    AttentionKind::FusedV5 => {
-                        [symbols![ScatterPaKvCache, FusedInferAttentionScoreV5], vec![LARGEST_WORKSPACE_V5]].concat()
-                    }
-                    AttentionKind::Atb => Vec::new(),
+                let versions = Version::all(family);
+                let attention = match versions.iter().find(|version| version.is_in(install)).or(versions.first()) {
+                    Some(version) => [symbols![ScatterPaKvCache], version.symbols().into()].concat(),
+                    None => Vec::new(),
                 };
                 let matmul = if family.always_tiled { symbols![MatmulWeightNz] } else { symbols![Matmul] };
                 [common, attention, matmul, if family.add { symbols![Add] } else { Vec::new() }].concat()
+            }
+            Self::Sampling => {
+                let elementwise = symbols![Cast, Mul, Maximum, BitwiseAndTensor, GtTensor, GeTensor, SWhere];
+                let rows = symbols![ReduceSum, Amax, CumsumV2, Softmax, LogSoftmax, Sort];
+                let edits = if family.scatters { symbols![Div, InplaceIndexCopy] } else { Vec::new() };
+                [elementwise, rows, edits].concat()
             }
             Self::Experts if family.full_moe => {
                 symbols![MoeGatingTopKSoftmaxV2, MoeInitRoutingV3, GroupedMatmulV5, MoeTokenUnpermute]
@@ -105,7 +113,8 @@ impl Feature {
         ];
         let calls =
             purposes.into_iter().filter(|purpose| purpose.1).flat_map(|purpose| install.api.missing_calls(purpose.0));
-        calls.chain(self.operators(family).into_iter().filter(|symbol| install.api.operator(symbol).is_err())).collect()
+        let operators = self.operators(install, family).into_iter();
+        calls.chain(operators.filter(|symbol| install.api.operator(symbol).is_err())).collect()
     }
 
     /// Fails with the names of the missing symbols.
@@ -134,6 +143,8 @@ pub struct Needs {
     pub usage: Vec<Usage>,
     /// The tokens of each distinct embedding table on this rank.
     pub windows: Vec<Range<usize>>,
+    /// No table has a token at or above this, and no logit stands for one.
+    pub tokens: usize,
     /// The experts of a layer, on all ranks together.
     pub experts: usize,
     /// Some experts are on other ranks.
@@ -159,6 +170,7 @@ impl Needs {
             ..Self::default()
         };
         for plan in &program.plans {
+            needs.tokens = needs.tokens.max(plan.logits().map_or(0, |logits| logits.vocabulary));
             needs.width = plan.values.iter().map(|value| value.width).fold(needs.width, usize::max);
             for node in &plan.nodes {
                 needs.note(&node.op, plan, program, family)?;
@@ -180,6 +192,7 @@ impl Needs {
             Op::Embed { table, first_token, .. } => {
                 self.usage[table.index()].table = true;
                 let window = first_token as usize..first_token as usize + program.weights[table.index()].rows();
+                self.tokens = self.tokens.max(window.end);
                 if !self.windows.contains(&window) {
                     self.windows.push(window);
                 }
@@ -223,17 +236,28 @@ impl Needs {
 
     fn check(&self, program: &Program, block_size: usize, family: &Family) -> Result<()> {
         let name = family.name;
-        let attended = Heads::distinct(&program.stores).into_iter().map(|heads| heads.width);
-        let mut head_dims = attended.chain(self.rotates.then(|| program.rope.width()));
-        let refusal = if let Some(head_dim) = head_dims.find(|width| !family.head_dims.contains(width)) {
+        let head_dims = || Heads::distinct(&program.stores).into_iter().map(|heads| heads.width);
+        let is_offered = |width: &usize| HEAD_DIMS.contains(width) && width.is_multiple_of(16);
+        let mut block_sizes = family.block_sizes.to_vec();
+        block_sizes
+            .retain(|size| head_dims().all(|width| family.block_numbers.is_none_or(|most| size * width <= most)));
+        let refusal = if let Some(head_dim) = head_dims().find(|width| !is_offered(width)) {
             format!(
-                "this model's head size is {head_dim}, and attention on the Ascend {name} takes {}. Use --device cpu",
-                listed(family.head_dims)
+                "this model's head size is {head_dim}, and attention on the Ascend {name} takes multiples of 16 from {} \
+                 to {}. Use --device cpu",
+                HEAD_DIMS.start(),
+                HEAD_DIMS.end()
             )
-        } else if self.attends && !family.block_sizes.contains(&block_size) {
+        } else if self.rotates && !family.rope_widths.contains(&program.rope.width()) {
             format!(
-                "the Ascend {name} cannot use a block size of {block_size}: set --block-size to {}",
-                listed(family.block_sizes)
+                "this model rotates {} columns of a head, and the rope of the Ascend {name} takes {}. Use --device cpu",
+                program.rope.width(),
+                listed(family.rope_widths)
+            )
+        } else if self.attends && !block_sizes.contains(&block_size) {
+            format!(
+                "the Ascend {name} cannot use a block size of {block_size} with this model: set --block-size to {}",
+                listed(&block_sizes)
             )
         } else if program.max_spans >= family.max_sequences {
             format!(

@@ -1,113 +1,135 @@
-//! The thread that waits, so that the actors never do: it waits for each step's end, samples, and reports.
+//! The thread that waits, so that the actors never do. It has each step sampled, waits for its end, and reports.
 //!
-//! It also gives a replayed decode step its lengths. That must not happen while the previous replay can still read
-//! them, and here it cannot, because this thread has seen that step end before it takes the next errand.
+//! It has read one step's tokens before it turns to the next, whose layers are running by then. So it prepares that
+//! step's sampling with full knowledge of each sequence, and the device does not wait for it.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::attention::Update;
-use super::batch::Lengths;
-use super::cann::{Context, Event, Pinned, Stream};
-use super::logits::Fetched;
+use super::cann::{Context, Event, Pinned, Stream, Tensor};
+use super::model::Model;
 use super::pooled::Pooled;
+use super::sampling::Sampling;
+use super::suspects::Suspects;
 use super::{PATIENCE, Shared};
-use crate::sampling::{MaskInbox, Samplers, SpanMasks};
-use crate::{Completion, Error, Result, SegmentId, SpanOutput, Step, StepOutput};
+use crate::sampling::{MaskInbox, SpanMasks, StepMasks};
+use crate::{Completion, Error, Rank, Result, SegmentId, SpanOutput, Step, StepOutput};
 
 /// How often a waiting watcher looks whether it should give up.
 pub const POLL: Duration = Duration::from_secs(1);
+/// How often a watcher that lacks masks looks whether the logits have come.
+const GLANCE: Duration = Duration::from_micros(200);
 
-/// The host memory of one step in flight. Whoever holds it knows that no other step's copies touch it.
+/// The host memory and the events of one step in flight. Whoever holds it knows that no other step touches them.
 pub struct Slot {
     /// The step's inputs.
     pub inputs: Pinned,
     /// Attention's own inputs.
     pub mask: Pinned,
-    /// The logits, on the rank that samples.
-    pub logits: Option<Fetched>,
-    /// The pooled rows, on that same rank.
+    /// The pooled rows, on the rank that answers.
     pub pooled: Option<Pooled>,
-    /// Recorded after everything else of the step.
-    pub done: Event,
+    /// Recorded after the step's ops.
+    pub computed: Event,
+    /// On that rank, if steps are chained: the main stream waits there until the step's tokens are on the device.
+    pub sampled: Option<Event>,
 }
 
 /// Timed events around a step's segments.
 pub struct Timeline {
     /// Before them all.
     pub origin: Event,
-    /// When the host queued `origin`, on an idle stream.
+    /// When the host queued `origin`. The stream reaches it later if the step before is still running.
     pub queued: Instant,
     /// Around each.
     pub segments: Vec<(SegmentId, [Event; 2])>,
 }
 
-/// What the watcher does, in the order in which it is told.
-pub enum Errand {
-    /// Lets a queued replay pass its attention calls.
-    Update(Arc<[Update]>, Lengths),
-    /// Sees a step through.
-    Finish(Arc<Step>, Box<Slot>, Option<Timeline>),
+/// A step whose ops have all been queued.
+pub struct Flight {
+    pub step: Arc<Step>,
+    pub slot: Slot,
+    /// On the rank that samples.
+    pub logits: Option<Tensor>,
+    pub timeline: Option<Timeline>,
 }
 
-#[derive(Default)]
-struct Common {
-    idle: Mutex<Vec<Slot>>,
-    closing: AtomicBool,
-}
-
-impl Common {
-    fn idle(&self) -> MutexGuard<'_, Vec<Slot>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+enum Errand {
+    SeeThrough(Box<Flight>),
+    /// The sender is dropped when it is done.
+    RecordSampling(Tensor, mpsc::Sender<()>),
 }
 
 /// The handle to the thread.
 pub struct Watcher {
     running: Option<(mpsc::Sender<Errand>, JoinHandle<()>)>,
-    common: Arc<Common>,
+    idle: mpsc::Receiver<Slot>,
+    closing: Arc<AtomicBool>,
     masks: mpsc::Sender<SpanMasks>,
-    /// For the updates, and for late copies of logits.
-    pub stream: Arc<Stream>,
+    context: Arc<Context>,
 }
 
 impl Watcher {
     /// Starts the thread.
-    pub fn start(shared: Arc<Shared>, context: &Arc<Context>, completion: Completion) -> Result<Self> {
-        let common = Arc::<Common>::default();
-        let stream = Arc::new(Stream::new(context)?);
+    pub fn start(
+        shared: &Arc<Shared>,
+        rank: Rank,
+        model: &Model,
+        context: &Arc<Context>,
+        sampling: Option<Sampling>,
+        slots: Vec<Slot>,
+        completion: Completion,
+    ) -> Result<Self> {
+        let closing = Arc::<AtomicBool>::default();
         let (errands, inbox) = mpsc::channel();
         let (masks, mask_inbox) = MaskInbox::open();
-        let samplers = Samplers::default();
-        let watch = Watch { shared, common: common.clone(), stream: stream.clone(), completion, samplers, mask_inbox };
+        let (hand_back, idle) = mpsc::channel();
+        for slot in slots {
+            _ = hand_back.send(slot);
+        }
+        let watch = Watch {
+            sampling,
+            waiter: Waiter { shared: shared.clone(), closing: closing.clone(), idle: Stream::new(context)? },
+            mask_inbox,
+            suspects: shared.suspects[rank.replica].clone(),
+            block_size: model.block_size,
+            hand_back,
+            completion,
+        };
         let thread = std::thread::Builder::new().name(format!("npu-{}-watcher", context.device()));
         let thread = thread
             .spawn(move || watch.run(inbox))
             .map_err(|error| Error::Fault(format!("cannot start a thread: {error}")))?;
-        Ok(Self { running: Some((errands, thread)), common, masks, stream })
+        Ok(Self { running: Some((errands, thread)), idle, closing, masks, context: context.clone() })
     }
 
     /// A slot that no step is using.
     pub fn take_slot(&self) -> Option<Slot> {
-        self.common.idle().pop()
+        self.idle.try_recv().ok()
     }
 
-    /// Adds a slot for later steps.
-    pub fn add_slot(&self, slot: Slot) {
-        self.common.idle().push(slot);
+    /// Hands over a step.
+    pub fn see_through(&self, flight: Flight) -> Result<()> {
+        self.send(Errand::SeeThrough(Box::new(flight)))
     }
 
-    /// Hands over an errand. An update's graph must live until [`Self::stop`] has returned.
-    pub fn send(&self, errand: Errand) -> Result<()> {
+    /// Has the sampling from these logits captured, and waits for that, so that no two captures overlap.
+    pub fn record_sampling(&self, logits: Tensor) -> Result<()> {
+        let (busy, done) = mpsc::channel();
+        self.send(Errand::RecordSampling(logits, busy))?;
+        _ = done.recv();
+        Ok(())
+    }
+
+    fn send(&self, errand: Errand) -> Result<()> {
         if self.running.as_ref().is_some_and(|(errands, _)| errands.send(errand).is_ok()) {
             return Ok(());
         }
         // The errand's slot is gone, although copies may still use it.
-        self.stream.context().abandon();
+        self.context.abandon();
         Err(Error::Fault("the thread that watches the NPU has ended".into()))
     }
 
@@ -118,7 +140,7 @@ impl Watcher {
 
     /// Ends the thread, which gives a step that is still running one more [`POLL`].
     pub fn stop(&mut self) {
-        self.common.closing.store(true, Ordering::Release);
+        self.closing.store(true, Ordering::Release);
         if let Some((errands, thread)) = self.running.take() {
             drop(errands);
             let _ = thread.join();
@@ -126,33 +148,65 @@ impl Watcher {
     }
 }
 
-struct Watch {
+/// Waits for the device for as long as anybody cares.
+pub struct Waiter {
     shared: Arc<Shared>,
-    common: Arc<Common>,
-    stream: Arc<Stream>,
-    completion: Completion,
-    samplers: Samplers,
+    closing: Arc<AtomicBool>,
+    /// It has no work.
+    idle: Stream,
+}
+
+impl Waiter {
+    /// Returns once `event` has been reached without a fault.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        loop {
+            let last_chance = self.gives_up();
+            if event.reached_within(POLL)? {
+                // An event that is already marked as reached reports no fault. An idle stream reports the device's.
+                return self.idle.finish(PATIENCE);
+            }
+            if last_chance {
+                let device = self.idle.context().device();
+                return Err(Error::Fault(format!("NPU {device} was given up in the middle of a step")));
+            }
+        }
+    }
+
+    fn gives_up(&self) -> bool {
+        self.closing.load(Ordering::Acquire) || self.shared.aborted.load(Ordering::Acquire)
+    }
+}
+
+struct Watch {
+    sampling: Option<Sampling>,
+    waiter: Waiter,
     mask_inbox: MaskInbox,
+    suspects: Arc<Suspects>,
+    block_size: usize,
+    hand_back: mpsc::Sender<Slot>,
+    completion: Completion,
 }
 
 impl Watch {
     fn run(mut self, inbox: mpsc::Receiver<Errand>) {
+        let context = self.waiter.idle.context().clone();
         // After a failure nothing that the device computes can be trusted, so every later step fails with it.
-        let mut health = self.stream.context().enter();
+        let mut health = context.enter();
         for errand in inbox {
             match errand {
-                Errand::Update(updates, lengths) => {
-                    // SAFETY: the sender keeps the graph until this thread has ended.
-                    health = health.and(unsafe { Update::apply(&updates, &lengths, &self.stream) });
+                Errand::RecordSampling(logits, _busy) => {
+                    if let Some(sampling) = &mut self.sampling {
+                        sampling.record(logits);
+                    }
                 }
-                Errand::Finish(step, mut slot, timeline) => {
-                    health = health.and_then(|()| self.wait(&slot.done)).and_then(|()| {
-                        slot.logits.as_mut().map_or(Ok(()), |logits| logits.settle_ties(&step, &self.stream))
-                    });
-                    let output = health.clone().and_then(|()| self.output(&step, &slot, timeline.as_ref()));
-                    match health {
-                        Ok(()) => self.common.idle().push(*slot),
-                        Err(_) => self.stream.context().abandon(),
+                Errand::SeeThrough(flight) => {
+                    let output = health.clone().and_then(|()| self.output(&flight));
+                    match &output {
+                        Ok(_) => _ = self.hand_back.send(flight.slot),
+                        Err(error) => {
+                            context.abandon();
+                            health = Err(error.clone());
+                        }
                     }
                     (self.completion)(output);
                 }
@@ -160,38 +214,30 @@ impl Watch {
         }
     }
 
-    fn output(&mut self, step: &Step, slot: &Slot, timeline: Option<&Timeline>) -> Result<StepOutput> {
-        let spans = match (&slot.logits, &slot.pooled) {
-            (Some(logits), _) => self.sample(step, logits)?,
-            (None, Some(pooled)) => pooled.answers(step),
-            (None, None) => Vec::new(),
-        };
+    fn output(&mut self, flight: &Flight) -> Result<StepOutput> {
+        let spans = catch_unwind(AssertUnwindSafe(|| self.answers(flight)));
+        let spans = spans.map_err(|_| Error::Fault("a sampler panicked".into()))??;
+        self.suspects.note(&flight.step, &spans, self.block_size);
         // A trace is not worth a step.
-        Ok(StepOutput { spans, timeline: timeline.and_then(|timeline| timeline.read().ok()).unwrap_or_default() })
+        let timeline = flight.timeline.as_ref().and_then(|timeline| timeline.read().ok());
+        Ok(StepOutput { spans, timeline: timeline.unwrap_or_default() })
     }
 
-    fn sample(&mut self, step: &Step, logits: &Fetched) -> Result<Vec<SpanOutput>> {
-        self.samplers.begin(step);
-        let masks = self.mask_inbox.wait(step);
-        catch_unwind(AssertUnwindSafe(|| logits.sample(step, &self.samplers, &masks)))
-            .map_err(|_| Error::Fault("a sampler panicked".into()))
-    }
-
-    fn wait(&self, done: &Event) -> Result<()> {
-        loop {
-            let last_chance =
-                self.common.closing.load(Ordering::Acquire) || self.shared.aborted.load(Ordering::Acquire);
-            if done.reached_within(POLL)? {
-                // An event that is already marked as reached reports no fault. An idle stream reports the device's.
-                return self.stream.finish(PATIENCE);
-            }
-            if last_chance {
-                return Err(Error::Fault(format!(
-                    "NPU {} was given up in the middle of a step",
-                    self.stream.context().device()
-                )));
-            }
+    fn answers(&mut self, flight: &Flight) -> Result<Vec<SpanOutput>> {
+        let Flight { step, slot, logits, .. } = flight;
+        let masks = logits.map(|_| self.masks(flight)).transpose()?.unwrap_or_default();
+        if let Some((sampling, logits)) = self.sampling.as_mut().zip(*logits) {
+            return sampling.sample(step, logits, &masks, slot, &self.waiter);
         }
+        self.waiter.wait(&slot.computed)?;
+        Ok(slot.pooled.as_ref().map(|pooled| pooled.answers(step)).unwrap_or_default())
+    }
+
+    /// A step's patience counts from the moment at which its logits are there.
+    fn masks(&mut self, Flight { step, slot, .. }: &Flight) -> Result<StepMasks> {
+        while !self.mask_inbox.has_all_within(step, GLANCE) && !slot.computed.is_reached()? && !self.waiter.gives_up() {
+        }
+        Ok(self.mask_inbox.wait(step))
     }
 }
 

@@ -28,6 +28,10 @@ pub(super) struct Case {
 }
 
 impl Case {
+    pub(super) fn attends(&self) -> bool {
+        self.graph.nodes.iter().any(|node| matches!(node.op, Op::Attention { .. }))
+    }
+
     pub(super) fn keeps_state(&self) -> bool {
         self.graph.nodes.iter().any(|node| node.op.inputs().contains(&Input::States))
     }
@@ -89,6 +93,10 @@ impl Cases {
             }
         }
         cases
+    }
+
+    pub(super) fn stores(&self) -> &[Store] {
+        &self.graph.stores
     }
 
     pub(super) fn program(&self, max_extent: Extent, device: &Capabilities) -> Program {

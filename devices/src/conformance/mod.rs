@@ -4,6 +4,7 @@
 //! beyond what serving needs. It runs a prefill, a mixed and a decode step on both devices, and compares row by row.
 
 mod cases;
+mod generation;
 mod hybrid;
 mod rig;
 mod steps;
@@ -13,6 +14,7 @@ use std::iter::zip;
 use std::time::Duration;
 
 use self::cases::Cases;
+pub use self::generation::check_generation;
 pub use self::rig::Rig;
 use crate::reference::Reference;
 use crate::{
@@ -100,29 +102,41 @@ impl Outcome {
 /// Runs every case on each rank of `topology`, collectives included if there are several, and gives the worst results.
 pub fn check(backend: &dyn Backend, topology: &Topology, spec: &Spec) -> Result<Vec<Outcome>> {
     let reference = Reference::new(topology);
-    let notices = Notices::new(Duration::from_secs(120));
-    let give_up = |error: &Error| {
-        notices.close(&error.to_string());
-        reference.abort();
-        backend.abort();
-    };
-    let on_rank = |rank| {
-        // What a device says of these toy weights would be taken for news of the user's model.
-        let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::default());
-        let outcomes = check_rank([backend, &reference], &notices, topology, rank, spec).inspect_err(give_up)?;
+    let ranks = on_each_rank(&[backend, &reference], topology, |rank, notices, give_up| {
+        let outcomes = check_rank([backend, &reference], notices, topology, rank, spec)?;
         for error in outcomes.iter().filter_map(|outcome| outcome.error.as_ref().err()) {
             give_up(error);
         }
         Ok(outcomes)
-    };
-    let ranks: Result<Vec<Vec<Outcome>>> = std::thread::scope(|scope| {
-        let threads: Vec<_> = topology.local_ranks().map(|rank| scope.spawn(move || on_rank(rank))).collect();
-        let panicked = |_| Err(Error::Fault("a device's self-check panicked".to_owned()));
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(panicked)).collect()
     });
     let badness = |outcome: &Outcome| outcome.error.clone().unwrap_or(f32::INFINITY);
     let worse = |(a, b)| if badness(&b) > badness(&a) { b } else { a };
     Ok(ranks?.into_iter().reduce(|worst, rank| zip(worst, rank).map(worse).collect()).unwrap_or_default())
+}
+
+/// Runs `work` for each local rank, on threads of their own. When one fails or gives up, none goes on waiting for it.
+fn on_each_rank<T: Send>(
+    backends: &[&dyn Backend],
+    topology: &Topology,
+    work: impl Fn(Rank, &Notices, &dyn Fn(&Error)) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let notices = Notices::new(Duration::from_secs(120));
+    let give_up = |error: &Error| {
+        notices.close(&error.to_string());
+        for backend in backends {
+            backend.abort();
+        }
+    };
+    let on_rank = &|rank| {
+        // What a device says of these toy weights would be taken for news of the user's model.
+        let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::default());
+        work(rank, &notices, &give_up).inspect_err(give_up)
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = topology.local_ranks().map(|rank| scope.spawn(move || on_rank(rank))).collect();
+        let panicked = |_| Err(Error::Fault("a device's self-check panicked".to_owned()));
+        threads.into_iter().map(|thread| thread.join().unwrap_or_else(panicked)).collect()
+    })
 }
 
 /// Stops after a case that fails to run, since the device cannot be trusted after that.
@@ -133,13 +147,18 @@ fn check_rank(
     rank: Rank,
     spec: &Spec,
 ) -> Result<Vec<Outcome>> {
-    let block_size = spec.block_size.unwrap_or(backend.capabilities().block_size);
+    let cases = Cases::new(spec, backend.capabilities().fusions, topology, rank);
+    let block_size = spec.block_size.unwrap_or(backend.capabilities().block_size_for(cases.stores()));
+    let long = steps::long(block_size, spec.hidden);
     let plain = steps::plain(block_size, spec.hidden);
     let stateful = if spec.delta_heads.is_some() { steps::stateful(block_size, spec.hidden) } else { Vec::new() };
-    let bucket = |step: &Step| (step.tokens.len() + 1).next_multiple_of(8 * topology.shards);
+    // A lone row is not padded, since the kernel for long contexts is chosen only for few sequences.
+    let bucket = |step: &Step| match step.tokens.len() {
+        1 => 1,
+        rows => (rows + 1).next_multiple_of(8 * topology.shards),
+    };
     let most_rows = plain.iter().chain(&stateful).map(bucket).max().unwrap_or(0);
     let max_extent = Extent { rows: most_rows, outputs: 8 * topology.shards };
-    let cases = Cases::new(spec, backend.capabilities().fusions, topology, rank);
     let rig = |backend: &dyn Backend| {
         let program = cases.program(max_extent, backend.capabilities());
         Rig::new(backend.open(rank, notices)?, program, &cases.source, block_size, steps::BLOCKS)
@@ -182,7 +201,8 @@ fn check_rank(
     let mut outcomes = Vec::new();
     for (index, case) in cases.list.iter().enumerate() {
         let steps = if case.keeps_state() { &stateful } else { &plain };
-        let error = steps.iter().try_fold(0f32, |worst, step| Ok(worst.max(run(PlanId::new(index), step)?)));
+        let mut steps = steps.iter().chain(case.attends().then_some(&long));
+        let error = steps.try_fold(0f32, |worst, step| Ok(worst.max(run(PlanId::new(index), step)?)));
         let broken = error.is_err();
         outcomes.push(Outcome { case: case.name.clone(), error, tolerance: case.tolerance });
         if broken {

@@ -3,6 +3,8 @@
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use super::steps::long_position;
+use crate::sampling::SpanMasks;
 use crate::{
     CacheSize, Command, Device, Error, Extent, Op, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, Stream,
     ValueId, WeightId, WeightSource,
@@ -35,7 +37,8 @@ impl Rig {
         device.install(program.clone(), block_size, Box::new(move |result| drop(sender.send(result))))?;
         (0..program.weights.len()).try_for_each(|weight| device.load_weight(WeightId::new(weight), source))?;
         let slots = if program.has_state() { Self::SLOTS } else { 0 };
-        device.allocate_cache(CacheSize { blocks, slots, max_length: blocks * block_size })?;
+        let max_length = (blocks * block_size).max(long_position(block_size) + 1);
+        device.allocate_cache(CacheSize { blocks, slots, max_length })?;
         Ok(Self { device, program, results })
     }
 
@@ -53,17 +56,36 @@ impl Rig {
 
     /// Runs a step, by a replay or else by a walk, and waits for it.
     pub fn run(&mut self, step: Step, shape: Shape, replay: Option<Shape>) -> Result<StepOutput> {
-        let Some(recording) = replay else { return self.run_in_order(step, shape, self.in_order(shape.plan)) };
-        self.device.submit(Command::Begin { step: Arc::new(step), shape })?;
-        self.device.submit(Command::Replay(recording))?;
-        self.finish()
+        self.start(step, shape, replay)?;
+        self.result(PATIENCE)
     }
 
     /// Runs a step by walking its segments in the given order, and waits for it.
     pub fn run_in_order(&mut self, step: Step, shape: Shape, order: Vec<SegmentId>) -> Result<StepOutput> {
         self.device.submit(Command::Begin { step: Arc::new(step), shape })?;
         self.walk(shape.plan, order)?;
-        self.finish()
+        self.device.submit(Command::End)?;
+        self.result(PATIENCE)
+    }
+
+    /// Queues a step, as a replay or else as a walk.
+    pub fn start(&mut self, step: Step, shape: Shape, replay: Option<Shape>) -> Result<()> {
+        self.device.submit(Command::Begin { step: Arc::new(step), shape })?;
+        match replay {
+            Some(recording) => self.device.submit(Command::Replay(recording))?,
+            None => self.walk(shape.plan, self.in_order(shape.plan))?,
+        }
+        self.device.submit(Command::End)
+    }
+
+    /// Hands over masks, for a step that has been queued or will be.
+    pub fn send_masks(&mut self, masks: SpanMasks) -> Result<()> {
+        self.device.submit(Command::Masks(masks))
+    }
+
+    /// Waits for the oldest step that was queued.
+    pub fn result(&mut self, timeout: Duration) -> Result<StepOutput> {
+        self.results.recv_timeout(timeout).map_err(|_| Error::Fault("a step never completed".to_owned()))?
     }
 
     /// The rows of a value after the last step.
@@ -97,10 +119,5 @@ impl Rig {
             segment.record.map_or(Ok(()), |event| self.device.submit(Command::Record { stream, event }))?;
         }
         Ok(())
-    }
-
-    fn finish(&mut self) -> Result<StepOutput> {
-        self.device.submit(Command::End)?;
-        self.results.recv_timeout(PATIENCE).map_err(|_| Error::Fault("a step never completed".to_owned()))?
     }
 }

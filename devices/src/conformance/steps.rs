@@ -25,6 +25,22 @@ pub(super) fn plain(block_size: usize, vocab_size: usize) -> Vec<Step> {
     ]
 }
 
+/// The position of [`long`]. From 1024 tokens on, an NPU splits a context over its cores, with another kernel.
+pub(super) fn long_position(block_size: usize) -> usize {
+    1024usize.next_multiple_of(block_size)
+}
+
+/// One decode with a long context, after the [`plain`] steps. Its table repeats the block that those have filled.
+pub(super) fn long(block_size: usize, vocab_size: usize) -> Step {
+    let position = long_position(block_size);
+    let mut step = Step::default();
+    push(&mut step, block_size, 1, position, prompt(1, position + 1, vocab_size), SpanState::default());
+    let [filled, next] = [step.blocks[0], step.blocks[1]];
+    step.blocks.fill(filled);
+    step.blocks[position / block_size] = next;
+    step
+}
+
 /// A span's position, its length, the slot that it starts from, and its saves as rows and a slot.
 type Stateful<'a> = (usize, usize, Option<u32>, &'a [(usize, u32)]);
 

@@ -119,6 +119,7 @@ pub fn capabilities() -> Capabilities {
         chains_steps: true,
         block_size: 32,
         // Enough for each expert of a large MoE to see some tens of rows for every time that it is read.
+        block_numbers: None,
         step_tokens: 1024,
     }
 }

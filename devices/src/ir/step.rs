@@ -125,7 +125,8 @@ pub type SpanOutput = Result<Answer, SampleError>;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     /// A token for each, or for the first few: rows after a wrong draft give none, and neither does a row whose mask
-    /// or pending token never came. Such rows are computed again in a later step.
+    /// or pending token never came, or, once in a sequence's life, a row in which an NPU met too many ties. Such rows are
+    /// computed again in a later step.
     Sampled(Vec<Sampled>),
     /// Their pooled rows, end to end.
     Pooled(Vec<f32>),

@@ -42,6 +42,7 @@ impl Reference {
             piece_budget: None,
             chains_steps: topology.shards == 1,
             block_size: 16,
+            block_numbers: None,
             step_tokens: 256,
             ..crate::cpu::capabilities()
         };

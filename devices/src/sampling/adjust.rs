@@ -1,11 +1,11 @@
 //! Masks, biases and penalties. Minus infinity stays minus infinity, and every other logit stays finite.
 
-use super::{Params, Tokens, row};
+use super::{Edit, Params, Tokens, row};
 use crate::TokenId;
 use crate::simd::Level;
 
 /// The tokens that are penalised, in ascending order, each with the number of times that it was generated.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Seen(Vec<(TokenId, u32)>);
 
 impl Seen {
@@ -38,15 +38,20 @@ impl Seen {
         }
     }
 
+    /// The penalties, in ascending order of tokens.
+    pub(super) fn edits(&self, params: &Params) -> impl Iterator<Item = Edit> {
+        self.0.iter().map(|&(token, count)| {
+            let penalty =
+                if count > 0 { params.frequency_penalty * count as f32 + params.presence_penalty } else { 0.0 };
+            Edit { token, bias: 0.0, repetition: params.repetition_penalty, penalty }
+        })
+    }
+
     pub(super) fn penalise(&self, params: &Params, row: &mut [f32]) {
-        for &(token, count) in &self.0 {
+        for Edit { token, repetition, penalty, .. } in self.edits(params) {
             let Some(logit) = row.get_mut(token as usize).filter(|logit| logit.is_finite()) else { continue };
-            let scaled =
-                if *logit > 0.0 { *logit / params.repetition_penalty } else { *logit * params.repetition_penalty };
-            *logit = scaled.clamp(f32::MIN, f32::MAX);
-            if count > 0 {
-                *logit -= params.frequency_penalty * count as f32 + params.presence_penalty;
-            }
+            let scaled = if *logit > 0.0 { *logit / repetition } else { *logit * repetition };
+            *logit = scaled.clamp(f32::MIN, f32::MAX) - penalty;
         }
     }
 }

@@ -21,9 +21,14 @@ impl Dice {
         mixed ^ mixed >> 31
     }
 
+    /// A number from 0 up to, but not including, 1.
+    pub(super) fn chance(&mut self) -> f64 {
+        (self.bits() >> 11) as f64 / (1u64 << 53) as f64
+    }
+
     /// An index, as likely as its share of the weights. A weight of 0 is never drawn, and one is above it.
     fn pick(&mut self, weights: impl Iterator<Item = f32> + Clone) -> usize {
-        let mut left = (self.bits() >> 11) as f64 / (1u64 << 53) as f64 * total(weights.clone());
+        let mut left = self.chance() * total(weights.clone());
         let mut picked = 0;
         for (index, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {
             (picked, left) = (index, left - f64::from(weight));

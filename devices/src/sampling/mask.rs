@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::{Step, TokenId};
 
@@ -81,15 +81,21 @@ impl MaskInbox {
 
     /// The masks of `step`, after waiting for those that are missing for at most its [`Step::patience`].
     pub fn wait(&mut self, step: &Step) -> StepMasks {
+        self.has_all_within(step, step.patience);
+        self.take(step)
+    }
+
+    /// Waits for the masks of `step` that are missing, and tells whether they came in time.
+    pub fn has_all_within(&mut self, step: &Step, timeout: Duration) -> bool {
         let wanted = step.spans.iter().filter(|span| span.sampling.masked).count();
-        let deadline = Instant::now() + step.patience;
+        let deadline = Instant::now() + timeout;
         while self.arrived.get(&step.number).map_or(0, |masks| masks.0.len()) < wanted {
             let Ok(masks) = self.arriving.recv_timeout(deadline.saturating_duration_since(Instant::now())) else {
-                break;
+                return false;
             };
             self.file(masks);
         }
-        self.take(step)
+        true
     }
 
     /// The masks of `step` that have come by now. Those that were too late for earlier steps are dropped.

@@ -12,6 +12,7 @@ mod adjust;
 mod draw;
 mod mask;
 mod params;
+mod recipe;
 mod row;
 mod sampler;
 mod samplers;
@@ -25,11 +26,15 @@ use serde::{Deserialize, Serialize};
 
 pub use self::mask::{Mask, MaskInbox, SpanMasks, StepMasks};
 pub use self::params::Params;
+pub use self::recipe::{Edit, Need, Recipe};
 pub use self::sampler::Sampler;
 pub use self::samplers::Samplers;
 pub use self::tokens::Tokens;
 use crate::simd::Level;
 use crate::{SamplerId, TokenId};
+
+/// No log-probability is reported below this, since JSON has no minus infinity.
+const LOGPROB_FLOOR: f32 = -9999.0;
 
 /// How one span is sampled.
 #[derive(Clone, Debug)]
@@ -75,6 +80,8 @@ pub enum Logits<'a> {
     Full(&'a mut [f32]),
     /// As many of the largest as [`Sampling::candidates`] asked for, largest first.
     Top(&'a [(TokenId, f32)]),
+    /// Only what came of them, on a device that followed the row's [`Recipe`].
+    Drawn(Result<Sampled, SampleError>),
 }
 
 impl Logits<'_> {
@@ -82,6 +89,7 @@ impl Logits<'_> {
         let finite = match self {
             Logits::Full(row) => row::finite_peak(Level::current(), row).is_some(),
             Logits::Top(top) => !top.is_empty() && top.iter().all(|(_, logit)| logit.is_finite()),
+            Logits::Drawn(outcome) => return outcome.as_ref().map(drop).map_err(SampleError::clone),
         };
         if finite { Ok(()) } else { Err(not_finite()) }
     }
@@ -105,6 +113,23 @@ pub struct Logprobs {
     pub rank: u32,
     /// Of the most likely tokens, most likely first.
     pub top: Vec<(TokenId, f32)>,
+}
+
+impl Logprobs {
+    /// Those of `token` and of so many `alternatives`, from a whole row of raw logits.
+    ///
+    /// # Errors
+    /// If a logit is not finite, or if the token has none.
+    pub fn of(raw: &[f32], token: TokenId, alternatives: usize) -> Result<Self, SampleError> {
+        sampler::score(Level::current(), raw, token, alternatives)
+    }
+
+    /// For a token than which so many are `likelier`. The `alternatives` are taken from `top`, which has any order.
+    pub fn new(chosen: f32, likelier: u32, mut top: Vec<(TokenId, f32)>, alternatives: usize) -> Self {
+        top.sort_unstable_by(row::likeliest_first);
+        let top = top.iter().take(alternatives).map(|&(token, logprob)| (token, logprob.max(LOGPROB_FLOOR)));
+        Self { chosen: chosen.max(LOGPROB_FLOOR), rank: likelier.saturating_add(1), top: top.collect() }
+    }
 }
 
 /// Why one sequence could not go on. The others are not affected.

@@ -156,7 +156,7 @@ pub(super) fn weigh(level: Level, row: &mut [f32], floor: f32, peak: f32, temper
     let (blocks, rest) = row.as_chunks_mut();
     let mut last = [padded(rest)];
     for blocks in [blocks, &mut last] {
-        dispatch!(level, kernel(blocks, floor, peak, temperature.recip(), sums));
+        dispatch!(level, kernel(blocks, floor, peak, temperature.recip().min(f32::MAX), sums));
     }
     rest.copy_from_slice(&last[0][..rest.len()]);
 }

@@ -1,16 +1,20 @@
 //! The sampling chain of one sequence.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
+use std::ops::RangeInclusive;
 
 use super::adjust::{self, Seen};
 use super::draw::{self, Dice};
 use super::params::MAX_LISTED;
-use super::{Logits, Logprobs, Mask, Params, SampleError, Sampled, Tokens, not_finite, row};
+use super::{
+    LOGPROB_FLOOR, Logits, Logprobs, Mask, Need, Params, Recipe, SampleError, Sampled, Tokens, not_finite, row,
+};
 use crate::TokenId;
 use crate::simd::Level;
 
-/// No log-probability is reported below this, since JSON has no minus infinity.
-const LOGPROB_FLOOR: f32 = -9999.0;
+/// Within these bounds no penalty takes a logit past the range of an f32, against which a recipe does not guard.
+const MILD_REPETITION: RangeInclusive<f32> = 1e-3..=1e3;
 
 /// What is remembered of one sequence between its tokens.
 #[derive(Debug)]
@@ -55,6 +59,12 @@ impl Sampler {
         logits: Logits<'_>,
         mask: Option<&Mask>,
     ) -> Result<Sampled, SampleError> {
+        if let Logits::Drawn(outcome) = logits {
+            let sampled = outcome?;
+            self.check_next(position)?;
+            self.remember(sampled.token);
+            return Ok(sampled);
+        }
         let in_prompt = position < self.tokens.prompt().len();
         let alternatives = if in_prompt { params.prompt_logprobs } else { params.logprobs };
         let known = self.tokens.get(position);
@@ -77,6 +87,42 @@ impl Sampler {
         Ok(Sampled { token, logprobs: Some(Box::new(score(Level::current(), raw, token, alternatives)?)) })
     }
 
+    /// What it would need to choose the token after `drafts`, if those were its next.
+    pub(super) fn need(&mut self, params: &Params, drafts: &[TokenId], mask: Option<&Mask>, vocabulary: usize) -> Need {
+        if mask.is_some_and(|mask| mask.exception.is_some()) || !MILD_REPETITION.contains(&params.repetition_penalty) {
+            return Need::Row;
+        }
+        let mut edits = Vec::new();
+        if params.penalises() {
+            let mut seen =
+                Cow::Borrowed(&*self.seen.get_or_insert_with(|| Seen::new(params, &self.tokens, vocabulary)));
+            for &token in drafts {
+                seen.to_mut().add(token);
+            }
+            edits = seen.edits(params).collect();
+        }
+        let mut output = Cow::Borrowed(self.tokens.generated());
+        if !drafts.is_empty() {
+            output.to_mut().extend(drafts);
+        }
+        let chance = Dice::new(params.seed, self.tokens.end() + drafts.len()).chance();
+        Need::Draw(Recipe::new(params, &output, mask, edits, chance, vocabulary))
+    }
+
+    fn check_next(&self, position: usize) -> Result<(), SampleError> {
+        if position == self.tokens.end() {
+            return Ok(());
+        }
+        Err(SampleError::Fault(format!("position {position} was sampled before {}", self.tokens.end())))
+    }
+
+    fn remember(&mut self, token: TokenId) {
+        self.tokens.push(token);
+        if let Some(seen) = &mut self.seen {
+            seen.add(token);
+        }
+    }
+
     /// Chooses the sequence's next token and remembers it.
     fn extend(
         &mut self,
@@ -85,19 +131,16 @@ impl Sampler {
         logits: Logits<'_>,
         mask: Option<&Mask>,
     ) -> Result<TokenId, SampleError> {
-        if position != self.tokens.end() {
-            return Err(SampleError::Fault(format!("position {position} was sampled before {}", self.tokens.end())));
-        }
+        self.check_next(position)?;
         let dice = Dice::new(params.seed, position);
         let token = SCRATCH.with_borrow_mut(|scratch| match logits {
             Logits::Full(row) => self.choose_from_row(params, row, mask, dice, scratch),
-            Logits::Top(_) if mask.is_some() || params.decisive().is_none() => Err(whole_row_needed()),
-            Logits::Top(top) => self.choose_from_top(params, top, dice, &mut scratch.candidates),
+            Logits::Top(top) if mask.is_none() && params.decisive().is_some() => {
+                self.choose_from_top(params, top, dice, &mut scratch.candidates)
+            }
+            Logits::Top(_) | Logits::Drawn(_) => Err(whole_row_needed()),
         })?;
-        self.tokens.push(token);
-        if let Some(seen) = &mut self.seen {
-            seen.add(token);
-        }
+        self.remember(token);
         Ok(token)
     }
 

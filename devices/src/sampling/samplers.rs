@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Logits, SampleError, Sampled, Sampler, StepMasks};
+use super::{Logits, Need, Recipe, SampleError, Sampled, Sampler, StepMasks};
 use crate::{Answer, Span, SpanOutput, Step, TokenId};
 
 /// A device's samplers, by [`SamplerId`](crate::SamplerId).
@@ -32,6 +32,33 @@ impl Samplers {
             tokens[span.rows.start] = self.of(span).tokens().get(span.position).unwrap_or(0);
         }
         tokens
+    }
+
+    /// What [`Self::sample`] needs from each output row of the span at `index`, as far as they can give a result.
+    pub fn needs(&self, step: &Step, index: usize, masks: &StepMasks, vocabulary: usize) -> Vec<Need> {
+        let span = &step.spans[index];
+        let mut sampler = self.of(span);
+        let known = sampler.tokens().end();
+        let mut needs = Vec::with_capacity(span.outputs);
+        if known <= span.position {
+            return needs;
+        }
+        for row in span.output_rows() {
+            let position = span.position + (row - span.rows.start) + 1;
+            let Some(drafted) = position.checked_sub(known) else {
+                needs.push(Need::Score);
+                continue;
+            };
+            let mask = masks.of(index).get(drafted).filter(|_| span.sampling.masked);
+            if span.sampling.masked && mask.is_none() {
+                // It will only be asked whether the logits are finite.
+                needs.push(Need::Draw(Recipe::GREEDY));
+                break;
+            }
+            let drafts = &step.tokens[row + 1 - drafted..row + 1];
+            needs.push(sampler.need(&span.sampling.params, drafts, mask, vocabulary));
+        }
+        needs
     }
 
     /// Samples from the output rows of the span at `index`, given in order. It stops after a token that refutes the

@@ -18,7 +18,8 @@ pub(super) struct Fit<'a> {
 impl Fit<'_> {
     /// A row for each rank, and a verdict from the one with the least room.
     pub fn describe(&self, ranks: &[Rank], programs: &[Program]) -> Result<Vec<String>> {
-        let block_size = self.settings.cache.block_size.unwrap_or(self.capabilities.block_size);
+        let block_size =
+            self.settings.cache.block_size.unwrap_or(self.capabilities.block_size_for(&programs[0].stores));
         let footprint = self.capabilities.footprint;
         let states = StateDemand::new(self.settings, &programs[0], footprint);
         // A model without recurrent state does without the last two columns.

@@ -14,12 +14,13 @@ use crate::{ActivationType, DeviceKind, DeviceSettings, Error, ExecutionMode, Re
 const NPU_DRIVER: &str = "/dev/davinci_manager";
 
 /// The back end that the settings ask for. `auto` takes an NPU if there is one.
-pub(super) fn open(device: &DeviceSettings, topology: &Topology) -> jumar_devices::Result<Arc<dyn Backend>> {
+pub(super) fn open(settings: &Settings, topology: &Topology) -> jumar_devices::Result<Arc<dyn Backend>> {
+    let device = &settings.device;
     let cpu = || Cpu::new(cpu::Options { threads: device.threads, bind: choice(device.cpu_binding) }, topology);
     if device.kind == DeviceKind::Cpu {
         return Ok(Arc::new(cpu()?));
     }
-    match Ascend::new(ascend_options(device), topology) {
+    match Ascend::new(ascend_options(settings), topology) {
         Ok(npu) if device.kind == DeviceKind::Auto && npu.is_emulator() => {
             tracing::warn!("the CANN emulator is a test tool, and is used only with --device ascend");
             Ok(Arc::new(cpu()?))
@@ -61,13 +62,16 @@ fn is_set(variable: &str) -> bool {
 /// assumption about CANN is an error that names the op, and never a wrong answer.
 pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: &Settings) -> Result<Arc<dyn Backend>> {
     let topology = super::topology(&settings.parallel)?;
-    let backend = open(&settings.device, &topology)?;
+    let backend = open(settings, &topology)?;
     if !backend.capabilities().needs_self_check {
         return Ok(backend);
     }
     // Two ranks show a collective's arguments as well as eight do.
     let few = Topology { shards: topology.shards.min(2), ..Topology::SINGLE };
-    let check = |spec: &Spec| conformance::check(&*open(&settings.device, &few)?, &few, spec);
+    let mut plain = settings.clone();
+    plain.device.sampling = Switch::Off;
+    plain.scheduling.asynchronous = false;
+    let check = |spec: &Spec| conformance::check(&*open(&plain, &few)?, &few, spec);
     let mut spec = spec_for(graph, weights, &topology, settings)?;
     let mut outcomes = check(&spec)?;
     if outcomes.iter().any(|outcome| matches!(outcome.error, Err(jumar_devices::Error::Recording(_)))) {
@@ -76,7 +80,10 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
         outcomes = check(&spec)?;
     }
     match outcomes.iter().find(|outcome| !outcome.passed()) {
-        None => Ok(backend),
+        None => {
+            let check = |settings: &Settings| conformance::check_generation(&*open(settings, &few)?, &few, &spec);
+            Ok(open(&fastest_that_pass(settings, check)?, &topology)?)
+        }
         Some(Outcome { case, error, .. }) => Err(Error::Startup(format!(
             "{} failed its self-check in {case}: {}. Please report this with the output of `jumar doctor`",
             backend.describe(),
@@ -85,6 +92,39 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
                 .map_or_else(ToString::to_string, |error| format!("results are off by {:.0}%", 100.0 * error))
         ))),
     }
+}
+
+/// The settings, less chained steps or sampling on the device if the NPU generates wrongly with them.
+fn fastest_that_pass(settings: &Settings, check: impl Fn(&Settings) -> jumar_devices::Result<()>) -> Result<Settings> {
+    let Err(failure) = check(settings) else { return Ok(settings.clone()) };
+    for (unchained, on_the_host, flags) in [
+        (true, false, "--no-async-scheduling"),
+        (false, true, "--device-sampling off"),
+        (true, true, "--no-async-scheduling and --device-sampling off"),
+    ] {
+        if unchained && !chains(settings) || on_the_host && settings.device.sampling != Switch::Auto {
+            continue;
+        }
+        let mut slower = settings.clone();
+        slower.scheduling.asynchronous &= !unchained;
+        if on_the_host {
+            slower.device.sampling = Switch::Off;
+        }
+        if check(&slower).is_ok() {
+            tracing::warn!(
+                "The NPU serves more slowly, as with {flags}, since it fails its self-check otherwise: {failure}"
+            );
+            return Ok(slower);
+        }
+    }
+    Err(Error::Startup(format!(
+        "the NPU failed its self-check in generation: {failure}. Please report this with the output of `jumar doctor`"
+    )))
+}
+
+/// Whether steps are to be chained. A draft continues the latest token, so the host must have that first.
+fn chains(settings: &Settings) -> bool {
+    settings.scheduling.asynchronous && settings.scheduling.prompt_lookup.is_none()
 }
 
 /// Small matrices, but the model's own heads, types and features.
@@ -118,7 +158,12 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
         State::Delta(_) => None,
     });
     Ok(Spec {
-        query_heads: 2 * kv_heads,
+        // Whether a rank's heads are grouped decides which operator attends.
+        query_heads: if heads.query / topology.shards > heads.kv.div_ceil(topology.shards) {
+            2 * kv_heads
+        } else {
+            kv_heads
+        },
         kv_heads,
         head_dim: heads.width,
         rope_width: Some(graph.rope.width()),
@@ -134,7 +179,8 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
     })
 }
 
-pub(super) fn ascend_options(device: &DeviceSettings) -> ascend::Options {
+pub(super) fn ascend_options(settings: &Settings) -> ascend::Options {
+    let device = &settings.device;
     ascend::Options {
         library: device.cann_library.clone(),
         nz: match device.weight_layout {
@@ -150,6 +196,9 @@ pub(super) fn ascend_options(device: &DeviceSettings) -> ascend::Options {
         },
         bind: choice(device.cpu_binding),
         hccl_aiv: choice(device.hccl_aiv),
+        sampling: choice(device.sampling),
+        chained: chains(settings),
+        decode_mask: device.decode_mask == Switch::On,
     }
 }
 
@@ -158,6 +207,30 @@ fn choice(switch: Switch) -> Option<bool> {
 }
 
 /// The driver, the CANN install and its devices, as far as they can be found.
-pub(super) fn survey(device: &DeviceSettings) -> Option<String> {
-    (device.kind != DeviceKind::Cpu).then(|| ascend::survey(&ascend_options(device)).to_string().trim_end().to_owned())
+pub(super) fn survey(settings: &Settings) -> Option<String> {
+    let survey = || ascend::survey(&ascend_options(settings)).to_string().trim_end().to_owned();
+    (settings.device.kind != DeviceKind::Cpu).then(survey)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_fails_the_self_check_is_given_up_and_never_what_the_user_demands() {
+        let outcome = |asked: Switch, sampling_works: bool, chains_work: bool| {
+            let mut settings = Settings::default();
+            settings.device.sampling = asked;
+            let check = |tried: &Settings| {
+                let works = (sampling_works || tried.device.sampling == Switch::Off) && (chains_work || !chains(tried));
+                works.then_some(()).ok_or_else(|| jumar_devices::Error::Fault("wrong".to_owned()))
+            };
+            fastest_that_pass(&settings, check).ok().map(|passed| (passed.device.sampling, chains(&passed)))
+        };
+        assert_eq!(outcome(Switch::Auto, true, true), Some((Switch::Auto, true)));
+        assert_eq!(outcome(Switch::Auto, true, false), Some((Switch::Auto, false)));
+        assert_eq!(outcome(Switch::Auto, false, true), Some((Switch::Off, true)));
+        assert_eq!(outcome(Switch::Auto, false, false), Some((Switch::Off, false)));
+        assert_eq!(outcome(Switch::On, false, true), None);
+    }
 }

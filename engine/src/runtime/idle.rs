@@ -46,6 +46,8 @@ impl Review<'_> {
             self.note(is_narrow, "--dtype", "the CPU computes in float32");
             self.note(device.weight_layout != WeightLayout::Auto, "--weight-layout", "the CPU has a layout of its own");
             self.note(device.hccl_aiv == Switch::On, "--hccl-aiv on", "the model runs on the CPU");
+            self.note(device.sampling != Switch::Auto, "--device-sampling", "the model runs on the CPU");
+            self.note(device.decode_mask == Switch::On, "--decode-mask on", "the model runs on the CPU");
             self.note(device.cann_library.is_some(), "--cann-library", "the model runs on the CPU");
         } else {
             self.note(device.threads.is_some(), "--threads", "the model runs on an NPU");

@@ -80,7 +80,7 @@ impl Assignment {
         let rank = self.rank;
         let program = self.program.clone();
         let capabilities = board.backend.capabilities();
-        let block_size = board.settings.cache.block_size.unwrap_or(capabilities.block_size);
+        let block_size = board.settings.cache.block_size.unwrap_or(capabilities.block_size_for(&program.stores));
         let mut device = board.backend.open(rank, &*board)?;
         sizing::check_fit(self.weight_bytes(), &program, device.memory()?, capabilities)?;
         device.install(program.clone(), block_size, completion(&board, rank, &program))?;
@@ -105,22 +105,16 @@ impl Assignment {
 
         let main_stream = wiring.streams[Stream::Main as usize].clone();
         let mut routes = self.routes;
-        let recordings = routes.recordings();
-        let mut failed = Vec::new();
-        for &shape in &recordings {
+        for (number, shape) in routes.recordings().into_iter().enumerate() {
             main_stream.send(stream::Message::Job(StreamJob::Record(shape)));
             let outcome = next_done().await;
-            failed.push(outcome.is_err());
-            if let Err(error) = outcome {
+            if let Err(error) = &outcome {
                 let kind = if shape.decode { "decode steps" } else { "steps with prefill" };
                 tracing::warn!("{kind} of up to {} tokens run uncaptured on {rank}: {error}", shape.rows);
             }
-        }
-        for failed in board.gather("the recordings", rank, &failed)? {
-            for (&shape, failed) in recordings.iter().zip(failed) {
-                if failed {
-                    routes.forget(shape);
-                }
+            // After each, because HCCL sets up links while it is captured, and needs all ranks at the same bucket.
+            if board.gather(&format!("recording {number}"), rank, &outcome.is_err())?.contains(&true) {
+                routes.forget(shape);
             }
         }
         Ok(Ready { main_stream, program, routes, capacity })

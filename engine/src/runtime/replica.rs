@@ -124,7 +124,7 @@ pub fn scheduler_config(
             SchedulingPolicy::Fcfs => Priorities::Ignored,
             SchedulingPolicy::Priority => Priorities::Preemptive,
         },
-        block_size: cache.block_size.unwrap_or(device.block_size),
+        block_size: cache.block_size.unwrap_or(device.block_size_for(&program.stores)),
         prefix_caching: cache.prefix_caching,
         recurrent: program.has_state(),
         pools: program.plans[0].pooled().is_some(),

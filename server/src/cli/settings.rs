@@ -71,6 +71,12 @@ struct DeviceArgs {
     /// Run an NPU's tensor-parallel collectives on its vector cores; off leaves the mode to HCCL
     #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
     hccl_aiv: Option<Switch>,
+    /// Sample on the NPU, and not on the host; auto does so if it passes the self-check
+    #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
+    device_sampling: Option<Switch>,
+    /// Give an NPU's attention a mask in decode steps too, which is slower; auto does not
+    #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
+    decode_mask: Option<Switch>,
 }
 
 #[derive(Args, Debug)]
@@ -172,6 +178,8 @@ impl SettingsArgs {
         set(&mut settings.device.weight_layout, device.weight_layout);
         set(&mut settings.device.cpu_binding, device.cpu_binding);
         set(&mut settings.device.hccl_aiv, device.hccl_aiv);
+        set(&mut settings.device.sampling, device.device_sampling);
+        set(&mut settings.device.decode_mask, device.decode_mask);
 
         settings.cache.max_model_len = cache.max_model_len.and_then(|length| length.0);
         settings.cache.block_size = cache.block_size;

@@ -2,8 +2,10 @@
 
 mod fused;
 mod paged;
+mod version;
 
 pub use fused::Update;
+pub use version::Version;
 
 use self::fused::Fused;
 use self::paged::Paged;
@@ -15,7 +17,7 @@ use super::cann::{Pinned, Queue, Stream, Tensor};
 use super::inputs::Inputs;
 use super::model::Model;
 use super::weights::Uploader;
-use crate::{Result, StoreId};
+use crate::{Error, Result, StoreId};
 
 /// Where a call is queued.
 pub struct Site<'a> {
@@ -64,12 +66,22 @@ pub trait Attention {
 
     /// Attends. Only a decode step's call can be captured.
     fn attend(&mut self, site: Site, call: Attend) -> Result<()>;
+
+    /// Gives the calls of a replay this step's lengths and lets it pass them, on a stream outside the graph. A family
+    /// that reads the lengths on the device has no such calls.
+    ///
+    /// # Safety
+    /// Their graph must be alive. For right results, the stream must also wait for the end of its previous replay.
+    unsafe fn update(&self, _updates: &[Update], _stream: &Stream) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The attention of the model's family.
 pub fn new(shared: &Shared, model: &Model, inputs: &Inputs, uploader: &mut Uploader) -> Result<Box<dyn Attention>> {
-    Ok(match shared.shim {
-        Some(shim) => Box::new(Paged::new(shim, model, inputs, &uploader.context())?),
-        None => Box::new(Fused::new(model, uploader)?),
-    })
+    match (model.attention, shared.shim) {
+        (Some(version), _) => Ok(Box::new(Fused::new(shared, version, uploader)?)),
+        (None, Some(shim)) => Ok(Box::new(Paged::new(shim, model, inputs, &uploader.context())?)),
+        (None, None) => Err(Error::Fault("the program attends, and has no KV cache".into())),
+    }
 }

@@ -26,6 +26,7 @@ pub const ACL_DEV_ATTR_L2_CACHE_SIZE: i32 = 302;
 pub const ACL_EVENT_SYNC: u32 = 0x1;
 pub const ACL_EVENT_TIME_LINE: u32 = 0x8;
 pub const ACL_EVENT_EXTERNAL: u32 = 0x20;
+pub const ACL_EVENT_RECORDED_STATUS_COMPLETE: i32 = 1;
 pub const ACL_STOP_ON_FAILURE: u64 = 1;
 pub const ACL_RT_CMO_TYPE_PREFETCH: i32 = 0;
 pub const ACL_MODEL_RI_CAPTURE_MODE_RELAXED: i32 = 2;
@@ -190,6 +191,9 @@ calls! {
         fn aclrtSetStreamFailureMode(stream: Handle, mode: u64) -> Status;
         fn aclrtSynchronizeStreamWithTimeout(stream: Handle, timeout: i32) -> Status;
         fn aclrtCreateEventExWithFlag(event: *mut Handle, flag: u32) -> Status;
+        fn aclrtCreateEventWithFlag(event: *mut Handle, flag: u32) -> Status;
+        fn aclrtResetEvent(event: Handle, stream: Handle) -> Status;
+        fn aclrtQueryEventStatus(event: Handle, status: *mut i32) -> Status;
         fn aclrtDestroyEvent(event: Handle) -> Status;
         fn aclrtRecordEvent(event: Handle, stream: Handle) -> Status;
         fn aclrtStreamWaitEvent(stream: Handle, event: Handle) -> Status;
@@ -220,8 +224,6 @@ calls! {
         fn aclDestroyScalar(scalar: Handle) -> Status;
     }
     Update {
-        fn aclrtCreateEventWithFlag(event: *mut Handle, flag: u32) -> Status;
-        fn aclrtResetEvent(event: Handle, stream: Handle) -> Status;
         fn aclmdlRICaptureTaskGrpBegin(stream: Handle) -> Status;
         fn aclmdlRICaptureTaskGrpEnd(stream: Handle, handle: *mut Handle) -> Status;
         fn aclmdlRICaptureTaskUpdateBegin(stream: Handle, handle: Handle) -> Status;

@@ -217,14 +217,27 @@ impl Event {
 
     /// An event for which a replayed graph waits until a stream outside the graph records it.
     pub fn external(context: &Arc<Context>) -> Result<Self> {
+        Self::blocking(context, ACL_EVENT_EXTERNAL)
+    }
+
+    /// An event for which a stream waits even if the record has yet to be queued. It must be reset after each wait.
+    pub fn gate(context: &Arc<Context>) -> Result<Self> {
+        Self::blocking(context, ACL_EVENT_SYNC)
+    }
+
+    fn blocking(context: &Arc<Context>, flag: u32) -> Result<Self> {
         // SAFETY: aclrtDestroyEvent frees every kind of event.
         Ok(Self(unsafe {
-            Owned::new(
-                context,
-                |api, raw| api.aclrtCreateEventWithFlag(raw, ACL_EVENT_EXTERNAL),
-                Api::aclrtDestroyEvent,
-            )
+            Owned::new(context, |api, raw| api.aclrtCreateEventWithFlag(raw, flag), Api::aclrtDestroyEvent)
         }?))
+    }
+
+    /// Whether the latest record has been reached by now.
+    pub fn is_reached(&self) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the event is alive, and `status` outlives the call.
+        unsafe { self.0.context.api().aclrtQueryEventStatus(self.0.raw, &mut status) }?;
+        Ok(status == ACL_EVENT_RECORDED_STATUS_COMPLETE)
     }
 
     /// Waits for the latest record, and tells whether it was reached in time.
@@ -297,7 +310,7 @@ impl Stream {
         Ok(unsafe { self.api().aclrtStreamWaitEvent(self.raw(), event.0.raw) }?)
     }
 
-    /// Makes an external event ready for its next use.
+    /// Makes a gate or an external event ready for its next use.
     pub fn reset(&self, event: &Event) -> Result<()> {
         // SAFETY: both are alive.
         Ok(unsafe { self.api().aclrtResetEvent(event.0.raw, self.raw()) }?)

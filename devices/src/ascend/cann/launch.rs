@@ -1,12 +1,15 @@
 //! The two phases of an aclnn operator: planning on the host, then queueing.
 //!
-//! The first phase may rewrite its descriptors and the second consumes the executor, so both are made for one call.
+//! The first phase may rewrite its descriptors and the second consumes the executor, so both are made for one call,
+//! unless the caller keeps [`Descriptors`].
 
 use std::ffi::{CStr, c_char};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::api::{ACL_FORMAT_FRACTAL_NZ, Returned, Status};
-use super::{Address, Api, DataType, Failure, Handle, Stream, Tensor, Workspace};
+use super::descriptors::{Descriptor, Subject};
+use super::{Address, Api, DataType, Descriptors, Failure, Handle, Stream, Tensor, Workspace};
 use crate::{Error, Result};
 
 /// The arguments of an aclnn operator; see [`operators`](super::operators).
@@ -23,13 +26,13 @@ pub trait Operator {
     unsafe fn call(&self, function: Handle, prepared: &mut Prepared) -> Result<Status, Failure>;
 }
 
-type Destroy = unsafe fn(&Api, Handle) -> Result<(), Failure>;
-
 /// An operator after its first phase.
 pub struct Prepared {
     api: &'static Api,
     name: &'static str,
-    descriptors: Vec<(Handle, Destroy)>,
+    /// Those that were made for this call alone.
+    descriptors: Vec<Descriptor>,
+    kept: Option<Rc<Descriptors>>,
     pub(super) workspace_bytes: u64,
     pub(super) executor: Handle,
 }
@@ -41,19 +44,32 @@ impl Prepared {
         unsafe { Self::through(api, operator, O::PLAN) }
     }
 
-    /// The same through another first phase.
+    /// The same with the descriptors in `kept`, to which it adds those that are missing.
+    pub fn reusing<O: Operator>(api: &'static Api, operator: &O, kept: &Rc<Descriptors>) -> Result<Self> {
+        let prepared = Self { kept: Some(kept.clone()), ..Self::empty(api, O::NAME) };
+        // SAFETY: it is the operator's own first phase.
+        unsafe { prepared.plan(operator, O::PLAN) }
+    }
+
+    /// Checks and plans a call through another first phase.
     ///
     /// # Safety
     /// `symbol` must have the signature of [`Operator::PLAN`].
     pub(super) unsafe fn through<O: Operator>(api: &'static Api, operator: &O, symbol: &'static str) -> Result<Self> {
-        let mut prepared = Self::empty(api, O::NAME);
         // SAFETY: the caller's promise.
-        unsafe { operator.call(api.operator(symbol)?, &mut prepared) }?.check(api, symbol)?;
-        Ok(prepared)
+        unsafe { Self::empty(api, O::NAME).plan(operator, symbol) }
+    }
+
+    /// # Safety
+    /// As for [`Self::through`].
+    unsafe fn plan(mut self, operator: &impl Operator, symbol: &'static str) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { operator.call(self.api.operator(symbol)?, &mut self) }?.check(self.api, symbol)?;
+        Ok(self)
     }
 
     fn empty(api: &'static Api, name: &'static str) -> Self {
-        Self { api, name, descriptors: Vec::with_capacity(8), workspace_bytes: 0, executor: Handle::default() }
+        Self { api, name, descriptors: Vec::new(), kept: None, workspace_bytes: 0, executor: Handle::default() }
     }
 
     /// The device memory that the call needs for itself.
@@ -80,17 +96,20 @@ impl Prepared {
         Ok(status.check(self.api, self.name)?)
     }
 
-    fn keep(&mut self, descriptor: Handle, destroy: Destroy) -> Handle {
-        self.descriptors.push((descriptor, destroy));
-        descriptor
+    fn keep(&mut self, descriptor: Descriptor) -> Handle {
+        let handle = descriptor.handle;
+        self.descriptors.push(descriptor);
+        handle
     }
-}
 
-impl Drop for Prepared {
-    fn drop(&mut self) {
-        for &(descriptor, destroy) in &self.descriptors {
-            // SAFETY: each was kept once, with its own destructor. These fail only on a null handle.
-            let _ = unsafe { destroy(self.api, descriptor) };
+    fn describe(
+        &mut self,
+        subject: Subject,
+        make: impl FnOnce() -> Result<Descriptor, Failure>,
+    ) -> Result<Handle, Failure> {
+        match &self.kept {
+            Some(kept) => kept.of_tensor(subject, make),
+            None => Ok(self.keep(make()?)),
         }
     }
 }
@@ -132,12 +151,12 @@ pub struct List(pub Tensor);
 #[derive(Clone, Copy, Default)]
 pub struct Scalar(pub i64);
 
-fn describe(api: &Api, tensor: &Tensor) -> Result<Handle, Failure> {
+fn describe(api: &'static Api, tensor: &Tensor) -> Result<Descriptor, Failure> {
     let Tensor { address, dtype, dims, strides, offset, .. } = *tensor;
     let storage = tensor.storage();
     let format = tensor.format();
     // SAFETY: each array comes with its length, there is a stride for each size, and CANN copies them.
-    unsafe {
+    let handle = unsafe {
         let view = dims.as_ptr();
         let rank = dims.len() as u64;
         let stored = storage.len() as u64;
@@ -152,34 +171,46 @@ fn describe(api: &Api, tensor: &Tensor) -> Result<Handle, Failure> {
             stored,
             address,
         )
-    }
+    }?;
+    Ok(Descriptor { api, handle, destroy: Api::aclDestroyTensor })
 }
 
 impl Argument for Tensor {
     type Raw = Handle;
     fn lower(&self, prepared: &mut Prepared) -> Result<Handle, Failure> {
-        Ok(prepared.keep(describe(prepared.api, self)?, Api::aclDestroyTensor))
+        let api = prepared.api;
+        prepared.describe(Subject::Tensor(*self), || describe(api, self))
     }
 }
 
 impl Argument for List {
     type Raw = Handle;
     fn lower(&self, prepared: &mut Prepared) -> Result<Handle, Failure> {
-        let tensor = self.0.lower(prepared)?;
-        // SAFETY: the list is as long as it says.
-        let list = unsafe { prepared.api.aclCreateTensorList(&tensor, 1) }?;
-        // The list destroys its tensor.
-        prepared.descriptors.pop();
-        Ok(prepared.keep(list, Api::aclDestroyTensorList))
+        let api = prepared.api;
+        prepared.describe(Subject::List(self.0), || {
+            let tensor = describe(api, &self.0)?;
+            // SAFETY: the list is as long as it says.
+            let handle = unsafe { api.aclCreateTensorList(&tensor.handle, 1) }?;
+            // The list destroys its tensor.
+            std::mem::forget(tensor);
+            Ok(Descriptor { api, handle, destroy: Api::aclDestroyTensorList })
+        })
     }
 }
 
 impl Argument for Arc<[i64]> {
     type Raw = Handle;
     fn lower(&self, prepared: &mut Prepared) -> Result<Handle, Failure> {
-        // SAFETY: the array is as long as it says, and CANN copies it.
-        let array = unsafe { prepared.api.aclCreateIntArray(self.as_ptr(), self.len() as u64) }?;
-        Ok(prepared.keep(array, Api::aclDestroyIntArray))
+        let api = prepared.api;
+        let make = || {
+            // SAFETY: the array is as long as it says, and CANN copies it.
+            let handle = unsafe { api.aclCreateIntArray(self.as_ptr(), self.len() as u64) }?;
+            Ok(Descriptor { api, handle, destroy: Api::aclDestroyIntArray })
+        };
+        match &prepared.kept {
+            Some(kept) => kept.of_array(self, make),
+            None => Ok(prepared.keep(make()?)),
+        }
     }
 }
 
@@ -188,8 +219,8 @@ impl Argument for Scalar {
     fn lower(&self, prepared: &mut Prepared) -> Result<Handle, Failure> {
         let mut value = self.0;
         // SAFETY: the value has the type that is named, and CANN copies it.
-        let scalar = unsafe { prepared.api.aclCreateScalar((&raw mut value).cast(), DataType::I64 as i32) }?;
-        Ok(prepared.keep(scalar, Api::aclDestroyScalar))
+        let handle = unsafe { prepared.api.aclCreateScalar((&raw mut value).cast(), DataType::I64 as i32) }?;
+        Ok(prepared.keep(Descriptor { api: prepared.api, handle, destroy: Api::aclDestroyScalar }))
     }
 }
 

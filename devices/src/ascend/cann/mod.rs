@@ -6,6 +6,7 @@
 mod api;
 mod claims;
 mod collective;
+mod descriptors;
 mod handles;
 mod install;
 mod launch;
@@ -17,6 +18,7 @@ mod tensor;
 pub use api::{Api, Failure, Handle, Purpose};
 pub use claims::Claims;
 pub use collective::Communicator;
+pub use descriptors::Descriptors;
 pub use handles::{Buffer, Context, Event, Graph, Pinned, Stream};
 pub use install::Install;
 pub use launch::{List, Operator, Prepared, Scalar};

@@ -15,13 +15,16 @@ type Text = &'static CStr;
 
 /// A first phase that answers for the worst case of the lengths. CANN exports it for torch_npu, without a header.
 pub const LARGEST_WORKSPACE_V3: &str = "aclnnFusedInferAttentionScoreV3GetMaxWorkspaceSize";
-/// The same for the 950.
+/// The same for V4.
+pub const LARGEST_WORKSPACE_V4: &str = "aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize";
+/// The same for V5.
 pub const LARGEST_WORKSPACE_V5: &str = "aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize";
 
 macro_rules! operators {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {
         /// Every operator symbol that may be looked up.
-        pub const SYMBOLS: &[&str] = &[$($name::NAME, $name::PLAN,)* LARGEST_WORKSPACE_V3, LARGEST_WORKSPACE_V5];
+        pub const SYMBOLS: &[&str] =
+            &[$($name::NAME, $name::PLAN,)* LARGEST_WORKSPACE_V3, LARGEST_WORKSPACE_V4, LARGEST_WORKSPACE_V5];
 
         $(
             #[derive(Default)]
@@ -54,6 +57,18 @@ operators! {
     AddRmsNorm { x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: f64, y_out: Tensor, rstd_out: Tensor, x_out: Tensor }
     Add { this: Tensor, other: Tensor, alpha: Scalar, out: Tensor }
     Mul { this: Tensor, other: Tensor, out: Tensor }
+    Div { this: Tensor, other: Tensor, out: Tensor }
+    Maximum { this: Tensor, other: Tensor, out: Tensor }
+    BitwiseAndTensor { this: Tensor, other: Tensor, out: Tensor }
+    GtTensor { this: Tensor, other: Tensor, out: Tensor }
+    GeTensor { this: Tensor, other: Tensor, out: Tensor }
+    SWhere { condition: Tensor, this: Tensor, other: Tensor, out: Tensor }
+    ReduceSum { this: Tensor, dims: Ints, keep_dims: bool, dtype: DataType, out: Tensor }
+    Amax { this: Tensor, dim: Ints, keep_dim: bool, out: Tensor }
+    CumsumV2 { this: Tensor, dim: i64, exclusive: bool, reverse: bool, out: Tensor }
+    LogSoftmax { this: Tensor, dim: i64, out: Tensor }
+    Sort { this: Tensor, stable: bool, dim: i64, descending: bool, values_out: Tensor, indices_out: Tensor }
+    InplaceIndexCopy { self_ref: Tensor, dim: i64, index: Tensor, source: Tensor }
     GeScalar { this: Tensor, other: Scalar, out: Tensor }
     ClampMin { this: Tensor, clip_value_min: Scalar, out: Tensor }
     InplaceCopy { self_ref: Tensor, src: Tensor }
@@ -98,6 +113,22 @@ operators! {
         scale_value: f64, pre_tokens: i64, next_tokens: i64, input_layout: Text, num_key_value_heads: i64,
         sparse_mode: i64, inner_precise: i64, block_size: i64, antiquant_mode: i64, softmax_lse_flag: bool,
         key_antiquant_mode: i64, value_antiquant_mode: i64, attention_out: Tensor, softmax_lse: Option<Tensor>,
+    }
+    FusedInferAttentionScoreV4 {
+        query: Tensor, key: List, value: List, pse_shift: Option<Tensor>, atten_mask: Option<Tensor>,
+        actual_seq_lengths: Option<Ints>, actual_seq_lengths_kv: Option<Ints>, deq_scale1: Option<Tensor>,
+        quant_scale1: Option<Tensor>, deq_scale2: Option<Tensor>, quant_scale2: Option<Tensor>,
+        quant_offset2: Option<Tensor>, antiquant_scale: Option<Tensor>, antiquant_offset: Option<Tensor>,
+        block_table: Option<Tensor>, query_padding_size: Option<Tensor>, kv_padding_size: Option<Tensor>,
+        key_antiquant_scale: Option<Tensor>, key_antiquant_offset: Option<Tensor>,
+        value_antiquant_scale: Option<Tensor>, value_antiquant_offset: Option<Tensor>,
+        key_shared_prefix: Option<Tensor>, value_shared_prefix: Option<Tensor>, actual_shared_prefix_len: Option<Ints>,
+        query_rope: Option<Tensor>, key_rope: Option<Tensor>, key_rope_antiquant_scale: Option<Tensor>,
+        dequant_scale_query: Option<Tensor>, learnable_sink: Option<Tensor>, num_heads: i64, scale_value: f64,
+        pre_tokens: i64, next_tokens: i64,
+        input_layout: Text, num_key_value_heads: i64, sparse_mode: i64, inner_precise: i64, block_size: i64,
+        antiquant_mode: i64, softmax_lse_flag: bool, key_antiquant_mode: i64, value_antiquant_mode: i64,
+        query_quant_mode: i64, attention_out: Tensor, softmax_lse: Option<Tensor>,
     }
     FusedInferAttentionScoreV5 {
         query: Tensor, key: List, value: List, pse_shift: Option<Tensor>, atten_mask: Option<Tensor>,
@@ -158,18 +189,20 @@ operators! {
     }
 }
 
-impl FusedInferAttentionScoreV3 {
-    /// The workspace that fits this call with any lengths.
-    pub fn largest_workspace(&self, api: &'static Api) -> crate::Result<usize> {
-        // SAFETY: CANN's source gives it the first phase's arguments.
-        Ok(unsafe { Prepared::through(api, self, LARGEST_WORKSPACE_V3) }?.workspace_bytes())
-    }
+macro_rules! for_any_lengths {
+    ($($name:ident: $symbol:ident),*) => {$(
+        impl $name {
+            /// Plans only to find the workspace that fits this call with any lengths.
+            pub fn for_any_lengths(&self, api: &'static Api) -> crate::Result<Prepared> {
+                // SAFETY: CANN's source and torch_npu give it the first phase's arguments.
+                unsafe { Prepared::through(api, self, $symbol) }
+            }
+        }
+    )*};
 }
 
-impl FusedInferAttentionScoreV5 {
-    /// The workspace that fits this call with any lengths.
-    pub fn largest_workspace(&self, api: &'static Api) -> crate::Result<usize> {
-        // SAFETY: torch_npu gives it the first phase's arguments.
-        Ok(unsafe { Prepared::through(api, self, LARGEST_WORKSPACE_V5) }?.workspace_bytes())
-    }
-}
+for_any_lengths!(
+    FusedInferAttentionScoreV3: LARGEST_WORKSPACE_V3,
+    FusedInferAttentionScoreV4: LARGEST_WORKSPACE_V4,
+    FusedInferAttentionScoreV5: LARGEST_WORKSPACE_V5
+);

@@ -1,4 +1,4 @@
-//! Plain descriptions of device memory, from which CANN's descriptors are made afresh for every call.
+//! Plain descriptions of device memory, from which CANN's descriptors are made.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::api::*;
 use crate::DType;
 
 /// A byte of device memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Address(pub(super) usize);
 
@@ -18,7 +18,7 @@ impl std::ops::Add<usize> for Address {
 }
 
 /// CANN's `aclDataType`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(i32)]
 pub enum DataType {
     #[default]
@@ -59,7 +59,7 @@ impl From<DType> for DataType {
 }
 
 /// Up to five sizes or strides.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Dims {
     numbers: [i64; 5],
     len: usize,
@@ -88,7 +88,7 @@ impl std::ops::Deref for Dims {
 }
 
 /// A view of device memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tensor {
     /// Aligned to 32 bytes, as CANN demands.
     pub address: Address,
@@ -126,6 +126,11 @@ impl Tensor {
     /// The size of an axis.
     pub fn size(&self, axis: usize) -> usize {
         self.dims[axis] as usize
+    }
+
+    /// The sizes of all axes.
+    pub fn shape(&self) -> Vec<usize> {
+        self.dims.iter().map(|&size| size as usize).collect()
     }
 
     /// The elements in the view.

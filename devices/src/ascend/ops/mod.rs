@@ -9,6 +9,7 @@ use super::batch::Batch;
 use super::cache::Cache;
 use super::cann::operators::*;
 use super::cann::{Communicator, DataType, Queue, Scalar, Tensor};
+use super::feed::Feed;
 use super::inputs::{Inputs, Vector};
 use super::model::Model;
 use crate::{Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, StoreId, ValueId};
@@ -21,6 +22,8 @@ pub struct Launcher<'a> {
     pub cache: &'a Cache,
     /// The step's inputs.
     pub inputs: &'a Inputs,
+    /// Its tokens, as rows of the embedding tables.
+    pub feed: &'a Feed,
     /// The rope's angles, if the program rotates.
     pub angles: Option<&'a Angles>,
     /// The family's attention, if the program has any.
@@ -65,7 +68,7 @@ impl<'a> Launcher<'a> {
                 let first = first_token as usize;
                 let window =
                     model.needs.windows.iter().take_while(|&window| *window != (first..first + weight.size(0) - 1));
-                let indices = self.inputs.vector(Vector::Tokens(window.count()), out.size(0));
+                let indices = self.feed.rows(window.count(), out.size(0));
                 self.queue.launch(Embedding { weight, indices, out })
             }
             Op::RmsNorm { x, norm, out } => self.norm(at(x), norm, at(out)),

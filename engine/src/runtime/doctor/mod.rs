@@ -67,8 +67,8 @@ pub fn doctor(settings: &Settings) -> Diagnosis {
     let version = env!("CARGO_PKG_VERSION");
     let arch = std::env::consts::ARCH;
     diagnosis.lines.push(format!("Jumar {version} on {} {arch}", std::env::consts::OS));
-    diagnosis.lines.extend(backend::survey(&settings.device));
-    match backend::open(&settings.device, &Topology::SINGLE) {
+    diagnosis.lines.extend(backend::survey(settings));
+    match backend::open(settings, &Topology::SINGLE) {
         Ok(backend) => diagnosis.lines.push(format!("Device: {}", backend.describe())),
         Err(error) => {
             diagnosis.fail(error);
@@ -105,7 +105,7 @@ fn collectives(diagnosis: &mut Diagnosis, settings: &Settings) {
     let asked = settings.parallel.tensor_parallel;
     let topology = Topology { shards: asked.max(2), ..Topology::SINGLE };
     diagnosis.heading(&format!("Collectives on {} ranks", topology.shards));
-    match backend::open(&settings.device, &topology) {
+    match backend::open(settings, &topology) {
         Err(error) if asked < 2 => diagnosis.lines.push(format!("  Left out: {error}")),
         _ => {
             let outcomes = check(settings, &topology, &Spec { experts: false, ..Spec::default() });
@@ -117,7 +117,7 @@ fn collectives(diagnosis: &mut Diagnosis, settings: &Settings) {
 /// Each case walked, and replayed from a recording.
 fn check(settings: &Settings, topology: &Topology, spec: &Spec) -> Result<Vec<[Outcome; 2]>, Error> {
     let run = |recorded| {
-        conformance::check(&*backend::open(&settings.device, topology)?, topology, &Spec { recorded, ..spec.clone() })
+        conformance::check(&*backend::open(settings, topology)?, topology, &Spec { recorded, ..spec.clone() })
     };
     let walked = run(false)?;
     let mut replayed = run(true)?.into_iter();

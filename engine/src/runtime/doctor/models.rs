@@ -52,7 +52,7 @@ pub(super) fn compare(diagnosis: &mut Diagnosis, user: &Settings) {
 
 fn distance(config: &Value, settings: &Settings) -> Result<f32> {
     let prompts = [3, 20, 124].map(prompt).to_vec();
-    let device = start(backend::open(&settings.device, &Topology::SINGLE)?, config, settings)?;
+    let device = start(backend::open(settings, &Topology::SINGLE)?, config, settings)?;
     let replies = run(&device, &prompts, 12, Params { logprobs: Some(0), ..Params::default() })?;
 
     let whole = zip(&prompts, &replies)
@@ -80,7 +80,7 @@ pub(super) fn time_switches(diagnosis: &mut Diagnosis, user: &Settings) {
         let mut settings = small(user);
         settings.execution.multi_stream = multi_stream;
         settings.execution.prefetch = prefetch;
-        let runtime = start(backend::open(&settings.device, &Topology::SINGLE)?, &config(false, 512, 4), &settings)?;
+        let runtime = start(backend::open(&settings, &Topology::SINGLE)?, &config(false, 512, 4), &settings)?;
         let mut best = f64::INFINITY;
         for _ in 0..3 {
             let begun = Instant::now();

@@ -3,9 +3,9 @@
 use std::process::Command;
 use std::time::Duration;
 
-use jumar::{ActivationType, DeviceKind, Error, Settings, WeightLayout};
+use jumar::{ActivationType, DeviceKind, Error, Format, Settings, WeightLayout};
 use jumar_devices::ascend::{self, Options};
-use jumar_tests::emulator::{self, SOCS, isolated};
+use jumar_tests::emulator::{self, Counters, SOCS, isolated};
 use jumar_tests::fixtures::Expected;
 
 use super::{greedy, on, score, start};
@@ -27,7 +27,9 @@ fn what_a_family_cannot_do_is_refused_with_the_way_out() {
         let experts = |s: &mut Settings| (s.parallel.tensor_parallel, s.parallel.expert_parallel) = (2, true);
         assert_refused("qwen3-moe", experts, &["310P", "--enable-expert-parallel"]);
     });
-    on(SOCS[0], || assert_refused("forms/qwen3-yarn", |s| s.cache.max_model_len = None, &["head size is 32", "128"]));
+    on(SOCS[0], || {
+        assert_refused("forms/qwen3-yarn", |s| s.cache.max_model_len = None, &["head size is 32", "64 to 256"])
+    });
 }
 
 #[test]
@@ -65,8 +67,13 @@ fn the_survey_reports_as_far_as_it_gets() {
 
 #[test]
 fn a_bucket_whose_capture_fails_runs_uncaptured() {
-    for (soc, captures, shards) in [(SOCS[0], "all", 1), (SOCS[2], "all@1", 2), (SOCS[3], "2", 1)] {
-        isolated(&[("SOC", soc), ("FAIL_CAPTURE", captures)], || {
+    for (soc, fault, shards) in [
+        (SOCS[0], ("FAIL_CAPTURE", "all"), 1),
+        (SOCS[2], ("FAIL_CAPTURE", "all@1"), 2),
+        (SOCS[3], ("FAIL_CAPTURE", "2"), 1),
+        (SOCS[1], ("FAIL_CAPTURED", "all@1"), 2),
+    ] {
+        isolated(&[("SOC", soc), fault], || {
             let mut settings = emulator::settings();
             settings.parallel.tensor_parallel = shards;
             let engine = start("qwen3", settings).unwrap();
@@ -75,6 +82,27 @@ fn a_bucket_whose_capture_fails_runs_uncaptured() {
             assert_eq!(engine.generate(greedy(&[5, 6], 4)).unwrap().wait().unwrap().choices[0].tokens.len(), 4);
         });
     }
+}
+
+#[test]
+fn the_block_of_a_failed_request_is_zeroed_for_the_next_and_no_other_is() {
+    on(SOCS[0], || {
+        let mut settings = emulator::settings();
+        settings.cache.blocks = Some(1);
+        settings.cache.max_model_len = Some(100);
+        let engine = start("qwen3", settings).unwrap();
+        let mut doomed = greedy(&[5, 6], 4).format(Format::Regex("[a-z]{9}".into()));
+        doomed.sampling.allowed_tokens = Some(vec![0]);
+        engine.generate(doomed).unwrap().wait().expect_err("its rules leave no token");
+
+        let counters = Counters::open();
+        let zeroed = [(); 2].map(|()| {
+            let before = counters.calls("aclrtMemsetAsync");
+            engine.generate(greedy(&[7, 8], 4)).unwrap().wait().unwrap();
+            counters.calls("aclrtMemsetAsync") - before
+        });
+        assert_eq!(zeroed, [4, 0], "the keys and the values of two layers");
+    });
 }
 
 /// A launch that comes after those of the start-up, and within the requests of [`run_until_it_stops`].

@@ -3,6 +3,7 @@
 mod embeddings;
 mod faults;
 mod ops;
+mod sampling;
 mod serving;
 
 use jumar::{Engine, LoadOptions, Request, Result, Settings, TokenId};

@@ -1,17 +1,19 @@
 //! Every op against the reference, in every weight encoding and layout.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use jumar_devices::ascend::{Ascend, Options};
-use jumar_devices::conformance::{self, Rig, Spec};
-use jumar_devices::reference::MemoryWeights;
-use jumar_devices::sampling::{Logits, Params, Sampler, Sampling, Tokens};
+use jumar_devices::conformance::{self, Spec};
 use jumar_devices::*;
 use jumar_tests::emulator::{self, Counters, SOCS};
 
 use super::{on, on_every_family};
 
-on_every_family!(walked_and_replayed_ops_match_the_reference, quantised_weights_match_the_reference);
+on_every_family!(
+    walked_and_replayed_ops_match_the_reference,
+    quantised_weights_match_the_reference,
+    chained_steps_match_single_ones_with_any_heads
+);
 
 const fn int8(input: InputScale) -> Encoding {
     Encoding::Integer { bits: 8, group: Grouping::Row, zero_points: false, input }
@@ -29,7 +31,7 @@ fn spec(soc: &str) -> Spec {
     }
 }
 
-fn backend(options: Options, topology: &Topology) -> Ascend {
+pub fn backend(options: Options, topology: &Topology) -> Ascend {
     Ascend::new(Options { library: Some(emulator::library()), ..options }, topology).unwrap()
 }
 
@@ -46,6 +48,16 @@ fn walked_and_replayed_ops_match_the_reference(soc: &str) {
     let pair = Topology { shards: 2, ..Topology::SINGLE };
     let tiled = Options { nz: Some(true), ..Options::default() };
     assert_conforms(tiled, &pair, &Spec { recorded: true, dtype: DType::F16, ..spec(soc) }, 0.003);
+}
+
+/// A start would hide a failure of this check behind a slower setting.
+fn chained_steps_match_single_ones_with_any_heads(soc: &str) {
+    for (shards, recorded, sampling, head_dim) in [(1, false, true, 64), (2, true, true, 256), (2, true, false, 96)] {
+        let topology = Topology { shards, ..Topology::SINGLE };
+        let options = Options { sampling: Some(sampling), chained: true, decode_mask: !sampling, ..Options::default() };
+        let spec = Spec { recorded, head_dim, block_size: None, ..spec(soc) };
+        conformance::check_generation(&backend(options, &topology), &topology, &spec).unwrap();
+    }
 }
 
 fn quantised_weights_match_the_reference(soc: &str) {
@@ -80,6 +92,23 @@ fn collectives_run_on_a_grid_of_ranks() {
         let grid = Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2 };
         assert_conforms(Options::default(), &grid, &Spec { experts: false, ..spec(SOCS[0]) }, 0.015);
     });
+}
+
+#[test]
+fn each_release_attends_with_the_version_that_takes_the_heads() {
+    for (release, wanted) in [("8.5", ["V4", "V3", "V3", "V3"]), ("9.0", ["V4", "V4", "V4", "V3"])] {
+        emulator::isolated(&[("RELEASE", release)], || {
+            let counters = Counters::open();
+            for ((head_dim, query_heads), version) in [(128, 2), (64, 2), (256, 2), (256, 1)].into_iter().zip(wanted) {
+                let calls = || counters.calls(&format!("aclnnFusedInferAttentionScore{version}"));
+                let before = calls();
+                let spec = Spec { head_dim, query_heads, block_size: None, ..spec(SOCS[0]) };
+                let ascend = backend(Options { sampling: Some(true), ..Options::default() }, &Topology::SINGLE);
+                conformance::check_generation(&ascend, &Topology::SINGLE, &spec).unwrap();
+                assert!(calls() > before, "{version} for {query_heads} heads of {head_dim}");
+            }
+        });
+    }
 }
 
 #[test]
@@ -118,76 +147,59 @@ fn fused_ops_without_an_operator_run_as_their_parts() {
     });
 }
 
-/// Samples one step of a model whose logits are the rows of `table`, with a sequence for each row.
-fn sample_rows(table: &[[f32; 256]], params: &Params) -> Vec<SpanOutput> {
-    let rope = Rope { frequencies: Vec::new(), scale: 1.0 };
-    let mut graph = Graph::new(rope, DType::F16);
-    let tensor = Tensor::whole("logits", Role::Table, [table.len(), 256]);
-    let mut source = MemoryWeights::default();
-    source.insert(tensor.name.clone(), Slab::from_f32(table.as_flattened(), 256, DType::F16));
-    let weight = graph.add_weight(Weight { name: "logits", parts: vec![tensor], matrices: 1 });
-    let value = graph.add_value(Value::floats("logits", Rows::OUTPUTS, 256));
-    graph.nodes.push(Node::new(Op::Embed { table: weight, first_token: 0, out: value }, None));
-    graph.results.push(GraphResult::Logits(LogitRows { value, vocabulary: 256 }));
+/// The back end, or one of its devices, which takes no notice of pending tokens.
+struct Forgetful<T>(T);
 
-    let ascend = backend(Options::default(), &Topology::SINGLE);
-    let rows = table.len();
-    let max_extent = Extent { rows, outputs: rows };
-    let plans = vec![Plan::sequential("logits", &graph, max_extent, ascend.capabilities())];
-    let program = Program::new(&graph, plans, max_extent, rows);
-    let device = ascend.open(Rank::default(), &Notices::new(Duration::ZERO)).unwrap();
-    let span = |row: usize| {
-        let sampling = Sampling::start(row, [row as u32], params.clone());
-        Span {
-            rows: row..row + 1,
-            position: 0,
-            blocks: 0..1,
-            state: SpanState::default(),
-            outputs: 1,
-            pending: false,
-            sampling,
+impl Backend for Forgetful<Ascend> {
+    fn describe(&self) -> String {
+        self.0.describe()
+    }
+
+    fn capabilities(&self) -> &Capabilities {
+        self.0.capabilities()
+    }
+
+    fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>> {
+        Ok(Box::new(Forgetful(self.0.open(rank, rendezvous)?)))
+    }
+}
+
+impl Device for Forgetful<Box<dyn Device>> {
+    fn memory(&self) -> Result<Memory> {
+        self.0.memory()
+    }
+
+    fn install(&mut self, program: Arc<Program>, block_size: usize, completion: Completion) -> Result<()> {
+        self.0.install(program, block_size, completion)
+    }
+
+    fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()> {
+        self.0.load_weight(weight, source)
+    }
+
+    fn allocate_cache(&mut self, size: CacheSize) -> Result<()> {
+        self.0.allocate_cache(size)
+    }
+
+    fn submit(&mut self, mut command: Command) -> Result<()> {
+        if let Command::Begin { step, .. } = &mut command {
+            for span in &mut Arc::make_mut(step).spans {
+                span.pending = false;
+            }
         }
-    };
-    let step = Step {
-        tokens: (0..rows as u32).collect(),
-        spans: (0..rows).map(span).collect(),
-        blocks: vec![BlockId(0)],
-        ..Step::default()
-    };
-    let mut rig = Rig::new(device, program, &source, 64, 1).unwrap();
-    rig.run(step, Shape { plan: PlanId(0), rows, decode: true }, None).unwrap().spans
+        self.0.submit(command)
+    }
+
+    fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
+        self.0.read_value(plan, value, extent)
+    }
 }
 
 #[test]
-fn ties_beyond_the_candidates_can_still_be_drawn() {
+fn the_self_check_notices_a_broken_chain() {
     on(SOCS[0], || {
-        let params = Params { temperature: 1.0, top_k: 2, ..Params::default() };
-        let row = std::array::from_fn(|token| if token < 200 { 1.0 } else { 0.0 });
-        let draws = (0..8).map(|seed| {
-            let params = Params { seed, ..params.clone() };
-            let mut sampler = Sampler::new(Tokens::new([0].into()));
-            let whole = sampler.sample(&params, 1, Logits::Full(&mut row.clone()), None).unwrap().token;
-            assert_eq!(sample_rows(&[row], &params)[0].as_ref().unwrap().sampled()[0].token, whole);
-            whole
-        });
-        assert!(draws.max().unwrap() >= 64, "no draw was beyond the candidates");
-    });
-}
-
-#[test]
-fn an_overflow_fails_its_own_sequence_and_no_other() {
-    on(SOCS[3], || {
-        let sound: [f32; 256] = std::array::from_fn(|token| token as f32);
-        let mut table = [sound; 3];
-        table[0][9] = f32::NAN;
-        table[2][9] = f32::INFINITY;
-        for logprobs in [None, Some(0)] {
-            let spans = sample_rows(&table, &Params { logprobs, ..Params::default() });
-            assert_eq!(spans[1].as_ref().unwrap().sampled()[0].token, 255);
-            assert!(
-                [0, 2].iter().all(|&row| spans[row].as_ref().is_err_and(|error| error.to_string().contains("float16"))),
-                "{spans:?}"
-            );
-        }
+        let ascend = Forgetful(backend(Options { chained: true, ..Options::default() }, &Topology::SINGLE));
+        let error = conformance::check_generation(&ascend, &Topology::SINGLE, &spec(SOCS[0])).unwrap_err();
+        assert!(error.to_string().contains("a chained step differs"), "{error}");
     });
 }

@@ -137,28 +137,49 @@ fn a_steady_step_launches_only_attention_outside_a_graph_and_allocates_nothing()
         let counters = Counters::open();
         let prompt = Expected::of("qwen3-moe").prompt;
         generate(&engine, greedy(&prompt[..40], 3));
-        let symbols = ["*GetWorkspaceSize", "aclnnFusedInferAttentionScoreV3", "aclrtMalloc", "aclrtMallocHost"];
+        let symbols = [
+            "*GetWorkspaceSize",
+            "aclnnFusedInferAttentionScoreV4",
+            "aclrtMalloc",
+            "aclrtMallocHost",
+            "aclCreateTensor",
+            "aclrtMemsetAsync",
+        ];
         let before = symbols.map(|symbol| counters.calls(symbol));
         generate(&engine, greedy(&prompt[1..41], 6));
         let during: Vec<_> = zip(symbols, before).map(|(symbol, before)| counters.calls(symbol) - before).collect();
-        assert_eq!(during, [12, 12, 0, 0], "six steps of two layers");
+        assert_eq!(during, [12, 12, 0, 0, 0, 0], "six steps of two layers");
         assert!(counters.calls("aclrtCmoAsync") > 0, "the decode graphs prefetch");
     });
 }
 
+/// Replies of different lengths under different rules, one of them with a grammar.
+fn replies(change: impl FnOnce(&mut Settings)) -> Vec<Vec<TokenId>> {
+    let mut settings = emulator::settings();
+    settings.parallel.tensor_parallel = 2;
+    change(&mut settings);
+    let engine = start("qwen3", settings).unwrap();
+    let prompt = Expected::of("qwen3").prompt;
+    let mut requests = [(9, 14), (30, 5), (2, 11), (4, 9)].map(|(length, tokens)| {
+        let mut request = greedy(&prompt[..length], tokens).temperature(1.5).seed(5);
+        request.sampling.top_k = Some(20);
+        request
+    });
+    requests[1].sampling.frequency_penalty = 1.5;
+    requests[2].logprobs = Some(2);
+    requests[3] = requests[3].clone().format(Format::Regex("[a-z]{40}".into()));
+    requests[3].stopping.ignore_eos = false;
+    let requests = requests.map(|request| engine.prepare(request).unwrap());
+    let choices = engine.submit(requests).unwrap().wait().unwrap().choices;
+    choices.iter().map(|choice| choice.tokens.iter().map(|token| token.id).collect()).collect()
+}
+
 #[test]
-fn candidates_give_the_tokens_that_whole_rows_give() {
+fn chained_steps_that_sample_on_the_device_give_the_tokens_of_single_steps_on_the_host() {
     on(SOCS[0], || {
-        let mut settings = emulator::settings();
-        settings.cache.prefix_caching = false;
-        let engine = start("qwen3", settings).unwrap();
-        let prompt = Expected::of("qwen3").prompt;
-        for (temperature, top_k) in [(0.0, None), (1.5, Some(20))] {
-            let mut request = greedy(&prompt[..9], 12).temperature(temperature).seed(5);
-            request.sampling.top_k = top_k;
-            // Log-probabilities need the whole row.
-            assert_eq!(generate(&engine, request.clone()), generate(&engine, request.logprobs(0)));
-        }
+        let plain = replies(|s| (s.device.sampling, s.scheduling.asynchronous) = (Switch::Off, false));
+        assert_eq!(Counters::open().calls("aclnnCumsumV2"), 0);
+        assert_eq!(replies(|s| s.device.sampling = Switch::On), plain);
     });
 }
 

@@ -1,0 +1,169 @@
+//! What the ops run on, and the work that is the same in a step and in a recording.
+
+use std::sync::Arc;
+
+use super::misplaced;
+use crate::ascend::Shared;
+use crate::ascend::angles::Angles;
+use crate::ascend::attention::{self, Attention};
+use crate::ascend::batch::Batch;
+use crate::ascend::cache::Cache;
+use crate::ascend::cann::{self, Communicator, Event, Pinned, Queue, Tensor};
+use crate::ascend::feed::Feed;
+use crate::ascend::inputs::{Inputs, Vector};
+use crate::ascend::model::Model;
+use crate::ascend::ops::Launcher;
+use crate::ascend::pooled::Pooled;
+use crate::ascend::suspects::Suspects;
+use crate::ascend::watcher::Slot;
+use crate::ascend::weights::Uploader;
+use crate::{CacheSize, Command, Error, Extent, Group, Plan, Rank, Result, Shape, Step, Stream, WeightId};
+
+pub struct Resources {
+    groups: Vec<(Group, Communicator)>,
+    pub attention: Option<Box<dyn Attention>>,
+    /// Whether this is the rank that gives a step's results.
+    pub answers: bool,
+    pub cache: Cache,
+    pub suspects: Arc<Suspects>,
+    pub inputs: Inputs,
+    feed: Feed,
+    /// If the program rotates.
+    angles: Option<Angles>,
+    pub model: Model,
+    events: Vec<Event>,
+    /// The end of the latest step's ops.
+    pub latest_step: Event,
+    /// For giving recorded attention calls their lengths.
+    pub updates: cann::Stream,
+    /// By [`Stream`].
+    queues: [Queue; 3],
+}
+
+impl Resources {
+    pub fn new(
+        shared: &Shared,
+        model: Model,
+        groups: Vec<(Group, Communicator)>,
+        uploader: &mut Uploader,
+        rank: Rank,
+        size: CacheSize,
+    ) -> Result<Self> {
+        let context = &uploader.context();
+        let cache = Cache::new(&model, uploader, size.blocks)?;
+        let inputs = Inputs::new(&model, uploader, size, rank)?;
+        let angles = model.needs.rotates.then(|| Angles::new(&model, uploader, inputs.max_length)).transpose()?;
+        let attention = model.needs.attends.then(|| attention::new(shared, &model, &inputs, uploader)).transpose()?;
+        let resources = Self {
+            groups,
+            attention,
+            answers: rank.shard == 0,
+            cache,
+            suspects: shared.suspects[rank.replica].clone(),
+            inputs,
+            feed: Feed::new(&model, uploader)?,
+            angles,
+            events: (0..model.program.events()).map(|_| Event::new(context)).collect::<Result<_>>()?,
+            model,
+            latest_step: Event::new(context)?,
+            updates: cann::Stream::new(context)?,
+            queues: [Queue::new(context)?, Queue::new(context)?, Queue::new(context)?],
+        };
+        resources.main().record(&resources.latest_step)?;
+        Ok(resources)
+    }
+
+    pub fn main(&self) -> &cann::Stream {
+        self.stream(Stream::Main)
+    }
+
+    pub fn stream(&self, stream: Stream) -> &cann::Stream {
+        &self.queues[stream as usize].stream
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = &cann::Stream> {
+        self.queues.iter().map(|queue| &queue.stream).chain([&self.updates])
+    }
+
+    pub fn new_slot(&self) -> Result<Slot> {
+        let context = self.main().context();
+        let program = &self.model.program;
+        let largest = |plan| Some(self.model.value(plan, Plan::pooled(plan)?, program.max_extent));
+        let pooled = program.plans.iter().find_map(largest).filter(|_| self.answers);
+        Ok(Slot {
+            inputs: Pinned::new(context, self.inputs.bytes())?,
+            mask: Pinned::new(context, 0)?,
+            pooled: pooled.map(|largest| Pooled::new(context, largest, self.model.dtype)).transpose()?,
+            computed: Event::new(context)?,
+            sampled: (self.model.chained && self.answers).then(|| Event::gate(context)).transpose()?,
+        })
+    }
+
+    pub fn check(&self, shape: Shape, step: &Step) -> Result<()> {
+        let limit = self.model.program.max_extent;
+        let tokens = step.tokens.len();
+        let outputs = step.outputs();
+        if tokens <= shape.rows && shape.rows <= limit.rows && outputs <= limit.outputs {
+            return Ok(());
+        }
+        Err(Error::Fault(format!("{tokens} tokens and {outputs} outputs do not fit {shape:?} within {limit:?}")))
+    }
+
+    /// Where this rank finds the logits that it samples from, with as many rows as any step has.
+    pub fn logits(&self, shape: Shape) -> Option<Tensor> {
+        let program = &self.model.program;
+        let plan = program.plan(shape.plan);
+        plan.logits().filter(|_| self.answers).map(|logits| self.model.value(plan, logits.value, program.max_extent))
+    }
+
+    pub fn launcher<'a>(&'a mut self, stream: Stream, batch: &'a Batch, extent: Extent) -> Launcher<'a> {
+        Launcher {
+            model: &self.model,
+            cache: &self.cache,
+            inputs: &self.inputs,
+            feed: &self.feed,
+            angles: self.angles.as_ref(),
+            attention: self.attention.as_deref_mut(),
+            groups: &self.groups,
+            queue: &mut self.queues[stream as usize],
+            batch,
+            extent,
+            captured: None,
+        }
+    }
+
+    /// Queues what comes before a plan's first op.
+    pub fn open_plan(&mut self, shape: Shape) -> Result<()> {
+        if shape.rows == 0 {
+            return Ok(());
+        }
+        let queue = &mut self.queues[Stream::Main as usize];
+        queue.recycle();
+        let shards = self.groups.iter().find(|(group, _)| *group == Group::Shards).map(|(_, ranks)| ranks);
+        self.feed.look_up(&self.model, &self.inputs, shards, queue, shape.rows)?;
+        let positions = self.inputs.vector(Vector::Positions, shape.rows);
+        self.angles.as_ref().map_or(Ok(()), |angles| angles.look_up(queue, positions))
+    }
+
+    /// Queues a command that runs no op.
+    pub fn order(&self, command: Command) -> Result<()> {
+        match command {
+            Command::Record { stream, event } => self.stream(stream).record(&self.events[event.index()]),
+            Command::Wait { stream, event } => self.stream(stream).wait(&self.events[event.index()]),
+            Command::Prefetch { weight, bytes, .. } => self.prefetch(weight, bytes),
+            command => Err(misplaced(&command)),
+        }
+    }
+
+    fn prefetch(&self, weight: WeightId, mut bytes: usize) -> Result<()> {
+        for matrix in self.model.weight(weight)?.matrices.iter().filter(|_| self.model.family.cache_bytes > 0) {
+            let tensor = matrix.weight.tensor;
+            let share = bytes.min(tensor.bytes());
+            if share > 0 {
+                self.stream(Stream::Prefetch).prefetch(tensor.address, share)?;
+            }
+            bytes -= share;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! A step between `Begin` and `End`: its inputs, its plan, and the hand-over to the watcher.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::recording::Recording;
+use super::resources::Resources;
+use crate::ascend::batch::Batch;
+use crate::ascend::cann::Event;
+use crate::ascend::watcher::{Flight, Slot, Timeline};
+use crate::{Command, Extent, Result, Shape, Step, Stream};
+
+pub struct Stepping {
+    step: Arc<Step>,
+    batch: Batch,
+    extent: Extent,
+    slot: Slot,
+    /// Its plan is being handed over command by command.
+    walked: bool,
+    timeline: Option<Timeline>,
+}
+
+impl Stepping {
+    pub fn new(step: Arc<Step>, shape: Shape, slot: Slot) -> Self {
+        let extent = Extent { rows: shape.rows, outputs: step.outputs() };
+        Self { batch: Batch::new(&step, shape), step, extent, slot, walked: false, timeline: None }
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.batch.shape
+    }
+
+    /// Queues the copies of the step's inputs.
+    pub fn upload(&mut self, resources: &mut Resources) -> Result<()> {
+        let Self { step, batch, slot, .. } = self;
+        for block in resources.suspects.taken_over(step, resources.model.block_size) {
+            resources.cache.zero(block, resources.main())?;
+        }
+        // SAFETY: the slot is used again only when the watcher has seen this step end.
+        unsafe { resources.inputs.upload(&resources.model, step, batch, &mut slot.inputs, resources.main()) }?;
+        let launcher = resources.launcher(Stream::Main, batch, self.extent);
+        let Some(attention) = launcher.attention else { return Ok(()) };
+        // SAFETY: as above.
+        unsafe { attention.begin(batch, &mut slot.mask, &launcher.queue.stream) }
+    }
+
+    /// Queues the whole plan.
+    pub fn replay(&self, resources: &mut Resources, recording: &Recording) -> Result<()> {
+        for (graph, attention) in &recording.pieces {
+            resources.main().replay(graph)?;
+            if let Some(call) = *attention {
+                resources.launcher(Stream::Main, &self.batch, self.extent).attend(call)?;
+            }
+        }
+        let Some(attention) = resources.attention.as_ref().filter(|_| !recording.captured.updates.is_empty()) else {
+            return Ok(());
+        };
+        // The step before may be a replay of the same graph, and must not see this step's lengths.
+        resources.updates.wait(&resources.latest_step)?;
+        // SAFETY: the recording holds the graph.
+        unsafe { attention.update(&recording.captured.updates, &resources.updates) }
+    }
+
+    /// Queues a part of the plan.
+    pub fn walk(&mut self, resources: &mut Resources, command: Command) -> Result<()> {
+        if !std::mem::replace(&mut self.walked, true) {
+            if self.step.timed {
+                let origin = timestamp(resources, Stream::Main)?;
+                self.timeline = Some(Timeline { origin, queued: Instant::now(), segments: Vec::new() });
+            }
+            resources.open_plan(self.shape())?;
+        }
+        let Command::Run(segment) = command else { return resources.order(command) };
+        let program = resources.model.program.clone();
+        let plan = program.plan(self.shape().plan);
+        let stream = plan.segment(segment).stream;
+        let start = self.timeline.as_ref().map(|_| timestamp(resources, stream)).transpose()?;
+        let mut launcher = resources.launcher(stream, &self.batch, self.extent);
+        for node in plan.nodes_of(segment) {
+            launcher.run(&node.op)?;
+        }
+        if let Some((timeline, start)) = self.timeline.as_mut().zip(start) {
+            timeline.segments.push((segment, [start, timestamp(resources, stream)?]));
+        }
+        Ok(())
+    }
+
+    /// Queues what follows the plan.
+    pub fn close(&mut self, resources: &Resources) -> Result<()> {
+        let main = resources.main();
+        let plan = resources.model.program.plan(self.shape().plan);
+        if let Some((host, value)) = self.slot.pooled.as_mut().zip(plan.pooled()) {
+            // SAFETY: the watcher reads the slot only after the event below.
+            unsafe { host.fetch(main, resources.model.value(plan, value, self.extent)) }?;
+        }
+        main.record(&self.slot.computed)?;
+        main.record(&resources.latest_step)?;
+        // The next step needs the tokens, and overwrites the logits.
+        if let Some(sampled) = &self.slot.sampled {
+            main.wait(sampled)?;
+            main.reset(sampled)?;
+        }
+        Ok(())
+    }
+
+    pub fn into_flight(self, resources: &Resources) -> Flight {
+        let logits = resources.logits(self.shape());
+        Flight { step: self.step, slot: self.slot, logits, timeline: self.timeline }
+    }
+}
+
+fn timestamp(resources: &Resources, stream: Stream) -> Result<Event> {
+    let event = Event::timed(resources.main().context())?;
+    resources.stream(stream).record(&event)?;
+    Ok(event)
+}

@@ -1,0 +1,52 @@
+//! Keeps an infinity or a NaN that one request left in the cache away from the next.
+//!
+//! Attention kernels may load a whole block and give its unused positions a weight of zero, and zero times NaN is NaN.
+//! Zeroing every block before its reuse would cost each step some time. But a sequence's finite results vouch for all
+//! that it has stored, so only the blocks for which nothing has vouched are zeroed: those of a request that failed, or
+//! that left before its prompt was through.
+
+use std::collections::HashSet;
+use std::iter::zip;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::{Answer, BlockId, Span, SpanOutput, Step};
+
+/// The blocks of one replica that may hold numbers which are not finite. All its ranks consult them.
+#[derive(Default)]
+pub struct Suspects(Mutex<HashSet<BlockId>>);
+
+impl Suspects {
+    /// Learns from a step's results. That must precede its completion, after which its blocks can change hands.
+    pub fn note(&self, step: &Step, outputs: &[SpanOutput], block_size: usize) {
+        let mut suspects = self.lock();
+        for (span, output) in zip(&step.spans, outputs) {
+            let table = step.table(span);
+            let vouches = match output {
+                Ok(Answer::Sampled(tokens)) => !tokens.is_empty(),
+                Ok(Answer::Pooled(row)) => !row.is_empty(),
+                Err(_) => false,
+            };
+            if !vouches {
+                suspects.extend(&table[span.position / block_size..]);
+            } else if !suspects.is_empty() {
+                for block in table {
+                    suspects.remove(block);
+                }
+            }
+        }
+    }
+
+    /// Those that a sequence of `step` begins to fill, and leaves partly unused.
+    pub fn taken_over(&self, step: &Step, block_size: usize) -> Vec<BlockId> {
+        let suspects = self.lock();
+        let begun = |span: &Span| {
+            let last = span.end() / block_size;
+            (span.position..span.end()).contains(&(last * block_size)).then(|| step.table(span)[last])
+        };
+        step.spans.iter().filter_map(begun).filter(|block| suspects.contains(block)).collect()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashSet<BlockId>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
