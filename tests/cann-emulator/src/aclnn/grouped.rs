@@ -8,7 +8,37 @@ use super::weight::Weight;
 use super::weight_only::expert_blocks;
 use crate::math::quantize;
 
-second_phase!(aclnnGroupedMatmulV5, aclnnGroupedMatmulWeightNz, aclnnQuantGroupedMatmulDequantWeightNZ);
+operators! { call;
+    aclnnGroupedMatmulV5, aclnnGroupedMatmulV5GetWorkspaceSize(
+        x, weight, bias, scale, offset, antiquant_scale, antiquant_offset, row_scale, groups, act_input, act_scale,
+        act_offset, split: i64, group_type: i64, list_type: i64, act: i64, _tuning, out, act_out, scale_out
+    ) => {
+        call.absent(&named![bias, offset, act_input, act_scale, act_offset, act_out, scale_out])?;
+        let operands = [x, weight, scale, row_scale, groups, out];
+        let modes = [split, group_type, list_type, act];
+        let product = grouped(call, operands, [antiquant_scale, antiquant_offset], modes)?;
+        call.kernel(move |memory| product.run(memory))
+    };
+    aclnnGroupedMatmulWeightNz, aclnnGroupedMatmulWeightNzGetWorkspaceSize(
+        x, weight, bias, scale, offset, antiquant_scale, antiquant_offset, row_scale, groups, act_input, act_scale,
+        act_offset, split: i64, group_type: i64, list_type: i64, act: i64, _tuning, group_size: i64, out, act_out,
+        scale_out
+    ) => {
+        call.absent(&named![bias, offset, act_input, act_scale, act_offset, act_out, scale_out])?;
+        check!(group_size == 0, "quantGroupSize is {group_size}; only 0 is emulated");
+        let operands = [x, weight, scale, row_scale, groups, out];
+        let modes = [split, group_type, list_type, act];
+        let product = grouped(call, operands, [antiquant_scale, antiquant_offset], modes)?;
+        check_nz(call.family, &product)?;
+        call.kernel(move |memory| product.run(memory))
+    };
+    aclnnQuantGroupedMatmulDequantWeightNZ, aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize(
+        x, weight, weight_scale, groups, bias, x_scale, x_offset, smooth_scale, mode: Text, transposed: bool, out
+    ) => {
+        call.absent(&named![bias, x_scale, x_offset, smooth_scale])?;
+        quantising(call, [x, weight, weight_scale, groups, out], mode, transposed)
+    };
+}
 
 struct Grouped {
     x: Operand,
@@ -101,6 +131,7 @@ impl Grouped {
     }
 }
 
+/// Reads a product in 16 bits, 8 bits, or with narrower weights. List type 0 is running totals, and 1 is counts.
 fn grouped(
     call: &mut Call,
     [x, weight, scale, row_scale, groups, out]: [Handle; 6],
@@ -146,101 +177,23 @@ fn grouped(
     Ok(product)
 }
 
-/// Plans a grouped product, in 16 bits, 8 bits, or with narrower weights. `list_type` 0 takes running totals, and 1 takes counts.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnGroupedMatmulV5GetWorkspaceSize(
-    x: Handle,
-    weight: Handle,
-    bias: Handle,
-    scale: Handle,
-    offset: Handle,
-    antiquant_scale: Handle,
-    antiquant_offset: Handle,
-    per_token_scale: Handle,
-    groups: Handle,
-    activation_input: Handle,
-    activation_scale: Handle,
-    activation_offset: Handle,
-    split_item: i64,
-    group_type: i64,
-    list_type: i64,
-    activation: i64,
-    _tuning: Handle,
-    out: Handle,
-    activation_out: Handle,
-    scale_out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnGroupedMatmulV5GetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![bias, offset, activation_input, activation_scale])?;
-        call.absent(&named![activation_offset, activation_out, scale_out])?;
-        let operands = [x, weight, scale, per_token_scale, groups, out];
-        let product = grouped(
-            call,
-            operands,
-            [antiquant_scale, antiquant_offset],
-            [split_item, group_type, list_type, activation],
-        )?;
-        call.kernel(move |memory| product.run(memory))
-    })
+fn check_nz(family: Family, product: &Grouped) -> Result {
+    check!(product.weight.operand.nz, "weight must be FRACTAL_NZ");
+    let aligned = product.weight.inputs.is_multiple_of(16) && product.weight.outputs.is_multiple_of(16);
+    let exempt = family != Family::Ascend950 || product.x.dtype == I8;
+    check!(aligned || exempt, "on 950 the K and N of a 16-bit weight must be multiples of 16");
+    let single = !product.running_totals && product.groups.count() == 1 && matches!(family, Family::A2 | Family::A3);
+    check!(!single, "a groupList of counts must have more than one entry");
+    Ok(())
 }
 
-/// [`aclnnGroupedMatmulV5GetWorkspaceSize`] for FRACTAL_NZ weights.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnGroupedMatmulWeightNzGetWorkspaceSize(
-    x: Handle,
-    weight: Handle,
-    bias: Handle,
-    scale: Handle,
-    offset: Handle,
-    antiquant_scale: Handle,
-    antiquant_offset: Handle,
-    per_token_scale: Handle,
-    groups: Handle,
-    activation_input: Handle,
-    activation_scale: Handle,
-    activation_offset: Handle,
-    split_item: i64,
-    group_type: i64,
-    list_type: i64,
-    activation: i64,
-    _tuning: Handle,
-    quant_group_size: i64,
-    out: Handle,
-    activation_out: Handle,
-    scale_out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnGroupedMatmulWeightNzGetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![bias, offset, activation_input, activation_scale])?;
-        call.absent(&named![activation_offset, activation_out, scale_out])?;
-        check!(quant_group_size == 0, "quantGroupSize is {quant_group_size}; only 0 is emulated");
-        let operands = [x, weight, scale, per_token_scale, groups, out];
-        let product = grouped(
-            call,
-            operands,
-            [antiquant_scale, antiquant_offset],
-            [split_item, group_type, list_type, activation],
-        )?;
-        check!(product.weight.operand.nz, "weight must be FRACTAL_NZ");
-        let aligned = product.weight.inputs.is_multiple_of(16) && product.weight.outputs.is_multiple_of(16);
-        let exempt = call.family != Family::Ascend950 || product.x.dtype == I8;
-        check!(aligned || exempt, "on 950 the K and N of a 16-bit weight must be multiples of 16");
-        let single = list_type == 1 && product.groups.count() == 1 && matches!(call.family, Family::A2 | Family::A3);
-        check!(!single, "a groupList of counts must have more than one entry");
-        call.kernel(move |memory| product.run(memory))
-    })
-}
-
+/// Plans 310P's grouped int8 product, which quantises each fp16 row itself. `groups` holds running totals.
 fn quantising(
     call: &mut Call,
     [x, weight, scale, groups, out]: [Handle; 5],
     mode: Text,
     transposed: bool,
 ) -> Result<Planned> {
-    call.offered(call.family.is_310p())?;
     check!(mode.get().as_deref() == Some("pertoken"), "only xQuantMode \"pertoken\" is emulated");
     check!(transposed, "transposeWeight must be true");
     let x = call.input("x", x, &[F16])?;
@@ -251,27 +204,4 @@ fn quantising(
     let scales = call.input("weightScale", scale, &[F32])?.shaped(&[weight.operand.dims[0], weight.outputs])?;
     let product = Grouped { scales: Some(scales), ..Grouped::new(call, x, weight, [groups, out], true)? };
     call.kernel(move |memory| product.run(memory))
-}
-
-/// Plans 310P's grouped int8 product, which quantises each fp16 row itself. `groups` holds running totals.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize(
-    x: Handle,
-    weight: Handle,
-    weight_scale: Handle,
-    groups: Handle,
-    bias: Handle,
-    x_scale: Handle,
-    x_offset: Handle,
-    smooth_scale: Handle,
-    mode: Text,
-    transposed: bool,
-    out: Handle,
-    size: Out<u64>,
-    executor: Out<Handle>,
-) -> Status {
-    plan("aclnnQuantGroupedMatmulDequantWeightNZGetWorkspaceSize", size, executor, |call| {
-        call.absent(&named![bias, x_scale, x_offset, smooth_scale])?;
-        quantising(call, [x, weight, weight_scale, groups, out], mode, transposed)
-    })
 }

@@ -206,6 +206,8 @@ fn paged(
         mask.as_ref().is_none_or(|mask| (mask.count, mask.rows) == (1, rows)),
         "the mask must be [1, S / 16, {rows}, 16]"
     );
+    let fits = mask.is_none() || (block_size <= 128 && heads.query <= 256);
+    check!(fits, "the SPEC mode takes blocks up to 128 and up to 256 heads");
     let limit = if mask.is_some() { MAX_CHUNKED_SEQUENCES } else { MAX_SEQUENCES };
     check!(sequences.len() <= limit, "{} sequences are more than {limit}", sequences.len());
     let table = nd(call, "blockTables", table, I32, Read)?;

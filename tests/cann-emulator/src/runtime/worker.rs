@@ -1,6 +1,7 @@
 //! Runs a device's queues: late, in a random order, and only as far as their waits allow.
 //!
-//! One worker serves all queues, and another takes over while it is inside a collective or a layer's time. Idle workers sleep.
+//! One worker serves all queues, and another takes over while it is inside a collective or a layer's time. Idle
+//! workers sleep.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};

@@ -71,7 +71,9 @@ fn expected(lengths: [usize; 2]) -> Vec<f32> {
 }
 
 #[rustfmt::skip]
-fn plan(version: u8, max: bool, tensors: [Handle; 8], sizes: [i64; 3], size: Out<u64>, executor: Out<Handle>) -> Status {
+fn plan(
+    version: u8, max: bool, tensors: [Handle; 8], sizes: [i64; 3], size: Out<u64>, executor: Out<Handle>,
+) -> Status {
     let [q, k, v, mask, queries, lengths, table, out] = tensors;
     let [heads, kv_heads, block] = sizes;
     let (n, all, tnd, sparse) = (NULL, i32::MAX.into(), c"TND".into(), if mask == NULL { 0 } else { 3 });
