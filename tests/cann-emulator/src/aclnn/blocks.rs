@@ -42,9 +42,8 @@ impl Blocks {
         Ok(blocks)
     }
 
-    /// Adds offsets, unless they are NULL.
-    pub fn with_offsets(self, call: &mut Call, offsets: Handle) -> Result<Self> {
-        let offsets = call.optional("antiquantOffset", offsets, &[self.scales.dtype], &self.scales.dims)?;
+    /// Adds offsets in the shape of the scales.
+    pub fn with_offsets(self, offsets: Option<Operand>) -> Result<Self> {
         let alike = offsets.as_ref().is_none_or(|offsets| offsets.is_contiguous() == self.scales.is_contiguous());
         check!(alike, "antiquantOffset must be transposed if its scale is");
         Ok(Self { offsets, ..self })

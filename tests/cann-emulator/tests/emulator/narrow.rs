@@ -78,6 +78,20 @@ fn a_dense_weight_adds_its_offset_and_then_scales_in_either_layout() {
 }
 
 #[test]
+fn the_310p_views_a_tiled_weight_and_its_scales_by_outputs() {
+    let rig = Rig::on(SOCS[0]);
+    let packed = Buffer::new(I8, &[2, 1, 16, 32], &tiled(&levels(), N, K, 32));
+    for (group, dims) in [(0, &[16][..]), (0, &[16, 1]), (32, &[16, 2])] {
+        let count = dims.iter().product::<i64>() as usize;
+        let (scales, offsets) = (noise(1, count), noise(2, count));
+        let [scale, offset] = [&scales, &offsets].map(|values| Buffer::new(F16, dims, values).tensor());
+        let y = Buffer::empty(F16, &[2, N as i64]);
+        ok(dense(&rig, [packed.describe(29, &[N as i64, K as i64], &[], 0), scale, offset], group, &y));
+        close(&rig.read(&y), &expected(&scales, &offsets));
+    }
+}
+
+#[test]
 fn a_dense_weight_has_limits() {
     for (soc, group, transposed, phrase) in [
         (SOCS[0], 32, false, "weight is I4"),
