@@ -1,5 +1,5 @@
 //! The files that belong with a model's weights, whatever their format: the tokenizer, the chat templates, the
-//! defaults for sampling, and how an embedding is pooled.
+//! defaults for sampling, how an embedding is pooled, and how pictures are prepared for a vision tower.
 
 use std::path::{Path, PathBuf};
 
@@ -8,12 +8,15 @@ use crate::pooling;
 /// Where transformers saves every chat template but the default one, each as `NAME.jinja`.
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
-pub(crate) const FIXED_NAMES: [&str; 14] = [
+pub(crate) const FIXED_NAMES: [&str; 17] = [
     pooling::MODULES,
     pooling::USUAL_POOLING,
     pooling::TRANSFORMER,
     pooling::GENERAL,
     "generation_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "chat_template.jinja",
     "chat_template.json",
     "added_tokens.json",

@@ -107,6 +107,15 @@ fn a_tutorials_launch_line_is_understood() {
 }
 
 #[test]
+fn the_overlap_of_a_shared_expert_is_the_alternate_stream() {
+    let overlap = |value: &str| {
+        let flags = format!("m --additional-config.multistream_overlap_shared_expert {value}");
+        launch_in(&[], &flags).unwrap().settings.execution.multi_stream
+    };
+    assert_eq!([overlap("true"), overlap("false")], [Switch::Auto, Switch::Off]);
+}
+
+#[test]
 fn our_flags_win_over_json_and_json_over_variables() {
     let layout = |flags| launch_in(&[("VLLM_ASCEND_ENABLE_NZ", "2")], flags).unwrap().settings.device.weight_layout;
     assert_eq!(layout("m --additional-config.weight_nz_mode 0"), WeightLayout::Nd);

@@ -163,6 +163,9 @@ fn additional(key: &str, value: &Value, settings: &mut Settings) -> Translation 
         "weight_prefetch_config" => switch("prefetch", &member("enabled")?.into(), &mut settings.execution.prefetch),
         "enable_cpu_binding" => switch("cpu-binding", value, &mut settings.device.cpu_binding),
         "enable_flashcomm1" => flashcomm(value, settings),
+        "multistream_overlap_shared_expert" => {
+            where_it_pays("multi-stream", value, &mut settings.execution.multi_stream)
+        }
         "weight_nz_mode" => layout(value, settings),
         _ => Ok(None),
     }
@@ -228,8 +231,12 @@ fn layout(value: &Value, settings: &mut Settings) -> Translation {
 
 /// Switched on, vllm-ascend still keeps to a threshold of tokens, as our `auto` does.
 fn flashcomm(value: &Value, settings: &mut Settings) -> Translation {
-    settings.parallel.flashcomm = if boolean(value)? { Switch::Auto } else { Switch::Off };
-    Ok(Some(format!("--flashcomm {}", name_of(SWITCH, &settings.parallel.flashcomm))))
+    where_it_pays("flashcomm", value, &mut settings.parallel.flashcomm)
+}
+
+fn where_it_pays(flag: &str, value: &Value, setting: &mut Switch) -> Translation {
+    *setting = if boolean(value)? { Switch::Auto } else { Switch::Off };
+    Ok(Some(format!("--{flag} {}", name_of(SWITCH, setting))))
 }
 
 fn switch(flag: &str, value: &Value, setting: &mut Switch) -> Translation {

@@ -118,6 +118,27 @@ fn tool_calls_are_parsed_when_a_request_brings_tools() {
     }
 }
 
+/// Qwen3.5's template opens the thoughts itself, or closes them at once, and asks for calls in XML.
+#[test]
+fn the_flags_of_qwen3_5s_model_card_give_thoughts_and_typed_calls() {
+    let template = "{{ tools | tojson }} Call them as <function=name>. {{ messages[0].content }}<think>\n\
+                    {% if enable_thinking is false %}\n</think>\n\n{% endif %}";
+    let call = "\n\n<tool_call>\n<function=weather>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>";
+    let model = parrot::reciting(&["Hm, yes.", "</think>", call]);
+    std::fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+    let flags =
+        "--reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser qwen3_coder --language-model-only";
+    let server = Server::start(&mut serve(model.path(), flags));
+    let mut tools = weather();
+    tools[0]["function"]["parameters"]["properties"]["days"] = json!({"type": "integer"});
+
+    let reply = ask(&server, json!({"tools": tools}));
+    assert_eq!((reply.reasoning.as_str(), reply.content.trim()), ("Hm, yes.", ""));
+    assert_eq!(reply.parsed_calls(), json!([["weather", {"days": 2}]]));
+    let direct = ask(&server, json!({"tools": tools, "chat_template_kwargs": {"enable_thinking": false}}));
+    assert_eq!((direct.reasoning.as_str(), direct.content.trim_end()), ("", "Hm, yes.</think>"));
+}
+
 #[test]
 fn a_tool_choice_forces_a_call() {
     let server = Server::fixture("qwen3", "");

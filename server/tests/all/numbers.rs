@@ -27,6 +27,19 @@ fn a_model_split_over_ranks_matches_transformers() {
 }
 
 #[test]
+fn a_hybrid_matches_transformers_alone_and_over_ranks() {
+    for (name, flags) in [
+        ("hybrid/qwen3.5", ""),
+        ("hybrid/qwen3.5-text-yarn-odd", "-tp 3 --flashcomm on"),
+        ("hybrid/qwen3.5-moe-fused-odd", "-tp 3 --multi-stream on --prefetch on"),
+        ("hybrid/qwen3-next", "-tp 2 -dp 2 -ep --flashcomm on --multi-stream on"),
+    ] {
+        let folder = fixtures::copy(name);
+        Server::start(&mut serve(folder.path(), flags)).assert_matches_transformers(name);
+    }
+}
+
+#[test]
 fn a_size_that_does_not_divide_the_heads_is_refused() {
     assert!(refusal(&mut serve(fixtures::path("qwen3"), "-tp 3")).contains("heads"));
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::forms::assert_exact;
-use super::tensors::{Tensors, edit_tensors};
+use super::tensors::{Tensors, edit_numbers, edit_tensors};
 use super::{open, overriding, reference_rows, reference_scores};
 
 /// It has a vision tower, and so a nested config.
@@ -57,6 +57,33 @@ fn a_conversion_for_mlx_is_refused() {
     edit_tensors(folder.path(), |tensors| rename(tensors, "model.language_model.", "language_model.model."));
     let error = open(folder.path(), &OpenOptions::default()).unwrap().weights().err().unwrap().to_string();
     assert!(error.contains("has no tensor `model.embed_tokens.weight`"), "{error}");
+}
+
+/// A gate of zeros halves what attention gives.
+#[test]
+fn attention_without_a_gate_is_attention_whose_gate_is_constant() {
+    const ATTENTION: &str = "model.language_model.layers.1.self_attn";
+    /// One head's rows of `q_proj`, in bf16.
+    const HEAD_BYTES: usize = 20 * 37 * 2;
+    let [gated, ungated] = [(); 2].map(|()| fixtures::copy(NESTED));
+    edit_tensors(gated.path(), |tensors| {
+        let q = tensors.get_mut(&format!("{ATTENTION}.q_proj.weight")).unwrap();
+        for gate in q.data.chunks_mut(HEAD_BYTES).skip(1).step_by(2) {
+            gate.fill(0);
+        }
+    });
+    edit_tensors(ungated.path(), |tensors| {
+        let q = tensors.get_mut(&format!("{ATTENTION}.q_proj.weight")).unwrap();
+        q.data = q.data.chunks(HEAD_BYTES).step_by(2).flatten().copied().collect();
+        q.shape[0] /= 2;
+        let o = tensors.get_mut(&format!("{ATTENTION}.o_proj.weight")).unwrap();
+        edit_numbers(o, |numbers| numbers.iter_mut().for_each(|number| *number /= 2.0));
+    });
+    let scores = |folder: TempDir, has_gate: bool| {
+        let model = open(folder.path(), &overriding(json!({"attn_output_gate": has_gate}))).unwrap();
+        reference_scores(&model, &[5, 6, 7, 8])
+    };
+    assert_eq!(scores(gated, true), scores(ungated, false));
 }
 
 #[test]
@@ -130,6 +157,7 @@ fn a_quantised_copy_keeps_the_names_the_vision_tower_and_the_draft_head() {
         tensors.insert("mtp.fc.weight".into(), tensors["lm_head.weight"].clone());
         original.clone_from(tensors);
     });
+    std::fs::write(source.path().join("preprocessor_config.json"), "{}").unwrap();
     let out = TempDir::new().unwrap();
     let longer = overriding(json!({"max_position_embeddings": 4096}));
     jumar_models::quantize(source.path().to_str().unwrap(), &longer, out.path(), Scheme::W8A8).unwrap();
@@ -141,6 +169,7 @@ fn a_quantised_copy_keeps_the_names_the_vision_tower_and_the_draft_head() {
             assert!(!is_copied || saved[name].data == tensor.data, "{name}");
         }
     });
+    assert!(out.path().join("preprocessor_config.json").is_file());
     let config: Value = jumar_models::read_json(&out.path().join("config.json")).unwrap();
     assert_eq!(config["text_config"]["max_position_embeddings"], 4096);
     assert_eq!([&config["model_type"], &config["text_config"]["model_type"]], ["qwen3_5_moe", "qwen3_5_moe_text"]);

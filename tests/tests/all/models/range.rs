@@ -1,22 +1,15 @@
 //! Keys and values beyond the range of the 16-bit cache give the right answer, or fail their own request.
 
 use jumar::{DeviceKind, Engine, LoadOptions, Request, Result, Settings, TokenId};
-use jumar_devices::{DType, Slab};
 use jumar_tests::emulator::{self, SOCS};
 use jumar_tests::fixtures::{self, Expected};
 use tempfile::TempDir;
 
 use super::served::scores;
-use super::tensors::{Owned, edit_tensors};
+use super::tensors::{edit_numbers, edit_tensors};
 
 /// The fixture without a norm of Q and K, which has biases.
 const LLAMA: &str = "forms/llama-biases-linear-rope";
-
-fn edit_numbers(tensor: &mut Owned, edit: impl FnOnce(&mut [f32])) {
-    let mut numbers = Slab::floats(DType::BF16, tensor.data.len() / 2, 1, tensor.data.clone()).to_f32();
-    edit(&mut numbers);
-    tensor.data = Slab::from_f32(&numbers, 1, DType::BF16).data;
-}
 
 /// The same model, with the tensors of `module` multiplied by `2^exponent`, and those of `partner` divided by it.
 fn unbalanced(fixture: &str, module: &str, partner: &str, exponent: i32) -> TempDir {
@@ -59,6 +52,7 @@ fn a_checkpoint_with_huge_or_tiny_keys_or_values_gives_the_numbers_of_transforme
         ("qwen3", "k_norm", "q_norm"),
         (LLAMA, "v_proj", "o_proj.weight"),
         (LLAMA, "k_proj", "q_proj"),
+        ("hybrid/qwen3.5-text-yarn-odd", "v_proj", "o_proj.weight"),
     ] {
         let expected = Expected::of(fixture);
         for exponent in [20, -24] {

@@ -46,7 +46,11 @@ pub fn scores(folder: &Path, settings: &Settings, quantization: Option<&str>, pr
 }
 
 fn check_quantized(settings: &Settings, chosen: impl Fn(&str) -> bool) {
-    for name in fixtures::group("quantized").into_iter().filter(|name| chosen(name)) {
+    check_group("quantized", settings, chosen);
+}
+
+fn check_group(group: &str, settings: &Settings, chosen: impl Fn(&str) -> bool) {
+    for name in fixtures::group(group).into_iter().filter(|name| chosen(name)) {
         let expected = Expected::of(&name);
         let errors = expected.errors(&scores(fixtures::copy(&name).path(), settings, None, &expected.prompt));
         println!("{name}: {errors:?}");
@@ -56,7 +60,7 @@ fn check_quantized(settings: &Settings, chosen: impl Fn(&str) -> bool) {
 
 #[test]
 fn every_form_gives_the_numbers_of_transformers_on_the_cpu() {
-    for name in fixtures::group("forms") {
+    for name in [fixtures::group("forms"), fixtures::group("hybrid")].concat() {
         let expected = Expected::of(&name);
         expected.assert_matches(&scores(fixtures::copy(&name).path(), &cpu(), None, &expected.prompt), &name);
     }
@@ -71,6 +75,23 @@ fn every_format_gives_the_numbers_of_transformers_on_the_cpu() {
 fn every_format_splits_over_two_ranks() {
     check_quantized(&split(cpu(), false), |_| true);
     check_quantized(&split(cpu(), true), |name| name.ends_with("moe"));
+}
+
+#[test]
+fn quantised_hybrids_run_on_the_cpu_alone_and_over_two_ranks() {
+    check_group("hybrid-quantized", &cpu(), |_| true);
+    check_group("hybrid-quantized", &split(cpu(), false), |_| true);
+    check_group("hybrid-quantized", &split(cpu(), true), |name| name.ends_with("moe"));
+}
+
+#[test]
+fn a_hybrid_that_is_quantised_while_it_loads_stays_close_over_two_ranks() {
+    for name in ["hybrid/qwen3.5", "hybrid/qwen3-next"] {
+        let expected = Expected::of(name);
+        let found = scores(fixtures::copy(name).path(), &split(cpu(), false), Some("w8a8"), &expected.prompt);
+        let errors = expected.errors(&found);
+        assert!(errors.median < MAX_QUANTIZED_ERROR, "{name}: {errors:?}");
+    }
 }
 
 #[test]
@@ -95,7 +116,7 @@ fn static_scales_and_groups_split_over_two_emulated_npus() {
 
 #[test]
 fn serving_a_saved_model_gives_the_bits_of_quantising_while_loading() {
-    for name in ["qwen3-moe", "forms/qwen2-f16-sharded"] {
+    for name in ["qwen3-moe", "forms/qwen2-f16-sharded", "hybrid/qwen3.5-moe-fused-odd"] {
         for (scheme, flag) in [(Scheme::W8A8, "w8a8"), (Scheme::W4A8, "w4a8")] {
             let source = fixtures::copy(name);
             let out = TempDir::new().unwrap();

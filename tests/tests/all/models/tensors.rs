@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use jumar_devices::{DType, Slab};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -32,4 +33,11 @@ pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut Tensors)) {
     edit(&mut tensors);
     let views = tensors.iter().map(|(name, it)| (name, TensorView::new(it.dtype, it.shape.clone(), &it.data).unwrap()));
     fs::write(&path, safetensors::serialize(views, None).unwrap()).unwrap();
+}
+
+/// For a tensor in bf16.
+pub fn edit_numbers(tensor: &mut Owned, edit: impl FnOnce(&mut [f32])) {
+    let mut numbers = Slab::floats(DType::BF16, tensor.data.len() / 2, 1, tensor.data.clone()).to_f32();
+    edit(&mut numbers);
+    tensor.data = Slab::from_f32(&numbers, 1, DType::BF16).data;
 }
