@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use crate::{Encoding, Store, Tensor};
+use crate::{Encoding, Store, Weight};
 
 /// What differs between devices, as data for the passes and the scheduler.
 #[derive(Clone, Debug)]
@@ -73,8 +73,13 @@ pub enum MemoryKind {
 
 /// The sizes of things in a back end's own layouts.
 pub trait Footprint: Debug + Sync {
-    /// About how many bytes one row of a part of a weight takes, if it arrives in `encoding`.
-    fn row_bytes(&self, part: &Tensor, encoding: Encoding) -> usize;
+    /// About how many bytes a weight takes, if its parts arrive in `encodings`.
+    fn weight_bytes(&self, weight: &Weight, encodings: &[Encoding]) -> usize;
+
+    /// In words, what becomes of each of those parts that the device cannot keep as it is.
+    fn conversions(&self, _weight: &Weight, _encodings: &[Encoding]) -> Vec<String> {
+        Vec::new()
+    }
 
     /// The bytes that one token takes in a paged store, or one slot in a per-sequence store.
     fn store_bytes(&self, store: Store) -> usize;

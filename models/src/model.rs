@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use jumar_devices::quantize::{Quantizer, Scheme};
-use jumar_devices::{Graph, TokenId, WeightSource};
+use jumar_devices::{Encoding, Graph, Role, Tensor, TokenId, WeightSource};
 use serde_json::{Map, Value};
 
 use crate::builder::Blueprint;
@@ -232,7 +232,7 @@ impl Model {
     }
 
     /// The weights of a GGUF model. Its header lists their encodings, even if they have not been downloaded.
-    pub fn listed_weights(&self) -> Result<Option<Arc<dyn WeightSource>>> {
+    fn listed_weights(&self) -> Result<Option<Arc<dyn WeightSource>>> {
         let Location::Gguf(gguf) = &self.location else { return Ok(None) };
         let source = Arc::new(gguf::Weights::open(gguf, &self.graph(), self.network.config().heads)?);
         Ok(Some(if gguf.quantized_bits().is_some() { source } else { self.quantizing(source) }))
@@ -249,6 +249,25 @@ impl Model {
         Ok(self.quantizing(source))
     }
 
+    /// Tells how each tensor of [`Self::graph`] will be encoded, without reading weights. A quantised checkpoint is
+    /// asked if its files are at hand. Otherwise its settings count, for every projection of the layers.
+    pub fn encodings(&self) -> Result<impl Fn(&Tensor) -> Result<Encoding> + '_> {
+        let real = Self { dummy_weights: false, scheme: None, ..self.clone() };
+        let source = match self.format {
+            Some(_) => real.weights().ok(),
+            None if matches!(self.location, Location::Gguf(_)) => self.listed_weights()?,
+            None => Some(Self { dummy_weights: true, ..self.clone() }.weights()?),
+        };
+        Ok(move |tensor: &Tensor| {
+            if let Some(source) = &source {
+                return Ok(source.encoding(tensor)?);
+            }
+            let format = self.format.as_ref().filter(|_| matches!(tensor.role, Role::Linear | Role::Expert));
+            let expected = format.map(|format| format.expected_encoding(tensor)).transpose()?.flatten();
+            Ok(expected.unwrap_or(Encoding::Float(self.network.config().dtype)))
+        })
+    }
+
     fn quantizing(&self, source: Arc<dyn WeightSource>) -> Arc<dyn WeightSource> {
         match self.scheme {
             Some(scheme) => Arc::new(Quantizer::new(source, scheme)),
@@ -259,11 +278,6 @@ impl Model {
     /// The name of a folder's quantised format, as `--quantization` would give it.
     pub fn format(&self) -> Option<&'static str> {
         self.format.as_ref().map(Format::name)
-    }
-
-    /// The width of the layers' weights if they are quantised, in the checkpoint or while they load.
-    pub fn quantized_bits(&self) -> Option<usize> {
-        self.scheme.map(Scheme::bits).or(self.format.as_ref().map(Format::bits)).map(usize::from)
     }
 }
 

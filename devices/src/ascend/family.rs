@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::cann::operators::QuantGroupedMatmulDequantWeightNZ;
-use super::cann::{ALIGNMENT, GUARD_BYTES, Install};
+use super::cann::operators::DynamicBlockQuant;
+use super::cann::{ALIGNMENT, GUARD_BYTES, Install, Release};
 use super::footprint::FLOAT_BYTES;
+use super::needs::Feature;
 use crate::{Capabilities, DType, Error, Fusions, MemoryKind, Processor, Result};
 
 /// Which operators store keys and values and attend to them.
@@ -16,6 +17,27 @@ pub enum AttentionKind {
     FusedV5,
     /// ATB's, over an NZ cache.
     Atb,
+}
+
+/// The quantised matmuls that a family has, beside the dense one of int8 by int8.
+#[derive(Clone, Copy, Debug)]
+pub struct Matmuls {
+    /// The grouped one of int8 by int8.
+    pub int8_experts: bool,
+    /// The dense one of floats by quantised weights.
+    pub weight_only: bool,
+    /// The grouped one.
+    pub weight_only_experts: bool,
+    /// Those two take int4.
+    pub int4: bool,
+    /// They take FP8 with a scale for each row.
+    pub fp8: bool,
+    /// The grouped one takes int4 in groups.
+    pub expert_groups: bool,
+    /// It takes a zero point for each group, and needs no offsets where there are none.
+    pub expert_zero_points: bool,
+    /// Both of FP8 by FP8, with a scale for each block.
+    pub fp8_blocks: bool,
 }
 
 /// The properties of one family.
@@ -50,8 +72,8 @@ pub struct Family {
     pub full_moe: bool,
     /// The inputs of SwiGLU and of an int8 matmul must be a multiple of this wide.
     pub width_multiple: usize,
-    /// Its grouped matmul takes int8.
-    pub int8_experts: bool,
+    /// Its quantised matmuls.
+    pub matmuls: Matmuls,
     /// Whether collectives run on its vector cores by default, if they can at all.
     pub hccl_aiv: Option<bool>,
     /// The L2 cache of its smallest chip, or zero if it cannot prefetch.
@@ -78,7 +100,16 @@ const A2: Family = Family {
     scatters: true,
     full_moe: true,
     width_multiple: 1,
-    int8_experts: true,
+    matmuls: Matmuls {
+        int8_experts: true,
+        weight_only: true,
+        weight_only_experts: true,
+        int4: true,
+        fp8: false,
+        expert_groups: true,
+        expert_zero_points: false,
+        fp8_blocks: false,
+    },
     hccl_aiv: Some(true),
     cache_bytes: 96 << 20,
     streams: 1984,
@@ -94,6 +125,7 @@ const FAMILIES: [Family; 4] = [
         attention: AttentionKind::FusedV5,
         rope_widths: &[64, 80, 96, 112, 128, 160, 192, 256],
         tiles_on_device: true,
+        matmuls: Matmuls { fp8: true, expert_groups: false, expert_zero_points: true, fp8_blocks: true, ..A2.matmuls },
         hccl_aiv: Some(false),
         ..A2
     },
@@ -113,7 +145,7 @@ const FAMILIES: [Family; 4] = [
         scatters: false,
         full_moe: false,
         width_multiple: 32,
-        int8_experts: true,
+        matmuls: Matmuls { weight_only_experts: false, int4: false, ..A2.matmuls },
         hccl_aiv: None,
         cache_bytes: 0,
         streams: 1024,
@@ -154,8 +186,15 @@ impl Family {
 
     /// The family as far as this CANN has operators for it.
     pub fn within(&self, install: &Install) -> &'static Self {
+        let has = |feature: Feature| feature.missing(install, self).is_empty();
         let mut family = *self;
-        family.int8_experts &= self.full_moe || install.api.has::<QuantGroupedMatmulDequantWeightNZ>();
+        family.matmuls.int8_experts &= has(Feature::Int8Experts);
+        family.matmuls.weight_only &= has(Feature::WeightOnly);
+        // The operator's document leaves the 310P out in 8.5.
+        family.matmuls.weight_only &= !self.always_tiled || install.release() > Some(Release(8, 5));
+        // The 950 has them from that release on.
+        family.matmuls.expert_groups |= install.release() >= Some(Release(9, 2));
+        family.matmuls.fp8_blocks &= install.api.has::<DynamicBlockQuant>();
         // A few hundred bytes for each engine, beside libraries that are never unloaded either.
         Box::leak(Box::new(family))
     }

@@ -1,20 +1,38 @@
 //! The sizes of weights and stores on an NPU.
 
 use super::family::Family;
-use crate::{Encoding, Footprint, Role, State, Store, Tensor};
+use super::needs::Usage;
+use super::weights::{Form, Piece, pieces};
+use crate::{Encoding, Footprint, Role, State, Store, Weight};
 
 /// The size of an activation, and of any other float that is kept on the device.
 pub const FLOAT_BYTES: usize = 2;
 
+impl Family {
+    /// What becomes of a weight: the copy in floats that is looked up or read as a vector, and what is multiplied by.
+    fn copies(&self, weight: &Weight, encodings: &[Encoding]) -> Vec<Piece> {
+        let role = weight.role();
+        let plain =
+            || Piece { weight: weight.clone(), encodings: encodings.to_vec(), grouped: false, form: Form::Floats };
+        let matrices = || pieces(self, weight, encodings, Usage { grouped: role == Role::Expert, ..Usage::default() });
+        match role {
+            Role::Vector | Role::Table => vec![plain()],
+            Role::TiedTable => {
+                let own = matrices().into_iter().filter(|piece| piece.form != Form::Floats || self.always_tiled);
+                own.chain([plain()]).collect()
+            }
+            Role::Head | Role::Linear | Role::Router | Role::Expert => matrices(),
+        }
+    }
+}
+
 impl Footprint for Family {
-    /// An NPU multiplies by int8 whatever the checkpoint's width, and looks tokens up in floats.
-    fn row_bytes(&self, part: &Tensor, encoding: Encoding) -> usize {
-        let element = match (encoding, part.role) {
-            (Encoding::Float(_), _) | (_, Role::Table) => FLOAT_BYTES,
-            (_, Role::TiedTable) => FLOAT_BYTES + size_of::<i8>(),
-            _ => size_of::<i8>(),
-        };
-        part.columns.len() * element
+    fn weight_bytes(&self, weight: &Weight, encodings: &[Encoding]) -> usize {
+        self.copies(weight, encodings).iter().map(Piece::bytes).sum()
+    }
+
+    fn conversions(&self, weight: &Weight, encodings: &[Encoding]) -> Vec<String> {
+        self.copies(weight, encodings).iter().flat_map(Piece::conversions).collect()
     }
 
     fn store_bytes(&self, store: Store) -> usize {

@@ -6,7 +6,7 @@ use super::attention::Version;
 use super::cann::operators::*;
 use super::cann::{Install, Operator, Purpose};
 use super::family::{AttentionKind, Family};
-use crate::{Error, Heads, Input, Op, Plan, Program, Result};
+use crate::{Error, Heads, Input, Op, Plan, Program, Result, Weight};
 
 /// The head sizes that attention takes on every family.
 const HEAD_DIMS: RangeInclusive<usize> = 64..=256;
@@ -24,6 +24,8 @@ pub enum Feature {
     TiledExperts,
     Int8,
     Int8Experts,
+    WeightOnly,
+    Fp8Blocks,
 }
 
 macro_rules! symbols {
@@ -31,16 +33,19 @@ macro_rules! symbols {
 }
 
 impl Feature {
-    /// Those that some model cannot run without.
+    /// All of them.
     pub const ALL: &[Self] = &[
         Self::Dense,
         Self::Collectives,
+        Self::VectorCollectives,
         Self::Experts,
         Self::ExpertRanges,
         Self::Tiles,
         Self::TiledExperts,
         Self::Int8,
         Self::Int8Experts,
+        Self::WeightOnly,
+        Self::Fp8Blocks,
     ];
 
     /// Who needs it.
@@ -55,7 +60,9 @@ impl Feature {
             Self::Tiles => "the NZ weight layout",
             Self::TiledExperts => "a MoE model in the NZ weight layout",
             Self::Int8 => "a quantised model",
-            Self::Int8Experts => "a quantised MoE model",
+            Self::Int8Experts => "experts in int8",
+            Self::WeightOnly => "keeping 4 bits, groups and zero points",
+            Self::Fp8Blocks => "keeping FP8 in blocks",
         }
     }
 
@@ -98,7 +105,9 @@ impl Feature {
             Self::Int8 => symbols![DynamicQuant, AscendQuantV3, QuantMatmulWeightNz, QuantMatmulV5],
             Self::Int8Experts if family.full_moe => symbols![DynamicQuant],
             Self::Int8Experts => symbols![QuantGroupedMatmulDequantWeightNZ],
-            Self::Collectives | Self::VectorCollectives | Self::ExpertRanges => Vec::new(),
+            Self::WeightOnly => symbols![WeightQuantBatchMatmulV2],
+            Self::Fp8Blocks if family.matmuls.fp8_blocks => symbols![DynamicBlockQuant, QuantMatmulV5],
+            Self::Collectives | Self::VectorCollectives | Self::ExpertRanges | Self::Fp8Blocks => Vec::new(),
         }
     }
 
@@ -130,8 +139,8 @@ pub struct Usage {
     pub table: bool,
     /// Activations are multiplied by it.
     pub matmul: bool,
-    /// Each part has an output of its own.
-    pub split: bool,
+    /// A bit for each part with which one of a matmul's outputs begins.
+    pub cuts: u64,
     /// It is a stack of experts.
     pub grouped: bool,
 }
@@ -199,7 +208,8 @@ impl Needs {
             }
             Op::Matmul { weight, ref outs, .. } => {
                 self.usage[weight.index()].matmul = true;
-                self.usage[weight.index()].split |= outs.len() > 1;
+                let widths = outs.iter().map(|&out| plan.value(out).width);
+                self.usage[weight.index()].cuts |= cuts(&program.weights[weight.index()], widths);
             }
             Op::MatmulSwiGlu { weight, out, .. } => {
                 self.usage[weight.index()].matmul = true;
@@ -274,6 +284,22 @@ impl Needs {
         };
         Err(Error::Unsupported(refusal))
     }
+}
+
+/// See [`Usage::cuts`].
+fn cuts(weight: &Weight, widths: impl Iterator<Item = usize>) -> u64 {
+    let mut parts = weight.parts.iter().enumerate();
+    let mut cuts = 0;
+    for mut width in widths {
+        for (index, part) in parts.by_ref() {
+            width -= part.rows.len();
+            if width == 0 {
+                cuts |= 2 << index;
+                break;
+            }
+        }
+    }
+    cuts
 }
 
 fn check_mlp_width(width: usize, family: &Family) -> Result<()> {

@@ -19,6 +19,8 @@ const CHOSEN: usize = 3;
 const FLOAT_TOLERANCE: f32 = 0.02;
 /// An expert whose weights and inputs are all rounded to int8 reaches 0.03.
 const QUANTISED_TOLERANCE: f32 = 0.05;
+/// One whose inputs are rounded to FP8, as checkpoints in blocks ask, passes 0.05.
+const FP8_BLOCKS_TOLERANCE: f32 = 0.1;
 
 pub(super) struct Case {
     pub(super) name: String,
@@ -78,8 +80,11 @@ impl Cases {
             cases.collectives(Group::Replicas, topology.replicas);
         }
         for &encoding in [Encoding::Float(spec.dtype)].iter().chain(&spec.encodings) {
-            cases.tolerance =
-                if matches!(encoding, Encoding::Float(_)) { FLOAT_TOLERANCE } else { QUANTISED_TOLERANCE };
+            cases.tolerance = match encoding {
+                Encoding::Float(_) => FLOAT_TOLERANCE,
+                Spec::FP8_BLOCKS => FP8_BLOCKS_TOLERANCE,
+                _ => QUANTISED_TOLERANCE,
+            };
             cases.matmuls(encoding, fusions);
             if let Some(heads) = spec.delta_heads {
                 cases.delta_projection(heads, encoding);

@@ -18,8 +18,8 @@ pub use self::generation::check_generation;
 pub use self::rig::Rig;
 use crate::reference::Reference;
 use crate::{
-    Backend, DType, DeltaHeads, Encoding, Error, Extent, InputScale, Notices, PlanId, Rank, Rendezvous, Result, Shape,
-    Step, Topology,
+    Backend, DType, DeltaHeads, Encoding, Error, Extent, Grouping, InputScale, Notices, PlanId, Rank, Rendezvous,
+    Result, Shape, Step, Topology,
 };
 
 /// The dimensions and weights to check with.
@@ -58,6 +58,8 @@ pub struct Spec {
 impl Spec {
     /// A calibration that suits the cases' inputs, which stay within ±3.
     pub const STATIC_INPUT: InputScale = InputScale::Static { scale: 1.0 / 32.0, offset: 3.0 };
+    /// FP8 as Qwen publishes it.
+    pub const FP8_BLOCKS: Encoding = Encoding::Fp8 { group: Grouping::Columns(128) };
 }
 
 impl Default for Spec {

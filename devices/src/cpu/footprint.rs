@@ -1,22 +1,18 @@
 //! The sizes of weights and stores on the CPU.
 
+use std::iter::zip;
+
 use half::f16;
 
 use super::recurrent::Slots;
-use crate::{Encoding, Footprint, Store, Tensor};
+use crate::{Encoding, Footprint, Store, Tensor, Weight};
 
 #[derive(Debug)]
 pub(super) struct CpuFootprint;
 
 impl Footprint for CpuFootprint {
-    /// A weight keeps the checkpoint's width. A scale or an offset has 16 bits, or 8 where a run has a unit for them.
-    fn row_bytes(&self, part: &Tensor, encoding: Encoding) -> usize {
-        let columns = part.columns.len();
-        let scale_bytes = match encoding.runs(columns) {
-            0 => 2 * encoding.groups(columns),
-            runs => encoding.groups(columns) + 2 * runs,
-        };
-        (columns * encoding.bits()).div_ceil(8) + scale_bytes * if encoding.has_offsets() { 2 } else { 1 }
+    fn weight_bytes(&self, weight: &Weight, encodings: &[Encoding]) -> usize {
+        zip(&weight.parts, encodings).map(|(part, &encoding)| part.rows.len() * row_bytes(part, encoding)).sum()
     }
 
     fn store_bytes(&self, store: Store) -> usize {
@@ -25,4 +21,14 @@ impl Footprint for CpuFootprint {
             Store::PerSequence(state) => Slots::numbers(state) * size_of::<f32>(),
         }
     }
+}
+
+/// A weight keeps the checkpoint's width. A scale or an offset has 16 bits, or 8 where a run has a unit for them.
+fn row_bytes(part: &Tensor, encoding: Encoding) -> usize {
+    let columns = part.columns.len();
+    let scale_bytes = match encoding.runs(columns) {
+        0 => 2 * encoding.groups(columns),
+        runs => encoding.groups(columns) + 2 * runs,
+    };
+    (columns * encoding.bits()).div_ceil(8) + scale_bytes * if encoding.has_offsets() { 2 } else { 1 }
 }

@@ -86,6 +86,8 @@ pub enum Grouping {
 pub enum InputScale {
     /// As the device sees fit, from the input at hand.
     Dynamic,
+    /// The checkpoint leaves the input in floats. A device may still round it, as for [`Self::Dynamic`].
+    Float,
     /// Calibrated as `round(x / scale + offset)`. A device may still choose its own scale from the input.
     Static {
         /// The size of one integer step.
@@ -146,7 +148,11 @@ impl fmt::Display for Encoding {
                 group
             }
             Encoding::Integer { bits, group, zero_points, input } => {
-                let kind = if input == InputScale::Dynamic { "" } else { "static " };
+                let kind = match input {
+                    InputScale::Dynamic => "",
+                    InputScale::Float => "weight-only ",
+                    InputScale::Static { .. } => "static ",
+                };
                 let symmetry = if zero_points { "asymmetric " } else { "" };
                 write!(f, "{kind}{symmetry}int{bits}")?;
                 group

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use crate::{Blocks, DType, Encoding, Error, Result, Role, Slab, Tensor, Weight, WeightSource, fp8_to_f32};
+use crate::{Blocks, DType, Encoding, Error, Grouping, Result, Role, Slab, Tensor, Weight, WeightSource, fp8_to_f32};
 
 /// Whole tensors by name.
 #[derive(Clone, Debug, Default)]
@@ -55,7 +55,15 @@ impl MemoryWeights {
             }
         };
         let groups = rows * encoding.groups(columns);
-        let scales = draw(groups, || f32::from(rng.u8(8..=16)) / 16.0 * size / largest);
+        let mut scales = draw(groups, || f32::from(rng.u8(8..=16)) / 16.0 * size / largest);
+        // As in FP8 checkpoints, the groups make squares.
+        if let Encoding::Fp8 { group: Grouping::Columns(side) } = encoding {
+            let width = encoding.groups(columns);
+            for row in 0..rows {
+                let first = row / side * side * width;
+                scales.copy_within(first..first + width, row * width);
+            }
+        }
         let zero_points = match encoding {
             Encoding::Integer { zero_points: true, .. } => draw(groups, || rng.i8(-3..=3)),
             _ => Vec::new(),

@@ -1,6 +1,8 @@
 //! Whether a model would fit its devices, by the same sums that a start does.
 
-use jumar_devices::{Capabilities, Encoding, Grouping, InputScale, Memory, Program, Rank, Role, Tensor};
+use std::collections::{BTreeMap, BTreeSet};
+
+use jumar_devices::{Capabilities, Memory, Program, Rank};
 use jumar_models::Model;
 
 use crate::runtime::sizing::{self, Pools, StateDemand, bytes};
@@ -29,9 +31,19 @@ impl Fit<'_> {
             "Memory of each rank (operator workspaces come on top):".to_owned(),
             row(["replica", "rank", "weights", "arena", "KV cache", "KV tokens", "states", "snapshots"]),
         ];
+        let encoding = self.model.encodings()?;
+        let mut conversions: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
         let mut all_pools = Vec::new();
         for (rank, program) in ranks.iter().zip(programs) {
-            let weights = self.weight_bytes(program)?;
+            let mut weights = 0;
+            for weight in &program.weights {
+                let encodings = weight.parts.iter().map(|part| encoding(&part.stored(0..part.rows.len())));
+                let encodings = encodings.collect::<Result<Vec<_>, _>>()?;
+                weights += footprint.weight_bytes(weight, &encodings);
+                for conversion in footprint.conversions(weight, &encodings) {
+                    conversions.entry(conversion).or_default().insert(weight.name);
+                }
+            }
             let pools = self.pools(program, weights, block_size);
             let Pools { blocks, slots } = pools.as_ref().copied().unwrap_or_default();
             let tokens = blocks * block_size;
@@ -48,6 +60,9 @@ impl Fit<'_> {
             ]));
             all_pools.push(pools);
         }
+        for (conversion, weights) in conversions {
+            lines.push(format!("Converted in {}: {conversion}.", Vec::from_iter(weights).join(", ")));
+        }
         let least = all_pools.into_iter().reduce(|least, pools| Ok(least?.common(pools?))).expect("there is a rank");
         let verdict = least.and_then(|Pools { blocks, slots }| {
             let length = sizing::max_model_len(self.settings, block_size, blocks, self.model.context())?;
@@ -60,26 +75,6 @@ impl Fit<'_> {
         });
         lines.push(verdict.unwrap_or_else(|refusal| format!("It does not fit: {refusal}.")));
         Ok(lines)
-    }
-
-    /// A GGUF file lists every encoding. A config tells no more than the width of the layers' projections, so the rest count as floats.
-    fn weight_bytes(&self, program: &Program) -> Result<usize> {
-        let listed = self.model.listed_weights()?;
-        let encoding = |part: &Tensor| {
-            if let Some(listed) = &listed {
-                return Ok(listed.encoding(part)?);
-            }
-            Ok(match (self.model.quantized_bits(), part.role) {
-                (Some(bits), Role::Linear | Role::Expert) => Encoding::Integer {
-                    bits: bits as u8,
-                    group: Grouping::Row,
-                    zero_points: false,
-                    input: InputScale::Dynamic,
-                },
-                _ => Encoding::Float(program.dtype),
-            })
-        };
-        program.weights.iter().map(|weight| sizing::weight_bytes(weight, self.capabilities, encoding)).sum()
     }
 
     fn pools(&self, program: &Program, weights: usize, block_size: usize) -> Result<Pools> {

@@ -126,12 +126,46 @@ fn a_cpu_is_given_the_pool_that_it_would_take_and_not_all_its_memory() {
 }
 
 #[test]
-fn an_npu_holds_four_bits_as_eight_and_floats_as_sixteen() {
+fn an_npu_keeps_four_bits_and_holds_floats_as_sixteen() {
     let in_four_bits = |soc| plan(dense(), soc, |_, load| load.quantization = Some("w4a8".into()));
-    assert_says(in_four_bits(None), " 117.");
-    assert_says(in_four_bits(A2), " 233.");
+    assert_says(in_four_bits(None), " 130.");
+    assert_says(in_four_bits(A2), " 131.");
     let mut wide = dense();
     wide["torch_dtype"] = "float32".into();
     assert_says(plan(wide.clone(), None, |_, _| {}), " 930.");
     assert_says(plan(wide, A2, |_, _| {}), " 465.");
+}
+
+fn quantized(mut config: Value, settings: Value) -> Value {
+    config["quantization_config"] = settings;
+    config
+}
+
+#[test]
+fn qwen3_32b_in_four_bits_takes_under_21_gb_on_a_910b4() {
+    let config = json!({
+        "model_type": "qwen3", "num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25_600,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936,
+        "max_position_embeddings": 40_960, "torch_dtype": "float16", "tie_word_embeddings": false,
+    });
+    for settings in [
+        json!({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": true, "version": "gemm"}),
+        json!({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": true}),
+        json!({"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}),
+    ] {
+        let plan = plan(quantized(config.clone(), settings), Some("Ascend910B4"), |_, _| {}).unwrap();
+        let row = plan.lines().skip_while(|line| !line.contains("KV tokens")).nth(1).unwrap();
+        let [_, _, size, "GiB", ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { panic!("{plan}") };
+        let gigabytes = size.parse::<f64>().unwrap() * f64::from(1 << 30) / 1e9;
+        assert!((19.0..21.0).contains(&gigabytes) && !plan.contains("Converted"), "{plan}");
+    }
+}
+
+#[test]
+fn a_plan_says_what_its_family_converts() {
+    let fp8 = quantized(dense(), json!({"quant_method": "fp8", "weight_block_size": [128, 128]}));
+    assert_says(plan(fp8.clone(), A2, |_, _| {}), ": fp8 in groups of 128 is rounded to int8");
+    assert!(!plan(fp8, Some("Ascend950PR_9579"), |_, _| {}).unwrap().contains("Converted"));
+    let awq = quantized(dense(), json!({"quant_method": "awq", "bits": 4, "group_size": 128}));
+    assert_says(plan(awq, Some("Ascend310P3"), |_, _| {}), "int4 in groups of 128 keeps its values in 8 bits");
 }

@@ -135,9 +135,9 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
         let mut encoding = weights.encoding(&weight.parts[0])?;
         match &mut encoding {
             Encoding::Float(_) => continue,
-            Encoding::Integer { group, .. } | Encoding::Fp8 { group } if *group != Grouping::Row => {
-                *group = Grouping::Columns(defaults.inner / 2);
-            }
+            // Short enough for every matrix to have several.
+            Encoding::Integer { group: Grouping::Columns(group), .. } => *group = (*group).min(defaults.inner / 2),
+            Encoding::Fp8 { group: Grouping::Columns(group) } => *group = (*group).min(defaults.inner),
             _ => {}
         }
         // A calibrated scale suits only the inputs that it was calibrated on.

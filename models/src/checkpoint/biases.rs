@@ -37,7 +37,7 @@ pub(super) fn settle(module: &Module, weight: &Tensor, entry: &mut Entry, has_bi
     let bias: Vec<f32> = zip(&moved, own).map(|(moved, own)| moved + own).collect();
     // The calibrated range was that of the centred input.
     if let Entry::Quantized(quantized) = entry
-        && let Kind::Integer { input, .. } = &mut quantized.kind
+        && let Kind::Integer { input: input @ InputScale::Static { .. }, .. } = &mut quantized.kind
     {
         *input = InputScale::Dynamic;
     }

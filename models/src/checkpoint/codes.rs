@@ -10,6 +10,10 @@ pub(super) enum Codes {
     Bytes(Matrix),
     /// Unsigned fields of 32-bit words. They are read as signed, less half their range.
     Packed(Matrix, Packing),
+    /// Signed halves of bytes: an even row in the low halves, and the next row in the high ones.
+    RowPairs(Matrix),
+    /// Floats that are whole numbers.
+    Floats(Matrix),
 }
 
 #[derive(Clone, Copy)]
@@ -32,17 +36,22 @@ pub(super) enum Axis {
 
 impl Codes {
     pub fn matrix(&self) -> &Matrix {
-        let (Codes::Bytes(matrix) | Codes::Packed(matrix, _)) = self;
+        let (Codes::Bytes(matrix) | Codes::Packed(matrix, _) | Codes::RowPairs(matrix) | Codes::Floats(matrix)) = self;
         matrix
     }
 
     pub fn read(&self, rows: &Range<usize>, columns: &Range<usize>) -> Result<Vec<u8>> {
         let (word_rows, word_columns) = self.covering(rows, columns);
-        let bytes = self.matrix().read(&word_rows, &word_columns)?;
-        let Codes::Packed(_, packing) = self else { return Ok(bytes) };
         if rows.is_empty() || columns.is_empty() {
             return Ok(Vec::new());
         }
+        let bytes = || self.matrix().read(&word_rows, &word_columns);
+        let (bytes, packing) = match self {
+            Codes::Bytes(_) => return bytes(),
+            Codes::RowPairs(_) => return Ok(from_row_pairs(&bytes()?, rows, columns.len())),
+            Codes::Floats(matrix) => return whole_numbers(matrix, rows, columns),
+            Codes::Packed(_, packing) => (bytes()?, packing),
+        };
         let per_word = packing.per_word();
         let mut codes = Vec::with_capacity(rows.len() * columns.len());
         let mut word_rows = bytes.chunks_exact(4 * word_columns.len());
@@ -87,7 +96,11 @@ impl Codes {
 
     /// The rectangle of the matrix that holds a rectangle of numbers.
     fn covering(&self, rows: &Range<usize>, columns: &Range<usize>) -> (Range<usize>, Range<usize>) {
-        let Codes::Packed(_, packing) = self else { return (rows.clone(), columns.clone()) };
+        let packing = match self {
+            Codes::Bytes(_) | Codes::Floats(_) => return (rows.clone(), columns.clone()),
+            Codes::RowPairs(_) => return (rows.start / 2..rows.end.div_ceil(2), columns.clone()),
+            Codes::Packed(_, packing) => packing,
+        };
         let words =
             |numbers: &Range<usize>| numbers.start / packing.per_word()..numbers.end.div_ceil(packing.per_word());
         match packing.along {
@@ -95,6 +108,25 @@ impl Codes {
             Axis::Inputs => (rows.clone(), words(columns)),
         }
     }
+}
+
+/// `pairs` begins with the pair that holds the first of `rows`.
+fn from_row_pairs(pairs: &[u8], rows: &Range<usize>, columns: usize) -> Vec<u8> {
+    let mut codes = Vec::with_capacity(rows.len() * columns);
+    for row in rows.clone() {
+        let pair = &pairs[(row / 2 - rows.start / 2) * columns..][..columns];
+        let up = if row % 2 == 0 { 4 } else { 0 };
+        codes.extend(pair.iter().map(|byte| ((byte << up).cast_signed() >> 4).cast_unsigned()));
+    }
+    codes
+}
+
+fn whole_numbers(matrix: &Matrix, rows: &Range<usize>, columns: &Range<usize>) -> Result<Vec<u8>> {
+    let code = |number: f32| {
+        let problem = || matrix.stored.error(format_args!("holds {number}, which is not an integer of 8 bits"));
+        (f32::from(number as i8) == number).then_some((number as i8).cast_unsigned()).ok_or_else(problem)
+    };
+    matrix.numbers(rows, columns)?.into_iter().map(code).collect()
 }
 
 impl Packing {

@@ -82,6 +82,7 @@ impl Matrix {
         Ok(match self.stored.dtype {
             Dtype::I8 => bytes.iter().map(|byte| byte.cast_signed().into()).collect(),
             Dtype::I32 => bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word) as f32).collect(),
+            Dtype::I64 => bytes.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word) as f32).collect(),
             _ => Slab::floats(self.float_type()?, rows.len(), columns.len(), bytes).to_f32(),
         })
     }

@@ -1,5 +1,6 @@
 //! What every quantised format comes down to: small numbers, a grid of scales, and perhaps zero points.
 
+use std::iter::zip;
 use std::ops::Range;
 
 use jumar_devices::{Encoding, Grouping, InputScale, Slab, Tensor};
@@ -8,6 +9,9 @@ use safetensors::Dtype;
 use super::codes::Codes;
 use super::matrix::Matrix;
 use crate::Result;
+
+/// The shortest group into which a rank's share may cut a longer one. Every kernel takes it.
+const SHORTEST_GROUP: usize = 32;
 
 pub(super) struct Quantized {
     pub numbers: Codes,
@@ -23,11 +27,21 @@ pub(super) enum Kind {
     Fp8,
 }
 
+/// How a module is quantised, apart from its tensors.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Description {
+    pub kind: Kind,
+    pub block: Block,
+    pub zero_points: bool,
+}
+
 pub(super) struct Scales {
     pub grid: Matrix,
     pub block: Block,
     /// What the stored scales were multiplied by.
     pub factor: f32,
+    /// A further scale for each row, by which all of its own are multiplied.
+    pub of_rows: Option<Matrix>,
 }
 
 /// The rows and columns that share a scale.
@@ -51,7 +65,7 @@ impl Block {
 impl Scales {
     pub fn new(grid: Matrix, block: Block) -> Result<Self> {
         grid.float_type()?;
-        Ok(Self { grid, block, factor: 1.0 })
+        Ok(Self { grid, block, factor: 1.0, of_rows: None })
     }
 
     fn read(&self, rows: &Range<usize>, groups: &Range<usize>) -> Result<Vec<f32>> {
@@ -65,6 +79,11 @@ impl Scales {
         };
         for scale in &mut grid {
             *scale /= self.factor;
+        }
+        if let Some(of_rows) = &self.of_rows {
+            for (scales, factor) in zip(grid.chunks_mut(groups.len()), of_rows.numbers(rows, &(0..1))?) {
+                scales.iter_mut().for_each(|scale| *scale *= factor);
+            }
         }
         if !grid.iter().all(|scale| scale.is_finite()) {
             return Err(self.grid.stored.error("holds a scale that is not finite; quantise the model again"));
@@ -80,29 +99,41 @@ impl Scales {
     }
 }
 
-impl Quantized {
-    pub fn encoding(&self, tensor: &Tensor) -> Result<Encoding> {
-        let width = self.scales.block.0[1];
+impl Description {
+    /// A rectangle that begins or ends within a group gets shorter groups, several of which repeat a scale. The error
+    /// is the end of a sentence about the tensor.
+    pub fn encoding(self, tensor: &Tensor) -> Result<Encoding, String> {
+        let width = self.block.0[1];
         let columns = &tensor.columns;
-        let on_edge = |column: usize| column.is_multiple_of(width) || column == tensor.shape[1];
-        let group = match width > tensor.shape[1] {
-            true => Grouping::Row,
-            false if on_edge(columns.start) && on_edge(columns.end) => Grouping::Columns(width),
-            false => {
-                return Err(self.numbers.matrix().stored.error(format_args!(
-                    "is quantised in groups of {width} of its {} columns, and a rank's share of {} would cut a group; \
-                     use a smaller --tensor-parallel-size, or --enable-expert-parallel if it is an expert's",
-                    tensor.shape[1],
-                    columns.len()
-                )));
-            }
+        let edges = [columns.start, if columns.end == tensor.shape[1] { 0 } else { columns.end }];
+        let shorter = 1 << (width | edges[0] | edges[1]).trailing_zeros();
+        let group = if width > tensor.shape[1] {
+            Grouping::Row
+        } else if edges.iter().all(|edge| edge.is_multiple_of(width)) {
+            Grouping::Columns(width)
+        } else if shorter >= SHORTEST_GROUP {
+            Grouping::Columns(shorter)
+        } else {
+            return Err(format!(
+                "is quantised in groups of {width} of its {} columns, and a rank's share of {} would cut a group into \
+                 pieces that are not multiples of {SHORTEST_GROUP}; use a smaller --tensor-parallel-size, or \
+                 --enable-expert-parallel if it is an expert's",
+                tensor.shape[1],
+                columns.len()
+            ));
         };
         Ok(match self.kind {
             Kind::Fp8 => Encoding::Fp8 { group },
-            Kind::Integer { bits, input } => {
-                Encoding::Integer { bits, group, zero_points: self.zero_points.is_some(), input }
-            }
+            Kind::Integer { bits, input } => Encoding::Integer { bits, group, zero_points: self.zero_points, input },
         })
+    }
+}
+
+impl Quantized {
+    pub fn encoding(&self, tensor: &Tensor) -> Result<Encoding> {
+        let description =
+            Description { kind: self.kind, block: self.scales.block, zero_points: self.zero_points.is_some() };
+        description.encoding(tensor).map_err(|problem| self.numbers.matrix().stored.error(problem))
     }
 
     pub fn read(&self, tensor: &Tensor) -> Result<Slab> {
@@ -116,7 +147,14 @@ impl Quantized {
             None => Vec::new(),
         };
         let zero_points = zero_points.into_iter().map(u8::cast_signed).collect();
-        Ok(Slab { scales, zero_points, ..Slab::new(encoding, rows.len(), columns.len(), data) })
+
+        let starts = columns.clone().step_by(encoding.group_columns(columns.len()).unwrap_or(1).max(1));
+        let stored: Vec<usize> = starts.map(|column| column / self.scales.block.0[1] - groups.start).collect();
+        Ok(Slab {
+            scales: spread(scales, groups.len(), &stored),
+            zero_points: spread(zero_points, groups.len(), &stored),
+            ..Slab::new(encoding, rows.len(), columns.len(), data)
+        })
     }
 
     pub fn page_in(&self, tensor: &Tensor) {
@@ -133,4 +171,12 @@ impl Quantized {
         }
         Ok(bytes)
     }
+}
+
+/// Gives each of a slab's groups the entry of the `stored` group that it lies in.
+fn spread<T: Copy>(grid: Vec<T>, groups: usize, stored: &[usize]) -> Vec<T> {
+    if stored.len() == groups {
+        return grid;
+    }
+    grid.chunks(groups).flat_map(|row| stored.iter().map(|&group| row[group])).collect()
 }

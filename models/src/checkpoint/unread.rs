@@ -22,6 +22,7 @@ const INERT: &[&str] = &[
     ".input_zero_point",
     ".deq_scale",
     ".quant_bias",
+    ".scale_bias",
     ".activation_scale",
     ".output_scale",
     ".kv_scale",
@@ -96,7 +97,8 @@ impl Guard {
             return Ok(true);
         }
         // Quantisers give every linear layer and norm a bias, and symmetric weights an offset.
-        if name.ends_with(".bias") && !name.ends_with(".module.bias") || name.ends_with(".weight_offset") {
+        let is_offset = name.ends_with(".weight_offset") || name.ends_with(".weight_offset_second");
+        if is_offset || name.ends_with(".bias") && !name.ends_with(".module.bias") {
             let numbers = Matrix::new(stored.clone(), [stored.shape.iter().product(), 1], 0).all_numbers()?;
             return Ok(numbers.iter().all(|&number| number == 0.0));
         }

@@ -151,6 +151,7 @@ fn hccl_type(dtype: DataType) -> i32 {
         DataType::F16 => HCCL_DATA_TYPE_FP16,
         DataType::BF16 => HCCL_DATA_TYPE_BFP16,
         DataType::I8 | DataType::Bool => HCCL_DATA_TYPE_INT8,
+        DataType::Fp8 | DataType::I4 => unreachable!("ranks exchange no weights"),
         DataType::I32 => HCCL_DATA_TYPE_INT32,
         DataType::I64 => HCCL_DATA_TYPE_INT64,
     }

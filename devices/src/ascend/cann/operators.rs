@@ -94,6 +94,15 @@ operators! {
         x1_offset: Option<Tensor>, x2_offset: Option<Tensor>, y_offset: Option<Tensor>, bias: Option<Tensor>,
         transpose_x1: bool, transpose_x2: bool, group_size: i64, out: Tensor,
     }
+    WeightQuantBatchMatmulV2 {
+        x: Tensor, weight: Tensor, antiquant_scale: Tensor, antiquant_offset: Option<Tensor>,
+        quant_scale: Option<Tensor>, quant_offset: Option<Tensor>, bias: Option<Tensor>, antiquant_group_size: i32,
+        y: Tensor,
+    }
+    DynamicBlockQuant {
+        x: Tensor, min_scale: f64, round_mode: Text, dst_type: i64, row_block_size: i64, col_block_size: i64,
+        y_out: Tensor, scale_out: Tensor,
+    }
     ApplyRotaryPosEmbV2 { query_ref: Tensor, key_ref: Tensor, cos: Tensor, sin: Tensor, layout: i64, rotary_mode: Text }
     ScatterPaKvCache {
         key: Tensor, key_cache_ref: Tensor, slot_mapping: Tensor, value: Tensor, value_cache_ref: Tensor,

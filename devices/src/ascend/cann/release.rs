@@ -9,7 +9,7 @@ pub struct Release(pub u32, pub u32);
 impl Release {
     /// The oldest that the back end is checked against.
     pub const OLDEST: Self = Self(8, 5);
-    /// The newest, which has every operator that the back end can use.
+    /// The newest that is out, which has every operator that the back end can use.
     pub const NEWEST: Self = Self(9, 1);
 
     /// The release of a version such as `9.0.0-beta.2` or `8.3.RC1`.

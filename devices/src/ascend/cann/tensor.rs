@@ -25,6 +25,9 @@ pub enum DataType {
     F32 = ACL_FLOAT,
     F16 = ACL_FLOAT16,
     BF16 = ACL_BF16,
+    Fp8 = ACL_FLOAT8_E4M3FN,
+    /// Two to a byte along the last stored axis, the even one in the low half.
+    I4 = ACL_INT4,
     I8 = ACL_INT8,
     I32 = ACL_INT32,
     I64 = ACL_INT64,
@@ -32,14 +35,19 @@ pub enum DataType {
 }
 
 impl DataType {
-    /// The size of one element.
+    /// The size of one element that stands alone.
     pub fn bytes(self) -> usize {
         match self {
-            Self::I8 | Self::Bool => 1,
+            Self::Fp8 | Self::I4 | Self::I8 | Self::Bool => 1,
             Self::F16 | Self::BF16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
         }
+    }
+
+    /// The size of one element among others.
+    pub fn bits(self) -> usize {
+        if self == Self::I4 { 4 } else { 8 * self.bytes() }
     }
 
     /// Columns in a tile of the NZ layout: 32 bytes.
@@ -140,7 +148,7 @@ impl Tensor {
 
     /// The size of the memory behind it.
     pub fn bytes(&self) -> usize {
-        self.storage().iter().product::<i64>() as usize * self.dtype.bytes()
+        self.storage().iter().product::<i64>() as usize * self.dtype.bits() / 8
     }
 
     /// Another shape for a dense tensor.

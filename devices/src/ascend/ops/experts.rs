@@ -7,7 +7,20 @@ use std::ops::Range;
 use super::Launcher;
 use crate::ascend::cann::operators::*;
 use crate::ascend::cann::{DataType, List, Scalar, Tensor};
+use crate::ascend::weights::{Antiquant, Kernel};
 use crate::{Result, WeightId};
+
+/// What a grouped matmul multiplies.
+#[derive(Clone, Copy, Default)]
+struct Factors<'a> {
+    x: Tensor,
+    weight: Tensor,
+    /// Those of the weight and of `x`, if both are quantised.
+    scales: Option<Tensor>,
+    x_scales: Option<Tensor>,
+    /// Set if only the weight is.
+    antiquant: Option<&'a Antiquant>,
+}
 
 impl Launcher<'_> {
     pub(super) fn route(&mut self, logits: Tensor, renormalise: bool, experts: Tensor, weights: Tensor) -> Result<()> {
@@ -83,40 +96,64 @@ impl Launcher<'_> {
     }
 
     pub(super) fn grouped_matmul(&mut self, x: Tensor, counts: Tensor, weight: WeightId, out: Tensor) -> Result<()> {
-        const ONE_OUTPUT: i64 = 2;
         let matrix = &self.model.weight(weight)?.matrices[0];
-        let full_moe = self.model.family.full_moe;
-        let weight = matrix.weight.tensor;
-        let scales = matrix.scales.as_ref().map(|scales| scales.tensor);
+        let plain = Factors { x, weight: matrix.weight.tensor, ..Factors::default() };
+        let (input, scales) = match &matrix.kernel {
+            Kernel::Floats => return self.multiply_groups(plain, counts, out),
+            Kernel::WeightOnly(antiquant) => return self.weight_only_groups(plain, antiquant, counts, out),
+            Kernel::Int8 { scales, .. } if !self.model.family.full_moe => {
+                return self.queue.launch(QuantGroupedMatmulDequantWeightNZ {
+                    x,
+                    weight: plain.weight,
+                    weight_scale: scales.tensor,
+                    group_list: counts,
+                    x_quant_mode: c"pertoken",
+                    transpose_weight: true,
+                    out,
+                    ..Default::default()
+                });
+            }
+            Kernel::Int8 { scales, .. } => (self.quantise(x, None)?, scales),
+            Kernel::Fp8Blocks { scales } => (self.quantise_to_fp8(x)?, scales),
+        };
+        let factors = Factors { x: input.steps, scales: Some(scales.tensor), x_scales: input.scales, ..plain };
+        self.multiply_groups(factors, counts, out)
+    }
+
+    fn weight_only_groups(&mut self, plain: Factors, antiquant: &Antiquant, counts: Tensor, out: Tensor) -> Result<()> {
+        let factors = Factors { antiquant: Some(antiquant), ..plain };
+        let Some(shift) = &antiquant.shift else { return self.multiply_groups(factors, counts, out) };
+        let summing = shift.summing.tensor;
+        let sums = self.queue.temporary(out.dtype, &[out.size(0), summing.size(1)])?;
+        let product = self.temporary_like(out)?;
+        let shifts = self.temporary_like(out)?;
+        self.multiply_groups(factors, counts, product)?;
+        self.multiply_floats(plain.x, summing, sums)?;
+        self.multiply_groups(Factors { x: sums, weight: shift.weights.tensor, ..plain }, counts, shifts)?;
+        self.add(product, shifts, out)
+    }
+
+    fn multiply_groups(&mut self, factors: Factors, counts: Tensor, out: Tensor) -> Result<()> {
+        const ONE_OUTPUT: i64 = 2;
+        let Factors { x, weight, scales, x_scales, antiquant } = factors;
         if let Some(zeros) = &self.model.zero_row {
             // `combine` weighs the first row by zero for other ranks' experts, so it must not be a stale NaN. CANN's
             // memset would not do: it copies from unpinned host memory, which a capture forbids.
             self.queue.stream.copy(zeros.tensor.address, out.address, out.narrowed(0, 0..1).bytes())?;
         }
-        if let Some(weight_scale) = scales.filter(|_| !full_moe) {
-            return self.queue.launch(QuantGroupedMatmulDequantWeightNZ {
-                x,
-                weight,
-                weight_scale,
-                group_list: counts,
-                x_quant_mode: c"pertoken",
-                transpose_weight: true,
-                out,
-                ..Default::default()
-            });
-        }
-        let quantised = scales.map(|_| self.quantise(x, None)).transpose()?;
         macro_rules! arguments {
             ($operator:ident) => {
                 $operator {
-                    x: List(quantised.map_or(x, |input| input.steps)),
+                    x: List(x),
                     weight: List(weight),
                     scale: scales.map(List),
-                    per_token_scale: quantised.and_then(|input| input.scales).map(List),
+                    per_token_scale: x_scales.map(List),
+                    antiquant_scale: antiquant.map(|antiquant| List(antiquant.scales.tensor)),
+                    antiquant_offset: antiquant.and_then(|antiquant| Some(List(antiquant.offsets.as_ref()?.tensor))),
                     group_list: counts,
                     split_item: ONE_OUTPUT,
                     // One is counts and zero is running totals. A single count is refused, and is its own total.
-                    group_list_type: (full_moe && counts.size(0) > 1).into(),
+                    group_list_type: (self.model.family.full_moe && counts.size(0) > 1).into(),
                     out: List(out),
                     ..Default::default()
                 }

@@ -1,10 +1,11 @@
-//! Brings a checkpoint's numbers into one of the two forms that the operators take: 16-bit floats, or int8 with a
-//! scale per row.
+//! Reads a checkpoint's numbers as floats, as int8 with a scale for each row, or as they are.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::{DType, Encoding, Error, Grouping, Result, Slab, Tensor, WeightSource};
+use super::cost::Rounding;
+use super::form::is_plain_int8;
+use crate::{DType, Encoding, Error, Result, Slab, Tensor, WeightSource};
 
 /// Numbers that are read and converted at a time.
 const SLAB_ELEMENTS: usize = 1 << 20;
@@ -14,64 +15,12 @@ const SLAB_ELEMENTS: usize = 1 << 20;
 pub struct Converted {
     /// The elements.
     pub bytes: Vec<u8>,
-    /// One for each row, if the elements are int8.
+    /// `[rows, groups]`, unless the elements are floats.
     pub scales: Vec<f32>,
-    /// What the conversion cost.
-    pub cost: Cost,
-}
-
-/// The price of the quantised weights that have no kernel in their own form.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Cost {
-    bits_before: usize,
-    bits_after: usize,
-    to_int8: bool,
-    squared_error: f64,
-    squared_weights: f64,
-}
-
-impl Cost {
-    /// Counts another's too.
-    pub fn add(&mut self, other: Self) {
-        self.bits_before += other.bits_before;
-        self.bits_after += other.bits_after;
-        self.to_int8 |= other.to_int8;
-        self.squared_error += other.squared_error;
-        self.squared_weights += other.squared_weights;
-    }
-
-    /// A line for the log, if anything was converted.
-    pub fn report(&self, family: &str) -> Option<String> {
-        let mebibytes = |bits: usize| bits as f64 / f64::from(8 << 20);
-        let (before, after) = (mebibytes(self.bits_before), mebibytes(self.bits_after));
-        let error = 100.0 * (self.squared_error / self.squared_weights.max(f64::MIN_POSITIVE)).sqrt();
-        let form = if self.to_int8 {
-            "int8 with a scale per row, and their inputs are rounded to int8"
-        } else {
-            "16-bit floats"
-        };
-        (self.bits_before > 0).then(|| {
-            format!(
-                "the Ascend {family} has no kernel for some of this checkpoint's weights, so they became {form}: \
-                 {before:.1} MiB grew to {after:.1} MiB on each rank, with a rounding error of {error:.2}% (RMS)"
-            )
-        })
-    }
-
-    fn note(&mut self, slab: &Slab, bits: usize, pairs: impl Iterator<Item = (f32, f32)>) {
-        self.bits_before += slab.rows * slab.columns * slab.encoding.bits();
-        self.bits_after += slab.rows * slab.columns * bits;
-        self.to_int8 |= bits == 8;
-        for (exact, rounded) in pairs {
-            self.squared_error += f64::from(exact - rounded).powi(2);
-            self.squared_weights += f64::from(exact).powi(2);
-        }
-    }
-}
-
-/// Whether the int8 operators take the numbers as they are.
-pub fn is_plain_int8(encoding: Encoding) -> bool {
-    matches!(encoding, Encoding::Integer { group: Grouping::Row, zero_points: false, .. })
+    /// One for each scale, if they were asked for.
+    pub zero_points: Vec<f32>,
+    /// Of the quantised numbers that were rounded again.
+    pub rounding: Rounding,
 }
 
 /// Rounds to a 16-bit type.
@@ -127,7 +76,7 @@ pub fn to_floats(parts: &[Tensor], source: &dyn WeightSource, dtype: DType) -> R
         }
         let bytes = narrow(&numbers, dtype);
         if !matches!(slab.encoding, Encoding::Float(_)) {
-            matrix.cost.note(&slab, 16, numbers.into_iter().zip(widen(&bytes, dtype)));
+            matrix.rounding.note(&numbers, widen(&bytes, dtype));
         }
         matrix.bytes.extend(bytes);
         Ok(())
@@ -140,9 +89,6 @@ pub fn to_int8(parts: &[Tensor], source: &dyn WeightSource) -> Result<Converted>
     let mut matrix = Converted::default();
     each_slab(parts, source, |_, slab| {
         if is_plain_int8(slab.encoding) {
-            if slab.encoding.bits() < 8 {
-                matrix.cost.note(&slab, 8, slab.to_f32().into_iter().map(|number| (number, number)));
-            }
             matrix.bytes.extend(slab.data);
             matrix.scales.extend(slab.scales);
             return Ok(());
@@ -161,7 +107,28 @@ pub fn to_int8(parts: &[Tensor], source: &dyn WeightSource) -> Result<Converted>
             );
             matrix.scales.push(scale);
         }
-        matrix.cost.note(&slab, 8, numbers.into_iter().zip(rounded));
+        matrix.rounding.note(&numbers, rounded);
+        Ok(())
+    })?;
+    Ok(matrix)
+}
+
+/// Reads `parts` unchanged, a byte to a number, with a scale for each `group` columns. That must divide their own.
+pub fn unchanged(parts: &[Tensor], source: &dyn WeightSource, group: usize, zero_points: bool) -> Result<Converted> {
+    let mut matrix = Converted::default();
+    each_slab(parts, source, |_, slab| {
+        let own_group = slab.encoding.group_columns(slab.columns).unwrap_or(slab.columns);
+        let own_groups = slab.encoding.groups(slab.columns);
+        for row in 0..slab.rows {
+            for column in (0..slab.columns).step_by(group) {
+                let index = row * own_groups + column / own_group;
+                matrix.scales.push(slab.scales[index]);
+                if zero_points {
+                    matrix.zero_points.push(slab.zero_points.get(index).map_or(0.0, |&zero| zero.into()));
+                }
+            }
+        }
+        matrix.bytes.extend(slab.data);
         Ok(())
     })?;
     Ok(matrix)
@@ -170,7 +137,7 @@ pub fn to_int8(parts: &[Tensor], source: &dyn WeightSource) -> Result<Converted>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{InputScale, Role};
+    use crate::{Grouping, InputScale, Role};
 
     struct One(Slab);
 
@@ -194,7 +161,7 @@ mod tests {
     }
 
     #[test]
-    fn grouped_weights_become_int8_rows_and_the_cost_is_reported() {
+    fn grouped_weights_become_int8_rows_and_the_error_is_measured() {
         let encoding =
             Encoding::Integer { bits: 4, group: Grouping::Columns(2), zero_points: true, input: InputScale::Dynamic };
         let data = [7i8, -8, 3, 1, 0, 0, 0, 0].map(i8::cast_unsigned).into();
@@ -212,6 +179,6 @@ mod tests {
         // The first row is 5, -10, 2 and 1.
         assert_eq!(matrix.scales, [10.0 / 127.0, 0.0]);
         assert_eq!(matrix.bytes[1..], [-127i8, 25, 13, 0, 0, 0, 0].map(i8::cast_unsigned));
-        assert!(matrix.cost.report("A2").unwrap().contains("error of 0.49%"), "{:?}", matrix.cost.report("A2"));
+        assert_eq!(format!("{:.4}", matrix.rounding.error()), "0.0049");
     }
 }

@@ -1,5 +1,6 @@
 //! Rearranges a row-major matrix on the host.
 
+use crate::ascend::cann::DataType;
 use crate::transpose;
 
 /// How a matrix of `[outputs, inputs]` is arranged before it is copied to the device.
@@ -12,12 +13,16 @@ pub struct Packing {
 }
 
 impl Packing {
-    /// Packs `rows` rows of elements of one or two bytes.
-    pub fn apply(self, mut bytes: Vec<u8>, mut rows: usize, element_bytes: usize) -> Vec<u8> {
+    /// Packs `rows` rows of elements. Those of four bits arrive in a byte each.
+    pub fn apply(self, mut bytes: Vec<u8>, mut rows: usize, element: DataType) -> Vec<u8> {
+        let element_bytes = element.bytes();
         if self.transposed {
             let columns = bytes.len() / element_bytes / rows;
             bytes = if element_bytes == 1 { transpose::<1>(&bytes, columns) } else { transpose::<2>(&bytes, columns) };
             rows = columns;
+        }
+        if element == DataType::I4 {
+            bytes = bytes.as_chunks().0.iter().map(|&[even, odd]| even & 0xf | odd << 4).collect();
         }
         if self.tiled { tile(&bytes, rows) } else { bytes }
     }
@@ -41,15 +46,17 @@ fn tile(bytes: &[u8], rows: usize) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
+    use super::DataType::{F16, I8};
     use super::*;
 
     #[test]
     fn every_element_lands_where_the_nz_formula_says() {
         let rows = 37;
         let columns = 70;
-        for (size, transposed) in [(1, false), (1, true), (2, false), (2, true)] {
+        for (element, transposed) in [(I8, false), (I8, true), (F16, false), (F16, true)] {
+            let size = element.bytes();
             let source: Vec<u8> = (0..rows * columns * size).map(|index| (index % 251 + 1) as u8).collect();
-            let packed = Packing { transposed, tiled: true }.apply(source.clone(), rows, size);
+            let packed = Packing { transposed, tiled: true }.apply(source.clone(), rows, element);
             let width = 32 / size;
             let height = if transposed { columns } else { rows }.next_multiple_of(16);
             for (index, element) in source.chunks(size).enumerate() {

@@ -43,6 +43,8 @@ pub struct Uploader {
     pub queue: Queue,
     /// Each with the event that marks the end of its last copy.
     stages: [(Pinned, Event); 2],
+    /// The longest run of zeros that weights share.
+    zeros: Option<Constant>,
 }
 
 impl Uploader {
@@ -55,7 +57,7 @@ impl Uploader {
             Ok((Pinned::new(context, STAGE_BYTES)?, free))
         };
         let stages = [stage()?, stage()?];
-        Ok(Self { queue, stages })
+        Ok(Self { queue, stages, zeros: None })
     }
 
     /// The device.
@@ -91,6 +93,16 @@ impl Uploader {
         self.write(constant.tensor.address, bytes)?;
         self.finish()?;
         Ok(constant)
+    }
+
+    /// A dense tensor of zeros that nothing writes to, so that it can share its memory with others.
+    pub fn shared_zeros(&mut self, dtype: DataType, dims: &[usize]) -> Result<Constant> {
+        let bytes = Tensor::new(Address::default(), dtype, dims).bytes();
+        let zeros = match self.zeros.take().filter(|zeros| zeros.tensor.bytes() >= bytes) {
+            Some(zeros) => zeros,
+            None => self.zeros(dtype, dims, "the weights")?,
+        };
+        Ok(self.zeros.insert(zeros).clone().viewed(|zeros| Tensor::new(zeros.address, dtype, dims)))
     }
 
     /// A dense tensor of zeros.

@@ -117,7 +117,8 @@ pub(crate) fn weight_bytes(
     device: &Capabilities,
     encoding: impl Fn(&Tensor) -> Result<Encoding>,
 ) -> Result<usize> {
-    weight.parts.iter().map(|part| Ok(part.rows.len() * device.footprint.row_bytes(part, encoding(part)?))).sum()
+    let encodings = weight.parts.iter().map(encoding).collect::<Result<Vec<_>>>()?;
+    Ok(device.footprint.weight_bytes(weight, &encodings))
 }
 
 /// Refuses a model that cannot fit, before it is loaded.

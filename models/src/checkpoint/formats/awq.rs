@@ -6,7 +6,7 @@ use jumar_devices::InputScale;
 use super::{Module, Reader, group_block, integer_bits};
 use crate::Result;
 use crate::checkpoint::codes::{Axis, Packing};
-use crate::checkpoint::quantized::{Block, Kind, Quantized};
+use crate::checkpoint::quantized::{Block, Description, Kind, Quantized};
 use crate::error::bail;
 use crate::json::{Fields, required};
 
@@ -43,6 +43,11 @@ impl Reader for Awq {
         self.bits
     }
 
+    fn expect(&self, _module: &str) -> Option<Description> {
+        let kind = Kind::Integer { bits: self.bits, input: InputScale::Float };
+        Some(Description { kind, block: self.block, zero_points: self.zero_points })
+    }
+
     fn find(&self, module: &Module) -> Result<Option<Quantized>> {
         if !module.has("qweight") && !module.has("scales") {
             return Ok(None);
@@ -51,7 +56,7 @@ impl Reader for Awq {
         let zero_points = || module.transposed_codes("qzeros", self.block.grid(module.shape), packing);
         Ok(Some(Quantized {
             numbers: module.transposed_codes("qweight", module.shape, packing)?,
-            kind: Kind::Integer { bits: self.bits, input: InputScale::Dynamic },
+            kind: Kind::Integer { bits: self.bits, input: InputScale::Float },
             scales: module.transposed_scales(self.block)?,
             zero_points: (self.zero_points || module.has("qzeros")).then(zero_points).transpose()?,
         }))

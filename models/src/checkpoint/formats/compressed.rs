@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use super::{ACTIVATION_ORDER, Module, Reader, group_block, square_block, unsupported};
 use crate::Result;
 use crate::checkpoint::codes::{Axis, Codes, Packing};
-use crate::checkpoint::quantized::{Block, Kind, Quantized};
+use crate::checkpoint::quantized::{Block, Description, Kind, Quantized};
 use crate::error::bail;
 use crate::json::{Fields, required};
 
@@ -31,6 +31,8 @@ struct Scheme {
     bits: u8,
     block: Block,
     symmetric: bool,
+    /// The inputs are quantised too.
+    rounds_input: bool,
     static_input: bool,
 }
 
@@ -130,13 +132,16 @@ impl Scheme {
             bits: weight_bits as u8,
             block: block(weights)?,
             symmetric: weights.flag("symmetric")?.unwrap_or(true),
+            rounds_input: input.is_some(),
             static_input: input.map_or(Ok(false), is_static_int8)?,
         }))
     }
 
     /// One of the schemes that the library knows by name.
     fn preset(name: &str) -> Result<Option<Self>> {
-        let int4 = Self { float: false, bits: 4, block: Block([1, 128]), symmetric: true, static_input: false };
+        let rounds_input = !name.to_uppercase().contains("A16");
+        let int4 =
+            Self { float: false, bits: 4, block: Block([1, 128]), symmetric: true, rounds_input, static_input: false };
         let int8 = Self { bits: 8, ..int4 };
         let fp8 = Self { float: true, ..int8 };
         Ok(Some(match name.to_uppercase().as_str() {
@@ -166,9 +171,13 @@ impl Scheme {
         })
     }
 
+    fn uncalibrated_input(&self) -> InputScale {
+        if self.rounds_input { InputScale::Dynamic } else { InputScale::Float }
+    }
+
     fn input(&self, module: &Module) -> Result<InputScale> {
         if !self.static_input || !module.has("input_scale") {
-            return Ok(InputScale::Dynamic);
+            return Ok(self.uncalibrated_input());
         }
         let offset = if module.has("input_zero_point") { module.scalar("input_zero_point", true)? } else { 0.0 };
         Ok(InputScale::Static { scale: module.scalar("input_scale", false)?, offset })
@@ -182,6 +191,16 @@ impl Reader for Compressed {
 
     fn bits(&self) -> u8 {
         self.schemes.last().map_or(16, |scheme| scheme.bits)
+    }
+
+    fn expect(&self, _module: &str) -> Option<Description> {
+        let scheme = self.schemes.last()?;
+        let kind = if scheme.float {
+            Kind::Fp8
+        } else {
+            Kind::Integer { bits: scheme.bits, input: scheme.uncalibrated_input() }
+        };
+        Some(Description { kind, block: scheme.block, zero_points: !scheme.symmetric })
     }
 
     fn find(&self, module: &Module) -> Result<Option<Quantized>> {

@@ -4,7 +4,7 @@ use safetensors::Dtype;
 
 use super::{Module, Reader, square_block, unsupported};
 use crate::Result;
-use crate::checkpoint::quantized::{Block, Kind, Quantized};
+use crate::checkpoint::quantized::{Block, Description, Kind, Quantized};
 use crate::json::Fields;
 
 pub(super) const NAMES: &[&str] = &["fp8"];
@@ -32,6 +32,10 @@ impl Reader for Fp8 {
 
     fn bits(&self) -> u8 {
         8
+    }
+
+    fn expect(&self, _module: &str) -> Option<Description> {
+        Some(Description { kind: Kind::Fp8, block: self.block.unwrap_or(Block::ROW), zero_points: false })
     }
 
     fn find(&self, module: &Module) -> Result<Option<Quantized>> {

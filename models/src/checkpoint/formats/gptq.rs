@@ -6,7 +6,7 @@ use jumar_devices::InputScale;
 use super::{ACTIVATION_ORDER, Module, Reader, group_block, integer_bits};
 use crate::Result;
 use crate::checkpoint::codes::{Axis, Packing};
-use crate::checkpoint::quantized::{Block, Kind, Quantized};
+use crate::checkpoint::quantized::{Block, Description, Kind, Quantized};
 use crate::error::bail;
 use crate::json::Fields;
 
@@ -18,6 +18,8 @@ pub(super) struct Gptq {
     schemes: Vec<(u8, Block)>,
     /// The first version of the format stores each zero point less one.
     less: u8,
+    /// What the settings say. A module's own zero points decide.
+    symmetric: bool,
 }
 
 impl Gptq {
@@ -40,7 +42,7 @@ impl Gptq {
             let bits = if own.get("bits").is_some() { integer_bits(own, &["bits"], "GPTQ")? } else { bits };
             schemes.push((bits, group_block(own, "group_size")?.unwrap_or(block)));
         }
-        Ok(Self { schemes, less })
+        Ok(Self { schemes, less, symmetric: settings.get("sym").is_none_or(|symmetric| symmetric != false) })
     }
 }
 
@@ -51,6 +53,15 @@ impl Reader for Gptq {
 
     fn bits(&self) -> u8 {
         self.schemes[0].0
+    }
+
+    fn expect(&self, _module: &str) -> Option<Description> {
+        let (bits, block) = self.schemes[0];
+        Some(Description {
+            kind: Kind::Integer { bits, input: InputScale::Float },
+            block,
+            zero_points: !self.symmetric,
+        })
     }
 
     fn find(&self, module: &Module) -> Result<Option<Quantized>> {
@@ -74,7 +85,7 @@ impl Reader for Gptq {
         let symmetric = zero_points.matrix().all_bytes()?.iter().all(|&byte| byte == middle);
         Ok(Some(Quantized {
             numbers: module.transposed_codes("qweight", module.shape, Packing::plain(bits, Axis::Inputs))?,
-            kind: Kind::Integer { bits, input: InputScale::Dynamic },
+            kind: Kind::Integer { bits, input: InputScale::Float },
             scales: module.transposed_scales(block)?,
             zero_points: (!symmetric).then_some(zero_points),
         }))

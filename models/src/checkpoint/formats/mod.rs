@@ -11,16 +11,17 @@ use std::fmt::Debug;
 use std::path::Path;
 use std::sync::Arc;
 
+use jumar_devices::{Encoding, Tensor};
 use safetensors::Dtype;
 
 use super::codes::{Codes, Packing};
-use super::quantized::{Block, Quantized, Scales};
+use super::quantized::{Block, Description, Quantized, Scales};
 use super::store::{Store, Stored};
 use crate::error::{At, bail};
 use crate::json::{self, Fields, Object};
 use crate::{Error, Result, gguf};
 
-const SUPPORTED: &str = "Jumar reads ModelSlim W8A8, compressed-tensors, FP8, AWQ, GPTQ and GGUF, and quantises a \
+const SUPPORTED: &str = "Jumar reads ModelSlim, compressed-tensors, FP8, AWQ, GPTQ and GGUF, and quantises a \
                          16-bit checkpoint itself with --quantization w8a8 or w4a8";
 
 /// Far wider than any matrix.
@@ -36,6 +37,9 @@ trait Reader: Debug + Send + Sync {
 
     /// The width of its narrowest weights.
     fn bits(&self) -> u8;
+
+    /// How a projection is quantised, as far as the settings alone tell.
+    fn expect(&self, module: &str) -> Option<Description>;
 
     /// Nothing if the module is not quantised.
     fn find(&self, module: &Module) -> Result<Option<Quantized>>;
@@ -106,6 +110,13 @@ impl Format {
 
     pub fn bits(&self) -> u8 {
         self.0.bits()
+    }
+
+    /// The encoding that the settings lead one to expect of a projection, unless it is floats.
+    pub fn expected_encoding(&self, tensor: &Tensor) -> Result<Option<Encoding>> {
+        let description = self.0.expect(tensor.name.trim_end_matches(".weight"));
+        let encoding = description.map(|description| description.encoding(tensor)).transpose();
+        encoding.map_err(|problem| Error::new(format_args!("the tensor `{}` {problem}", tensor.name)))
     }
 
     pub(super) fn find(&self, module: &Module) -> Result<Option<Quantized>> {

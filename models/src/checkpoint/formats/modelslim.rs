@@ -1,4 +1,4 @@
-//! Huawei's ModelSlim. A description gives each tensor's scheme, and W8A8 has int8 weights with a scale for each row.
+//! Huawei's ModelSlim. A description gives each tensor's scheme, and the shapes of its scales give its groups.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use jumar_devices::InputScale;
 use safetensors::Dtype;
 
-use super::{Module, Reader};
+use super::{MAX_GROUP, Module, Reader};
 use crate::Result;
-use crate::checkpoint::quantized::{Block, Kind, Quantized, Scales};
+use crate::checkpoint::codes::Codes;
+use crate::checkpoint::quantized::{Block, Description, Kind, Quantized, Scales};
 use crate::error::bail;
 use crate::json::{Fields, Object};
 
@@ -16,14 +17,20 @@ pub(super) const NAMES: &[&str] = &["ascend", "modelslim"];
 
 #[derive(Debug)]
 pub(super) struct ModelSlim {
-    /// The quantised modules.
-    schemes: HashMap<String, Scheme>,
+    /// Every module, with nothing for one in floats.
+    schemes: HashMap<String, Option<Scheme>>,
+    narrowest: Option<Scheme>,
+    /// The groups of the schemes that can have any, as the description gives them.
+    block: Block,
 }
 
-#[derive(Clone, Copy, Debug)]
+/// The narrowest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Scheme {
-    Static,
+    W4A8,
+    W8A16,
     Dynamic,
+    Static,
 }
 
 /// The folder's description. Older releases add the scheme to its name.
@@ -37,27 +44,39 @@ impl ModelSlim {
     pub fn parse(description: Object) -> Result<Self> {
         for key in ["kv_cache_type", "kv_quant_type", "fa_quant_type"] {
             if let Some(kind) = Fields(&description).text(key)?.filter(|kind| !kind.is_empty()) {
-                bail!(
-                    "`{key}` is \"{kind}\", but a quantised KV cache is not supported; use a W8A8 checkpoint without it"
-                );
+                bail!("`{key}` is \"{kind}\", but a quantised KV cache is not supported; use a checkpoint without it");
             }
         }
         let mut schemes = HashMap::new();
         for (tensor, scheme) in &description {
             let Some(module) = tensor.strip_suffix(".weight") else { continue };
             let scheme = match scheme.as_str() {
-                Some("FLOAT") => continue,
-                Some("W8A8") => Scheme::Static,
+                Some("FLOAT") => None,
+                Some("W8A8") => Some(Scheme::Static),
                 // A mixed module has the tensors of both, and its dynamic form is the more precise.
-                Some("W8A8_DYNAMIC" | "W8A8_MIX") => Scheme::Dynamic,
+                Some("W8A8_DYNAMIC" | "W8A8_MIX") => Some(Scheme::Dynamic),
+                Some("W8A16") => Some(Scheme::W8A16),
+                Some("W4A8_DYNAMIC") => Some(Scheme::W4A8),
                 _ => bail!(
                     "`{tensor}` has the scheme {scheme}, which is not supported; of ModelSlim's schemes Jumar reads \
-                     W8A8, W8A8_DYNAMIC and W8A8_MIX"
+                     W8A8, W8A8_DYNAMIC, W8A8_MIX, W8A16 and W4A8_DYNAMIC"
                 ),
             };
             schemes.insert(module.to_owned(), scheme);
         }
-        Ok(Self { schemes })
+        let group = description.get("group_size").and_then(|size| size.as_u64()).map_or(0, |size| size as usize);
+        let block = if (1..=MAX_GROUP).contains(&group) { Block([1, group]) } else { Block::ROW };
+        Ok(Self { narrowest: schemes.values().flatten().min().copied(), schemes, block })
+    }
+}
+
+impl Scheme {
+    fn kind(self) -> Kind {
+        match self {
+            Scheme::W4A8 => Kind::Integer { bits: 4, input: InputScale::Dynamic },
+            Scheme::W8A16 => Kind::Integer { bits: 8, input: InputScale::Float },
+            Scheme::Dynamic | Scheme::Static => Kind::Integer { bits: 8, input: InputScale::Dynamic },
+        }
     }
 }
 
@@ -67,25 +86,79 @@ impl Reader for ModelSlim {
     }
 
     fn bits(&self) -> u8 {
-        8
+        if self.narrowest == Some(Scheme::W4A8) { 4 } else { 8 }
+    }
+
+    fn expect(&self, module: &str) -> Option<Description> {
+        let scheme = self.schemes.get(module).copied().unwrap_or(self.narrowest)?;
+        let block = if matches!(scheme, Scheme::W4A8 | Scheme::W8A16) { self.block } else { Block::ROW };
+        Some(Description { kind: scheme.kind(), block, zero_points: false })
     }
 
     fn find(&self, module: &Module) -> Result<Option<Quantized>> {
-        let (scales, input) = match self.schemes.get(module.stored_name()) {
-            None => return Ok(None),
-            Some(Scheme::Dynamic) => (module.scales("weight_scale", Block::ROW)?, InputScale::Dynamic),
+        let Some(&Some(scheme)) = self.schemes.get(module.stored_name()) else { return Ok(None) };
+        let plain = |scales| -> Result<_> {
+            Ok(Quantized { numbers: module.bytes(Dtype::I8)?, kind: scheme.kind(), scales, zero_points: None })
+        };
+        Ok(Some(match scheme {
+            Scheme::Dynamic => plain(module.scales("weight_scale", Block::ROW)?)?,
             // Current releases store the weight's scale only within `deq_scale = input_scale * weight_scale`.
-            Some(Scheme::Static) => {
+            Scheme::Static => {
                 let scale = module.scalar("input_scale", false)?;
                 let offset = module.scalar("input_offset", true)?;
                 let grid = module.get("deq_scale")?.matrix(Block::ROW.grid(module.shape))?;
                 if grid.stored.dtype != Dtype::I64 {
                     grid.float_type()?;
                 }
-                (Scales { grid, block: Block::ROW, factor: scale }, InputScale::Static { scale, offset })
+                let kind = Kind::Integer { bits: 8, input: InputScale::Static { scale, offset } };
+                Quantized { kind, ..plain(Scales { grid, block: Block::ROW, factor: scale, of_rows: None })? }
             }
-        };
-        let kind = Kind::Integer { bits: 8, input };
-        Ok(Some(Quantized { numbers: module.bytes(Dtype::I8)?, kind, scales, zero_points: None }))
+            Scheme::W8A16 => {
+                let scales = grouped_scales(module, "weight_scale")?;
+                Quantized { zero_points: zero_points(module, scales.block)?, ..plain(scales)? }
+            }
+            Scheme::W4A8 => Quantized {
+                numbers: four_bits(module)?,
+                kind: scheme.kind(),
+                scales: two_levels(module)?,
+                zero_points: None,
+            },
+        }))
     }
+}
+
+/// Scales for each row, or for each of as many groups as the tensor's size implies.
+fn grouped_scales(module: &Module, tensor: &str) -> Result<Scales> {
+    let [outputs, inputs] = module.shape;
+    let groups = module.get(tensor)?.shape.iter().product::<usize>() / outputs;
+    module.scales(
+        tensor,
+        if groups > 1 && inputs.is_multiple_of(groups) { Block([1, inputs / groups]) } else { Block::ROW },
+    )
+}
+
+/// A symmetric checkpoint still stores its zero points, and kernels are faster without them.
+fn zero_points(module: &Module, block: Block) -> Result<Option<Codes>> {
+    let offsets = module.get("weight_offset")?.matrix(block.grid(module.shape))?;
+    Ok(offsets.all_numbers()?.iter().any(|&offset| offset != 0.0).then_some(Codes::Floats(offsets)))
+}
+
+/// Version 1.0.0 of the format packs two rows into one. Earlier ones give each number a byte.
+fn four_bits(module: &Module) -> Result<Codes> {
+    let [outputs, inputs] = module.shape;
+    let weight = module.get("weight")?;
+    if weight.fits(module.shape) {
+        return module.bytes(Dtype::I8);
+    }
+    Ok(Codes::RowPairs(weight.matrix([outputs.div_ceil(2), inputs])?.of(Dtype::I8)?))
+}
+
+/// Weights that were rounded to int8 by rows, and then to int4 by groups, have both scales.
+fn two_levels(module: &Module) -> Result<Scales> {
+    let first = grouped_scales(module, "weight_scale")?;
+    if !module.has("weight_scale_second") {
+        return Ok(first);
+    }
+    let of_rows = Some(module.scales("weight_scale", Block::ROW)?.grid);
+    Ok(Scales { of_rows, ..grouped_scales(module, "weight_scale_second")? })
 }

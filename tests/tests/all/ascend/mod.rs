@@ -5,6 +5,8 @@ mod faults;
 mod ops;
 mod sampling;
 mod serving;
+mod start;
+mod weights;
 
 use jumar::{Engine, LoadOptions, Request, Result, Settings, TokenId};
 use jumar_tests::emulator;

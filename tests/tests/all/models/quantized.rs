@@ -4,10 +4,11 @@ use jumar_devices::quantize::Scheme;
 use jumar_devices::{Encoding, Role, Tensor};
 use jumar_models::{Model, OpenOptions};
 use jumar_tests::fixtures::{self, Expected};
+use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::tensors::{Tensors, edit_tensors};
+use super::tensors::{Owned, Tensors, edit_tensors, weights_file};
 use super::{open, overriding, quantizing, reference_scores};
 
 pub fn tensors(model: &Model) -> Vec<Tensor> {
@@ -55,7 +56,6 @@ fn weights_keep_their_own_width() {
         let model = open(&fixtures::path(name), &OpenOptions::default()).unwrap();
         let source = model.weights().unwrap();
         let bits = if name.contains('4') || name.contains("awq") { 4 } else { 8 };
-        assert_eq!(model.quantized_bits(), Some(bits), "{name}");
         for tensor in tensors(&model).iter().filter(|tensor| matches!(tensor.role, Role::Linear | Role::Expert)) {
             assert_eq!(source.encoding(tensor).unwrap().bits(), bits, "{name}: {}", tensor.name);
         }
@@ -93,16 +93,67 @@ fn a_rectangle_holds_the_same_numbers_as_the_whole_tensor() {
 }
 
 #[test]
-fn a_group_that_a_split_would_cut_is_named() {
-    for name in ["quantized/awq-dense", "quantized/fp8-dense"] {
-        let source = open(&fixtures::path(name), &OpenOptions::default()).unwrap().weights().unwrap();
+fn a_split_may_cut_a_group_into_multiples_of_32_and_no_finer() {
+    for name in ["awq-dense", "fp8-dense", "modelslim-w8a16-dense"] {
+        let source =
+            open(&fixtures::path(&format!("quantized/{name}")), &OpenOptions::default()).unwrap().weights().unwrap();
         let down = Tensor::whole("model.layers.0.mlp.down_proj.weight", Role::Linear, [128, 256]);
-        assert!(source.encoding(&Tensor { columns: 128..256, ..down.clone() }).is_ok());
-        let error = source.encoding(&Tensor { columns: 64..128, ..down }).unwrap_err().to_string();
-        assert!(
-            ["down_proj", "groups of 128", "--tensor-parallel-size"].iter().all(|it| error.contains(it)),
-            "{error}"
-        );
+        let whole = source.read(&down).unwrap().to_f32();
+        for columns in [128..256, 64..128, 96..192, 160..256] {
+            let wanted: Vec<f32> = whole.chunks(256).flat_map(|row| &row[columns.clone()]).copied().collect();
+            assert!(source.read(&Tensor { columns, ..down.clone() }).unwrap().to_f32() == wanted, "{name}");
+        }
+        let error = source.encoding(&Tensor { columns: 48..96, ..down }).unwrap_err().to_string();
+        assert!(["down_proj", "groups of", "--tensor-parallel-size"].iter().all(|it| error.contains(it)), "{error}");
+    }
+}
+
+/// The form of ModelSlim's older tool: a byte for each number, and scales for rows and for groups that multiply.
+#[test]
+fn four_bits_in_two_levels_give_the_same_numbers() {
+    let name = "quantized/modelslim-w4a8-dense";
+    let folder = fixtures::copy(name);
+    let module = "model.layers.0.mlp.up_proj";
+    let up = Tensor::whole(format!("{module}.weight"), Role::Linear, [256, 128]);
+    let read =
+        || open(folder.path(), &OpenOptions::default()).unwrap().weights().map(|source| source.read(&up).unwrap());
+    let packed = read().unwrap();
+    let store = |offset: u8| {
+        edit_tensors(folder.path(), |tensors| {
+            let second = [0.5f32, 4.0].map(f32::to_le_bytes).concat().repeat(256);
+            for (tensor, dtype, columns, data) in [
+                ("weight", Dtype::I8, 128, packed.data.clone()),
+                ("weight_scale_second", Dtype::F32, 2, second),
+                ("weight_offset_second", Dtype::I64, 2, vec![offset; 256 * 2 * 8]),
+            ] {
+                tensors.insert(format!("{module}.{tensor}"), Owned { dtype, shape: vec![256, columns], data });
+            }
+        });
+    };
+    store(0);
+    let factor = |index: usize| if index % 128 < 64 { 0.5 } else { 4.0 };
+    let wanted: Vec<f32> = packed.to_f32().iter().enumerate().map(|(index, number)| number * factor(index)).collect();
+    assert!(read().unwrap().to_f32() == wanted);
+    store(1);
+    assert!(read().unwrap_err().to_string().contains("weight_offset_second"));
+}
+
+#[test]
+fn the_settings_alone_foretell_the_size_of_a_checkpoint() {
+    for name in fixtures::group("quantized").iter().filter(|name| !name.contains("mixed") && !name.contains("w8a16")) {
+        let folder = fixtures::copy(name);
+        let sizes = || {
+            let model = open(folder.path(), &OpenOptions { dummy_weights: true, ..OpenOptions::default() }).unwrap();
+            let encoding = model.encodings().unwrap();
+            let size = |tensor: &Tensor| {
+                let encoding = encoding(tensor).unwrap();
+                (encoding.bits(), encoding.groups(tensor.shape[1]), encoding.to_string().contains("asymmetric"))
+            };
+            tensors(&model).iter().filter(|tensor| tensor.role != Role::Vector).map(size).collect::<Vec<_>>()
+        };
+        let stored = sizes();
+        std::fs::remove_file(weights_file(folder.path())).unwrap();
+        assert_eq!(sizes(), stored, "{name}");
     }
 }
 

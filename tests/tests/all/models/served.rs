@@ -94,14 +94,39 @@ fn a_hybrid_that_is_quantised_while_it_loads_stays_close_over_two_ranks() {
     }
 }
 
+/// Whether an A2 runs all of a fixture on its weight-only matmuls.
+fn is_weight_only(name: &str) -> bool {
+    ["awq", "int4", "gptq-int8-dense", "w4a", "w8a16"].iter().any(|kind| name.contains(kind))
+}
+
 #[test]
-fn every_format_runs_on_an_emulated_910b3() {
-    emulator::isolated(&[("SOC", "Ascend910B3")], || check_quantized(&npu(), |_| true));
+fn the_other_formats_run_on_an_emulated_910b3() {
+    emulator::isolated(&[("SOC", "Ascend910B3")], || check_quantized(&npu(), |name| !is_weight_only(name)));
 }
 
 #[test]
 fn every_format_runs_on_an_emulated_310p3() {
     emulator::isolated(&[("SOC", "Ascend310P3")], || check_quantized(&npu(), |_| true));
+}
+
+#[test]
+fn fp8_and_zero_points_run_on_an_emulated_950() {
+    let chosen = |name: &str| ["fp8", "awq-moe", "w8a16-moe"].iter().any(|kind| name.contains(kind));
+    emulator::isolated(&[("SOC", "Ascend950PR_9579")], || check_quantized(&npu(), chosen));
+}
+
+/// Nothing is rounded but the activations, so these are as close as transformers' own numbers are in bf16.
+#[test]
+fn weights_that_an_npu_keeps_give_their_dequantised_numbers() {
+    emulator::isolated(&[("SOC", "Ascend910B3")], || {
+        for name in fixtures::group("quantized").iter().filter(|name| is_weight_only(name)) {
+            let expected = Expected::of(name);
+            let found = scores(fixtures::copy(name).path(), &npu(), None, &expected.prompt);
+            println!("{name}: {:?}", expected.errors(&found));
+            expected.assert_matches(&found, name);
+        }
+        assert_eq!(emulator::Counters::open().calls("aclnnDynamicQuant"), 0);
+    });
 }
 
 #[test]
