@@ -62,6 +62,20 @@ pub enum Processor {
     Npu,
 }
 
+/// The type of the keys and values in the KV cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CacheType {
+    /// 16 bits. On x86 these are integers for a model with integer weights, and else floats.
+    #[default]
+    Auto,
+    /// 16-bit floats.
+    Float16,
+    /// 16-bit integers, with a scale for each head of each token. An x86 CPU multiplies them faster than floats.
+    Int16,
+    /// The same in 8 bits, which halves the cache.
+    Int8,
+}
+
 /// Whose memory a device uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryKind {

@@ -17,7 +17,7 @@ pub mod simd;
 mod topology;
 mod transpose;
 
-pub use capabilities::{Capabilities, Footprint, Fusions, MemoryKind, Processor};
+pub use capabilities::{CacheType, Capabilities, Footprint, Fusions, MemoryKind, Processor};
 pub use device::{Backend, CacheSize, Command, Completion, Device, Memory, Rendezvous};
 pub use error::{Error, Result, panic_text};
 pub use ir::{

@@ -75,6 +75,21 @@ pub enum ActivationType {
     Float32,
 }
 
+/// The type of the keys and values in the CPU's KV cache. An NPU's has the type of its activations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheType {
+    /// 16 bits: integers on x86 if the model's weights are integers, and else floats.
+    #[default]
+    Auto,
+    /// IEEE half precision.
+    Float16,
+    /// 16-bit integers, which x86 multiplies faster than floats.
+    Int16,
+    /// 8-bit integers, which halve the cache.
+    Int8,
+}
+
 /// Where the model runs.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -157,6 +172,8 @@ pub struct CacheSettings {
     pub max_model_len: Option<usize>,
     /// Tokens in a block.
     pub block_size: Option<usize>,
+    /// The type of the keys and values.
+    pub dtype: CacheType,
     /// Blocks in each replica's pool. It wins over `bytes`.
     pub blocks: Option<usize>,
     /// The size of the pool on each rank, with any recurrent state. It wins over `memory_utilization`.
@@ -174,6 +191,7 @@ impl Default for CacheSettings {
         Self {
             max_model_len: None,
             block_size: None,
+            dtype: CacheType::Auto,
             blocks: None,
             bytes: None,
             memory_utilization: 0.9,

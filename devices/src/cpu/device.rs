@@ -14,14 +14,15 @@ use super::schedule::{Schedule, Walk};
 use super::workers::Chores;
 use crate::sampling::{MaskInbox, SpanMasks};
 use crate::{
-    CacheSize, Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Result, Shape, Step, ValueId,
-    WeightId, WeightSource, host, panic_text,
+    CacheSize, CacheType, Command, Completion, Device, Error, Extent, Memory, PlanId, Program, Result, Shape, Step,
+    ValueId, WeightId, WeightSource, host, panic_text,
 };
 
 pub(super) struct CpuDevice {
     crew: Arc<Crew>,
     /// The ranks that share this host's memory.
     local_ranks: usize,
+    cache: CacheType,
     installed: Option<Installed>,
     recordings: BTreeMap<Shape, Arc<Schedule>>,
     state: State,
@@ -46,10 +47,10 @@ enum State {
 }
 
 impl CpuDevice {
-    pub(super) fn new(crew: Arc<Crew>, local_ranks: usize) -> Self {
+    pub(super) fn new(crew: Arc<Crew>, local_ranks: usize, cache: CacheType) -> Self {
         // The driver helps to load, and pages land on the node of the thread that fills them.
         crew.join_node();
-        Self { crew, local_ranks, installed: None, recordings: BTreeMap::new(), state: State::Idle }
+        Self { crew, local_ranks, cache, installed: None, recordings: BTreeMap::new(), state: State::Idle }
     }
 
     fn installed(&self) -> Result<&Installed> {
@@ -93,7 +94,7 @@ impl Device for CpuDevice {
     }
 
     fn allocate_cache(&mut self, size: CacheSize) -> Result<()> {
-        without_panic(|| self.executor()?.allocate(size))
+        without_panic(|| self.executor()?.allocate(size, self.cache))
     }
 
     fn submit(&mut self, command: Command) -> Result<()> {

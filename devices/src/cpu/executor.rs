@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use super::arena::{self, Values};
-use super::attention::Cache;
+use super::attention::{Cache, Cell};
 use super::crew::Crew;
 use super::memory::Mapping;
 use super::ops::{Frame, Inputs, Shortcuts};
@@ -18,8 +18,8 @@ use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::{MaskInbox, Samplers, StepMasks};
 use crate::{
-    CacheSize, Error, Extent, Factors, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId, ValueId,
-    WeightId, WeightSource,
+    CacheSize, CacheType, Error, Extent, Factors, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId,
+    ValueId, WeightId, WeightSource,
 };
 
 /// A step that is ready to run.
@@ -58,7 +58,7 @@ impl Executor {
             shortcuts: program.plans.iter().map(Shortcuts::of).collect(),
             weights: Weights::new(program.weights.len()),
             arena: Arc::new(Mapping::huge(program.arena_bytes())?),
-            cache: Cache::new(&program.stores, block_size, 0)?,
+            cache: Cache::new(&program.stores, (crew.level, Cell::F16), block_size, 0)?,
             slots: Slots::new(&program.stores, 0)?,
             prepared: Mapping::new(0)?,
             samplers: Samplers::default(),
@@ -74,16 +74,20 @@ impl Executor {
     }
 
     /// Maps the stores, and the room for prepared inputs, whose size depends on how the weights are encoded.
-    pub(super) fn allocate(&mut self, size: CacheSize) -> Result<()> {
+    pub(super) fn allocate(&mut self, size: CacheSize, cache: CacheType) -> Result<()> {
         let mut prepared = 0;
+        let mut quantised = false;
         for plan in &self.program.plans {
             for Factors { x, weight, .. } in plan.nodes.iter().filter_map(|node| node.op.factors()) {
                 let rows = plan.value(x).rows.count(self.program.max_extent);
                 prepared = prepared.max(rows * self.weights.matrix(weight).input_bytes());
+                quantised |= self.weights.matrix(weight).quantises_input();
             }
         }
         self.prepared = Mapping::huge(prepared)?;
-        self.cache = Cache::new(&self.program.stores, self.block_size, size.blocks)?;
+        let level = self.crew.level;
+        let cell = Cell::choose(cache, level, quantised);
+        self.cache = Cache::new(&self.program.stores, (level, cell), self.block_size, size.blocks)?;
         self.slots = Slots::new(&self.program.stores, size.slots)?;
         Ok(())
     }

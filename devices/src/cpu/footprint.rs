@@ -2,13 +2,18 @@
 
 use std::iter::zip;
 
-use half::f16;
-
+use super::attention::{Cache, Cell};
 use super::recurrent::Slots;
-use crate::{Encoding, Footprint, Store, Tensor, Weight};
+use crate::{CacheType, Encoding, Footprint, Store, Tensor, Weight};
 
 #[derive(Debug)]
-pub(super) struct CpuFootprint;
+pub(super) struct CpuFootprint(Cell);
+
+impl CpuFootprint {
+    pub(super) fn with(cache: CacheType) -> &'static Self {
+        if cache == CacheType::Int8 { &Self(Cell::I8) } else { &Self(Cell::F16) }
+    }
+}
 
 impl Footprint for CpuFootprint {
     fn weight_bytes(&self, weight: &Weight, encodings: &[Encoding]) -> usize {
@@ -17,7 +22,7 @@ impl Footprint for CpuFootprint {
 
     fn store_bytes(&self, store: Store) -> usize {
         match store {
-            Store::Paged(heads) => 2 * heads.kv * heads.width * size_of::<f16>(),
+            Store::Paged(heads) => Cache::token_bytes(heads, self.0),
             Store::PerSequence(state) => Slots::numbers(state) * size_of::<f32>(),
         }
     }

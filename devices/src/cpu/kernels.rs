@@ -32,8 +32,8 @@ at_level! {
     fn rope = rope_with(x: &mut [f32], head_width: usize, angles: &[f32]);
     /// `Σ exp(x - largest)`.
     fn exp_sum = exp_sum_with(x: &[f32], largest: f32) -> f32;
-    /// Rounds to `f16`, and tells whether every result is finite.
-    fn narrow = narrow_with(x: &[f32], out: &mut [f16]) -> bool;
+    /// Rounds to `f16`.
+    fn narrow = narrow_with(x: &[f32], out: &mut [f16]);
 }
 
 #[inline(always)]
@@ -108,14 +108,9 @@ fn exp_sum_with<V: Vector>(x: &[f32], largest: f32) -> f32 {
 }
 
 #[inline(always)]
-fn narrow_with<V: Vector>(x: &[f32], out: &mut [f16]) -> bool {
-    // The least number that rounds to infinity. No number is above a NaN either.
-    const OVERFLOW: f32 = 65_520.0;
-
-    let mut fits = true;
+fn narrow_with<V: Vector>(x: &[f32], out: &mut [f16]) {
     for (x, out) in zip(x.chunks(V::LANES), out.chunks_mut(V::LANES)) {
         let x = V::load_padded(x, 0.0);
-        fits &= V::splat(OVERFLOW).above(x.max(V::zero() - x)).count_ones() as usize == V::LANES;
         if out.len() == V::LANES {
             // SAFETY: `out` is as long as the vector.
             unsafe { x.write_f16(out.as_mut_ptr()) };
@@ -124,26 +119,6 @@ fn narrow_with<V: Vector>(x: &[f32], out: &mut [f16]) -> bool {
             // SAFETY: no vector is longer than `lanes`.
             unsafe { x.write_f16(lanes.as_mut_ptr()) };
             out.copy_from_slice(&lanes[..out.len()]);
-        }
-    }
-    fits
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn narrowing_tells_of_any_number_that_does_not_fit() {
-        for level in Level::available() {
-            let mut out = [f16::ZERO; 19];
-            assert!(narrow(level, &[-65_519.0; 19], &mut out));
-            assert_eq!(out, [f16::MIN; 19]);
-            for (place, misfit) in [(0, 65_520.0), (5, -1e9), (17, f32::NAN), (18, f32::INFINITY)] {
-                let mut numbers = [0.5; 19];
-                numbers[place] = misfit;
-                assert!(!narrow(level, &numbers, &mut out), "{misfit} at {level}");
-            }
         }
     }
 }

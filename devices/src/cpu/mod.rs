@@ -36,7 +36,9 @@ use self::exchange::{Meeting, Seat};
 use self::footprint::CpuFootprint;
 use crate::host::cpus;
 use crate::simd::Level;
-use crate::{Backend, Capabilities, Device, Error, Fusions, MemoryKind, Processor, Rank, Rendezvous, Result, Topology};
+use crate::{
+    Backend, CacheType, Capabilities, Device, Error, Fusions, MemoryKind, Processor, Rank, Rendezvous, Result, Topology,
+};
 
 /// Above the CPUs of any host, and below where starting threads would exhaust one.
 const MAX_THREADS: usize = 4096;
@@ -50,11 +52,14 @@ pub struct Options {
     /// True pins every worker to a core, and false leaves them all to the kernel. By default, several ranks on
     /// several NUMA nodes each keep to their node.
     pub bind: Option<bool>,
+    /// The type of the KV cache.
+    pub cache: CacheType,
 }
 
 /// The host's cores and memory, shared among its ranks.
 pub struct Cpu {
     level: Level,
+    cache: CacheType,
     topology: Topology,
     capabilities: Capabilities,
     /// For each local rank, the CPUs of each of its workers. None stands for any.
@@ -90,8 +95,9 @@ impl Cpu {
         let sharing = if topology.replicas_share_experts() { topology.shards } else { 0 };
         Ok(Self {
             level,
+            cache: options.cache,
             topology: topology.clone(),
-            capabilities: capabilities(),
+            capabilities: capabilities(options.cache),
             places: placement::place(&cpus::nodes(), topology.local_ranks().count(), threads, options.bind),
             shards: topology.local_replicas.clone().map(|_| Meeting::new(topology.shards)).collect(),
             replicas: (0..sharing).map(|_| Meeting::new(topology.replicas)).collect(),
@@ -100,11 +106,11 @@ impl Cpu {
 }
 
 /// What any CPU back end on this host can do.
-pub fn capabilities() -> Capabilities {
+pub fn capabilities(cache: CacheType) -> Capabilities {
     Capabilities {
         processor: Processor::Cpu,
         memory: MemoryKind::Shared,
-        footprint: &CpuFootprint,
+        footprint: CpuFootprint::with(cache),
         needs_self_check: false,
         // A large model on a few busy cores can take minutes over one step.
         step_timeout: Duration::from_mins(30),
@@ -142,7 +148,7 @@ impl Backend for Cpu {
             None => Seat { meeting: Meeting::new(1), index: 0 },
         };
         let crew = Crew::new(self.level, self.places[index].clone(), shards, replicas);
-        Ok(Box::new(CpuDevice::new(crew, self.places.len())))
+        Ok(Box::new(CpuDevice::new(crew, self.places.len(), self.cache)))
     }
 
     fn abort(&self) {

@@ -44,7 +44,7 @@ impl Reference {
             block_size: 16,
             block_numbers: None,
             step_tokens: 256,
-            ..crate::cpu::capabilities()
+            ..crate::cpu::capabilities(crate::CacheType::Auto)
         };
         Self { capabilities, exchange: Arc::new(Exchange::new(topology.clone())) }
     }

@@ -43,7 +43,8 @@ impl EngineBuilder {
         let topology = runtime::topology(&settings.parallel)?;
         let soc = options.soc.as_deref().or((settings.device.kind == DeviceKind::Ascend).then_some(USUAL_SOC));
         let device = soc.unwrap_or("the CPU");
-        let capabilities = &soc.map_or_else(|| Ok(cpu::capabilities()), ascend::capabilities_for)?;
+        let cache = runtime::backend::cpu_options(settings).cache;
+        let capabilities = &soc.map_or_else(|| Ok(cpu::capabilities(cache)), ascend::capabilities_for)?;
         let memory = match (options.memory, soc) {
             (Some(bytes), _) => bytes,
             (None, None) => host::memory()?.total / topology.local_ranks().count(),

@@ -8,7 +8,9 @@ use jumar_devices::conformance::{self, Outcome, Spec};
 use jumar_devices::cpu::{self, Cpu};
 use jumar_devices::{Backend, DType, DeltaHeads, Encoding, Graph, Grouping, Heads, Op, State, Topology, WeightSource};
 
-use crate::{ActivationType, DeviceKind, DeviceSettings, Error, ExecutionMode, Result, Settings, Switch, WeightLayout};
+use crate::{
+    ActivationType, CacheType, DeviceKind, DeviceSettings, Error, ExecutionMode, Result, Settings, Switch, WeightLayout,
+};
 
 /// The file that every host with an NPU driver has.
 const NPU_DRIVER: &str = "/dev/davinci_manager";
@@ -16,7 +18,7 @@ const NPU_DRIVER: &str = "/dev/davinci_manager";
 /// The back end that the settings ask for. `auto` takes an NPU if there is one.
 pub(super) fn open(settings: &Settings, topology: &Topology) -> jumar_devices::Result<Arc<dyn Backend>> {
     let device = &settings.device;
-    let cpu = || Cpu::new(cpu::Options { threads: device.threads, bind: choice(device.cpu_binding) }, topology);
+    let cpu = || Cpu::new(cpu_options(settings), topology);
     if device.kind == DeviceKind::Cpu {
         return Ok(Arc::new(cpu()?));
     }
@@ -177,6 +179,16 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
         expert_ranges: topology.expert_parallel && topology.shards * topology.replicas > 1,
         ..defaults
     })
+}
+
+pub(crate) fn cpu_options(settings: &Settings) -> cpu::Options {
+    let cache = match settings.cache.dtype {
+        CacheType::Auto => jumar_devices::CacheType::Auto,
+        CacheType::Float16 => jumar_devices::CacheType::Float16,
+        CacheType::Int16 => jumar_devices::CacheType::Int16,
+        CacheType::Int8 => jumar_devices::CacheType::Int8,
+    };
+    cpu::Options { threads: settings.device.threads, bind: choice(settings.device.cpu_binding), cache }
 }
 
 pub(super) fn ascend_options(settings: &Settings) -> ascend::Options {

@@ -4,7 +4,7 @@
 
 use jumar_devices::{Capabilities, MemoryKind, Op, Processor, Program, Stream};
 
-use crate::{ActivationType, ExecutionMode, Settings, Switch, WeightLayout};
+use crate::{ActivationType, CacheType, ExecutionMode, Settings, Switch, WeightLayout};
 
 /// Logs a warning for each idle setting.
 pub(crate) fn warn(settings: &Settings, device: &Capabilities, program: &Program) {
@@ -51,6 +51,8 @@ impl Review<'_> {
             self.note(device.cann_library.is_some(), "--cann-library", "the model runs on the CPU");
         } else {
             self.note(device.threads.is_some(), "--threads", "the model runs on an NPU");
+            let reason = "an NPU's cache has the 16-bit type of its activations";
+            self.note(self.settings.cache.dtype != CacheType::Auto, "--kv-cache-dtype", reason);
             self.note(std::env::var_os("JUMAR_SIMD").is_some(), "JUMAR_SIMD", "the model runs on an NPU");
         }
     }

@@ -3,7 +3,7 @@
 //! The actix System lives on a thread of the engine's own, so callers may use any runtime or none. Each rank's streams
 //! and Prefetcher share an arbiter, and each replica's scheduler and BlockManager share another.
 
-mod backend;
+pub(crate) mod backend;
 mod balancer;
 mod callers;
 pub(crate) mod cluster;

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
-use jumar::{ActivationType, DeviceKind, ExecutionMode, SchedulingPolicy, Secret, Settings, Switch, WeightLayout};
+use jumar::{
+    ActivationType, CacheType, DeviceKind, ExecutionMode, SchedulingPolicy, Secret, Settings, Switch, WeightLayout,
+};
 
 use super::parallel::ParallelArgs;
 use super::values::{self, CountOrAuto, SWITCH, count, name_of, one_of, set, size, timeout};
@@ -22,6 +24,13 @@ const DTYPES: &[(&str, ActivationType)] = &[
     ("half", ActivationType::Float16),
     ("float32", ActivationType::Float32),
     ("float", ActivationType::Float32),
+];
+const CACHE_TYPES: &[(&str, CacheType)] = &[
+    ("auto", CacheType::Auto),
+    ("float16", CacheType::Float16),
+    ("int16", CacheType::Int16),
+    ("int8", CacheType::Int8),
+    ("int8_per_token_head", CacheType::Int8),
 ];
 /// The names of a [`WeightLayout`].
 pub const LAYOUTS: &[(&str, WeightLayout)] =
@@ -88,6 +97,9 @@ struct CacheArgs {
     /// Tokens in a block [default: the device's choice]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     block_size: Option<usize>,
+    /// The type of the CPU's cache: auto, float16, int16, or int8, which halves it [default: auto]
+    #[arg(long, value_name = "TYPE")]
+    kv_cache_dtype: Option<String>,
     /// The share of an NPU's memory to fill, weights included [default: 0.9]
     #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", value_parser = values::share)]
     gpu_memory_utilization: Option<f64>,
@@ -181,6 +193,15 @@ impl SettingsArgs {
         set(&mut settings.device.sampling, device.device_sampling);
         set(&mut settings.device.decode_mask, device.decode_mask);
 
+        if let Some(name) = &cache.kv_cache_dtype {
+            // vLLM has many more, and its launch lines must start.
+            match CACHE_TYPES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
+                Some(&(_, dtype)) => settings.cache.dtype = dtype,
+                None => notes.push(format!(
+                    "--kv-cache-dtype {name:?} has no effect: the cache keeps 16 bits. On the CPU, int8 halves it"
+                )),
+            }
+        }
         settings.cache.max_model_len = cache.max_model_len.and_then(|length| length.0);
         settings.cache.block_size = cache.block_size;
         settings.cache.blocks = cache.num_gpu_blocks_override;

@@ -167,9 +167,8 @@ harmless:
     values: [optimization-level, performance-mode]
   - why: --batch-buckets sets the sizes that are recorded
     values: [max-cudagraph-capture-size]
-  - why: the cache holds 16-bit values, in a pool that is allocated at the start
+  - why: the cache has one type, and is a pool that is allocated at the start
     switches: [enable-cumem-allocator, enable-extensible-kv-cache]
-    values: [kv-cache-dtype]
     lists: [kv-cache-dtype-skip-layers]
   - why: cached prefixes are matched by their tokens, in whole blocks
     values: [prefix-caching-hash-algo, prefix-match-unit]

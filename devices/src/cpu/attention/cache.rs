@@ -1,29 +1,28 @@
-//! The paged KV cache, in `f16`.
+//! The paged KV cache.
 //!
-//! Its order is `[block][store][KV head][strip]`, so a block is one stretch of memory, untouched until it is used. A
-//! strip holds a few tokens: first their keys as `[column][token]`, so that a vector's lanes are tokens, and then
-//! their values as `[token][column]`.
+//! Its order is `[block][store][KV head][strip]`, so a block is one stretch of memory, untouched until it is used.
 
-use half::f16;
+use std::cell::RefCell;
+use std::ops::Range;
 
-use super::tile::{OVERREAD, STRIP};
-use crate::cpu::footprint::CpuFootprint;
-use crate::cpu::kernels;
+use super::format::{Cell, Format, Side};
+use super::strip::{STRIP, Strip};
+use super::tile::OVERREAD_BYTES;
 use crate::cpu::memory::Mapping;
 use crate::simd::Level;
-use crate::{BlockId, Footprint, Heads, Result, Store, StoreId};
+use crate::{BlockId, Heads, Result, Store, StoreId};
+
+thread_local!(static SCALED: RefCell<[Vec<f32>; 2]> = RefCell::default());
 
 /// The keys and values of every paged store.
 pub(in crate::cpu) struct Cache {
     memory: Mapping,
+    format: Format,
     blocks: usize,
     block_size: usize,
-    /// The numbers in one block.
-    block_len: usize,
+    block_bytes: usize,
     /// For each store: its heads, and where the first of them starts within a block.
     stores: Vec<Option<(Heads, usize)>>,
-    /// Tokens in a strip: [`STRIP`], unless that does not divide a block.
-    strip: usize,
 }
 
 /// One KV head of one store.
@@ -31,21 +30,34 @@ pub(in crate::cpu) struct Cache {
 pub(in crate::cpu) struct Head {
     /// Where it starts within a block.
     start: usize,
-    width: usize,
+    /// It has [`STRIP`] tokens, unless that does not divide a block.
+    strip: Strip,
 }
 
 impl Cache {
-    pub(in crate::cpu) fn new(stores: &[Store], block_size: usize, blocks: usize) -> Result<Self> {
+    pub(in crate::cpu) fn new(
+        stores: &[Store],
+        (level, cell): (Level, Cell),
+        block_size: usize,
+        blocks: usize,
+    ) -> Result<Self> {
         let mut places = Vec::new();
-        let mut block_len = 0;
-        for &store in stores {
-            places.push(store.paged().map(|heads| (heads, block_len)));
-            block_len += block_size * CpuFootprint.token_bytes(&[store]) / size_of::<f16>();
+        let mut block_bytes = 0;
+        for store in stores {
+            places.push(store.paged().map(|heads| (heads, block_bytes)));
+            block_bytes += store.paged().map_or(0, |heads| block_size * Self::token_bytes(heads, cell));
         }
-        let numbers = blocks.saturating_mul(block_len).saturating_add(OVERREAD);
-        let memory = Mapping::huge(numbers.saturating_mul(size_of::<f16>()))?;
-        let strip = STRIP.min(1 << block_size.trailing_zeros());
-        Ok(Self { memory, blocks, block_size, block_len, stores: places, strip })
+        let memory = Mapping::huge(blocks.saturating_mul(block_bytes).saturating_add(OVERREAD_BYTES))?;
+        Ok(Self { memory, format: Format { level, cell }, blocks, block_size, block_bytes, stores: places })
+    }
+
+    /// What one token takes in one store.
+    pub(in crate::cpu) fn token_bytes(heads: Heads, cell: Cell) -> usize {
+        heads.kv * Strip { format: Format { level: Level::Portable, cell }, tokens: 1, width: heads.width }.bytes()
+    }
+
+    pub(super) fn format(&self) -> Format {
+        self.format
     }
 
     pub(in crate::cpu) fn heads(&self, store: StoreId) -> Heads {
@@ -59,83 +71,86 @@ impl Cache {
     pub(in crate::cpu) fn head(&self, store: StoreId, index: usize) -> Head {
         let (heads, first) = self.place(store);
         assert!(index < heads.kv);
-        Head { start: first + index * self.block_size * 2 * heads.width, width: heads.width }
+        let tokens = STRIP.min(1 << self.block_size.trailing_zeros());
+        let strip = Strip { format: self.format, tokens, width: heads.width };
+        Head { start: first + index * (self.block_size / tokens) * strip.bytes(), strip }
     }
 
     /// Stores one head of a token's key and value.
     ///
-    /// If either does not fit an `f16`, the key becomes NaN. That reaches the logits of exactly the rows that attend to
+    /// If either is not finite, the key's scale becomes NaN. That reaches the logits of exactly the rows that attend to
     /// this token, now or through the prefix cache, and fails their requests. The value becomes zero, because earlier
     /// rows of the same step still multiply it by a weight of zero.
     ///
     /// # Safety
     /// Nothing else uses this head of this slot meanwhile.
-    pub(in crate::cpu) unsafe fn write(&self, level: Level, head: Head, slot: usize, key: &[f32], value: &[f32]) {
-        assert!(key.len() == head.width && value.len() == head.width);
+    pub(in crate::cpu) unsafe fn write(&self, head: Head, slot: usize, key: &[f32], value: &[f32]) {
+        assert!(key.len() == head.strip.width && value.len() == head.strip.width);
         let (strip, token) = self.locate(head, slot / self.block_size, slot % self.block_size);
-        let mut narrowed = [f16::ZERO; 64];
-        let mut fits = true;
-        for (first, key) in (0..).step_by(narrowed.len()).zip(key.chunks(narrowed.len())) {
-            let narrowed = &mut narrowed[..key.len()];
-            fits &= kernels::narrow(level, key, narrowed);
-            for (column, &number) in (first..).zip(&*narrowed) {
-                // SAFETY: this is the token's own lane of the strip's keys.
-                unsafe { strip.add(column * self.strip + token).write(number) };
+        SCALED.with_borrow_mut(|[scaled_key, scaled_value]| {
+            key.clone_into(scaled_key);
+            value.clone_into(scaled_value);
+            let mut key_scale = self.format.shrink(Side::Key, scaled_key);
+            let mut value_scale = self.format.shrink(Side::Value, scaled_value);
+            if value_scale.is_nan() {
+                key_scale = f32::NAN;
+                value_scale = 0.0;
+                scaled_value.fill(0.0);
             }
-        }
-        // SAFETY: this is the token's own row of the strip's values.
-        let row = unsafe { std::slice::from_raw_parts_mut(strip.add(self.value_offset(head, token)), head.width) };
-        fits &= kernels::narrow(level, value, row);
-        if !fits {
-            row.fill(f16::ZERO);
-            // SAFETY: this is the token's own lane of the first column of keys.
-            unsafe { strip.add(token).write(f16::NAN) };
-        }
+            for (side, numbers, scale) in [(Side::Key, scaled_key, key_scale), (Side::Value, scaled_value, value_scale)]
+            {
+                let line = head.strip.line(side, token);
+                // SAFETY: these are the token's own places in its strip.
+                let write = |at: usize, bytes: &[u8]| unsafe { strip.add(at).copy_from(bytes.as_ptr(), bytes.len()) };
+                write(line.scale, &scale.to_ne_bytes());
+                self.format.round(numbers, |column, cell| write(line.column(column), cell));
+            }
+        });
     }
 
-    /// The strip of [`STRIP`] tokens that starts at `position` of a sequence, if the cache keeps it in that form.
-    /// [`OVERREAD`] more numbers can be read after it.
-    pub(super) fn strip(&self, head: Head, table: &[BlockId], position: usize) -> Option<*const f16> {
-        (self.strip == STRIP).then(|| self.find(head, table, position).0.cast_const())
+    /// The whole strip that starts at `position` of a sequence, if the cache keeps it in that form.
+    /// [`OVERREAD_BYTES`] more can be read after it.
+    pub(super) fn strip(&self, head: Head, table: &[BlockId], position: usize) -> Option<*const u8> {
+        (head.strip.tokens == STRIP).then(|| self.find(head, table, position).0.cast_const())
     }
 
     /// Copies up to [`STRIP`] tokens into the form of a whole strip.
     ///
     /// # Safety
     /// Nothing writes them meanwhile.
-    pub(super) unsafe fn gather(
-        &self,
-        head: Head,
-        table: &[BlockId],
-        positions: std::ops::Range<usize>,
-        to: &mut [f16],
-    ) {
-        let (keys, values) = to.split_at_mut(STRIP * head.width);
+    pub(super) unsafe fn gather(&self, head: Head, table: &[BlockId], positions: Range<usize>, to: &mut [u8]) {
+        let whole = Strip { tokens: STRIP, ..head.strip };
+        // What another store or format left here could be a NaN among the scales.
+        to.fill(0);
         for (lane, position) in positions.enumerate() {
             let (strip, token) = self.find(head, table, position);
-            for column in 0..head.width {
-                // SAFETY: these are the token's own key and value within its strip.
-                unsafe {
-                    keys[column * STRIP + lane] = *strip.add(column * self.strip + token);
-                    values[lane * head.width + column] = *strip.add(self.value_offset(head, token) + column);
+            let mut copy = |from: usize, at: usize, bytes: usize| {
+                // SAFETY: these are the token's own places in its strip.
+                to[at..][..bytes].copy_from_slice(unsafe { std::slice::from_raw_parts(strip.add(from), bytes) });
+            };
+            for side in [Side::Key, Side::Value] {
+                let from = head.strip.line(side, token);
+                let at = whole.line(side, lane);
+                copy(from.scale, at.scale, size_of::<f32>());
+                for column in 0..whole.width {
+                    match self.format.cell {
+                        Cell::I8 => copy(from.column(column), at.column(column), 1),
+                        Cell::I16 | Cell::F16 => copy(from.column(column), at.column(column), 2),
+                    }
                 }
             }
         }
     }
 
-    fn value_offset(&self, head: Head, token: usize) -> usize {
-        (self.strip + token) * head.width
-    }
-
-    fn find(&self, head: Head, table: &[BlockId], position: usize) -> (*mut f16, usize) {
+    fn find(&self, head: Head, table: &[BlockId], position: usize) -> (*mut u8, usize) {
         self.locate(head, table[position / self.block_size].index(), position % self.block_size)
     }
 
     /// The strip that holds a token of a block, and the token's place in it.
-    fn locate(&self, head: Head, block: usize, token: usize) -> (*mut f16, usize) {
+    fn locate(&self, head: Head, block: usize, token: usize) -> (*mut u8, usize) {
         assert!(block < self.blocks, "block {block} is outside the pool of {}", self.blocks);
-        let within = token & (self.strip - 1);
-        let start = block * self.block_len + head.start + (token - within) * 2 * head.width;
-        (self.memory.as_ptr().cast::<f16>().wrapping_add(start), within)
+        let strips_before = token >> head.strip.tokens.ilog2();
+        let start = block * self.block_bytes + head.start + strips_before * head.strip.bytes();
+        (self.memory.as_ptr().wrapping_add(start), token & (head.strip.tokens - 1))
     }
 }

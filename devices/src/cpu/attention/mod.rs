@@ -4,19 +4,24 @@
 //! on nothing else, and the partials are merged in order. So prefill and decode, any chunking, any block size and any
 //! number of workers give the same bits. The query heads of a KV head are rows of the same matmul, which reads it once.
 
+mod arithmetic;
 mod cache;
 mod division;
+mod format;
+mod partial;
+mod strip;
 mod tile;
 
 use std::cell::RefCell;
-
-use half::f16;
 
 pub(super) use self::cache::Cache;
 use self::cache::Head;
 pub(super) use self::division::Division;
 use self::division::Piece;
-use self::tile::{Block, OVERREAD, Partial, ROWS, STRIP, Strips, TILE, block_rows};
+pub(super) use self::format::Cell;
+use self::partial::Partial;
+use self::strip::{SCALES, STRIP, Strip};
+use self::tile::{Block, OVERREAD_BYTES, ROWS, Strips, TILE, block_rows};
 use super::arena::Values;
 use super::workers::Pool;
 use crate::simd::Level;
@@ -39,10 +44,11 @@ pub(super) struct Attention<'a> {
 #[derive(Default)]
 struct Scratch {
     queries: Vec<f32>,
+    query_scales: Vec<f32>,
     totals: Vec<f32>,
     partials: Vec<f32>,
     /// A tile, where blocks do not hold whole strips.
-    gathered: Vec<f16>,
+    gathered: Vec<u8>,
 }
 
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
@@ -69,13 +75,13 @@ impl Attention<'_> {
     /// # Safety
     /// As for [`Self::run`], and no other worker has this piece and head.
     unsafe fn attend(&self, piece: &Piece, kv_head: usize, scratch: &mut Scratch) {
-        let Scratch { queries, totals, partials, gathered } = scratch;
+        let Scratch { queries, query_scales, totals, partials, gathered } = scratch;
         let layout = self.layout();
         let rows = piece.rows.len() * self.group();
         let head = self.cache.head(self.store, kv_head);
         let table = self.step.table(&self.step.spans[piece.span]);
         let end = piece.position + piece.rows.len();
-        self.load_queries(piece, kv_head, queries);
+        self.load_queries(piece, kv_head, queries, query_scales);
         self.clear(totals, rows);
         partials.resize(ROWS * layout.len(), 0.0);
         let mut kept = piece.parts.clone().next().map(|part| self.division.kept(part, kv_head));
@@ -103,10 +109,10 @@ impl Attention<'_> {
                 });
                 let queries = &queries[first * layout.head_dim..];
                 let visible = &visible[..count];
+                let scales = &query_scales[first..];
+                let block = Block { layout, queries, scales, visible, strips: &strips, next: ahead.take() };
                 // SAFETY: the strips are the cache's, which nothing writes, or were gathered with room to overread.
-                unsafe {
-                    Block { layout, queries, visible, strips: &strips, next: ahead.take() }.attend(self.level, partials)
-                };
+                unsafe { block.attend(self.cache.format(), partials) };
                 let partials = &partials[..count * layout.len()];
                 match &mut kept {
                     Some(kept) => kept.extend_from_slice(partials),
@@ -148,13 +154,16 @@ impl Attention<'_> {
         (tile * TILE).saturating_sub(piece.position) * self.group()
     }
 
-    fn load_queries(&self, piece: &Piece, kv_head: usize, queries: &mut Vec<f32>) {
+    fn load_queries(&self, piece: &Piece, kv_head: usize, queries: &mut Vec<f32>, scales: &mut Vec<f32>) {
         let scale = (self.heads.width as f32).sqrt().recip();
         let width = self.group() * self.heads.width;
         queries.clear();
         for row in piece.rows.clone() {
             queries.extend(self.values.row::<f32>(self.q, row)[kv_head * width..][..width].iter().map(|x| x * scale));
         }
+        scales.clear();
+        scales.extend(queries.chunks_exact_mut(self.heads.width).map(|query| self.cache.format().prepare_query(query)));
+        scales.resize(scales.len() + ROWS, 0.0);
         queries.resize(queries.len() + ROWS * self.heads.width, 0.0);
     }
 
@@ -172,10 +181,12 @@ impl Attention<'_> {
     ///
     /// # Safety
     /// Nothing writes the cache meanwhile.
-    unsafe fn gather(&self, head: Head, table: &[BlockId], tile: usize, end: usize, to: &mut Vec<f16>) -> Strips {
-        let strip_len = 2 * STRIP * self.heads.width;
-        to.resize(TILE / STRIP * strip_len + OVERREAD, f16::ZERO);
-        for (first, strip) in (tile * TILE..end).step_by(STRIP).zip(to.chunks_exact_mut(strip_len)) {
+    unsafe fn gather(&self, head: Head, table: &[BlockId], tile: usize, end: usize, buffer: &mut Vec<u8>) -> Strips {
+        let strip_len = Strip { format: self.cache.format(), tokens: STRIP, width: self.heads.width }.bytes();
+        buffer.resize(TILE / STRIP * strip_len + OVERREAD_BYTES + SCALES, 0);
+        let aligned = buffer.as_ptr().addr().wrapping_neg() % SCALES;
+        let to = &mut buffer[aligned..];
+        for (first, strip) in (tile * TILE..end).step_by(STRIP).zip(to.chunks_exact_mut(strip_len)).take(TILE / STRIP) {
             // SAFETY: passed on from the caller.
             unsafe { self.cache.gather(head, table, first..end.min(first + STRIP), strip) };
         }

@@ -29,7 +29,7 @@ use crate::simd::Level;
 use crate::{Encoding, Error, Result, Tensor, Weight, WeightSource};
 pub use epilogue::Epilogue;
 use isa::{Kernel, Kernels};
-use layout::PanelLayout;
+use layout::{Kind, PanelLayout};
 pub use multiply::Product;
 
 /// Numbers that one task reads and packs, so that its slab is still in the L2 cache when it is packed.
@@ -158,6 +158,11 @@ impl Matrix {
     /// The size of one prepared row of input, a multiple of 64.
     pub fn input_bytes(&self) -> usize {
         self.input_bytes
+    }
+
+    /// Whether any part rounds its input to 8 bits.
+    pub fn quantises_input(&self) -> bool {
+        self.inputs.iter().any(|(layout, _)| matches!(layout.kind, Kind::Integer { .. }))
     }
 
     /// Turns one row of input into the [`Self::input_bytes`] that every part of every matrix multiplies by.

@@ -1,6 +1,5 @@
 //! Every level that this CPU has, and the stand-ins for AVX-512, against sums in f64.
 
-use super::layout::Kind;
 use super::tiling::Tiling;
 use super::*;
 use crate::reference::random_blocks;

@@ -1,12 +1,12 @@
 //! No bit of a sequence's logits depends on how, or beside what, it is computed.
 
-use super::cpu;
 use super::model::*;
+use super::{cpu, cpu_with};
 use crate::conformance::Rig;
 use crate::reference::Reference;
 use crate::sampling::Params;
 use crate::simd::Level;
-use crate::{Backend, Extent, PlanId, Save, SlotId, SpanState, Step, Topology};
+use crate::{Backend, CacheType, Extent, PlanId, Save, SlotId, SpanState, Step, Topology};
 
 /// Over three tiles.
 const LENGTH: usize = 300;
@@ -66,13 +66,18 @@ fn first_difference(a: &[Vec<f32>], b: &[Vec<f32>]) -> Option<usize> {
     a.iter().zip(b).position(|(a, b)| a.iter().zip(b).any(|(a, b)| a.to_bits() != b.to_bits()))
 }
 
+fn caches_and_levels() -> impl Iterator<Item = (CacheType, Level)> {
+    let caches = [CacheType::Float16, CacheType::Int16, CacheType::Int8];
+    Level::available().into_iter().flat_map(move |level| caches.map(|cache| (cache, level)))
+}
+
 fn assert_same_bits(ways: &[Way]) {
     let model = Model::hybrid();
-    for level in Level::available() {
-        let run = |way: Way| logits(&mut model.rig(&cpu(level, way.threads, &Topology::SINGLE), way.block_size), way);
+    for (cache, level) in caches_and_levels() {
+        let run = |way: Way| logits(&mut model.rig(&cpu_with(cache, level, way.threads), way.block_size), way);
         let alone = run(ALONE);
         for &way in ways.iter() {
-            assert_eq!(first_difference(&alone, &run(way)), None, "{level}: {way:?}");
+            assert_eq!(first_difference(&alone, &run(way)), None, "{cache:?} at {level}: {way:?}");
         }
     }
 }
@@ -126,9 +131,9 @@ fn fusions_and_streams_change_no_bit() {
 fn nan_left_in_reused_blocks_and_slots_never_leaks() {
     let mut model = Model::hybrid();
     model.edit("table", |table| table[POISON * table.len() / VOCAB] = f32::NAN);
-    for (level, block_size) in Level::available().into_iter().flat_map(|level| [(level, 32), (level, 8)]) {
+    for ((cache, level), block_size) in caches_and_levels().flat_map(|both| [(both, 32), (both, 8)]) {
         let way = Way { block_size, chunks: &[1, 1, 70], ..ALONE };
-        let mut rig = model.rig(&cpu(level, 2, &Topology::SINGLE), block_size);
+        let mut rig = model.rig(&cpu_with(cache, level, 2), block_size);
         let clean = logits(&mut rig, way);
 
         let mut poisoned =

@@ -9,7 +9,11 @@ use crate::conformance::{self, Spec};
 use crate::{DType, DeltaHeads, Encoding, Grouping, InputScale};
 
 fn cpu(level: Level, threads: usize, topology: &Topology) -> Cpu {
-    Cpu::at_level(level, Options { threads: Some(threads), bind: None }, topology).unwrap()
+    Cpu::at_level(level, Options { threads: Some(threads), ..Options::default() }, topology).unwrap()
+}
+
+fn cpu_with(cache: CacheType, level: Level, threads: usize) -> Cpu {
+    Cpu::at_level(level, Options { threads: Some(threads), bind: None, cache }, &Topology::SINGLE).unwrap()
 }
 
 fn assert_conforms(level: Level, threads: usize, topology: &Topology, spec: &Spec) {
@@ -59,6 +63,21 @@ fn every_level_agrees_with_the_reference() {
 }
 
 #[test]
+fn integer_caches_agree_with_the_reference() {
+    let usual = Spec { head_dim: 128, experts: false, ..small() };
+    let odd = Spec { query_heads: 7, kv_heads: 1, head_dim: 22, block_size: Some(5), ..usual.clone() };
+    for (cache, tolerance) in [(CacheType::Int16, 2e-3), (CacheType::Int8, 5e-2)] {
+        for (level, spec) in Level::available().into_iter().flat_map(|level| [(level, &usual), (level, &odd)]) {
+            let outcomes = conformance::check(&cpu_with(cache, level, 2), &Topology::SINGLE, spec).unwrap();
+            let attending: Vec<_> = outcomes.iter().filter(|outcome| outcome.case.contains("kv_write")).collect();
+            let is_close =
+                |outcome: &&conformance::Outcome| outcome.error.as_ref().is_ok_and(|&error| error < tolerance);
+            assert!(!attending.is_empty() && attending.iter().all(is_close), "{cache:?} at {level}: {attending:?}");
+        }
+    }
+}
+
+#[test]
 fn collectives_agree_with_the_reference_on_more_ranks_than_cores() {
     let grid = |shards, replicas| Topology { shards, replicas, expert_parallel: true, local_replicas: 0..replicas };
     assert_conforms(Level::current(), 2, &grid(8, 2), &Spec { experts: false, ..small() });
@@ -67,7 +86,8 @@ fn collectives_agree_with_the_reference_on_more_ranks_than_cores() {
 
 #[test]
 fn what_the_cpu_cannot_do_is_refused_with_the_way_out() {
-    let refusal = |threads, topology| Cpu::new(Options { threads, bind: None }, &topology).err().unwrap().to_string();
+    let refusal =
+        |threads, topology| Cpu::new(Options { threads, ..Options::default() }, &topology).err().unwrap().to_string();
     let two_hosts = Topology { shards: 1, replicas: 2, expert_parallel: true, local_replicas: 1..2 };
     assert!(refusal(None, two_hosts).contains("--enable-expert-parallel"));
     assert!(refusal(Some(0), Topology::SINGLE).contains("--threads"));

@@ -43,7 +43,7 @@ impl Model {
 
     fn build(hybrid: bool) -> Self {
         let [plain, fused] = [false, true].map(|fused| Builder::build(fused, hybrid));
-        let plan = |graph| Plan::sequential("test", graph, MAX_EXTENT, &capabilities());
+        let plan = |graph| Plan::sequential("test", graph, MAX_EXTENT, &capabilities(CacheType::Auto));
         let plans = vec![plan(&plain), plan(&fused), fork(plan(&plain))];
         let source = MemoryWeights::random(&plain.weights, DType::BF16, 1);
         Self { program: Program::new(&plain, plans, MAX_EXTENT, 512), source }

@@ -1,6 +1,6 @@
-//! Keys and values beyond the range of the 16-bit cache give the right answer, or fail their own request.
+//! Keys and values beyond the range of 16 bits give the right answer, and those beyond 32 fail their own request.
 
-use jumar::{DeviceKind, Engine, LoadOptions, Request, Result, Settings, TokenId};
+use jumar::{CacheType, DeviceKind, Engine, LoadOptions, Request, Result, Settings, TokenId};
 use jumar_tests::emulator::{self, SOCS};
 use jumar_tests::fixtures::{self, Expected};
 use tempfile::TempDir;
@@ -86,8 +86,8 @@ fn it_does_so_on_the_npu_that_has_only_float16() {
 const LOUD: TokenId = 77;
 
 /// A model in which only [`LOUD`] has a number in the first column of its embedding, and one row of the first layer's
-/// `projection` multiplies that column by 2^30.
-fn overflowing(fixture: &str, projection: &str) -> TempDir {
+/// `projection` multiplies that column by `factor`.
+fn overflowing(fixture: &str, projection: &str, factor: f32) -> TempDir {
     let folder = fixtures::copy(fixture);
     edit_tensors(folder.path(), |tensors| {
         let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
@@ -99,7 +99,7 @@ fn overflowing(fixture: &str, projection: &str) -> TempDir {
             numbers[LOUD as usize * width] = 1.0;
         });
         let matrix = tensors.get_mut(&format!("model.layers.0.self_attn.{projection}.weight")).unwrap();
-        edit_numbers(matrix, |numbers| numbers[width] = 2f32.powi(30));
+        edit_numbers(matrix, |numbers| numbers[width] = factor);
     });
     folder
 }
@@ -112,14 +112,28 @@ fn next(engine: &Engine, prompt: &[TokenId]) -> Result<(TokenId, f32)> {
 }
 
 #[test]
-fn a_token_that_overflows_the_cache_fails_the_requests_that_hold_it_and_no_others() {
+fn a_token_beyond_16_bits_gives_the_same_answer_in_every_type_of_cache() {
+    let folder = overflowing("qwen3", "v_proj", 2f32.powi(30));
+    let answer = |cache_type| {
+        let mut settings = on_the_cpu();
+        settings.cache.dtype = cache_type;
+        next(&start(&folder, settings, None), &[1, 2, LOUD, 3]).unwrap()
+    };
+    let (token, logprob) = answer(CacheType::Float16);
+    for (found, found_logprob) in [CacheType::Int16, CacheType::Int8].map(answer) {
+        assert!(found == token && (found_logprob - logprob).abs() < 0.02, "{found_logprob} for {logprob}");
+    }
+}
+
+#[test]
+fn a_token_that_overflows_32_bits_fails_the_requests_that_hold_it_and_no_others() {
     for (fixture, projection, quantization) in [
         ("qwen3", "v_proj", None),
         ("qwen3-moe", "v_proj", None),
         (LLAMA, "k_proj", None),
         ("qwen3", "v_proj", Some("w8a8")),
     ] {
-        let folder = overflowing(fixture, projection);
+        let folder = overflowing(fixture, projection, 2f32.powi(127));
         let quiet: Vec<TokenId> = (1..=70).collect();
         let wanted = next(&start(&folder, on_the_cpu(), quantization), &quiet).unwrap();
 
