@@ -18,8 +18,8 @@ use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::{MaskInbox, Samplers, StepMasks};
 use crate::{
-    CacheSize, CacheType, Error, Extent, Factors, PlanId, Program, Result, SegmentId, Shape, Step, StepOutput, TokenId,
-    ValueId, WeightId, WeightSource,
+    CacheSize, CacheType, Error, Extent, Factors, LogitRows, PlanId, Program, Result, SegmentId, Shape, Step,
+    StepOutput, TokenId, ValueId, WeightId, WeightSource,
 };
 
 /// A step that is ready to run.
@@ -92,7 +92,27 @@ impl Executor {
         Ok(())
     }
 
-    pub(super) fn run(&mut self, ReadyStep { step, shape, schedule }: &ReadyStep) -> Result<StepOutput> {
+    pub(super) fn run(&mut self, ready: &ReadyStep) -> Result<StepOutput> {
+        if self.logits(ready.shape).is_some() {
+            self.samplers.begin(&ready.step);
+        }
+        if !ready.step.timed {
+            return self.run_step(ready);
+        }
+        let start = Instant::now();
+        let (output, shared) = self.pool.tally(|| self.run_step(ready));
+        let time = start.elapsed();
+        tracing::debug!(
+            "a step of {} tokens took {time:.2?}, with {} barriers and {:.2?} on one worker alone",
+            ready.step.tokens.len(),
+            shared.jobs,
+            time.saturating_sub(shared.time),
+        );
+        output
+    }
+
+    /// Only [`Self::run`] calls it, whose `&mut self` keeps other steps away.
+    fn run_step(&self, ReadyStep { step, shape, schedule }: &ReadyStep) -> Result<StepOutput> {
         let extent = Extent { rows: shape.rows, outputs: step.outputs() };
         let most = self.program.max_extent;
         if step.tokens.len() > extent.rows || extent.rows > most.rows || extent.outputs > most.outputs {
@@ -102,11 +122,8 @@ impl Executor {
             )));
         }
         let answers = self.crew.shards.index == 0;
-        let logits = self.program.plan(shape.plan).logits().filter(|_| answers);
+        let logits = self.logits(*shape);
         let samples = logits.is_some();
-        if samples {
-            self.samplers.begin(step);
-        }
         let tokens = if step.spans.iter().any(|span| span.pending) {
             self.crew.shards.broadcast(|| self.samplers.tokens(step))?
         } else {
@@ -120,7 +137,7 @@ impl Executor {
         let masks = if samples { self.masks.borrow_mut().wait(step) } else { StepMasks::default() };
         let spans = match (logits, head) {
             (Some(logits), Some(head)) => timeline.time(head.segment, || {
-                // SAFETY: every op before has ended, and `&mut self` keeps other steps away.
+                // SAFETY: every op before has ended, and no other step runs.
                 unsafe { frame.sample_from_shortlists(&self.pool, logits, head.node) }
             }),
             // SAFETY: as above.
@@ -129,6 +146,11 @@ impl Executor {
             (None, _) => Vec::new(),
         };
         Ok(StepOutput { spans, timeline: timeline.finish() })
+    }
+
+    /// What this rank samples from, if anything.
+    fn logits(&self, shape: Shape) -> Option<LogitRows> {
+        self.program.plan(shape.plan).logits().filter(|_| self.crew.shards.index == 0)
     }
 
     pub(super) fn read(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {

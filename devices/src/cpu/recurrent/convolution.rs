@@ -9,8 +9,10 @@ use crate::cpu::workers::Pool;
 use crate::simd::{Level, Vector, dispatch};
 use crate::{SlotId, Span, State, Step, StoreId, ValueId};
 
-/// Channels in a task: a page of each row, so that the CPU's prefetcher follows it.
-const CHANNELS: usize = 1024;
+/// The most channels in a task: a page of each row, so that the CPU's prefetcher follows it.
+const MOST_CHANNELS: usize = 1024;
+/// A prompt is cut finer if there are many workers, in multiples of this.
+const FEWEST_CHANNELS: usize = 64;
 
 thread_local!(static HISTORY: RefCell<Vec<f32>> = RefCell::default());
 
@@ -36,8 +38,11 @@ impl Convolution<'_> {
             unreachable!("a convolution has a store of its kind")
         };
         let width = heads.channels();
-        share_out(pool, self.step, width.div_ceil(CHANNELS), &|span, share| {
-            let channels = share * CHANNELS..width.min((share + 1) * CHANNELS);
+        let is_decode = self.step.tokens.len() == self.step.spans.len();
+        let tasks = if is_decode { 1 } else { 2 * pool.workers() };
+        let each = width.div_ceil(tasks).next_multiple_of(FEWEST_CHANNELS).min(MOST_CHANNELS);
+        share_out(pool, self.step, width.div_ceil(each), &|span, share| {
+            let channels = share * each..width.min((share + 1) * each);
             // SAFETY: the caller's promise, and these channels of this span are the task's own.
             HISTORY.with_borrow_mut(|history| unsafe { self.convolve(span, channels, taps - 1, history) });
         });

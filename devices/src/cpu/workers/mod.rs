@@ -9,6 +9,7 @@
 mod barrier;
 mod bell;
 mod pool;
+mod shares;
 
 #[cfg(not(all(test, loom)))]
 use std::{sync, thread};

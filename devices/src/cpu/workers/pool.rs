@@ -1,19 +1,23 @@
 //! The workers of one rank. The thread that owns the pool posts a job and works on it too; the helpers join in.
 //!
-//! Workers claim a job's items as they go, so a slow core takes fewer. The barrier after a job counts items, not
+//! Workers claim a job's shares as they go, so a slow core takes fewer. The barrier after a job counts shares, not
 //! workers: a helper that is asleep, or has lost its core between two jobs, holds up nobody.
+//!
+//! A claim is one subtraction, which cannot fail. If it were a compare-and-swap, the workers that arrive together would
+//! make each other try again, as often as the square of their number.
 
 use std::any::Any;
 use std::cell::Cell;
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use super::bell::Bell;
+use super::shares::Shares;
 use super::sync::Arc;
 use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use super::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use super::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicUsize};
 use super::{OwnCacheLine, thread};
 use crate::{Error, Result};
 
@@ -32,14 +36,22 @@ pub(in crate::cpu) trait Chores: Send + Sync {
 pub(in crate::cpu) struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<thread::JoinHandle<()>>,
-    one_owner: PhantomData<Cell<()>>,
+    /// None unless somebody has asked for one.
+    tally: Cell<Option<Tally>>,
+}
+
+/// The jobs that were shared among the workers, each of which ends in a barrier.
+#[derive(Clone, Copy, Default)]
+pub(in crate::cpu) struct Tally {
+    pub(in crate::cpu) jobs: usize,
+    pub(in crate::cpu) time: Duration,
 }
 
 struct Shared {
     workers: usize,
     chores: std::sync::Arc<dyn Chores>,
     offer: OwnCacheLine<Offer>,
-    /// Items of the job that have not ended. The job stays alive while this is above zero.
+    /// Shares of the job that have not ended. The job stays alive while this is above zero.
     unfinished: OwnCacheLine<AtomicUsize>,
     posted: Bell,
     finished: Bell,
@@ -47,39 +59,15 @@ struct Shared {
 
 #[derive(Default)]
 struct Offer {
-    /// An [`Unclaimed`]. Whoever lowers it owns that many items of the current job, and only then may look at `job`.
-    unclaimed: AtomicU64,
+    /// Whoever lowers it from above zero owns a share of the current job, and only then may look at `job`.
+    unclaimed: AtomicIsize,
     job: AtomicPtr<()>,
     closed: AtomicBool,
 }
 
-/// What is left of a job, in one word: the number of items, below the job's grain. A grain of zero means one by one.
-#[derive(Clone, Copy)]
-struct Unclaimed(u64);
-
-impl Unclaimed {
-    const ITEM_BITS: u32 = 40;
-
-    fn new(items: usize, grain: usize) -> Self {
-        assert!((items as u64) >> Self::ITEM_BITS == 0, "a job of {items} items");
-        Self((grain as u64).min(u64::MAX >> Self::ITEM_BITS) << Self::ITEM_BITS | items as u64)
-    }
-
-    fn items(self) -> usize {
-        (self.0 % (1 << Self::ITEM_BITS)) as usize
-    }
-
-    /// How many items to claim. Two thirds of a fair share leave room for a core that is slower than the others.
-    fn share(self, workers: usize) -> usize {
-        match (self.0 >> Self::ITEM_BITS) as usize {
-            0 => 1,
-            grain => (2 * self.items() / (3 * workers)).max(grain).min(self.items()),
-        }
-    }
-}
-
 struct PoolJob<'a> {
-    items: usize,
+    shares: Shares,
+    count: usize,
     work: &'a (dyn Fn(Range<usize>) + Sync),
     panic: std::sync::Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -89,7 +77,7 @@ impl Pool {
     pub(in crate::cpu) fn new(workers: usize, chores: std::sync::Arc<dyn Chores>) -> Result<Self> {
         let (offer, unfinished, posted, finished) = Default::default();
         let shared = Arc::new(Shared { workers, chores, offer, unfinished, posted, finished });
-        let mut pool = Self { shared, helpers: Vec::new(), one_owner: PhantomData };
+        let mut pool = Self { shared, helpers: Vec::new(), tally: Cell::new(None) };
         for worker in 1..workers {
             let shared = pool.shared.clone();
             let helper = thread::Builder::new().name(format!("jumar-cpu-{worker}")).spawn(move || shared.help(worker));
@@ -105,8 +93,15 @@ impl Pool {
         self.shared.workers
     }
 
-    /// Covers `0..items` with disjoint runs: long ones first, for locality, then down to `grain` items, so that all
-    /// workers end together. A panic in `work` goes on in the caller, once every worker has let go of the job.
+    /// Counts the jobs that `work` shares out.
+    pub(in crate::cpu) fn tally<T>(&self, work: impl FnOnce() -> T) -> (T, Tally) {
+        self.tally.set(Some(Tally::default()));
+        let result = work();
+        (result, self.tally.take().unwrap_or_default())
+    }
+
+    /// Covers `0..items` with disjoint [runs](Shares) of at least `grain` items. A panic in `work` goes on in the
+    /// caller, once every worker has let go of the job.
     pub(in crate::cpu) fn split(&self, items: usize, grain: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
         self.run(items, grain.max(1), work);
     }
@@ -141,15 +136,20 @@ impl Pool {
         if items <= grain.max(1) || self.helpers.is_empty() {
             return work(0..items);
         }
-        let job = PoolJob { items, work, panic: std::sync::Mutex::new(None) };
+        let tally = self.tally.get().map(|tally| (tally, Instant::now()));
+        let shares = Shares { items, grain, workers: self.workers() };
+        let count = shares.count();
+        let job = PoolJob { shares, count, work, panic: std::sync::Mutex::new(None) };
         let shared = &*self.shared;
         let offer = &self.shared.offer.0;
-        shared.unfinished.0.store(items, Relaxed);
+        shared.unfinished.0.store(count, Relaxed);
         offer.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        offer.unclaimed.store(Unclaimed::new(items, grain).0, Release);
+        offer.unclaimed.store(count.cast_signed(), Release);
         shared.posted.ring();
         shared.work();
         shared.finished.wait(|| shared.unfinished.0.load(Acquire) == 0, || shared.chores.idle());
+        self.tally
+            .set(tally.map(|(Tally { jobs, time }, start)| Tally { jobs: jobs + 1, time: time + start.elapsed() }));
         if let Ok(Some(panic)) = job.panic.into_inner() {
             resume_unwind(panic);
         }
@@ -170,7 +170,7 @@ impl Shared {
     fn help(&self, worker: usize) {
         self.chores.settle(worker);
         let offer = &self.offer.0;
-        let called = || Unclaimed(offer.unclaimed.load(Relaxed)).items() > 0 || offer.closed.load(Acquire);
+        let called = || offer.unclaimed.load(Relaxed) > 0 || offer.closed.load(Acquire);
         while !offer.closed.load(Acquire) {
             self.work();
             self.posted.wait(called, || self.chores.idle());
@@ -180,26 +180,21 @@ impl Shared {
     /// Works until nothing is left to claim.
     fn work(&self) {
         let offer = &self.offer.0;
-        let mut left = Unclaimed(offer.unclaimed.load(Relaxed));
-        while left.items() > 0 {
-            let count = left.share(self.workers);
-            if let Err(now) = offer.unclaimed.compare_exchange(left.0, left.0 - count as u64, Acquire, Relaxed) {
-                left = Unclaimed(now);
-                continue;
-            }
-            // SAFETY: the claim synchronises with the posting of the job that it took items from, and `run` keeps
-            // that job alive, and posts no other, until they are counted as finished below.
+        let mut done = 0;
+        while offer.unclaimed.load(Relaxed) > 0 {
+            let Ok(left @ 1..) = usize::try_from(offer.unclaimed.fetch_sub(1, Acquire)) else { break };
+            // SAFETY: the claim synchronises with the posting of the job that it took a share of, and `run` keeps
+            // that job alive, and posts no other, until the share is counted as finished below.
             let job = unsafe { &*offer.job.load(Relaxed).cast::<PoolJob<'_>>() };
-            let first = job.items - left.items();
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(first..first + count)))
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(job.shares.get(job.count - left))))
                 && let Ok(mut slot) = job.panic.lock()
             {
                 slot.get_or_insert(panic);
             }
-            if self.unfinished.0.fetch_sub(count, AcqRel) == count {
-                self.finished.ring();
-            }
-            left = Unclaimed(offer.unclaimed.load(Relaxed));
+            done += 1;
+        }
+        if done > 0 && self.unfinished.0.fetch_sub(done, AcqRel) == done {
+            self.finished.ring();
         }
     }
 }
