@@ -85,6 +85,10 @@ static void vpdpbusd(Vector *sum, const Vector *a, const Vector *b) {
   for (int byte = 0; byte < 64; byte++) sum->u32[byte / 4] += a->u8[byte] * b->i8[byte];
 }
 
+static void vpdpwssd(Vector *sum, const Vector *a, const Vector *b) {
+  for (int half = 0; half < 32; half++) sum->u32[half / 2] += (int16_t)a->u16[half] * (int16_t)b->u16[half];
+}
+
 static void vdpbf16ps(Vector *sum, const Vector *a, const Vector *b) {
   for (int half = 31; half >= 0; half--) {
     float *lane = &sum->f32[half / 2];
@@ -92,7 +96,7 @@ static void vdpbf16ps(Vector *sum, const Vector *a, const Vector *b) {
   }
 }
 
-// Runs the next instruction, if it is one of those two and has no mask.
+// Runs the next instruction, if it is one of those three and has no mask.
 static bool emulate(mcontext_t *state) {
   enum { VEX = 0xc4, EVEX = 0x62, MAP_0F38 = 2, PREFIX_66 = 1, PREFIX_F3 = 2 };
   const uint8_t *code = (uint8_t *)state->gregs[REG_RIP];
@@ -101,7 +105,8 @@ static bool emulate(mcontext_t *state) {
   if (evex && code[3] & 0x87) return false;
   int opcode = code[3 + evex], modrm = code[4 + evex], prefix = code[2] & 3;
   bool bytes = opcode == 0x50 && prefix == PREFIX_66, pairs = evex && opcode == 0x52 && prefix == PREFIX_F3;
-  if (!bytes && !pairs) return false;
+  bool words = opcode == 0x52 && prefix == PREFIX_66;
+  if (!bytes && !words && !pairs) return false;
 
   int x = ~code[1] >> 6 & 1, b = ~code[1] >> 5 & 1, length = 16 << (evex ? code[3] >> 5 & 3 : code[2] >> 2 & 1);
   int target = (evex ? ~code[1] & 16 : 0) | (~code[1] >> 4 & 8) | (modrm >> 3 & 7);
@@ -118,7 +123,7 @@ static bool emulate(mcontext_t *state) {
     const void *from = address(state, &code, modrm, x, b, evex ? stored : 1);
     for (int at = 0; at < length; at += stored) memcpy(second.u8 + at, from, stored);
   }
-  (bytes ? vpdpbusd : vdpbf16ps)(&sum, &first, &second);
+  (bytes ? vpdpbusd : words ? vpdpwssd : vdpbf16ps)(&sum, &first, &second);
   memset(sum.u8 + length, 0, sizeof sum - length);
   move_register(state, target, &sum, true);
   state->gregs[REG_RIP] = (greg_t)code;
