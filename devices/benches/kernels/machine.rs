@@ -124,8 +124,12 @@ pub fn peaks(level: Level, threads: usize) -> Option<Peaks> {
         Level::Neon => peak!(threads, 8, r"smlal v\n\().8h, v14.8b, v15.8b"),
         // `sdot vN.4s, v14.16b, v15.16b`, which the assembler refuses without the feature.
         Level::NeonDotprod => peak!(threads, 16, r".inst 0x4e8f95c0 + \n"),
+        // `smmla` of the same registers.
+        Level::NeonI8mm | Level::NeonBf16 => peak!(threads, 32, r".inst 0x4e8fa5c0 + \n"),
         _ => return None,
     };
     let f32 = peak!(threads, 4, r"fmla v\n\().4s, v14.4s, v15.4s");
-    Some(Peaks { f32, bf16: f32, int8 })
+    // `bfdot vN.4s, v14.8h, v15.8h`.
+    let bf16 = if level == Level::NeonBf16 { peak!(threads, 8, r".inst 0x6e4ffdc0 + \n") } else { f32 };
+    Some(Peaks { f32, bf16, int8 })
 }

@@ -45,6 +45,10 @@ pub enum Level {
     Neon,
     /// [`Level::Neon`] and the int8 dot product.
     NeonDotprod,
+    /// [`Level::NeonDotprod`] and the int8 matrix product.
+    NeonI8mm,
+    /// [`Level::NeonI8mm`] and BF16.
+    NeonBf16,
 }
 
 /// Every level with its name in `JUMAR_SIMD`, lowest first.
@@ -59,6 +63,8 @@ const LEVELS: &[(Level, &str)] = &[
     (Level::Avx512Bf16, "avx512-bf16"),
     (Level::Neon, "neon"),
     (Level::NeonDotprod, "neon-dotprod"),
+    (Level::NeonI8mm, "neon-i8mm"),
+    (Level::NeonBf16, "neon-bf16"),
 ];
 
 impl Level {
@@ -82,7 +88,7 @@ impl Level {
     /// How many `f32` its [`Vector`] holds.
     pub fn lanes(self) -> usize {
         match self {
-            Level::Portable | Level::Neon | Level::NeonDotprod => 4,
+            Level::Portable | Level::Neon | Level::NeonDotprod | Level::NeonI8mm | Level::NeonBf16 => 4,
             Level::Avx2 | Level::AvxVnni => 8,
             Level::Avx512 | Level::Avx512Vnni | Level::Avx512Bf16 => 16,
             #[cfg(test)]
@@ -112,9 +118,11 @@ impl Level {
         })
     }
 
-    /// AMD's cores multiply pairs of bf16 at twice the rate of f32, and Intel's at half of it.
+    /// AMD's cores multiply pairs of bf16 at twice the rate of f32, and Intel's at half of it. Arm's have not been
+    /// timed, and bf16 costs precision, so it is not their default either.
     fn fastest(available: &[Level], amd: bool) -> Level {
-        available.iter().copied().rfind(|&level| amd || level != Level::Avx512Bf16).unwrap_or(Level::Portable)
+        let gains = |level: &Level| *level != Level::NeonBf16 && (amd || *level != Level::Avx512Bf16);
+        available.iter().copied().rfind(gains).unwrap_or(Level::Portable)
     }
 
     fn name(self) -> &'static str {
@@ -146,6 +154,10 @@ impl Level {
             Level::Neon => has!("neon"),
             #[cfg(target_arch = "aarch64")]
             Level::NeonDotprod => Level::Neon.detected() && has!("dotprod"),
+            #[cfg(target_arch = "aarch64")]
+            Level::NeonI8mm => Level::NeonDotprod.detected() && has!("i8mm"),
+            #[cfg(target_arch = "aarch64")]
+            Level::NeonBf16 => Level::NeonI8mm.detected() && has!("bf16"),
             _ => false,
         }
     }
@@ -182,7 +194,9 @@ macro_rules! dispatch {
                 simd_::x86::with_avx512(#[inline(always)] || $kernel::<simd_::x86::Avx512>($($argument),*))
             }
             #[cfg(target_arch = "aarch64")]
-            Level_::Neon | Level_::NeonDotprod => $kernel::<simd_::neon::Neon>($($argument),*),
+            Level_::Neon | Level_::NeonDotprod | Level_::NeonI8mm | Level_::NeonBf16 => {
+                $kernel::<simd_::neon::Neon>($($argument),*)
+            }
             #[cfg(test)]
             Level_::Portable16 => $kernel::<simd_::portable::Portable<16>>($($argument),*),
             _ => $kernel::<simd_::portable::Portable<4>>($($argument),*),
@@ -289,6 +303,7 @@ mod tests {
         assert_eq!(Level::fastest(&all, true), Level::Avx512Bf16);
         assert_eq!(Level::fastest(&all, false), Level::Avx512Vnni);
         assert_eq!(Level::fastest(&all[..2], false), Level::Avx2);
+        assert_eq!(Level::fastest(&[Level::NeonI8mm, Level::NeonBf16], false), Level::NeonI8mm);
         assert_eq!(Level::named(""), Ok(Level::fastest(&Level::available(), is_amd())));
     }
 

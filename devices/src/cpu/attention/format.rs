@@ -47,8 +47,9 @@ impl Cell {
     }
 }
 
+/// Only the levels of x86 are wider than plain Rust.
 fn multiplies_pairs(level: Level) -> bool {
-    !matches!(level, Level::Portable | Level::Neon | Level::NeonDotprod)
+    level.lanes() > Level::Portable.lanes()
 }
 
 /// One half of what the cache holds of a token.

@@ -24,7 +24,7 @@ fn prepare<V: Lanes>(layout: &PanelLayout, x: &[f32], prepared: &mut [u8]) {
         }
         match layout.kind {
             Kind::F32 | Kind::F16 | Kind::Bf16 => copy(x, 1.0, out),
-            #[cfg(any(test, target_arch = "x86_64"))]
+            #[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
             Kind::Bf16Pairs => round_to_bf16(x, out),
             // An f16's exponent has a bias larger by eight.
             Kind::Fp8 => for_fp8(x, 1.0, 256.0, out),
@@ -62,7 +62,7 @@ fn for_fp8(x: &[f32], before: f32, after: f32, out: &mut [u8]) {
     copy(x, before, out);
 }
 
-#[cfg(any(test, target_arch = "x86_64"))]
+#[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 fn round_to_bf16(x: &[f32], out: &mut [u8]) {
     for (out, x) in out.as_chunks_mut().0.iter_mut().zip(x) {

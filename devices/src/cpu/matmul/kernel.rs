@@ -8,55 +8,11 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::layout::{Header, Kind, PanelLayout, ScaleType, Shift};
+use super::layout::{Header, PanelLayout, ScaleType, Shift};
 use super::scales::Entry;
+use super::step::Step;
 use super::steps::{F16, F32, Lanes, Widen};
 use crate::simd::{Vector, prefetch};
-
-/// One step along the columns: how to load a panel's weights, and multiply them by one row of input.
-pub(super) trait Step {
-    /// Half a panel's outputs.
-    type Vector: Lanes;
-    /// One step's weights, in registers.
-    type Weights: Copy;
-    /// The running sums of one row.
-    type Sums: Copy;
-
-    /// The form of the weights and input.
-    const KIND: Kind;
-    /// Columns in a step.
-    const COLUMNS: usize;
-    /// Steps in a turn of the loop: two or four. A turn's columns divide every block.
-    const UNROLL: usize;
-
-    /// Sums that begin at a [`Header::start`].
-    fn start(start: i32) -> Self::Sums;
-
-    /// Sums that go on from what [`Self::finish`] gave.
-    fn resume(_: [Self::Vector; 2]) -> Self::Sums {
-        unreachable!("scaled sums start anew in each block")
-    }
-
-    /// # Safety
-    /// `from` is one step of a panel in a matrix's memory, where bf16 columns are aligned for their registers.
-    unsafe fn load(from: *const u8) -> Self::Weights;
-
-    /// [`Self::load`] for the `INDEX`-th step of a turn, for weights that need more than their own bytes.
-    ///
-    /// # Safety
-    /// As for [`Self::load`].
-    #[inline(always)]
-    unsafe fn decode<const INDEX: usize>(from: *const u8, _table: &[u8; 16]) -> Self::Weights {
-        // SAFETY: as the caller vouches.
-        unsafe { Self::load(from) }
-    }
-
-    /// # Safety
-    /// `x` is valid for one step of prepared input.
-    unsafe fn add(sums: Self::Sums, weights: Self::Weights, x: *const u8) -> Self::Sums;
-
-    fn finish(sums: Self::Sums) -> [Self::Vector; 2];
-}
 
 /// The same stretch of several panels.
 #[derive(Clone, Copy)]
@@ -192,6 +148,7 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
         // SAFETY: the caller vouches for every step.
         unsafe {
             assert_unchecked(turns > 0);
+            Self::mingle(&mut sums);
             for _ in 0..turns {
                 // Written out, since the compiler will not unroll steps as large as these.
                 self.step::<0>(&mut sums);
@@ -203,7 +160,19 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
                 self.ahead = self.ahead.wrapping_add(self.pace);
             }
         }
+        Self::mingle(&mut sums);
         sums
+    }
+
+    #[inline(always)]
+    fn mingle(sums: &mut [[S::Sums; ROWS]; STREAMS]) {
+        if S::PAIRS_ROWS {
+            for sums in sums {
+                for pair in sums.as_chunks_mut().0 {
+                    *pair = S::mingle(*pair);
+                }
+            }
+        }
     }
 
     /// The `INDEX`-th step of a turn.
@@ -214,7 +183,18 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     unsafe fn step<const INDEX: usize>(&mut self, sums: &mut [[S::Sums; ROWS]; STREAMS]) {
         // SAFETY: the caller vouches for the step.
         unsafe {
-            if const { ROWS > STREAMS } {
+            if S::PAIRS_ROWS {
+                for stream in 0..STREAMS {
+                    let weights = self.load::<INDEX>(stream);
+                    let (pairs, odd) = sums[stream].as_chunks_mut();
+                    for (index, pair) in pairs.iter_mut().enumerate() {
+                        *pair = S::add_two(*pair, weights, [self.input(2 * index), self.input(2 * index + 1)]);
+                    }
+                    if let [last] = odd {
+                        *last = S::add(*last, weights, self.input(ROWS - 1));
+                    }
+                }
+            } else if const { ROWS > STREAMS } {
                 // The weights wait in registers, and each row of input is loaded once.
                 let mut weights = [self.load::<INDEX>(0); STREAMS];
                 for stream in 1..STREAMS {
@@ -291,6 +271,10 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
                     self.weights = self.weights.add(layout.group_header_bytes);
                 }
                 left_in_group -= 1;
+                // The turns prefetch only as many bytes as they read, which leaves out the scales.
+                for stream in 0..STREAMS {
+                    prefetch(self.ahead.wrapping_add(stream * self.ahead_gap).wrapping_sub(1));
+                }
 
                 let rows = self.rows;
                 let at = self.along;

@@ -47,7 +47,7 @@ pub(super) enum Kind {
     /// The panel's two vectors are interleaved, so that a shift yields one and a mask the other.
     Bf16,
     /// A cell is two bf16, and the input is rounded to bf16.
-    #[cfg(any(test, target_arch = "x86_64"))]
+    #[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
     Bf16Pairs,
     /// Widened as the upper bits of an f16.
     Fp8,
@@ -99,7 +99,7 @@ impl Kind {
     pub const fn input_bytes(self) -> usize {
         match self {
             Kind::Integer { .. } => 1,
-            #[cfg(any(test, target_arch = "x86_64"))]
+            #[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
             Kind::Bf16Pairs => 2,
             _ => 4,
         }

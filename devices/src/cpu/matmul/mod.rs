@@ -10,12 +10,14 @@
 mod epilogue;
 mod fields;
 mod input;
+mod integers;
 mod isa;
 mod kernel;
 mod layout;
 mod multiply;
 mod pack;
 mod scales;
+mod step;
 mod steps;
 mod stretch;
 #[cfg(test)]

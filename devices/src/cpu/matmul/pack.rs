@@ -116,7 +116,7 @@ impl PanelLayout {
                     Kind::F32 => f32::from_le_bytes(get(&cells[column * stride..], 0)),
                     Kind::F16 => f16::from_le_bytes(get(&cells[column * stride..], 0)).to_f32(),
                     Kind::Bf16 => bf16::from_le_bytes(get(&cells[column * stride..], 0)).to_f32(),
-                    #[cfg(any(test, target_arch = "x86_64"))]
+                    #[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
                     Kind::Bf16Pairs => bf16::from_le_bytes(get(&cells[column / 2 * stride..], column % 2)).to_f32(),
                     Kind::Fp8 => fp8_to_f32(cells[column * stride]),
                     #[cfg(target_arch = "x86_64")]

@@ -1,10 +1,9 @@
-//! The [`Step`] of each kind of weight, over the few instructions that each instruction set supplies.
+//! The [`Step`] of float weights, and the few instructions that each instruction set supplies.
 
 use std::marker::PhantomData;
 
-use super::fields::{self, Field};
-use super::kernel::Step;
-use super::layout::{Arithmetic, BLOCK_UNIT, Kind, OCTET};
+use super::layout::{BLOCK_UNIT, Kind};
+use super::step::Step;
 use crate::simd::Vector;
 
 /// What a [`Vector`] must add to serve every kind of weight.
@@ -58,7 +57,7 @@ pub(super) trait Lanes: Vector {
         bytes.iter_mut().zip(numbers).for_each(|(byte, number)| *byte = number.to_bits() as u8);
     }
 
-    /// In each lane, the sum of the four whose products [`Arithmetic::Quads`] adds in the same 16 bits.
+    /// In each lane, the sum of the four whose products [`Quads`](super::layout::Arithmetic::Quads) adds in the same 16 bits.
     #[cfg(any(test, target_arch = "x86_64"))]
     #[inline(always)]
     fn quad_sums(self) -> Self {
@@ -151,125 +150,5 @@ impl<V: Lanes, W: Widen> Step for Floats<V, W> {
     #[inline(always)]
     fn finish(sums: [V; 2]) -> [V; 2] {
         sums
-    }
-}
-
-/// A way to multiply bytes and sum them by lane.
-pub(super) trait Dot {
-    type Vector: Lanes;
-
-    const ARITHMETIC: Arithmetic = Arithmetic::Exact;
-    /// Whether it takes the weights as signed bytes. The input always is.
-    const SIGNED: bool = false;
-
-    /// Adds to each lane of `sum` the products of its eight weights and inputs.
-    fn dot(sum: Int<Self>, weights: [Int<Self>; 2], x: [Int<Self>; 2]) -> Int<Self>;
-
-    /// Each lane's sum as an i32.
-    #[inline(always)]
-    fn finish(sum: Int<Self>) -> Int<Self> {
-        sum
-    }
-}
-
-/// The integer register of a [`Dot`].
-pub(super) type Int<D> = <<D as Dot>::Vector as Lanes>::Int;
-
-/// Weights of `BITS` bits times int8 input. With `TABLE`, they are codes for int8 numbers.
-pub(super) struct Integers<D, const BITS: usize, const TABLE: bool = false>(PhantomData<D>);
-
-/// 4-bit codes for int8 numbers.
-pub(super) type Coded<D> = Integers<D, 4, true>;
-
-impl<D: Dot, const BITS: usize, const TABLE: bool> Integers<D, BITS, TABLE> {
-    const FIELDS: [[Field; 3]; 8] = fields::fields(BITS);
-
-    /// One of the eight numbers that share some registers.
-    ///
-    /// # Safety
-    /// `BITS` registers lie at `registers`.
-    #[inline(always)]
-    unsafe fn gather(registers: *const u8, number: usize) -> Int<D> {
-        let mut bytes = D::Vector::splat_int(0);
-        for field in 0..3 {
-            let Field { register, shift, mask } = Self::FIELDS[number][field];
-            // SAFETY: as the caller vouches.
-            let stored = unsafe { D::Vector::read_int(registers.add(register * size_of::<Int<D>>())) };
-            bytes = D::Vector::with_field(bytes, stored, shift, mask);
-        }
-        bytes
-    }
-}
-
-impl<D: Dot, const BITS: usize, const TABLE: bool> Step for Integers<D, BITS, TABLE> {
-    type Vector = D::Vector;
-    /// For each half of the panel, the first four columns and the next four.
-    type Weights = [[Int<D>; 2]; 2];
-    type Sums = [Int<D>; 2];
-
-    const KIND: Kind = Kind::Integer {
-        bits: BITS,
-        offset: match if TABLE { 8 } else { BITS } {
-            8 if D::SIGNED => 0,
-            bits => 1 << (bits - 1),
-        },
-        arithmetic: D::ARITHMETIC,
-    };
-    const COLUMNS: usize = OCTET;
-    const UNROLL: usize = if D::Vector::LANES == 8 && !Self::KIND.has_fields() { 4 } else { 2 };
-
-    #[inline(always)]
-    fn start(start: i32) -> Self::Sums {
-        [D::Vector::splat_int(start); 2]
-    }
-
-    #[inline(always)]
-    unsafe fn load(from: *const u8) -> Self::Weights {
-        let register = size_of::<Int<D>>();
-        // SAFETY: a step is two registers of int4, or four of int8.
-        unsafe {
-            let left = D::Vector::read_int(from);
-            let right = D::Vector::read_int(from.add(register));
-            if BITS == 4 {
-                return [D::Vector::nibbles(left), D::Vector::nibbles(right)];
-            }
-            [[left, D::Vector::read_int(from.add(2 * register))], [right, D::Vector::read_int(from.add(3 * register))]]
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn decode<const INDEX: usize>(from: *const u8, table: &[u8; 16]) -> Self::Weights {
-        // SAFETY: the caller vouches for the step, and a turn's two steps share their registers.
-        unsafe {
-            if const { Self::KIND.has_fields() } {
-                let registers = from.sub(INDEX * BITS * size_of::<Int<D>>() / 2);
-                let first = fields::number(INDEX * OCTET, 0);
-                return [
-                    [Self::gather(registers, first), Self::gather(registers, first + 2)],
-                    [Self::gather(registers, first + 1), Self::gather(registers, first + 3)],
-                ];
-            }
-            let [[a, b], [c, d]] = Self::load(from);
-            if TABLE {
-                return [
-                    [D::Vector::look_up(table, a), D::Vector::look_up(table, b)],
-                    [D::Vector::look_up(table, c), D::Vector::look_up(table, d)],
-                ];
-            }
-            [[a, b], [c, d]]
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn add(sums: Self::Sums, weights: Self::Weights, x: *const u8) -> Self::Sums {
-        // SAFETY: a step of input is eight bytes.
-        let (first, second) = unsafe { (x.cast::<i32>().read_unaligned(), x.cast::<i32>().add(1).read_unaligned()) };
-        let x = [D::Vector::splat_int(first), D::Vector::splat_int(second)];
-        [D::Vector::settle(D::dot(sums[0], weights[0], x)), D::Vector::settle(D::dot(sums[1], weights[1], x))]
-    }
-
-    #[inline(always)]
-    fn finish(sums: Self::Sums) -> [D::Vector; 2] {
-        [D::Vector::from_int(D::finish(sums[0])), D::Vector::from_int(D::finish(sums[1]))]
     }
 }

@@ -18,7 +18,8 @@ fn cpu_with(cache: CacheType, level: Level, threads: usize) -> Cpu {
 
 fn assert_conforms(level: Level, threads: usize, topology: &Topology, spec: &Spec) {
     for outcome in conformance::check(&cpu(level, threads, topology), topology, spec).unwrap() {
-        let rounds_inputs = outcome.case.contains("int8") || matches!(level, Level::Avx512Bf16 | Level::Portable16);
+        let rounds_inputs =
+            outcome.case.contains("int8") || matches!(level, Level::Avx512Bf16 | Level::NeonBf16 | Level::Portable16);
         let tolerance = match outcome.case.contains("kv_write") {
             _ if rounds_inputs => outcome.tolerance,
             true => 2e-3,

@@ -3,9 +3,10 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::super::kernel::Step;
+use super::super::integers::{Coded, Integers};
 use super::super::layout::{BLOCK_UNIT, Kind};
-use super::super::steps::{Bf16, Coded, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::super::step::Step;
+use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni};
 use super::{Kernels, kernel};
 use crate::simd::x86::Avx2;

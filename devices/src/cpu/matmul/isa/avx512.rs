@@ -4,9 +4,11 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use super::super::integers::{Coded, Integers};
 use super::super::layout::BLOCK_UNIT;
-use super::super::steps::{Bf16, Coded, F16, F32, Floats, Fp8, Integers, Lanes};
-use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni, VnniCells};
+use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
+use super::bf16_pairs::{Bf16Instructions, Bf16Pairs};
+use super::x86_steps::{Instructions, Quads, Shorts, Vnni, VnniCells};
 use super::{Kernel, Kernels, kernel};
 use crate::simd::intrinsics;
 use crate::simd::x86::{Avx2, Avx512};
@@ -135,7 +137,7 @@ impl Instructions for Avx512 {
 
 impl Bf16Instructions for Avx512 {
     intrinsics! {
-        fn dpbf16ps(sum: Self, a: __m512i, b: __m512i) -> Self {
+        fn dot_bf16(sum: Self, a: __m512i, b: __m512i) -> Self {
             Self(_mm512_dpbf16_ps(sum.0, transmute::<__m512i, __m512bh>(a), transmute::<__m512i, __m512bh>(b)))
         }
     }

@@ -4,6 +4,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
+mod bf16_pairs;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -97,6 +99,10 @@ pub(super) fn kernels(level: Level) -> Kernels {
         Level::Neon => neon::PLAIN,
         #[cfg(target_arch = "aarch64")]
         Level::NeonDotprod => neon::DOTPROD,
+        #[cfg(target_arch = "aarch64")]
+        Level::NeonI8mm => neon::I8MM,
+        #[cfg(target_arch = "aarch64")]
+        Level::NeonBf16 => neon::BF16,
         #[cfg(test)]
         Level::Portable16 => stand_in::BF16,
         _ => portable::KERNELS,
@@ -106,7 +112,8 @@ pub(super) fn kernels(level: Level) -> Kernels {
 /// Compiles a [`Kernel`] from a step, with `features` enabled, for each `rows x streams` that is listed.
 macro_rules! kernel {
     ($step:ty, $($features:literal,)? [$($rows:literal x $streams:literal),*]) => {{
-        use $crate::cpu::matmul::kernel::{Step, Tile, multiply};
+        use $crate::cpu::matmul::kernel::{Tile, multiply};
+        use $crate::cpu::matmul::step::Step;
 
         $(#[target_feature(enable = $features)])?
         unsafe fn tile<const ROWS: usize, const STREAMS: usize>(tile: &Tile) {

@@ -1,9 +1,11 @@
-//! NEON, with and without the int8 dot product.
+//! NEON, with the int8 dot product, the int8 matrix product and BF16. None of these kernels has been timed.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::super::steps::{Bf16, Coded, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::super::integers::{Coded, Dot, Integers};
+use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
+use super::bf16_pairs::{Bf16Instructions, Bf16Pairs};
 use super::{Kernels, kernel};
 use crate::simd::neon::Neon;
 use crate::simd::{Vector, intrinsics};
@@ -38,6 +40,16 @@ pub(super) const DOTPROD: Kernels = Kernels {
     coded: kernel!(Coded<Sdot>, "dotprod", [1 x 2, 2 x 1, 3 x 1, 4 x 1]),
     ..PLAIN
 };
+
+pub(super) const I8MM: Kernels = Kernels {
+    int8: eight_rows!(Integers<Smmla, 8>, "dotprod,i8mm"),
+    int4: eight_rows!(Integers<Smmla, 4>, "dotprod,i8mm"),
+    int5: eight_rows!(Integers<Smmla, 5>, "dotprod,i8mm"),
+    int6: eight_rows!(Integers<Smmla, 6>, "dotprod,i8mm"),
+    ..DOTPROD
+};
+
+pub(super) const BF16: Kernels = Kernels { bf16: eight_rows!(Bf16Pairs<Neon>, "bf16"), ..I8MM };
 
 impl Lanes for Neon {
     type Int = int32x4_t;
@@ -95,7 +107,7 @@ impl Dot for Widening {
     }
 }
 
-/// The dot product, whose intrinsic is not yet stable.
+/// The dot product.
 struct Sdot;
 
 impl Dot for Sdot {
@@ -110,12 +122,57 @@ impl Dot for Sdot {
     }
 }
 
-#[inline]
-#[target_feature(enable = "dotprod")]
-fn sdot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
-    // SAFETY: the feature is enabled, and the instruction touches only these registers.
-    unsafe {
-        asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+/// The matrix product: two rows by two outputs, over eight columns. A lone row takes the dot product, with the same
+/// sums.
+struct Smmla;
+
+impl Dot for Smmla {
+    type Vector = Neon;
+
+    const SIGNED: bool = true;
+    const PAIRS_ROWS: bool = true;
+
+    #[inline(always)]
+    fn dot(sum: int32x4_t, weights: [int32x4_t; 2], x: [int32x4_t; 2]) -> int32x4_t {
+        Sdot::dot(sum, weights, x)
     }
-    sum
+
+    intrinsics! {
+        fn dot_two(sums: [int32x4_t; 2], weights: [int32x4_t; 2], x: [u64; 2]) -> [int32x4_t; 2] {
+            let rows = vreinterpretq_s32_u64(vcombine_u64(vcreate_u64(x[0]), vcreate_u64(x[1])));
+            let first_outputs = vzip1q_s32(weights[0], weights[1]);
+            let last_outputs = vzip2q_s32(weights[0], weights[1]);
+            [smmla(sums[0], rows, first_outputs), smmla(sums[1], rows, last_outputs)]
+        }
+        fn mingle(sums: [int32x4_t; 2]) -> [int32x4_t; 2] {
+            let a = vreinterpretq_s64_s32(sums[0]);
+            let b = vreinterpretq_s64_s32(sums[1]);
+            [vreinterpretq_s32_s64(vzip1q_s64(a, b)), vreinterpretq_s32_s64(vzip2q_s64(a, b))]
+        }
+    }
+}
+
+impl Bf16Instructions for Neon {
+    intrinsics! {
+        fn dot_bf16(sum: Self, a: int32x4_t, b: int32x4_t) -> Self { Self(bfdot(sum.0, a, b)) }
+    }
+}
+
+/// Defines instructions whose intrinsics are not yet stable. Each adds products of `a` and `b` to `sum`.
+macro_rules! instructions {
+    ($($name:ident($sum:ty), $feature:literal, $text:literal;)*) => {$(
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sum: $sum, a: int32x4_t, b: int32x4_t) -> $sum {
+            // SAFETY: the feature is enabled, and the instruction touches only these registers.
+            unsafe { asm!($text, inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack)) };
+            sum
+        }
+    )*};
+}
+
+instructions! {
+    sdot(int32x4_t), "dotprod", "sdot {:v}.4s, {:v}.16b, {:v}.16b";
+    smmla(int32x4_t), "i8mm", "smmla {:v}.4s, {:v}.16b, {:v}.16b";
+    bfdot(float32x4_t), "bf16", "bfdot {:v}.4s, {:v}.8h, {:v}.8h";
 }

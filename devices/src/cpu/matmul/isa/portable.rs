@@ -2,7 +2,8 @@
 
 use std::array::from_fn;
 
-use super::super::steps::{Bf16, Coded, Dot, F16, F32, Floats, Fp8, Integers, Lanes};
+use super::super::integers::{Coded, Dot, Integers};
+use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
 use super::{Kernels, kernel};
 use crate::fp8_to_f32;
 use crate::simd::portable::Portable;

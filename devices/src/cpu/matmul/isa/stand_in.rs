@@ -2,8 +2,10 @@
 
 use std::array::from_fn;
 
-use super::super::steps::{Bf16, Coded, F16, F32, Floats, Fp8, Integers, Lanes};
-use super::x86_steps::{Bf16Instructions, Bf16Pairs, Instructions, Quads, Shorts, Vnni, VnniCells};
+use super::super::integers::{Coded, Integers};
+use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
+use super::bf16_pairs::{Bf16Instructions, Bf16Pairs};
+use super::x86_steps::{Instructions, Quads, Shorts, Vnni, VnniCells};
 use super::{Kernel, Kernels, kernel};
 use crate::simd::Vector;
 use crate::simd::portable::Portable;
@@ -80,7 +82,7 @@ impl Instructions for Zmm {
 
 impl Bf16Instructions for Zmm {
     #[inline(never)]
-    fn dpbf16ps(sum: Self, a: Int, b: Int) -> Self {
+    fn dot_bf16(sum: Self, a: Int, b: Int) -> Self {
         let (a, b) = (Self::split_bf16(a), Self::split_bf16(b));
         a[0].mul_add(b[0], a[1].mul_add(b[1], sum))
     }

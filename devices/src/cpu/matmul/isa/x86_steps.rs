@@ -1,10 +1,11 @@
-//! How x86 multiplies bytes and bf16 pairs, at any width: on real registers, or on the tests' stand-in for them.
+//! How x86 multiplies bytes, at any width: on real registers, or on the tests' stand-in for them.
 
 use std::marker::PhantomData;
 
-use super::super::kernel::Step;
+use super::super::integers::{Dot, Int, Integers};
 use super::super::layout::{Arithmetic, Kind};
-use super::super::steps::{Dot, Int, Integers, Lanes};
+use super::super::step::Step;
+use super::super::steps::Lanes;
 
 /// The instructions, by their mnemonics. Each is used only at a level that has it.
 pub(super) trait Instructions: Lanes {
@@ -16,12 +17,6 @@ pub(super) trait Instructions: Lanes {
     fn paddd(a: Self::Int, b: Self::Int) -> Self::Int;
     /// Unsigned bytes times signed bytes, summed in fours and added to `sum`.
     fn pdpbusd(sum: Self::Int, unsigned: Self::Int, signed: Self::Int) -> Self::Int;
-}
-
-/// AVX-512 BF16.
-pub(super) trait Bf16Instructions: Lanes {
-    /// Products of bf16, added to `sum` in pairs.
-    fn dpbf16ps(sum: Self, a: Self::Int, b: Self::Int) -> Self;
 }
 
 /// Two i16 ones.
@@ -111,46 +106,5 @@ impl<V: Instructions> Step for VnniCells<V> {
     #[inline(always)]
     fn finish(sums: Self::Sums) -> [V; 2] {
         [V::from_int(sums[0]), V::from_int(sums[1])]
-    }
-}
-
-/// bf16 weights times bf16 input, two columns at a time.
-pub(super) struct Bf16Pairs<V>(PhantomData<V>);
-
-impl<V: Bf16Instructions> Step for Bf16Pairs<V> {
-    type Vector = V;
-    type Weights = [V::Int; 2];
-    type Sums = [V; 2];
-
-    const KIND: Kind = Kind::Bf16Pairs;
-    const COLUMNS: usize = 2;
-    const UNROLL: usize = 2;
-
-    #[inline(always)]
-    fn start(_: i32) -> [V; 2] {
-        [V::zero(); 2]
-    }
-
-    #[inline(always)]
-    fn resume(sums: [V; 2]) -> [V; 2] {
-        sums
-    }
-
-    #[inline(always)]
-    unsafe fn load(from: *const u8) -> Self::Weights {
-        // SAFETY: a step is two registers.
-        unsafe { [V::read_int(from), V::read_int(from.add(size_of::<V::Int>()))] }
-    }
-
-    #[inline(always)]
-    unsafe fn add(sums: [V; 2], weights: Self::Weights, x: *const u8) -> [V; 2] {
-        // SAFETY: a step of input is two bf16.
-        let x = V::splat_int(unsafe { x.cast::<i32>().read_unaligned() });
-        [V::dpbf16ps(sums[0], weights[0], x), V::dpbf16ps(sums[1], weights[1], x)]
-    }
-
-    #[inline(always)]
-    fn finish(sums: [V; 2]) -> [V; 2] {
-        sums
     }
 }
