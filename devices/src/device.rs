@@ -13,6 +13,11 @@ pub trait Backend: Send + Sync {
     /// A few words for the start-up log, such as `CPU, 2 threads, AVX2`.
     fn describe(&self) -> String;
 
+    /// Whether a test tool stands in for the hardware, so that no time means anything.
+    fn is_emulated(&self) -> bool {
+        false
+    }
+
     /// What the compiler and the scheduler need to know.
     fn capabilities(&self) -> &Capabilities;
 

@@ -146,11 +146,6 @@ impl Ascend {
         };
         Ok(Self { shared: Arc::new(shared), soc, capabilities })
     }
-
-    /// Whether the library is the project's emulator, a test tool, and no NPU computes anything.
-    pub fn is_emulator(&self) -> bool {
-        self.shared.install.emulator.is_some()
-    }
 }
 
 /// Whether the tensor-parallel group, which has most collectives and never spans hosts, runs on the vector cores.
@@ -212,6 +207,10 @@ impl Backend for Ascend {
             (None, Some(version)) => format!("{chips}, CANN {version}"),
             (None, None) => chips,
         }
+    }
+
+    fn is_emulated(&self) -> bool {
+        self.shared.install.emulator.is_some()
     }
 
     fn capabilities(&self) -> &Capabilities {

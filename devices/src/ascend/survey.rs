@@ -9,6 +9,18 @@ use super::needs::Feature;
 use super::{Options, numa, visible_devices};
 use crate::Result;
 
+/// The variables that a report shows. They are listed one by one, since any other may hold a secret.
+const VARIABLES: [&str; 8] = [
+    "ASCEND_HOME_PATH",
+    "ASCEND_OPP_PATH",
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "ATB_HOME_PATH",
+    "HCCL_ALGO",
+    "HCCL_BUFFSIZE",
+    "HCCL_DETERMINISTIC",
+    "HCCL_OP_EXPANSION_MODE",
+];
+
 /// What [`survey`] found. It prints as a table of two columns.
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
@@ -21,6 +33,11 @@ pub fn survey(options: &Options) -> Survey {
     let install = Install::open(options.library.as_deref());
     let driver = Install::driver_version(install.as_ref().ok().copied());
     survey.add("driver", driver.as_deref().unwrap_or("none found"));
+    for name in VARIABLES {
+        if let Some(value) = std::env::var_os(name) {
+            survey.add("environment", format!("{name}={}", value.display()));
+        }
+    }
     if let Err(error) = install.and_then(|install| survey.inspect(install)) {
         survey.add("problem", error);
     }
@@ -34,7 +51,10 @@ impl Survey {
 
     fn inspect(&mut self, install: &'static Install) -> Result<()> {
         let version = match &install.emulator {
-            Some(emulator) => format!("emulator {} (a test tool and no NPU)", emulator.version),
+            Some(emulator) => {
+                let release = install.version().unwrap_or_default();
+                format!("emulator {} (a test tool and no NPU), as {release},", emulator.version)
+            }
             None => install.version().unwrap_or_else(|| "of unknown version".into()),
         };
         self.add("CANN", format!("{version} at {}", install.path.display()));

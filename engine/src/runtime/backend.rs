@@ -23,7 +23,7 @@ pub(super) fn open(settings: &Settings, topology: &Topology) -> jumar_devices::R
         return Ok(Arc::new(cpu()?));
     }
     match Ascend::new(ascend_options(settings), topology) {
-        Ok(npu) if device.kind == DeviceKind::Auto && npu.is_emulator() => {
+        Ok(npu) if device.kind == DeviceKind::Auto && npu.is_emulated() => {
             tracing::warn!("the CANN emulator is a test tool, and is used only with --device ascend");
             Ok(Arc::new(cpu()?))
         }

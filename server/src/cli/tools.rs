@@ -37,6 +37,9 @@ impl PlanArgs {
 /// The flags of `jumar doctor`.
 #[derive(Args, Debug)]
 pub struct DoctorArgs {
+    /// Also time the settings that bear on speed, name the flags that win, and write it all to this file
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
     #[command(flatten)]
     settings: SettingsArgs,
 }

@@ -1,6 +1,7 @@
 //! Carries out each subcommand.
 
 mod chat;
+mod doctor;
 mod serve;
 
 use std::fmt;
@@ -34,14 +35,7 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
         }
         Command::Chat(args) => chat::run(launch(&args.engine, environment, None)?, &args),
         Command::Plan(args) => print(&launch(&args.engine, environment, None)?.builder.plan(&args.options())?),
-        Command::Doctor(args) => {
-            let mut notes = Vec::new();
-            let settings = args.settings(&mut notes)?;
-            warn_of(&notes);
-            let diagnosis = jumar::doctor(&settings);
-            print(&diagnosis.to_string())?;
-            if diagnosis.passed() { Ok(()) } else { Err("the device did not pass; the report says why".into()) }
-        }
+        Command::Doctor(args) => doctor::run(&args),
         Command::Quantize(args) => {
             args.builder(environment).quantize(&args.out)?;
             tracing::info!("saved in {:?}, which `jumar serve` takes with no further flag", args.out);

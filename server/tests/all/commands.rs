@@ -61,13 +61,38 @@ fn plan_takes_a_launch_line() {
 }
 
 #[test]
-fn the_doctor_passes_the_cpu_and_an_emulated_npu() {
-    for device in ["cpu", "ascend"] {
-        let report = printed(jumar().args(["doctor", "--device", device, "--cann-library"]).arg(emulator::library()));
-        for line in ["kv_write, attention", "all_reduce", "Qwen3-MoE", "multi-stream on", "All checks passed"] {
-            assert!(report.contains(line), "{report}");
-        }
+fn the_doctor_passes_the_cpu() {
+    let report = printed(jumar().args(["doctor", "--device", "cpu"]));
+    for line in ["kv_write, attention", "all_reduce", "Qwen3-MoE", "All checks passed"] {
+        assert!(report.contains(line), "{report}");
     }
+}
+
+#[test]
+fn the_doctor_reports_on_an_emulated_npu_with_every_choice_and_no_secret() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("report.txt");
+    let mut doctor = jumar();
+    doctor.args(["doctor", "--device", "ascend", "--cann-library"]).arg(emulator::library()).arg("--report").arg(&file);
+    doctor
+        .envs(["HF_TOKEN", "VLLM_API_KEY", "JUMAR_CLUSTER_KEY", "ASCEND_TOKEN", "HCCL_KEY"].map(|name| (name, "hush")));
+    let report = printed(doctor.env("HCCL_BUFFSIZE", "64"));
+    assert_eq!(std::fs::read_to_string(file).unwrap(), report);
+    assert!(!report.contains("hush") && !report.contains("Left out"), "{report}");
+    let checks = ["kv_write, attention", "all_reduce", "chained steps", "Qwen3-MoE", "All checks passed"];
+    let flags =
+        ["--execution-mode", "--multi-stream", "--prefetch", "--no-async", "--weight-layout", "--device-sampling"];
+    let others = ["--hccl-aiv on, on 2 ranks", "say nothing about an NPU", "Flags that win", "HCCL_BUFFSIZE=64"];
+    for words in checks.iter().chain(&flags).chain(&others) {
+        assert!(report.contains(words), "no {words:?} in {report}");
+    }
+}
+
+#[test]
+fn the_doctor_refuses_a_report_that_it_cannot_write_before_it_checks_anything() {
+    let output = jumar().args(["doctor", "--device", "cpu", "--report", "no-such-folder/report"]).output().unwrap();
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot write --report"));
 }
 
 #[test]

@@ -1,5 +1,6 @@
-//! Examines a device: every op and two whole models against the reference, and what the side streams are worth.
+//! Examines a device: every op and two whole models against the reference, and which settings are fastest.
 
+mod choices;
 mod models;
 
 use std::fmt;
@@ -8,7 +9,7 @@ use jumar_devices::conformance::{self, Outcome, Spec};
 use jumar_devices::{Encoding, Error, Grouping, InputScale, Topology};
 
 use super::backend;
-use crate::Settings;
+use crate::{Settings, Switch};
 
 /// What [`doctor`] found. It prints as text that is fit for a bug report.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +22,15 @@ impl Diagnosis {
     /// Whether the device was found, and agreed with the reference in every check.
     pub fn passed(&self) -> bool {
         self.failures == 0
+    }
+
+    /// Also times both ways of each setting that bears only on speed, and names the flags that win. That starts a model
+    /// of realistic size many times, and can take minutes. A device that cannot be opened is not timed.
+    pub fn time_choices(&mut self, settings: &Settings) {
+        match backend::open(settings, &Topology::SINGLE) {
+            Ok(device) => choices::time(self, settings, &*device),
+            Err(error) => self.heading(&format!("Choices were not timed: {error}")),
+        }
     }
 
     fn heading(&mut self, title: &str) {
@@ -68,17 +78,21 @@ pub fn doctor(settings: &Settings) -> Diagnosis {
     let arch = std::env::consts::ARCH;
     diagnosis.lines.push(format!("Jumar {version} on {} {arch}", std::env::consts::OS));
     diagnosis.lines.extend(backend::survey(settings));
-    match backend::open(settings, &Topology::SINGLE) {
-        Ok(backend) => diagnosis.lines.push(format!("Device: {}", backend.describe())),
+    // It lives through all the checks, so that the devices are not reset between them.
+    let device = match backend::open(settings, &Topology::SINGLE) {
+        Ok(device) => device,
         Err(error) => {
             diagnosis.fail(error);
             return diagnosis;
         }
-    }
+    };
+    diagnosis.lines.push(format!("Device: {}", device.describe()));
     ops(&mut diagnosis, settings);
     collectives(&mut diagnosis, settings);
+    if device.capabilities().needs_self_check {
+        generation(&mut diagnosis, settings);
+    }
     models::compare(&mut diagnosis, settings);
-    models::time_switches(&mut diagnosis, settings);
     diagnosis
 }
 
@@ -88,7 +102,8 @@ fn ops(diagnosis: &mut Diagnosis, settings: &Settings) {
         integers(8, Grouping::Row, InputScale::Dynamic),
         integers(8, Grouping::Row, Spec::STATIC_INPUT),
         integers(4, Grouping::Columns(32), InputScale::Dynamic),
-        Encoding::Fp8 { group: Grouping::Columns(128) },
+        integers(8, Grouping::Row, InputScale::Float),
+        Spec::FP8_BLOCKS,
     ];
     let spec = Spec { encodings, block_size: settings.cache.block_size, ..Spec::default() };
     diagnosis.heading("Ops: the worst row's distance from the reference, as a share of its length");
@@ -110,6 +125,28 @@ fn collectives(diagnosis: &mut Diagnosis, settings: &Settings) {
         _ => {
             let outcomes = check(settings, &topology, &Spec { experts: false, ..Spec::default() });
             table(diagnosis, outcomes, |[walked, _]| walked.case.contains("all_") || !walked.passed());
+        }
+    }
+}
+
+/// The part of the self-check after which a server may fall back, with each way that it would try.
+fn generation(diagnosis: &mut Diagnosis, user: &Settings) {
+    diagnosis.heading("Generation: tokens and log-probabilities against the host's sampler");
+    let spec = Spec { block_size: user.cache.block_size, recorded: true, ..Spec::default() };
+    for (name, sampling, asynchronous) in [
+        ("single steps, sampled on the host", Switch::Off, false),
+        ("single steps, sampled on the device", Switch::On, false),
+        ("chained steps, sampled on the device", Switch::On, true),
+    ] {
+        let mut settings = user.clone();
+        settings.device.sampling = sampling;
+        settings.scheduling.asynchronous = asynchronous;
+        let checked = backend::open(&settings, &Topology::SINGLE)
+            .map(|device| conformance::check_generation(&*device, &Topology::SINGLE, &spec));
+        match checked {
+            Ok(Ok(())) => diagnosis.row(name, ["ok".to_owned()]),
+            Ok(Err(error)) => diagnosis.fail(format!("{name}: {error}")),
+            Err(refusal) => diagnosis.lines.push(format!("  Left out: {name}: {refusal}")),
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::iter::zip;
 use std::sync::Arc;
-use std::time::Instant;
 
 use jumar_actors::{Request, Update};
 use jumar_devices::reference::Reference;
@@ -20,12 +19,12 @@ const VOCABULARY: usize = 512;
 /// Sixteen-bit arithmetic stays below a third of this on these models, and a wrong op lands far above it.
 const TOLERANCE: f32 = 0.08;
 
-fn config(experts: bool, hidden: usize, layers: usize) -> Value {
+fn config(experts: bool) -> Value {
     let (architecture, model_type) =
         if experts { ("Qwen3MoeForCausalLM", "qwen3_moe") } else { ("Qwen3ForCausalLM", "qwen3") };
     json!({
         "architectures": [architecture], "model_type": model_type, "torch_dtype": "bfloat16",
-        "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": 3 * hidden, "vocab_size": VOCABULARY,
+        "num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 384, "vocab_size": VOCABULARY,
         "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "max_position_embeddings": CONTEXT,
         "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": true,
         "rope_theta": 1e6,
@@ -44,7 +43,7 @@ pub(super) fn compare(diagnosis: &mut Diagnosis, user: &Settings) {
             settings.execution.mode = mode;
             settings.execution.multi_stream = Switch::On;
             settings.execution.prefetch = Switch::On;
-            distance(&config(experts, 128, 2), &settings).map_err(|error| error.to_string())
+            distance(&config(experts), &settings).map_err(|error| error.to_string())
         });
         diagnosis.verdicts(name, errors.into(), TOLERANCE);
     }
@@ -71,32 +70,6 @@ fn distance(config: &Value, settings: &Settings) -> Result<f32> {
     Ok(medians.max_by(f32::total_cmp).unwrap_or(f32::INFINITY))
 }
 
-pub(super) fn time_switches(diagnosis: &mut Diagnosis, user: &Settings) {
-    const STEPS: usize = 24;
-    diagnosis
-        .heading("Switches: a decode step of a dense model of 4 layers, the best of 3 runs (no guide on an emulator)");
-    diagnosis.row("", ["prefetch off", "prefetch on"].map(String::from));
-    let time = |multi_stream, prefetch| -> Result<String> {
-        let mut settings = small(user);
-        settings.execution.multi_stream = multi_stream;
-        settings.execution.prefetch = prefetch;
-        let runtime = start(backend::open(&settings, &Topology::SINGLE)?, &config(false, 512, 4), &settings)?;
-        let mut best = f64::INFINITY;
-        for _ in 0..3 {
-            let begun = Instant::now();
-            run(&runtime, &[prompt(1)], STEPS, Params::default())?;
-            best = best.min(begun.elapsed().as_secs_f64() / STEPS as f64);
-        }
-        Ok(format!("{:.0} µs", 1e6 * best))
-    };
-    for (name, multi_stream) in [("multi-stream off", Switch::Off), ("multi-stream on", Switch::On)] {
-        match [Switch::Off, Switch::On].map(|prefetch| time(multi_stream, prefetch)) {
-            [Ok(off), Ok(on)] => diagnosis.row(name, [off, on]),
-            [Err(error), _] | [_, Err(error)] => diagnosis.fail(format!("{name}: {error}")),
-        }
-    }
-}
-
 /// The user's device, with just enough room for these checks.
 fn small(user: &Settings) -> Settings {
     let mut settings = Settings { device: user.device.clone(), ..Settings::default() };
@@ -107,20 +80,26 @@ fn small(user: &Settings) -> Settings {
     settings
 }
 
-fn prompt(length: usize) -> Vec<TokenId> {
+pub(super) fn prompt(length: usize) -> Vec<TokenId> {
     (0..length).map(|at| ((length + 97 * at) % VOCABULARY) as TokenId).collect()
 }
 
-fn start(backend: Arc<dyn Backend>, config: &Value, settings: &Settings) -> Result<Runtime> {
+pub(super) fn start(backend: Arc<dyn Backend>, config: &Value, settings: &Settings) -> Result<Runtime> {
     let (graph, weights) = jumar_models::random_model(config)?;
+    let context = config["max_position_embeddings"].as_u64().expect("the doctor's models state it") as usize;
     // These settings are the doctor's own, so warnings about them would only mislead. Ranks log from other threads.
     tracing::subscriber::with_default(NoSubscriber::new(), || {
-        Runtime::start_on(backend, &graph, weights, CONTEXT, settings, None)
+        Runtime::start_on(backend, &graph, weights, context, settings, None)
     })
 }
 
 /// For each prompt: its scores if `params` ask for them, and then what was generated.
-fn run(runtime: &Runtime, prompts: &[Vec<TokenId>], max_tokens: usize, params: Params) -> Result<Vec<Vec<Sampled>>> {
+pub(super) fn run(
+    runtime: &Runtime,
+    prompts: &[Vec<TokenId>],
+    max_tokens: usize,
+    params: Params,
+) -> Result<Vec<Vec<Sampled>>> {
     let requests = prompts.iter().map(|prompt| Request::plain(prompt.clone(), params.clone(), max_tokens));
     let ticket = runtime.submit(requests.collect(), None)?;
     let mut results = vec![Vec::new(); prompts.len()];
