@@ -20,9 +20,9 @@ from pathlib import Path
 
 BACK_END = Path(__file__).resolve().parent.parent / "devices/src/ascend"
 
-# p is a pointer, d an f64, b a bool, and a digit is an integer or an enum of that many bytes.
+# p is a pointer, f an f32, d an f64, b a bool, and a digit is an integer or an enum of that many bytes.
 SCALARS = {"bool": "b", "f64": "d", "i8": "1", "i32": "4", "u32": "4", "DataType": "4", "Status": "4"}
-SCALARS |= {"i64": "8", "u64": "8", "usize": "8"}
+SCALARS |= {"f32": "f", "i64": "8", "u64": "8", "usize": "8"}
 # What an operator's pointer points to, so that a tensor cannot stand for a list.
 POINTEES = {
     "Tensor": "aclTensor",
@@ -41,6 +41,7 @@ PROBE = """
 template <typename T> constexpr char Class() {
     if constexpr (std::is_pointer_v<T>) return 'p';
     else if constexpr (std::is_same_v<T, bool>) return 'b';
+    else if constexpr (std::is_same_v<T, float>) return 'f';
     else if constexpr (std::is_same_v<T, double>) return 'd';
     else if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) return '0' + sizeof(T);
     else return '?';

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use crate::{Encoding, Store, Weight};
+use crate::{Encoding, Program, Store, Weight};
 
 /// What differs between devices, as data for the passes and the scheduler.
 #[derive(Clone, Debug)]
@@ -32,7 +32,8 @@ pub struct Capabilities {
     pub side_streams_pay: bool,
     /// A recording runs exactly the rows that it was made for. Otherwise it also fits any smaller step, unpadded.
     pub fixed_shapes: bool,
-    /// How many pieces all recordings of steps with prefill may have together, if bounded. Attention cuts them.
+    /// How many pieces all recordings of steps with prefill may have together, if bounded. See
+    /// [`Op::cuts_recordings`](crate::Op::cuts_recordings).
     pub piece_budget: Option<usize>,
     /// A step may be queued before the one that samples its inputs has ended: see [`Span::pending`](crate::Span).
     pub chains_steps: bool,
@@ -97,6 +98,11 @@ pub trait Footprint: Debug + Sync {
 
     /// The bytes that one token takes in a paged store, or one slot in a per-sequence store.
     fn store_bytes(&self, store: Store) -> usize;
+
+    /// What the device sets aside for a program's ops, beside the arena and the pools, before it sizes those pools.
+    fn scratch_bytes(&self, _program: &Program) -> usize {
+        0
+    }
 
     /// The bytes that one token takes in all of `stores`.
     fn token_bytes(&self, stores: &[Store]) -> usize {

@@ -195,8 +195,9 @@ impl Sequence {
 
     /// The slots of a span over `positions`, of whose last rows up to `doubtful` may have to be computed again.
     pub(super) fn span_state(&mut self, positions: Range<usize>, doubtful: usize) -> SpanState {
-        // Nothing goes on from the horizon.
-        let outcomes = positions.end - doubtful..self.horizon().min(positions.end + 1);
+        // Nothing goes on from the horizon, but a device may need a slot to compute a single row in.
+        let saves_its_end = positions.end < self.horizon() || positions.len() == 1;
+        let outcomes = positions.end - doubtful..positions.end + usize::from(saves_its_end);
         self.recurrence.as_mut().map(|recurrence| recurrence.span(positions, outcomes)).unwrap_or_default()
     }
 

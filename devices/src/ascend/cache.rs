@@ -9,7 +9,9 @@ use super::weights::{Constant, Uploader};
 use crate::{BlockId, Error, Result, Store, StoreId};
 
 /// Keys and values by store, as `[blocks, block size, heads * head size]`. ATB stores each block as NZ.
-pub struct Cache(Vec<[Constant; 2]>);
+///
+/// The stores that have slots are [`Recurrent`](super::recurrent::Recurrent)'s.
+pub struct Cache(Vec<Option<[Constant; 2]>>);
 
 impl Cache {
     /// Blocks that padding needs, as a step may be all padding.
@@ -28,19 +30,20 @@ impl Cache {
         let mut stores = Vec::new();
         for store in &model.program.stores {
             let Store::Paged(heads) = store else {
-                return Err(Error::Unsupported("models with recurrent state do not run on an NPU".into()));
+                stores.push(None);
+                continue;
             };
             let dims = [all_blocks, model.block_size, heads.kv * heads.width];
             // Kernels load whole blocks and mask afterwards, which would not stop a NaN that was left in memory.
             let zeroed = || uploader.zeros(model.float(), &dims, "the KV cache");
-            stores.push([zeroed()?, zeroed()?]);
+            stores.push(Some([zeroed()?, zeroed()?]));
         }
         Ok(Self(stores))
     }
 
     /// Queues the zeroing of a block in every store.
     pub fn zero(&self, block: BlockId, stream: &Stream) -> Result<()> {
-        for half in self.0.iter().flatten() {
+        for half in self.0.iter().flatten().flatten() {
             let block = half.tensor.narrowed(0, block.index()..block.index() + 1);
             stream.zero(block.address, block.bytes())?;
         }
@@ -49,6 +52,6 @@ impl Cache {
 
     /// The keys and the values of a store.
     pub fn store(&self, store: StoreId) -> [Tensor; 2] {
-        self.0[store.index()].each_ref().map(|half| half.tensor)
+        self.0[store.index()].as_ref().expect("attention has a paged store").each_ref().map(|half| half.tensor)
     }
 }

@@ -60,8 +60,9 @@ impl Device for Npu {
             let padding_tokens = Cache::padding_blocks(model) * model.block_size;
             let padding = padding_tokens * model.family.token_bytes(&model.program.stores);
             let sampling = if self.rank.shard == 0 { Sampling::bytes(&self.shared, model) } else { 0 };
+            let scratch = model.family.scratch_bytes(&model.program);
             // Workspaces, graphs, masks and the rope table: CANN tells their sizes only when they are made.
-            memory.free = memory.free.saturating_sub(padding + sampling + (memory.total / 64).min(1 << 30));
+            memory.free = memory.free.saturating_sub(padding + scratch + sampling + (memory.total / 64).min(1 << 30));
         }
         Ok(memory)
     }

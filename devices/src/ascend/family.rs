@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::cann::operators::DynamicBlockQuant;
+use super::cann::operators::{DynamicBlockQuant, RecurrentGatedDeltaRule};
 use super::cann::{ALIGNMENT, GUARD_BYTES, Install, Release};
 use super::footprint::FLOAT_BYTES;
 use super::needs::Feature;
@@ -67,6 +67,12 @@ pub struct Family {
     pub add: bool,
     /// It can write to places that the device looks up, with aclnnInplaceIndexCopy, and it has aclnnDiv.
     pub scatters: bool,
+    /// It has aclnnExp and aclnnAddcmul, and multiplies f32 matrices without rounding them to float16.
+    pub full_math: bool,
+    /// Whether it has aclnnSoftplus.
+    pub softplus: bool,
+    /// Whether it has aclnnRecurrentGatedDeltaRule, with states of any type.
+    pub delta_rule: bool,
     /// It has the gating operator, routing over a range of experts, and int8 in the common grouped matmul. Otherwise
     /// the groups must cover all rows, and so every rank holds a slice of every expert.
     pub full_moe: bool,
@@ -98,6 +104,9 @@ const A2: Family = Family {
     tiles_on_device: false,
     add: true,
     scatters: true,
+    full_math: true,
+    softplus: true,
+    delta_rule: true,
     full_moe: true,
     width_multiple: 1,
     matmuls: Matmuls {
@@ -126,6 +135,7 @@ const FAMILIES: [Family; 4] = [
         rope_widths: &[64, 80, 96, 112, 128, 160, 192, 256],
         tiles_on_device: true,
         matmuls: Matmuls { fp8: true, expert_groups: false, expert_zero_points: true, fp8_blocks: true, ..A2.matmuls },
+        softplus: false,
         hccl_aiv: Some(false),
         ..A2
     },
@@ -143,6 +153,9 @@ const FAMILIES: [Family; 4] = [
         tiles_on_device: false,
         add: false,
         scatters: false,
+        full_math: false,
+        softplus: true,
+        delta_rule: false,
         full_moe: false,
         width_multiple: 32,
         matmuls: Matmuls { weight_only_experts: false, int4: false, ..A2.matmuls },
@@ -195,6 +208,7 @@ impl Family {
         // The 950 has them from that release on.
         family.matmuls.expert_groups |= install.release() >= Some(Release(9, 2));
         family.matmuls.fp8_blocks &= install.api.has::<DynamicBlockQuant>();
+        family.delta_rule &= install.api.has::<RecurrentGatedDeltaRule>();
         // A few hundred bytes for each engine, beside libraries that are never unloaded either.
         Box::leak(Box::new(family))
     }

@@ -3,7 +3,7 @@
 use super::family::Family;
 use super::needs::Usage;
 use super::weights::{Form, Piece, pieces};
-use crate::{Encoding, Footprint, Role, State, Store, Weight};
+use crate::{Encoding, Footprint, Program, Role, State, Store, Weight};
 
 /// The size of an activation, and of any other float that is kept on the device.
 pub const FLOAT_BYTES: usize = 2;
@@ -33,6 +33,10 @@ impl Footprint for Family {
 
     fn conversions(&self, weight: &Weight, encodings: &[Encoding]) -> Vec<String> {
         self.copies(weight, encodings).iter().flat_map(Piece::conversions).collect()
+    }
+
+    fn scratch_bytes(&self, program: &Program) -> usize {
+        super::recurrent::reserved_bytes(program, self)
     }
 
     fn store_bytes(&self, store: Store) -> usize {

@@ -22,6 +22,7 @@ mod needs;
 mod numa;
 mod ops;
 mod pooled;
+mod recurrent;
 mod sampling;
 mod survey;
 mod suspects;

@@ -6,7 +6,9 @@ use super::attention::Version;
 use super::cann::operators::*;
 use super::cann::{Install, Operator, Purpose};
 use super::family::{AttentionKind, Family};
-use crate::{Error, Heads, Input, Op, Plan, Program, Result, Weight};
+use super::recurrent::Sizes;
+use super::weights::Wide;
+use crate::{Error, Heads, Input, Op, Plan, Program, Result, Weight, WeightId};
 
 /// The head sizes that attention takes on every family.
 const HEAD_DIMS: RangeInclusive<usize> = 64..=256;
@@ -26,6 +28,7 @@ pub enum Feature {
     Int8Experts,
     WeightOnly,
     Fp8Blocks,
+    Hybrid,
 }
 
 macro_rules! symbols {
@@ -46,6 +49,7 @@ impl Feature {
         Self::Int8Experts,
         Self::WeightOnly,
         Self::Fp8Blocks,
+        Self::Hybrid,
     ];
 
     /// Who needs it.
@@ -56,6 +60,7 @@ impl Feature {
             Self::VectorCollectives => "--hccl-aiv",
             Self::Sampling => "--device-sampling",
             Self::Experts => "a MoE model",
+            Self::Hybrid => "a hybrid model",
             Self::ExpertRanges => "expert parallelism",
             Self::Tiles => "the NZ weight layout",
             Self::TiledExperts => "a MoE model in the NZ weight layout",
@@ -92,6 +97,13 @@ impl Feature {
                 let rows = symbols![ReduceSum, Amax, CumsumV2, Softmax, LogSoftmax, Sort];
                 let edits = if family.scatters { symbols![Div, InplaceIndexCopy] } else { Vec::new() };
                 [elementwise, rows, edits].concat()
+            }
+            Self::Hybrid => {
+                let common = symbols![Cast, Mul, Muls, Sigmoid, Silu, ReduceSum, Cumsum, Matmul, BatchMatMul];
+                let softplus = if family.softplus { symbols![Softplus] } else { symbols![LogSigmoid] };
+                let math = if family.full_math { symbols![Exp, Addcmul] } else { symbols![Expm1, Adds, Lerp] };
+                let put = if family.scatters { symbols![InplaceIndexCopy] } else { symbols![IndexPutImpl] };
+                [common, softplus, math, put].concat()
             }
             Self::Experts if family.full_moe => {
                 symbols![MoeGatingTopKSoftmaxV2, MoeInitRoutingV3, GroupedMatmulV5, MoeTokenUnpermute]
@@ -143,6 +155,8 @@ pub struct Usage {
     pub cuts: u64,
     /// It is a stack of experts.
     pub grouped: bool,
+    /// It is a vector that its operator may take in f32.
+    pub wide: Option<Wide>,
 }
 
 /// What a program's ops add up to.
@@ -166,6 +180,8 @@ pub struct Needs {
     pub attends: bool,
     /// Some op rotates heads.
     pub rotates: bool,
+    /// Some op is one that only hybrid models have.
+    hybrid: bool,
 }
 
 impl Needs {
@@ -187,7 +203,13 @@ impl Needs {
         }
         needs.some_experts = needs.fewest_held.is_some_and(|held| held < needs.experts);
         needs.check(program, block_size, family)?;
-        for (feature, needed) in [(Feature::Experts, needs.experts > 0), (Feature::ExpertRanges, needs.some_experts)] {
+        Sizes::of(program)?;
+        let features = [
+            (Feature::Experts, needs.experts > 0),
+            (Feature::ExpertRanges, needs.some_experts),
+            (Feature::Hybrid, needs.hybrid),
+        ];
+        for (feature, needed) in features {
             if needed {
                 feature.require(install, family)?;
             }
@@ -221,20 +243,27 @@ impl Needs {
                 check_mlp_width(plan.value(out).width, family)?;
             }
             Op::SwiGlu { out, .. } => check_mlp_width(plan.value(out).width, family)?,
-            Op::Convolve { .. } | Op::DeltaRule { .. } | Op::Gate { .. } => {
-                return Err(Error::Unsupported(format!("Jumar cannot run the op {} on an NPU", op.name())));
+            Op::RmsNorm { norm, .. } | Op::AddRmsNorm { norm, .. } => self.widen(norm.gain, Wide::Gain),
+            Op::NormRopeKvWrite { norms, .. } => {
+                for norm in norms.into_iter().flatten() {
+                    self.widen(norm.gain, Wide::Gain);
+                }
             }
+            Op::Convolve { taps, .. } => self.widen(taps, Wide::Taps),
+            Op::DeltaRule { decay, .. } => {
+                self.hybrid = true;
+                self.widen(decay.log_rate, Wide::Rate);
+                self.widen(decay.bias, Wide::Bias);
+            }
+            Op::Gate { .. } => self.hybrid = true,
             Op::Route { logits, .. } => self.experts = self.experts.max(plan.value(logits).width),
             Op::Dispatch { ref held, .. } => {
                 self.experts = self.experts.max(held.end);
                 self.fewest_held = Some(held.len().min(self.fewest_held.unwrap_or(usize::MAX)));
             }
-            Op::RmsNorm { .. }
-            | Op::Add { .. }
-            | Op::AddRmsNorm { .. }
+            Op::Add { .. }
             | Op::Rope { .. }
             | Op::KvWrite { .. }
-            | Op::NormRopeKvWrite { .. }
             | Op::Attention { .. }
             | Op::Select { .. }
             | Op::Combine { .. }
@@ -242,6 +271,10 @@ impl Needs {
             | Op::Prefetch { .. } => {}
         }
         Ok(())
+    }
+
+    fn widen(&mut self, vector: WeightId, purpose: Wide) {
+        self.usage[vector.index()].wide = Some(purpose);
     }
 
     fn check(&self, program: &Program, block_size: usize, family: &Family) -> Result<()> {
@@ -257,12 +290,6 @@ impl Needs {
                  to {}. Use --device cpu",
                 HEAD_DIMS.start(),
                 HEAD_DIMS.end()
-            )
-        } else if self.rotates && !family.rope_widths.contains(&program.rope.width()) {
-            format!(
-                "this model rotates {} columns of a head, and the rope of the Ascend {name} takes {}. Use --device cpu",
-                program.rope.width(),
-                listed(family.rope_widths)
             )
         } else if self.attends && !block_sizes.contains(&block_size) {
             format!(

@@ -30,6 +30,8 @@ pub struct Slot {
     pub inputs: Pinned,
     /// Attention's own inputs.
     pub mask: Pinned,
+    /// The rows and slots that the recurrent ops take, if the program has any.
+    pub lists: Option<Pinned>,
     /// The pooled rows, on the rank that answers.
     pub pooled: Option<Pooled>,
     /// Recorded after the step's ops.

@@ -71,6 +71,7 @@ impl Cases {
         cases.attention(fusions);
         if let Some(heads) = spec.delta_heads {
             cases.gates();
+            cases.wide_gains(fusions);
             cases.delta_net(heads);
         }
         if topology.shards > 1 {

@@ -1,7 +1,7 @@
 //! The cases for the ops that only hybrid models have.
 
 use super::cases::Cases;
-use crate::{Activation, Decay, DeltaHeads, Encoding, Op, Role, State, Store};
+use crate::{Activation, DType, Decay, DeltaHeads, Encoding, Fusions, Norm, Op, Role, State, Store};
 
 impl Cases {
     pub(super) fn gates(&mut self) {
@@ -20,6 +20,19 @@ impl Cases {
         self.push(Op::Matmul { x, weight, bias: None, outs: vec![gate] });
         let op = Op::Gate { x, gate, activation: Activation::Sigmoid, out };
         self.finish("matmul into one column, gate of whole rows", op, &[out]);
+    }
+
+    /// Gains of `1 + w` arrive in f32 whatever the model's type, which a device's fused norm may not take.
+    pub(super) fn wide_gains(&mut self, fusions: Fusions) {
+        let hidden = self.spec.hidden;
+        let [a, b] = [(); 2].map(|()| self.input(hidden));
+        let gain = self.weight(Role::Vector, Encoding::Float(DType::F32), 1, &[hidden], 1);
+        let norm = Norm { gain, epsilon: 0.125 };
+        let [sum, out] = [(); 2].map(|()| self.value(hidden));
+        self.push(if fusions.add_norm { Op::AddRmsNorm { a, b, norm, sum, out } } else { Op::Add { a, b, out: sum } });
+        let again = self.value(hidden);
+        let checked = if fusions.add_norm { vec![sum, out, again] } else { vec![again] };
+        self.finish("norms with f32 gains", Op::RmsNorm { x: sum, norm, out: again }, &checked);
     }
 
     pub(super) fn delta_net(&mut self, heads: DeltaHeads) {

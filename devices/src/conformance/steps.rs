@@ -69,12 +69,12 @@ pub(super) fn stateful(block_size: usize, vocab_size: usize) -> Vec<Step> {
             (long, 4, Some(0), &[(1, 0), (2, 8), (3, 9), (4, 11)]),
             (5, 3, Some(6), &[]),
         ]),
-        // Decodes: in place, into another slot, without a save, and of a new sequence in a slot that was used.
+        // Decodes: in place, into other slots, and of a new sequence in a slot that was used.
         step(&[
             (long + 2, 1, Some(8), &[(1, 8)]),
             (5, 1, Some(6), &[(1, 6)]),
             (17, 1, Some(1), &[(1, 10)]),
-            (2, 1, Some(7), &[]),
+            (2, 1, Some(7), &[(1, 7)]),
             (20, 1, Some(2), &[(1, 2)]),
             (2, 1, Some(3), &[(1, 3)]),
             (0, 1, None, &[(1, 9)]),

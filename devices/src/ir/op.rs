@@ -234,6 +234,12 @@ impl Op {
         self.context().inputs
     }
 
+    /// Whether the lengths of a step's spans decide which kernels compute it. A device with fixed shapes cannot record
+    /// such an op in a step with prefill, so it cuts the recording there.
+    pub fn cuts_recordings(&self) -> bool {
+        matches!(self, Op::Attention { .. } | Op::DeltaRule { .. })
+    }
+
     /// What it multiplies, if it is a matmul of any kind.
     pub fn factors(&self) -> Option<Factors> {
         match *self {

@@ -55,7 +55,8 @@ pub struct Span {
 pub struct SpanState {
     /// Holds the state after the positions before the span's. None at position 0, where the state is zeros.
     pub from: Option<SlotId>,
-    /// The states to keep, in ascending order of rows. There need be none for the span's last row.
+    /// The states to keep, in ascending order of rows. There need be none for the last of several rows. A span of
+    /// one row has one, so that a recorded decode step can advance every state in place.
     pub saves: Vec<Save>,
 }
 

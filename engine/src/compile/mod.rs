@@ -31,7 +31,7 @@ mod sums;
 mod tests;
 
 use jumar_actors::Routes;
-use jumar_devices::{Capabilities, Graph, Op, Plan, Program, Rank, Stream, Topology, Weight};
+use jumar_devices::{Capabilities, Graph, Plan, Program, Rank, Stream, Topology, Weight};
 
 pub use self::check::check_collectives;
 use self::dataflow::Dataflow;
@@ -57,8 +57,8 @@ impl<'a> Compiler<'a> {
         settings: &Settings,
     ) -> Result<Self> {
         sizes::check(graph, topology)?;
-        let attentions = graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. })).count();
-        let routing = Routing::new(attentions, capabilities, topology.shards, settings)?;
+        let cuts = graph.nodes.iter().filter(|node| node.op.cuts_recordings()).count();
+        let routing = Routing::new(cuts, capabilities, topology.shards, settings)?;
         Ok(Self { graph, capabilities: capabilities.clone(), topology: topology.clone(), routing })
     }
 

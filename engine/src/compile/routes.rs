@@ -63,8 +63,8 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// For a graph with so many `attentions`, at each of which a recording with prefill is cut.
-    pub fn new(attentions: usize, capabilities: &Capabilities, shards: usize, settings: &Settings) -> Result<Self> {
+    /// For a graph whose recordings with prefill have so many `cuts`.
+    pub fn new(cuts: usize, capabilities: &Capabilities, shards: usize, settings: &Settings) -> Result<Self> {
         let scheduling = &settings.scheduling;
         let tokens = scheduling.max_step_tokens.unwrap_or(capabilities.step_tokens);
         if !(1..=MAX_STEP_TOKENS).contains(&tokens) {
@@ -83,7 +83,7 @@ impl Routing {
 
         let mut router = Router { capabilities, settings, shards, recipes: Vec::new() };
         let decode = router.routes(true, max_spans, router.batch_buckets(max_spans));
-        let prefill = router.routes(false, tokens, router.token_buckets(tokens, attentions));
+        let prefill = router.routes(false, tokens, router.token_buckets(tokens, cuts));
         let largest = |routes: &[BucketRoute]| routes.last().map_or(0, |route| route.max_rows);
         // A recorded decode step may compute logits for its padding too.
         let max_extent = Extent { rows: largest(&prefill), outputs: outputs.max(largest(&decode)) };
@@ -111,7 +111,7 @@ impl Router<'_> {
         }
     }
 
-    fn token_buckets(&self, tokens: usize, attentions: usize) -> Vec<usize> {
+    fn token_buckets(&self, tokens: usize, cuts: usize) -> Vec<usize> {
         if self.settings.execution.mode != ExecutionMode::Full {
             return Vec::new();
         }
@@ -124,7 +124,7 @@ impl Router<'_> {
                 buckets.push(bucket);
             }
         }
-        buckets.truncate(self.capabilities.piece_budget.map_or(usize::MAX, |pieces| pieces / (attentions + 1)));
+        buckets.truncate(self.capabilities.piece_budget.map_or(usize::MAX, |pieces| pieces / (cuts + 1)));
         buckets
     }
 

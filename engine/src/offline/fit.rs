@@ -24,12 +24,12 @@ impl Fit<'_> {
             self.settings.cache.block_size.unwrap_or(self.capabilities.block_size_for(&programs[0].stores));
         let footprint = self.capabilities.footprint;
         let states = StateDemand::new(self.settings, &programs[0], footprint);
-        // A model without recurrent state does without the last two columns.
-        let columns = if states.slot_bytes > 0 { 8 } else { 6 };
-        let row = |cells: [&str; 8]| cells.map(|cell| format!("{cell:>12}"))[..columns].concat();
+        // A model without recurrent state does without the last three columns.
+        let columns = if states.slot_bytes > 0 { 9 } else { 6 };
+        let row = |cells: [&str; 9]| cells.map(|cell| format!("{cell:>12}"))[..columns].concat();
         let mut lines = vec![
             "Memory of each rank (operator workspaces come on top):".to_owned(),
-            row(["replica", "rank", "weights", "arena", "KV cache", "KV tokens", "states", "snapshots"]),
+            row(["replica", "rank", "weights", "arena", "KV cache", "KV tokens", "states", "snapshots", "scratch"]),
         ];
         let encoding = self.model.encodings()?;
         let mut conversions: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
@@ -57,6 +57,7 @@ impl Fit<'_> {
                 &tokens.to_string(),
                 &bytes(slots.working * slot_bytes).to_string(),
                 &bytes(slots.snapshots * slot_bytes).to_string(),
+                &bytes(footprint.scratch_bytes(program)).to_string(),
             ]));
             all_pools.push(pools);
         }
@@ -80,7 +81,8 @@ impl Fit<'_> {
     fn pools(&self, program: &Program, weights: usize, block_size: usize) -> Result<Pools> {
         let total = self.memory;
         sizing::check_fit(weights, program, Memory { free: total, total }, self.capabilities)?;
-        let loaded = Memory { free: total.saturating_sub(weights + program.arena_bytes()), total };
+        let taken = weights + program.arena_bytes() + self.capabilities.footprint.scratch_bytes(program);
+        let loaded = Memory { free: total.saturating_sub(taken), total };
         sizing::pools(self.settings, program, block_size, self.model.context(), loaded, self.capabilities)
     }
 }

@@ -82,10 +82,10 @@ fn nobody_waits_for_the_snapshot_of_a_paused_prompt() {
 }
 
 #[test]
-fn a_reply_keeps_one_snapshot_and_writes_one_state_in_each_step_but_its_last() {
+fn a_reply_keeps_one_snapshot_and_writes_one_state_in_each_step() {
     let mut bench = with_snapshots(8);
     bench.submit([request(text(50, 0, 0), 130)]);
-    let expected = [vec![32, 50]].into_iter().chain((51..179).map(|position| vec![position])).chain([vec![]]);
+    let expected = [vec![32, 50]].into_iter().chain((51..180).map(|position| vec![position]));
     assert_eq!(bench.saves(), Vec::from_iter(expected));
     let StateStats { used_slots, snapshots, snapshots_taken, snapshots_evicted, .. } = bench.states;
     assert_eq!((used_slots, snapshots, snapshots_taken, snapshots_evicted), (0, 2, 5, 0));

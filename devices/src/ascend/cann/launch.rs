@@ -249,4 +249,4 @@ macro_rules! passed_as_they_are {
     )*};
 }
 
-passed_as_they_are!(bool, i8, i32, i64, f64, DataType);
+passed_as_they_are!(bool, i8, i32, i64, f32, f64, DataType);

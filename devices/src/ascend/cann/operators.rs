@@ -69,6 +69,24 @@ operators! {
     LogSoftmax { this: Tensor, dim: i64, out: Tensor }
     Sort { this: Tensor, stable: bool, dim: i64, descending: bool, values_out: Tensor, indices_out: Tensor }
     InplaceIndexCopy { self_ref: Tensor, dim: i64, index: Tensor, source: Tensor }
+    Adds { this: Tensor, other: Scalar, alpha: Scalar, out: Tensor }
+    Muls { this: Tensor, other: Scalar, out: Tensor }
+    Addcmul { this: Tensor, tensor1: Tensor, tensor2: Tensor, value: Scalar, out: Tensor }
+    Lerp { this: Tensor, end: Tensor, weight: Tensor, out: Tensor }
+    Exp { this: Tensor, out: Tensor }
+    Expm1 { this: Tensor, out: Tensor }
+    Sigmoid { this: Tensor, out: Tensor }
+    Silu { this: Tensor, out: Tensor }
+    LogSigmoid { this: Tensor, out: Tensor }
+    Softplus { this: Tensor, beta: Scalar, threshold: Scalar, out: Tensor }
+    Cumsum { this: Tensor, dim: i64, dtype: DataType, out: Tensor }
+    IndexPutImpl { self_ref: Tensor, indices: List, values: Tensor, accumulate: bool, r#unsafe: bool }
+    BatchMatMul { this: Tensor, mat2: Tensor, out: Tensor, cube_math_type: i8 }
+    RecurrentGatedDeltaRule {
+        query: Tensor, key: Tensor, value: Tensor, beta: Tensor, state_ref: Tensor, actual_seq_lengths: Tensor,
+        ssm_state_indices: Tensor, g: Option<Tensor>, gk: Option<Tensor>, num_accepted_tokens: Option<Tensor>,
+        scale_value: f32, out: Tensor,
+    }
     GeScalar { this: Tensor, other: Scalar, out: Tensor }
     ClampMin { this: Tensor, clip_value_min: Scalar, out: Tensor }
     InplaceCopy { self_ref: Tensor, src: Tensor }

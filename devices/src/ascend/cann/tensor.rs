@@ -153,8 +153,19 @@ impl Tensor {
 
     /// Another shape for a dense tensor.
     pub fn reshaped(self, dims: &[usize]) -> Self {
-        debug_assert!(self.is_dense() && dims.iter().product::<usize>() == self.elements());
-        Self::new(self.address, self.dtype, dims)
+        debug_assert!(self.strides == self.dims.dense_strides() && dims.iter().product::<usize>() == self.elements());
+        Self { offset: self.offset, ..Self::new(self.address, self.dtype, dims) }
+    }
+
+    /// The view with an axis cut into runs of `length`, which make a new axis after it. It need not be dense.
+    pub fn unflattened(self, axis: usize, length: usize) -> Self {
+        let cut = |dims: Dims, outer: usize, inner: usize| {
+            let numbers = dims.iter().map(|&number| number as usize);
+            Dims::of(numbers.clone().take(axis).chain([outer, inner]).chain(numbers.skip(axis + 1)))
+        };
+        let stride = self.strides[axis] as usize;
+        let dims = cut(self.dims, self.size(axis) / length, length);
+        Self { dims, strides: cut(self.strides, stride * length, stride), ..self }
     }
 
     /// A dense tensor as a vector.

@@ -1,16 +1,16 @@
-//! Steps captured as graphs: a decode step whole, and a step with prefill as the pieces between its attention calls,
-//! whose lengths change the very kernels that run.
+//! Steps captured as graphs: a decode step whole, and a step with prefill as the pieces between its attentions and
+//! delta rules, whose lengths change the very kernels that run.
 
 use super::resources::Resources;
-use crate::ascend::attention::{Attend, Captured};
+use crate::ascend::attention::Captured;
 use crate::ascend::batch::Batch;
 use crate::ascend::cann::{Graph, Stream};
 use crate::{Command, Error, Extent, Op, Result, SegmentId, Shape, Step};
 
 /// A finished recording.
 pub struct Recording {
-    /// Each graph, and the attention that follows it.
-    pub pieces: Vec<(Graph, Option<Attend>)>,
+    /// Each graph, and the op that is launched after it.
+    pub pieces: Vec<(Graph, Option<Op>)>,
     /// What attention has left with it.
     pub captured: Captured,
 }
@@ -33,6 +33,7 @@ impl Recorder {
         let recording = Recording { pieces: Vec::new(), captured: Captured::default() };
         let batch = Batch::new(&Step::default(), shape);
         let mut recorder = Self { batch, recording, capturing: false, failure: None };
+        recorder.note(resources.schedule(&Step::default(), shape));
         recorder.begin_piece(resources.main());
         if recorder.capturing {
             recorder.note(resources.open_plan(shape));
@@ -70,18 +71,15 @@ impl Recorder {
             if self.failure.is_some() && !is_awaited {
                 continue;
             }
+            if !shape.decode && node.op.cuts_recordings() {
+                self.end_piece(resources.main(), Some(node.op.clone()));
+                self.begin_piece(resources.main());
+                continue;
+            }
             let mut launcher = resources.launcher(plan.segment(segment).stream, &self.batch, extent);
             launcher.captured = Some(&mut self.recording.captured);
-            if !shape.decode
-                && let Op::Attention { q, store, out } = node.op
-            {
-                let call = launcher.attention_call(q, store, out);
-                self.end_piece(resources.main(), Some(call));
-                self.begin_piece(resources.main());
-            } else {
-                let outcome = launcher.run(&node.op);
-                self.note(outcome);
-            }
+            let outcome = launcher.run(&node.op);
+            self.note(outcome);
         }
     }
 
@@ -95,10 +93,10 @@ impl Recorder {
         self.note(outcome);
     }
 
-    /// Ends the graph that is being captured, if any is. `attention` will run after it.
-    pub fn end_piece(&mut self, main: &Stream, attention: Option<Attend>) {
+    /// Ends the graph that is being captured, if any is. `cut` will run after it.
+    pub fn end_piece(&mut self, main: &Stream, cut: Option<Op>) {
         if std::mem::take(&mut self.capturing) {
-            let outcome = main.end_capture().map(|graph| self.recording.pieces.push((graph, attention)));
+            let outcome = main.end_capture().map(|graph| self.recording.pieces.push((graph, cut)));
             self.note(outcome);
         }
     }

@@ -14,6 +14,7 @@ use crate::ascend::inputs::{Inputs, Vector};
 use crate::ascend::model::Model;
 use crate::ascend::ops::Launcher;
 use crate::ascend::pooled::Pooled;
+use crate::ascend::recurrent::{Recurrent, Sizes};
 use crate::ascend::suspects::Suspects;
 use crate::ascend::watcher::Slot;
 use crate::ascend::weights::Uploader;
@@ -25,6 +26,8 @@ pub struct Resources {
     /// Whether this is the rank that gives a step's results.
     pub answers: bool,
     pub cache: Cache,
+    /// If the program has recurrent state.
+    pub recurrent: Option<Recurrent>,
     pub suspects: Arc<Suspects>,
     pub inputs: Inputs,
     feed: Feed,
@@ -51,6 +54,7 @@ impl Resources {
     ) -> Result<Self> {
         let context = &uploader.context();
         let cache = Cache::new(&model, uploader, size.blocks)?;
+        let recurrent = Sizes::of(&model.program)?.map(|sizes| Recurrent::new(&model, sizes, uploader, size.slots));
         let inputs = Inputs::new(&model, uploader, size, rank)?;
         let angles = model.needs.rotates.then(|| Angles::new(&model, uploader, inputs.max_length)).transpose()?;
         let attention = model.needs.attends.then(|| attention::new(shared, &model, &inputs, uploader)).transpose()?;
@@ -59,6 +63,7 @@ impl Resources {
             attention,
             answers: rank.shard == 0,
             cache,
+            recurrent: recurrent.transpose()?,
             suspects: shared.suspects[rank.replica].clone(),
             inputs,
             feed: Feed::new(&model, uploader)?,
@@ -93,6 +98,7 @@ impl Resources {
         Ok(Slot {
             inputs: Pinned::new(context, self.inputs.bytes())?,
             mask: Pinned::new(context, 0)?,
+            lists: self.recurrent.as_ref().map(|states| Pinned::new(context, states.list_bytes())).transpose()?,
             pooled: pooled.map(|largest| Pooled::new(context, largest, self.model.dtype)).transpose()?,
             computed: Event::new(context)?,
             sampled: (self.model.chained && self.answers).then(|| Event::gate(context)).transpose()?,
@@ -120,6 +126,7 @@ impl Resources {
         Launcher {
             model: &self.model,
             cache: &self.cache,
+            recurrent: self.recurrent.as_ref(),
             inputs: &self.inputs,
             feed: &self.feed,
             angles: self.angles.as_ref(),
@@ -130,6 +137,11 @@ impl Resources {
             extent,
             captured: None,
         }
+    }
+
+    /// Decides how the recurrent ops will run a step, or the recording of a step without spans.
+    pub fn schedule(&mut self, step: &Step, shape: Shape) -> Result<()> {
+        self.recurrent.as_mut().map_or(Ok(()), |recurrent| recurrent.schedule(step, shape))
     }
 
     /// Queues what comes before a plan's first op.

@@ -38,6 +38,11 @@ impl Stepping {
         }
         // SAFETY: the slot is used again only when the watcher has seen this step end.
         unsafe { resources.inputs.upload(&resources.model, step, batch, &mut slot.inputs, resources.main()) }?;
+        resources.schedule(step, batch.shape)?;
+        if let Some((recurrent, host)) = resources.recurrent.as_ref().zip(slot.lists.as_mut()) {
+            // SAFETY: as above.
+            unsafe { recurrent.upload(host, resources.main()) }?;
+        }
         let launcher = resources.launcher(Stream::Main, batch, self.extent);
         let Some(attention) = launcher.attention else { return Ok(()) };
         // SAFETY: as above.
@@ -46,10 +51,10 @@ impl Stepping {
 
     /// Queues the whole plan.
     pub fn replay(&self, resources: &mut Resources, recording: &Recording) -> Result<()> {
-        for (graph, attention) in &recording.pieces {
+        for (graph, cut) in &recording.pieces {
             resources.main().replay(graph)?;
-            if let Some(call) = *attention {
-                resources.launcher(Stream::Main, &self.batch, self.extent).attend(call)?;
+            if let Some(op) = cut {
+                resources.launcher(Stream::Main, &self.batch, self.extent).run(op)?;
             }
         }
         let Some(attention) = resources.attention.as_ref().filter(|_| !recording.captured.updates.is_empty()) else {

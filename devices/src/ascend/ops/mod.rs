@@ -2,6 +2,7 @@
 
 mod experts;
 mod matmul;
+mod rope;
 
 use super::angles::Angles;
 use super::attention::{Attend, Attention, Captured, Site};
@@ -12,7 +13,8 @@ use super::cann::{Communicator, DataType, Queue, Scalar, Tensor};
 use super::feed::Feed;
 use super::inputs::{Inputs, Vector};
 use super::model::Model;
-use crate::{Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, StoreId, ValueId};
+use super::recurrent::Recurrent;
+use crate::{Activation, Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, StoreId, ValueId};
 
 /// Queues the ops of one plan on one stream.
 pub struct Launcher<'a> {
@@ -20,6 +22,8 @@ pub struct Launcher<'a> {
     pub model: &'a Model,
     /// The paged stores.
     pub cache: &'a Cache,
+    /// The stores that have slots, if the program has any.
+    pub recurrent: Option<&'a Recurrent>,
     /// The step's inputs.
     pub inputs: &'a Inputs,
     /// Its tokens, as rows of the embedding tables.
@@ -76,10 +80,18 @@ impl<'a> Launcher<'a> {
             Op::Matmul { x, weight, bias, ref outs } => {
                 self.matmul(at(x), weight, bias, &outs.iter().map(|&out| at(out)).collect::<Vec<_>>())
             }
-            Op::Rope { q, k, .. } => self.rope(at(q), at(k)),
-            Op::Convolve { .. } | Op::DeltaRule { .. } | Op::Gate { .. } => unreachable!("`Needs` refuses the op"),
+            Op::Rope { q, k, head_width } => self.rope(at(q), at(k), head_width),
+            Op::Convolve { x, taps, store, out } => {
+                let taps = model.weight(taps)?.plain()?;
+                self.recurrent()?.convolve(self.queue, [at(x), taps], store, at(out), self.captured.is_some())
+            }
+            Op::DeltaRule { qkv, a, b, decay, store, out } => {
+                let decay = [model.weight(decay.log_rate)?.plain()?, model.weight(decay.bias)?.plain()?];
+                self.recurrent()?.delta_rule(self.queue, [qkv, a, b].map(at), decay, store, at(out))
+            }
+            Op::Gate { x, gate, activation, out } => self.gate(at(x), at(gate), activation, at(out)),
             Op::KvWrite { k, v, store } => self.write(at(k), at(v), store),
-            Op::Attention { q, store, out } => self.attend(self.attention_call(q, store, out)),
+            Op::Attention { q, store, out } => self.attend(at(q), store, at(out)),
             Op::SwiGlu { x, out } => self.swiglu(at(x), at(out)),
             Op::Select { x, out } => {
                 let index = self.inputs.vector(Vector::Outputs, at(out).size(0));
@@ -99,7 +111,12 @@ impl<'a> Launcher<'a> {
             Op::Prefetch { .. } => Ok(()),
             Op::AddRmsNorm { a, b, norm, sum, out } => {
                 let gain = model.weight(norm.gain)?.plain()?;
-                self.add_norm([at(a), at(b)], gain, norm.epsilon, at(sum), at(out))
+                if gain.dtype == model.float() {
+                    return self.add_norm([at(a), at(b)], gain, norm.epsilon, at(sum), at(out));
+                }
+                // Only the plain norm takes an f32 gain.
+                self.add(at(a), at(b), at(sum))?;
+                self.norm(at(sum), norm, at(out))
             }
             Op::NormRopeKvWrite { q, k, v, norms, store } => {
                 for (x, norm) in [at(q), at(k)].into_iter().zip(norms.into_iter().flatten()) {
@@ -107,7 +124,7 @@ impl<'a> Launcher<'a> {
                     self.norm(x, norm, normed)?;
                     self.queue.stream.copy(normed.address, x.address, x.bytes())?;
                 }
-                self.rope(at(q), at(k))?;
+                self.rope(at(q), at(k), self.by_head(at(k), store).size(2))?;
                 self.write(at(k), at(v), store)
             }
             Op::MatmulSwiGlu { x, weight, out } => {
@@ -175,16 +192,17 @@ impl<'a> Launcher<'a> {
         self.queue.launch(SwiGlu { x, dim: -1, out })
     }
 
-    fn rope(&mut self, q: Tensor, k: Tensor) -> Result<()> {
-        const BATCH_TOKENS_HEADS_COLUMNS: i64 = 1;
-        let rows = q.size(0);
-        let head_dim = self.model.program.rope.width();
-        let angles = self.angles.ok_or_else(|| Error::Fault("the program has no rope table".into()))?;
-        let [cos, sin] = angles.of_rows(rows);
-        let [query_ref, key_ref, cos, sin] =
-            [q, k, cos, sin].map(|x| x.reshaped(&[1, rows, x.size(1) / head_dim, head_dim]));
-        let layout = BATCH_TOKENS_HEADS_COLUMNS;
-        self.queue.launch(ApplyRotaryPosEmbV2 { query_ref, key_ref, cos, sin, layout, rotary_mode: c"half" })
+    fn gate(&mut self, x: Tensor, gate: Tensor, activation: Activation, out: Tensor) -> Result<()> {
+        let factor = self.temporary_like(gate)?;
+        match activation {
+            Activation::Sigmoid => self.queue.launch(Sigmoid { this: gate, out: factor }),
+            Activation::Silu => self.queue.launch(Silu { this: gate, out: factor }),
+        }?;
+        self.queue.launch(Mul { this: x, other: factor, out })
+    }
+
+    fn recurrent(&self) -> Result<&'a Recurrent> {
+        self.recurrent.ok_or_else(|| Error::Fault("the program has no recurrent state".into()))
     }
 
     fn attention(&mut self) -> Result<(&mut dyn Attention, Site<'_>)> {
@@ -208,14 +226,8 @@ impl<'a> Launcher<'a> {
         attention.write(site, k, v, store)
     }
 
-    /// The call that an [`Op::Attention`] makes.
-    pub fn attention_call(&self, q: ValueId, store: StoreId, out: ValueId) -> Attend {
-        Attend { q: self.by_head(self.value(q), store), out: self.by_head(self.value(out), store), store }
-    }
-
-    /// Queues that call.
-    pub fn attend(&mut self, call: Attend) -> Result<()> {
-        self.queue.recycle();
+    fn attend(&mut self, q: Tensor, store: StoreId, out: Tensor) -> Result<()> {
+        let call = Attend { q: self.by_head(q, store), out: self.by_head(out, store), store };
         let (attention, site) = self.attention()?;
         attention.attend(site, call)
     }

@@ -6,12 +6,14 @@ mod form;
 mod kernel;
 mod pack;
 mod upload;
+mod vector;
 
 pub use convert::{narrow, widen};
 pub use cost::Cost;
 pub use form::{FP8_BLOCK, Form, Piece, pieces};
 pub use kernel::{Antiquant, Calibration, Kernel};
 pub use upload::{Constant, Uploader};
+pub use vector::Wide;
 
 use self::convert::Converted;
 use self::form::LONGEST_AXIS;
@@ -78,6 +80,11 @@ struct Notes {
 impl Loader<'_> {
     /// Loads a weight in every form that its ops need.
     pub fn load(&mut self, weight: &Weight, usage: Usage) -> Result<Loaded> {
+        if let Some(purpose) = usage.wide
+            && let Some(vector) = self.wide_vector(weight, purpose)?
+        {
+            return Ok(Loaded { plain: Some(vector), ..Loaded::default() });
+        }
         let encodings = weight.parts.iter().map(|part| self.source.encoding(&part.stored(0..part.rows.len())));
         let encodings = encodings.collect::<Result<Vec<_>>>()?;
         let mut loaded = Loaded::default();
@@ -145,7 +152,9 @@ impl Loader<'_> {
         };
         let whole_tiles = outputs.is_multiple_of(if int8 { 32 } else { 16 }) && inputs.is_multiple_of(16);
         let tileable = if grouped { whole_tiles } else { outputs > 1 && inputs > 1 };
-        let tiled = family.always_tiled || (tileable && self.shared.options.nz.unwrap_or(int8));
+        // NZ has no matrix of one row, such as a shared expert's gate, so even the 310P takes those floats as ND.
+        let must_be_tiled = family.always_tiled && (tileable || grouped || piece.form != Form::Floats);
+        let tiled = must_be_tiled || (tileable && self.shared.options.nz.unwrap_or(int8));
         let features = [
             (Feature::Int8, int8 && !grouped),
             (Feature::Int8Experts, int8 && grouped),

@@ -105,6 +105,12 @@ impl Uploader {
         Ok(self.zeros.insert(zeros).clone().viewed(|zeros| Tensor::new(zeros.address, dtype, dims)))
     }
 
+    /// A dense tensor with these numbers, in f32.
+    pub fn floats(&mut self, dims: &[usize], numbers: &[f32], what: &str) -> Result<Constant> {
+        let bytes: Vec<u8> = numbers.iter().flat_map(|number| number.to_le_bytes()).collect();
+        self.constant(DataType::F32, dims, &bytes, what)
+    }
+
     /// A dense tensor of zeros.
     pub fn zeros(&self, dtype: DataType, dims: &[usize], what: &str) -> Result<Constant> {
         let constant = Constant::new(&self.context(), dtype, dims, what)?;

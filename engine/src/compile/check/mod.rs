@@ -13,13 +13,13 @@ use crate::{Error, Result};
 /// Why a plan is unsound.
 pub type Flaw = String;
 
-/// Checks a plan that is laid out for `extent`. With `cut_at_attention`, a device may cut a recording of it at each
-/// attention, so no side stream may be at work there.
-pub fn check(plan: &Plan, capabilities: &Capabilities, extent: Extent, cut_at_attention: bool) -> Result<(), Flaw> {
+/// Checks a plan that is laid out for `extent`. If it `has_cuts`, a device may
+/// [cut a recording](Op::cuts_recordings) of it, and no side stream may be at work there.
+pub fn check(plan: &Plan, capabilities: &Capabilities, extent: Extent, has_cuts: bool) -> Result<(), Flaw> {
     check_form(plan)?;
     let timeline = Timeline::of(plan)?;
     hazards::check(plan, &timeline, capabilities, extent)?;
-    timeline.check_forks_and_joins(plan, cut_at_attention)
+    timeline.check_forks_and_joins(plan, has_cuts)
 }
 
 /// Checks that all these ranks run the same collectives on the same shapes, in the same order.

@@ -1,6 +1,6 @@
 //! What happens before what, in two consecutive steps.
 
-use jumar_devices::{Op, Plan, Stream};
+use jumar_devices::{Plan, Stream};
 
 use super::{Flaw, name_op};
 
@@ -73,29 +73,29 @@ impl Timeline {
     }
 
     /// Checks that side streams work only between a step's beginning and its end, and not across a cut.
-    pub fn check_forks_and_joins(&self, plan: &Plan, cut_at_attention: bool) -> Result<(), Flaw> {
+    pub fn check_forks_and_joins(&self, plan: &Plan, has_cuts: bool) -> Result<(), Flaw> {
         let mut cut = (&self.0[0], None);
         let mut forked: Vec<&Moment> = Vec::new();
-        let name = |attention: Option<usize>, or: &str| attention.map_or(or.into(), |node| name_op(plan, node));
+        let name = |cutter: Option<usize>, or: &str| cutter.map_or(or.into(), |node| name_op(plan, node));
         for moment in &self.0 {
-            let attention = match moment.what {
-                What::Segment(index) if cut_at_attention => {
-                    plan.segments[index].nodes.clone().find(|&node| matches!(plan.nodes[node].op, Op::Attention { .. }))
+            let cutter = match moment.what {
+                What::Segment(index) if has_cuts => {
+                    plan.segments[index].nodes.clone().find(|&node| plan.nodes[node].op.cuts_recordings())
                 }
                 _ => None,
             };
             if moment.stream != Stream::Main {
-                if attention.is_some() || !cut.0.precedes(moment) {
-                    let cut = name(attention.or(cut.1), "the step's beginning");
+                if cutter.is_some() || !cut.0.precedes(moment) {
+                    let cut = name(cutter.or(cut.1), "the step's beginning");
                     return Err(format!("the {} stream is not forked from the main one after {cut}", moment.stream));
                 }
                 forked.push(moment);
-            } else if attention.is_some() || !matches!(moment.what, What::Segment(_)) {
+            } else if cutter.is_some() || !matches!(moment.what, What::Segment(_)) {
                 if let Some(loose) = forked.drain(..).find(|side| !side.precedes(moment)) {
-                    let cut = name(attention, "the step's end");
+                    let cut = name(cutter, "the step's end");
                     return Err(format!("the {} stream is not joined before {cut}", loose.stream));
                 }
-                cut = (moment, attention);
+                cut = (moment, cutter);
             }
         }
         Ok(())

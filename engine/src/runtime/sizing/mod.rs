@@ -128,7 +128,7 @@ pub(crate) fn check_fit(weights: usize, program: &Program, memory: Memory, devic
             (weights, "load it in fewer bits with --quantization w8a8 or w4a8, or take a smaller model")
         }
         MemoryKind::Dedicated => (
-            weights + program.arena_bytes(),
+            weights + program.arena_bytes() + device.footprint.scratch_bytes(program),
             "raise --tensor-parallel-size, lower --max-num-batched-tokens, or use --quantization w8a8",
         ),
     };

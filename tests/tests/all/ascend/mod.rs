@@ -2,7 +2,9 @@
 
 mod embeddings;
 mod faults;
+mod hybrid;
 mod ops;
+mod recurrent;
 mod sampling;
 mod serving;
 mod start;

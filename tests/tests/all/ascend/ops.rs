@@ -19,7 +19,7 @@ const fn int8(input: InputScale) -> Encoding {
     Encoding::Integer { bits: 8, group: Grouping::Row, zero_points: false, input }
 }
 
-fn spec(soc: &str) -> Spec {
+pub(super) fn spec(soc: &str) -> Spec {
     Spec {
         hidden: 128,
         inner: 64,
@@ -36,7 +36,7 @@ pub fn backend(options: Options, topology: &Topology) -> Ascend {
 }
 
 #[track_caller]
-fn assert_conforms(options: Options, topology: &Topology, spec: &Spec, tolerance: f32) {
+pub(super) fn assert_conforms(options: Options, topology: &Topology, spec: &Spec, tolerance: f32) {
     let outcomes = conformance::check(&backend(options, topology), topology, spec).unwrap();
     let failed: Vec<_> =
         outcomes.iter().filter(|outcome| !matches!(outcome.error, Ok(error) if error <= tolerance)).collect();

@@ -27,7 +27,7 @@ fn on_the_cpu(fixture: &str) -> Engine {
 
 /// Five requests in a pool that holds three: prompts are chunked among decodes, sequences are preempted, and the batch
 /// shrinks through the buckets as they end. The CPU then scores what each generated.
-fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
+pub(super) fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
     settings.cache.block_size = Some(64);
     settings.cache.blocks = Some(5);
     settings.cache.max_model_len = Some(310);
@@ -46,7 +46,7 @@ fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
 }
 
 /// Demands that the CPU gives the generated tokens the log-probabilities that they came with.
-fn assert_the_cpu_agrees(fixture: &str, prompts: &[&[TokenId]], choices: Vec<Choice>) {
+pub(super) fn assert_the_cpu_agrees(fixture: &str, prompts: &[&[TokenId]], choices: Vec<Choice>) {
     let expected = Expected::of(fixture);
     let cpu = on_the_cpu(fixture);
     let mut errors = Vec::new();
