@@ -92,15 +92,23 @@ pub(super) fn translate(vocabulary: &Vocabulary) -> Result<(String, Map<String, 
         }
         "llama" => {
             let merges = merges_by_score(vocabulary, &vocab)?;
-            // SentencePiece puts a space before each stretch of text.
-            config.entry("legacy").or_insert(true.into());
-            (Pairs { byte_fallback: true, ignore_merges: false, vocab, merges }, Class::Llama.stages(&config), true)
+            (Pairs { byte_fallback: true, ignore_merges: false, vocab, merges }, sentence_piece_stages(&config), true)
         }
         other => return Err(format!("its tokenizer is of the kind {other:.80?}, which is not supported; {WAY_OUT}")),
     };
     config.entry("add_bos_token").or_insert(opens.into());
     let saved = Saved { model, added_tokens: added_tokens(vocabulary), stages };
     Ok((serde_json::to_string(&saved).map_err(|error| error.to_string())?, config))
+}
+
+/// SentencePiece puts a space before every stretch of text, even one that starts with a space. Only a file that was
+/// made from transformers' own class says otherwise.
+fn sentence_piece_stages(config: &Map<String, Value>) -> Value {
+    let mut stages = Class::Llama.stages(config);
+    if !config.contains_key("legacy") && config.get("add_prefix_space").is_none_or(|prefix| prefix == true) {
+        stages["normalizer"] = json!({"type": "Prepend", "prepend": "▁"});
+    }
+    stages
 }
 
 fn pre_tokenizer(name: Option<&str>) -> Result<PreTokenizer, String> {

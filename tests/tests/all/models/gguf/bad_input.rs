@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use jumar_devices::quantize::Scheme;
-use jumar_models::OpenOptions;
+use jumar_models::{Model, OpenOptions};
 use tempfile::TempDir;
 
 use super::{file, open, tensors};
@@ -12,13 +12,16 @@ use super::{file, open, tensors};
 const SMALL: &str = "gguf/qwen2-joined-yarn";
 
 /// Opens a model and reads all its weights.
-fn load(path: &Path) -> Result<(), String> {
+fn load(path: &Path) -> Result<Model, String> {
     let model = open(path, &OpenOptions::default()).map_err(|error| error.to_string())?;
     let source = model.weights().map_err(|error| error.to_string())?;
-    tensors(&model).iter().try_for_each(|tensor| source.read(tensor).map(drop).map_err(|error| error.to_string()))
+    for tensor in tensors(&model) {
+        source.read(&tensor).map_err(|error| error.to_string())?;
+    }
+    Ok(model)
 }
 
-fn load_changed(name: &str, change: impl FnOnce(&mut Vec<u8>)) -> Result<(), String> {
+fn load_changed(name: &str, change: impl FnOnce(&mut Vec<u8>)) -> Result<Model, String> {
     let folder = TempDir::new().unwrap();
     let mut bytes = fs::read(file(name)).unwrap();
     change(&mut bytes);
@@ -32,10 +35,22 @@ fn refused(name: &str, words: &[&str], change: impl FnOnce(&mut Vec<u8>)) {
     assert!(error.contains("changed.gguf") && words.iter().all(|word| error.contains(word)), "{error}");
 }
 
+fn find(bytes: &[u8], text: &str) -> usize {
+    bytes.windows(text.len()).position(|window| window == text.as_bytes()).unwrap()
+}
+
+/// Gives a key another name of the same length.
+fn renaming(old: &str, new: &str) -> impl FnOnce(&mut Vec<u8>) {
+    move |bytes| {
+        let start = find(bytes, old);
+        bytes[start..][..old.len()].copy_from_slice(new.as_bytes());
+    }
+}
+
 /// Writes `new` so many bytes after the end of the first `text`.
 fn after(text: &str, distance: usize, new: impl AsRef<[u8]>) -> impl FnOnce(&mut Vec<u8>) {
     move |bytes| {
-        let end = bytes.windows(text.len()).position(|window| window == text.as_bytes()).unwrap() + text.len();
+        let end = find(bytes, text) + text.len();
         bytes[end + distance..][..new.as_ref().len()].copy_from_slice(new.as_ref());
     }
 }
@@ -91,15 +106,24 @@ fn what_jumar_does_not_compute_is_named() {
     refused(SMALL, &["number 200"], after("blk.1.ffn_up.weight", MATRIX_TYPE, [200]));
     refused(SMALL, &["\"gemma\" is not supported"], after("general.architecture", 12, "gemma"));
     refused(SMALL, &["\"yawn\""], after("qwen2.rope.scaling.type", 12, "yawn"));
-    // The new key is as long as `feed_forward_length`, whose place it takes.
-    refused(SMALL, &["`qwen2.attention.clamp_kqv` is 96"], |bytes| {
-        let start = bytes.windows(12).position(|window| window == b"feed_forward").unwrap();
-        bytes[start..][..19].copy_from_slice(b"attention.clamp_kqv");
-    });
+    refused(SMALL, &["`qwen2.attention.clamp_kqv` is 96"], renaming("feed_forward_length", "attention.clamp_kqv"));
 
     let out = TempDir::new().unwrap();
     let saved = jumar_models::quantize("owner/name:BF16", &OpenOptions::default(), out.path(), Scheme::W8A8);
     assert!(saved.unwrap_err().to_string().contains("GGUF"));
+}
+
+#[test]
+fn only_pooling_by_the_last_token_makes_embeddings() {
+    let pooling = |kind| {
+        move |bytes: &mut Vec<u8>| {
+            renaming("general.sampling.top_k", "qwen3next.pooling_type")(bytes);
+            setting("qwen3next.pooling_type", kind)(bytes);
+        }
+    };
+    assert!(load_changed("gguf/qwen3-next", pooling(3)).unwrap().pooling().is_some());
+    assert!(load_changed("gguf/qwen3-next", pooling(0)).unwrap().pooling().is_none());
+    refused("gguf/qwen3-next", &["pooling by the mean"], pooling(1));
 }
 
 #[test]
@@ -135,7 +159,7 @@ fn a_header_with_any_bytes_changed_is_opened_or_refused() {
     for name in [SMALL, "gguf/qwen3-next"].repeat(100) {
         let loaded = load_changed(name, |bytes| {
             // The vocabulary lies between the settings and the list of tensors.
-            let tensor_list = bytes.windows(4).position(|window| window == b"blk.").unwrap();
+            let tensor_list = find(bytes, "blk.");
             let at = [0, tensor_list][random.usize(..2)] + random.usize(..1200);
             bytes[at] = [0, 1, 0xff, random.u8(..)][random.usize(..4)];
         });

@@ -96,6 +96,11 @@ fn sentence_pieces_are_formed_by_their_scores() {
     let tokenizer = open(&tokens, settings.clone()).unwrap();
     assert_eq!(spelled(&tokenizer, "ab a!<s>b"), "<s> ▁ ab ▁a <0x21> <s> ▁b");
     assert_eq!(tokenizer.decode(&tokenizer.encode("ab a!", true).unwrap(), true), "ab a!");
+    assert_eq!(spelled(&tokenizer, " b"), "<s> ▁ ▁b");
+
+    let mut only_first = settings.clone();
+    only_first["ggml.metaspace.prepend_scheme"] = "first".into();
+    assert_eq!(spelled(&open(&tokens, only_first).unwrap(), " b<s>b"), "<s> ▁b <s> b");
     settings["ggml.add_space_prefix"] = false.into();
     assert_eq!(spelled(&open(&tokens, settings).unwrap(), "b b"), "<s> b ▁b");
 }
