@@ -7,18 +7,15 @@
 
 mod npu;
 
-use std::sync::{Arc, Mutex};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use jumar::{ExecutionMode, Settings};
 use jumar_actors::{Request, Update};
-use jumar_devices::ascend::Ascend;
+use jumar_devices::Command;
 use jumar_devices::sampling::Params;
-use jumar_devices::{
-    Backend, CacheSize, Capabilities, Command, Completion, Device, Extent, Memory, PlanId, Program, Rank, Rendezvous,
-    Result, ValueId, WeightId, WeightSource,
-};
 use jumar_tests::emulator::{self, Counters};
+use jumar_tests::tap::Tapped;
 use rustix::time::{ClockId, clock_gettime};
 
 const SEQUENCES: usize = 200;
@@ -36,54 +33,15 @@ struct Reading {
     own_time: Duration,
 }
 
-type Readings = Arc<Mutex<Vec<Reading>>>;
-
-/// The Ascend back end, or one of its devices, with a reading taken before every step.
-struct Metered<T>(T, Readings, Arc<Counters>);
-
-impl Backend for Metered<Ascend> {
-    fn describe(&self) -> String {
-        self.0.describe()
-    }
-
-    fn capabilities(&self) -> &Capabilities {
-        self.0.capabilities()
-    }
-
-    fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>> {
-        Ok(Box::new(Metered(self.0.open(rank, rendezvous)?, self.1.clone(), self.2.clone())))
-    }
-}
-
-impl Device for Metered<Box<dyn Device>> {
-    fn memory(&self) -> Result<Memory> {
-        self.0.memory()
-    }
-
-    fn install(&mut self, program: Arc<Program>, block_size: usize, completion: Completion) -> Result<()> {
-        self.0.install(program, block_size, completion)
-    }
-
-    fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()> {
-        self.0.load_weight(weight, source)
-    }
-
-    fn allocate_cache(&mut self, size: CacheSize) -> Result<()> {
-        self.0.allocate_cache(size)
-    }
-
-    fn submit(&mut self, command: Command) -> Result<()> {
-        if let Command::Begin { step, .. } = &command {
-            let calls = COUNTED.map(|symbol| self.2.calls(symbol));
-            let own_time = processor_time() - self.2.time_inside();
-            let bytes_to_host = self.2.bytes_to_host();
-            self.1.lock().unwrap().push(Reading { rows: step.tokens.len(), calls, bytes_to_host, own_time });
+impl Reading {
+    fn take(counters: &Counters, rows: usize) -> Self {
+        let calls = COUNTED.map(|symbol| counters.calls(symbol));
+        Self {
+            rows,
+            calls,
+            bytes_to_host: counters.bytes_to_host(),
+            own_time: processor_time() - counters.time_inside(),
         }
-        self.0.submit(command)
-    }
-
-    fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
-        self.0.read_value(plan, value, extent)
     }
 }
 
@@ -113,8 +71,14 @@ fn run(mode: ExecutionMode, params: &Params) -> Vec<Reading> {
     let mut settings = Settings::default();
     settings.execution.mode = mode;
     settings.scheduling.max_step_tokens = Some(SEQUENCES + PROMPT);
-    let readings = Readings::default();
-    let runtime = npu::start(Metered(npu::backend(true), readings.clone(), Arc::new(Counters::open())), settings);
+    let (sender, readings) = mpsc::channel();
+    let counters = Counters::open();
+    let read = move |command: &mut Command| {
+        if let Command::Begin { step, .. } = command {
+            _ = sender.send(Reading::take(&counters, step.tokens.len()));
+        }
+    };
+    let runtime = npu::start(Tapped::new(npu::backend(true), read), settings);
     let request = |number: usize| {
         let (prompt, max_tokens) = if number < SEQUENCES { (PROMPT / 8, 3 * STEPS) } else { (PROMPT, 1) };
         let request = Request::plain((number..number + prompt).map(|id| id as u32), params.clone(), max_tokens);
@@ -126,7 +90,7 @@ fn run(mode: ExecutionMode, params: &Params) -> Vec<Reading> {
         let last = ticket.updates.iter().map(|(_, update)| update).find(Update::is_final);
         assert!(matches!(last, Some(Update::Token(..))), "{last:?}");
     }
-    readings.lock().unwrap().clone()
+    readings.try_iter().collect()
 }
 
 /// The cells of the table for the steps that have that many rows.

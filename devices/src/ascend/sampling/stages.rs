@@ -24,7 +24,7 @@ pub const CANDIDATES: usize = 128;
 /// The likeliest tokens whose log-probabilities come back.
 pub const LISTED: usize = 48;
 /// The sizes in which a list of edits is applied.
-pub const EDIT_LENGTHS: [usize; 5] = [256, 1024, 4096, 16_384, 65_536];
+pub const EDIT_LENGTHS: [usize; 7] = [256, 1024, 4096, 16_384, 32_768, 49_152, 65_536];
 const LONGEST_EDITS: usize = EDIT_LENGTHS[EDIT_LENGTHS.len() - 1];
 /// The scratch that sorting a whole row and drawing from it takes, for each token. It is the most of any stage.
 const SCRATCH_BYTES: usize = 64;

@@ -6,6 +6,7 @@ use jumar_devices::ascend::{Ascend, Options};
 use jumar_devices::conformance::{self, Spec};
 use jumar_devices::*;
 use jumar_tests::emulator::{self, Counters, SOCS};
+use jumar_tests::tap::Tapped;
 
 use super::{on, on_every_family};
 
@@ -147,58 +148,18 @@ fn fused_ops_without_an_operator_run_as_their_parts() {
     });
 }
 
-/// The back end, or one of its devices, which takes no notice of pending tokens.
-struct Forgetful<T>(T);
-
-impl Backend for Forgetful<Ascend> {
-    fn describe(&self) -> String {
-        self.0.describe()
-    }
-
-    fn capabilities(&self) -> &Capabilities {
-        self.0.capabilities()
-    }
-
-    fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>> {
-        Ok(Box::new(Forgetful(self.0.open(rank, rendezvous)?)))
-    }
-}
-
-impl Device for Forgetful<Box<dyn Device>> {
-    fn memory(&self) -> Result<Memory> {
-        self.0.memory()
-    }
-
-    fn install(&mut self, program: Arc<Program>, block_size: usize, completion: Completion) -> Result<()> {
-        self.0.install(program, block_size, completion)
-    }
-
-    fn load_weight(&mut self, weight: WeightId, source: &dyn WeightSource) -> Result<()> {
-        self.0.load_weight(weight, source)
-    }
-
-    fn allocate_cache(&mut self, size: CacheSize) -> Result<()> {
-        self.0.allocate_cache(size)
-    }
-
-    fn submit(&mut self, mut command: Command) -> Result<()> {
-        if let Command::Begin { step, .. } = &mut command {
-            for span in &mut Arc::make_mut(step).spans {
-                span.pending = false;
-            }
-        }
-        self.0.submit(command)
-    }
-
-    fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {
-        self.0.read_value(plan, value, extent)
-    }
-}
-
 #[test]
 fn the_self_check_notices_a_broken_chain() {
     on(SOCS[0], || {
-        let ascend = Forgetful(backend(Options { chained: true, ..Options::default() }, &Topology::SINGLE));
+        let forget_pending_tokens = |command: &mut Command| {
+            if let Command::Begin { step, .. } = command {
+                for span in &mut Arc::make_mut(step).spans {
+                    span.pending = false;
+                }
+            }
+        };
+        let ascend = backend(Options { chained: true, ..Options::default() }, &Topology::SINGLE);
+        let ascend = Tapped::new(ascend, forget_pending_tokens);
         let error = conformance::check_generation(&ascend, &Topology::SINGLE, &spec(SOCS[0])).unwrap_err();
         assert!(error.to_string().contains("a chained step differs"), "{error}");
     });
