@@ -60,7 +60,18 @@ fn a_hybrid_keeps_its_numbers_under_load(soc: &str) {
         settings.execution.mode = ExecutionMode::Eager;
         settings.parallel.flashcomm = Switch::On;
     }
-    assert_numbers_under_load(if is_sharded { MOE } else { DENSE }, settings);
+    let fixture = if is_sharded { MOE } else { DENSE };
+    if soc != SOCS[2] {
+        return assert_numbers_under_load(fixture, settings);
+    }
+
+    // The 950 has no blocks of 64 for these heads, so its pool does not run short.
+    let engine = start(fixture, settings).unwrap();
+    let expected = Expected::of(fixture);
+    let prompts = [&expected.prompt[..120], &expected.prompt[7..40], &expected.prompt[3..4]];
+    let requests = prompts.map(|prompt| engine.prepare(greedy(prompt, 14).logprobs(0)).unwrap());
+    assert_the_cpu_agrees(fixture, &prompts, engine.submit(requests).unwrap().wait().unwrap().choices);
+    expected.assert_matches(&score(&engine, &expected.prompt), fixture);
 }
 
 #[test]
