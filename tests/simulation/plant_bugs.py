@@ -25,8 +25,11 @@ BATCH = "actors/src/scheduler/batch.rs"
 BLOCKS = "actors/src/blocks/mod.rs"
 GUIDANCE = "actors/src/scheduler/guidance.rs"
 QUEUES = "actors/src/scheduler/queues.rs"
+RECURRENCE = "actors/src/scheduler/recurrence.rs"
 SCHEDULER = "actors/src/scheduler/mod.rs"
 SEQUENCE = "actors/src/scheduler/sequence.rs"
+SNAPSHOTS = "actors/src/blocks/snapshots.rs"
+STATES = "actors/src/blocks/states.rs"
 STREAM = "actors/src/stream.rs"
 
 
@@ -88,6 +91,36 @@ BUGS = [
         "0..admission.reusable /",
         "0..admission.tokens.end() /",
     ),
+    Bug("state: a hit goes past its snapshot", BLOCKS, "self.states.last_snapshot(&path)", "path.len()"),
+    Bug(
+        "state: a snapshot is published a block early",
+        STATES,
+        "wish.is_some_and(|wish| wish.position == position)",
+        "wish.is_some_and(|wish| wish.position == position + self.block_size)",
+    ),
+    Bug(
+        "state: a snapshot that was resumed from is advanced in place",
+        RECURRENCE,
+        "self.discard(|position| position == start);",
+        "self.discard(|position| position == start); if self.has_snapshot(start) { self.spare.extend(from); }",
+    ),
+    Bug(
+        "state: a snapshot is let go while a step reads it",
+        RECURRENCE,
+        "snapshot.position + REWRITTEN_TOKENS <= *live.start()",
+        "snapshot.position < *live.end()",
+    ),
+    Bug("state: a snapshot can be evicted under its reader", SNAPSHOTS, "self.wake(slot);\n        let", "let"),
+    Bug(
+        "state: what a refuted draft saved is kept",
+        SEQUENCE,
+        "recurrence.settle(self.written..=self.scheduled)",
+        "recurrence.settle(self.written..=usize::MAX)",
+    ),
+    Bug("state: a row whose mask may be late is advanced in place", BATCH, " + usize::from(masked))", ")"),
+    Bug("state: a draft saves only its last row", BATCH, "draft.len() + usize::from(masked)", "usize::from(masked)"),
+    Bug("state: one that was overwritten is not computed again", SCHEDULER, "return self.preempt(lost);", "_ = lost;"),
+    Bug("state: working slots leak", STATES, "self.free.extend(holding.working);", ""),
     Bug("a token that is still being sampled is not waited for", BATCH, "            pending,", "pending: false,"),
     Bug("a draft goes on past a stop token", BATCH, "!sequence.stops_at(**token)", "sequence.stops_at(**token) | true"),
     Bug(

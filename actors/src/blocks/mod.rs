@@ -178,11 +178,11 @@ impl Machine for BlockManager {
             Message::Pass(sequence, slot) => self.states.pass(sequence, slot),
             Message::Release(sequence) => self.release(sequence),
         }
-        if self.pool.available() != available {
-            effects.push(Effect::Usage(self.pool.size() - self.pool.available()));
-        }
         if self.states.stats() != states {
             effects.push(Effect::States(self.states.stats()));
+        }
+        if self.pool.available() != available {
+            effects.push(Effect::Usage(self.pool.size() - self.pool.available()));
         }
     }
 }

@@ -15,6 +15,15 @@ fn dense() -> Value {
     })
 }
 
+/// Its state takes 12.5 MiB, and a token's keys and values 4 KiB.
+fn hybrid() -> Value {
+    json!({
+        "model_type": "qwen3_5_text", "num_hidden_layers": 5, "full_attention_interval": 4, "hidden_size": 256,
+        "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 64,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 48, "max_position_embeddings": 262_144, "dtype": "bfloat16",
+    })
+}
+
 fn plan(config: Value, soc: Option<&str>, change: impl FnOnce(&mut Settings, &mut LoadOptions)) -> Result<String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
@@ -168,4 +177,36 @@ fn a_plan_says_what_its_family_converts() {
     assert!(!plan(fp8, Some("Ascend950PR_9579"), |_, _| {}).unwrap().contains("Converted"));
     let awq = quantized(dense(), json!({"quant_method": "awq", "bits": 4, "group_size": 128}));
     assert_says(plan(awq, Some("Ascend310P3"), |_, _| {}), "int4 in groups of 128 keeps its values in 8 bits");
+}
+
+/// The plan of [`hybrid`] on a CPU, with a cache of `mebibytes`.
+fn plan_states(mebibytes: usize, change: impl FnOnce(&mut Settings)) -> Result<String> {
+    plan(hybrid(), None, |settings, _| {
+        settings.cache.bytes = Some(mebibytes << 20);
+        change(settings);
+    })
+}
+
+#[test]
+fn states_and_snapshots_each_get_a_quarter_of_the_cache_or_what_they_can_use() {
+    assert_says(plan_states(1000, |_| {}), "for 20 running sequences and 20 snapshots");
+    assert_says(plan_states(1000, |s| s.cache.prefix_caching = false), "for 36 running sequences and 4 snapshots");
+    assert_says(plan_states(1000, |s| s.cache.snapshots = Some(7)), "and 7 snapshots");
+    assert_says(plan_states(9000, |s| s.scheduling.max_sequences = 2), "for 2 running sequences and 64 snapshots");
+    let drafting = |s: &mut Settings| s.scheduling.prompt_lookup = Some(PromptLookup::default());
+    assert_says(plan_states(1000, drafting), "for 5 running sequences");
+}
+
+#[test]
+fn states_give_way_to_a_context_that_was_asked_for_and_blocks_to_seats_that_were() {
+    assert_says(plan_states(1000, |s| s.cache.max_model_len = Some(230_000)), "a sequence may have 230000");
+    assert_says(plan_states(1000, |s| s.scheduling.max_sequences = 48), "for 48 running sequences");
+    assert_says(plan_states(1000, |s| s.scheduling.max_sequences = 99), "--max-num-seqs is cut to 53");
+}
+
+#[test]
+fn too_little_memory_for_states_is_named() {
+    assert_says(plan_states(30, |_| {}), "It does not fit: the recurrent state of one sequence needs");
+    assert_says(plan_states(45, |_| {}), "The prefix cache cannot hit");
+    assert_says(plan_states(1000, |s| s.cache.snapshots = Some(usize::MAX)), "lower --state-snapshots");
 }

@@ -35,6 +35,32 @@ fn a_request_is_counted_under_vllms_names() {
 }
 
 #[test]
+fn each_replica_counts_its_states_and_snapshots() {
+    let model = fixtures::copy("hybrid/qwen3-next-mixed-odd");
+    let server = Server::start(&mut serve(model.path(), "-dp 2 --block-size 32 --max-num-seqs 1 --state-snapshots 2"));
+    // The second prompt leaves the first after one block, and the third resumes there.
+    for last in [12, 13, 14] {
+        let prompt = [[11; 40], [last; 40]].concat();
+        let body = json!({"prompt": prompt, "max_tokens": 1}).to_string();
+        server.send("POST", COMPLETIONS, &[("X-data-parallel-rank", "1")], &body).json();
+        server.wait_until_idle();
+    }
+    for (name, values) in [
+        ("jumar:state_slots_used", [0, 0]),
+        ("jumar:state_slots", [3, 3]),
+        ("jumar:state_snapshots", [0, 2]),
+        ("jumar:state_snapshots_limit", [2, 2]),
+        ("jumar:state_snapshots_taken_total", [0, 4]),
+        ("jumar:state_snapshots_evicted_total", [0, 2]),
+        ("jumar:state_recomputed_tokens_total", [0, 32]),
+        ("prefix_cache_hits_total", [0, 32]),
+    ] {
+        let counted = [0, 1].map(|replica| server.metric_where(name, &format!("engine=\"{replica}\"")));
+        assert_eq!(counted, values.map(f64::from), "{name}");
+    }
+}
+
+#[test]
 fn a_header_picks_the_replica() {
     let server = Server::fixture("qwen3", "-dp 2");
     let body = json!({"prompt": "a", "max_tokens": 3, "ignore_eos": true}).to_string();

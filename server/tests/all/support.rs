@@ -234,11 +234,13 @@ impl Server {
         self.raw(&format!("POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n\r\n{body}"))
     }
 
-    /// The sum of the samples of `vllm:NAME` whose labels hold `label`.
+    /// The sum of the samples of a metric whose labels hold `label`. A name without a prefix has `vllm:`.
     #[track_caller]
     pub fn metric_where(&self, name: &str, label: &str) -> f64 {
         let text = self.get("/metrics").text();
-        let samples = text.lines().filter(|line| line.starts_with(&format!("vllm:{name}{{")) && line.contains(label));
+        let prefix = if name.contains(':') { "" } else { "vllm:" };
+        let samples =
+            text.lines().filter(|line| line.starts_with(&format!("{prefix}{name}{{")) && line.contains(label));
         let values = samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
         values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("no metric {name} with {label:?}"))
     }

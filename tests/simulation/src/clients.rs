@@ -3,14 +3,14 @@
 use jumar_actors::{Failure, Request, SequenceId, Stats, Update};
 use jumar_devices::TokenId;
 
-use crate::model::{Solo, pooled};
+use crate::model::{Layers, Solo, pooled};
 use crate::scenario::{Arrival, Habit, Scenario};
 use crate::tally::Tally;
 
 /// The sequences that have been submitted, by id.
 pub struct Clients<'a> {
     scenario: &'a Scenario,
-    layers: usize,
+    layers: &'a Layers,
     clients: Vec<Client<'a>>,
     /// A stop is on its way to the schedulers.
     pub engine_stopped: bool,
@@ -30,7 +30,7 @@ struct Client<'a> {
 }
 
 impl<'a> Clients<'a> {
-    pub fn new(scenario: &'a Scenario, layers: usize) -> Self {
+    pub fn new(scenario: &'a Scenario, layers: &'a Layers) -> Self {
         Self { scenario, layers, clients: Vec::new(), engine_stopped: false }
     }
 

@@ -10,18 +10,40 @@ use jumar_devices::reference::Reference;
 use jumar_devices::{Backend, Capabilities, Fusions, Graph, Program, Topology};
 use jumar_models::{Model, OpenOptions, Task};
 
+use crate::model::Layers;
+
 pub static DENSE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3", Task::Generate));
 pub static MOE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3-moe", Task::Generate));
 static POOLING_DENSE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3", Task::Embed));
 static POOLING_MOE: LazyLock<Graph> = LazyLock::new(|| fixture("qwen3-moe", Task::Embed));
+static HYBRID_DENSE: LazyLock<Graph> = LazyLock::new(|| hybrid(vec![0, 1, 2], Task::Generate));
+static HYBRID_MOE: LazyLock<Graph> = LazyLock::new(|| hybrid(vec![1], Task::Generate));
+static POOLING_HYBRID: LazyLock<Graph> = LazyLock::new(|| hybrid(vec![1], Task::Embed));
 
 fn fixture(name: &str, task: Task) -> Graph {
+    open(name, OpenOptions { task, ..OpenOptions::default() })
+}
+
+/// It has heads for four ranks, and a delta net on either side of its attention.
+fn hybrid(layers_without_experts: Vec<usize>, task: Task) -> Graph {
+    let overrides = [
+        ("num_hidden_layers", 3.into()),
+        ("layer_types", ["linear_attention", "full_attention", "linear_attention"].into()),
+        ("mlp_only_layers", layers_without_experts.into()),
+        ("num_attention_heads", 4.into()),
+        ("linear_num_key_heads", 4.into()),
+    ];
+    let hf_overrides = overrides.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+    open("hybrid/qwen3-next", OpenOptions { task, hf_overrides, ..OpenOptions::default() })
+}
+
+fn open(name: &str, options: OpenOptions) -> Graph {
     let folder = format!("{}/../fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
-    let options = OpenOptions { task, config_only: true, ..OpenOptions::default() };
-    Model::open(&folder, &options).expect("the fixture opens").graph()
+    Model::open(&folder, &OpenOptions { config_only: true, ..options }).expect("the fixture opens").graph()
 }
 
 pub struct Deployment {
+    pub layers: Layers,
     pub topology: Topology,
     pub capabilities: Capabilities,
     pub settings: Settings,
@@ -37,7 +59,7 @@ impl Deployment {
         check_collectives(&programs).unwrap();
         let routes = compiler.routes();
         let programs = programs.into_iter().map(Arc::new).collect();
-        Self { topology, capabilities, settings, routes, programs }
+        Self { layers: Layers::of(graph), topology, capabilities, settings, routes, programs }
     }
 
     /// Whether its model gives pooled rows, and no tokens.
@@ -50,7 +72,13 @@ impl Deployment {
         let (shards, replicas) = pick(rng, [(1, 1), (1, 1), (1, 1), (2, 1), (4, 1), (1, 2), (1, 2), (1, 3), (2, 2)]);
         let expert_parallel = rng.bool();
         let pools = seed % 10 == 9;
-        let (dense, moe) = if pools { (&POOLING_DENSE, &POOLING_MOE) } else { (&DENSE, &MOE) };
+        let has_state = seed % 7 < 3;
+        let (dense, moe) = match (has_state, pools) {
+            (false, false) => (&DENSE, &MOE),
+            (false, true) => (&POOLING_DENSE, &POOLING_MOE),
+            (true, false) => (&HYBRID_DENSE, &HYBRID_MOE),
+            (true, true) => (&POOLING_HYBRID, &POOLING_HYBRID),
+        };
         let graph = if expert_parallel || rng.bool() { moe } else { dense };
         let topology = Topology { shards, replicas, expert_parallel, local_replicas: 0..replicas };
         let capabilities = Capabilities {

@@ -22,12 +22,20 @@ pub struct Fairness {
     roomy: bool,
     /// Nothing but the scheduler can keep a stream waiting.
     calm: bool,
+    /// Memory never runs short and no state is lost, so only a sequence that waits can have another preempted.
+    secure: bool,
+    /// A sequence waited when the scheduler was last told something.
+    contended: bool,
+    preemptions: u64,
     live: BTreeMap<SequenceId, Sequence>,
     paused: BTreeSet<SubmissionId>,
     /// The submissions that have been paused, or have had a sequence admitted.
     touched: BTreeSet<SubmissionId>,
+    /// A sequence ran, and was not paused, when blocks were last asked for.
+    had_active_run: bool,
     admissions: usize,
     overtakers: u64,
+    deferrals: u64,
     /// The steps that were launched since the last check.
     unchecked: usize,
     /// The steps in a row in which an admission was due, and there was none.
@@ -71,11 +79,16 @@ impl Fairness {
             seats: config.max_running,
             roomy: scenario.roomy,
             calm: scenario.roomy && scenario.fault.is_none(),
+            secure: scenario.roomy && scenario.lapses == 0,
+            contended: false,
+            preemptions: 0,
             live: BTreeMap::new(),
             paused: BTreeSet::new(),
             touched: BTreeSet::new(),
+            had_active_run: false,
             admissions: 0,
             overtakers: 0,
+            deferrals: 0,
             unchecked: 0,
             overdue: 0,
         }
@@ -83,6 +96,7 @@ impl Fairness {
 
     pub fn count(&self, tally: &mut Tally) {
         tally.add("short prompts admitted ahead of their turn", self.overtakers);
+        tally.add("waits for the snapshot of another prompt", self.deferrals);
     }
 
     /// The scheduler is about to take `message`.
@@ -90,6 +104,9 @@ impl Fairness {
         match message {
             Message::Submit(submission) => self.submit(submission),
             Message::Granted(grant) => {
+                if let Some(id) = grant.deferred {
+                    self.defer(id, &grant.admitted);
+                }
                 for admitted in &grant.admitted {
                     self.admit(admitted);
                 }
@@ -101,6 +118,7 @@ impl Fairness {
             Message::Resume(submission) => _ = self.paused.remove(submission),
             _ => {}
         }
+        self.contended = self.live.values().any(|sequence| sequence.run.is_none());
     }
 
     fn submit(&mut self, submission: &Submission) {
@@ -117,6 +135,13 @@ impl Fairness {
                 self.live.insert(first.after(choice), sequence);
             }
         }
+    }
+
+    /// A sequence may wait for the snapshot of one that is being admitted, but of none that is paused.
+    fn defer(&mut self, id: SequenceId, admitted: &[Admitted]) {
+        assert!(!admitted.is_empty() || self.had_active_run, "{id:?} waits for a snapshot that nobody is taking");
+        self.overdue = 0;
+        self.deferrals += 1;
     }
 
     /// Only a short prompt passes an earlier submission that is as urgent and has had no turn.
@@ -138,6 +163,14 @@ impl Fairness {
         match effect {
             Effect::Blocks(blocks::Message::Release(id)) => {
                 self.live.entry(*id).and_modify(|sequence| sequence.run = None);
+            }
+            Effect::Blocks(blocks::Message::Reserve(_)) => {
+                let has_active_run = self.active().any(|(_, sequence)| sequence.run.is_some());
+                self.had_active_run = has_active_run;
+            }
+            Effect::Report(stats) => {
+                let preempts = std::mem::replace(&mut self.preemptions, stats.preemptions) < stats.preemptions;
+                assert!(!preempts || self.contended || !self.secure, "a sequence was preempted for nobody");
             }
             Effect::Notify(updates) => {
                 for (id, update) in updates {

@@ -1,16 +1,16 @@
 //! A language model made of hashes.
 //!
-//! A row of activations is one [`Digest`] of all that went into it, so a stale, shared or unwritten cache slot changes
-//! every token after it. The device computes digests op by op from its own memory; [`Solo`] computes them from the
-//! tokens alone.
+//! A row of activations is one [`Digest`] of all that went into it, so a stale, shared or unwritten cache slot or state
+//! changes every token after it. The device computes digests op by op from its own memory; [`Solo`] computes them from
+//! the tokens alone.
 
 use std::sync::Arc;
 
 use jumar_actors::grammar::{Constraint, Grammar, Interrupter};
 use jumar_actors::scheduler::Proposer;
 use jumar_actors::{Failure, Finish, Request};
-use jumar_devices::TokenId;
 use jumar_devices::sampling::{Logits, Mask, Params, Sampled, Sampler, Tokens, argmax};
+use jumar_devices::{Graph, Op, TokenId};
 
 pub type Digest = u64;
 
@@ -30,22 +30,65 @@ pub fn logits(row: Digest) -> [f32; VOCABULARY] {
     row.to_le_bytes().map(|byte| f32::from(byte) / 64.0)
 }
 
-/// One sequence's forward pass, a token at a time. For each layer, it keeps a digest of the keys so far.
-struct Forward(Vec<Digest>);
+/// All of a graph that bears on its digests.
+#[derive(Clone, Debug)]
+pub struct Layers(Vec<Layer>);
 
-impl Forward {
-    fn feed(&mut self, token: TokenId) -> [f32; VOCABULARY] {
-        logits(self.0.iter_mut().fold(embed(token), |hidden, keys| {
-            *keys = mix(*keys, hidden);
-            let attended = mix(hidden, mix(hidden, *keys));
-            mix(attended, attended)
-        }))
+#[derive(Clone, Copy, Debug, Default)]
+struct Layer {
+    /// One for attention, and two for a delta net.
+    stores: usize,
+    /// Two to the residual, and one more for a shared expert.
+    adds: usize,
+}
+
+impl Layers {
+    pub fn of(graph: &Graph) -> Self {
+        let mut layers = vec![Layer::default(); graph.layers()];
+        for node in &graph.nodes {
+            let Some(layer) = node.layer.map(|layer| &mut layers[layer]) else { continue };
+            layer.stores +=
+                usize::from(matches!(node.op, Op::Attention { .. } | Op::Convolve { .. } | Op::DeltaRule { .. }));
+            layer.adds += usize::from(matches!(node.op, Op::Add { .. }));
+        }
+        Self(layers)
     }
 }
 
+/// One sequence's forward pass, a token at a time.
+struct Forward<'a> {
+    layers: &'a Layers,
+    /// By store: a digest of all that it has taken in.
+    stores: Vec<Digest>,
+}
+
+impl<'a> Forward<'a> {
+    fn new(layers: &'a Layers) -> Self {
+        Self { layers, stores: vec![0; layers.0.iter().map(|layer| layer.stores).sum()] }
+    }
+
+    fn feed(&mut self, token: TokenId) -> [f32; VOCABULARY] {
+        let mut stores = self.stores.iter_mut();
+        let mut hidden = embed(token);
+        for layer in &self.layers.0 {
+            let recalled = stores.by_ref().take(layer.stores).fold(hidden, |row, store| recall(store, row));
+            hidden = mix(hidden, recalled);
+            let from_experts = if layer.adds > 2 { mix(hidden, hidden) } else { hidden };
+            hidden = mix(hidden, from_experts);
+        }
+        logits(hidden)
+    }
+}
+
+/// Adds a row to what a store remembers, and gives the row mixed with all of that.
+pub fn recall(memory: &mut Digest, row: Digest) -> Digest {
+    *memory = mix(*memory, row);
+    mix(row, *memory)
+}
+
 /// The row that a model which pools gives for a prompt.
-pub fn pooled(layers: usize, prompt: &[TokenId]) -> Vec<f32> {
-    let mut forward = Forward(vec![0; layers]);
+pub fn pooled(layers: &Layers, prompt: &[TokenId]) -> Vec<f32> {
+    let mut forward = Forward::new(layers);
     let mut row = [0.0; VOCABULARY];
     for &token in prompt {
         row = forward.feed(token);
@@ -62,7 +105,7 @@ pub struct Solo {
 }
 
 impl Solo {
-    pub fn run(layers: usize, request: &Request, choice: usize) -> Self {
+    pub fn run(layers: &Layers, request: &Request, choice: usize) -> Self {
         let mut scores = Vec::new();
         let mut tokens = Vec::new();
         let end = generate(layers, request, choice, &mut scores, &mut tokens);
@@ -71,14 +114,14 @@ impl Solo {
 }
 
 fn generate(
-    layers: usize,
+    layers: &Layers,
     Request { prompt, params, grammar, terms, .. }: &Request,
     choice: usize,
     scores: &mut Vec<Sampled>,
     tokens: &mut Vec<Sampled>,
 ) -> Result<Finish, Failure> {
     let params = Params { seed: params.seed + choice as u64, ..params.clone() };
-    let mut forward = Forward(vec![0; layers]);
+    let mut forward = Forward::new(layers);
     let mut sampler = Sampler::new(Tokens::new(prompt.clone()));
     let mut row = forward.feed(prompt[0]);
     for position in 1..prompt.len() {
@@ -108,13 +151,13 @@ fn generate(
 
 /// Drafts what greedy sampling will choose, but for an occasional slip, so that long drafts are accepted too.
 pub struct Clairvoyant {
-    pub layers: usize,
+    pub layers: Layers,
 }
 
 impl Proposer for Clairvoyant {
     fn propose(&self, tokens: &Tokens, limit: usize) -> Vec<TokenId> {
         let tokens = tokens.slice(0..tokens.end());
-        let mut forward = Forward(vec![0; self.layers]);
+        let mut forward = Forward::new(&self.layers);
         let mut row = tokens.iter().map(|&token| forward.feed(token)).fold([0.0; VOCABULARY], |_, row| row);
         let guess = |_| {
             let token = if row[0] < 0.6 { 0 } else { argmax(&row).expect("logits are numbers") };

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use jumar_actors::blocks::Slots;
 use jumar_actors::prefetcher::Budget;
-use jumar_actors::scheduler::Pacing;
+use jumar_actors::scheduler::{Pacing, working_slots};
 use jumar_actors::{Request, Salt, Terms, Time};
 use jumar_devices::TokenId;
 use jumar_devices::sampling::Params;
 
 use crate::deployment::{Deployment, pick};
-use crate::model::{Picky, Solo, VOCABULARY};
+use crate::model::{Layers, Picky, Solo, VOCABULARY};
 
 /// Far above any step that is merely slow, and below some of the pauses between requests.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,7 +27,8 @@ pub struct Scenario {
     pub seed: u64,
     pub block_size: usize,
     pub blocks: usize,
-    /// The pool holds all sequences at once, so none ever waits for blocks.
+    pub slots: Slots,
+    /// The blocks and the working slots hold all sequences at once, so none ever waits for them.
     pub roomy: bool,
     pub pacing: Option<Pacing>,
     pub prefix_caching: bool,
@@ -36,6 +38,8 @@ pub struct Scenario {
     /// Drafts come from the model itself, not from the prompt.
     pub clairvoyant: bool,
     pub budget: Budget,
+    /// Up to so many times, a device gives a row no token for no reason that the scheduler could foresee.
+    pub lapses: u64,
     /// The recording, if there are as many, that fails at start-up.
     pub failed_recording: usize,
     pub arrivals: Vec<Arrival>,
@@ -107,11 +111,13 @@ impl Scenario {
             Fault::SilentReplica { replica },
         ];
         let program = &deployment.programs[0];
+        let (slots, all_slots) = slots(rng, deployment, &arrivals);
         Self {
             seed: rng.u64(..),
             block_size,
             blocks,
-            roomy: blocks >= ample,
+            slots,
+            roomy: blocks >= ample && slots.working >= all_slots,
             pacing: rng.bool().then_some(pacing),
             prefix_caching: rng.u8(..4) > 0,
             asynchronous: rng.u8(..4) > 0,
@@ -122,6 +128,7 @@ impl Scenario {
                 max_rows: pick(rng, [1, 4, 500]),
                 read_ahead_bytes: pick(rng, [0, 1 << 18, 1 << 30]),
             },
+            lapses: pick(rng, [0, 0, 0, 3]),
             failed_recording: rng.usize(..12),
             arrivals,
             fault: (rng.u8(..4) == 0).then(|| (rng.u64(1..40), pick(rng, faults))),
@@ -129,9 +136,22 @@ impl Scenario {
     }
 }
 
+/// The slots of a run, and how many working ones all its sequences would need at once.
+fn slots(rng: &mut Rng, deployment: &Deployment, arrivals: &[Arrival]) -> (Slots, usize) {
+    if !deployment.programs[0].has_state() {
+        return Default::default();
+    }
+    let draft_tokens = deployment.settings.scheduling.prompt_lookup.map_or(0, |lookup| lookup.draft_tokens);
+    let each = |arrival: &Arrival| working_slots(draft_tokens, arrival.request.grammar.is_some());
+    let least = arrivals.iter().map(each).max().unwrap_or(1);
+    let all: usize = arrivals.iter().map(|arrival| arrival.request.choices * each(arrival)).sum();
+    let working = all.min(least * pick(rng, [1, 2, 4, 100, 100]));
+    (Slots { working, snapshots: pick(rng, [0, 1, 2, 4, 8, 16]) }, all)
+}
+
 /// Makes requests. A run has only some of the kinds of trouble, so that one kind does not always hide another.
 struct Traffic {
-    layers: usize,
+    layers: Layers,
     /// The model pools, so a request is only a prompt, a priority and a salt.
     pools: bool,
     replicas: usize,
@@ -148,7 +168,7 @@ struct Traffic {
 impl Traffic {
     fn random(rng: &mut Rng, deployment: &Deployment) -> Self {
         Self {
-            layers: deployment.programs[0].stores.len(),
+            layers: deployment.layers.clone(),
             pools: deployment.pools(),
             replicas: deployment.topology.replicas,
             longest_pause_micros: pick(rng, [0, 200, 2_000, 20_000]),
@@ -196,7 +216,7 @@ impl Traffic {
             let terms = Terms { max_tokens: 1, ..request.terms };
             request = Request { terms, ..Request::plain(prompt.clone(), Params::default(), 1) };
         }
-        let reply = Solo::run(self.layers, &request, 0).tokens;
+        let reply = Solo::run(&self.layers, &request, 0).tokens;
         let falls_behind = Duration::from_micros(rng.u64(..5_000));
         let arrival = Arrival {
             pause: if one_in(rng, 20) {

@@ -1,16 +1,20 @@
 //! What each buffer and each cache slot of a device holds, and the ops on them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use jumar_devices::sampling::{MaskInbox, Samplers};
+use jumar_devices::sampling::{Logits, MaskInbox, Samplers, StepMasks};
 use jumar_devices::{
-    Access, Extent, GraphResult, Op, Plan, Program, Resource, Shape, Span, Step, StoreId, TokenId, ValueId,
+    Access, Answer, Extent, GraphResult, Op, Plan, Program, Resource, Shape, SlotId, Span, SpanOutput, Step, StoreId,
+    TokenId, ValueId,
 };
 
 use super::Completed;
-use crate::model::{Digest, embed, logits, mix};
+use super::states::States;
+use crate::model::{Digest, VOCABULARY, embed, logits, mix};
+use crate::scenario::Scenario;
 
 /// What a row that pads a step starts as.
 const PADDING: Digest = 0;
@@ -19,12 +23,15 @@ pub struct Memory<'a> {
     program: &'a Program,
     float_bytes: usize,
     block_size: usize,
-    /// By store and slot.
-    cache: Vec<Vec<Option<Slot>>>,
+    /// The paged stores, by slot.
+    cache: BTreeMap<StoreId, Vec<Option<Slot>>>,
+    states: BTreeMap<StoreId, States>,
     /// The values that this step has written and that nothing has overwritten, with their bytes of the arena.
     arena: Vec<(ValueId, Range<usize>, Rc<[Digest]>)>,
     inputs: Option<Inputs<'a>>,
     samplers: Samplers,
+    /// What is left of [`Scenario::lapses`].
+    lapses: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -42,14 +49,31 @@ struct Inputs<'a> {
 }
 
 impl<'a> Memory<'a> {
-    pub fn new(program: &'a Program, float_bytes: usize, blocks: usize, block_size: usize) -> Self {
-        let cache = vec![vec![None; blocks * block_size]; program.stores.len()];
-        Self { program, float_bytes, block_size, cache, arena: Vec::new(), inputs: None, samplers: Samplers::default() }
+    pub fn new(program: &'a Program, float_bytes: usize, scenario: &Scenario) -> Self {
+        let Scenario { blocks, block_size, slots, lapses, .. } = *scenario;
+        let mut cache = BTreeMap::new();
+        let mut states = BTreeMap::new();
+        for (index, store) in program.stores.iter().enumerate() {
+            if store.paged().is_some() {
+                cache.insert(StoreId::new(index), vec![None; blocks * block_size]);
+            } else {
+                states.insert(StoreId::new(index), States::new(slots.total()));
+            }
+        }
+        let samplers = Samplers::default();
+        Self { program, float_bytes, block_size, cache, states, arena: Vec::new(), inputs: None, samplers, lapses }
     }
 
     /// Whether a slot has this token at this position, in every layer.
     pub fn holds(&self, slot: usize, position: usize, token: TokenId) -> bool {
-        self.cache.iter().all(|layer| layer[slot].is_some_and(|slot| (slot.position, slot.token) == (position, token)))
+        self.cache
+            .values()
+            .all(|layer| layer[slot].is_some_and(|slot| (slot.position, slot.token) == (position, token)))
+    }
+
+    /// Whether a slot has a state of this position, in every layer.
+    pub fn holds_state(&self, slot: SlotId, position: usize) -> bool {
+        self.states.values().all(|states| states.holds(slot, position))
     }
 
     pub fn has_step(&self) -> bool {
@@ -71,12 +95,24 @@ impl<'a> Memory<'a> {
         self.arena.clear();
         let outputs = match result {
             _ if !answers => Vec::new(),
-            GraphResult::Logits(_) => {
-                self.samplers.sample_all(&step, &inbox.take(&step), rows.iter_mut().map(|row| &mut row[..]))
-            }
+            GraphResult::Logits(_) => self.sample(&step, &inbox.take(&step), &mut rows),
             GraphResult::Pooled(_) => step.deal_pooled(rows.into_iter().map(Vec::from)),
         };
         (step, outputs)
+    }
+
+    fn sample(&mut self, step: &Step, masks: &StepMasks, rows: &mut [[f32; VOCABULARY]]) -> Vec<SpanOutput> {
+        let mut rows = rows.iter_mut().map(|row| Logits::Full(row));
+        let sample = |(index, span): (usize, &Span)| {
+            let own: Vec<_> = rows.by_ref().take(span.outputs).collect();
+            let only_generates = span.outputs > 0 && span.sampling.params.prompt_logprobs.is_none();
+            if self.lapses > 0 && only_generates && mix(step.number, index as u64).is_multiple_of(8) {
+                self.lapses -= 1;
+                return Ok(Answer::Sampled(Vec::new()));
+            }
+            self.samplers.sample(step, index, masks, own).map(Answer::Sampled)
+        };
+        step.spans.iter().enumerate().map(sample).collect()
     }
 
     pub fn read(&self, value: ValueId) -> Rc<[Digest]> {
@@ -93,7 +129,7 @@ impl<'a> Memory<'a> {
         self.arena.push((value, bytes, rows));
     }
 
-    /// Adds and attention mix their inputs. Every other op hands on its first, a row for each token.
+    /// Adds and the ops with a store mix their inputs. Every other op hands on its first, a row for each token.
     #[deny(clippy::wildcard_enum_match_arm)]
     pub fn run(&mut self, op: &Op) {
         let mut inputs = Vec::new();
@@ -113,13 +149,16 @@ impl<'a> Memory<'a> {
             }
             Op::KvWrite { store, .. } | Op::NormRopeKvWrite { store, .. } => return self.store(store, &inputs[0]),
             Op::Attention { store, .. } => self.attend(store, &inputs[0]).into(),
+            Op::Convolve { x, store, .. } | Op::DeltaRule { qkv: x, store, .. } => {
+                let rows = self.read(x);
+                let step = step.clone();
+                self.states.get_mut(&store).expect("the store has slots").advance(&step, &rows).into()
+            }
             Op::Select { .. } => step.spans.iter().flat_map(Span::output_rows).map(|row| inputs[0][row]).collect(),
             Op::RmsNorm { .. }
             | Op::Matmul { .. }
             | Op::MatmulSwiGlu { .. }
             | Op::Rope { .. }
-            | Op::Convolve { .. }
-            | Op::DeltaRule { .. }
             | Op::Gate { .. }
             | Op::SwiGlu { .. }
             | Op::Route { .. }
@@ -136,8 +175,9 @@ impl<'a> Memory<'a> {
 
     fn store(&mut self, store: StoreId, keys: &[Digest]) {
         let Inputs { step, tokens, .. } = self.inputs.as_ref().expect("a step has begun");
+        let cache = self.cache.get_mut(&store).expect("the store is paged");
         for (row, (slot, position)) in step.slots(self.block_size).zip(step.positions()).enumerate() {
-            self.cache[store.index()][slot] = Some(Slot { key: keys[row], position, token: tokens[row] });
+            cache[slot] = Some(Slot { key: keys[row], position, token: tokens[row] });
         }
     }
 
@@ -147,7 +187,7 @@ impl<'a> Memory<'a> {
         let mut attended = queries.to_vec();
         for span in &step.spans {
             let blocks = step.table(span).iter().map(|block| block.index() * self.block_size);
-            let mut slots = blocks.flat_map(|first| &self.cache[store.index()][first..first + self.block_size]);
+            let mut slots = blocks.flat_map(|first| &self.cache[&store][first..first + self.block_size]);
             let mut keys = 0;
             for position in 0..span.end() {
                 let slot = slots.next().expect("a block table covers its span");

@@ -4,6 +4,7 @@
 //! written.
 
 mod memory;
+mod states;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, mpsc};
@@ -71,7 +72,7 @@ impl<'a> Device<'a> {
             scenario,
             program,
             rank,
-            memory: Memory::new(program, deployment.capabilities.float_bytes, scenario.blocks, scenario.block_size),
+            memory: Memory::new(program, deployment.capabilities.float_bytes, scenario),
             frozen: false,
             queues: Default::default(),
             open: None,
@@ -185,6 +186,9 @@ impl<'a> Device<'a> {
             next_row = span.rows.end;
         }
         assert_eq!(next_row, step.tokens.len());
+        if self.program.has_state() {
+            states::check_step(step);
+        }
     }
 
     /// Whether a queue has something that it may do, unless that is a collective which lacks a peer.

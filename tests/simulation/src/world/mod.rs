@@ -44,7 +44,7 @@ impl<'a> World<'a> {
             deployment,
             scenario,
             network: Network::new(scenario.seed),
-            clients: Clients::new(scenario, deployment.programs[0].stores.len()),
+            clients: Clients::new(scenario, &deployment.layers),
             replicas: (0..topology.replicas).map(|index| Replica::new(index, deployment, scenario, &routes)).collect(),
             ranks: deployment.programs.iter().map(|program| RankActors::new(program, scenario.budget)).collect(),
             devices: topology.local_ranks().map(|rank| Device::new(deployment, scenario, rank)).collect(),

@@ -31,7 +31,7 @@ impl Replica {
     pub fn new(replica: usize, deployment: &Deployment, scenario: &Scenario, routes: &Routes) -> Self {
         let Deployment { topology, capabilities, settings, programs, .. } = deployment;
         let proposer: Arc<dyn Proposer> = if scenario.clairvoyant {
-            Arc::new(Clairvoyant { layers: programs[0].stores.len() })
+            Arc::new(Clairvoyant { layers: deployment.layers.clone() })
         } else {
             Arc::new(PromptLookup { min_match: 1, max_match: 3 })
         };
@@ -51,14 +51,15 @@ impl Replica {
         Self {
             fairness: Fairness::new(&config, scenario),
             scheduler: Scheduler::new(config),
-            blocks: BlockManager::new(scenario.blocks, scenario.block_size, blocks::Slots::default()),
-            ledger: Ledger::new(scenario.blocks, scenario.block_size, speculation.is_some()),
+            blocks: BlockManager::new(scenario.blocks, scenario.block_size, scenario.slots),
+            ledger: Ledger::new(scenario, speculation.is_some() || scenario.lapses > 0),
             stats: Stats::default(),
         }
     }
 
     pub fn count(&self, tally: &mut Tally) {
         self.fairness.count(tally);
+        self.ledger.count(tally);
         tally.add("preemptions", self.stats.preemptions);
         tally.add("prompt tokens found in the cache", self.stats.prefix_hits);
         tally.add("draft tokens accepted", self.stats.accepted_tokens);

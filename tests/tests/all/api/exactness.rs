@@ -1,9 +1,9 @@
 //! A request's tokens and log-probabilities are the same in every bit, however it is scheduled.
 
 use jumar::{Choice, Engine, ExecutionMode, Format, PromptLookup, Request, Settings, Switch};
-use jumar_tests::fixtures::Expected;
+use jumar_tests::fixtures::{self, Expected};
 
-use super::{builder, endless, reply, shared, with};
+use super::{builder_at, endless, reply, shared, with};
 
 /// Prompts of many lengths that share prefixes, under each kind of sampler.
 fn requests(fixture: &str) -> Vec<Request> {
@@ -29,7 +29,8 @@ fn together(engine: &Engine, requests: &[Request]) -> Vec<Choice> {
 }
 
 fn check(fixture: &str) {
-    let start = |adjust: fn(&mut Settings)| builder(fixture, adjust).build().unwrap();
+    let folder = fixtures::copy(fixture);
+    let start = |adjust: fn(&mut Settings)| builder_at(folder.path(), adjust).build().unwrap();
     let requests = requests(fixture);
     let plain = start(|settings| settings.cache.prefix_caching = false);
     let alone: Vec<Choice> = requests.chunks(1).flat_map(|request| together(&plain, request)).collect();
@@ -44,7 +45,7 @@ fn check(fixture: &str) {
 
     let mut lookup = PromptLookup::default();
     lookup.min_match = 1;
-    let drafting = builder(fixture, |s| s.scheduling.prompt_lookup = Some(lookup)).build().unwrap();
+    let drafting = builder_at(folder.path(), |s| s.scheduling.prompt_lookup = Some(lookup)).build().unwrap();
     same("speculation", &drafting);
     assert!(drafting.stats()[0].drafts > 0);
 
@@ -67,6 +68,11 @@ fn scheduling_changes_no_bit_of_a_dense_model() {
 #[test]
 fn scheduling_changes_no_bit_of_a_mixture_of_experts() {
     check("qwen3-moe");
+}
+
+#[test]
+fn scheduling_changes_no_bit_of_a_model_with_recurrent_state() {
+    check("hybrid/qwen3-next-mixed-odd");
 }
 
 #[test]

@@ -2,24 +2,30 @@
 //!
 //! Their weights are random, so a test that needs a certain reply forces it with a format or a bias.
 
+mod chats;
 mod embeddings;
 mod exactness;
 mod lifecycle;
 mod replies;
 mod validation;
 
+use std::path::Path;
 use std::sync::LazyLock;
 
 use jumar::{Choice, DeviceKind, Engine, EngineBuilder, ReasoningParser, Request, Settings, TokenId};
 use jumar_tests::fixtures;
 
 fn builder(fixture: &str, adjust: impl FnOnce(&mut Settings)) -> EngineBuilder {
+    builder_at(&fixtures::path(fixture), adjust)
+}
+
+fn builder_at(folder: &Path, adjust: impl FnOnce(&mut Settings)) -> EngineBuilder {
     let mut settings = Settings::default();
     settings.device.kind = DeviceKind::Cpu;
     settings.device.threads = Some(1);
     settings.cache.bytes = Some(16 << 20);
     adjust(&mut settings);
-    Engine::builder(fixtures::path(fixture)).settings(settings)
+    Engine::builder(folder).settings(settings)
 }
 
 /// One engine for the tests that do not mind company.

@@ -2,6 +2,8 @@
 //!
 //! A device runs steps in order, which would hide a block that is freed or published a step early. The ledger doesn't.
 
+mod slots;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -9,16 +11,20 @@ use jumar_actors::blocks::{Census, Effect, Message};
 use jumar_actors::{SequenceId, Stats};
 use jumar_devices::{BlockId, Step};
 
+use self::slots::SlotLedger;
 use crate::device::Device;
+use crate::scenario::Scenario;
+use crate::tally::Tally;
 
 pub struct Ledger {
     block_size: usize,
-    /// Whether a position may be computed again, after a wrong draft.
-    speculative: bool,
+    /// Whether a position may be computed again without a mask, after a wrong draft or a lapse.
+    may_redo: bool,
     leases: BTreeMap<SequenceId, Lease>,
     /// By block.
     holders: Vec<usize>,
     reported_usage: usize,
+    slots: SlotLedger,
     /// Steps that have been launched, each with the number of ranks that have not finished it.
     flights: VecDeque<(Arc<Step>, usize)>,
     steps: u64,
@@ -34,17 +40,29 @@ struct Lease {
 }
 
 impl Ledger {
-    pub fn new(blocks: usize, block_size: usize, speculative: bool) -> Self {
-        let leases = BTreeMap::new();
-        let flights = VecDeque::new();
-        let holders = vec![0; blocks];
-        Self { block_size, speculative, leases, holders, reported_usage: 0, flights, steps: 0, step_tokens: 0 }
+    pub fn new(scenario: &Scenario, may_redo: bool) -> Self {
+        Self {
+            block_size: scenario.block_size,
+            may_redo,
+            leases: BTreeMap::new(),
+            holders: vec![0; scenario.blocks],
+            reported_usage: 0,
+            slots: SlotLedger::default(),
+            flights: VecDeque::new(),
+            steps: 0,
+            step_tokens: 0,
+        }
+    }
+
+    pub fn count(&self, tally: &mut Tally) {
+        self.slots.count(tally);
     }
 
     /// The BlockManager of the replica with these devices is about to take `message`.
     pub fn told(&mut self, message: &Message, devices: &[Device]) {
         match message {
-            Message::Reserve(_) | Message::Pass(..) => {}
+            Message::Reserve(_) => {}
+            Message::Pass(id, slot) => self.slots.pass(*id, *slot, self.flights.iter().map(|(step, _)| &**step)),
             Message::Publish(id, tokens) => {
                 let lease = self.leases.get_mut(id).unwrap_or_else(|| panic!("{id:?} publishes without blocks"));
                 for (position, &token) in (lease.published..).zip(tokens) {
@@ -55,8 +73,10 @@ impl Ledger {
                     assert!(written, "{id:?} published position {position} before it was written");
                 }
                 lease.published += tokens.len();
+                self.slots.publish(*id, lease.published, devices);
             }
             Message::Release(id) => {
+                self.slots.release(*id, self.flights.iter().map(|(step, _)| &**step));
                 for block in self.leases.remove(id).into_iter().flat_map(|lease| lease.table) {
                     self.holders[block.index()] -= 1;
                     let in_use = self.flights.iter().any(|(step, _)| step.blocks.contains(&block));
@@ -72,9 +92,13 @@ impl Ledger {
                 self.reported_usage = *blocks;
                 return;
             }
-            Effect::States(_) => return,
+            Effect::States(states) => {
+                self.slots.reported = *states;
+                return;
+            }
             Effect::Grant(grant) => grant,
         };
+        self.slots.granted(grant);
         for admitted in &grant.admitted {
             let table = admitted.table.clone();
             let cached = admitted.cached_tokens;
@@ -98,6 +122,7 @@ impl Ledger {
         let held = self.holders.iter().filter(|&&holders| holders > 0).count();
         assert_eq!(census.free + census.cached + census.held, self.holders.len(), "the blocks do not add up");
         assert_eq!((census.held, self.reported_usage), (held, held), "the blocks in use are miscounted");
+        self.slots.check_usage();
     }
 
     /// Each span must go on where its sequence stands, in blocks that are that sequence's alone. Gives those
@@ -113,10 +138,11 @@ impl Ledger {
             );
             let lease = self.leases.iter_mut().find(|(_, lease)| lease.table.starts_with(table));
             let (&id, lease) = lease.expect("a span's blocks are one sequence's");
-            let may_redo = self.speculative || span.sampling.masked;
+            let may_redo = self.may_redo || span.sampling.masked;
             let redone = may_redo && (lease.published..lease.scheduled).contains(&span.position);
             assert!(span.position == lease.scheduled || redone, "a position was skipped, or computed twice");
             lease.scheduled = span.end();
+            self.slots.launched(id, span);
             sequences.push(id);
         }
         self.flights.push_back((step.clone(), ranks));
