@@ -57,7 +57,8 @@ pub trait Device {
     /// Queues work and returns without waiting for it. At most two steps are in flight, or three in a self-check.
     fn submit(&mut self, command: Command) -> Result<()>;
 
-    /// The numbers in a value of floats after a step of that extent has completed. For self-checks only.
+    /// The numbers in a value of floats after a step of that extent has completed. For self-checks and for
+    /// calibration, which also reads counts from the CPU.
     fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>>;
 }
 

@@ -20,6 +20,7 @@ mod location;
 mod model;
 mod pooling;
 mod progress;
+mod quantizing;
 mod random;
 mod text_file;
 mod views;
@@ -27,7 +28,7 @@ mod workers;
 
 pub use companions::named_templates;
 pub use error::{Error, Result};
-pub use export::quantize;
+pub use export::{quantize, quantize_calibrated};
 pub use gguf::{Gguf, TokenKind, Vocabulary};
 pub use hub::locate;
 pub use json::read_json;

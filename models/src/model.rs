@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use jumar_devices::quantize::{Quantizer, Scheme};
+use jumar_devices::quantize::Scheme;
 use jumar_devices::{Encoding, Graph, Role, Tensor, TokenId, WeightSource};
 use serde_json::{Map, Value};
 
@@ -15,6 +15,8 @@ use crate::error::{At, bail};
 use crate::families::{Family, Network};
 use crate::json::{Fields, Object};
 use crate::layers::Ending;
+use crate::quantizing::quantizer;
+use crate::views::Views;
 use crate::{Error, Gguf, Location, Pooling, Result, gguf, hub};
 
 /// What a model is opened for.
@@ -234,8 +236,13 @@ impl Model {
     /// The weights of a GGUF model. Its header lists their encodings, even if they have not been downloaded.
     fn listed_weights(&self) -> Result<Option<Arc<dyn WeightSource>>> {
         let Location::Gguf(gguf) = &self.location else { return Ok(None) };
-        let source = Arc::new(gguf::Weights::open(gguf, &self.graph(), self.network.config().heads)?);
-        Ok(Some(if gguf.quantized_bits().is_some() { source } else { self.quantizing(source) }))
+        let graph = self.graph();
+        let source = Arc::new(gguf::Weights::open(gguf, &graph, self.network.config().heads)?);
+        Ok(Some(if gguf.quantized_bits().is_some() {
+            source
+        } else {
+            self.quantizing(source, &graph, &Views::default())
+        }))
     }
 
     /// The tensors as a folder has them, without the graph's views.
@@ -246,7 +253,7 @@ impl Model {
             let folder = self.location.path();
             Arc::new(Checkpoint::open(folder, blueprint, self.names(), self.format.as_ref(), self.own_layers)?)
         };
-        Ok(self.quantizing(source))
+        Ok(self.quantizing(source, &blueprint.graph, &blueprint.views))
     }
 
     /// Tells how each tensor of [`Self::graph`] will be encoded, without reading weights. A quantised checkpoint is
@@ -268,9 +275,9 @@ impl Model {
         })
     }
 
-    fn quantizing(&self, source: Arc<dyn WeightSource>) -> Arc<dyn WeightSource> {
+    fn quantizing(&self, source: Arc<dyn WeightSource>, graph: &Graph, views: &Views) -> Arc<dyn WeightSource> {
         match self.scheme {
-            Some(scheme) => Arc::new(Quantizer::new(source, scheme)),
+            Some(scheme) => Arc::new(quantizer(source, scheme, graph, views)),
             None => source,
         }
     }

@@ -50,6 +50,14 @@ impl Views {
         matches!(self.0.get(name), Some(View::PlusOne))
     }
 
+    /// The stored tensor that one of the graph's has its rows from, which may be that tensor itself.
+    pub fn stored<'a>(&'a self, tensor: &'a Tensor) -> &'a Tensor {
+        match self.0.get(&tensor.name) {
+            Some(View::Rows(whole, _)) => whole,
+            Some(View::PlusOne) | None => tensor,
+        }
+    }
+
     /// `stored`, with the views as well.
     pub fn over(self, stored: Arc<dyn WeightSource>) -> Arc<dyn WeightSource> {
         Arc::new(Viewed { views: self.0, stored })

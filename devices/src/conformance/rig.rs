@@ -13,7 +13,7 @@ use crate::{
 /// Far above any step that a check runs, even on an emulated processor.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// A device with a program loaded, for checks and benchmarks.
+/// A device with a program loaded, for checks, benchmarks and calibration.
 pub struct Rig {
     device: Box<dyn Device>,
     program: Arc<Program>,
@@ -26,16 +26,28 @@ impl Rig {
 
     /// Installs `program`, loads its weights, and allocates a pool that one sequence may fill.
     pub fn new(
-        mut device: Box<dyn Device>,
+        device: Box<dyn Device>,
         program: Program,
         source: &dyn WeightSource,
+        block_size: usize,
+        blocks: usize,
+    ) -> Result<Self> {
+        Self::with_weights(device, program, (source, |_| true), block_size, blocks)
+    }
+
+    /// The same, with only the weights that are `wanted`.
+    pub(crate) fn with_weights(
+        mut device: Box<dyn Device>,
+        program: Program,
+        (source, wanted): (&dyn WeightSource, impl Fn(WeightId) -> bool),
         block_size: usize,
         blocks: usize,
     ) -> Result<Self> {
         let program = Arc::new(program);
         let (sender, results) = mpsc::channel();
         device.install(program.clone(), block_size, Box::new(move |result| drop(sender.send(result))))?;
-        (0..program.weights.len()).try_for_each(|weight| device.load_weight(WeightId::new(weight), source))?;
+        let mut weights = (0..program.weights.len()).map(WeightId::new).filter(|&weight| wanted(weight));
+        weights.try_for_each(|weight| device.load_weight(weight, source))?;
         let slots = if program.has_state() { Self::SLOTS } else { 0 };
         let max_length = (blocks * block_size).max(long_position(block_size) + 1);
         device.allocate_cache(CacheSize { blocks, slots, max_length })?;

@@ -18,7 +18,7 @@ use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::{MaskInbox, Samplers, StepMasks};
 use crate::{
-    CacheSize, CacheType, Error, Extent, Factors, LogitRows, PlanId, Program, Result, SegmentId, Shape, Step,
+    CacheSize, CacheType, Element, Error, Extent, Factors, LogitRows, PlanId, Program, Result, SegmentId, Shape, Step,
     StepOutput, TokenId, ValueId, WeightId, WeightSource,
 };
 
@@ -158,7 +158,11 @@ impl Executor {
         let frame = self.frame(&step, Vec::new(), plan, extent);
         // SAFETY: `&mut self` keeps steps away.
         unsafe { frame.materialise(&self.pool, value) }?;
-        Ok(frame.values.all(value).to_vec())
+        Ok(match self.program.plan(plan).value(value).element {
+            Element::Float => frame.values.all(value).to_vec(),
+            Element::Index => frame.values.all::<i32>(value).iter().map(|&index| index as f32).collect(),
+            Element::Count => frame.values.all::<i64>(value).iter().map(|&count| count as f32).collect(),
+        })
     }
 
     /// Runs the first `ops` of the schedule.

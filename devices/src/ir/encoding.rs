@@ -9,7 +9,7 @@ use crate::DType;
 pub enum Encoding {
     /// Little-endian floats.
     Float(DType),
-    /// An `i8` each, within the signed range of `bits` (4 or 8). It means `(number - zero point) * scale`.
+    /// An `i8` each, within the signed range of `bits` (4, 5 or 8). It means `(number - zero point) * scale`.
     Integer {
         /// The width that a device should keep them at.
         bits: u8,

@@ -14,7 +14,7 @@ use self::fit::Fit;
 use crate::compile::{Compiler, check_collectives, describe};
 use crate::load::name_of;
 use crate::runtime::{self, sizing};
-use crate::{DeviceKind, EngineBuilder, Error, Result};
+use crate::{DeviceKind, EngineBuilder, Error, Result, Tokenizer};
 
 /// The chip to plan for when the settings ask for an NPU and none is named.
 const USUAL_SOC: &str = "Ascend910B3";
@@ -85,11 +85,29 @@ impl EngineBuilder {
     /// [`Error::Startup`] if the quantisation is neither `w8a8` nor `w4a8`, if the model is in GGUF or cannot be read,
     /// or if `out` is not empty or cannot be written.
     pub fn quantize(&self, out: impl AsRef<Path>) -> Result<()> {
-        let scheme = match self.load.quantization.as_deref().map(str::to_ascii_lowercase).as_deref() {
-            Some("w8a8") => Scheme::W8A8,
-            Some("w4a8") => Scheme::W4A8,
-            _ => return Err(Error::Startup("to save a model, the quantisation must be w8a8 or w4a8".into())),
-        };
-        Ok(jumar_models::quantize(name_of(&self.model)?, &self.load.for_model(), out.as_ref(), scheme)?)
+        Ok(jumar_models::quantize(name_of(&self.model)?, &self.load.for_model(), out.as_ref(), self.scheme()?)?)
+    }
+
+    /// Like [`Self::quantize`] with `w4a8`, but first runs the model on the CPU over the file `text`, to learn which
+    /// weights matter most. The result is as large and as fast, and loses less.
+    ///
+    /// # Errors
+    /// As for [`Self::quantize`], and [`Error::Startup`] if the quantisation is not `w4a8`, or if the text cannot be
+    /// read or has fewer than 128 tokens.
+    pub fn quantize_calibrated(&self, out: impl AsRef<Path>, text: impl AsRef<Path>) -> Result<()> {
+        if self.scheme()? != Scheme::W4A8 {
+            return Err(Error::Startup("only w4a8 is calibrated; give --quantization w4a8, or no text".into()));
+        }
+        let text = jumar_models::read_text(text.as_ref())?;
+        let tokens = Tokenizer::open(&self.model, &self.load)?.encode(&text, false)?;
+        Ok(jumar_models::quantize_calibrated(name_of(&self.model)?, &self.load.for_model(), out.as_ref(), &tokens)?)
+    }
+
+    fn scheme(&self) -> Result<Scheme> {
+        match self.load.quantization.as_deref().map(str::to_ascii_lowercase).as_deref() {
+            Some("w8a8") => Ok(Scheme::W8A8),
+            Some("w4a8") => Ok(Scheme::W4A8),
+            _ => Err(Error::Startup("to save a model, the quantisation must be w8a8 or w4a8".into())),
+        }
     }
 }

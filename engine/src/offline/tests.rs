@@ -136,9 +136,11 @@ fn a_cpu_is_given_the_pool_that_it_would_take_and_not_all_its_memory() {
 
 #[test]
 fn an_npu_keeps_four_bits_and_holds_floats_as_sixteen() {
-    let in_four_bits = |soc| plan(dense(), soc, |_, load| load.quantization = Some("w4a8".into()));
-    assert_says(in_four_bits(None), " 130.");
-    assert_says(in_four_bits(A2), " 131.");
+    let mut deep = dense();
+    deep["num_hidden_layers"] = 3.into();
+    let in_four_bits = |soc| plan(deep.clone(), soc, |_, load| load.quantization = Some("w4a8".into()));
+    assert_says(in_four_bits(None), " 467.");
+    assert_says(in_four_bits(A2), " 476.");
     let mut wide = dense();
     wide["torch_dtype"] = "float32".into();
     assert_says(plan(wide.clone(), None, |_, _| {}), " 930.");
@@ -157,17 +159,21 @@ fn qwen3_32b_in_four_bits_takes_under_21_gb_on_a_910b4() {
         "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936,
         "max_position_embeddings": 40_960, "torch_dtype": "float16", "tie_word_embeddings": false,
     });
+    let gigabytes = |plan: &str| {
+        let row = plan.lines().skip_while(|line| !line.contains("KV tokens")).nth(1).unwrap();
+        let [_, _, size, "GiB", ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { panic!("{plan}") };
+        size.parse::<f64>().unwrap() * f64::from(1 << 30) / 1e9
+    };
     for settings in [
         json!({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": true, "version": "gemm"}),
         json!({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": true}),
         json!({"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}),
     ] {
         let plan = plan(quantized(config.clone(), settings), Some("Ascend910B4"), |_, _| {}).unwrap();
-        let row = plan.lines().skip_while(|line| !line.contains("KV tokens")).nth(1).unwrap();
-        let [_, _, size, "GiB", ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { panic!("{plan}") };
-        let gigabytes = size.parse::<f64>().unwrap() * f64::from(1 << 30) / 1e9;
-        assert!((19.0..21.0).contains(&gigabytes) && !plan.contains("Converted"), "{plan}");
+        assert!((19.0..21.0).contains(&gigabytes(&plan)) && !plan.contains("Converted"), "{plan}");
     }
+    let plan = plan(config, Some("Ascend910B4"), |_, load| load.quantization = Some("w4a8".into())).unwrap();
+    assert!((19.0..21.0).contains(&gigabytes(&plan)), "{plan}");
 }
 
 #[test]

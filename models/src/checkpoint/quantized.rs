@@ -165,9 +165,11 @@ impl Quantized {
 
     /// A device keeps only the declared bits of each byte, so a wider number would silently become another.
     fn checked(&self, codes: &Codes, bytes: Vec<u8>) -> Result<Vec<u8>> {
-        let narrow = matches!((codes, self.kind), (Codes::Bytes(_), Kind::Integer { bits: 4, .. }));
-        if narrow && bytes.iter().fold(0, |seen, byte| seen | byte.wrapping_add(8)) > 15 {
-            return Err(codes.matrix().stored.error("holds numbers beyond the 4 bits that config.json declares"));
+        if let (Codes::Bytes(_), Kind::Integer { bits: bits @ ..8, .. }) = (codes, self.kind)
+            && bytes.iter().fold(0, |seen, byte| seen | byte.wrapping_add(1 << (bits - 1))) >> bits != 0
+        {
+            let stored = &codes.matrix().stored;
+            return Err(stored.error(format_args!("holds numbers beyond the {bits} bits that config.json declares")));
         }
         Ok(bytes)
     }

@@ -1,11 +1,10 @@
 //! How compressed-tensors names, shapes and packs a model's tensors.
 //!
 //! The format lets each group of modules be packed or not. We choose what transformers can load: it takes integer
-//! experts only packed, and an embedding only unpacked.
+//! experts only packed, and an embedding only unpacked. Numbers of 5 bits are not packed either.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jumar_devices::quantize::Scheme;
 use jumar_devices::{DType, Encoding, Grouping, Role, Slab, Tensor, WeightSource};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
@@ -45,6 +44,7 @@ struct Group {
     /// An embedding has no input to quantise.
     table: bool,
     packed: bool,
+    bits: u8,
     /// Columns that share a scale, unless all do.
     size: Option<usize>,
 }
@@ -123,7 +123,7 @@ impl<'a> Item<'a> {
         // transformers ties the head's numbers, but not its scales.
         outputs.extend((tensor.role == Role::TiedTable).then(|| scales("lm_head.weight_scale")));
         let size = if let Grouping::Columns(size) = grouping { Some(size) } else { None };
-        (outputs, Some(Group { table, packed, size }))
+        (outputs, Some(Group { table, packed, bits, size }))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -173,7 +173,7 @@ fn pack(numbers: &[u8], columns: usize, bits: u8) -> Vec<u8> {
 }
 
 /// The `quantization_config` of a folder that holds `items`. Those whose names start with one of `copied` are floats.
-pub(super) fn settings(items: &[Item], scheme: Scheme, copied: &[&str]) -> Value {
+pub(super) fn settings(items: &[Item], copied: &[&str]) -> Value {
     let mut targets = BTreeMap::<Group, BTreeSet<String>>::new();
     for (item, group) in items.iter().filter_map(|item| Some((item, item.group?))) {
         targets.entry(group).or_default().extend(item.targets());
@@ -190,7 +190,7 @@ pub(super) fn settings(items: &[Item], scheme: Scheme, copied: &[&str]) -> Value
             Group { table: true, .. } => "naive-quantized",
             Group { .. } => "int-quantized",
         };
-        let bits = scheme.bits();
+        let bits = group.bits;
         let strategy = if group.size.is_some() { "group" } else { "channel" };
         let weights =
             json!({"num_bits": bits, "type": "int", "symmetric": true, "strategy": strategy, "group_size": group.size});

@@ -3,6 +3,7 @@
 //! The config is written first, under a name that nothing loads, and renamed last. So a folder is either whole or
 //! has no `config.json`, and one that an interrupted run left is known by that draft and can be taken up again.
 
+mod calibration;
 mod layout;
 mod shard;
 
@@ -10,7 +11,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use jumar_devices::quantize::{Quantizer, Scheme};
+use jumar_devices::TokenId;
+use jumar_devices::quantize::Scheme;
 use serde_json::{Value, json};
 
 use crate::checkpoint::Unserved;
@@ -20,6 +22,7 @@ use crate::config::{self, TEXT, TIED};
 use crate::error::{At, bail, is_full};
 use crate::json::{Fields, Object, read_json};
 use crate::progress::Progress;
+use crate::quantizing::quantizer;
 use crate::{Error, Model, OpenOptions, Result, Task, hub};
 use layout::Item;
 
@@ -30,12 +33,34 @@ const MAX_SHARD_BYTES: u64 = 4 << 30;
 ///
 /// Serving `out` gives the same bits as serving `model` with that scheme. Progress is shown on standard error.
 pub fn quantize(model: &str, options: &OpenOptions, out: &Path, scheme: Scheme) -> Result<()> {
+    save_whole(model, options, out, Recipe::new(scheme))
+}
+
+/// Like [`quantize`] with [`Scheme::W4A8`], but first runs the model on the `tokens` of a text, and then loses less.
+pub fn quantize_calibrated(model: &str, options: &OpenOptions, out: &Path, tokens: &[TokenId]) -> Result<()> {
+    save_whole(model, options, out, Recipe { calibration: Some(tokens), ..Recipe::new(Scheme::W4A8) })
+}
+
+#[derive(Clone, Copy)]
+struct Recipe<'a> {
+    scheme: Scheme,
+    calibration: Option<&'a [TokenId]>,
+    max_shard_bytes: u64,
+}
+
+impl Recipe<'_> {
+    fn new(scheme: Scheme) -> Self {
+        Self { scheme, calibration: None, max_shard_bytes: MAX_SHARD_BYTES }
+    }
+}
+
+fn save_whole(model: &str, options: &OpenOptions, out: &Path, recipe: Recipe) -> Result<()> {
     let draft = Draft::claim(out)?;
-    let saved = save(model, options, &draft, scheme, MAX_SHARD_BYTES);
+    let saved = save(model, options, &draft, recipe);
     saved.and_then(|()| draft.publish()).inspect_err(|_| draft.discard())
 }
 
-fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_shard_bytes: u64) -> Result<()> {
+fn save(name: &str, options: &OpenOptions, draft: &Draft, recipe: Recipe) -> Result<()> {
     if hub::names_gguf(name) {
         bail!(
             "{name} is a GGUF model, which `jumar quantize` does not take; quantise the safetensors original, or serve \
@@ -50,7 +75,10 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
     }
     let folder = model.location().path();
     let blueprint = model.blueprint();
-    let source = Quantizer::new(model.stored_weights(&blueprint)?, scheme);
+    let mut source = quantizer(model.stored_weights(&blueprint)?, recipe.scheme, &blueprint.graph, &blueprint.views);
+    if let Some(tokens) = recipe.calibration {
+        source = source.calibrated(calibration::measure(&model, &blueprint, tokens)?);
+    }
     let original: Object = read_json(&folder.join("config.json"))?;
     let names = model.names();
     let has_tower = Fields(&original).get(TEXT).is_some();
@@ -66,7 +94,7 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
     let mut config =
         if options.hf_overrides.is_empty() { original } else { config::nested_like(&original, model.config().clone()) };
     config.extend(model.config().get(TIED).map(|tied| (TIED.into(), tied.clone())));
-    config.insert("quantization_config".into(), layout::settings(&items, scheme, names.unserved));
+    config.insert("quantization_config".into(), layout::settings(&items, names.unserved));
     (&draft.config).write_all(pretty(&config.into()).as_bytes()).map_err(|error| unwritable(&draft.folder, error))?;
     for name in companions::in_folder(folder) {
         let path = folder.join(&name);
@@ -75,7 +103,7 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, scheme: Scheme, max_sh
 
     let total: u64 = items.iter().map(Item::bytes).sum();
     let progress = Progress::start(format!("quantising {name} into {}", draft.folder.display()), total);
-    let shards = shard::split(&items, max_shard_bytes);
+    let shards = shard::split(&items, recipe.max_shard_bytes);
     let mut files = Object::new();
     for (index, items) in shards.iter().enumerate() {
         let file = match shards.len() {
@@ -191,6 +219,10 @@ fn is_ours(name: &str) -> bool {
 mod tests {
     use super::*;
 
+    fn in_small_shards(scheme: Scheme) -> Recipe<'static> {
+        Recipe { max_shard_bytes: 20_000, ..Recipe::new(scheme) }
+    }
+
     fn tiny_model() -> (tempfile::TempDir, OpenOptions) {
         let folder = tempfile::tempdir().unwrap();
         let config = json!({
@@ -209,7 +241,7 @@ mod tests {
         let name = source.path().to_str().unwrap();
         let out = source.path().join("out");
         let draft = Draft::claim(&out).unwrap();
-        save(name, &options, &draft, Scheme::W8A8, 20_000).unwrap();
+        save(name, &options, &draft, in_small_shards(Scheme::W8A8)).unwrap();
         assert!(Model::open(out.to_str().unwrap(), &OpenOptions::default()).is_err());
         assert!(quantize(name, &options, &out, Scheme::W8A8).unwrap_err().to_string().contains("another run"));
 
@@ -224,7 +256,7 @@ mod tests {
     fn a_large_model_is_saved_in_shards_that_load() {
         let (source, options) = tiny_model();
         let draft = Draft::claim(&source.path().join("out")).unwrap();
-        save(source.path().to_str().unwrap(), &options, &draft, Scheme::W4A8, 20_000).unwrap();
+        save(source.path().to_str().unwrap(), &options, &draft, in_small_shards(Scheme::W4A8)).unwrap();
         draft.publish().unwrap();
         assert!(names(&draft.folder).len() > 3);
         Model::open(draft.folder.to_str().unwrap(), &OpenOptions::default()).unwrap().weights().unwrap();

@@ -63,6 +63,9 @@ pub struct QuantizeArgs {
     /// The bits of the weights and of the activations
     #[arg(long, short, value_name = "SCHEME", value_parser = ["w8a8", "w4a8"], default_value = "w8a8")]
     quantization: String,
+    /// A text like those that the model will see. With it, w4a8 loses less
+    #[arg(long, value_name = "FILE")]
+    pub calibration: Option<PathBuf>,
     #[command(flatten)]
     hub: HubArgs,
 }

@@ -37,7 +37,11 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
         Command::Plan(args) => print(&launch(&args.engine, environment, None)?.builder.plan(&args.options())?),
         Command::Doctor(args) => doctor::run(&args),
         Command::Quantize(args) => {
-            args.builder(environment).quantize(&args.out)?;
+            let builder = args.builder(environment);
+            match &args.calibration {
+                Some(text) => builder.quantize_calibrated(&args.out, text)?,
+                None => builder.quantize(&args.out)?,
+            }
             tracing::info!("saved in {:?}, which `jumar serve` takes with no further flag", args.out);
             Ok(())
         }

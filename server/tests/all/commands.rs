@@ -113,6 +113,18 @@ fn a_quantised_copy_serves_the_bits_of_quantising_at_load() {
 }
 
 #[test]
+fn a_calibration_text_is_taken_only_for_four_bits() {
+    let folder = tempfile::tempdir().unwrap();
+    let [text, out] = ["text", "out"].map(|name| folder.path().join(name));
+    std::fs::write(&text, "The quick brown fox. ".repeat(30)).unwrap();
+    let mut quantize = jumar();
+    quantize.arg("quantize").arg(fixtures::path("qwen3")).arg(&out).arg("--calibration").arg(text);
+    assert!(refusal(&mut quantize).contains("--quantization w4a8"));
+    printed(quantize.args(["-q", "w4a8"]));
+    assert!(out.join("config.json").is_file());
+}
+
+#[test]
 fn completions_know_the_flags() {
     assert!(printed(jumar().args(["completions", "bash"])).contains("--tensor-parallel-size"));
 }

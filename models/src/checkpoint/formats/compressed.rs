@@ -23,6 +23,8 @@ const LAYOUTS: [&str; 7] =
 pub(super) struct Compressed {
     /// The widest first: where a byte's width is in doubt, 8 bits are never wrong.
     schemes: Vec<Scheme>,
+    /// The targets of the groups with 5 bits, whose tensors can look just like those with 8.
+    five_bits: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -54,18 +56,24 @@ impl Compressed {
         }
         check_layout(settings)?;
         let mut schemes = Vec::new();
+        let mut five_bits = Vec::new();
         if let Some(groups) = settings.object("config_groups")? {
             for (name, group) in groups.0 {
                 // A group is a scheme, or a list of modules under the name of a preset.
                 if group.is_array() {
                     schemes.extend(Scheme::preset(name)?);
                 } else if let Some(group) = groups.object(name)? {
-                    schemes.extend(Scheme::parse(group)?);
+                    let scheme = Scheme::parse(group)?;
+                    if scheme.as_ref().is_some_and(|scheme| scheme.bits == 5) {
+                        let targets = group.get("targets").and_then(|targets| targets.as_array()).into_iter().flatten();
+                        five_bits.extend(targets.filter_map(|target| target.as_str()).map(str::to_owned));
+                    }
+                    schemes.extend(scheme);
                 }
             }
         }
         schemes.sort_by_key(|scheme| std::cmp::Reverse(scheme.bits));
-        Ok(Self { schemes })
+        Ok(Self { schemes, five_bits })
     }
 }
 
@@ -117,7 +125,7 @@ impl Scheme {
         let input = group.object("input_activations")?;
         let weight_bits = bits(weights)?;
         let input_bits = input.map_or(Ok(16), bits)?;
-        if input_bits < 8 || !matches!((float, weight_bits), (_, 8) | (false, 4)) {
+        if input_bits < 8 || !matches!((float, weight_bits), (_, 8) | (false, 4 | 5)) {
             let kind = if float { format!(" in FP{weight_bits}") } else { format!(" with {weight_bits} bits") };
             return Err(unsupported(format_args!("the scheme W{weight_bits}A{input_bits}{kind}")));
         }
@@ -132,7 +140,8 @@ impl Scheme {
             bits: weight_bits as u8,
             block: block(weights)?,
             symmetric: weights.flag("symmetric")?.unwrap_or(true),
-            rounds_input: input.is_some(),
+            // A table of 5 bits declares no input, but `jumar quantize` means it to round that of a tied head.
+            rounds_input: input.is_some() || weight_bits == 5,
             static_input: input.map_or(Ok(false), is_static_int8)?,
         }))
     }
@@ -215,9 +224,16 @@ impl Reader for Compressed {
             let groups = !scales.fits(scheme.block.grid(module.shape));
             (width, groups, scheme.symmetric == module.has("weight_zero_point"))
         };
-        let Some(scheme) = self.schemes.iter().filter(|scheme| scheme.float == float).min_by_key(misfits) else {
+        // Beside a vision tower, the files put a further word after `model.`.
+        let bare = module.name.trim_start_matches("model");
+        let has_five_bits = self.five_bits.iter().any(|target| target.ends_with(bare));
+        let schemes = self.schemes.iter().filter(|scheme| scheme.float == float);
+        let Some(scheme) = schemes.min_by_key(|scheme| (misfits(scheme), (scheme.bits == 5) != has_five_bits)) else {
             return Err(weight.error("is quantised in a way that none of the `config_groups` describes"));
         };
+        if scheme.bits == 5 && (packed.is_some() || !scheme.symmetric) {
+            return Err(unsupported("a checkpoint with 5 bits that are packed or have zero points"));
+        }
         module.refuse_activation_order("weight_g_idx", scheme.block)?;
 
         let packing = scheme.packing(Axis::Inputs);

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod forms;
+mod four_bits;
 mod gguf;
 mod hybrid;
 mod quantized;

@@ -71,6 +71,7 @@ impl Kernels {
             Encoding::Float(DType::BF16) => Some(self.bf16),
             Encoding::Fp8 { .. } => Some(self.fp8),
             Encoding::Integer { bits: 8, .. } => Some(self.int8),
+            Encoding::Integer { bits: 5, .. } => Some(self.int5),
             Encoding::Integer { bits: 4, .. } => Some(self.int4),
             Encoding::Integer { .. } => None,
             Encoding::Blocks(Blocks { run: Some(run), .. }) if !run.is_power_of_two() => None,
