@@ -23,7 +23,7 @@ fn prepare<V: Lanes>(layout: &PanelLayout, x: &[f32], prepared: &mut [u8]) {
             x = &padded[..layout.block];
         }
         match layout.kind {
-            Kind::F32 | Kind::F16 | Kind::Bf16 => copy(x, 1.0, out),
+            Kind::F32 | Kind::F16 | Kind::Bf16 | Kind::Compact => copy(x, 1.0, out),
             #[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
             Kind::Bf16Pairs => round_to_bf16(x, out),
             // An f16's exponent has a bias larger by eight.

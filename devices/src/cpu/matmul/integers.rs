@@ -105,7 +105,7 @@ impl<D: Dot, const BITS: usize, const TABLE: bool> Step for Integers<D, BITS, TA
     }
 
     #[inline(always)]
-    unsafe fn decode<const INDEX: usize>(from: *const u8, table: &[u8; 16]) -> Self::Weights {
+    unsafe fn decode<const INDEX: usize>(from: *const u8, table: *const [u8; 16]) -> Self::Weights {
         // SAFETY: the caller vouches for the step, and a turn's two steps share their registers.
         unsafe {
             if const { Self::KIND.has_fields() } {
@@ -118,6 +118,7 @@ impl<D: Dot, const BITS: usize, const TABLE: bool> Step for Integers<D, BITS, TA
             }
             let [[a, b], [c, d]] = Self::load(from);
             if TABLE {
+                let table = &*table;
                 return [
                     [D::Vector::look_up(table, a), D::Vector::look_up(table, b)],
                     [D::Vector::look_up(table, c), D::Vector::look_up(table, d)],

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::layout::{Header, PanelLayout, ScaleType, Shift};
+use super::layout::{Header, Kind, PanelLayout, ScaleType, Shift};
 use super::scales::Entry;
 use super::step::Step;
 use super::steps::{F16, F32, Lanes, Widen};
@@ -71,15 +71,18 @@ pub(super) unsafe fn multiply<S: Step, const ROWS: usize, const STREAMS: usize>(
     let per_stream = weights.count.div_ceil(STREAMS);
     let lead = tile.ahead.lead / STREAMS;
     let ahead_gap = per_stream * ahead.stride;
-    let table = layout.table.unwrap_or_default();
+    let table = layout.table.as_ref().map_or(std::ptr::null(), |table| table.as_ptr());
+    let before = layout.block_at(tile.blocks.start);
     for line in (0..lead).step_by(64) {
         (0..STREAMS).for_each(|stream| prefetch(ahead.first.wrapping_add(stream * ahead_gap + line)));
     }
     // If it knew that the rows are evenly spaced, the compiler would work out their addresses again in every turn.
     let rows = black_box(from_fn(|row| tile.x.wrapping_add(row * tile.x_stride)));
     for index in 0..per_stream {
+        let first = weights.first.wrapping_add(index * weights.stride);
         let mut cursor = Cursor::<S, ROWS, STREAMS> {
-            weights: weights.first.wrapping_add(index * weights.stride),
+            panel: first.wrapping_sub(before),
+            weights: first,
             // Streams that have run out repeat the last panel, into the spare outputs.
             gaps: from_fn(|stream| (stream * per_stream).min(weights.count - 1 - index) * weights.stride),
             rows,
@@ -116,6 +119,8 @@ macro_rules! each {
 
 /// A place along the columns, in every panel and row at once.
 struct Cursor<S, const ROWS: usize, const STREAMS: usize> {
+    /// Where the first stream's panel starts.
+    panel: *const u8,
     weights: *const u8,
     /// Bytes from the first stream to each.
     gaps: [usize; STREAMS],
@@ -131,7 +136,7 @@ struct Cursor<S, const ROWS: usize, const STREAMS: usize> {
     /// Bytes by which `ahead` advances in a turn.
     pace: usize,
     /// See [`PanelLayout::table`].
-    table: [u8; 16],
+    table: *const u8,
     step: PhantomData<S>,
 }
 
@@ -223,8 +228,13 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
         for line in const { (INDEX * Self::STEP_BYTES).div_ceil(64)..((INDEX + 1) * Self::STEP_BYTES).div_ceil(64) } {
             prefetch(self.ahead.wrapping_add(stream * self.ahead_gap + 64 * line));
         }
+        let table = if const { matches!(S::KIND, Kind::Compact) } {
+            self.panel.wrapping_add(self.gap(stream))
+        } else {
+            self.table
+        };
         // SAFETY: the caller vouches for the step.
-        unsafe { S::decode::<INDEX>(self.weights.add(self.gap(stream)), &self.table) }
+        unsafe { S::decode::<INDEX>(self.weights.add(self.gap(stream)), table.cast()) }
     }
 
     #[inline(always)]
@@ -255,7 +265,7 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     #[inline(always)]
     unsafe fn scaled_panel(&mut self, layout: &PanelLayout, blocks: Range<usize>, turns: usize) {
         let PanelLayout { blocks_per_group, scale_type, lone_scale, shift, .. } = *layout;
-        let panel = self.weights.wrapping_sub(layout.block_at(blocks.start));
+        let panel = self.panel;
         let done_in_group = blocks.start % blocks_per_group;
         let mut scales = self.weights.wrapping_sub(layout.group_header_bytes + done_in_group * layout.block_bytes());
         let mut left_in_group = blocks_per_group - done_in_group;

@@ -16,8 +16,8 @@
 
 use std::ops::Range;
 
-use super::fields;
 use super::scales::Entry;
+use super::{compact, fields};
 use crate::{Blocks, Encoding, Grouping, Levels};
 
 /// The length of every block is a multiple of this.
@@ -46,6 +46,8 @@ pub(super) enum Kind {
     F16,
     /// The panel's two vectors are interleaved, so that a shift yields one and a mask the other.
     Bf16,
+    /// bf16 in [12 bits](super::compact).
+    Compact,
     /// A cell is two bf16, and the input is rounded to bf16.
     #[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
     Bf16Pairs,
@@ -79,6 +81,7 @@ impl Kind {
     pub const fn weight_bits(self) -> usize {
         match self {
             Kind::F32 => 32,
+            Kind::Compact => 12,
             _ if self.is_fp8() => 8,
             Kind::Integer { bits, .. } => bits,
             _ => 16,
@@ -212,9 +215,10 @@ pub(super) struct PanelLayout {
     pub table: Option<[u8; 16]>,
     /// The binary logarithm of the blocks that share units.
     run_bits: u32,
-    /// The size of one run's units, and of all.
+    /// The size of one run's units.
     run_bytes: usize,
-    units_bytes: usize,
+    /// The size of what precedes the first group: all units, or a table.
+    head_bytes: usize,
     /// The size of a group's scales and shifts.
     pub group_header_bytes: usize,
     pub panel_bytes: usize,
@@ -264,7 +268,7 @@ impl PanelLayout {
         let scaled_outputs = if kind.is_scaled() { width } else { 0 };
         let group_header_bytes = scaled_outputs * (scale_type.bytes() + shift_bytes);
         let run_bytes = if scale_type == ScaleType::Steps { 2 * group_header_bytes } else { 0 };
-        let units_bytes = encoding.runs(columns) * run_bytes;
+        let head_bytes = if kind == Kind::Compact { compact::TABLE_BYTES } else { encoding.runs(columns) * run_bytes };
         let numbers_bytes = blocks * block * width * kind.weight_bits() / 8;
         Self {
             kind,
@@ -281,9 +285,9 @@ impl PanelLayout {
             table,
             run_bits,
             run_bytes,
-            units_bytes,
+            head_bytes,
             group_header_bytes,
-            panel_bytes: units_bytes + groups * group_header_bytes + numbers_bytes + 4 * scaled_outputs,
+            panel_bytes: head_bytes + groups * group_header_bytes + numbers_bytes + 4 * scaled_outputs,
         }
     }
 
@@ -301,13 +305,13 @@ impl PanelLayout {
 
     /// Where a block starts in a panel.
     pub fn block_at(&self, block: usize) -> usize {
-        self.units_bytes + (block / self.blocks_per_group + 1) * self.group_header_bytes + block * self.block_bytes()
+        self.head_bytes + (block / self.blocks_per_group + 1) * self.group_header_bytes + block * self.block_bytes()
     }
 
     /// Where a group's scales or shifts start.
     pub fn entry_at(&self, group: usize, entry: Entry) -> usize {
         let group_bytes = self.group_header_bytes + self.blocks_per_group * self.block_bytes();
-        self.units_bytes + group * group_bytes + entry as usize * self.width * self.scale_type.bytes()
+        self.head_bytes + group * group_bytes + entry as usize * self.width * self.scale_type.bytes()
     }
 
     /// The run of units that a block lies in.

@@ -7,6 +7,7 @@
 //! There are no threads here. Filling a [`Matrix`], preparing its input and multiplying all come in independent pieces
 //! for the caller's workers.
 
+mod compact;
 mod epilogue;
 mod fields;
 mod input;
@@ -25,10 +26,12 @@ mod tests;
 mod tiling;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use super::memory::Mapping;
 use crate::simd::Level;
 use crate::{Encoding, Error, Result, Tensor, Weight, WeightSource};
+use compact::Stray;
 pub use epilogue::Epilogue;
 use isa::{Kernel, Kernels};
 use layout::{Kind, PanelLayout};
@@ -65,11 +68,17 @@ struct Part {
     /// Where its form of the input starts in a prepared row.
     input: usize,
     first_task: usize,
+    /// For each panel, if the weights are [`Kind::Compact`].
+    strays: Vec<OnceLock<Box<[Stray]>>>,
 }
 
 impl Part {
     fn outputs(&self) -> usize {
         self.tensor.rows.len()
+    }
+
+    fn strays(&self, panel: usize) -> &[Stray] {
+        self.strays.get(panel).and_then(OnceLock::get).map_or(&[], |strays| strays)
     }
 
     fn outputs_per_task(&self) -> usize {
@@ -102,9 +111,12 @@ impl Matrix {
                 inputs.push((layout, input));
                 input_bytes += layout.input_bytes().next_multiple_of(CACHE_LINE);
             }
-            let end = bytes + tensor.rows.len().div_ceil(layout.width) * layout.panel_bytes;
+            let panels = tensor.rows.len().div_ceil(layout.width);
+            let end = bytes + panels * layout.panel_bytes;
+            let strays = vec![OnceLock::new(); if layout.kind == Kind::Compact { panels } else { 0 }];
             let tensor = tensor.clone();
-            let part = Part { tensor, encoding, layout, kernel, bytes: bytes..end, input, first_task: fill_tasks };
+            let part =
+                Part { tensor, encoding, layout, kernel, bytes: bytes..end, input, first_task: fill_tasks, strays };
             fill_tasks += part.outputs().div_ceil(part.outputs_per_task());
             bytes = end.next_multiple_of(CACHE_LINE);
             parts.push(part);
@@ -135,19 +147,30 @@ impl Matrix {
             return Err(Error::Checkpoint(format!("{} changed while it was being read", part.tensor.name)));
         }
         for row in (0..slab.rows).step_by(layout.width) {
-            let start = part.bytes.start + (first + row) / layout.width * layout.panel_bytes;
+            let index = (first + row) / layout.width;
+            let start = part.bytes.start + index * layout.panel_bytes;
             // SAFETY: the panel lies within the part, and belongs to this task alone.
             let panel = unsafe { std::slice::from_raw_parts_mut(self.memory.as_ptr().add(start), layout.panel_bytes) };
-            layout.pack(&slab, row..slab.rows.min(row + layout.width), panel);
+            let rows = row..slab.rows.min(row + layout.width);
+            if layout.kind == Kind::Compact {
+                part.strays[index].get_or_init(|| layout.pack_compact(&slab, rows, panel));
+            } else {
+                layout.pack(&slab, rows, panel);
+            }
         }
         Ok(())
     }
 
     /// The weights of one output of the first part: a token's embedding.
     pub fn row(&self, row: usize, out: &mut [f32]) {
-        let Part { layout, bytes, .. } = &self.parts[0];
-        let panels = &self.memory.bytes()[bytes.clone()];
-        layout.unpack(&panels[row / layout.width * layout.panel_bytes..], row % layout.width, out);
+        let part @ Part { layout, bytes, .. } = &self.parts[0];
+        let index = row / layout.width;
+        let panel = &self.memory.bytes()[bytes.clone()][index * layout.panel_bytes..];
+        if layout.kind == Kind::Compact {
+            layout.unpack_compact(panel, part.strays(index), row % layout.width, out);
+        } else {
+            layout.unpack(panel, row % layout.width, out);
+        }
     }
 
     /// The packed bytes of one matrix.

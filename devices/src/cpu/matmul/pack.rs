@@ -118,6 +118,7 @@ impl PanelLayout {
                     Kind::Bf16 => bf16::from_le_bytes(get(&cells[column * stride..], 0)).to_f32(),
                     #[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
                     Kind::Bf16Pairs => bf16::from_le_bytes(get(&cells[column / 2 * stride..], column % 2)).to_f32(),
+                    Kind::Compact => unreachable!("it has strays"),
                     Kind::Fp8 => fp8_to_f32(cells[column * stride]),
                     #[cfg(target_arch = "x86_64")]
                     Kind::Fp8Pairs => fp8_to_f32(cells[column / 2 * stride + column % 2]),

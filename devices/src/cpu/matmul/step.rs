@@ -37,9 +37,9 @@ pub(super) trait Step {
     /// [`Self::load`] for the `INDEX`-th step of a turn, for weights that need more than their own bytes.
     ///
     /// # Safety
-    /// As for [`Self::load`].
+    /// As for [`Self::load`]. If the weights have codes, `table` points at their sixteen meanings.
     #[inline(always)]
-    unsafe fn decode<const INDEX: usize>(from: *const u8, _table: &[u8; 16]) -> Self::Weights {
+    unsafe fn decode<const INDEX: usize>(from: *const u8, _table: *const [u8; 16]) -> Self::Weights {
         // SAFETY: as the caller vouches.
         unsafe { Self::load(from) }
     }

@@ -7,10 +7,11 @@ use std::ops::Range;
 
 use super::kernel::{Ahead, Panels, Tile};
 use super::layout::Kind;
-use super::steps::{Bf16, F16, Lanes, Widen};
 use super::tiling::{Piece, Tiling};
-use super::{CACHE_LINE, Matrix, Part};
-use crate::simd::dispatch;
+use super::{CACHE_LINE, Matrix, Part, compact};
+#[cfg(any(test, target_arch = "x86_64"))]
+use super::{step::Step, steps::Lanes};
+use crate::simd::prefetch;
 
 /// How far a lone tile prefetches ahead of its own reads, over all its streams.
 const PREFETCH_DISTANCE: usize = 4 << 10;
@@ -32,6 +33,7 @@ pub(super) struct Scratch {
 pub(super) struct Stretch<'a> {
     part: &'a Part,
     tiling: Tiling,
+    panels: Range<usize>,
     blocks: Range<usize>,
     input_bytes: usize,
     /// The matrix's own weights, or their widened copy.
@@ -60,19 +62,28 @@ impl<'a> Stretch<'a> {
         };
         let next = if blocks.end == layout.blocks { from(panels.end, 0) } else { from(panels.start, blocks.end) };
         let mut weights = from(panels.start, blocks.start);
-        if tiling.widens {
-            let copy = aligned(&mut scratch.widened, weights.count * weights.bytes / 2);
-            // SAFETY: the stretch lies within the matrix, and only kernels for 16-bit floats have a widened form.
-            weights = unsafe { dispatch!(matrix.level, widen(layout.kind, weights, copy)) };
+        if let Some(widening) = part.kernel.widening.filter(|_| tiling.widens) {
+            let numbers = blocks.len() * layout.block * layout.width;
+            let copy = aligned(&mut scratch.widened, weights.count * numbers);
+            for (index, to) in copy.chunks_exact_mut(numbers).enumerate() {
+                let from = weights.first.wrapping_add(index * weights.stride);
+                // SAFETY: the stretch lies within the matrix, and has the kernel's kind.
+                unsafe { (widening.copy)(from.sub(layout.block_at(blocks.start)), from, to) };
+            }
+            let bytes = numbers * size_of::<f32>();
+            weights = Panels { first: copy.as_ptr().cast(), count: weights.count, stride: bytes, bytes };
+        }
+        if layout.kind == Kind::Compact {
+            panels.clone().for_each(|panel| prefetch(part.strays(panel).as_ptr()));
         }
         let sums = aligned(&mut scratch.sums, tiling.sums(tiling.tiles - 1).end);
-        Self { part, tiling, blocks, input_bytes: matrix.input_bytes, weights, next, sums }
+        Self { part, tiling, panels, blocks, input_bytes: matrix.input_bytes, weights, next, sums }
     }
 
     /// Adds this stretch to a tile's sums, which are `[panels, rows, width]`.
     pub fn sum(&mut self, tile: &Piece, inputs: &[u8]) -> &[f32] {
         let Part { layout, kernel, input, .. } = self.part;
-        let kernel = kernel.widened.filter(|_| self.tiling.widens).unwrap_or(kernel);
+        let kernel = kernel.widening.filter(|_| self.tiling.widens).map_or(kernel, |widening| widening.kernel);
         let rows = &tile.range;
         let ahead = self.ahead(tile);
         let sums = &mut self.sums[self.tiling.sums(tile.later)];
@@ -88,7 +99,16 @@ impl<'a> Stretch<'a> {
         };
         // SAFETY: the kernel suits the weights and the CPU has its level, and `multiply` checked the panels and rows.
         unsafe { kernel.tiles[rows.len() - 1](&tile) };
-        &sums[..self.weights.count * rows.len() * layout.width]
+        let sums = &mut sums[..self.weights.count * rows.len() * layout.width];
+        if layout.kind == Kind::Compact && self.blocks.end == layout.blocks {
+            for (panel, sums) in self.panels.clone().zip(sums.chunks_exact_mut(rows.len() * layout.width)) {
+                let strays = self.part.strays(panel);
+                for (row, sums) in rows.clone().zip(sums.chunks_exact_mut(layout.width)) {
+                    compact::mend(strays, &inputs[row * self.input_bytes + input..], sums);
+                }
+            }
+        }
+        sums
     }
 
     fn ahead(&self, tile: &Piece) -> Ahead {
@@ -115,20 +135,33 @@ fn aligned(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
     &mut buffer[start..][..length]
 }
 
-/// Copies panels as f32.
+/// Copies some turns of a panel as f32.
 ///
 /// # Safety
-/// They are a matrix's own, and of this `kind` of 16-bit float.
+/// They start at `from`, within a matrix's `panel` of the step's kind, and have as many numbers as `to`.
+#[cfg(any(test, target_arch = "x86_64"))]
 #[inline(always)]
-unsafe fn widen<V: Lanes>(kind: Kind, from: Panels, to: &mut [f32]) -> Panels {
-    for (panel, to) in to.chunks_exact_mut(from.bytes / 2).enumerate() {
-        for (column, to) in to.chunks_exact_mut(2 * V::LANES).enumerate() {
-            let at = from.first.wrapping_add(panel * from.stride + column * 4 * V::LANES);
-            // SAFETY: as the caller vouches.
-            let [left, right]: [V; 2] = unsafe { if kind == Kind::F16 { F16::widen(at) } else { Bf16::widen(at) } };
-            left.store(to);
-            right.store(&mut to[V::LANES..]);
+pub(super) unsafe fn widen<V: Lanes, S: Step<Vector = V, Weights = [V; 2]>>(
+    panel: *const u8,
+    from: *const u8,
+    to: &mut [f32],
+) {
+    let width = 2 * V::LANES;
+    let column_bytes = width * S::KIND.weight_bits() / 8;
+    for (turn, to) in to.chunks_exact_mut(4 * width).enumerate() {
+        let at = |column: usize| from.wrapping_add((4 * turn + column) * column_bytes);
+        let table = panel.cast();
+        // SAFETY: as the caller vouches.
+        let columns = unsafe {
+            [
+                S::decode::<0>(at(0), table),
+                S::decode::<1>(at(1), table),
+                S::decode::<2>(at(2), table),
+                S::decode::<3>(at(3), table),
+            ]
+        };
+        for (index, half) in columns.as_flattened().iter().enumerate() {
+            half.store(&mut to[index * V::LANES..]);
         }
     }
-    Panels { first: to.as_ptr().cast(), count: from.count, stride: 2 * from.bytes, bytes: 2 * from.bytes }
 }

@@ -186,6 +186,29 @@ fn no_bit_depends_on_the_other_rows_or_on_the_split_of_panels() {
 }
 
 #[test]
+fn bf16_weights_of_every_size_are_kept_whole() {
+    let rng = &mut fastrand::Rng::with_seed(8);
+    let spread = |x: f32| x * 2f32.powi(rng.i32(-40..40));
+    let mut weights: Vec<f32> = numbers(40 * 301, &mut fastrand::Rng::with_seed(9)).into_iter().map(spread).collect();
+    weights[..500].fill(0.0);
+    let slabs = Slabs(vec![Slab::from_f32(&weights, 301, DType::BF16)]);
+    let x = numbers(70 * 301, rng);
+    let mut row = vec![0.0; 301];
+    for matrix in slabs.packed(1) {
+        // Rows of zeros have no size to be close to.
+        let found = plain(&matrix, &x);
+        assert!(found.iter().step_by(40).all(|zero| zero.abs() < 1e-9), "{}", matrix.level);
+        let rest: Vec<f32> = found.chunks(40).flat_map(|outputs| &outputs[1..]).copied().collect();
+        let others = Slab::from_f32(&weights[301..], 301, DType::BF16);
+        assert_close(&matrix, &others, &x, &rest, tolerance(matrix.parts[0].layout.kind));
+        for (index, expected) in slabs.0[0].to_f32().chunks(301).enumerate() {
+            matrix.row(index, &mut row);
+            assert_eq!(row, expected);
+        }
+    }
+}
+
+#[test]
 fn products_larger_than_a_run_or_a_slab_are_whole() {
     let rng = &mut fastrand::Rng::with_seed(3);
     for (rows, outputs, columns) in [(13, 70, 4100), (1, 4200, 40), (9, 4200, 8)] {
@@ -220,7 +243,7 @@ fn no_bit_changes_where_panels_are_cut_into_stretches_or_widened() {
         for matrix in slabs.packed(1) {
             let tiling = Tiling::new(&matrix.parts[0], Some(&matrix.parts[1]), rows);
             assert!(tiling.stretches > 1, "{}: {encodings:?}", matrix.level);
-            assert_eq!(tiling.widens, rows == 61 && matrix.parts.iter().all(|part| part.kernel.widened.is_some()));
+            assert_eq!(tiling.widens, rows == 61 && matrix.parts.iter().all(|part| part.kernel.widening.is_some()));
             let gated = |x: &[f32]| multiply(&matrix, (0, 0), Epilogue::SwiGlu, x, 1 << 20);
             assert_eq!(
                 gated(&x),

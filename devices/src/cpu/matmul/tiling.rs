@@ -51,7 +51,7 @@ pub(super) struct Tiling {
 impl Tiling {
     /// For at least one row times a part, and the `up` whose tiles are finished with its own.
     pub fn new(part: &Part, up: Option<&Part>, rows: usize) -> Self {
-        let PanelLayout { width, panel_bytes, blocks, .. } = part.layout;
+        let PanelLayout { width, panel_bytes, block, blocks, .. } = part.layout;
         let other = up.unwrap_or(part);
         let height = part.kernel.height(rows).min(other.kernel.height(rows)).min(rows);
         let tiles = rows.div_ceil(height);
@@ -60,8 +60,8 @@ impl Tiling {
             // No weight is read twice.
             return Self { tiles, run: most, stretches: 1, tile_outputs: TILE_OUTPUTS, widens: false };
         }
-        let widens = tiles >= WIDENING_TILES && part.kernel.widened.and(other.kernel.widened).is_some();
-        let panel_bytes = if widens { 2 * panel_bytes } else { panel_bytes };
+        let widens = tiles >= WIDENING_TILES && part.kernel.widening.and(other.kernel.widening).is_some();
+        let panel_bytes = if widens { blocks * block * width * size_of::<f32>() } else { panel_bytes };
         let run = (RUN_BYTES / panel_bytes).max(1).next_multiple_of(part.kernel.largest.1).min(most);
         let bytes = run * panel_bytes * if up.is_some() { 2 } else { 1 };
         let stretches = bytes.div_ceil(STRETCH_BYTES).min(blocks).min(other.layout.blocks);

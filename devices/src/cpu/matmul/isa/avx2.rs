@@ -3,19 +3,25 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
+use super::super::compact;
 use super::super::integers::{Coded, Integers};
 use super::super::layout::{BLOCK_UNIT, Kind};
 use super::super::step::Step;
-use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
+use super::super::steps::{F16, F32, Floats, Fp8, Lanes};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni};
-use super::{Kernels, kernel};
+use super::{Kernel, Kernels, kernel, widening};
 use crate::simd::x86::Avx2;
 use crate::simd::{Vector, intrinsics};
 
+const FLOATS: Kernel = kernel!(Floats<Avx2, F32>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]);
+
 pub(super) const PLAIN: Kernels = Kernels {
-    f32: kernel!(Floats<Avx2, F32>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
+    f32: FLOATS,
     f16: kernel!(Floats<Avx2, F16>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
-    bf16: kernel!(Floats<Avx2, Bf16>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
+    bf16: Kernel {
+        widening: widening!(Compact, "avx2,fma,f16c", FLOATS),
+        ..kernel!(Compact, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1])
+    },
     fp8: kernel!(Fp8Pairs, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1]),
     int8: kernel!(Integers<Quads<Avx2>, 8>, "avx2,fma,f16c", [1 x 4, 2 x 1, 3 x 1, 4 x 1]),
     int4: kernel!(Integers<Shorts<Avx2>, 4>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1]),
@@ -54,10 +60,6 @@ impl Lanes for Avx2 {
         fn split_bf16(pairs: __m256i) -> [Self; 2] {
             let high = _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff));
             [Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs))), Self(_mm256_castsi256_ps(high))]
-        }
-        unsafe fn read_bf16_pairs(from: *const u8) -> [Self; 2] {
-            // A second load in place of the shift, which would take a port from the multiplications.
-            [Self::split_bf16(Self::read_int(from.sub(2)))[1], Self::split_bf16(Self::read_int(from))[1]]
         }
         unsafe fn read_fp8(from: *const u8) -> [Self; 2] {
             let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
@@ -100,6 +102,60 @@ impl Instructions for Avx2 {
         fn pdpbusd(sum: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i {
             _mm256_dpbusd_avx_epi32(sum, unsigned, signed)
         }
+    }
+}
+
+/// See [`Kind::Compact`].
+struct Compact;
+
+impl Step for Compact {
+    type Vector = Avx2;
+    type Weights = [Avx2; 2];
+    type Sums = [Avx2; 2];
+
+    const KIND: Kind = Kind::Compact;
+    const COLUMNS: usize = 1;
+    const UNROLL: usize = compact::COLUMNS;
+
+    #[inline(always)]
+    fn start(_: i32) -> [Avx2; 2] {
+        [Avx2::zero(); 2]
+    }
+
+    #[inline(always)]
+    fn resume(sums: [Avx2; 2]) -> [Avx2; 2] {
+        sums
+    }
+
+    unsafe fn load(_: *const u8) -> [Avx2; 2] {
+        unreachable!("a column is nothing without its table")
+    }
+
+    #[inline(always)]
+    unsafe fn decode<const INDEX: usize>(from: *const u8, table: *const [u8; 16]) -> [Avx2; 2] {
+        // SAFETY: the caller vouches for the step and the table, and a turn's steps share their registers.
+        unsafe {
+            let turn = from.sub(INDEX * 3 * compact::REGISTER / compact::COLUMNS);
+            let upper = Avx2::look_up(&*table, Avx2::nibbles(Avx2::read_int(turn))[INDEX / 2]);
+            let lower = Avx2::read_int(turn.add((1 + INDEX / 2) * compact::REGISTER));
+            let is_even = INDEX.is_multiple_of(2);
+            Avx2::split_bf16(if is_even {
+                _mm256_unpacklo_epi8(lower, upper)
+            } else {
+                _mm256_unpackhi_epi8(lower, upper)
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add(sums: [Avx2; 2], weights: [Avx2; 2], x: *const u8) -> [Avx2; 2] {
+        // SAFETY: passed on from the caller.
+        unsafe { Floats::<Avx2, F32>::add(sums, weights, x) }
+    }
+
+    #[inline(always)]
+    fn finish(sums: [Avx2; 2]) -> [Avx2; 2] {
+        sums
     }
 }
 

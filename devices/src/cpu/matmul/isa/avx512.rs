@@ -9,7 +9,7 @@ use super::super::layout::BLOCK_UNIT;
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
 use super::bf16_pairs::{Bf16Instructions, Bf16Pairs};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni, VnniCells};
-use super::{Kernel, Kernels, kernel};
+use super::{Kernel, Kernels, kernel, widening};
 use crate::simd::intrinsics;
 use crate::simd::x86::{Avx2, Avx512};
 
@@ -34,9 +34,12 @@ const FLOATS: Kernel = tiles!(six_by_two, 4, Floats<Avx512, F32>, "avx512bw,avx5
 
 pub(super) const PLAIN: Kernels = Kernels {
     f32: FLOATS,
-    f16: Kernel { widened: Some(&FLOATS), ..tiles!(six_by_two, 4, Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl") },
+    f16: Kernel {
+        widening: widening!(Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl", FLOATS),
+        ..tiles!(six_by_two, 4, Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl")
+    },
     bf16: Kernel {
-        widened: Some(&FLOATS),
+        widening: widening!(Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl", FLOATS),
         ..tiles!(six_by_two, 4, Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl")
     },
     fp8: tiles!(eight_rows, 4, Floats<Avx512, Fp8>, "avx512bw,avx512dq,avx512vl"),
@@ -60,7 +63,10 @@ pub(super) const VNNI: Kernels = Kernels {
 /// AMD's level. Zen 5 decodes faster from one stream than from four, so a lone row reads just one wherever its
 /// arithmetic can keep up.
 pub(super) const BF16: Kernels = Kernels {
-    f16: Kernel { widened: Some(&FLOATS), ..tiles!(six_by_two, 1, Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl") },
+    f16: Kernel {
+        widening: widening!(Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl", FLOATS),
+        ..tiles!(six_by_two, 1, Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl")
+    },
     bf16: tiles!(eight_rows, 1, Bf16Pairs<Avx512>, "avx512bw,avx512dq,avx512vl,avx512bf16"),
     int8: tiles!(six_by_two, 1, VnniCells<Avx512>, "avx512bw,avx512dq,avx512vl,avx512vnni"),
     int4: tiles!(five_by_two, 1, Integers<Vnni<Avx512>, 4>, "avx512bw,avx512dq,avx512vl,avx512vnni"),

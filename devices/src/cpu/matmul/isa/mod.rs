@@ -29,8 +29,17 @@ pub(super) struct Kernel {
     pub tiles: &'static [TileFn],
     /// The rows and streams of the tile with the most sums, which is the quickest.
     pub largest: (usize, usize),
-    /// For 16-bit floats, where widening them takes turns from the multiplications: the f32 kernel, with the same tiles.
-    pub widened: Option<&'static Kernel>,
+    /// For narrow floats, where widening them takes turns from the multiplications.
+    pub widening: Option<Widening>,
+}
+
+/// How to multiply many rows by an f32 copy of the weights.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Widening {
+    /// It has the same tiles as the kernel that it stands in for.
+    pub kernel: &'static Kernel,
+    /// [`widen`](super::stretch::widen), compiled.
+    pub copy: unsafe fn(*const u8, *const u8, &mut [f32]),
 }
 
 impl Kernel {
@@ -126,8 +135,23 @@ macro_rules! kernel {
             width: 2 * <<$step as Step>::Vector as $crate::simd::Vector>::LANES,
             tiles: &[$(tile::<$rows, $streams>),*],
             largest: $crate::cpu::matmul::isa::largest(&[$(($rows, $streams)),*]),
-            widened: None,
+            widening: None,
         }
     }};
 }
 use kernel;
+
+/// Compiles the [`Widening`] of a step.
+#[cfg(any(test, target_arch = "x86_64"))]
+macro_rules! widening {
+    ($step:ty, $($features:literal,)? $floats:ident) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn copy(panel: *const u8, from: *const u8, to: &mut [f32]) {
+            // SAFETY: the caller meets the conditions of `widen`.
+            unsafe { $crate::cpu::matmul::stretch::widen::<_, $step>(panel, from, to) }
+        }
+        Some($crate::cpu::matmul::isa::Widening { kernel: &$floats, copy })
+    }};
+}
+#[cfg(any(test, target_arch = "x86_64"))]
+use widening;

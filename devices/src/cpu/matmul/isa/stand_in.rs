@@ -6,7 +6,7 @@ use super::super::integers::{Coded, Integers};
 use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
 use super::bf16_pairs::{Bf16Instructions, Bf16Pairs};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni, VnniCells};
-use super::{Kernel, Kernels, kernel};
+use super::{Kernel, Kernels, kernel, widening};
 use crate::simd::Vector;
 use crate::simd::portable::Portable;
 
@@ -18,8 +18,8 @@ const FLOATS: Kernel = kernel!(Floats<Zmm, F32>, [1 x 1]);
 /// Every tile shape comes from the same code, so only one kernel pays for compiling them all.
 pub(crate) const PLAIN: Kernels = Kernels {
     f32: FLOATS,
-    f16: Kernel { widened: Some(&FLOATS), ..kernel!(Floats<Zmm, F16>, [1 x 1]) },
-    bf16: Kernel { widened: Some(&FLOATS), ..kernel!(Floats<Zmm, Bf16>, [1 x 1]) },
+    f16: Kernel { widening: widening!(Floats<Zmm, F16>, FLOATS), ..kernel!(Floats<Zmm, F16>, [1 x 1]) },
+    bf16: Kernel { widening: widening!(Floats<Zmm, Bf16>, FLOATS), ..kernel!(Floats<Zmm, Bf16>, [1 x 1]) },
     fp8: kernel!(Floats<Zmm, Fp8>, [1 x 1]),
     int8: kernel!(Integers<Quads<Zmm>, 8>, [1 x 1]),
     int4: kernel!(Integers<Shorts<Zmm>, 4>, [1 x 1]),
