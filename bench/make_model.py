@@ -32,6 +32,7 @@ def write_ggufs(llama_cpp: Path, quantizer: Path, out: Path) -> None:
     for kind in ("F16", "Q8_0", "Q4_0"):
         # Without --pure the head would stay wider than the other weights.
         subprocess.run([quantizer, "--pure", source, out / f"{kind}.gguf", kind], check=True)
+    subprocess.run([quantizer, source, out / "Q4_K_M.gguf", "Q4_K_M"], check=True)
 
 
 def main() -> None:

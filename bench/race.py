@@ -47,19 +47,19 @@ def time_server(options: argparse.Namespace, command: Sequence[object], workload
 
 
 def jumar_command(options: argparse.Namespace, bits: int, workload: Workload) -> list[object]:
-    command = [options.jumar, "serve", options.model, "--no-enable-prefix-caching", *QUANTIZATION[bits]]
+    model = [options.model / f"{options.gguf}.gguf"] if options.gguf else [options.model, *QUANTIZATION[bits]]
+    command = [options.jumar, "serve", *model, "--no-enable-prefix-caching"]
     command += ["--max-num-seqs", workload.clients, "--max-model-len", workload.context]
-    if not any(options.model.glob("*.safetensors")):
+    if not options.gguf and not any(options.model.glob("*.safetensors")):
         command += ["--load-format", "dummy"]
     if options.tokenizer:
         command += ["--tokenizer", options.tokenizer]
     return command
 
 
-def llama_cpp_command(options: argparse.Namespace, gguf: Path, workload: Workload) -> list[object]:
-    command = [options.llama_server, "--model", gguf, "--threads", len(os.sched_getaffinity(0))]
-    command += ["--parallel", workload.clients, "--ctx-size", workload.clients * workload.context]
-    return [*command, "--cache-ram", 0, "--no-cache-prompt", "--log-disable"]
+def llama_cpp_command(server: Path, gguf: Path, workload: Workload) -> list[object]:
+    command = [server, "--model", gguf, "--threads", len(os.sched_getaffinity(0)), "--cache-ram", 0, "--log-disable"]
+    return [*command, "--parallel", workload.clients, "--ctx-size", workload.clients * workload.context]
 
 
 def time_jumar(options: argparse.Namespace, bits: int, workload: Workload) -> Run:
@@ -67,7 +67,14 @@ def time_jumar(options: argparse.Namespace, bits: int, workload: Workload) -> Ru
 
 
 def time_llama_cpp(options: argparse.Namespace, gguf: Path, workload: Workload) -> Run:
-    return time_server(options, llama_cpp_command(options, gguf, workload), workload)
+    command = [*llama_cpp_command(options.llama_server, gguf, workload), "--no-cache-prompt"]
+    return time_server(options, command, workload)
+
+
+def time_ik(options: argparse.Namespace, gguf: Path, workload: Workload) -> Run:
+    # With several clients, its flash attention fails an assertion.
+    tuning = ["--run-time-repack", "--flash-attn", "on" if workload.clients == 1 else "off"]
+    return time_server(options, [*llama_cpp_command(options.ik_server, gguf, workload), *tuning], workload)
 
 
 def time_openvino(gguf: Path, workload: Workload) -> Run:
@@ -99,10 +106,12 @@ def run_openvino(gguf: Path, workload: Workload) -> Run:
 
 
 def contenders(options: argparse.Namespace, bits: int) -> dict[str, Callable[[Workload], Run]]:
-    files = [options.model / f"{name}.gguf" for name in GGUF_TYPES[bits]]
+    files = [options.model / f"{name}.gguf" for name in ([options.gguf] if options.gguf else GGUF_TYPES[bits])]
     field: dict[str, Callable[[Workload], Run]] = {"jumar": partial(time_jumar, options, bits)}
     if options.llama_server:
         field |= {f"llama.cpp {file.stem}": partial(time_llama_cpp, options, file) for file in files}
+    if options.ik_server:
+        field |= {f"ik {file.stem}": partial(time_ik, options, file) for file in files}
     if options.openvino:
         field["openvino"] = partial(time_openvino, files[-1])
     return field
@@ -117,6 +126,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3, help="each contender keeps its best")
     parser.add_argument("--jumar", type=Path, default=JUMAR, help="the binary")
     parser.add_argument("--llama-server", type=Path, help="race this binary of llama.cpp")
+    parser.add_argument("--ik-server", type=Path, help="race this binary of ik_llama.cpp")
+    parser.add_argument("--gguf", choices=["Q4_K_M"], help="all read this one file, which counts as 4 bits")
     parser.add_argument("--openvino", action="store_true", help="race the Python package openvino-genai")
     limits = ("GB_PER_S", "BF16", "INT8")
     parser.add_argument("--machine", nargs=3, type=float, metavar=limits, help="from the kernel benchmark's first line")
@@ -131,7 +142,7 @@ def main() -> None:
     config = json.loads((options.model / "config.json").read_text(encoding="utf-8-sig"))
     machine = Machine(*(1e9 * limit for limit in options.machine)) if options.machine else None
     print("bits work    contender       tokens/s  ceiling  start s  peak GB")
-    for bits in options.bits:
+    for bits in [4] if options.gguf else options.bits:
         for name in options.work:
             field, workload = contenders(options, bits), WORKLOADS[name]
             rounds = [[run(workload) for run in field.values()] for _ in range(options.rounds)]

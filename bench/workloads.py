@@ -47,26 +47,35 @@ class Machine:
 
 
 def ceiling(machine: Machine, config: dict[str, Any], bits: int, workload: Workload) -> float:
-    """The score if matmuls and attention ran at the machine's limits, and scales and all else were free."""
+    """The score if matmuls, attention and the delta rule ran at the machine's limits, and scales and all else were free."""
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
     queries, keys = head_dim * config["num_attention_heads"], head_dim * config["num_key_value_heads"]
     experts, top_k = config.get("num_experts", 1), config.get("num_experts_per_tok", 1)
-    projections = 2 * hidden * (queries + keys)
+    delta_heads = config.get("linear_num_value_heads", 0)
+    attending = layers // config.get("full_attention_interval", 4) if delta_heads else layers
+    delta_keys = config.get("linear_num_key_heads", 0) * config.get("linear_key_head_dim", 0)
+    delta_values = delta_heads * config.get("linear_value_head_dim", 0)
+    state = (layers - attending) * delta_values * config.get("linear_key_head_dim", 0)
+    # A hybrid's attention has a gate as wide as its queries.
+    projections = attending * hidden * ((3 if delta_heads else 2) * queries + 2 * keys)
+    projections += (layers - attending) * hidden * (2 * delta_keys + 3 * delta_values)
     mlp = 3 * hidden * config.get("moe_intermediate_size", config["intermediate_size"])
     head = hidden * config["vocab_size"]
 
     def step_seconds(new_tokens: int, mean_context: float) -> float:
         rows = workload.clients * new_tokens
         idle_share = (1 - top_k / experts) ** rows
-        products = layers * rows * (projections + top_k * mlp) + workload.clients * head
-        weights = layers * (projections + experts * (1 - idle_share) * mlp) + head
+        products = rows * (projections + layers * top_k * mlp) + workload.clients * head
+        weights = projections + layers * experts * (1 - idle_share) * mlp + head
         peak = machine.bf16 if bits == 16 else machine.int8
         matmuls = max(2 * products / peak, weights * bits / 8 / machine.bandwidth)
         # Each cached token has a key and a value of two bytes a number.
         attention_products, cache_bytes = 2 * rows * queries, 4 * workload.clients * keys
         per_cached_token = max(2 * attention_products / machine.bf16, cache_bytes / machine.bandwidth)
-        return matmuls + layers * mean_context * per_cached_token
+        # Each number of the state takes three products for a row, and is read and written as four bytes.
+        delta_rule = state * max(6 * rows / machine.bf16, 8 * workload.clients / machine.bandwidth)
+        return matmuls + attending * mean_context * per_cached_token + delta_rule
 
     prefill = step_seconds(workload.prompt, workload.prompt / 2)
     decode = step_seconds(1, workload.prompt + workload.output / 2)
