@@ -100,7 +100,7 @@ def main() -> None:
     commands = {"jumar": jumar_command(options, options.bits, ROOM)}
     if options.llama_server:
         gguf = options.gguf or options.model / f"{GGUF_TYPES[options.bits][0]}.gguf"
-        commands["llama.cpp"] = llama_cpp_command(options, gguf, ROOM)
+        commands["llama.cpp"] = llama_cpp_command(options.llama_server, gguf, ROOM)
     print("contender   gaps  median ms   p99 ms  longest ms  first token s  total tokens/s")
     for name, command in commands.items():
         run = measure(command, options.prompts)

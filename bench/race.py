@@ -58,6 +58,11 @@ def jumar_command(options: argparse.Namespace, bits: int, workload: Workload) ->
 
 
 def llama_cpp_command(server: Path, gguf: Path, workload: Workload) -> list[object]:
+    return [*shared_flags(server, gguf, workload), "--no-cache-prompt"]
+
+
+def shared_flags(server: Path, gguf: Path, workload: Workload) -> list[object]:
+    """What llama.cpp and its fork both take."""
     command = [server, "--model", gguf, "--threads", len(os.sched_getaffinity(0)), "--cache-ram", 0, "--log-disable"]
     return [*command, "--parallel", workload.clients, "--ctx-size", workload.clients * workload.context]
 
@@ -67,14 +72,13 @@ def time_jumar(options: argparse.Namespace, bits: int, workload: Workload) -> Ru
 
 
 def time_llama_cpp(options: argparse.Namespace, gguf: Path, workload: Workload) -> Run:
-    command = [*llama_cpp_command(options.llama_server, gguf, workload), "--no-cache-prompt"]
-    return time_server(options, command, workload)
+    return time_server(options, llama_cpp_command(options.llama_server, gguf, workload), workload)
 
 
 def time_ik(options: argparse.Namespace, gguf: Path, workload: Workload) -> Run:
     # With several clients, its flash attention fails an assertion.
     tuning = ["--run-time-repack", "--flash-attn", "on" if workload.clients == 1 else "off"]
-    return time_server(options, [*llama_cpp_command(options.ik_server, gguf, workload), *tuning], workload)
+    return time_server(options, [*shared_flags(options.ik_server, gguf, workload), *tuning], workload)
 
 
 def time_openvino(gguf: Path, workload: Workload) -> Run:
