@@ -64,6 +64,9 @@ def main() -> None:
 
     exact = score(options.model)
     print(f"{'floats':16} {exact:7.3f}", flush=True)
+    for cache in ("int16", "int8"):
+        found = score(options.model, "--kv-cache-dtype", cache)
+        print(f"{cache + ' cache':16} {found:7.3f} {found / exact - 1:+7.2%}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         manual = Path(scratch) / "manual.txt"
         manual.write_bytes(b"\n".join(page.read_bytes()[:PAGE_BYTES] for page in sorted(MANUAL.glob("*.md"))))
