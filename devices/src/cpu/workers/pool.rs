@@ -144,7 +144,8 @@ impl Pool {
         let offer = &self.shared.offer.0;
         shared.unfinished.0.store(count, Relaxed);
         offer.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        offer.unclaimed.store(count.cast_signed(), Release);
+        // A worker may still be failing to claim the last job. Loom orders that against a swap, but not against a store.
+        offer.unclaimed.swap(count.cast_signed(), Release);
         shared.posted.ring();
         shared.work();
         shared.finished.wait(|| shared.unfinished.0.load(Acquire) == 0, || shared.chores.idle());
