@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::blocks::Cut;
 use super::cache::Cache;
 use super::cann::{Communicator, Context, Pinned};
 use super::driver::{Driver, Loading};
@@ -92,6 +93,7 @@ impl Device for Npu {
         if let Some(report) = loading.cost.report(self.shared.family.name).filter(|_| self.context.device() == 0) {
             tracing::warn!("{report}");
         }
+        let size = CacheSize { blocks: size.blocks.saturating_mul(loading.model.block_parts), ..size };
         let driver = Driver::new(&self.shared, *loading, self.rank, size)?;
         self.stage = Stage::Serving(Box::new(driver));
         Ok(())
@@ -99,7 +101,11 @@ impl Device for Npu {
 
     fn submit(&mut self, command: Command) -> Result<()> {
         let Stage::Serving(driver) = &mut self.stage else { return Err(out_of_order("submit")) };
-        driver.submit(command)
+        let cut = Cut { parts: driver.model().block_parts, block_size: driver.model().block_size };
+        match command {
+            Command::Begin { step, shape } => driver.submit(Command::Begin { step: cut.apply(step), shape }),
+            other => driver.submit(other),
+        }
     }
 
     fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {

@@ -8,6 +8,7 @@ mod angles;
 mod atb;
 mod attention;
 mod batch;
+mod blocks;
 mod cache;
 mod cann;
 mod device;

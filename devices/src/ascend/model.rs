@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Shared;
 use super::attention::Version;
+use super::blocks::Cut;
 use super::cann::{Buffer, Context, DataType, Tensor};
 use super::family::Family;
 use super::needs::Needs;
@@ -22,6 +23,8 @@ pub struct Model {
     pub dtype: DType,
     /// Tokens in a KV block.
     pub block_size: usize,
+    /// How many such blocks make one of the scheduler's.
+    pub block_parts: usize,
     /// Its fused attention, if it has any.
     pub attention: Option<Version>,
     /// A step's tokens may be those that the step before leaves on the device.
@@ -45,16 +48,33 @@ impl Model {
         block_size: usize,
     ) -> Result<Self> {
         let family = shared.family;
-        let needs = Needs::of(&program, block_size, shared.install, family)?;
         let dtype = shared.options.dtype.unwrap_or(family.activations(program.dtype));
+        let needs = |size| Needs::of(&program, size, shared.install, family);
+        let attention = |size| Version::choose(&program.stores, size, dtype, shared.install, family);
+        let cut = Cut::new(block_size, family.block_sizes, |size| attention(size).is_ok() && needs(size).is_ok());
+        let needs = needs(cut.block_size)?;
+        let attention = attention(cut.block_size)?;
         let zeros = || uploader.zeros(dtype.into(), &[2 * needs.width], "a constant");
         let idle_gain = (!family.add).then(zeros).transpose()?;
         let zero_row = needs.some_experts.then(zeros).transpose()?;
         let arena = Buffer::new(context, program.arena_bytes(), "a step's activations")?;
         let weights = program.weights.iter().map(|_| None).collect();
-        let attention = Version::choose(&program.stores, block_size, dtype, shared.install, family)?;
         let chained = shared.options.chained && program.plans.iter().all(|plan| plan.logits().is_some());
-        Ok(Self { program, family, needs, dtype, block_size, attention, chained, weights, idle_gain, zero_row, arena })
+        let Cut { parts: block_parts, block_size } = cut;
+        Ok(Self {
+            program,
+            family,
+            needs,
+            dtype,
+            block_size,
+            block_parts,
+            attention,
+            chained,
+            weights,
+            idle_gain,
+            zero_row,
+            arena,
+        })
     }
 
     /// The type of the activations, as CANN names it.

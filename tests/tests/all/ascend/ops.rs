@@ -88,6 +88,18 @@ fn int8_weights_also_run_in_the_plain_layout() {
 }
 
 #[test]
+fn blocks_that_attention_does_not_take_are_cut_into_those_that_it_does() {
+    for soc in [SOCS[0], SOCS[3]] {
+        on(soc, || {
+            let spec = Spec { head_dim: 256, block_size: Some(384), experts: false, recorded: true, ..spec(soc) };
+            assert_conforms(Options::default(), &Topology::SINGLE, &spec, 0.015);
+            let chained = Options { sampling: Some(true), chained: true, ..Options::default() };
+            conformance::check_generation(&backend(chained, &Topology::SINGLE), &Topology::SINGLE, &spec).unwrap();
+        });
+    }
+}
+
+#[test]
 fn collectives_run_on_a_grid_of_ranks() {
     on(SOCS[0], || {
         let grid = Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2 };
