@@ -13,8 +13,6 @@ from launch import JUMAR, QUANTIZATION, Server, serve
 
 WINDOWS, WINDOW = 8, 512
 MANUAL = Path(__file__).resolve().parents[1] / "docs"
-# So much of each page of the manual is the calibration text.
-PAGE_BYTES = 1200
 
 
 def perplexity(server: Server) -> float:
@@ -34,7 +32,7 @@ def bits_a_weight(folder: Path) -> float:
     """The mean width of a folder's quantised weights, with 16 bits for each scale, as the CPU keeps them."""
     groups = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"].values()
     widths = {target: group["weights"]["num_bits"] for group in groups for target in group["targets"]}
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -69,7 +67,7 @@ def main() -> None:
         print(f"{cache + ' cache':16} {found:7.3f} {found / exact - 1:+7.2%}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         manual = Path(scratch) / "manual.txt"
-        manual.write_bytes(b"\n".join(page.read_bytes()[:PAGE_BYTES] for page in sorted(MANUAL.glob("*.md"))))
+        manual.write_bytes(b"\n".join(page.read_bytes() for page in sorted(MANUAL.glob("*.md"))))
         calibrated = [*QUANTIZATION[4], "--calibration", str(options.calibration or manual)]
         for name, flags in {"w8a8": QUANTIZATION[8], "w4a8": QUANTIZATION[4], "w4a8, calibrated": calibrated}.items():
             with tempfile.TemporaryDirectory() as folder:
