@@ -21,6 +21,7 @@
 
 mod api;
 mod builder;
+mod combinations;
 mod compile;
 mod embedding;
 mod engine;

@@ -10,10 +10,9 @@ use jumar_models::{Location, Model};
 use crate::grammar::Grammars;
 use crate::load::name_of;
 use crate::prepare::{Defaults, Preparer};
-use crate::rescale;
 use crate::runtime::{ClusterText, Runtime, cluster};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
-use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, Result, TokenId, Tokenizer};
+use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, Result, TokenId, Tokenizer, combinations, rescale};
 
 /// What has to wait for the tokenizer.
 #[derive(Clone)]
@@ -27,11 +26,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let EngineBuilder { load, settings, limits, .. } = &builder;
     cluster::check(&settings.parallel)?;
     let model = Model::open(name_of(&builder.model)?, &load.for_model())?;
-    if model.pooling().is_some() && settings.scheduling.prompt_lookup.is_some() {
-        return Err(Error::Startup(
-            "an engine that embeds generates nothing to draft; leave `prompt_lookup` unset".into(),
-        ));
-    }
+    combinations::check(&model, settings)?;
     let defaults = Defaults::read(&model, &builder.generation_config, &builder.generation_overrides)?;
     let (files, templates) = read_text_files(&builder, &model)?;
 

@@ -14,7 +14,7 @@ use self::fit::Fit;
 use crate::compile::{Compiler, check_collectives, describe};
 use crate::load::name_of;
 use crate::runtime::{self, sizing};
-use crate::{DeviceKind, EngineBuilder, Error, Result, Tokenizer};
+use crate::{DeviceKind, EngineBuilder, Error, Result, Tokenizer, combinations};
 
 /// The chip to plan for when the settings ask for an NPU and none is named.
 const USUAL_SOC: &str = "Ascend910B3";
@@ -54,6 +54,7 @@ impl EngineBuilder {
         // With made-up weights, a folder needs no file but its config.
         let load = OpenOptions { config_only: true, dummy_weights: true, ..self.load.for_model() };
         let model = &Model::open(name_of(&self.model)?, &load)?;
+        combinations::check(model, settings)?;
         runtime::check(settings, model.context())?;
 
         let graph = model.graph();

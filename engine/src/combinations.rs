@@ -1,0 +1,44 @@
+//! Which features cannot be used together. Every pair that is not listed here works.
+
+use jumar_models::Model;
+
+use crate::{Error, Result, Settings};
+
+/// Something that an engine has, by its model or by its settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Feature {
+    Pooling,
+    PromptLookup,
+}
+
+/// Each pair that is refused at start-up, and why.
+const REFUSED: &[(Feature, Feature, &str)] =
+    &[(Feature::Pooling, Feature::PromptLookup, "such a model generates nothing that could be drafted")];
+
+impl Feature {
+    /// What users know it as.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Pooling => "a model that embeds or scores",
+            Self::PromptLookup => "n-gram drafts (`prompt_lookup`)",
+        }
+    }
+
+    fn is_on(self, model: &Model, settings: &Settings) -> bool {
+        match self {
+            Self::Pooling => model.pooling().is_some(),
+            Self::PromptLookup => settings.scheduling.prompt_lookup.is_some(),
+        }
+    }
+}
+
+/// Refuses the first pair of features that cannot work together, before any weight is loaded.
+pub(crate) fn check(model: &Model, settings: &Settings) -> Result<()> {
+    for &(first, second, reason) in REFUSED {
+        if first.is_on(model, settings) && second.is_on(model, settings) {
+            let pair = format!("{} cannot be combined with {}", first.name(), second.name());
+            return Err(Error::Startup(format!("{pair}: {reason}")));
+        }
+    }
+    Ok(())
+}
