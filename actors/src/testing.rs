@@ -43,7 +43,7 @@ pub fn program(segments: &[Sketch]) -> Program {
         arena_bytes: 0,
         row_multiple: 1,
     };
-    let graph = Graph::new(Rope { frequencies: Vec::new(), scale: 1.0 }, DType::BF16);
+    let graph = Graph::new(Rope::new(Vec::new()), DType::BF16);
     let max_extent = Extent { rows: SHAPE.rows, outputs: SHAPE.rows };
     Program::new(&graph, vec![plan], max_extent, SHAPE.rows)
 }

@@ -71,6 +71,8 @@ pub struct CacheSize {
     pub slots: usize,
     /// The tokens of the longest sequence.
     pub max_length: usize,
+    /// Rows of the [shelf](crate::Encode).
+    pub pictures: usize,
 }
 
 /// What the stream actors ask of a device.

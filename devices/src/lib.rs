@@ -21,11 +21,12 @@ pub use capabilities::{CacheType, Capabilities, Footprint, Fusions, MemoryKind, 
 pub use device::{Backend, CacheSize, Command, Completion, Device, Memory, Rendezvous};
 pub use error::{Error, Result, panic_text};
 pub use ir::{
-    Access, Activation, Answer, Axis, BlockId, Blocks, Collective, DType, Decay, DeltaHeads, Element, Encoding,
-    EventId, Extent, Factors, Graph, GraphResult, Grouping, Heads, Input, InputScale, Levels, LogitRows, Node, Norm,
-    Op, Plan, PlanId, Program, Resource, Role, Rope, RowBase, Rows, SamplerId, Save, Segment, SegmentId, Shape, Slab,
-    SlotId, Span, SpanOutput, SpanState, Split, State, Step, StepOutput, Store, StoreId, Stream, Tensor, TokenId,
-    Value, ValueId, Weight, WeightId, WeightSource, fp8_to_f32,
+    Access, Activation, Answer, Axis, BlockId, Blocks, Collective, Coordinate, DType, Decay, DeltaHeads, Digest,
+    Element, Encode, Encoding, EventId, Extent, Factors, Graph, GraphResult, Grid, Grouping, Heads, Input, InputScale,
+    Levels, LogitRows, Node, Norm, Op, PartCost, Picture, Placed, Plan, PlanId, Program, Resource, Role, Rope, RowBase,
+    Rows, SamplerId, Save, Segment, SegmentId, Shape, Shown, Sight, Slab, SlotId, Span, SpanOutput, SpanState, Split,
+    State, Step, StepOutput, Store, StoreId, Stream, Tensor, TokenId, Tower, Value, ValueId, Weight, WeightId,
+    WeightSource, fp8_to_f32,
 };
 pub use notices::Notices;
 pub use topology::{Group, Rank, Topology};

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use jumar_devices::{Span, Step, TokenId};
+use jumar_devices::{Sight, Span, Step, TokenId};
 
 use super::guidance::{Debt, Guidance};
 use super::outbox::Outbox;
@@ -184,6 +184,7 @@ impl Pick<'_> {
             position,
             blocks: first_block..step.blocks.len(),
             state: sequence.span_state(position..end, draft.len() + usize::from(masked)),
+            sight: Sight::default(),
             outputs,
             pending,
             sampling: sequence.sampling(masked),

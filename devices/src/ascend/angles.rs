@@ -22,7 +22,7 @@ impl Angles {
         let mut cosines = Vec::new();
         let mut sines = Vec::new();
         for position in 0..positions {
-            let (cos, sin): (Vec<f32>, Vec<f32>) = rope.at(position).unzip();
+            let (cos, sin): (Vec<f32>, Vec<f32>) = rope.at([position; 3]).unzip();
             // The operator wants rows as wide as a head, with the angles twice.
             cosines.extend(narrow(&cos, model.dtype).repeat(2));
             sines.extend(narrow(&sin, model.dtype).repeat(2));

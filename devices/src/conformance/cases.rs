@@ -55,7 +55,7 @@ impl Cases {
     pub(super) fn new(spec: &Spec, fusions: Fusions, topology: &Topology, rank: Rank) -> Self {
         let pairs = spec.rope_width.unwrap_or(spec.head_dim) / 2;
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
-        let mut graph = Graph::new(Rope { frequencies, scale: 1.125 }, spec.dtype);
+        let mut graph = Graph::new(Rope { scale: 1.125, ..Rope::new(frequencies) }, spec.dtype);
         let heads = Heads { query: spec.query_heads, kv: spec.kv_heads, width: spec.head_dim };
         graph.stores = vec![Store::Paged(heads); 2];
         let mut cases = Self {

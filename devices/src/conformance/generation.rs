@@ -13,8 +13,8 @@ use crate::reference::MemoryWeights;
 use crate::sampling::{Logits, Mask, Params, Sampled, Sampler, Sampling, SpanMasks, Tokens};
 use crate::{
     Backend, BlockId, Capabilities, Collective, Encoding, Error, Extent, Graph, GraphResult, Group, Heads, LogitRows,
-    Node, Notices, Op, Plan, PlanId, Program, Rank, Result, Role, Rope, Rows, Shape, Span, SpanOutput, SpanState, Step,
-    Store, StoreId, Tensor, TokenId, Topology, Value, Weight,
+    Node, Notices, Op, Plan, PlanId, Program, Rank, Result, Role, Rope, Rows, Shape, Sight, Span, SpanOutput,
+    SpanState, Step, Store, StoreId, Tensor, TokenId, Topology, Value, Weight,
 };
 
 const STEPS: usize = 3;
@@ -77,7 +77,7 @@ fn check_rank(backend: &dyn Backend, notices: &Notices, topology: &Topology, ran
 fn program(spec: &Spec, device: &Capabilities, topology: &Topology) -> (Program, MemoryWeights) {
     let heads = Heads { query: spec.query_heads, kv: spec.kv_heads, width: spec.head_dim };
     let vocabulary = heads.query * heads.width;
-    let mut graph = Graph::new(Rope { frequencies: Vec::new(), scale: 1.0 }, spec.dtype);
+    let mut graph = Graph::new(Rope::new(Vec::new()), spec.dtype);
     graph.stores = vec![Store::Paged(heads)];
     let mut source = MemoryWeights::default();
     let mut rng = Rng::with_seed(0);
@@ -146,6 +146,7 @@ impl Sequences {
                 position,
                 blocks: first_block..step.blocks.len(),
                 state: SpanState::default(),
+                sight: Sight::default(),
                 outputs: 1,
                 pending: token.is_none(),
                 sampling: Sampling {

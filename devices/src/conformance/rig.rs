@@ -50,7 +50,8 @@ impl Rig {
         weights.try_for_each(|weight| device.load_weight(weight, source))?;
         let slots = if program.has_state() { Self::SLOTS } else { 0 };
         let max_length = (blocks * block_size).max(long_position(block_size) + 1);
-        device.allocate_cache(CacheSize { blocks, slots, max_length })?;
+        let pictures = program.tower.as_ref().map_or(0, |tower| tower.room);
+        device.allocate_cache(CacheSize { blocks, slots, max_length, pictures })?;
         Ok(Self { device, program, results })
     }
 

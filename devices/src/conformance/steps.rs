@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::sampling::{Params, Sampling};
-use crate::{BlockId, Save, SlotId, Span, SpanState, Step, TokenId};
+use crate::{BlockId, Save, Sight, SlotId, Span, SpanState, Step, TokenId};
 
 /// The size of the pool.
 pub(super) const BLOCKS: usize = 8;
@@ -117,6 +117,7 @@ fn push(
         position,
         blocks: first_block..step.blocks.len(),
         state,
+        sight: Sight::default(),
         outputs: 1,
         pending: false,
         sampling: Sampling::start(sequence, prompt, Params::default()),

@@ -1,6 +1,6 @@
 //! A model as data: values, weights, stores and ops, with no streams, offsets or devices.
 
-use crate::{DType, Op, Rope, Store, StoreId, Value, ValueId, Weight, WeightId};
+use crate::{DType, Op, Rope, Store, StoreId, Tower, Value, ValueId, Weight, WeightId};
 
 /// One forward pass.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +19,8 @@ pub struct Graph {
     pub rope: Rope,
     /// The type in which the model was saved, which a device may take for its activations.
     pub dtype: DType,
+    /// Given if the model sees pictures.
+    pub tower: Option<Tower>,
 }
 
 impl Graph {
@@ -32,6 +34,7 @@ impl Graph {
             results: Vec::new(),
             rope,
             dtype,
+            tower: None,
         }
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::{
     Capabilities, DType, EventId, Extent, Graph, GraphResult, Input, LogitRows, Node, Op, PlanId, Rope, SegmentId,
-    Store, Value, ValueId, Weight,
+    Store, Tower, Value, ValueId, Weight,
 };
 
 /// All that one rank runs. Its plans share the weights, the stores and one arena.
@@ -25,6 +25,8 @@ pub struct Program {
     pub max_extent: Extent,
     /// The most spans in a step.
     pub max_spans: usize,
+    /// Given if the model sees pictures.
+    pub tower: Option<Tower>,
 }
 
 impl Program {
@@ -38,6 +40,7 @@ impl Program {
             plans,
             max_extent,
             max_spans,
+            tower: None,
         }
     }
 

@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::sampling::{SampleError, Sampled, Sampling};
-use crate::{BlockId, SegmentId, SlotId, TokenId};
+use crate::{BlockId, Encode, SegmentId, Sight, SlotId, TokenId};
 
-/// What differs from one step to the next. It may be empty, when a replica only lends its experts to the others.
+/// What differs from one step to the next. It may have no spans, when it only encodes pictures, or when a replica
+/// only lends its experts to the others.
 ///
 /// A [`Shape`](crate::Shape) may have more rows than the step has tokens. The rest are padding: they hold finite
 /// numbers of no meaning, and never read or write a block or a slot of the pools.
@@ -20,6 +21,8 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// The spans' block tables, end to end.
     pub blocks: Vec<BlockId>,
+    /// The tower's work, which is done first, in order.
+    pub encodes: Vec<Encode>,
     /// How long the sampling may wait for masks, once the logits are there.
     pub patience: Duration,
     /// Whether to fill in [`StepOutput::timeline`].
@@ -37,6 +40,8 @@ pub struct Span {
     pub blocks: Range<usize>,
     /// Where its recurrent state comes from and goes. A plan without per-sequence stores does not read it.
     pub state: SpanState,
+    /// The pictures in it, and what those before it have done to the rope.
+    pub sight: Sight,
     /// How many of its last rows need results.
     pub outputs: usize,
     /// The first row's token was still being sampled when the step was built, and its sampler has it by the time
@@ -105,7 +110,7 @@ impl Step {
         &self.blocks[span.blocks.clone()]
     }
 
-    /// Every row's position.
+    /// Every row's position in the cache.
     pub fn positions(&self) -> impl Iterator<Item = usize> + '_ {
         self.spans.iter().flat_map(|span| span.position..span.end())
     }

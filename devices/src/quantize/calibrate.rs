@@ -13,8 +13,8 @@ use crate::cpu::{Cpu, Options};
 use crate::sampling::{Params, Sampling};
 use crate::{
     Access, Backend, BlockId, DType, Encoding, Error, Extent, Factors, Graph, Node, Notices, Op, Plan, PlanId, Program,
-    Resource, Result, Role, Rows, Shape, Slab, Span, SpanState, Step, Tensor, TokenId, Topology, ValueId, Weight,
-    WeightSource,
+    Resource, Result, Role, Rows, Shape, Sight, Slab, Span, SpanState, Step, Tensor, TokenId, Topology, ValueId,
+    Weight, WeightSource,
 };
 
 /// For matrices by name, the input of each column.
@@ -136,6 +136,7 @@ fn step(first: usize, rows: usize, block_size: usize) -> Step {
         position: 0,
         blocks: 0..blocks.len(),
         state: SpanState::default(),
+        sight: Sight::default(),
         outputs: rows,
         pending: false,
         sampling: Sampling::start(0, tokens.clone(), Params::default()),

@@ -195,10 +195,10 @@ impl Context<'_> {
 
     fn rotate(&self, mut x: Matrix, head_width: usize) -> Matrix {
         let rope = &self.program.rope;
-        for (row, position) in zip(&mut x, self.step.positions()) {
+        for (row, coordinates) in zip(&mut x, self.step.coordinates()) {
             for head in row.chunks_mut(head_width) {
                 let (first, second) = head[..rope.width()].split_at_mut(rope.width() / 2);
-                for ((a, b), (cos, sin)) in zip(first, second).zip(rope.at(position)) {
+                for ((a, b), (cos, sin)) in zip(first, second).zip(rope.at(coordinates)) {
                     (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
                 }
             }

@@ -164,6 +164,7 @@ fn a_logit_that_is_not_finite_is_an_error_on_every_path() {
             position: 0,
             blocks: 0..0,
             state: crate::SpanState::default(),
+            sight: crate::Sight::default(),
             outputs: 1,
             pending: false,
             sampling,

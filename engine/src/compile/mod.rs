@@ -91,6 +91,7 @@ impl<'a> Compiler<'a> {
             plans,
             max_extent: *max_extent,
             max_spans: *max_spans,
+            tower: None,
         })
     }
 

@@ -45,7 +45,7 @@ impl Fit<'_> {
                 }
             }
             let pools = self.pools(program, weights, block_size);
-            let Pools { blocks, slots } = pools.as_ref().copied().unwrap_or_default();
+            let Pools { blocks, slots, .. } = pools.as_ref().copied().unwrap_or_default();
             let tokens = blocks * block_size;
             let slot_bytes = footprint.slot_bytes(&program.stores);
             lines.push(row([
@@ -65,7 +65,7 @@ impl Fit<'_> {
             lines.push(format!("Converted in {}: {conversion}.", Vec::from_iter(weights).join(", ")));
         }
         let least = all_pools.into_iter().reduce(|least, pools| Ok(least?.common(pools?))).expect("there is a rank");
-        let verdict = least.and_then(|Pools { blocks, slots }| {
+        let verdict = least.and_then(|Pools { blocks, slots, .. }| {
             let length = sizing::max_model_len(self.settings, block_size, blocks, self.model.context())?;
             lines.extend(states.describe(slots).map(|description| format!("Recurrent state: {description}.")));
             lines.extend(states.shortfalls(slots).into_iter().map(|shortfall| shortfall + "."));

@@ -101,6 +101,7 @@ impl Assignment {
             blocks: pools.blocks,
             slots: pools.slots.total(),
             max_length: capacity.max_model_len,
+            pictures: capacity.picture_room,
         })?;
 
         let main_stream = wiring.streams[Stream::Main as usize].clone();

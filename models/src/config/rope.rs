@@ -33,7 +33,7 @@ pub(super) fn parse(config: Fields, width: usize, positions: usize) -> Result<(R
     let theta = config.positive("rope_theta")?.unwrap_or(10_000.0);
     // In f32, as in training: a frequency's last bit is a hundredth of a radian at position 100,000.
     let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / width as f32);
-    let mut rope = Rope { frequencies: (0..width / 2).map(frequency).collect(), scale: 1.0 };
+    let mut rope = Rope::new((0..width / 2).map(frequency).collect());
     let original = config.size(ORIGINAL, MAX_CONTEXT)?;
     let context = match config.object("rope_scaling")? {
         Some(scaling) => stretch(&mut rope, scaling, theta, positions, original)

@@ -118,6 +118,7 @@ mod tests {
             position: 128 * TILE - 1,
             blocks: 0..0,
             state: crate::SpanState::default(),
+            sight: crate::Sight::default(),
             outputs: 1,
             pending: false,
             sampling,

@@ -43,11 +43,11 @@ pub(super) struct Inputs {
 
 impl Inputs {
     pub(super) fn new(pool: &Pool, step: &Step, tokens: Vec<TokenId>, program: &Program, block_size: usize) -> Self {
-        let positions: Vec<usize> = step.positions().collect();
-        let angles = pool.map(positions.len(), &|row| {
+        let coordinates: Vec<[usize; 3]> = step.coordinates().collect();
+        let angles = pool.map(coordinates.len(), &|row| {
             let mut both = vec![0.0; program.rope.width()];
             let (cosines, sines) = both.split_at_mut(program.rope.width() / 2);
-            for (pair, (cos, sin)) in program.rope.at(positions[row]).enumerate() {
+            for (pair, (cos, sin)) in program.rope.at(coordinates[row]).enumerate() {
                 cosines[pair] = cos;
                 sines[pair] = sin;
             }

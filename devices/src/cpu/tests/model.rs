@@ -90,6 +90,7 @@ impl Sequence {
             position: positions.start,
             blocks: first_block..step.blocks.len(),
             state: SpanState::default(),
+            sight: Sight::default(),
             outputs: positions.len(),
             pending,
             sampling: Sampling { history: self.sampling.history.clone().filter(|_| !pending), ..self.sampling.clone() },
@@ -136,7 +137,7 @@ struct Builder {
 
 impl Builder {
     fn build(fused: bool, hybrid: bool) -> Graph {
-        let rope = Rope { frequencies: (0..HEAD_DIM as i32 / 2).map(|pair| 0.5f32.powi(pair)).collect(), scale: 1.0 };
+        let rope = Rope::new((0..HEAD_DIM as i32 / 2).map(|pair| 0.5f32.powi(pair)).collect());
         let mut model = Self { graph: Graph::new(rope, DType::BF16), fused };
 
         let table = model.weight("table", Role::Table, 1, &[VOCAB], HIDDEN);

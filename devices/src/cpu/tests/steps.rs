@@ -23,7 +23,7 @@ impl Queue {
         for id in 0..model.program.weights.len() {
             device.load_weight(WeightId::new(id), &model.source).unwrap();
         }
-        device.allocate_cache(CacheSize { blocks: 4, slots: 0, max_length: 64 }).unwrap();
+        device.allocate_cache(CacheSize { blocks: 4, slots: 0, max_length: 64, pictures: 0 }).unwrap();
         Self { device, results }
     }
 

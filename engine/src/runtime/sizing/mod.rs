@@ -21,6 +21,8 @@ const HOST_LIMIT: f64 = 0.9;
 pub(crate) struct Pools {
     pub(crate) blocks: usize,
     pub(crate) slots: Slots,
+    /// Rows of the shelf.
+    pub(crate) pictures: usize,
 }
 
 impl Pools {
@@ -28,7 +30,8 @@ impl Pools {
     pub(crate) fn common(self, other: Self) -> Self {
         let working = self.slots.working.min(other.slots.working);
         let snapshots = self.slots.snapshots.min(other.slots.snapshots);
-        Self { blocks: self.blocks.min(other.blocks), slots: Slots { working, snapshots } }
+        let pictures = self.pictures.min(other.pictures);
+        Self { blocks: self.blocks.min(other.blocks), slots: Slots { working, snapshots }, pictures }
     }
 }
 
@@ -44,6 +47,8 @@ pub(crate) struct Capacity {
     pub(crate) blocks: usize,
     /// Of each replica.
     pub(crate) slots: Slots,
+    /// The rows of each replica's shelf; zero if it sees no pictures.
+    pub(crate) picture_room: usize,
     pub(crate) replicas: usize,
     /// The model's own limit.
     context: usize,
@@ -54,16 +59,25 @@ impl Capacity {
         backend: &dyn Backend,
         settings: &Settings,
         block_size: usize,
-        Pools { blocks, slots }: Pools,
+        Pools { blocks, slots, pictures: picture_room }: Pools,
         context: usize,
     ) -> Result<Self> {
         let max_model_len = max_model_len(settings, block_size, blocks, context)?;
         let replicas = settings.parallel.data_parallel;
-        Ok(Self { device: backend.describe(), max_model_len, block_size, blocks, slots, replicas, context })
+        Ok(Self {
+            device: backend.describe(),
+            max_model_len,
+            block_size,
+            blocks,
+            slots,
+            picture_room,
+            replicas,
+            context,
+        })
     }
 
     pub(super) fn log(&self, weights: HumanBytes, program: &Program, settings: &Settings, footprint: &dyn Footprint) {
-        let Self { device, max_model_len, block_size, blocks, slots, replicas, context } = self;
+        let Self { device, max_model_len, block_size, blocks, slots, replicas, context, .. } = self;
         let shards = settings.parallel.tensor_parallel;
         let tokens = blocks * block_size;
         let (ranks, each) = match shards * replicas {
@@ -191,7 +205,7 @@ pub(crate) fn pools(
         blocks = blocks.min(one_sequence.saturating_mul(2 * program.max_spans));
     }
     // Devices number the tokens of the pool in 32 bits, with some to spare for padding rows.
-    Ok(Pools { blocks: blocks.min((1 << 30) / block_size), slots })
+    Ok(Pools { blocks: blocks.min((1 << 30) / block_size), slots, pictures: 0 })
 }
 
 /// A context length that the user set must fit the pool. Otherwise the model's own shrinks to fit.

@@ -34,7 +34,7 @@ struct Layers {
 
 impl Layers {
     fn new(dtype: DType) -> Self {
-        let graph = Graph::new(Rope { frequencies: Vec::new(), scale: 1.0 }, dtype);
+        let graph = Graph::new(Rope::new(Vec::new()), dtype);
         let mut layers = Self { graph, source: MemoryWeights::default(), outs: Vec::new(), rng: Rng::with_seed(1) };
         let channels = HEADS.channels();
         let is_poison = |at: usize| at / channels == POISON as usize && at % channels >= 2 * HEADS.key_width;
@@ -102,7 +102,16 @@ fn push(step: &mut Step, tokens: Vec<TokenId>, state: SpanState) {
     // Nothing here has positions or blocks.
     step.blocks.resize(64, BlockId(0));
     let sampling = Sampling::start(step.spans.len(), tokens, Params::default());
-    step.spans.push(Span { rows, position: 0, blocks: 0..64, state, outputs: 1, pending: false, sampling });
+    step.spans.push(Span {
+        rows,
+        position: 0,
+        blocks: 0..64,
+        state,
+        sight: Sight::default(),
+        outputs: 1,
+        pending: false,
+        sampling,
+    });
 }
 
 /// `written` lists the slots that hold a state, and learns of the step's saves.

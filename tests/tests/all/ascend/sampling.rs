@@ -34,7 +34,7 @@ struct Table {
 
 impl Table {
     fn new(rows: Vec<Row>, sampling: Option<bool>) -> Self {
-        let mut graph = Graph::new(Rope { frequencies: Vec::new(), scale: 1.0 }, DType::F16);
+        let mut graph = Graph::new(Rope::new(Vec::new()), DType::F16);
         let tensor = Tensor::whole("logits", Role::Table, [rows.len(), WIDTH]);
         let padded: Vec<f32> = rows.iter().flat_map(|row| [&row[..], &[99.0; WIDTH - VOCABULARY]].concat()).collect();
         let mut source = MemoryWeights::default();
@@ -73,7 +73,16 @@ fn push(step: &mut Step, tokens: &[TokenId], position: usize, sampling: Sampling
     step.tokens.extend(tokens);
     step.blocks = vec![BlockId(0)];
     let state = SpanState::default();
-    step.spans.push(Span { rows, position, blocks: 0..1, state, outputs: tokens.len(), pending: false, sampling });
+    step.spans.push(Span {
+        rows,
+        position,
+        blocks: 0..1,
+        state,
+        sight: Sight::default(),
+        outputs: tokens.len(),
+        pending: false,
+        sampling,
+    });
 }
 
 fn token(output: &SpanOutput) -> TokenId {

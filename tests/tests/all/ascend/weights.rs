@@ -82,7 +82,7 @@ fn product_error(encoding: Encoding, outputs: usize, scale: f32) -> f32 {
         slab.to_f32().chunks(INPUTS).map(|row| row.iter().zip(&x).map(|(w, x)| w * x).sum()).collect();
     source.insert(matrix.name.clone(), slab);
 
-    let mut graph = Graph::new(Rope { frequencies: Vec::new(), scale: 1.0 }, DType::F16);
+    let mut graph = Graph::new(Rope::new(Vec::new()), DType::F16);
     let [table, weight] =
         [table, matrix].map(|part| graph.add_weight(Weight { name: "w", parts: vec![part], matrices: 1 }));
     let [x, out] = [INPUTS, outputs].map(|width| graph.add_value(Value::floats("x", Rows::OUTPUTS, width)));
@@ -100,6 +100,7 @@ fn product_error(encoding: Encoding, outputs: usize, scale: f32) -> f32 {
         position: 0,
         blocks: 0..1,
         state: SpanState::default(),
+        sight: Sight::default(),
         outputs: 1,
         pending: false,
         sampling: Sampling::start(0, [0], Params::default()),

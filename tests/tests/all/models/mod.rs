@@ -17,7 +17,9 @@ use std::time::Duration;
 use jumar_devices::conformance::Rig;
 use jumar_devices::reference::Reference;
 use jumar_devices::sampling::{Params, Sampling};
-use jumar_devices::{Backend, BlockId, Extent, Notices, Plan, PlanId, Program, Shape, Span, SpanState, Step, Topology};
+use jumar_devices::{
+    Backend, BlockId, Extent, Notices, Plan, PlanId, Program, Shape, Sight, Span, SpanState, Step, Topology,
+};
 use jumar_models::{Model, OpenOptions};
 use serde_json::Value;
 
@@ -52,6 +54,7 @@ fn reference_rows(model: &Model, prompt: &[u32], name: &str) -> Vec<Vec<f32>> {
         position: 0,
         blocks: 0..1,
         state: SpanState::default(),
+        sight: Sight::default(),
         outputs: rows,
         pending: false,
         sampling,
