@@ -21,6 +21,7 @@ impl LoadOptions {
             },
             revision: self.revision.clone(),
             hf_overrides: self.config_overrides.clone(),
+            processor_overrides: self.processor_overrides.clone(),
             quantization: self.quantization.clone(),
             dummy_weights: self.dummy_weights,
             config_only: false,

@@ -17,7 +17,7 @@ use crate::json::{Fields, Object};
 use crate::layers::Ending;
 use crate::quantizing::quantizer;
 use crate::views::Views;
-use crate::{Error, Gguf, Location, Pooling, Result, gguf, hub};
+use crate::{Error, Gguf, Location, Pooling, Preprocessor, Result, gguf, hub};
 
 /// What a model is opened for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +40,8 @@ pub struct OpenOptions {
     pub revision: Option<String>,
     /// Keys that replace those of `config.json`.
     pub hf_overrides: Map<String, Value>,
+    /// Changes to the sizes that pictures are given, as vLLM's `mm_processor_kwargs` has them.
+    pub processor_overrides: Map<String, Value>,
     /// `w8a8` or `w4a8` to quantise while loading, or the name of the format that the checkpoint is expected to have.
     pub quantization: Option<String>,
     /// Random weights in place of the checkpoint's, which are then not downloaded.
@@ -70,6 +72,7 @@ pub struct Model {
     /// Given if the model is opened for embedding.
     pooling: Option<Pooling>,
     generation: Object,
+    processor_overrides: Object,
     end_tokens: Vec<TokenId>,
     /// How the checkpoint is quantised.
     format: Option<Format>,
@@ -150,6 +153,7 @@ impl Model {
             network,
             pooling,
             generation,
+            processor_overrides: options.processor_overrides.clone(),
             end_tokens,
             format,
             scheme,
@@ -171,6 +175,12 @@ impl Model {
     /// `generation_config.json`; empty if the folder has none.
     pub fn generation_config(&self) -> &Map<String, Value> {
         &self.generation
+    }
+
+    /// Reads how pictures are prepared for its vision tower, with the overrides applied.
+    pub fn preprocessor(&self) -> Result<Preprocessor> {
+        let overridden = Preprocessor::read(&self.location)?.with_overrides(&self.processor_overrides);
+        overridden.map_err(|error| Error::new(format_args!("--mm-processor-kwargs: {error}")))
     }
 
     /// Every `eos_token_id` of the generation config, then of the config. The tokenizer may name one more.

@@ -17,6 +17,8 @@ pub struct LoadOptions {
     pub hub: Hub,
     /// Members that replace those of `config.json`.
     pub config_overrides: Map<String, Value>,
+    /// Changes to the sizes that pictures are given, such as `max_pixels`, as in vLLM's `--mm-processor-kwargs`.
+    pub processor_overrides: Map<String, Value>,
     /// `w8a8` or `w4a8` to quantise while loading, or the name of the checkpoint's own scheme, such as `ascend`.
     pub quantization: Option<String>,
     /// Makes up random weights, to measure speed without a checkpoint.
