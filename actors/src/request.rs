@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use jumar_devices::TokenId;
 use jumar_devices::sampling::{Params, Sampled};
+use jumar_devices::{Placed, TokenId};
 use serde::{Deserialize, Serialize};
 
+use crate::blocks::Realm;
 use crate::grammar::Grammar;
 
 /// Names a sequence for its whole life. No two have the same.
@@ -49,6 +50,8 @@ pub struct Submission {
 pub struct Request {
     /// The choices share it, and its blocks.
     pub prompt: Arc<[TokenId]>,
+    /// The pictures in it, in order. None overlaps another, or has the prompt's last token.
+    pub pictures: Arc<[Placed]>,
     /// How many sequences to generate.
     pub choices: usize,
     /// How the first choice samples. Each of the others has the next seed, and does not score the prompt.
@@ -60,10 +63,17 @@ pub struct Request {
 }
 
 impl Request {
-    /// One choice of `max_tokens`, with no grammar, stop token, priority or salt.
+    /// One choice of `max_tokens`, with no picture, grammar, stop token, priority or salt.
     pub fn plain(prompt: impl IntoIterator<Item = TokenId>, params: Params, max_tokens: usize) -> Self {
         let terms = Terms { max_tokens, stop_tokens: Arc::default(), priority: 0, cache_salt: None };
-        Self { prompt: prompt.into_iter().collect(), choices: 1, params, grammar: None, terms }
+        Self {
+            prompt: prompt.into_iter().collect(),
+            pictures: Arc::default(),
+            choices: 1,
+            params,
+            grammar: None,
+            terms,
+        }
     }
 }
 
@@ -82,6 +92,13 @@ pub struct Terms {
     pub priority: i64,
     /// Only requests with the same salt share cached blocks.
     pub cache_salt: Option<Salt>,
+}
+
+impl Terms {
+    /// Whose cached blocks the request may share.
+    pub fn realm(&self) -> Realm {
+        Realm { salt: self.cache_salt, adapter: None }
+    }
 }
 
 /// News of one sequence. Exactly one is final: a token with a [`Finish`], a pooled row, or a [`Failure`].

@@ -1,7 +1,8 @@
 //! What the actors' own tests share.
 
 use jumar_devices::{
-    DType, EventId, Extent, Graph, Node, Op, Plan, PlanId, Program, Rope, Segment, Shape, Stream, ValueId, WeightId,
+    DType, Digest, EventId, Extent, Graph, Node, Op, Picture, Placed, Plan, PlanId, Program, Rope, Segment, Shape,
+    Stream, ValueId, WeightId,
 };
 
 use crate::{Machine, Time};
@@ -46,4 +47,10 @@ pub fn program(segments: &[Sketch]) -> Program {
     let graph = Graph::new(Rope::new(Vec::new()), DType::BF16);
     let max_extent = Extent { rows: SHAPE.rows, outputs: SHAPE.rows };
     Program::new(&graph, vec![plan], max_extent, SHAPE.rows)
+}
+
+/// One row of `tokens` from `position` on, without pixels. Pictures with the same `number` are the same.
+pub(crate) fn placed(position: usize, tokens: usize, number: u8) -> Placed {
+    let picture = Picture { digest: Digest([number; 32]), width: tokens, height: 1, tile: 1, frames: Vec::new() };
+    Placed { position, picture: picture.into() }
 }

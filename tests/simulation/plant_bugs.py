@@ -69,7 +69,7 @@ BUGS = [
         "sequence.note_written(share.id, sequence.scheduled,",
     ),
     Bug("a refuted draft stays in the cache", QUEUES, "sequence.scheduled = end;", ""),
-    Bug("the cache salt is ignored", SEQUENCE, "Scope::Salt(request.terms.cache_salt)", "Scope::Salt(None)"),
+    Bug("the cache salt is ignored", SEQUENCE, "request.terms.realm()", "Default::default()"),
     Bug(
         "a cancel during admission leaks its blocks",
         QUEUES,

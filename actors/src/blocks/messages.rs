@@ -1,15 +1,18 @@
 //! All that a BlockManager can be told, and all that it answers.
 
-use jumar_devices::sampling::Tokens;
-use jumar_devices::{BlockId, SlotId, TokenId};
+use std::sync::Arc;
 
-use crate::{Salt, SequenceId, StateStats};
+use jumar_devices::sampling::Tokens;
+use jumar_devices::{BlockId, Placed, SlotId};
+
+use super::{BlockKey, Realm};
+use crate::{SequenceId, StateStats};
 
 /// Whose blocks a sequence may share.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
-    /// Those of every request with this salt.
-    Salt(Option<Salt>),
+    /// Those of every request in this realm.
+    Shared(Realm),
     /// Only those of the request whose first choice this is.
     Request(SequenceId),
 }
@@ -42,6 +45,8 @@ pub struct Admission {
     pub sequence: SequenceId,
     /// Its prompt, and what it generated before it was preempted.
     pub tokens: Tokens,
+    /// The pictures in its prompt.
+    pub pictures: Arc<[Placed]>,
     /// How many of the first tokens may come from the cache. The logits of the others are needed.
     pub reusable: usize,
     /// None if it neither reads the prefix index nor adds to it.
@@ -120,8 +125,8 @@ pub struct Admitted {
 pub enum Message {
     /// Match, pin and allocate for one step.
     Reserve(Reserve),
-    /// The sequence's next blocks are full and written, and hold these tokens. So are its snapshots at their ends.
-    Publish(SequenceId, Vec<TokenId>),
+    /// The sequence's next blocks are full and written, and have these keys. So are its snapshots at their ends.
+    Publish(SequenceId, Vec<BlockKey>),
     /// The sequence has left this snapshot behind, and no step in flight uses it.
     Pass(SequenceId, SlotId),
     /// Take back whatever the sequence holds, if anything.

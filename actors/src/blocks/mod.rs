@@ -4,6 +4,7 @@
 //! only when the scheduler says that it is full and written, and is never written again, so sharing needs no copies.
 //! The scheduler releases a sequence only after the last step in flight that uses its blocks.
 
+mod key;
 mod messages;
 mod pool;
 mod snapshots;
@@ -13,8 +14,9 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use jumar_devices::{BlockId, TokenId};
+use jumar_devices::BlockId;
 
+pub use self::key::{BlockKey, Realm, keys};
 pub use self::messages::{Admission, Admitted, Effect, Grant, Message, Purpose, Reserve, Scope, StateAt, Wish};
 pub use self::pool::Census;
 use self::pool::{Pool, Prefix};
@@ -109,9 +111,9 @@ impl BlockManager {
     fn find(&self, admission: &Admission) -> Hit {
         let mut prefix = admission.scope.clone().map(Prefix::Empty);
         let mut path = Vec::new();
-        for index in 0..admission.reusable / self.block_size {
-            let tokens = admission.tokens.slice(index * self.block_size..(index + 1) * self.block_size);
-            let Some((block, longer)) = prefix.as_ref().and_then(|prefix| self.pool.find(prefix, &tokens)) else {
+        let reusable = 0..admission.reusable / self.block_size;
+        for key in keys(&admission.tokens, &admission.pictures, self.block_size, reusable) {
+            let Some((block, longer)) = prefix.as_ref().and_then(|prefix| self.pool.find(prefix, key)) else {
                 break;
             };
             path.push((block, longer.clone()));
@@ -143,11 +145,10 @@ impl BlockManager {
         Some(table)
     }
 
-    fn publish(&mut self, sequence: SequenceId, tokens: &[TokenId]) {
+    fn publish(&mut self, sequence: SequenceId, keys: Vec<BlockKey>) {
         let lease = self.leases.get_mut(&sequence).expect("a sequence publishes before it is released");
-        for tokens in tokens.chunks_exact(self.block_size) {
-            lease.prefix =
-                lease.prefix.take().map(|prefix| self.pool.index(prefix, tokens, lease.table[lease.indexed]));
+        for key in keys {
+            lease.prefix = lease.prefix.take().map(|prefix| self.pool.index(prefix, key, lease.table[lease.indexed]));
             lease.indexed += 1;
             if let Some(prefix) = &lease.prefix {
                 self.states.publish(sequence, lease.indexed * self.block_size, prefix);
@@ -174,7 +175,7 @@ impl Machine for BlockManager {
         let states = self.states.stats();
         match message {
             Message::Reserve(reserve) => effects.push(Effect::Grant(self.reserve(reserve))),
-            Message::Publish(sequence, tokens) => self.publish(sequence, &tokens),
+            Message::Publish(sequence, keys) => self.publish(sequence, keys),
             Message::Pass(sequence, slot) => self.states.pass(sequence, slot),
             Message::Release(sequence) => self.release(sequence),
         }

@@ -1,15 +1,14 @@
 //! Reference counts, the prefix index and eviction.
 //!
-//! The index is a trie with a block per edge, keyed by the tokens themselves, so a hit is never a hash's accident.
+//! The index is a trie with a block per edge, keyed by the tokens themselves and by the SHA-256 of any picture.
 //! Free blocks are reused before cached ones are evicted, least recently released first. Every call costs the
 //! logarithm of the pool's size, and the hashing of one block's tokens.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
-use jumar_devices::{BlockId, TokenId};
+use jumar_devices::BlockId;
 
-use super::Scope;
+use super::{BlockKey, Scope};
 
 /// Names a run of whole blocks from the start of a sequence. A number is never used again once it is evicted.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -18,8 +17,8 @@ pub(super) enum Prefix {
     Numbered(u64),
 }
 
-/// A prefix, and the tokens of the block after it.
-type Edge = (Prefix, Arc<[TokenId]>);
+/// A prefix, and the block after it.
+type Edge = (Prefix, BlockKey);
 
 /// How the blocks of a pool stand. The three add up to its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,14 +69,14 @@ impl Pool {
         self.blocks[block.index()].holders > 0
     }
 
-    /// The block that holds `tokens` after `prefix`, and the prefix that ends with it.
-    pub(super) fn find(&self, prefix: &Prefix, tokens: &[TokenId]) -> Option<(BlockId, Prefix)> {
-        self.index.get(&(prefix.clone(), tokens.into())).cloned()
+    /// The block that holds `key` after `prefix`, and the prefix that ends with it.
+    pub(super) fn find(&self, prefix: &Prefix, key: BlockKey) -> Option<(BlockId, Prefix)> {
+        self.index.get(&(prefix.clone(), key)).cloned()
     }
 
     /// Enters a written block, unless another sequence holds one with the same, and gives the prefix that ends with it.
-    pub(super) fn index(&mut self, prefix: Prefix, tokens: &[TokenId], block: BlockId) -> Prefix {
-        let (entered, longer) = self.index.entry((prefix, tokens.into())).or_insert_with_key(|edge| {
+    pub(super) fn index(&mut self, prefix: Prefix, key: BlockKey, block: BlockId) -> Prefix {
+        let (entered, longer) = self.index.entry((prefix, key)).or_insert_with_key(|edge| {
             self.blocks[block.index()].edge = Some(edge.clone());
             self.counter += 1;
             (block, Prefix::Numbered(self.counter))

@@ -1,5 +1,6 @@
 //! Which blocks are kept, and who is let in.
 
+use jumar_devices::TokenId;
 use jumar_devices::sampling::Tokens;
 
 use super::*;
@@ -9,15 +10,20 @@ const BLOCK_SIZE: usize = 2;
 
 fn admission(id: u64, tokens: &[TokenId]) -> Admission {
     let sequence = SequenceId(id);
-    let scope = Some(Scope::Salt(None));
+    let scope = Some(Scope::Shared(Realm::default()));
     Admission {
         sequence,
         tokens: Tokens::new(tokens.into()),
+        pictures: [].into(),
         reusable: tokens.len(),
         scope,
         slots: 0,
         wishes: Vec::new(),
     }
+}
+
+fn keys_of(tokens: &[TokenId]) -> Vec<BlockKey> {
+    keys(&Tokens::new(tokens.into()), &[], BLOCK_SIZE, 0..tokens.len() / BLOCK_SIZE).collect()
 }
 
 /// The cached tokens of each that is admitted.
@@ -29,7 +35,7 @@ fn admit(manager: &mut BlockManager, admit: Vec<Admission>, token_budget: usize)
 /// Runs a sequence from its admission to its release, and gives how many of its tokens were cached.
 fn serve(manager: &mut BlockManager, tokens: &[TokenId]) -> usize {
     let cached = admit(manager, vec![admission(0, tokens)], 1)[0];
-    manager.publish(SequenceId(0), &tokens[cached..]);
+    manager.publish(SequenceId(0), keys_of(&tokens[cached..]));
     manager.release(SequenceId(0));
     cached
 }
@@ -58,7 +64,7 @@ fn equal_tokens_after_another_prefix_are_no_hit() {
 fn blocks_that_another_sequence_holds_cost_a_newcomer_nothing() {
     let mut manager = BlockManager::new(3, BLOCK_SIZE, Slots::default());
     admit(&mut manager, vec![admission(0, &[1, 1, 2, 2])], 9);
-    manager.publish(SequenceId(0), &[1, 1, 2, 2]);
+    manager.publish(SequenceId(0), keys_of(&[1, 1, 2, 2]));
     assert_eq!(admit(&mut manager, vec![admission(1, &[1, 1, 2, 2, 3])], 9), [4]);
     assert_eq!(manager.audit().held, 3);
 }
@@ -119,6 +125,6 @@ fn running_sequences_grow_in_order_and_nobody_passes_one_that_starves() {
 fn usage_is_told_when_it_changes() {
     let mut manager = BlockManager::new(5, BLOCK_SIZE, Slots::default());
     admit(&mut manager, vec![admission(0, &[1, 1, 1]), admission(1, &[2, 2, 2])], 9);
-    assert_eq!(effects_of(&mut manager, Message::Publish(SequenceId(0), vec![1, 1])), []);
+    assert_eq!(effects_of(&mut manager, Message::Publish(SequenceId(0), keys_of(&[1, 1]))), []);
     assert_eq!(effects_of(&mut manager, Message::Release(SequenceId(0))), [Effect::Usage(2)]);
 }

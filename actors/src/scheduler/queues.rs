@@ -114,7 +114,7 @@ impl Queues {
         let seat = Seat { sampler, number: self.admissions, overtook, introduced: false };
         let mut sequence = self.preempted.remove(&id).unwrap_or_else(|| {
             self.outbox.updates.push((id, Update::Started { cached_tokens, replica }));
-            if matches!(origin.scope, Some(Scope::Salt(_))) {
+            if matches!(origin.scope, Some(Scope::Shared(_))) {
                 self.totals.prefix_queries += origin.request.prompt.len() as u64;
                 self.totals.prefix_hits += cached_tokens as u64;
             }

@@ -36,7 +36,7 @@ pub(super) fn wishes(tokens: &Tokens, scope: Option<&Scope>, config: &Config) ->
         _ if !config.recurrent || config.pools => Vec::new(),
         None => Vec::new(),
         Some(Scope::Request(_)) => vec![for_the_same_prompt],
-        Some(Scope::Salt(_)) => vec![
+        Some(Scope::Shared(_)) => vec![
             for_the_same_prompt,
             before(prompt_len.saturating_sub(REWRITTEN_TOKENS), Purpose::Prompt),
             before(tokens.end(), Purpose::Reply),

@@ -34,7 +34,7 @@ impl Origin {
         arrived: Time,
     ) -> Self {
         let scope = if config.prefix_caching {
-            Some(Scope::Salt(request.terms.cache_salt))
+            Some(Scope::Shared(request.terms.realm()))
         } else {
             (request.choices > 1).then_some(Scope::Request(first))
         };
@@ -60,7 +60,8 @@ impl Origin {
         let has_grammar = self.request.grammar.is_some();
         let slots = if config.recurrent { recurrence::working_slots(config.draft_tokens(), has_grammar) } else { 0 };
         let wishes = recurrence::wishes(&tokens, self.scope.as_ref(), config);
-        Admission { sequence: id, tokens, reusable, scope: self.scope.clone(), slots, wishes }
+        let pictures = self.request.pictures.clone();
+        Admission { sequence: id, tokens, pictures, reusable, scope: self.scope.clone(), slots, wishes }
     }
 
     /// The first position that a choice's caller wants to hear of.
@@ -210,12 +211,12 @@ impl Sequence {
 
     /// Notes that the cache holds its positions up to `end`, and publishes the blocks that this has filled.
     pub(super) fn note_written(&mut self, id: SequenceId, end: usize, config: &Config, outbox: &mut Outbox) {
-        let in_full_blocks = |positions: usize| positions / config.block_size * config.block_size;
-        let published = in_full_blocks(self.written);
+        let published = self.written / config.block_size;
         self.written = end.min(self.tokens.end());
-        let filled = published..in_full_blocks(self.written);
+        let filled = published..self.written / config.block_size;
         if !filled.is_empty() && self.origin.scope.is_some() {
-            outbox.blocks.push(blocks::Message::Publish(id, self.tokens.slice(filled).into_owned()));
+            let keys = blocks::keys(&self.tokens, &self.origin.request.pictures, config.block_size, filled);
+            outbox.blocks.push(blocks::Message::Publish(id, keys.collect()));
         }
         if let Some(recurrence) = &mut self.recurrence {
             let passed = recurrence.settle(self.written..=self.scheduled);

@@ -70,6 +70,7 @@ impl Prepared {
     pub(crate) fn for_scheduler(&self) -> jumar_actors::Request {
         jumar_actors::Request {
             prompt: self.prompt.clone(),
+            pictures: Arc::default(),
             choices: self.choices,
             params: self.params.clone(),
             grammar: self.grammar.clone().map(|grammar| grammar as _),

@@ -5,7 +5,8 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use jumar_actors::Request;
+use jumar_actors::{Request, blocks};
+use jumar_devices::sampling::Tokens;
 
 /// Remembered prefixes, of a block each beyond the one before. At 128 tokens a block, that is 33 million tokens.
 const SLOTS: usize = 1 << 18;
@@ -34,9 +35,11 @@ impl Balancer {
         }
 
         let mut hasher = DefaultHasher::new();
-        request.terms.cache_salt.hash(&mut hasher);
-        let hashes = request.prompt.chunks_exact(self.block_size).map(|block| {
-            block.hash(&mut hasher);
+        request.terms.realm().hash(&mut hasher);
+        let tokens = Tokens::new(request.prompt.clone());
+        let keys = blocks::keys(&tokens, &request.pictures, self.block_size, 0..tokens.end() / self.block_size);
+        let hashes = keys.map(|key| {
+            key.hash(&mut hasher);
             hasher.finish()
         });
         let hashes: Vec<u64> = hashes.collect();
@@ -61,6 +64,7 @@ fn is_clearly_busier(load: usize, least: usize) -> bool {
 mod tests {
     use jumar_actors::Salt;
     use jumar_devices::sampling::Params;
+    use jumar_devices::{Digest, Picture, Placed};
 
     use super::*;
 
@@ -78,6 +82,17 @@ mod tests {
         assert_eq!(balancer.choose(&request(&[1, 2, 5, 6], None), &[1, 9, 0]), 2);
         assert_eq!(balancer.choose(&request(&[1, 2, 3, 4, 5], None), &[0, 3, 3]), 1);
         assert_eq!(balancer.choose(&request(&[1, 2, 3, 4, 5], Some(Salt([1; 32]))), &[0, 3, 3]), 0);
+    }
+
+    #[test]
+    fn a_request_follows_its_picture_and_no_other() {
+        let showing = |number: u8| {
+            let picture = Picture { digest: Digest([number; 32]), width: 2, height: 1, tile: 1, frames: Vec::new() };
+            Request { pictures: [Placed { position: 0, picture: picture.into() }].into(), ..request(&[9, 9, 1], None) }
+        };
+        let mut balancer = Balancer::new(2, 2, true);
+        assert_eq!(balancer.choose(&showing(1), &[1, 0]), 1);
+        assert_eq!([1, 2].map(|number| balancer.choose(&showing(number), &[0, 3])), [1, 0]);
     }
 
     #[test]

@@ -194,6 +194,7 @@ impl Traffic {
         let grammar = Picky { state: rng.u64(..), life: rng.usize(..30), last: stop_token };
         let mut request = Request {
             prompt: prompt.as_slice().into(),
+            pictures: Arc::default(),
             choices: pick(rng, [1, 1, 1, 1, 1, 2, 3, 6]),
             params: Params {
                 temperature: pick(rng, [0.0, 0.0, 1.0]),

@@ -108,7 +108,7 @@ impl Bench {
             match effect {
                 Effect::Blocks(message) => {
                     self.reserves += usize::from(matches!(message, blocks::Message::Reserve(_)));
-                    assert!(!matches!(&message, blocks::Message::Publish(_, tokens) if tokens.is_empty()));
+                    assert!(!matches!(&message, blocks::Message::Publish(_, keys) if keys.is_empty()));
                     self.blocks.handle(message, self.now, &mut answers);
                 }
                 Effect::Launch(step, _) => {

@@ -2,10 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
 use jumar_actors::grammar::{Constraint, Grammar};
 use jumar_actors::{Request, SequenceId, Submission, SubmissionId, Terms};
-use jumar_devices::TokenId;
 use jumar_devices::sampling::Params;
+use jumar_devices::{Digest, Picture, Placed, TokenId};
 use serde::{Deserialize, Serialize};
 
 use crate::runtime::GrammarCompiler;
@@ -30,9 +32,54 @@ struct Run {
 struct Prompt {
     first: SequenceId,
     tokens: Arc<[TokenId]>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pictures: Vec<PlacedPicture>,
     choices: usize,
     seed: u64,
     max_tokens: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct PlacedPicture {
+    position: usize,
+    digest: Digest,
+    width: usize,
+    height: usize,
+    tile: usize,
+    frames: Vec<Pixels>,
+}
+
+/// They travel in base64. As a list of numbers they would take three times the bytes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+struct Pixels(Box<[u8]>);
+
+impl From<Pixels> for String {
+    fn from(pixels: Pixels) -> Self {
+        BASE64_STANDARD.encode(pixels.0)
+    }
+}
+
+impl TryFrom<String> for Pixels {
+    type Error = base64::DecodeError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        BASE64_STANDARD.decode(text).map(|bytes| Self(bytes.into()))
+    }
+}
+
+impl PlacedPicture {
+    fn new(placed: &Placed) -> Self {
+        let Picture { digest, width, height, tile, ref frames } = *placed.picture;
+        let frames = frames.iter().cloned().map(Pixels).collect();
+        Self { position: placed.position, digest, width, height, tile, frames }
+    }
+
+    fn restore(self) -> Placed {
+        let Self { position, digest, width, height, tile, frames } = self;
+        let frames = frames.into_iter().map(|pixels| pixels.0).collect();
+        Placed { position, picture: Arc::new(Picture { digest, width, height, tile, frames }) }
+    }
 }
 
 impl Portable {
@@ -40,6 +87,7 @@ impl Portable {
         let prompt = |(first, request): &(SequenceId, Request)| Prompt {
             first: *first,
             tokens: request.prompt.clone(),
+            pictures: request.pictures.iter().map(PlacedPicture::new).collect(),
             choices: request.choices,
             seed: request.params.seed,
             max_tokens: request.terms.max_tokens,
@@ -64,10 +112,12 @@ impl Portable {
                 Arc::new(Uncompiled { source, compiler: compiler.clone(), compiled: OnceLock::new() })
                     as Arc<dyn Grammar>
             });
-            for Prompt { first, tokens, choices, seed, max_tokens } in prompts {
+            for Prompt { first, tokens, pictures, choices, seed, max_tokens } in prompts {
+                let pictures = pictures.into_iter().map(PlacedPicture::restore).collect();
                 let params = Params { seed, ..params.clone() };
                 let terms = Terms { max_tokens, ..terms.clone() };
-                requests.push((first, Request { prompt: tokens, choices, params, grammar: grammar.clone(), terms }));
+                let grammar = grammar.clone();
+                requests.push((first, Request { prompt: tokens, pictures, choices, params, grammar, terms }));
             }
         }
         Submission { id: self.id, requests }
@@ -160,6 +210,17 @@ mod tests {
             requests.push(next);
         }
         assert_eq!(format!("{:?}", cross(&requests).0), format!("{requests:?}"));
+    }
+
+    #[test]
+    fn a_picture_crosses_with_its_pixels() {
+        let frames = vec![[0, 1, 255].into(), [3, 4, 5].into()];
+        let picture = Picture { digest: Digest([9; 32]), width: 1, height: 1, tile: 1, frames: frames.clone() };
+        let pictures = [Placed { position: 1, picture: picture.into() }].into();
+        let request = Request { pictures, ..Request::plain([5, 6, 7], Params::default(), 1) };
+        let (arrived, _) = cross(std::slice::from_ref(&request));
+        assert_eq!(format!("{:?}", arrived[0]), format!("{request:?}"));
+        assert_eq!(arrived[0].pictures[0].picture.frames, frames);
     }
 
     #[test]

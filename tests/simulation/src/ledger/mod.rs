@@ -7,7 +7,7 @@ mod slots;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use jumar_actors::blocks::{Census, Effect, Message};
+use jumar_actors::blocks::{BlockKey, Census, Effect, Message};
 use jumar_actors::{SequenceId, Stats};
 use jumar_devices::{BlockId, Step};
 
@@ -63,16 +63,16 @@ impl Ledger {
         match message {
             Message::Reserve(_) => {}
             Message::Pass(id, slot) => self.slots.pass(*id, *slot, self.flights.iter().map(|(step, _)| &**step)),
-            Message::Publish(id, tokens) => {
+            Message::Publish(id, keys) => {
                 let lease = self.leases.get_mut(id).unwrap_or_else(|| panic!("{id:?} publishes without blocks"));
-                for (position, &token) in (lease.published..).zip(tokens) {
+                for (position, &token) in (lease.published..).zip(keys.iter().flat_map(BlockKey::tokens)) {
                     let block = lease.table[position / self.block_size];
                     let offset = position % self.block_size;
                     let slot = block.index() * self.block_size + offset;
                     let written = devices.iter().all(|device| device.memory.holds(slot, position, token));
                     assert!(written, "{id:?} published position {position} before it was written");
                 }
-                lease.published += tokens.len();
+                lease.published += keys.len() * self.block_size;
                 self.slots.publish(*id, lease.published, devices);
             }
             Message::Release(id) => {
