@@ -35,6 +35,10 @@ pub struct Stats {
     pub draft_tokens: u64,
     /// Those of them that were right.
     pub accepted_tokens: u64,
+    /// Drafted tokens by their place in the draft, from 0, as far as any draft has reached.
+    pub draft_tokens_by_position: Vec<u64>,
+    /// Those of them that were right; as many entries.
+    pub accepted_tokens_by_position: Vec<u64>,
     /// The slots of recurrent state.
     pub states: StateStats,
 }
@@ -66,6 +70,13 @@ impl Stats {
         self.drafts += 1;
         self.draft_tokens += drafted as u64;
         self.accepted_tokens += accepted as u64;
+        let lists = [(&mut self.draft_tokens_by_position, drafted), (&mut self.accepted_tokens_by_position, accepted)];
+        for (counts, tokens) in lists {
+            counts.resize(counts.len().max(drafted), 0);
+            for count in &mut counts[..tokens] {
+                *count += 1;
+            }
+        }
     }
 }
 

@@ -21,6 +21,8 @@ export function update(metrics) {
   show("queue", "requests", () => `${now.running} / ${now.waiting}`);
   show("cache", "cachePercent", (percent) => `${percent.toFixed(1)}%`);
   show("first-token", "firstTokenMs", (ms) => `${Math.round(ms)} ms`);
+  show("drafts", "acceptedPercent", (percent) => `${Math.round(percent)}%`);
+  byId("drafts").hidden = !now.drafted;
 }
 
 function read(metrics) {
@@ -40,6 +42,8 @@ function read(metrics) {
     tokens: total("generation_tokens_total"),
     firstTokens: total("time_to_first_token_seconds_count"),
     firstTokenSeconds: total("time_to_first_token_seconds_sum"),
+    drafted: total("spec_decode_num_draft_tokens_total"),
+    accepted: total("spec_decode_num_accepted_tokens_total"),
   };
 }
 
@@ -54,6 +58,7 @@ function changes(before, now) {
   return {
     rate: gain("time") <= LONGEST_STEP_SECONDS ? gain("tokens") / gain("time") : null,
     firstTokenMs: started > 0 ? (1000 * gain("firstTokenSeconds")) / started : before.firstTokenMs,
+    acceptedPercent: gain("drafted") > 0 ? (100 * gain("accepted")) / gain("drafted") : before.acceptedPercent,
   };
 }
 

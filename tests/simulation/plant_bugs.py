@@ -23,6 +23,7 @@ SIMULATION = ("-p", "jumar-simulation", "two_thousand_seeds")
 ADMISSION = "actors/src/scheduler/admission.rs"
 BATCH = "actors/src/scheduler/batch.rs"
 BLOCKS = "actors/src/blocks/mod.rs"
+GUESSING = "actors/src/scheduler/guessing.rs"
 GUIDANCE = "actors/src/scheduler/guidance.rs"
 QUEUES = "actors/src/scheduler/queues.rs"
 RECURRENCE = "actors/src/scheduler/recurrence.rs"
@@ -118,11 +119,33 @@ BUGS = [
         "recurrence.settle(self.written..=usize::MAX)",
     ),
     Bug("state: a row whose mask may be late is advanced in place", BATCH, " + usize::from(masked))", ")"),
-    Bug("state: a draft saves only its last row", BATCH, "draft.len() + usize::from(masked)", "usize::from(masked)"),
+    Bug("state: a draft saves only its last row", BATCH, "drafted + usize::from(masked)", "usize::from(masked)"),
     Bug("state: one that was overwritten is not computed again", SCHEDULER, "return self.preempt(lost);", "_ = lost;"),
     Bug("state: working slots leak", STATES, "self.free.extend(holding.working);", ""),
     Bug("a token that is still being sampled is not waited for", BATCH, "            pending,", "pending: false,"),
-    Bug("a draft goes on past a stop token", BATCH, "!sequence.stops_at(**token)", "sequence.stops_at(**token) | true"),
+    Bug(
+        "draft: the state of the token after a refuted one is gone on from",
+        RECURRENCE,
+        "let from = self.slot_at(start);",
+        "let from = self.saved.iter().map(|state| state.slot).next_back().or(self.slot_at(start));",
+    ),
+    Bug(
+        "draft: the rollback goes a row too far",
+        QUEUES,
+        "let end = share.positions.end - unanswered;",
+        "let end = share.positions.end - unanswered - usize::from(unanswered > 0 && results.len() > 1);",
+    ),
+    Bug(
+        "draft: the first refuted row is kept",
+        QUEUES,
+        "let end = share.positions.end - unanswered;",
+        "let end = share.positions.end - unanswered + usize::from(unanswered > 0 && !results.is_empty());",
+    ),
+    Bug("draft: kept guesses outlive their step", GUESSING, " if self.last_step + 1 == occasion.number", ""),
+    Bug("draft: kept guesses are taken for named ones", GUESSING, "is_kept: true", "is_kept: self.backlog() > 9"),
+    Bug("draft: the guesses have no blocks", BATCH, "(end + guesses).div_ceil(", "end.div_ceil("),
+    Bug("draft: a head is not told of a prompt's next token", GUESSING, "next, skipped,", "next: None, skipped,"),
+    Bug("draft: a chained row never gets its mask", QUEUES, " || is_in_the_next_step", " || is_in_the_next_step & false"),
     Bug(
         "a sampler is not told of a sequence that comes back",
         QUEUES,

@@ -86,7 +86,8 @@ impl Queues {
     /// The blocks that running sequences lack, the most deserving first.
     fn growth(&self, config: &Config) -> Vec<(SequenceId, usize)> {
         let lack = |(standing, sequence): (Standing, &Sequence)| {
-            let blocks = sequence.reach(config).div_ceil(config.block_size);
+            let guesses = if config.has_drafter() { config.draft_tokens() } else { 0 };
+            let blocks = (sequence.reach(config) + guesses).min(sequence.horizon()).div_ceil(config.block_size);
             (blocks > sequence.table.len()).then(|| (standing, blocks - sequence.table.len()))
         };
         let mut lacking: Vec<_> = self.standings().zip(self.running.values()).filter_map(lack).collect();

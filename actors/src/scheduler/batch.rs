@@ -6,12 +6,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use jumar_devices::{Sight, Span, Step, TokenId};
+use jumar_devices::{Sight, Span, Step};
 
-use super::guidance::{Debt, Guidance};
+use super::guessing::Draft;
+use super::guidance::Debt;
 use super::outbox::Outbox;
 use super::pace::{Pace, Prefill};
 use super::sequence::Sequence;
+use super::thrift::Offer;
 use super::{Config, Speculation};
 use crate::{SequenceId, Time};
 
@@ -24,6 +26,8 @@ pub(super) struct Share {
     pub(super) outputs: usize,
     /// How many of those are guesses.
     pub(super) drafted: usize,
+    /// How many guesses the device makes after it.
+    pub(super) guesses: usize,
 }
 
 /// A step, and what the scheduler remembers of it.
@@ -44,6 +48,16 @@ pub(super) struct Occasion<'a> {
     pub(super) pace: Option<&'a Pace>,
     /// The most rows of one prompt.
     pub(super) max_chunk: usize,
+    /// How many sequences run.
+    pub(super) running: usize,
+    /// Given if there is speculation.
+    pub(super) offer: Option<Offer>,
+}
+
+impl<'a> Occasion<'a> {
+    pub(super) fn speculation(&self) -> Option<(&'a Speculation, Offer)> {
+        self.config.speculation.as_ref().zip(self.offer)
+    }
 }
 
 struct Pick<'a> {
@@ -51,7 +65,7 @@ struct Pick<'a> {
     sequence: &'a mut Sequence,
     /// Rows for known tokens, or one for a pending token.
     rows: usize,
-    draft: Vec<TokenId>,
+    draft: Draft,
 }
 
 /// What is left of a step.
@@ -73,19 +87,19 @@ pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occ
             continue;
         }
         if sequence.backlog() <= 1 {
-            picks.push(Pick { id, sequence, rows: 1, draft: Vec::new() });
+            picks.push(Pick { id, sequence, rows: 1, draft: Draft::default() });
         } else {
-            prompts.push(Pick { id, sequence, rows: 0, draft: Vec::new() });
+            prompts.push(Pick { id, sequence, rows: 0, draft: Draft::default() });
         }
     }
     let decodes = !picks.is_empty();
     let mut rows = config.max_extent.rows - picks.len();
     let mut outputs = config.max_extent.outputs - picks.len();
 
-    if let Some(speculation) = &config.speculation {
+    if config.speculation.is_some() {
         // Guesses must not starve the prompts.
         let spare = rows.min(outputs) / if prompts.is_empty() { 1 } else { 2 };
-        let drafted = draft(&mut picks, spare, speculation, config);
+        let drafted = draft(&mut picks, spare, occasion);
         rows -= drafted;
         outputs -= drafted;
     }
@@ -97,7 +111,7 @@ pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occ
     }
 
     // Devices want the spans of one row first.
-    picks.sort_by_key(|pick| pick.rows + pick.draft.len() > 1);
+    picks.sort_by_key(|pick| pick.rows + pick.draft.tokens.len() > 1);
     let mut step = Step { number: occasion.number, timed: occasion.number <= config.timed_steps, ..Step::default() };
     step.spans.reserve(picks.len());
     let shares = picks.into_iter().map(|pick| pick.append_to(&mut step, occasion, outbox)).collect();
@@ -110,17 +124,12 @@ fn room(sequence: &Sequence, config: &Config) -> usize {
 }
 
 /// Gives the decoding sequences drafts of at most `most` tokens in all, and says how many those came to.
-fn draft(picks: &mut [Pick], most: usize, speculation: &Speculation, config: &Config) -> usize {
+fn draft(picks: &mut [Pick], most: usize, occasion: &Occasion) -> usize {
     let mut drafted = 0;
     for Pick { sequence, draft, .. } in picks {
-        let ahead = room(sequence, config).min(sequence.horizon() - sequence.scheduled) - 1;
-        let limit = speculation.draft_tokens.min(ahead).min(most - drafted);
-        if limit > 0 && sequence.guidance.as_ref().is_none_or(Guidance::takes_draft) && sequence.backoff.is_due() {
-            *draft = speculation.proposer.propose(&sequence.tokens, limit);
-            // Nothing may be sampled after a stop token: if nothing were allowed there, the whole span would fail.
-            draft.truncate(draft.iter().take_while(|token| !sequence.stops_at(**token)).count());
-            drafted += draft.len();
-        }
+        let ahead = room(sequence, occasion.config).min(sequence.horizon() - sequence.scheduled) - 1;
+        *draft = sequence.take_draft(ahead.min(most - drafted), occasion);
+        drafted += draft.tokens.len();
     }
     drafted
 }
@@ -158,14 +167,15 @@ impl Pick<'_> {
     fn append_to(self, step: &mut Step, occasion: &Occasion, outbox: &mut Outbox) -> Share {
         let Pick { id, sequence, rows, draft } = self;
         let position = sequence.scheduled;
-        let end = position + rows + draft.len();
+        let drafted = draft.tokens.len();
+        let end = position + rows + drafted;
         let outputs = end.saturating_sub(position.max(sequence.first_output()));
         let pending = sequence.backlog() == 0;
 
         let chooses = position + rows >= sequence.tokens.end();
         let masked = chooses && sequence.guidance.is_some();
         if masked && let Some(guidance) = &mut sequence.guidance {
-            guidance.ask(&sequence.tokens, &draft, occasion.now, outbox);
+            guidance.ask(&sequence.tokens, &draft.tokens, occasion.now, outbox);
             guidance.owe(Debt { step: step.number, span: step.spans.len(), position: position + rows });
             guidance.pay(&sequence.tokens, outbox);
         }
@@ -176,21 +186,24 @@ impl Pick<'_> {
         } else {
             step.tokens.extend_from_slice(&sequence.tokens.slice(position..position + rows));
         }
-        step.tokens.extend(&draft);
+        step.tokens.extend(&draft.tokens);
+        let drafting = sequence.drafting(position..end, &draft, occasion);
+        let guesses = drafting.guesses;
         let first_block = step.blocks.len();
-        step.blocks.extend(&sequence.table[..end.div_ceil(occasion.config.block_size)]);
+        step.blocks.extend(&sequence.table[..(end + guesses).div_ceil(occasion.config.block_size)]);
         step.spans.push(Span {
             rows: first_row..step.tokens.len(),
             position,
             blocks: first_block..step.blocks.len(),
-            state: sequence.span_state(position..end, draft.len() + usize::from(masked)),
+            state: sequence.span_state(position..end, drafted + usize::from(masked)),
             sight: Sight::default(),
             outputs,
             pending,
+            drafting,
             sampling: sequence.sampling(masked),
         });
         sequence.scheduled = end;
         sequence.last_step = step.number;
-        Share { id, positions: position..end, outputs, drafted: draft.len() }
+        Share { id, positions: position..end, outputs, drafted, guesses }
     }
 }

@@ -53,6 +53,11 @@ impl Config {
     pub(super) fn draft_tokens(&self) -> usize {
         self.speculation.as_ref().map_or(0, |speculation| speculation.draft_tokens)
     }
+
+    /// Whether the device makes drafts.
+    pub(super) fn has_drafter(&self) -> bool {
+        self.speculation.as_ref().is_some_and(|speculation| speculation.source.is_device())
+    }
 }
 
 /// What a request's priority means.

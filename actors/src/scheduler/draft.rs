@@ -18,9 +18,26 @@ pub trait Proposer: Send + Sync {
 #[derive(Clone)]
 pub struct Speculation {
     /// What makes them.
-    pub proposer: Arc<dyn Proposer>,
+    pub source: Source,
     /// The most tokens in one.
     pub draft_tokens: usize,
+}
+
+/// What makes drafts.
+#[derive(Clone)]
+pub enum Source {
+    /// The host, from the tokens alone.
+    Host(Arc<dyn Proposer>),
+    /// The device, with a head that reads the model's hidden rows.
+    Head,
+    /// The device, with a smaller model.
+    Model,
+}
+
+impl Source {
+    pub(super) fn is_device(&self) -> bool {
+        !matches!(self, Self::Host(_))
+    }
 }
 
 /// Guesses that the last tokens are followed by what followed them before: the longest match, and of those the latest.
@@ -53,30 +70,6 @@ impl Proposer for PromptLookup {
     }
 }
 
-/// Rests a sequence whose drafts keep failing, twice as long after each failure.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Backoff {
-    failures: u32,
-    rest: u32,
-}
-
-impl Backoff {
-    /// A rest of 63 steps makes the cost of trying again vanish, and still notices soon when copying begins.
-    const MOST_DOUBLINGS: u32 = 6;
-
-    /// Whether to draft in this step.
-    pub(super) fn is_due(&mut self) -> bool {
-        let due = self.rest == 0;
-        self.rest = self.rest.saturating_sub(1);
-        due
-    }
-
-    pub(super) fn record(&mut self, accepted: usize) {
-        self.failures = if accepted > 0 { 0 } else { Self::MOST_DOUBLINGS.min(self.failures + 1) };
-        self.rest = (1 << self.failures) - 1;
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -89,15 +82,5 @@ mod tests {
         assert_eq!(propose(&[2, 3, 7, 2, 3, 5, 6, 0, 2, 3]), [5, 6, 0]);
         assert_eq!(propose(&[4, 5, 4, 5]), [4, 5, 4]);
         assert_eq!(propose(&[3, 7, 8, 3]), [0; 0]);
-    }
-
-    #[test]
-    fn each_failure_doubles_the_rest_and_a_success_ends_it() {
-        let mut backoff = Backoff::default();
-        let rests = [0, 0, 0, 0, 0, 0, 0, 1, 0].map(|accepted| {
-            backoff.record(accepted);
-            (0..).take_while(|_| !backoff.is_due()).count()
-        });
-        assert_eq!(rests, [1, 3, 7, 15, 31, 63, 63, 0, 1]);
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Every step goes the same way: reserve blocks, get the grant, build the batch, launch it, take its results. The next
 //! step's blocks are reserved while this one runs. On a device that chains steps it is also built and launched by
-//! then, with a pending row for each token that is still being sampled.
+//! then, with a pending row for each token that is still being sampled. A step with drafts must be answered first, since
+//! nobody knows until then where its sequences stand. A device that keeps its guesses answers while it still works.
 //!
 //! A sequence is preempted only once the steps in flight have ended. So a result is late only if its sequence has
 //! ended, and since ids are never reused, it is simply not found.
@@ -12,17 +13,20 @@ mod batch;
 mod burst;
 mod config;
 mod draft;
+mod guessing;
 mod guidance;
 mod line;
 mod lockstep;
 mod messages;
 mod outbox;
 mod pace;
+mod price;
 mod queues;
 mod recurrence;
 mod sequence;
 #[cfg(test)]
 mod tests;
+mod thrift;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -32,7 +36,7 @@ use jumar_devices::SpanOutput;
 
 use self::batch::{Batch, Occasion, Share};
 pub use self::config::{Config, Priorities};
-pub use self::draft::{PromptLookup, Proposer, Speculation};
+pub use self::draft::{PromptLookup, Proposer, Source, Speculation};
 pub use self::lockstep::Intent;
 use self::lockstep::Lockstep;
 pub use self::messages::{Effect, Message};
@@ -41,6 +45,7 @@ use self::pace::{Pace, Prefill};
 use self::queues::Queues;
 pub use self::recurrence::working_slots;
 use self::sequence::Sequence;
+use self::thrift::Offer;
 use crate::blocks::{self, Grant};
 use crate::{Demand, Failure, Machine, SequenceId, Stats, Time};
 
@@ -73,6 +78,14 @@ struct Flight {
     decodes: bool,
     /// It does not wait for a larger prefill on another replica, so the time that it takes is its own.
     sets_the_pace: bool,
+}
+
+impl Flight {
+    /// The drafted tokens that it works on. One that the device makes counts half here and half where it is verified.
+    fn drafted(&self, config: &Config) -> f64 {
+        let tokens: usize = self.shares.iter().map(|share| share.drafted + share.guesses).sum();
+        tokens as f64 * if config.has_drafter() { 0.5 } else { 1.0 }
+    }
 }
 
 /// The state of one replica's scheduler.
@@ -124,11 +137,29 @@ impl Scheduler {
 
     /// Whether the next step may be built now.
     fn can_build(&self) -> bool {
-        let Config { asynchronous, chains_steps, speculation, pacing, .. } = &self.config;
-        // A draft continues the latest token, so the host must have it.
-        let chains = *asynchronous && *chains_steps && speculation.is_none();
+        let Config { asynchronous, chains_steps, pacing, .. } = &self.config;
+        let chains = *asynchronous && *chains_steps && !self.drafts_need_answers();
         let is_long = |flight: &Flight| pacing.is_some() && self.pace.is_long(flight.prefill);
         self.flights.len() <= usize::from(chains) && !self.flights.iter().any(is_long)
+    }
+
+    /// Whether the steps in flight have drafts, or the host wants their tokens to make some.
+    fn drafts_need_answers(&self) -> bool {
+        let Some(offer) = self.offer() else { return false };
+        let mut running = self.queues.running.values();
+        self.flights.iter().any(|flight| flight.drafted(&self.config) > 0.0)
+            || !self.config.has_drafter() && running.any(|sequence| sequence.wants_a_proposal(&offer))
+    }
+
+    /// The terms for the next step's drafts.
+    fn offer(&self) -> Option<Offer> {
+        let Config { speculation, max_extent, .. } = &self.config;
+        let draft_tokens = speculation.as_ref()?.draft_tokens;
+        let decodes = self.queues.running.values().filter(|sequence| sequence.is_streaming()).count().max(1);
+        let spare = max_extent.rows.min(max_extent.outputs) - decodes;
+        // A device's guesses cost time even if the next step has no rows for them.
+        let room = if self.config.has_drafter() { spare.div_ceil(decodes) } else { spare };
+        Some(self.queues.thrift.offer(decodes, draft_tokens.min(room)))
     }
 
     /// Takes the next step as far as it can go now.
@@ -211,10 +242,15 @@ impl Scheduler {
             now,
             pace: is_paced.then_some(&self.pace),
             max_chunk: if has_company { self.config.max_chunk } else { usize::MAX },
+            running: self.queues.running.len(),
+            offer: self.offer(),
         };
         let mut batch = batch::build(&mut self.queues.running, &occasion, &mut self.queues.outbox);
         if batch.shares.is_empty() && !self.lockstep.is_open(round) {
             return Phase::Unplanned;
+        }
+        if let Some(offer) = occasion.offer {
+            self.queues.thrift.count_step(offer);
         }
         batch.step.patience = self.patience();
         if self.flights.is_empty() {
@@ -260,7 +296,11 @@ impl Scheduler {
         }
         let flight = self.flights.pop_front().expect("a step that completes was launched");
         if flight.sets_the_pace {
-            self.pace.record(flight.prefill, flight.decodes, now - self.waiting_since);
+            let time = now - self.waiting_since;
+            self.pace.record(flight.prefill, flight.decodes, time);
+            if self.config.speculation.is_some() && flight.decodes && flight.prefill.is_empty() {
+                self.queues.thrift.time_step(flight.shares.len(), flight.drafted(&self.config), time);
+            }
         }
         self.queues.retire(flight.shares, flight.outputs, &self.config, now);
         self.waiting_since = now;

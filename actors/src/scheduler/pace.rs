@@ -45,6 +45,10 @@ impl Prefill {
         Self { rows, pairs: rows * position + rows * rows / 2 }
     }
 
+    pub(super) fn is_empty(self) -> bool {
+        self.rows == 0
+    }
+
     pub(super) fn add(&mut self, other: Self) {
         self.rows += other.rows;
         self.pairs += other.pairs;

@@ -6,14 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jumar_devices::sampling::{SampleError, Sampled};
-use jumar_devices::{Answer, SamplerId, SpanOutput};
+use jumar_devices::{Answer, Guesses, SamplerId, SpanOutput};
 
 use super::Config;
 use super::batch::Share;
+use super::guessing::Guessing;
 use super::line::Line;
 use super::outbox::Outbox;
 use super::recurrence::Recurrence;
 use super::sequence::{Origin, Seat, Sequence};
+use super::thrift::Thrift;
 use crate::blocks::{self, Admitted, Grant, Scope};
 use crate::grammar::Masked;
 use crate::{Failure, SequenceId, Stats, Submission, SubmissionId, Time, Update};
@@ -34,6 +36,7 @@ pub(super) struct Queues {
     parting: BTreeMap<u64, Vec<SequenceId>>,
     /// The number of the latest step whose results are in.
     retired: u64,
+    pub(super) thrift: Thrift,
     pub(super) totals: Stats,
     pub(super) outbox: Outbox,
 }
@@ -50,6 +53,7 @@ impl Queues {
             admissions: 0,
             parting: BTreeMap::new(),
             retired: 0,
+            thrift: Thrift::default(),
             totals: Stats::default(),
             outbox: Outbox::default(),
         }
@@ -125,6 +129,7 @@ impl Queues {
         sequence.recurrence = (!slots.is_empty()).then(|| Recurrence::new(slots, snapshots));
         sequence.scheduled = cached_tokens;
         sequence.written = cached_tokens;
+        sequence.guessing = Guessing::new(self.thrift.newcomer(), cached_tokens);
         sequence.paused = self.paused.contains(&sequence.origin.party.submission);
         if let Some(guidance) = &mut sequence.guidance {
             guidance.ask(&sequence.tokens, &[], now, &mut self.outbox);
@@ -162,7 +167,10 @@ impl Queues {
         self.outbox.updates.reserve(shares.len());
         for (share, output) in shares.into_iter().zip(outputs) {
             match output {
-                Ok(Answer::Sampled(results)) => self.take_results(share, results, config, now),
+                Ok(Answer::Sampled(results)) => self.take_results(share, results, None, config, now),
+                Ok(Answer::Guessed { sampled, guesses }) => {
+                    self.take_results(share, sampled, Some(guesses), config, now)
+                }
                 Ok(Answer::Pooled(row)) => self.take_pooled(share, row, config),
                 Err(SampleError::NothingAllowed) => self.fail(share.id, Failure::NothingAllowed),
                 Err(SampleError::Fault(cause)) => self.fail(share.id, Failure::Sampling(cause)),
@@ -172,14 +180,21 @@ impl Queues {
         self.outbox.blocks.extend(parted.into_iter().map(blocks::Message::Release));
     }
 
-    fn take_results(&mut self, share: Share, results: Vec<Sampled>, config: &Config, now: Time) {
+    fn take_results(
+        &mut self,
+        share: Share,
+        results: Vec<Sampled>,
+        guesses: Option<Guesses>,
+        config: &Config,
+        now: Time,
+    ) {
         let Some(sequence) = self.running.get_mut(&share.id) else { return };
         // Its token was pending on a row whose mask came late.
         if share.positions.start != sequence.written {
             return;
         }
         if share.drafted > 0 && !results.is_empty() {
-            sequence.backoff.record(results.len() - 1);
+            self.thrift.count_draft(&mut sequence.guessing.record, share.drafted, results.len() - 1);
             self.totals.count_draft(share.drafted, results.len() - 1);
         }
         let unanswered = share.outputs - results.len();
@@ -191,6 +206,10 @@ impl Queues {
         let known = sequence.tokens.end();
         let ended = sequence.accept(results, |update| self.outbox.updates.push((share.id, update)));
         let generated = sequence.tokens.end() - known;
+        if share.guesses > 0 && generated > 0 && guesses.is_none() {
+            sequence.guessing.record.count_refusal();
+        }
+        sequence.guessing.guesses = guesses.filter(|_| generated > 0);
         self.totals.generated_tokens += generated as u64;
         if known == sequence.prompt_len() && generated > 0 && share.id == sequence.origin.first {
             self.totals.prompt_tokens += known as u64;
@@ -198,13 +217,14 @@ impl Queues {
 
         sequence.note_written(share.id, end, config, &mut self.outbox);
 
+        let is_in_the_next_step = sequence.backlog() == 0;
         if ended {
             self.remove(share.id);
         } else if let Some(guidance) = &mut sequence.guidance {
             if generated > 0 {
                 guidance.move_on();
                 // A draft needs masks too, and is made only when the next step is built.
-                if config.speculation.is_none() || !guidance.is_punctual() {
+                if config.speculation.is_none() || is_in_the_next_step || !guidance.is_punctual() {
                     guidance.ask(&sequence.tokens, &[], now, &mut self.outbox);
                 }
             } else if unanswered > 0 {

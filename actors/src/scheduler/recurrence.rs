@@ -21,7 +21,7 @@ const REWRITTEN_TOKENS: usize = 8;
 
 /// The most working slots that a sequence needs at once, if its drafts have up to `draft_tokens`.
 pub fn working_slots(draft_tokens: usize, has_grammar: bool) -> usize {
-    // A late mask sets a sequence back by every step in flight, and there is only one of those if steps have drafts.
+    // A late mask sets a sequence back by every step in flight, and a span with a draft is its only one.
     let steps_in_flight = if draft_tokens > 0 { 1 } else { 2 };
     1 + draft_tokens + if has_grammar { steps_in_flight } else { 0 }
 }

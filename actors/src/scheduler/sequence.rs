@@ -6,7 +6,7 @@ use std::sync::Arc;
 use jumar_devices::sampling::{Params, Sampled, Sampling, Tokens};
 use jumar_devices::{BlockId, SamplerId, SpanState, TokenId};
 
-use super::draft::Backoff;
+use super::guessing::Guessing;
 use super::guidance::Guidance;
 use super::line::Party;
 use super::outbox::Outbox;
@@ -90,7 +90,7 @@ pub(super) struct Sequence {
     pub(super) seat: Seat,
     /// Its caller has fallen behind, so it takes no rows.
     pub(super) paused: bool,
-    pub(super) backoff: Backoff,
+    pub(super) guessing: Guessing,
     pub(super) guidance: Option<Guidance>,
     params: Arc<Params>,
     /// Positions that the caller has heard of, or does not care about.
@@ -126,7 +126,7 @@ impl Sequence {
             last_step: 0,
             seat,
             paused: false,
-            backoff: Backoff::default(),
+            guessing: Guessing::default(),
             guidance: grammar.clone().map(|grammar| Guidance::new(id, origin.party.submission, grammar)),
             params: Arc::new(params),
             reported: origin.unreported(id),

@@ -30,7 +30,7 @@ impl Cut {
             let parts =
                 step.table(span).iter().flat_map(|block| block.index() * self.parts..(block.index() + 1) * self.parts);
             let start = cut.blocks.len();
-            cut.blocks.extend(parts.take(span.end().div_ceil(self.block_size)).map(BlockId::new));
+            cut.blocks.extend(parts.take(span.reach().div_ceil(self.block_size)).map(BlockId::new));
             span.blocks = start..cut.blocks.len();
         }
         Arc::new(cut)

@@ -22,14 +22,15 @@ impl Suspects {
         for (span, output) in zip(&step.spans, outputs) {
             let table = step.table(span);
             let vouches = match output {
-                Ok(Answer::Sampled(tokens)) => !tokens.is_empty(),
+                Ok(Answer::Sampled(sampled) | Answer::Guessed { sampled, .. }) => !sampled.is_empty(),
                 Ok(Answer::Pooled(row)) => !row.is_empty(),
                 Err(_) => false,
             };
             if !vouches {
                 suspects.extend(&table[span.position / block_size..]);
             } else if !suspects.is_empty() {
-                for block in table {
+                // A block that only guesses may reach has not been zeroed yet.
+                for block in &table[..span.end().div_ceil(block_size)] {
                     suspects.remove(block);
                 }
             }

@@ -149,6 +149,7 @@ impl Sequences {
                 sight: Sight::default(),
                 outputs: 1,
                 pending: token.is_none(),
+                drafting: Default::default(),
                 sampling: Sampling {
                     sampler: crate::SamplerId::new(index),
                     params: params.clone(),

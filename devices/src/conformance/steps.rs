@@ -120,6 +120,7 @@ fn push(
         sight: Sight::default(),
         outputs: 1,
         pending: false,
+        drafting: Default::default(),
         sampling: Sampling::start(sequence, prompt, Params::default()),
     });
 }

@@ -1,6 +1,7 @@
 //! The vocabulary that models, the compiler and the back ends share. It is plain data, and knows no device.
 
 mod axis;
+mod draft;
 mod encoding;
 mod graph;
 mod ids;
@@ -17,6 +18,7 @@ mod value;
 mod weight;
 
 pub use self::axis::{Axis, Split};
+pub use self::draft::{Drafting, Guesses};
 pub use self::encoding::{Blocks, Encoding, Grouping, InputScale, Levels};
 pub use self::graph::{Graph, GraphResult, LogitRows, Node};
 pub use self::ids::{BlockId, EventId, PlanId, SamplerId, SegmentId, SlotId, StoreId, TokenId, ValueId, WeightId};

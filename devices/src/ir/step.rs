@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::sampling::{SampleError, Sampled, Sampling};
-use crate::{BlockId, Encode, SegmentId, Sight, SlotId, TokenId};
+use crate::{BlockId, Drafting, Encode, Guesses, SegmentId, Sight, SlotId, TokenId};
 
 /// What differs from one step to the next. It may have no spans, when it only encodes pictures, or when a replica
 /// only lends its experts to the others.
@@ -36,7 +36,7 @@ pub struct Span {
     pub rows: Range<usize>,
     /// The position of its first row. The cache holds all positions before it.
     pub position: usize,
-    /// Its part of [`Step::blocks`], which covers positions `0..self.end()`.
+    /// Its part of [`Step::blocks`], which covers positions `0..self.reach()`.
     pub blocks: Range<usize>,
     /// Where its recurrent state comes from and goes. A plan without per-sequence stores does not read it.
     pub state: SpanState,
@@ -47,6 +47,8 @@ pub struct Span {
     /// The first row's token was still being sampled when the step was built, and its sampler has it by the time
     /// the step starts. Only a device with [`chains_steps`](crate::Capabilities::chains_steps) sees this set.
     pub pending: bool,
+    /// What the program's drafter does for it, if there is one.
+    pub drafting: Drafting,
     /// How its logits become tokens. A plan without logits does not read it.
     pub sampling: Sampling,
 }
@@ -78,6 +80,11 @@ impl Span {
     /// The sequence's length once this step has run.
     pub fn end(&self) -> usize {
         self.position + self.rows.len()
+    }
+
+    /// The end of the positions that it, or the drafter after it, may write.
+    pub fn reach(&self) -> usize {
+        self.end() + self.drafting.guesses
     }
 
     /// The rows that need results.
@@ -134,6 +141,8 @@ pub enum Answer {
     /// or pending token never came, or, once in a sequence's life, a row in which an NPU met too many ties. Such rows are
     /// computed again in a later step.
     Sampled(Vec<Sampled>),
+    /// The same, from a span that asked for [guesses](Drafting::guesses) and got some.
+    Guessed { sampled: Vec<Sampled>, guesses: Guesses },
     /// Their pooled rows, end to end.
     Pooled(Vec<f32>),
 }
@@ -142,7 +151,7 @@ impl Answer {
     /// The tokens that were sampled, if any were.
     pub fn sampled(&self) -> &[Sampled] {
         match self {
-            Answer::Sampled(tokens) => tokens,
+            Answer::Sampled(sampled) | Answer::Guessed { sampled, .. } => sampled,
             Answer::Pooled(_) => &[],
         }
     }

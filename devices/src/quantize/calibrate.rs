@@ -139,6 +139,7 @@ fn step(first: usize, rows: usize, block_size: usize) -> Step {
         sight: Sight::default(),
         outputs: rows,
         pending: false,
+        drafting: Default::default(),
         sampling: Sampling::start(0, tokens.clone(), Params::default()),
     };
     Step { tokens, spans: vec![span], blocks, ..Step::default() }

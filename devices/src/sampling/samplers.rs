@@ -73,7 +73,8 @@ impl Samplers {
         let span = &step.spans[index];
         let mut sampler = self.of(span);
         let mut results = Vec::with_capacity(span.outputs);
-        if sampler.tokens().end() <= span.position {
+        let known = sampler.tokens().end();
+        if known <= span.position {
             return Ok(results);
         }
         let mut masks = masks.of(index).iter();
@@ -86,7 +87,11 @@ impl Samplers {
                 logits.check_finite()?;
                 break;
             }
-            let sampled = sampler.sample(&span.sampling.params, position, logits, mask)?;
+            let sampled = match sampler.sample(&span.sampling.params, position, logits, mask) {
+                // The tokens before it count, and may end the sequence. If not, the row fails again in the next step.
+                Err(SampleError::NothingAllowed) if position > known => break,
+                outcome => outcome?,
+            };
             let refuted = row + 1 < span.rows.end && step.tokens[row + 1] != sampled.token;
             results.push(sampled);
             if refuted {

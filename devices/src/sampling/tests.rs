@@ -167,6 +167,7 @@ fn a_logit_that_is_not_finite_is_an_error_on_every_path() {
             sight: crate::Sight::default(),
             outputs: 1,
             pending: false,
+            drafting: Default::default(),
             sampling,
         };
         let unmasked = crate::Step { tokens: vec![0], spans: vec![span], ..Default::default() };
@@ -175,6 +176,34 @@ fn a_logit_that_is_not_finite_is_an_error_on_every_path() {
         assert_eq!(samplers.sample_all(&unmasked, &StepMasks::default(), [&mut [0.0, bad][..]]), [Err(not_finite())]);
     }
     assert_eq!(first(&Params::default(), Logits::Full(&mut [f32::MAX; 99]), None), Ok(0), "only their sum overflows");
+}
+
+#[test]
+fn a_drafted_row_in_which_nothing_is_allowed_fails_only_once_it_comes_first() {
+    let params = Params { bad_words: Arc::new([vec![1, 0], vec![1, 1]]), ..Params::default() };
+    let step = |position, tokens: Vec<TokenId>, sampling| {
+        let span = crate::Span {
+            rows: 0..tokens.len(),
+            position,
+            blocks: 0..0,
+            state: crate::SpanState::default(),
+            sight: Default::default(),
+            outputs: tokens.len(),
+            pending: false,
+            drafting: Default::default(),
+            sampling,
+        };
+        crate::Step { tokens, spans: vec![span], ..Default::default() }
+    };
+    let mut samplers = Samplers::default();
+    let mut run = |step: crate::Step| {
+        samplers.begin(&step);
+        let outputs = samplers.sample_all(&step, &StepMasks::default(), [&mut [0.0, 99.0][..], &mut [0.0, 99.0][..]]);
+        outputs[0].clone().map(|answer| answer.sampled().len())
+    };
+    let sampling = Sampling::start(0, [0], params);
+    assert_eq!(run(step(0, vec![0, 1], sampling.clone())), Ok(1));
+    assert_eq!(run(step(1, vec![1], Sampling { history: None, ..sampling })), Err(SampleError::NothingAllowed));
 }
 
 #[test]

@@ -38,6 +38,10 @@ pub struct Stats {
     pub draft_tokens: u64,
     /// Those of them that were right.
     pub accepted_tokens: u64,
+    /// Drafted tokens by their place in the draft, from 0, as far as any draft has reached.
+    pub draft_tokens_by_position: Vec<u64>,
+    /// Those of them that were right; as many entries.
+    pub accepted_tokens_by_position: Vec<u64>,
     /// Slots of recurrent state that live sequences hold. All figures of state are 0 for a model that has none.
     pub used_state_slots: usize,
     /// Slots that there are for them.
@@ -73,6 +77,8 @@ impl Stats {
             drafts,
             draft_tokens,
             accepted_tokens,
+            draft_tokens_by_position,
+            accepted_tokens_by_position,
             states: StateStats { used_slots, snapshots, snapshots_taken, snapshots_evicted, recomputed_tokens },
         } = counted;
         Self {
@@ -91,6 +97,8 @@ impl Stats {
             drafts,
             draft_tokens,
             accepted_tokens,
+            draft_tokens_by_position,
+            accepted_tokens_by_position,
             used_state_slots: used_slots,
             total_state_slots: slots.working,
             snapshots,

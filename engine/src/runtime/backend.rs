@@ -104,7 +104,7 @@ fn fastest_that_pass(settings: &Settings, check: impl Fn(&Settings) -> jumar_dev
         (false, true, "--device-sampling off"),
         (true, true, "--no-async-scheduling and --device-sampling off"),
     ] {
-        if unchained && !chains(settings) || on_the_host && settings.device.sampling != Switch::Auto {
+        if unchained && !settings.scheduling.asynchronous || on_the_host && settings.device.sampling != Switch::Auto {
             continue;
         }
         let mut slower = settings.clone();
@@ -122,11 +122,6 @@ fn fastest_that_pass(settings: &Settings, check: impl Fn(&Settings) -> jumar_dev
     Err(Error::Startup(format!(
         "the NPU failed its self-check in generation: {failure}. Please report this with the output of `jumar doctor`"
     )))
-}
-
-/// Whether steps are to be chained. A draft continues the latest token, so the host must have that first.
-fn chains(settings: &Settings) -> bool {
-    settings.scheduling.asynchronous && settings.scheduling.prompt_lookup.is_none()
 }
 
 /// Small matrices, but the model's own heads, types and features.
@@ -209,7 +204,7 @@ pub(super) fn ascend_options(settings: &Settings) -> ascend::Options {
         bind: choice(device.cpu_binding),
         hccl_aiv: choice(device.hccl_aiv),
         sampling: choice(device.sampling),
-        chained: chains(settings),
+        chained: settings.scheduling.asynchronous,
         decode_mask: device.decode_mask == Switch::On,
     }
 }
@@ -234,10 +229,13 @@ mod tests {
             let mut settings = Settings::default();
             settings.device.sampling = asked;
             let check = |tried: &Settings| {
-                let works = (sampling_works || tried.device.sampling == Switch::Off) && (chains_work || !chains(tried));
+                let works = (sampling_works || tried.device.sampling == Switch::Off)
+                    && (chains_work || !tried.scheduling.asynchronous);
                 works.then_some(()).ok_or_else(|| jumar_devices::Error::Fault("wrong".to_owned()))
             };
-            fastest_that_pass(&settings, check).ok().map(|passed| (passed.device.sampling, chains(&passed)))
+            fastest_that_pass(&settings, check)
+                .ok()
+                .map(|passed| (passed.device.sampling, passed.scheduling.asynchronous))
         };
         assert_eq!(outcome(Switch::Auto, true, true), Some((Switch::Auto, true)));
         assert_eq!(outcome(Switch::Auto, true, false), Some((Switch::Auto, false)));

@@ -7,7 +7,9 @@ use std::time::Duration;
 use actix::Arbiter;
 use jumar_actors::Routes;
 use jumar_actors::blocks::{self, BlockManager};
-use jumar_actors::scheduler::{Config, Effect, Message, Pacing, Priorities, PromptLookup, Scheduler, Speculation};
+use jumar_actors::scheduler::{
+    Config, Effect, Message, Pacing, Priorities, PromptLookup, Scheduler, Source, Speculation,
+};
 use jumar_actors::shell::{self, Mailbox};
 use jumar_actors::stream::{self, StreamJob};
 use jumar_devices::{Capabilities, Extent, Program, Rank, Topology};
@@ -107,7 +109,7 @@ pub fn scheduler_config(
     // The program's own bound is rounded up to a multiple of the shards.
     let rows = scheduling.max_step_tokens.unwrap_or(device.step_tokens).min(program.max_extent.rows);
     let speculation = scheduling.prompt_lookup.map(|lookup| Speculation {
-        proposer: Arc::new(PromptLookup { min_match: lookup.min_match, max_match: lookup.max_match }),
+        source: Source::Host(Arc::new(PromptLookup { min_match: lookup.min_match, max_match: lookup.max_match })),
         draft_tokens: lookup.draft_tokens,
     });
     Config {

@@ -14,7 +14,7 @@ async function checkRestart(stage, server, tab) {
   await server.kill();
   await tab.shows("#server", "The server could not be reached.");
   await tab.shows("#queue span", "–");
-  assert.deepEqual(await tab.page.locator("#live span").allTextContents(), ["–", "–", "–", "–"]);
+  assert.deepEqual(await tab.page.locator("#live > :not([hidden]) span").allTextContents(), ["–", "–", "–", "–"]);
   await tab.send("Hello.");
   await tab.shows("#notice", "The server could not be reached.");
   await tab.button("Send again").click();

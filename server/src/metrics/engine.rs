@@ -29,6 +29,19 @@ const COUNTERS: &[Reading<u64>] = &[
     ("vllm:spec_decode_num_drafts", "Speculative drafts verified.", |stats| stats.drafts),
     ("vllm:spec_decode_num_draft_tokens", "Tokens in those drafts.", |stats| stats.draft_tokens),
     ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were right.", |stats| stats.accepted_tokens),
+    ("vllm:spec_decode_num_verified_tokens", "Drafted tokens that were verified, as all are.", |stats| {
+        stats.draft_tokens
+    }),
+];
+
+/// These have a series for each place in a draft. They are left out without speculation.
+const POSITION_COUNTERS: &[Reading<Vec<u64>>] = &[
+    ("vllm:spec_decode_num_verified_tokens_per_pos", "Drafted tokens at each position.", |stats| {
+        stats.draft_tokens_by_position.clone()
+    }),
+    ("vllm:spec_decode_num_accepted_tokens_per_pos", "Those of them that were right.", |stats| {
+        stats.accepted_tokens_by_position.clone()
+    }),
 ];
 
 /// These two lists are left out for a model without recurrent state.
@@ -59,6 +72,8 @@ pub struct EngineCollector {
     engine: Engine,
     /// The labels of `cache_config_info`.
     cache_config: Vec<(&'static str, String)>,
+    /// The most tokens in a draft.
+    draft_tokens: usize,
 }
 
 impl EngineCollector {
@@ -70,13 +85,24 @@ impl EngineCollector {
             ("enable_prefix_caching", if settings.cache.prefix_caching { "True" } else { "False" }.to_owned()),
             ("gpu_memory_utilization", settings.cache.memory_utilization.to_string()),
         ];
-        Self { engine: engine.clone(), cache_config }
+        let draft_tokens = settings.scheduling.prompt_lookup.map_or(0, |lookup| lookup.draft_tokens);
+        Self { engine: engine.clone(), cache_config, draft_tokens: draft_tokens.min(engine.info().max_model_len) }
     }
 }
 
 impl Collector for EngineCollector {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let replicas = self.engine.stats();
+        for (name, help, read) in POSITION_COUNTERS.iter().filter(|_| self.draft_tokens > 0) {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            for (replica, stats) in replicas.iter().enumerate() {
+                let counts = read(stats).into_iter().chain(std::iter::repeat(0)).take(self.draft_tokens);
+                for (position, count) in counts.enumerate() {
+                    let labels = [("engine", replica), ("position", position)];
+                    family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+                }
+            }
+        }
         let mut each = |name, help, kind, labels: &[_], write: &dyn Fn(&Stats, MetricEncoder) -> fmt::Result| {
             let mut family = encoder.encode_descriptor(name, help, None, kind)?;
             replicas.iter().enumerate().try_for_each(|(replica, stats)| {

@@ -55,9 +55,11 @@ pub async fn log_throughput(engine: Engine) {
         if now != before {
             let gain = |count| total(&now, count) - total(&before, count);
             let seconds = start.elapsed().as_secs_f64();
+            let drafts =
+                [gain(|stats| stats.drafts), gain(|stats| stats.draft_tokens), gain(|stats| stats.accepted_tokens)];
             tracing::info!(
                 "prompt {:.1} tokens/s, generation {:.1} tokens/s, {} running, {} waiting, KV cache {:.1}% used, \
-                 prefix cache {:.1}% hits",
+                 prefix cache {:.1}% hits{}",
                 gain(|stats| stats.prompt_tokens) / seconds,
                 gain(|stats| stats.generated_tokens) / seconds,
                 total(&now, |stats| stats.running as u64),
@@ -65,8 +67,32 @@ pub async fn log_throughput(engine: Engine) {
                 100.0 * total(&now, |stats| stats.used_blocks as u64)
                     / total(&now, |stats| stats.total_blocks as u64).max(1.0),
                 100.0 * gain(|stats| stats.prefix_hits) / gain(|stats| stats.prefix_queries).max(1.0),
+                acceptance(drafts),
             );
         }
         before = now;
+    }
+}
+
+/// The end of the log's line, for a period with so many drafts, tokens in them, and tokens that were right.
+fn acceptance([drafts, drafted, accepted]: [f64; 3]) -> String {
+    if drafts == 0.0 {
+        return String::new();
+    }
+    format!(
+        ", drafts {:.1}% accepted ({:.2} tokens for each draft)",
+        100.0 * accepted / drafted,
+        1.0 + accepted / drafts
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_log_speaks_of_drafts_only_if_there_were_some() {
+        assert_eq!(acceptance([0.0; 3]), "");
+        assert_eq!(acceptance([4.0, 12.0, 9.0]), ", drafts 75.0% accepted (3.25 tokens for each draft)");
     }
 }

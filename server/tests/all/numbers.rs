@@ -82,7 +82,14 @@ fn speculation_changes_no_token() {
     let reply = |server: &Server| server.post(COMPLETIONS, body.clone()).json()["choices"].take();
     let drafting = Server::fixture("qwen3", r#"--speculative-config {"method":"ngram","num_speculative_tokens":3}"#);
     assert_eq!(reply(&drafting), reply(&Server::fixture("qwen3", "")));
-    assert!(drafting.metric("spec_decode_num_accepted_tokens_total") > 0.0);
+    for kind in ["accepted", "verified"] {
+        let name = format!("spec_decode_num_{kind}_tokens");
+        let at =
+            |position| drafting.metric_where(&format!("{name}_per_pos_total"), &format!("position=\"{position}\""));
+        let counts = [2, 1, 0].map(at);
+        assert!(counts.is_sorted() && counts[2] > 0.0, "{counts:?}");
+        assert_eq!(counts.iter().sum::<f64>(), drafting.metric(&format!("{name}_total")));
+    }
 }
 
 #[test]

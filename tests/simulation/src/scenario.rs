@@ -35,8 +35,10 @@ pub struct Scenario {
     pub asynchronous: bool,
     /// Lowers the plans' own bound, which prompts as short as these would never reach.
     pub max_outputs: usize,
-    /// Drafts come from the model itself, not from the prompt.
-    pub clairvoyant: bool,
+    /// What makes the drafts, if there are any.
+    pub guesser: Guesser,
+    /// A device that makes them does not name them.
+    pub keeps_guesses: bool,
     pub budget: Budget,
     /// Up to so many times, a device gives a row no token for no reason that the scheduler could foresee.
     pub lapses: u64,
@@ -45,6 +47,21 @@ pub struct Scenario {
     pub arrivals: Vec<Arrival>,
     /// What breaks, once so many steps have been launched.
     pub fault: Option<(u64, Fault)>,
+}
+
+/// All but the first know what the model will say, for the most part.
+#[derive(Clone, Copy, Debug)]
+pub enum Guesser {
+    PromptLookup,
+    Host,
+    Head,
+    Model,
+}
+
+impl Guesser {
+    pub fn is_device(self) -> bool {
+        matches!(self, Self::Head | Self::Model)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -122,7 +139,11 @@ impl Scenario {
             prefix_caching: rng.u8(..4) > 0,
             asynchronous: rng.u8(..4) > 0,
             max_outputs: program.max_extent.outputs.min(program.max_spans + pick(rng, [0, 2, 100])),
-            clairvoyant: rng.bool(),
+            guesser: match deployment.settings.scheduling.prompt_lookup {
+                Some(_) => pick(rng, [Guesser::PromptLookup, Guesser::Host, Guesser::Head, Guesser::Model]),
+                None => Guesser::PromptLookup,
+            },
+            keeps_guesses: rng.u8(..4) > 0,
             budget: Budget {
                 cache_bytes: pick(rng, [0, 1 << 10, 1 << 17, 1 << 30]),
                 max_rows: pick(rng, [1, 4, 500]),

@@ -34,7 +34,7 @@ fn a_block_that_ends_in_a_wrong_guess_is_not_published() {
         bench.complete();
     }
     bench.tell(Message::Cancel(SequenceId(0).alone(), Failure::Cancelled));
-    assert_eq!(bench.finish(), ["0..2", "2..6", "3..4"]);
+    assert_eq!(bench.finish(), ["0..2", "2..6", "3..7"]);
     assert_eq!(bench.blocks.audit().free, 20);
 }
 

@@ -1,5 +1,6 @@
 //! The scheduler, one case at a time. That it stays correct in any order of events is for the simulation to show.
 
+mod drafts;
 mod fairness;
 mod faults;
 mod masks;
@@ -47,7 +48,7 @@ impl Proposer for WrongAt {
 }
 
 fn drafting(wrong_at: usize) -> Option<Speculation> {
-    Some(Speculation { proposer: Arc::new(WrongAt(wrong_at)), draft_tokens: 3 })
+    Some(Speculation { source: Source::Host(Arc::new(WrongAt(wrong_at))), draft_tokens: 3 })
 }
 
 fn request(prompt: impl IntoIterator<Item = TokenId>, max_tokens: usize) -> Request {

@@ -112,13 +112,14 @@ fn a_draft_is_confirmed_up_to_its_first_mistake_and_cut_to_the_tokens_that_are_l
     bench.submit([request([7, 7], 10)]);
     assert_eq!(bench.finish(), ["0..2", "2..6", "6..10", "8..11"]);
     assert_eq!((bench.stats.drafts, bench.stats.draft_tokens, bench.stats.accepted_tokens), (3, 8, 6));
+    assert_eq!([bench.stats.draft_tokens_by_position, bench.stats.accepted_tokens_by_position], [[3, 3, 2], [3, 2, 1]]);
 }
 
 #[test]
-fn drafts_share_what_is_left_of_a_step_and_rest_after_a_miss() {
+fn drafts_share_what_is_left_of_a_step() {
     let mut bench = Bench::new(20, |config| (config.speculation, config.max_extent.rows) = (drafting(3), 6));
     bench.submit([request([7, 7], 5), request([8, 8, 8], 6)]);
-    assert_eq!(bench.finish(), ["0..2 0..3", "2..6 3..5", "3..4 5..8", "4..6"]);
+    assert_eq!(bench.finish(), ["0..2 0..3", "2..6 3..5", "3..6 5..8"]);
 }
 
 #[test]
@@ -130,7 +131,6 @@ fn drafts_keep_within_both_the_rows_and_the_outputs_of_a_step() {
     }
 }
 
-/// The simulation found this: the grammar of a sequence that had ended was asked for one more token, and failed it.
 #[test]
 fn nothing_is_sampled_after_a_stop_token_in_a_draft() {
     let mut bench = Bench::new(20, |config| config.speculation = drafting(0));

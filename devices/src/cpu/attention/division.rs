@@ -121,6 +121,7 @@ mod tests {
             sight: crate::Sight::default(),
             outputs: 1,
             pending: false,
+            drafting: Default::default(),
             sampling,
         };
         let division = Division::new(&Step { tokens: vec![0], spans: vec![span], ..Step::default() }, heads, 16);

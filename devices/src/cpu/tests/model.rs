@@ -93,6 +93,7 @@ impl Sequence {
             sight: Sight::default(),
             outputs: positions.len(),
             pending,
+            drafting: Default::default(),
             sampling: Sampling { history: self.sampling.history.clone().filter(|_| !pending), ..self.sampling.clone() },
         });
     }

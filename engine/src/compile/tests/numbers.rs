@@ -47,6 +47,7 @@ fn steps(replica: usize) -> Vec<Step> {
                 sight: Sight::default(),
                 outputs,
                 pending: false,
+                drafting: Default::default(),
                 sampling,
             });
         }

@@ -11,7 +11,6 @@ use jumar_devices::{
     TokenId, ValueId,
 };
 
-use super::Completed;
 use super::states::States;
 use crate::model::{Digest, VOCABULARY, embed, logits, mix};
 use crate::scenario::Scenario;
@@ -88,17 +87,16 @@ impl<'a> Memory<'a> {
     }
 
     /// Ends the step, and gives its results if this rank `answers`.
-    pub fn end(&mut self, answers: bool, inbox: &mut MaskInbox) -> Completed {
+    pub fn end(&mut self, answers: bool, inbox: &mut MaskInbox) -> Vec<SpanOutput> {
         let [result] = self.inputs().plan.results[..] else { panic!("a plan has one result") };
         let mut rows: Vec<_> = self.read(result.value()).iter().copied().map(logits).collect();
         let Inputs { step, .. } = self.inputs.take().expect("a step has begun");
         self.arena.clear();
-        let outputs = match result {
+        match result {
             _ if !answers => Vec::new(),
             GraphResult::Logits(_) => self.sample(&step, &inbox.take(&step), &mut rows),
             GraphResult::Pooled(_) => step.deal_pooled(rows.into_iter().map(Vec::from)),
-        };
-        (step, outputs)
+        }
     }
 
     fn sample(&mut self, step: &Step, masks: &StepMasks, rows: &mut [[f32; VOCABULARY]]) -> Vec<SpanOutput> {

@@ -3,6 +3,7 @@
 //! It refuses whatever the [`Command`] protocol and the [`Step`] forbid. Its [`Memory`] refuses to read what was not
 //! written.
 
+mod drafter;
 mod memory;
 mod states;
 
@@ -14,9 +15,10 @@ use jumar_devices::{
     Collective, Command, Group, Op, Program, Rank, SegmentId, Shape, SpanOutput, Step, Stream, Topology, ValueId,
 };
 
+use self::drafter::Drafter;
 pub use self::memory::Memory;
 use crate::deployment::Deployment;
-use crate::model::Digest;
+use crate::model::{Clairvoyant, Digest};
 use crate::scenario::Scenario;
 
 pub struct Device<'a> {
@@ -25,6 +27,10 @@ pub struct Device<'a> {
     program: &'a Program,
     pub rank: Rank,
     pub memory: Memory<'a>,
+    /// On the rank that samples, if the device makes the drafts.
+    drafter: Option<Drafter>,
+    /// The step that is running, as it was submitted.
+    running: Arc<Step>,
     /// It is dead or paused: it still takes commands, and runs none.
     pub frozen: bool,
     queues: [VecDeque<Item<'a>>; Stream::ALL.len()],
@@ -67,12 +73,18 @@ impl<'a> Device<'a> {
     pub fn new(deployment: &'a Deployment, scenario: &'a Scenario, rank: Rank) -> Self {
         let program = &*deployment.programs[deployment.topology.local_index(rank)];
         let (to_masks, masks) = MaskInbox::open();
+        // Only the rank that samples would have the kept tokens.
+        let keeps = scenario.keeps_guesses && deployment.topology.shards == 1;
+        let drafter = (scenario.guesser.is_device() && rank.shard == 0)
+            .then(|| Drafter::new(Clairvoyant { layers: deployment.layers.clone() }, keeps));
         Self {
             deployment,
             scenario,
             program,
             rank,
             memory: Memory::new(program, deployment.capabilities.float_bytes, scenario),
+            drafter,
+            running: Arc::default(),
             frozen: false,
             queues: Default::default(),
             open: None,
@@ -186,6 +198,8 @@ impl<'a> Device<'a> {
             next_row = span.rows.end;
         }
         assert_eq!(next_row, step.tokens.len());
+        let missed: usize = step.spans.iter().map(|span| span.drafting.missed.len()).sum();
+        assert!(missed <= max_extent.rows, "a draft model has too much to take in");
         if self.program.has_state() {
             states::check_step(step);
         }
@@ -212,7 +226,11 @@ impl<'a> Device<'a> {
 
     fn run_front(&mut self, stream: Stream) -> Option<Completed> {
         match self.queues[stream as usize].pop_front()? {
-            Item::Begin(step, shape) => self.memory.begin(step, shape),
+            Item::Begin(step, shape) => {
+                let filled = self.drafter.as_mut().map_or_else(|| step.clone(), |drafter| drafter.begin(&step).into());
+                self.memory.begin(filled, shape);
+                self.running = step;
+            }
             Item::Op(step, op) => {
                 assert!(step == self.ended + 1 && self.memory.has_step(), "the {stream} stream works outside its step");
                 if let Some(op) = op {
@@ -223,7 +241,11 @@ impl<'a> Device<'a> {
             Item::Wait(_) => {}
             Item::End => {
                 self.ended += 1;
-                return Some(self.memory.end(self.rank.shard == 0, &mut self.masks));
+                let mut outputs = self.memory.end(self.rank.shard == 0, &mut self.masks);
+                if let Some(drafter) = &mut self.drafter {
+                    drafter.end(&self.running, &mut outputs);
+                }
+                return Some((self.running.clone(), outputs));
             }
         }
         None

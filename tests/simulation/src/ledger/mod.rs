@@ -131,7 +131,8 @@ impl Ledger {
         let mut sequences = Vec::new();
         for span in &step.spans {
             let table = step.table(span);
-            let written = &table[span.position / self.block_size..span.end().div_ceil(self.block_size)];
+            let first = span.position - span.drafting.missed.len();
+            let written = &table[first / self.block_size..span.reach().div_ceil(self.block_size)];
             assert!(
                 written.iter().all(|block| self.holders[block.index()] == 1),
                 "a span writes to blocks not its own"
@@ -141,6 +142,7 @@ impl Ledger {
             let may_redo = self.may_redo || span.sampling.masked;
             let redone = may_redo && (lease.published..lease.scheduled).contains(&span.position);
             assert!(span.position == lease.scheduled || redone, "a position was skipped, or computed twice");
+            assert!(first >= lease.published, "a published block is written again");
             lease.scheduled = span.end();
             self.slots.launched(id, span);
             sequences.push(id);

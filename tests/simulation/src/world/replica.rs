@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jumar::internals::scheduler_config;
 use jumar_actors::blocks::{self, BlockManager};
-use jumar_actors::scheduler::{Config, Effect, Message, PromptLookup, Proposer, Scheduler, Speculation};
+use jumar_actors::scheduler::{Config, Effect, Message, PromptLookup, Scheduler, Source, Speculation};
 use jumar_actors::stream::{self, StreamJob};
 use jumar_actors::{Launch, Routes, Stats};
 use jumar_devices::{Extent, Step, Stream};
@@ -15,7 +15,7 @@ use crate::fairness::Fairness;
 use crate::ledger::Ledger;
 use crate::model::Clairvoyant;
 use crate::network::{Event, Link};
-use crate::scenario::{Fault, SLOW_MASK, STEP_TIMEOUT, Scenario};
+use crate::scenario::{Fault, Guesser, SLOW_MASK, STEP_TIMEOUT, Scenario};
 use crate::tally::Tally;
 
 pub struct Replica {
@@ -30,10 +30,11 @@ pub struct Replica {
 impl Replica {
     pub fn new(replica: usize, deployment: &Deployment, scenario: &Scenario, routes: &Routes) -> Self {
         let Deployment { topology, capabilities, settings, programs, .. } = deployment;
-        let proposer: Arc<dyn Proposer> = if scenario.clairvoyant {
-            Arc::new(Clairvoyant { layers: deployment.layers.clone() })
-        } else {
-            Arc::new(PromptLookup { min_match: 1, max_match: 3 })
+        let source = match scenario.guesser {
+            Guesser::PromptLookup => Source::Host(Arc::new(PromptLookup { min_match: 1, max_match: 3 })),
+            Guesser::Host => Source::Host(Arc::new(Clairvoyant { layers: deployment.layers.clone() })),
+            Guesser::Head => Source::Head,
+            Guesser::Model => Source::Model,
         };
         let speculation = settings.scheduling.prompt_lookup;
         let shipped = scheduler_config(settings, capabilities, topology, &programs[0], routes);
@@ -44,7 +45,7 @@ impl Replica {
             block_size: scenario.block_size,
             prefix_caching: scenario.prefix_caching,
             asynchronous: scenario.asynchronous,
-            speculation: speculation.map(|lookup| Speculation { proposer, draft_tokens: lookup.draft_tokens }),
+            speculation: speculation.map(|lookup| Speculation { source, draft_tokens: lookup.draft_tokens }),
             step_timeout: STEP_TIMEOUT,
             ..shipped
         };
@@ -145,6 +146,12 @@ impl World<'_> {
         self.tally.add("steps launched before their tokens", step.spans.iter().any(|span| span.pending));
         let masked_ahead = step.spans.iter().any(|span| span.pending && span.sampling.masked);
         self.tally.add("steps launched before their masks could be asked for", masked_ahead);
+        for span in &step.spans {
+            let has_kept = span.drafting.kept;
+            self.tally.add("kept guesses verified with recurrent state", has_kept && !span.state.saves.is_empty());
+            self.tally.add("guesses asked for before the token", span.pending && span.drafting.guesses > 0);
+            self.tally.add("draft models that caught up", !span.drafting.missed.is_empty());
+        }
         self.count_step();
     }
 

@@ -110,6 +110,7 @@ fn push(step: &mut Step, tokens: Vec<TokenId>, state: SpanState) {
         sight: Sight::default(),
         outputs: 1,
         pending: false,
+        drafting: Default::default(),
         sampling,
     });
 }

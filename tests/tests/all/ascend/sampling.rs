@@ -81,6 +81,7 @@ fn push(step: &mut Step, tokens: &[TokenId], position: usize, sampling: Sampling
         sight: Sight::default(),
         outputs: tokens.len(),
         pending: false,
+        drafting: Default::default(),
         sampling,
     });
 }

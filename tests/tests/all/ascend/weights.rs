@@ -103,6 +103,7 @@ fn product_error(encoding: Encoding, outputs: usize, scale: f32) -> f32 {
         sight: Sight::default(),
         outputs: 1,
         pending: false,
+        drafting: Default::default(),
         sampling: Sampling::start(0, [0], Params::default()),
     };
     let step = Step { tokens: vec![0], spans: vec![span], blocks: vec![BlockId(0)], ..Step::default() };

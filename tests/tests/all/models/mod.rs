@@ -57,6 +57,7 @@ fn reference_rows(model: &Model, prompt: &[u32], name: &str) -> Vec<Vec<f32>> {
         sight: Sight::default(),
         outputs: rows,
         pending: false,
+        drafting: Default::default(),
         sampling,
     };
     let step = Step { tokens: prompt.to_vec(), spans: vec![span], blocks: vec![BlockId(0)], ..Step::default() };
