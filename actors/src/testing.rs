@@ -1,8 +1,8 @@
 //! What the actors' own tests share.
 
 use jumar_devices::{
-    DType, Digest, EventId, Extent, Graph, Node, Op, Picture, Placed, Plan, PlanId, Program, Rope, Segment, Shape,
-    Stream, ValueId, WeightId,
+    DType, Digest, EventId, Extent, Graph, Node, Op, Picture, Placed, Plan, PlanId, Program, Purpose, Rope, Segment,
+    Shape, Stream, ValueId, WeightId,
 };
 
 use crate::{Machine, Time};
@@ -33,8 +33,13 @@ pub fn program(segments: &[Sketch]) -> Program {
         Segment { stream, waits, nodes: first..nodes.len(), record: record.map(EventId) }
     };
     let segments: Vec<_> = segments.iter().map(segment).collect();
+    let graph = Graph::new(Rope::new(Vec::new()), DType::BF16);
+    let max_extent = Extent { rows: SHAPE.rows, outputs: SHAPE.rows };
     let plan = Plan {
         name: String::new(),
+        purpose: Purpose::Step,
+        rope: graph.rope.clone(),
+        inputs: Vec::new(),
         values: Vec::new(),
         offsets: Vec::new(),
         nodes,
@@ -44,8 +49,6 @@ pub fn program(segments: &[Sketch]) -> Program {
         arena_bytes: 0,
         row_multiple: 1,
     };
-    let graph = Graph::new(Rope::new(Vec::new()), DType::BF16);
-    let max_extent = Extent { rows: SHAPE.rows, outputs: SHAPE.rows };
     Program::new(&graph, vec![plan], max_extent, SHAPE.rows)
 }
 

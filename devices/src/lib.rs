@@ -28,7 +28,7 @@ pub use ir::{
     State, Step, StepOutput, Store, StoreId, Stream, Tensor, TokenId, Tower, Value, ValueId, Weight, WeightId,
     WeightSource, fp8_to_f32,
 };
-pub use ir::{Drafting, Guesses};
+pub use ir::{Carried, CarryId, Drafter, Drafting, Guesses, Purpose, Subgraph};
 pub use notices::Notices;
 pub use topology::{Group, Rank, Topology};
 pub use transpose::transpose;

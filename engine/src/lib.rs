@@ -58,7 +58,8 @@ pub use runtime::{Diagnosis, doctor};
 /// The crate of the JSON values in schemas, template arguments and overrides.
 pub use serde_json;
 pub use settings::{
-    ActivationType, CacheSettings, CacheType, Cluster, DeviceKind, DeviceSettings, ExecutionMode, ExecutionSettings,
-    ParallelSettings, PromptLookup, SchedulingPolicy, SchedulingSettings, Settings, Switch, WeightLayout,
+    ActivationType, CacheSettings, CacheType, Cluster, DeviceKind, DeviceSettings, DraftSource, Drafts, ExecutionMode,
+    ExecutionSettings, ParallelSettings, PromptLookup, SchedulingPolicy, SchedulingSettings, Settings, Switch,
+    WeightLayout,
 };
 pub use text::Tokenizer;

@@ -218,6 +218,8 @@ pub struct SchedulingSettings {
     pub asynchronous: bool,
     /// Speculative decoding with drafts from the sequence itself.
     pub prompt_lookup: Option<PromptLookup>,
+    /// Speculative decoding with drafts from a head or from a smaller model, in place of `prompt_lookup`.
+    pub drafts: Option<Drafts>,
     /// A request is refused if it would bring the waiting sequences above this number.
     pub max_waiting: usize,
     /// A request is paused when its caller has left this many tokens unread, and fails if the caller then stalls. A
@@ -236,10 +238,19 @@ impl Default for SchedulingSettings {
             policy: SchedulingPolicy::Auto,
             asynchronous: true,
             prompt_lookup: None,
+            drafts: None,
             max_waiting: 16_384,
             max_buffered_tokens: 65_536,
             mask_timeout: Duration::from_secs(1),
         }
+    }
+}
+
+impl SchedulingSettings {
+    /// The most tokens in a draft, whatever makes it; zero without speculative decoding.
+    pub fn draft_tokens(&self) -> usize {
+        let guessed = self.drafts.as_ref().map(|drafts| drafts.draft_tokens);
+        guessed.or(self.prompt_lookup.map(|lookup| lookup.draft_tokens)).unwrap_or(0)
     }
 }
 
@@ -272,6 +283,42 @@ impl Default for PromptLookup {
     fn default() -> Self {
         Self { draft_tokens: 3, min_match: 2, max_match: 5 }
     }
+}
+
+/// Speculative decoding with drafts that a network guesses. They never change what is generated.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Drafts {
+    /// The network.
+    pub source: DraftSource,
+    /// The most tokens in a draft.
+    pub draft_tokens: usize,
+    /// A branch, tag or commit, if the source is a hub id.
+    pub revision: Option<String>,
+    /// `w8a8` or `w4a8` to quantise a source of its own while it loads, `none` not to, or the name of the format that
+    /// it is expected to have. By default its floats are quantised if the model's are.
+    pub quantization: Option<String>,
+}
+
+impl Drafts {
+    /// Drafts of up to three tokens.
+    pub fn new(source: DraftSource) -> Self {
+        Self { source, draft_tokens: 3, revision: None, quantization: None }
+    }
+}
+
+/// A network that guesses a model's next tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DraftSource {
+    /// The head for multi-token prediction in the model's own checkpoint.
+    Mtp,
+    /// An EAGLE-3 head that was trained for the model: a folder or a hub id.
+    Eagle3(PathBuf),
+    /// A smaller model with the same tokens: a folder, a GGUF file or a hub id.
+    Model(PathBuf),
+    /// One of the last two, as its config says.
+    Detect(PathBuf),
 }
 
 /// How the model is spread over devices and hosts.

@@ -4,10 +4,14 @@ use super::cann::operators::Embedding;
 use super::cann::{Queue, Tensor};
 use super::model::Model;
 use super::weights::{Constant, Uploader, narrow};
-use crate::Result;
+use crate::{Input, Plan, Result, Rope};
 
-/// The cosines, then the sines.
-pub struct Angles([Table; 2]);
+/// The angles of one rope.
+pub struct Angles {
+    rope: Rope,
+    /// The cosines, then the sines.
+    tables: [Table; 2],
+}
 
 struct Table {
     by_position: Constant,
@@ -16,9 +20,24 @@ struct Table {
 }
 
 impl Angles {
-    /// Uploads the angles of the first `positions` positions.
-    pub fn new(model: &Model, uploader: &mut Uploader, positions: usize) -> Result<Self> {
-        let rope = &model.program.rope;
+    /// Uploads the angles of the first `positions` positions, once for each rope by which a plan rotates.
+    pub fn all(model: &Model, uploader: &mut Uploader, positions: usize) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for plan in &model.program.plans {
+            let rotates = plan.nodes.iter().any(|node| node.op.inputs().contains(&Input::Positions));
+            if rotates && Self::of(&all, plan).is_none() {
+                all.push(Self::new(model, &plan.rope, uploader, positions)?);
+            }
+        }
+        Ok(all)
+    }
+
+    /// Those among `all` that `plan` uses.
+    pub fn of<'a>(all: &'a [Self], plan: &Plan) -> Option<&'a Self> {
+        all.iter().find(|angles| angles.rope == plan.rope)
+    }
+
+    fn new(model: &Model, rope: &Rope, uploader: &mut Uploader, positions: usize) -> Result<Self> {
         let mut cosines = Vec::new();
         let mut sines = Vec::new();
         for position in 0..positions {
@@ -34,12 +53,12 @@ impl Angles {
                 by_row: Constant::new(&uploader.context(), model.float(), &step_dims, "a step's angles")?,
             })
         };
-        Ok(Self([upload(&cosines)?, upload(&sines)?]))
+        Ok(Self { rope: rope.clone(), tables: [upload(&cosines)?, upload(&sines)?] })
     }
 
     /// Queues the look-up for a step's `positions`.
     pub fn look_up(&self, queue: &mut Queue, positions: Tensor) -> Result<()> {
-        for Table { by_position, by_row } in &self.0 {
+        for Table { by_position, by_row } in &self.tables {
             let out = by_row.tensor.narrowed(0, 0..positions.size(0));
             queue.launch(Embedding { weight: by_position.tensor, indices: positions, out })?;
         }
@@ -48,6 +67,6 @@ impl Angles {
 
     /// The cosines and the sines of a step's rows, once [`Self::look_up`] has run.
     pub fn of_rows(&self, rows: usize) -> [Tensor; 2] {
-        self.0.each_ref().map(|table| table.by_row.tensor.narrowed(0, 0..rows))
+        self.tables.each_ref().map(|table| table.by_row.tensor.narrowed(0, 0..rows))
     }
 }

@@ -178,8 +178,6 @@ pub struct Needs {
     pub width: usize,
     /// Some op uses the KV cache.
     pub attends: bool,
-    /// Some op rotates heads.
-    pub rotates: bool,
     /// Some op is one that only hybrid models have.
     hybrid: bool,
 }
@@ -191,7 +189,6 @@ impl Needs {
         let mut needs = Self {
             usage: vec![Usage::default(); program.weights.len()],
             attends: inputs.contains(&Input::BlockTables),
-            rotates: inputs.contains(&Input::Positions),
             ..Self::default()
         };
         for plan in &program.plans {
@@ -262,6 +259,7 @@ impl Needs {
                 self.fewest_held = Some(held.len().min(self.fewest_held.unwrap_or(usize::MAX)));
             }
             Op::Add { .. }
+            | Op::Join { .. }
             | Op::Rope { .. }
             | Op::KvWrite { .. }
             | Op::Attention { .. }

@@ -135,6 +135,11 @@ impl Cases {
         let out = self.value(hidden);
         self.finish("add", Op::Add { a, b, out }, &[out]);
 
+        let a = self.input(hidden);
+        let b = self.input(inner);
+        let out = self.value(hidden + inner);
+        self.finish("join", Op::Join { a, b, out }, &[out]);
+
         let x = self.input(2 * inner);
         let out = self.value(inner);
         self.finish("swiglu", Op::SwiGlu { x, out }, &[out]);

@@ -218,7 +218,14 @@ impl Executor {
             values: Values { arena: &self.arena, plan: self.program.plan(plan), extent },
             samplers: &self.samplers,
             step,
-            inputs: Inputs::new(&self.pool, step, tokens, &self.program, self.block_size),
+            inputs: Inputs::new(
+                &self.pool,
+                step,
+                tokens,
+                &self.program,
+                &self.program.plan(plan).rope,
+                self.block_size,
+            ),
         }
     }
 }

@@ -76,23 +76,16 @@ impl Walk {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{EventId, Segment};
+    use crate::cpu::capabilities;
+    use crate::{CacheType, DType, EventId, Extent, Graph, Rope, Segment};
 
     /// A projection; then the keys' norm beside the queries' norm; then the rest.
     fn forked_plan() -> Plan {
         let streams = [Stream::Main, Stream::Main, Stream::Alternate, Stream::Main];
         let segment = |(at, stream)| Segment { stream, waits: Vec::new(), nodes: at..at + 1, record: None };
-        Plan {
-            name: String::new(),
-            values: Vec::new(),
-            offsets: Vec::new(),
-            nodes: Vec::new(),
-            segments: streams.into_iter().enumerate().map(segment).collect(),
-            events: 2,
-            results: Vec::new(),
-            arena_bytes: 0,
-            row_multiple: 1,
-        }
+        let graph = Graph::new(Rope::new(Vec::new()), DType::F32);
+        let empty = Plan::sequential("", &graph, Extent { rows: 1, outputs: 1 }, &capabilities(CacheType::Auto));
+        Plan { segments: streams.into_iter().enumerate().map(segment).collect(), events: 2, ..empty }
     }
 
     #[test]

@@ -1,8 +1,11 @@
 //! A model as data: values, weights, stores and ops, with no streams, offsets or devices.
 
-use crate::{DType, Op, Rope, Store, StoreId, Tower, Value, ValueId, Weight, WeightId};
+use crate::{
+    Carried, CarryId, DType, Drafter, Op, Purpose, Rope, Store, StoreId, Subgraph, Tower, Value, ValueId, Weight,
+    WeightId,
+};
 
-/// One forward pass.
+/// One forward pass, and any other passes that share its values, weights and stores.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Graph {
     /// What the ops read and write.
@@ -13,6 +16,8 @@ pub struct Graph {
     pub stores: Vec<Store>,
     /// The ops, in an order in which they can run.
     pub nodes: Vec<Node>,
+    /// What is there before the first op.
+    pub inputs: Vec<Carried>,
     /// What is read after the last op.
     pub results: Vec<GraphResult>,
     /// The rotation of queries and keys.
@@ -21,6 +26,12 @@ pub struct Graph {
     pub dtype: DType,
     /// Given if the model sees pictures.
     pub tower: Option<Tower>,
+    /// The other passes, each for another purpose.
+    pub subgraphs: Vec<Subgraph>,
+    /// Carry ids are below this.
+    pub carries: usize,
+    /// Given if some of the subgraphs guess tokens.
+    pub drafter: Option<Drafter>,
 }
 
 impl Graph {
@@ -31,11 +42,33 @@ impl Graph {
             weights: Vec::new(),
             stores: Vec::new(),
             nodes: Vec::new(),
+            inputs: Vec::new(),
             results: Vec::new(),
             rope,
             dtype,
             tower: None,
+            subgraphs: Vec::new(),
+            carries: 0,
+            drafter: None,
         }
+    }
+
+    /// Its own pass, and then the subgraphs.
+    pub fn parts(&self) -> Vec<Subgraph> {
+        let own = Subgraph {
+            purpose: Purpose::Step,
+            nodes: self.nodes.clone(),
+            inputs: self.inputs.clone(),
+            results: self.results.clone(),
+            rope: self.rope.clone(),
+        };
+        std::iter::once(own).chain(self.subgraphs.iter().cloned()).collect()
+    }
+
+    /// Declares a carry. The values that are bound to it decide its size.
+    pub fn new_carry(&mut self) -> CarryId {
+        self.carries += 1;
+        CarryId::new(self.carries - 1)
     }
 
     /// Declares a value.
@@ -97,13 +130,15 @@ impl Node {
     }
 }
 
-/// A value that is read after a step. It has a row for each of the step's outputs.
+/// A value that is read after a pass. Unless it is carried, it has a row for each of the step's outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GraphResult {
     /// Rows from which tokens are sampled.
     Logits(LogitRows),
     /// Rows that go to the caller as they are, each standing for its whole sequence.
     Pooled(ValueId),
+    /// Rows that are left for a later pass, or for the host to fetch.
+    Carried(Carried),
 }
 
 /// Where a graph leaves its logits.
@@ -124,7 +159,23 @@ impl GraphResult {
     /// The same, for a pass to replace.
     pub fn value_mut(&mut self) -> &mut ValueId {
         match self {
-            Self::Logits(LogitRows { value, .. }) | Self::Pooled(value) => value,
+            Self::Logits(LogitRows { value, .. }) | Self::Pooled(value) | Self::Carried(Carried { value, .. }) => value,
+        }
+    }
+
+    /// Its rows, if they are logits.
+    pub fn logits(self) -> Option<LogitRows> {
+        match self {
+            Self::Logits(logits) => Some(logits),
+            Self::Pooled(_) | Self::Carried(_) => None,
+        }
+    }
+
+    /// Its place, if it is left in a carry.
+    pub fn carried(self) -> Option<Carried> {
+        match self {
+            Self::Carried(carried) => Some(carried),
+            Self::Logits(_) | Self::Pooled(_) => None,
         }
     }
 }

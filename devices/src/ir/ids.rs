@@ -30,6 +30,8 @@ ids! {
     WeightId,
     /// An entry of [`Graph::stores`](crate::Graph::stores) or [`Program::stores`](crate::Program::stores).
     StoreId,
+    /// An entry of [`Program::carries`](crate::Program::carries).
+    CarryId,
     /// An entry of [`Program::plans`](crate::Program::plans).
     PlanId,
     /// An entry of [`Plan::segments`](crate::Plan::segments).

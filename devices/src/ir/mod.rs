@@ -13,6 +13,7 @@ mod sight;
 mod slab;
 mod step;
 mod store;
+mod subgraph;
 mod tower;
 mod value;
 mod weight;
@@ -21,7 +22,9 @@ pub use self::axis::{Axis, Split};
 pub use self::draft::{Drafting, Guesses};
 pub use self::encoding::{Blocks, Encoding, Grouping, InputScale, Levels};
 pub use self::graph::{Graph, GraphResult, LogitRows, Node};
-pub use self::ids::{BlockId, EventId, PlanId, SamplerId, SegmentId, SlotId, StoreId, TokenId, ValueId, WeightId};
+pub use self::ids::{
+    BlockId, CarryId, EventId, PlanId, SamplerId, SegmentId, SlotId, StoreId, TokenId, ValueId, WeightId,
+};
 pub use self::op::{Access, Activation, Collective, Decay, Factors, Input, Norm, Op, Resource};
 pub use self::picture::{Digest, Picture, Placed};
 pub use self::plan::{Plan, Program, Segment, Shape, Stream};
@@ -30,6 +33,7 @@ pub use self::sight::{Encode, Grid, Shown, Sight};
 pub use self::slab::{Slab, fp8_to_f32};
 pub use self::step::{Answer, Save, Span, SpanOutput, SpanState, Step, StepOutput};
 pub use self::store::{DeltaHeads, Heads, State, Store};
+pub use self::subgraph::{Carried, Drafter, Purpose, Subgraph};
 pub use self::tower::{PartCost, Tower};
 pub use self::value::{Element, Extent, RowBase, Rows, Value};
 pub use self::weight::{DType, Role, Tensor, Weight, WeightSource};

@@ -48,6 +48,8 @@ pub enum Op {
     RmsNorm { x: ValueId, norm: Norm, out: ValueId },
     /// `out = a + b`.
     Add { a: ValueId, b: ValueId, out: ValueId },
+    /// The columns of `a`, and then those of `b`.
+    Join { a: ValueId, b: ValueId, out: ValueId },
     /// `x · weightᵀ + bias`, dealt to `outs` in order. Each takes as many whole parts of the weight as fill it.
     Matmul { x: ValueId, weight: WeightId, bias: Option<WeightId>, outs: Vec<ValueId> },
     /// Rotates the [first columns](crate::Rope::width) of every head of `q` and `k` by its token's position, in place.
@@ -165,6 +167,7 @@ impl Op {
             Op::Embed { .. } => "embed",
             Op::RmsNorm { .. } => "rms_norm",
             Op::Add { .. } => "add",
+            Op::Join { .. } => "join",
             Op::Matmul { .. } => "matmul",
             Op::Rope { .. } => "rope",
             Op::KvWrite { .. } => "kv_write",
@@ -203,6 +206,7 @@ impl Op {
             | Op::Collective { x, out, .. }
             | Op::MatmulSwiGlu { x, out, .. } => vec![(x, Read), (out, Write)],
             Op::Add { a, b, out }
+            | Op::Join { a, b, out }
             | Op::Gate { x: a, gate: b, out, .. }
             | Op::GroupedMatmul { x: a, counts: b, out, .. }
             | Op::GroupedMatmulSwiGlu { x: a, counts: b, out, .. } => vec![(a, Read), (b, Read), (out, Write)],
@@ -252,6 +256,7 @@ impl Op {
             Op::Embed { .. }
             | Op::RmsNorm { .. }
             | Op::Add { .. }
+            | Op::Join { .. }
             | Op::Rope { .. }
             | Op::KvWrite { .. }
             | Op::Attention { .. }
@@ -286,6 +291,7 @@ impl Op {
             }
             Op::RmsNorm { .. }
             | Op::Add { .. }
+            | Op::Join { .. }
             | Op::Matmul { .. }
             | Op::Gate { .. }
             | Op::SwiGlu { .. }

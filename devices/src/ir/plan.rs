@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::{
-    Capabilities, DType, EventId, Extent, Graph, GraphResult, Input, LogitRows, Node, Op, PlanId, Rope, SegmentId,
-    Store, Tower, Value, ValueId, Weight,
+    Capabilities, Carried, DType, Drafter, EventId, Extent, Graph, GraphResult, Input, LogitRows, Node, Op, PlanId,
+    Purpose, Rope, SegmentId, Store, Tower, Value, ValueId, Weight,
 };
 
 /// All that one rank runs. Its plans share the weights, the stores and one arena.
@@ -15,11 +15,13 @@ pub struct Program {
     pub weights: Vec<Weight>,
     /// This rank's slice of every store.
     pub stores: Vec<Store>,
-    /// The rotation of queries and keys.
-    pub rope: Rope,
+    /// The bytes of each [carry](Carried), at the front of the arena.
+    pub carries: Vec<Range<usize>>,
+    /// Given if some of the plans guess tokens.
+    pub drafter: Option<Drafter>,
     /// The type in which the model was saved.
     pub dtype: DType,
-    /// The ways to run a step.
+    /// The ways to run a step, and then one plan for each [subgraph](crate::Subgraph).
     pub plans: Vec<Plan>,
     /// The largest step, which the arena is laid out for.
     pub max_extent: Extent,
@@ -30,12 +32,13 @@ pub struct Program {
 }
 
 impl Program {
-    /// Plans that use the weights and the stores of `graph`.
+    /// Plans that use the weights and the stores of `graph`, and no carries.
     pub fn new(graph: &Graph, plans: Vec<Plan>, max_extent: Extent, max_spans: usize) -> Self {
         Self {
             weights: graph.weights.clone(),
             stores: graph.stores.clone(),
-            rope: graph.rope.clone(),
+            carries: Vec::new(),
+            drafter: None,
             dtype: graph.dtype,
             plans,
             max_extent,
@@ -66,6 +69,16 @@ impl Program {
         &self.plans[id.index()]
     }
 
+    /// The first plan for that purpose. Only [`Purpose::Step`] has several.
+    pub fn plan_for(&self, purpose: Purpose) -> Option<PlanId> {
+        self.plans.iter().position(|plan| plan.purpose == purpose).map(PlanId::new)
+    }
+
+    /// How many of the arena's first bytes outlive a plan.
+    pub fn carried_bytes(&self) -> usize {
+        self.carries.last().map_or(0, |carry| carry.end)
+    }
+
     /// The size of the arena that serves every plan.
     pub fn arena_bytes(&self) -> usize {
         self.plans.iter().map(|plan| plan.arena_bytes).max().unwrap_or(0)
@@ -77,7 +90,7 @@ impl Program {
     }
 }
 
-/// One way to run a step.
+/// One way to run a step, or the way to run a subgraph.
 ///
 /// A side stream starts by waiting for the main stream, and the main stream ends after waiting for every side
 /// stream, so a step's inputs and results need ordering on the main stream alone. Collectives keep to it too.
@@ -85,6 +98,10 @@ impl Program {
 pub struct Plan {
     /// For people who read plans and traces.
     pub name: String,
+    /// Which graph it runs.
+    pub purpose: Purpose,
+    /// The rotation of its queries and keys.
+    pub rope: Rope,
     /// What the ops read and write.
     pub values: Vec<Value>,
     /// Each value's first byte in the arena.
@@ -95,6 +112,8 @@ pub struct Plan {
     pub segments: Vec<Segment>,
     /// Event ids are below this.
     pub events: usize,
+    /// What is there before the first segment.
+    pub inputs: Vec<Carried>,
     /// What is read after the last segment.
     pub results: Vec<GraphResult>,
     /// The end of the highest value.
@@ -120,11 +139,14 @@ impl Plan {
         let segment = Segment { stream: Stream::Main, waits: Vec::new(), nodes: 0..nodes.len(), record: None };
         Self {
             name: name.to_owned(),
+            purpose: Purpose::Step,
+            rope: graph.rope.clone(),
             values: graph.values.clone(),
             offsets,
             nodes,
             segments: vec![segment],
             events: 0,
+            inputs: graph.inputs.clone(),
             results: graph.results.clone(),
             arena_bytes,
             row_multiple: graph.values.iter().map(|value| value.rows.over).max().unwrap_or(1),
@@ -133,17 +155,14 @@ impl Plan {
 
     /// Its logits, if it computes any.
     pub fn logits(&self) -> Option<LogitRows> {
-        self.results.iter().find_map(|&result| match result {
-            GraphResult::Logits(logits) => Some(logits),
-            GraphResult::Pooled(_) => None,
-        })
+        self.results.iter().find_map(|result| result.logits())
     }
 
     /// Its pooled rows, if it computes any.
     pub fn pooled(&self) -> Option<ValueId> {
         self.results.iter().find_map(|&result| match result {
             GraphResult::Pooled(value) => Some(value),
-            GraphResult::Logits(_) => None,
+            GraphResult::Logits(_) | GraphResult::Carried(_) => None,
         })
     }
 

@@ -164,7 +164,7 @@ impl Device for ReferenceDevice {
     fn submit(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Begin { step, shape } => {
-                self.state.arena.fill(f32::NAN);
+                self.state.clear_arena();
                 self.samplers.begin(&step);
                 self.step = Some((step, shape));
             }

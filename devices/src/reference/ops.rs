@@ -17,6 +17,8 @@ pub(super) type Matrix = Vec<Vec<f32>>;
 #[derive(Default)]
 pub(super) struct State {
     pub(super) arena: Vec<f32>,
+    /// How many of its first numbers are carries.
+    carried: usize,
     pub(super) weights: Vec<Vec<f32>>,
     /// The keys and the values at each (store, slot).
     cache: BTreeMap<(StoreId, usize), [Vec<f32>; 2]>,
@@ -28,7 +30,13 @@ pub(super) struct State {
 impl State {
     pub(super) fn new(program: &Program, block_size: usize) -> Self {
         let arena = vec![f32::NAN; program.arena_bytes().div_ceil(size_of::<f32>())];
-        Self { arena, weights: vec![Vec::new(); program.weights.len()], block_size, ..Self::default() }
+        let carried = program.carried_bytes() / size_of::<f32>();
+        Self { arena, carried, weights: vec![Vec::new(); program.weights.len()], block_size, ..Self::default() }
+    }
+
+    /// Spoils all that does not outlive a plan.
+    pub(super) fn clear_arena(&mut self) {
+        self.arena[self.carried..].fill(f32::NAN);
     }
 }
 
@@ -63,6 +71,9 @@ impl Context<'_> {
             }
             Op::RmsNorm { x, norm, out } => self.write(out, self.norm(self.read(x), norm)),
             Op::Add { a, b, out } => self.write(out, sum(&[self.read(a), self.read(b)])),
+            Op::Join { a, b, out } => {
+                self.write(out, zip(self.read(a), self.read(b)).map(|(a, b)| [a, b].concat()).collect())
+            }
             Op::Matmul { x, weight, bias, ref outs } => {
                 let mut product: Matrix = self.read(x).iter().map(|row| self.project(row, weight, 0)).collect();
                 if let Some(bias) = bias {
@@ -194,7 +205,7 @@ impl Context<'_> {
     }
 
     fn rotate(&self, mut x: Matrix, head_width: usize) -> Matrix {
-        let rope = &self.program.rope;
+        let rope = &self.plan.rope;
         for (row, coordinates) in zip(&mut x, self.step.coordinates()) {
             for head in row.chunks_mut(head_width) {
                 let (first, second) = head[..rope.width()].split_at_mut(rope.width() / 2);

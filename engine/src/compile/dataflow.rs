@@ -1,18 +1,20 @@
 //! What the passes rewrite: a graph's values and ops, without its weights.
 
-use jumar_devices::{Access, Graph, GraphResult, Node, Op, Resource, Value, ValueId};
+use jumar_devices::{Access, Carried, Graph, GraphResult, Node, Op, Resource, Subgraph, Value, ValueId};
 
-/// Ops in an order in which they can run. One op writes each value, and later ones may update it in place.
+/// Ops in an order in which they can run. One op writes each value that is no input, and later ones may update it in place.
 #[derive(Clone, Debug)]
 pub struct Dataflow {
     pub values: Vec<Value>,
     pub nodes: Vec<Node>,
+    pub inputs: Vec<Carried>,
     pub results: Vec<GraphResult>,
 }
 
 impl Dataflow {
-    pub fn of(graph: &Graph) -> Self {
-        Self { values: graph.values.clone(), nodes: graph.nodes.clone(), results: graph.results.clone() }
+    pub fn of(graph: &Graph, part: &Subgraph) -> Self {
+        let Subgraph { nodes, inputs, results, .. } = part.clone();
+        Self { values: graph.values.clone(), nodes, inputs, results }
     }
 
     pub fn value(&self, id: ValueId) -> &Value {
@@ -67,6 +69,8 @@ impl Dataflow {
         for result in &mut self.results {
             rename(result.value_mut());
         }
+        let kept = |input: &Carried| Some(Carried { value: renamed[input.value.index()]?, ..*input });
+        self.inputs = self.inputs.iter().filter_map(kept).collect();
     }
 }
 

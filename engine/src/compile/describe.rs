@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 use jumar_actors::{BucketRoute, Routes};
-use jumar_devices::{Access, Group, Node, Op, Plan, Program, Role, RowBase, ValueId, WeightId};
+use jumar_devices::{Access, Carried, Group, Node, Op, Plan, Program, Role, RowBase, ValueId, WeightId};
 
 use super::dataflow::operands;
 
@@ -16,6 +16,7 @@ pub fn describe(program: &Program, routes: &Routes) -> Vec<String> {
             routes.decode.iter().chain(&routes.prefill).filter(|r| r.plan.index() == index).collect();
         lines.extend([String::new(), format!("Plan {index}: {}", plan.name)]);
         lines.extend(summary(plan, &own));
+        lines.extend(carried(plan));
         lines.extend(middle_layer(program, plan));
     }
     lines
@@ -45,6 +46,14 @@ fn summary(plan: &Plan, routes: &[&BucketRoute]) -> Vec<String> {
     }
     lines.extend(collectives.iter().map(|(name, count)| format!("  collectives in a step: {count} x {name}")));
     lines
+}
+
+fn carried(plan: &Plan) -> Vec<String> {
+    let inputs = plan.inputs.iter().map(|&input| ("takes", "from", input));
+    let results = plan.results.iter().filter_map(|result| Some(("leaves", "in", result.carried()?)));
+    let line =
+        |(verb, side, Carried { value, carry })| format!("  {verb} {} {side} carry {}", placed(plan, value), carry.0);
+    inputs.chain(results).map(line).collect()
 }
 
 /// The first and last layers have the embedding and the head for neighbours, so one between them is shown.

@@ -26,6 +26,7 @@ pub fn slice_tokens(flow: &mut Dataflow, shards: usize) {
             Op::Embed { .. }
             | Op::RmsNorm { .. }
             | Op::Add { .. }
+            | Op::Join { .. }
             | Op::Matmul { .. }
             | Op::Rope { .. }
             | Op::KvWrite { .. }
@@ -54,6 +55,13 @@ pub fn slice_tokens(flow: &mut Dataflow, shards: usize) {
             }
         }
         flow.nodes.push(node);
+    }
+    for mut result in std::mem::take(&mut flow.results) {
+        let x = result.value();
+        if flow.value(x).rows == slice {
+            *result.value_mut() = *gathered.entry(x).or_insert_with(|| gather(flow, x, None));
+        }
+        flow.results.push(result);
     }
 }
 

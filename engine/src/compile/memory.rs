@@ -2,13 +2,15 @@
 //!
 //! Two values may share bytes only if every use of one happens before the other is first written. Standing earlier
 //! in the list is not enough, since streams overtake one another. Values of consecutive steps never meet: the side
-//! streams start after the main stream and end before it, and the results are kept to the end.
+//! streams start after the main stream and end before it, and the results are kept to the end. Values that are bound
+//! to carries stand there, and all others behind the carries.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use jumar_devices::{Capabilities, Extent, Stream};
+use jumar_devices::{Capabilities, Carried, Extent, Stream};
 
+use super::carries;
 use super::dataflow::{Dataflow, operands};
 use super::events::Clock;
 
@@ -25,6 +27,7 @@ pub fn assign(
     clocks: &[Clock],
     capabilities: &Capabilities,
     extent: Extent,
+    carries: &[Range<usize>],
 ) -> Arena {
     let Capabilities { float_bytes, guard_bytes, alignment, .. } = *capabilities;
     let size = |value: usize| (flow.values[value].bytes(extent, float_bytes) + guard_bytes).next_multiple_of(alignment);
@@ -33,11 +36,16 @@ pub fn assign(
     let mut largest_first: Vec<usize> = (0..flow.values.len()).collect();
     largest_first.sort_by_cached_key(|&value| Reverse(size(value)));
     let mut places: Vec<Range<usize>> = vec![0..0; flow.values.len()];
+    for Carried { value, carry } in carries::bound(&flow.inputs, &flow.results) {
+        places[value.index()] = carries[carry.index()].clone();
+        largest_first.retain(|&other| other != value.index());
+    }
+    let carried_bytes = carries.last().map_or(0, |carry| carry.end);
     for value in largest_first {
         let mut taken: Vec<&Range<usize>> = rivals[value].iter().map(|&rival| &places[rival]).collect();
         taken.sort_unstable_by_key(|place| place.start);
         let size = size(value);
-        let mut offset = 0;
+        let mut offset = carried_bytes;
         for place in taken {
             if offset + size <= place.start {
                 break;
@@ -48,7 +56,7 @@ pub fn assign(
     }
     Arena {
         offsets: places.iter().map(|place| place.start).collect(),
-        bytes: places.iter().map(|place| place.end).max().unwrap_or(0),
+        bytes: places.iter().map(|place| place.end).fold(carried_bytes, usize::max),
     }
 }
 

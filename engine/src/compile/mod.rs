@@ -11,8 +11,11 @@
 //! | `events` | Cuts the streams into segments, ordered as the dataflow demands |
 //! | `memory` | Lets values share the arena where one is finished before the other begins |
 //!
+//! A subgraph goes through the same passes, to one plan on the main stream.
+//!
 //! The passes go by the dataflow and by what the graph declares, never by names. [`check`] trusts none of them.
 
+mod carries;
 mod check;
 mod dataflow;
 mod describe;
@@ -30,14 +33,16 @@ mod sums;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use jumar_actors::Routes;
-use jumar_devices::{Capabilities, Graph, Plan, Program, Rank, Stream, Topology, Weight};
+use jumar_devices::{Capabilities, Graph, Plan, Program, Purpose, Rank, Stream, Subgraph, Topology, Weight};
 
 pub use self::check::check_collectives;
 use self::dataflow::Dataflow;
 pub use self::describe::describe;
 use self::routes::{Recipe, Routing};
-use crate::{Error, Result, Settings};
+use crate::{Error, ExecutionMode, Result, Settings};
 
 /// Compiles one model for one kind of device and one layout of ranks.
 #[derive(Debug)]
@@ -46,6 +51,9 @@ pub struct Compiler<'a> {
     capabilities: Capabilities,
     topology: Topology,
     routing: Routing,
+    /// Which passes make the plan of a subgraph.
+    subgraph_recipe: Recipe,
+    carries: Vec<Range<usize>>,
 }
 
 impl<'a> Compiler<'a> {
@@ -59,7 +67,15 @@ impl<'a> Compiler<'a> {
         sizes::check(graph, topology)?;
         let cuts = graph.nodes.iter().filter(|node| node.op.cuts_recordings()).count();
         let routing = Routing::new(cuts, capabilities, topology.shards, settings)?;
-        Ok(Self { graph, capabilities: capabilities.clone(), topology: topology.clone(), routing })
+        let fused = settings.execution.mode != ExecutionMode::Eager;
+        Ok(Self {
+            graph,
+            capabilities: capabilities.clone(),
+            topology: topology.clone(),
+            subgraph_recipe: Recipe { decode: false, fused, fork: false, prefetch: false, flashcomm: false },
+            carries: carries::place(graph, capabilities, routing.max_extent),
+            routing,
+        })
     }
 
     /// Which plan runs which step, on every rank.
@@ -69,24 +85,31 @@ impl<'a> Compiler<'a> {
 
     /// All that `rank` runs. Every plan in it has passed the checker.
     pub fn compile(&self, rank: Rank) -> Result<Program> {
-        let shard::Shard { mut flow, weights, stores } = shard::shard(self.graph, &self.topology, rank);
-        sums::merge(&mut flow);
+        let shard::Shard { flows, weights, stores } = shard::shard(self.graph, &self.topology, rank);
         let Routing { recipes, max_extent, max_spans, .. } = &self.routing;
         let mut plans = Vec::with_capacity(recipes.len());
-        for recipe in recipes {
-            let plan = self.plan(flow.clone(), &weights, recipe);
-            check::check(&plan, &self.capabilities, *max_extent, !recipe.decode).map_err(|flaw| {
-                Error::Startup(format!(
-                    "the plan `{}` of {rank} is unsound: {flaw}. This is a bug in Jumar; please report it",
-                    plan.name
-                ))
-            })?;
-            plans.push(plan);
+        for (part, mut flow) in self.graph.parts().iter().zip(flows) {
+            sums::merge(&mut flow);
+            let recipes = if part.purpose == Purpose::Step { recipes } else { &[self.subgraph_recipe][..] };
+            for recipe in recipes {
+                let plan = self.plan(part, flow.clone(), &weights, recipe);
+                let verdict = check::check(&plan, &self.capabilities, *max_extent, !recipe.decode);
+                verdict
+                    .and_then(|()| check::check_carries(&plan, &self.capabilities, *max_extent, &self.carries))
+                    .map_err(|flaw| {
+                        Error::Startup(format!(
+                            "the plan `{}` of {rank} is unsound: {flaw}. This is a bug in Jumar; please report it",
+                            plan.name
+                        ))
+                    })?;
+                plans.push(plan);
+            }
         }
         Ok(Program {
             weights,
             stores,
-            rope: self.graph.rope.clone(),
+            carries: self.carries.clone(),
+            drafter: self.graph.drafter.clone(),
             dtype: self.graph.dtype,
             plans,
             max_extent: *max_extent,
@@ -95,7 +118,7 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    fn plan(&self, mut flow: Dataflow, weights: &[Weight], recipe: &Recipe) -> Plan {
+    fn plan(&self, part: &Subgraph, mut flow: Dataflow, weights: &[Weight], recipe: &Recipe) -> Plan {
         streams::choose(&mut flow, recipe.fork, recipe.prefetch);
         if !recipe.decode {
             sink::sink_select(&mut flow);
@@ -109,15 +132,24 @@ impl<'a> Compiler<'a> {
         flow.drop_unused_values();
         let streams: Vec<Stream> = flow.nodes.iter().map(streams::stream).collect();
         let order = events::order(&flow, &streams);
-        let arena = memory::assign(&flow, &streams, &order.clocks, &self.capabilities, self.routing.max_extent);
-        Plan {
+        let max_extent = self.routing.max_extent;
+        let arena = memory::assign(&flow, &streams, &order.clocks, &self.capabilities, max_extent, &self.carries);
+        let name = if part.purpose == Purpose::Step {
             // A model without norms of Q and K has nothing to fork.
-            name: Recipe { fork: streams.contains(&Stream::Alternate), ..*recipe }.to_string(),
+            Recipe { fork: streams.contains(&Stream::Alternate), ..*recipe }.to_string()
+        } else {
+            part.purpose.to_string()
+        };
+        Plan {
+            name,
+            purpose: part.purpose,
+            rope: part.rope.clone(),
             nodes: order.nodes.iter().map(|&node| flow.nodes[node].clone()).collect(),
             values: flow.values,
             offsets: arena.offsets,
             segments: order.segments,
             events: order.events,
+            inputs: flow.inputs,
             results: flow.results,
             arena_bytes: arena.bytes,
             row_multiple: recipe.row_multiple(self.topology.shards),

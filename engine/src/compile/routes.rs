@@ -78,7 +78,7 @@ impl Routing {
             return Err(Error::Startup("a batch bucket must hold at least 1 sequence; leave out the 0".into()));
         }
         let max_spans = tokens.min(scheduling.max_sequences);
-        let drafts = scheduling.prompt_lookup.map_or(0, |lookup| lookup.draft_tokens.min(tokens));
+        let drafts = scheduling.draft_tokens().min(tokens);
         let outputs = tokens.min(MIN_OUTPUTS.max(max_spans * (1 + drafts)));
 
         let mut router = Router { capabilities, settings, shards, recipes: Vec::new() };

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
 
 use jumar_devices::{
-    Access, Axis, Collective, Graph, Group, Node, Op, Rank, RowBase, Split, Store, TokenId, Topology, ValueId, Weight,
-    WeightId,
+    Access, Axis, Collective, Graph, Group, Node, Op, Purpose, Rank, RowBase, Split, Store, TokenId, Topology, ValueId,
+    Weight, WeightId,
 };
 
 use super::dataflow::Dataflow;
@@ -17,7 +17,8 @@ use super::shares::Shares;
 
 /// A graph as one rank sees it.
 pub struct Shard {
-    pub flow: Dataflow,
+    /// One for each of [`Graph::parts`].
+    pub flows: Vec<Dataflow>,
     pub weights: Vec<Weight>,
     pub stores: Vec<Store>,
 }
@@ -25,21 +26,31 @@ pub struct Shard {
 /// Splits a graph for a topology that has passed [`sizes::check`](super::sizes::check).
 pub fn shard(graph: &Graph, topology: &Topology, rank: Rank) -> Shard {
     let shares = Shares { topology, rank };
-    let weights: Vec<Weight> = graph.weights.iter().map(|weight| shares.weight(weight)).collect();
-    let mut sharder = Sharder {
-        graph,
-        shares,
-        weights: &weights,
-        flow: Dataflow::of(graph),
-        owed: Vec::new(),
-        widened: BTreeSet::new(),
-        gathered: BTreeMap::new(),
-    };
-    for node in std::mem::take(&mut sharder.flow.nodes) {
-        sharder.rewrite(node);
+    // Each replica runs its subgraphs when it needs them, so it cannot lend their experts to the others.
+    let alone = Topology { replicas: 1, local_replicas: 0..1, ..topology.clone() };
+    let own_shares = Shares { topology: &alone, rank: Rank { replica: 0, ..rank } };
+    let other_nodes = graph.subgraphs.iter().flat_map(|subgraph| &subgraph.nodes);
+    let own: BTreeSet<WeightId> = other_nodes.filter_map(|node| Some(node.op.factors()?.weight)).collect();
+    let cut = |(index, weight)| if own.contains(&WeightId::new(index)) { own_shares } else { shares }.weight(weight);
+    let weights: Vec<Weight> = graph.weights.iter().enumerate().map(cut).collect();
+
+    let mut flows = Vec::new();
+    for part in graph.parts() {
+        let mut sharder = Sharder {
+            graph,
+            shares: if part.purpose == Purpose::Step { shares } else { own_shares },
+            weights: &weights,
+            flow: Dataflow::of(graph, &part),
+            owed: Vec::new(),
+            widened: BTreeSet::new(),
+            gathered: BTreeMap::new(),
+        };
+        for node in std::mem::take(&mut sharder.flow.nodes) {
+            sharder.rewrite(node);
+        }
+        flows.push(sharder.flow);
     }
-    let flow = sharder.flow;
-    Shard { flow, weights, stores: graph.stores.iter().map(|&store| shares.store(store)).collect() }
+    Shard { flows, weights, stores: graph.stores.iter().map(|&store| shares.store(store)).collect() }
 }
 
 struct Sharder<'a> {
@@ -102,6 +113,9 @@ impl Sharder<'_> {
                     self.complete(out, Collective::ReduceScatter, Group::Replicas);
                     self.flow.value_mut(*out).name = "partial";
                 }
+            }
+            Op::Join { a, b, out } => {
+                self.flow.value_mut(*out).width = self.flow.value(*a).width + self.flow.value(*b).width
             }
             Op::Rope { .. } | Op::KvWrite { .. } | Op::Route { .. } | Op::Prefetch { .. } => {}
             Op::Collective { .. }

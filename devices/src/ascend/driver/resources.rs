@@ -31,8 +31,8 @@ pub struct Resources {
     pub suspects: Arc<Suspects>,
     pub inputs: Inputs,
     feed: Feed,
-    /// If the program rotates.
-    angles: Option<Angles>,
+    /// For each of the program's ropes.
+    angles: Vec<Angles>,
     pub model: Model,
     events: Vec<Event>,
     /// The end of the latest step's ops.
@@ -56,7 +56,7 @@ impl Resources {
         let cache = Cache::new(&model, uploader, size.blocks)?;
         let recurrent = Sizes::of(&model.program)?.map(|sizes| Recurrent::new(&model, sizes, uploader, size.slots));
         let inputs = Inputs::new(&model, uploader, size, rank)?;
-        let angles = model.needs.rotates.then(|| Angles::new(&model, uploader, inputs.max_length)).transpose()?;
+        let angles = Angles::all(&model, uploader, inputs.max_length)?;
         let attention = model.needs.attends.then(|| attention::new(shared, &model, &inputs, uploader)).transpose()?;
         let resources = Self {
             groups,
@@ -129,7 +129,7 @@ impl Resources {
             recurrent: self.recurrent.as_ref(),
             inputs: &self.inputs,
             feed: &self.feed,
-            angles: self.angles.as_ref(),
+            angles: Angles::of(&self.angles, self.model.program.plan(batch.shape.plan)),
             attention: self.attention.as_deref_mut(),
             groups: &self.groups,
             queue: &mut self.queues[stream as usize],
@@ -154,7 +154,8 @@ impl Resources {
         let shards = self.groups.iter().find(|(group, _)| *group == Group::Shards).map(|(_, ranks)| ranks);
         self.feed.look_up(&self.model, &self.inputs, shards, queue, shape.rows)?;
         let positions = self.inputs.vector(Vector::Positions, shape.rows);
-        self.angles.as_ref().map_or(Ok(()), |angles| angles.look_up(queue, positions))
+        let angles = Angles::of(&self.angles, self.model.program.plan(shape.plan));
+        angles.map_or(Ok(()), |angles| angles.look_up(queue, positions))
     }
 
     /// Queues a command that runs no op.

@@ -28,7 +28,7 @@ pub struct Launcher<'a> {
     pub inputs: &'a Inputs,
     /// Its tokens, as rows of the embedding tables.
     pub feed: &'a Feed,
-    /// The rope's angles, if the program rotates.
+    /// The angles of the plan's rope, if it rotates.
     pub angles: Option<&'a Angles>,
     /// The family's attention, if the program has any.
     pub attention: Option<&'a mut (dyn Attention + 'static)>,
@@ -77,6 +77,11 @@ impl<'a> Launcher<'a> {
             }
             Op::RmsNorm { x, norm, out } => self.norm(at(x), norm, at(out)),
             Op::Add { a, b, out } => self.add(at(a), at(b), at(out)),
+            Op::Join { a, b, out } => {
+                let middle = at(a).size(1);
+                self.queue.launch(InplaceCopy { self_ref: at(out).narrowed(1, 0..middle), src: at(a) })?;
+                self.queue.launch(InplaceCopy { self_ref: at(out).narrowed(1, middle..at(out).size(1)), src: at(b) })
+            }
             Op::Matmul { x, weight, bias, ref outs } => {
                 self.matmul(at(x), weight, bias, &outs.iter().map(|&out| at(out)).collect::<Vec<_>>())
             }

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 impl Launcher<'_> {
     pub(super) fn rope(&mut self, q: Tensor, k: Tensor, head_width: usize) -> Result<()> {
         let rows = q.size(0);
-        let width = self.model.program.rope.width();
+        let width = self.plan().rope.width();
         let angles = self.angles.ok_or_else(|| Error::Fault("the program has no rope table".into()))?;
         let angles = angles.of_rows(rows).map(|x| x.reshaped(&[1, rows, 1, width]));
         let [q, k] = [q, k].map(|x| x.reshaped(&[1, rows, x.size(1) / head_width, head_width]).narrowed(3, 0..width));

@@ -13,7 +13,9 @@ use super::recurrent::{Convolution, DeltaRule, Slots};
 use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::Samplers;
-use crate::{Access, Error, Group, Heads, Op, Plan, Program, Resource, Result, SpanOutput, Step, TokenId, ValueId};
+use crate::{
+    Access, Error, Group, Heads, Op, Plan, Program, Resource, Result, Rope, SpanOutput, Step, TokenId, ValueId,
+};
 
 /// All that the ops of a step work with.
 pub(super) struct Frame<'a> {
@@ -42,12 +44,19 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    pub(super) fn new(pool: &Pool, step: &Step, tokens: Vec<TokenId>, program: &Program, block_size: usize) -> Self {
+    pub(super) fn new(
+        pool: &Pool,
+        step: &Step,
+        tokens: Vec<TokenId>,
+        program: &Program,
+        rope: &Rope,
+        block_size: usize,
+    ) -> Self {
         let coordinates: Vec<[usize; 3]> = step.coordinates().collect();
         let angles = pool.map(coordinates.len(), &|row| {
-            let mut both = vec![0.0; program.rope.width()];
-            let (cosines, sines) = both.split_at_mut(program.rope.width() / 2);
-            for (pair, (cos, sin)) in program.rope.at(coordinates[row]).enumerate() {
+            let mut both = vec![0.0; rope.width()];
+            let (cosines, sines) = both.split_at_mut(rope.width() / 2);
+            for (pair, (cos, sin)) in rope.at(coordinates[row]).enumerate() {
                 cosines[pair] = cos;
                 sines[pair] = sin;
             }
@@ -150,6 +159,7 @@ impl Frame<'_> {
                 Op::Embed { .. }
                 | Op::RmsNorm { .. }
                 | Op::Add { .. }
+                | Op::Join { .. }
                 | Op::AddRmsNorm { .. }
                 | Op::SwiGlu { .. }
                 | Op::Gate { .. }

@@ -48,6 +48,7 @@ impl Frame<'_> {
             Op::Embed { out, .. }
             | Op::RmsNorm { out, .. }
             | Op::Add { out, .. }
+            | Op::Join { out, .. }
             | Op::AddRmsNorm { out, .. }
             | Op::SwiGlu { out, .. }
             | Op::Gate { out, .. }
@@ -103,6 +104,11 @@ impl Frame<'_> {
             }
             Op::RmsNorm { x, norm, out } => self.norm_into(input(x), norm, output(out)),
             Op::Add { a, b, out } => kernels::sum(level, &[input(a), input(b)], 0, output(out)),
+            Op::Join { a, b, out } => {
+                let (left, right) = output(out).split_at_mut(values.width(a));
+                left.copy_from_slice(input(a));
+                right.copy_from_slice(input(b));
+            }
             Op::AddRmsNorm { a, b, norm, sum, out } => {
                 let sum = output(sum);
                 kernels::sum(level, &[input(a), input(b)], 0, sum);

@@ -15,7 +15,12 @@ pub fn check(plan: &Plan, timeline: &Timeline, capabilities: &Capabilities, exte
     let mut shadow = Shadow::new(plan, capabilities, extent)?;
     for moment in &timeline.0 {
         match moment.what {
-            What::Begin => {}
+            What::Begin => {
+                for input in &plan.inputs {
+                    shadow
+                        .touch(Touch { moment, node: None, resource: Resource::Value(input.value) }, Access::Write)?;
+                }
+            }
             What::Segment(index) => {
                 for node in plan.segments[index].nodes.clone() {
                     for (resource, access) in plan.nodes[node].op.accesses() {
@@ -37,7 +42,7 @@ pub fn check(plan: &Plan, timeline: &Timeline, capabilities: &Capabilities, exte
 #[derive(Clone, Copy)]
 struct Touch<'a> {
     moment: &'a Moment,
-    /// None for the reading of the results.
+    /// None for the arrival of the inputs, and for the reading of the results.
     node: Option<usize>,
     resource: Resource,
 }
@@ -111,7 +116,11 @@ impl<'a> Shadow<'a> {
 
 impl Touch<'_> {
     fn name(&self, plan: &Plan) -> String {
-        let op = self.node.map_or("the reading of the results".into(), |node| name_op(plan, node));
+        let op = match self.node {
+            Some(node) => name_op(plan, node),
+            None if self.moment.what == What::Begin => "the arrival of the inputs".into(),
+            None => "the reading of the results".into(),
+        };
         let step = if self.moment.step == 0 { "" } else { " of the next step" };
         let buffer = match self.resource {
             Resource::Value(value) => format!("`{}` at {}", plan.value(value).name, plan.offsets[value.index()]),

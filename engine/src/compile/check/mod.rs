@@ -5,7 +5,9 @@
 mod hazards;
 mod timeline;
 
-use jumar_devices::{Capabilities, Extent, Group, Node, Op, Plan, Program, Resource, RowBase, Rows, Stream};
+use std::ops::Range;
+
+use jumar_devices::{Capabilities, Carried, Extent, Group, Node, Op, Plan, Program, Resource, RowBase, Rows, Stream};
 
 use self::timeline::Timeline;
 use crate::{Error, Result};
@@ -20,6 +22,30 @@ pub fn check(plan: &Plan, capabilities: &Capabilities, extent: Extent, has_cuts:
     let timeline = Timeline::of(plan)?;
     hazards::check(plan, &timeline, capabilities, extent)?;
     timeline.check_forks_and_joins(plan, has_cuts)
+}
+
+/// Checks, of a plan that has passed [`check`], that each carried value starts its carry and fits it, and that no other
+/// value reaches into one.
+pub fn check_carries(
+    plan: &Plan,
+    capabilities: &Capabilities,
+    extent: Extent,
+    carries: &[Range<usize>],
+) -> Result<(), Flaw> {
+    let results = plan.results.iter().filter_map(|result| result.carried());
+    let bound: Vec<Carried> = plan.inputs.iter().copied().chain(results).collect();
+    for (index, (value, &start)) in plan.values.iter().zip(&plan.offsets).enumerate() {
+        let end = start + value.bytes(extent, capabilities.float_bytes) + capabilities.guard_bytes;
+        let mut homes = bound.iter().filter(|carried| carried.value.index() == index).peekable();
+        if homes.peek().is_none() && carries.iter().any(|carry| start < carry.end && carry.start < end) {
+            return Err(format!("`{}` at {start}..{end} reaches into a carry", value.name));
+        }
+        let fits = |carry: &Range<usize>| carry.start == start && end <= carry.end;
+        if let Some(home) = homes.find(|home| !carries.get(home.carry.index()).is_some_and(fits)) {
+            return Err(format!("`{}` at {start}..{end} does not lie in carry {}", value.name, home.carry.0));
+        }
+    }
+    Ok(())
 }
 
 /// Checks that all these ranks run the same collectives on the same shapes, in the same order.
@@ -76,9 +102,13 @@ fn check_form(plan: &Plan) -> Result<(), Flaw> {
         return Err("its values and offsets do not match".into());
     }
     for result in &plan.results {
-        if plan.values.get(result.value().index()).is_none_or(|value| value.rows != Rows::OUTPUTS) {
+        let has_its_rows = |rows: Rows| rows == Rows::OUTPUTS || result.carried().is_some() && rows.over == 1;
+        if plan.values.get(result.value().index()).is_none_or(|value| !has_its_rows(value.rows)) {
             return Err(format!("its result {result:?} is no value with a row for each output"));
         }
+    }
+    if let Some(input) = plan.inputs.iter().find(|input| input.value.index() >= plan.values.len()) {
+        return Err(format!("its input {input:?} does not exist"));
     }
     match plan.values.iter().find(|value| !plan.row_multiple.is_multiple_of(value.rows.over)) {
         Some(value) => {

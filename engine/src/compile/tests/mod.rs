@@ -1,5 +1,6 @@
 //! The compiler on the graphs of small models of every architecture.
 
+mod carries;
 mod checker;
 mod describe;
 mod numbers;

@@ -79,10 +79,7 @@ pub(super) fn terms(
         ("--dtype", format!("{:?}", settings.device.activation_type)),
         ("--max-num-seqs", rank.program.max_spans.to_string()),
         ("--max-num-batched-tokens", rank.program.max_extent.rows.to_string()),
-        (
-            "num_speculative_tokens",
-            settings.scheduling.prompt_lookup.map_or(0, |lookup| lookup.draft_tokens).to_string(),
-        ),
+        ("num_speculative_tokens", settings.scheduling.draft_tokens().to_string()),
         ("the execution mode, the streams or the buckets", handshake::digest(&format!("{plans:?} {:?}", rank.routes))),
     ];
     Ok(terms.map(|(name, value)| (name.to_owned(), value)).into())

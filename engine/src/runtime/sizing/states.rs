@@ -32,7 +32,7 @@ pub(crate) struct StateDemand<'a> {
 
 impl<'a> StateDemand<'a> {
     pub(crate) fn new(settings: &'a Settings, program: &Program, footprint: &dyn Footprint) -> Self {
-        let draft_tokens = settings.scheduling.prompt_lookup.map_or(0, |lookup| lookup.draft_tokens);
+        let draft_tokens = settings.scheduling.draft_tokens();
         Self {
             settings,
             slot_bytes: footprint.slot_bytes(&program.stores),

@@ -94,6 +94,7 @@ impl<'a> Memory<'a> {
         self.arena.clear();
         match result {
             _ if !answers => Vec::new(),
+            GraphResult::Carried(_) => Vec::new(),
             GraphResult::Logits(_) => self.sample(&step, &inbox.take(&step), &mut rows),
             GraphResult::Pooled(_) => step.deal_pooled(rows.into_iter().map(Vec::from)),
         }
@@ -158,6 +159,7 @@ impl<'a> Memory<'a> {
             | Op::MatmulSwiGlu { .. }
             | Op::Rope { .. }
             | Op::Gate { .. }
+            | Op::Join { .. }
             | Op::SwiGlu { .. }
             | Op::Route { .. }
             | Op::Dispatch { .. }
