@@ -7,11 +7,8 @@ use std::iter::{repeat_n, zip};
 use half::bf16;
 
 use super::feedback::Feedback;
-use crate::simd::{MAX_LANES, Vector};
+use crate::simd::{MAX_LANES, ROUND, Vector};
 use crate::{DType, Encoding, Slab};
-
-/// Adding this rounds to an integer and leaves it in the lowest bits.
-const ROUND: f32 = 12_582_912.0;
 
 /// The steps of 4 bits that a group's peak may stand for. Most are negative, which puts the lone -8 to use.
 /// Twice as many gain nothing on SmolLM2.

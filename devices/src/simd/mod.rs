@@ -19,7 +19,7 @@ use std::sync::LazyLock;
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(crate) use vector::intrinsics;
-pub use vector::{MAX_LANES, Vector};
+pub use vector::{MAX_LANES, ROUND, Vector};
 
 use crate::{Error, Result};
 

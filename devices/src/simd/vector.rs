@@ -7,6 +7,9 @@ use half::{bf16, f16};
 /// The most lanes that any [`Vector`] has. The lanes of each divide it.
 pub const MAX_LANES: usize = 16;
 
+/// Adding 1.5 · 2²³ rounds a number to an integer, and leaves that in the lowest bits.
+pub const ROUND: f32 = 12_582_912.0;
+
 /// A register of `f32`. Every operation but the reductions works lane by lane, in the same way in each lane.
 pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
     /// How many numbers it holds.
@@ -111,14 +114,14 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// `eˣ` to within 3e-7 of itself. It is exactly 1 at 0, exactly 0 below -88, and stops growing at 88.
     #[inline(always)]
     fn exp(self) -> Self {
-        // Adding 1.5 · 2²³ rounds to an integer and leaves it in the lowest bits, here with the exponent's bias.
-        const ROUND: f32 = 12_582_912.0 + 127.0;
+        // It also adds the exponent's bias.
+        const BIASED_ROUND: f32 = ROUND + 127.0;
         // ln 2 in two parts, the first short enough for its product with the integer to be exact.
         const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
         let x = Self::splat(88.0).min(Self::splat(-88.0).max(self));
-        let biased = x.mul_add(Self::splat(std::f32::consts::LOG2_E), Self::splat(ROUND));
-        let minus_n = Self::splat(ROUND) - biased;
+        let biased = x.mul_add(Self::splat(std::f32::consts::LOG2_E), Self::splat(BIASED_ROUND));
+        let minus_n = Self::splat(BIASED_ROUND) - biased;
         let rest = minus_n.mul_add(Self::splat(LN_2[1]), minus_n.mul_add(Self::splat(LN_2[0]), x));
         let mut series = Self::splat(1.0 / 5040.0);
         for coefficient in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {

@@ -8,7 +8,7 @@ use half::f16;
 use super::tile::TILE;
 use crate::CacheType;
 use crate::cpu::kernels;
-use crate::simd::{Level, Vector, dispatch};
+use crate::simd::{Level, ROUND, Vector, dispatch};
 
 /// The longest that a query or a key can be. No product of two such vectors passes 2³¹.
 const LONGEST: f32 = 46_000.0;
@@ -18,9 +18,6 @@ const LARGEST_BYTE: f32 = i8::MAX as f32;
 const LARGEST_VALUE: f32 = 8191.0;
 /// What the weights of a tile can sum to, before they are rounded.
 const MOST_WEIGHT: f32 = (1 << 18) as f32 - TILE as f32;
-
-/// Adding 1.5 · 2²³ rounds to an integer and leaves it in the lowest bits.
-const ROUND: f32 = 12_582_912.0;
 
 /// The type of the numbers in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use super::layout::{Arithmetic, BLOCK_UNIT, Header, Kind, MAX_BLOCK, PanelLayout};
 use super::steps::Lanes;
-use crate::simd::{Level, dispatch};
+use crate::simd::{Level, ROUND, dispatch};
 
 impl PanelLayout {
     /// Writes the [`Self::input_bytes`] that stand for `x`.
@@ -74,9 +74,6 @@ fn round_to_bf16(x: &[f32], out: &mut [u8]) {
 /// Quantises one block. A NaN or an infinity in it makes its scale NaN.
 #[inline(always)]
 fn quantize<V: Lanes>(x: &[f32], offset: i32, arithmetic: Arithmetic, out: &mut [u8]) -> Header {
-    // Adding 1.5 · 2²³ rounds to an integer and leaves it in the lowest bits.
-    const ROUND: f32 = 12_582_912.0;
-
     let units = x.as_chunks::<BLOCK_UNIT>().0;
     let mut steps = V::splat(f32::MIN_POSITIVE);
     for unit in units {
