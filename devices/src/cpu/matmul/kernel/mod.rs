@@ -2,16 +2,16 @@
 //!
 //! It is written once. What differs between kinds of weight and instruction sets is a [`Step`].
 
+mod scaled;
+
 use std::array::from_fn;
 use std::hint::{assert_unchecked, black_box};
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::layout::{Header, Kind, PanelLayout, ScaleType, Shift};
-use super::scales::Entry;
+use super::layout::{Kind, PanelLayout};
 use super::step::Step;
-use super::steps::{F16, F32, Lanes, Widen};
+use super::steps::{F32, Widen};
 use crate::simd::{Vector, prefetch};
 
 /// The same stretch of several panels.
@@ -116,6 +116,7 @@ macro_rules! each {
         }
     };
 }
+use each;
 
 /// A place along the columns, in every panel and row at once.
 struct Cursor<S, const ROWS: usize, const STREAMS: usize> {
@@ -257,143 +258,8 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
         }
     }
 
-    /// Sums a panel block by block, applying the scales of its weights and input. The totals stay in memory, which
-    /// leaves the registers to the innermost loop.
-    ///
-    /// # Safety
-    /// The cursor is at the first of these `blocks` of panels and rows that have this layout.
-    #[inline(always)]
-    unsafe fn scaled_panel(&mut self, layout: &PanelLayout, blocks: Range<usize>, turns: usize) {
-        let PanelLayout { blocks_per_group, scale_type, lone_scale, shift, .. } = *layout;
-        let panel = self.panel;
-        let done_in_group = blocks.start % blocks_per_group;
-        let mut scales = self.weights.wrapping_sub(layout.group_header_bytes + done_in_group * layout.block_bytes());
-        let mut left_in_group = blocks_per_group - done_in_group;
-        // SAFETY: the reads follow the layout, and each row and stream has its outputs.
-        unsafe {
-            if blocks.start == 0 {
-                each!(row, stream => self.set_total(row, stream, [S::Vector::zero(); 2]));
-            }
-            for block in blocks.clone() {
-                if left_in_group == 0 {
-                    scales = self.weights;
-                    left_in_group = blocks_per_group;
-                    self.weights = self.weights.add(layout.group_header_bytes);
-                }
-                left_in_group -= 1;
-                // The turns prefetch only as many bytes as they read, which leaves out the scales.
-                for stream in 0..STREAMS {
-                    prefetch(self.ahead.wrapping_add(stream * self.ahead_gap).wrapping_sub(1));
-                }
-
-                let rows = self.rows;
-                let at = self.along;
-                let header = |row: usize| rows[row].add(at).cast::<Header>().read_unaligned();
-                self.along += size_of::<Header>();
-                let mut sums = [[S::start(0); ROWS]; STREAMS];
-                each!(row, stream => sums[stream][row] = S::start(header(row).start));
-                let sums = self.sum(sums, turns);
-                // Or the compiler would carry the totals through that loop, at the cost of its registers.
-                compiler_fence(Ordering::SeqCst);
-                let units = |entry| panel.add(layout.units_at(block, entry));
-                if lone_scale {
-                    each!(row, stream => {
-                        let scale = S::Vector::splat(header(row).scale);
-                        self.add_to_total(row, stream, S::finish(sums[stream][row]), [scale; 2]);
-                    });
-                } else {
-                    let scales = self.per_output(scales, scale_type, units(Entry::Scale));
-                    each!(row, stream => {
-                        let scale = product(scales[stream], [S::Vector::splat(header(row).scale); 2]);
-                        self.add_to_total(row, stream, S::finish(sums[stream][row]), scale);
-                    });
-                }
-                if shift != Shift::None {
-                    let shifts = self.shifts(layout, scales, [units(Entry::Scale), units(Entry::Shift)]);
-                    each!(row, stream => {
-                        let minus_total = [S::Vector::splat(header(row).minus_total); 2];
-                        self.add_to_total(row, stream, shifts[stream], minus_total);
-                    });
-                }
-            }
-            if blocks.end == layout.blocks {
-                let factors = self.per_output(self.weights, ScaleType::F32, panel);
-                each!(row, stream => self.set_total(row, stream, product(self.total(row, stream), factors[stream])));
-            }
-        }
-    }
-
-    /// What a group subtracts from the scaled numbers of each output of each stream.
-    ///
-    /// # Safety
-    /// The group's header lies at `scales` in the first stream, and the units of its two entries at `units`.
-    #[inline(always)]
-    unsafe fn shifts(
-        &self,
-        layout: &PanelLayout,
-        scales: *const u8,
-        units: [*const u8; 2],
-    ) -> [[S::Vector; 2]; STREAMS] {
-        let PanelLayout { scale_type, shift, .. } = *layout;
-        let shift_type = if shift == Shift::ZeroPoints { ScaleType::F16 } else { scale_type };
-        // SAFETY: as the caller vouches.
-        unsafe {
-            let mut shifts =
-                self.per_output(scales.add(2 * S::Vector::LANES * scale_type.bytes()), shift_type, units[1]);
-            if shift == (Shift::Offsets { centred: false }) {
-                return shifts;
-            }
-            let scales = self.per_output(scales, scale_type, units[0]);
-            let minus_centre = S::Vector::splat(-0.5 * (1_u64 << S::KIND.weight_bits()) as f32);
-            for stream in 0..STREAMS {
-                let [left, right] = scales[stream];
-                shifts[stream] = if shift == Shift::ZeroPoints {
-                    product(shifts[stream], [left, right])
-                } else {
-                    [left.mul_add(minus_centre, shifts[stream][0]), right.mul_add(minus_centre, shifts[stream][1])]
-                };
-            }
-            shifts
-        }
-    }
-
-    /// Reads a number for each output of each stream.
-    ///
-    /// # Safety
-    /// They lie at `from` in the first stream, and if they are steps, their units lie at `units`.
-    #[inline(always)]
-    unsafe fn per_output(&self, from: *const u8, stored: ScaleType, units: *const u8) -> [[S::Vector; 2]; STREAMS] {
-        let mut numbers = [[S::Vector::zero(); 2]; STREAMS];
-        for stream in 0..STREAMS {
-            let from = from.wrapping_add(self.gap(stream));
-            // SAFETY: the caller vouches for two vectors in each stream.
-            numbers[stream] = unsafe {
-                match stored {
-                    ScaleType::F32 => F32::widen(from),
-                    ScaleType::F16 => F16::widen(from),
-                    ScaleType::Steps => {
-                        let steps = [S::Vector::read_i8(from), S::Vector::read_i8(from.add(S::Vector::LANES))];
-                        product(steps, F16::widen(units.add(self.gap(stream))))
-                    }
-                }
-            };
-        }
-        numbers
-    }
-
     /// # Safety
     /// The row and the stream exist, and their total has been set.
-    #[inline(always)]
-    unsafe fn add_to_total(&self, row: usize, stream: usize, a: [S::Vector; 2], b: [S::Vector; 2]) {
-        // SAFETY: as the caller vouches.
-        unsafe {
-            let total = self.total(row, stream);
-            self.set_total(row, stream, [a[0].mul_add(b[0], total[0]), a[1].mul_add(b[1], total[1])]);
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::add_to_total`].
     #[inline(always)]
     unsafe fn total(&self, row: usize, stream: usize) -> [S::Vector; 2] {
         // SAFETY: as the caller vouches.
@@ -420,9 +286,4 @@ impl<S: Step, const ROWS: usize, const STREAMS: usize> Cursor<S, ROWS, STREAMS> 
     fn gap(&self, stream: usize) -> usize {
         if stream == 0 { 0 } else { self.gaps[stream] }
     }
-}
-
-#[inline(always)]
-fn product<V: Vector>(a: [V; 2], b: [V; 2]) -> [V; 2] {
-    [a[0] * b[0], a[1] * b[1]]
 }
