@@ -1,13 +1,14 @@
 //! Measures the input of each column of each matrix, on a text.
 //!
 //! The float model runs on the CPU one layer at a time, over the whole text. So memory holds one layer's weights and
-//! the rows between two layers, however large the model is.
+//! the rows that enter its matrices, however many layers the model has.
 
 use std::collections::{BTreeSet, HashMap};
 use std::iter::zip;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::trends::{Moments, moments};
 use crate::conformance::Rig;
 use crate::cpu::{Cpu, Options};
 use crate::sampling::{Params, Sampling};
@@ -20,21 +21,8 @@ use crate::{
 /// For matrices by name, the input of each column.
 pub type Calibration = HashMap<Arc<str>, Arc<[Moments]>>;
 
-/// The input of one column, in a unit in which the mean square of all columns is one.
-#[derive(Clone, Copy, Debug)]
-pub struct Moments {
-    /// Its mean over the tokens.
-    pub mean: f32,
-    /// Its variance, which is above zero.
-    pub variance: f32,
-}
-
 /// A matrix that fewer tokens reach is left out, and so is rounded as it is without calibration.
 const MIN_ROWS: usize = 16;
-
-/// A variance grows by this share of its column's mean square, and of that of all columns. What this text leaves idle
-/// or steady may vary in another.
-const DOUBT: f64 = 0.02;
 
 /// The table from which a layer takes the rows of the one before it.
 const CARRIED: &str = "carried rows";
@@ -169,8 +157,8 @@ impl WeightSource for Carried<'_> {
 /// What one matmul has been given so far.
 struct Meter {
     factors: Factors,
-    /// For all its matrices, or for each expert: how many rows, and each column's sum and sum of squares.
-    totals: Vec<(usize, Vec<[f64; 2]>)>,
+    /// For all its matrices, or for each expert: the rows, end to end.
+    inputs: Vec<Vec<f32>>,
 }
 
 impl Meter {
@@ -185,7 +173,7 @@ impl Meter {
         }
         let weight = graph.weight(factors.weight);
         let runs = if factors.counts.is_some() { weight.matrices } else { 1 };
-        Self { factors, totals: vec![(0, vec![[0.0; 2]; weight.columns()]); runs] }
+        Self { factors, inputs: vec![Vec::new(); runs] }
     }
 
     fn read(&mut self, rig: &mut Rig, extent: Extent) -> Result<()> {
@@ -195,36 +183,26 @@ impl Meter {
             None => vec![rows.len()],
         };
         let mut rows = rows.iter();
-        for ((seen, sums), count) in zip(&mut self.totals, counts) {
-            *seen += count;
-            for row in rows.by_ref().take(count) {
-                for ([sum, squares], &number) in zip(&mut *sums, row) {
-                    *sum += f64::from(number);
-                    *squares += f64::from(number).powi(2);
-                }
-            }
+        for (inputs, count) in zip(&mut self.inputs, counts) {
+            inputs.extend(rows.by_ref().take(count).flatten());
         }
         Ok(())
     }
 
     fn report(self, graph: &Graph, calibration: &mut Calibration) -> Result<()> {
-        let parts = &graph.weight(self.factors.weight).parts;
-        for (parts, (seen, sums)) in zip(parts.chunks(parts.len() / self.totals.len()), self.totals) {
-            let usual = sums.iter().map(|[_, squares]| squares).sum::<f64>() / sums.len() as f64;
-            if !usual.is_finite() {
+        let weight = graph.weight(self.factors.weight);
+        let columns = weight.columns();
+        for (parts, inputs) in zip(weight.parts.chunks(weight.parts.len() / self.inputs.len()), self.inputs) {
+            let squares: f64 = inputs.iter().map(|&number| f64::from(number).powi(2)).sum();
+            if !squares.is_finite() {
                 return Err(Error::Checkpoint(format!(
                     "the input of {} is NaN or infinite, so a weight before it is damaged. Download the checkpoint again",
                     parts[0].name
                 )));
             }
-            let moments = |&[sum, squares]: &[f64; 2]| {
-                let mean = sum / (usual * seen as f64).sqrt();
-                let square = squares / usual;
-                Moments { mean: mean as f32, variance: (square - mean * mean + DOUBT * (square + 1.0)) as f32 }
-            };
-            if seen >= MIN_ROWS && usual > 0.0 {
-                let columns: Arc<[Moments]> = sums.iter().map(moments).collect();
-                calibration.extend(parts.iter().map(|part| (part.name.clone(), columns.clone())));
+            if inputs.len() >= MIN_ROWS * columns && squares > 0.0 {
+                let found: Arc<[Moments]> = moments(&inputs, columns, squares / inputs.len() as f64).into();
+                calibration.extend(parts.iter().map(|part| (part.name.clone(), found.clone())));
             }
         }
         Ok(())

@@ -9,6 +9,7 @@ mod feedback;
 mod row;
 #[cfg(test)]
 mod tests;
+mod trends;
 
 use std::collections::HashMap;
 use std::iter::zip;
@@ -16,9 +17,10 @@ use std::sync::Arc;
 
 use self::balance::Balance;
 pub use self::balance::{Feeder, Junction};
-pub use self::calibrate::{Calibration, Moments, calibrate};
+pub use self::calibrate::{Calibration, calibrate};
 use self::feedback::Feedback;
 use self::row::{Row, quantize_row};
+pub use self::trends::Moments;
 use crate::simd::{Level, dispatch};
 use crate::{DType, Encoding, Error, Grouping, InputScale, Result, Role, Slab, Tensor, WeightSource};
 

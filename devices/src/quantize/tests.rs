@@ -101,7 +101,7 @@ fn balanced(quantizer: Quantizer, [matrix, gain]: &[Tensor; 2]) -> Quantizer {
 
 fn calibrated(quantizer: Quantizer, [matrix, gain]: &[Tensor; 2]) -> Quantizer {
     let gains = quantizer.source.read(gain).unwrap().to_f32();
-    let inputs = gains.iter().map(|&gain| Moments { mean: gain, variance: gain * gain }).collect();
+    let inputs = gains.iter().map(|&gain| Moments::independent(gain, gain * gain)).collect();
     quantizer.calibrated([(matrix.name.clone(), inputs)].into())
 }
 
@@ -114,9 +114,39 @@ fn calibrated_errors_cancel_on_the_mean_input() {
         errors.chunks(512).map(|row| row.iter().sum::<f32>().powi(2)).sum::<f32>()
     };
     let (plain, tensor) = quantizer(exact.clone(), Scheme::W4A8);
-    let inputs = [(tensor.name.clone(), [Moments { mean: 1.0, variance: 1.0 }; 512].into())];
+    let inputs = [(tensor.name.clone(), [Moments::independent(1.0, 1.0); 512].into())];
     let calibrated = quantizer(exact.clone(), Scheme::W4A8).0.calibrated(inputs.into());
     assert!(shift(calibrated, &tensor) < 0.05 * shift(plain, &tensor));
+}
+
+#[test]
+fn calibrated_errors_cancel_on_inputs_that_move_together() {
+    const COLUMNS: usize = 256;
+    // Every row mixes four patterns, and a little noise. Their mean is zero.
+    let patterns = normal(4, COLUMNS, DType::F32).to_f32();
+    let mut inputs = normal(1030, COLUMNS, DType::F32).to_f32().split_off(6 * COLUMNS);
+    let size = (patterns.iter().map(|number| number * number).sum::<f32>() / patterns.len() as f32).sqrt();
+    for row in inputs.chunks_mut(COLUMNS) {
+        let shares = row[..4].to_vec();
+        for (column, number) in row.iter_mut().enumerate() {
+            let mixed: f32 = zip(&shares, patterns.chunks(COLUMNS)).map(|(share, it)| share * it[column]).sum();
+            *number = mixed / size + 0.1 * *number;
+        }
+    }
+    let (known, unseen) = inputs.split_at(inputs.len() / 2);
+    let usual = known.iter().map(|&number| f64::from(number).powi(2)).sum::<f64>() / known.len() as f64;
+
+    let exact = normal(64, COLUMNS, DType::F32);
+    let loss = |quantizer: Quantizer, tensor: &Tensor| {
+        let errors: Vec<f32> =
+            zip(quantizer.read(tensor).unwrap().to_f32(), exact.to_f32()).map(|(a, b)| a - b).collect();
+        let output = |row: &[f32], input: &[f32]| zip(row, input).map(|(a, b)| a * b).sum::<f32>().powi(2);
+        errors.chunks(COLUMNS).flat_map(|row| unseen.chunks(COLUMNS).map(move |input| output(row, input))).sum::<f32>()
+    };
+    let (plain, tensor) = quantizer(exact.clone(), Scheme::W4A8);
+    let found = [(tensor.name.clone(), super::trends::moments(known, COLUMNS, usual).into())];
+    let calibrated = quantizer(exact.clone(), Scheme::W4A8).0.calibrated(found.into());
+    assert!(loss(calibrated, &tensor) < 0.2 * loss(plain, &tensor));
 }
 
 #[test]
