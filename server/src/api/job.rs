@@ -1,4 +1,4 @@
-//! Submits a chat or a completion, and follows its events until the reply is written.
+//! Submits a request of any dialect, and follows its events until the reply is written.
 
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
@@ -8,13 +8,10 @@ use futures_util::StreamExt;
 use hyper::header::{HeaderName, HeaderValue};
 use jumar::{Delta, Event, Generation, Prepared, Request, Token};
 
-use super::chat::ChatShape;
-use super::completions::CompletionShape;
-use super::delivery::Delivery;
-use super::envelope::Envelope;
+use super::dialect::Dialect;
 use super::part::{Part, delta_bytes, token_bytes};
-use super::stream::{EventStream, write_event};
-use super::{ApiError, Hold, Response, Result, Service, held_json, off_thread};
+use super::stream::EventStream;
+use super::{Hold, Response, Result, Service, off_thread};
 use crate::metrics::Tracker;
 
 /// What the server and the engine keep for a choice while it waits.
@@ -25,78 +22,45 @@ const HEAVY_REPLY: usize = 64 << 10;
 const HEAVY_CHUNK: usize = 256;
 
 /// A request that is ready to be submitted.
-pub struct GenerationJob {
+pub struct Job {
     prepared: Vec<Prepared>,
     /// Choices for each prompt.
     choices: usize,
-    delivery: Delivery,
-    shape: Shape,
-    /// Whether the reply says anything of its tokens.
-    keeps_tokens: bool,
-    /// What it holds from now on, apart from the text and the tokens of a whole reply.
+    dialect: Box<dyn Dialect>,
+    /// What it holds from now on, apart from the text and the tokens of its reply.
     bytes: usize,
 }
 
-/// What a reply's choices look like.
-pub enum Shape {
-    /// Messages.
-    Chat(ChatShape),
-    /// Text.
-    Completion(CompletionShape),
-}
-
-impl GenerationJob {
-    /// A job for prompts that were prepared with the options of `request`.
-    pub fn new(
-        service: &Service,
-        request: &Request,
-        prepared: Vec<Prepared>,
-        delivery: Delivery,
-        shape: Shape,
-    ) -> Result<Self> {
+impl Job {
+    /// A job for prompts that were prepared with the options of `request`, whose reply `dialect` writes.
+    pub(super) fn new(service: &Service, request: &Request, prepared: Vec<Prepared>, dialect: impl Dialect) -> Self {
         let choices = request.choices;
-        let lengths = || prepared.iter().map(|one| one.prompt_tokens().len());
-        // All else in a reply takes the model's time to make. These copies take only memory.
-        let copies = if delivery.repeats_prompt() { choices - 1 } else { 0 };
-        let repeated = lengths().sum::<usize>().saturating_mul(copies);
-        let most = service.args.limits.max_repeated_tokens;
-        if repeated > most {
-            let complaint =
-                format!("repeats {repeated} prompt tokens, and the limit is {most} (--max-repeated-tokens)");
-            return Err(ApiError::invalid("n", complaint));
-        }
-
-        let scored = if delivery.stream { lengths().max().unwrap_or(0) } else { lengths().sum() };
+        let lengths = prepared.iter().map(|one| one.prompt_tokens().len());
+        let scored = if dialect.heading().stream { lengths.max().unwrap_or(0) } else { lengths.sum() };
         let vocabulary = service.engine.info().vocabulary;
         let scores =
             request.prompt_logprobs.map_or(0, |alternatives| scored * token_bytes(alternatives.min(vocabulary)));
-        let texts = match &shape {
-            Shape::Chat(shape) => shape.bytes(),
-            Shape::Completion(shape) => shape.bytes(),
-        };
         let prompts: usize = prepared.iter().map(|one| one.memory() + choices * CHOICE_BYTES).sum();
-        let keeps_tokens = request.logprobs.is_some() || delivery.token_ids;
-        Ok(Self { prepared, choices, delivery, shape, keeps_tokens, bytes: prompts + scores + texts })
+        Self { bytes: prompts + scores + dialect.bytes(), prepared, choices, dialect: Box::new(dialect) }
     }
 
     /// Submits it, and returns as soon as the answer's headers are known.
-    pub async fn run(self, service: &Arc<Service>, mut hold: Hold, arrived: Instant) -> Result<Response> {
-        let Self { prepared, choices, delivery, shape, keeps_tokens, bytes } = self;
+    pub async fn run(self, service: &Service, mut hold: Hold, arrived: Instant) -> Result<Response> {
+        let Self { prepared, choices, dialect, bytes } = self;
         hold.set(bytes)?;
-        let prefix = if matches!(shape, Shape::Chat(_)) { "chatcmpl" } else { "cmpl" };
-        let header = HeaderValue::from_str(&delivery.request_id).ok();
-        let envelope = Envelope::new(service, prefix, &prepared, choices, delivery);
+        let heading = dialect.heading();
+        let is_streamed = heading.stream;
+        let header = HeaderValue::from_str(&heading.request_id).ok();
         let sizes = prepared.iter().map(|one| (one.prompt_tokens().len(), one.max_tokens())).collect();
         let parts = vec![Part::default(); prepared.len() * choices];
         let scores = prepared.iter().map(|_| Weak::new()).collect();
 
         let generation = service.engine.submit(prepared)?;
         hold.run();
-        let log_as = (!service.args.disable_log_requests).then(|| envelope.id.clone());
+        let log_as = (!service.args.disable_log_requests).then(|| heading.id.clone());
         let tracker = service.metrics.track(log_as, arrived, sizes, choices);
-        let reply = Reply { envelope, shape, generation, tracker, parts, scores, keeps_tokens, hold };
-        let mut response =
-            if reply.envelope.delivery.stream { EventStream::response(reply) } else { reply.into_whole().await? };
+        let reply = Reply { dialect, generation, tracker, choices, parts, scores, hold };
+        let mut response = if is_streamed { EventStream::response(reply) } else { reply.into_whole().await? };
         response.headers_mut().extend(header.map(|id| (HeaderName::from_static("x-request-id"), id)));
         Ok(response)
     }
@@ -104,15 +68,15 @@ impl GenerationJob {
 
 /// A request under way. Dropping it cancels the request.
 pub struct Reply {
-    envelope: Envelope,
-    shape: Shape,
+    dialect: Box<dyn Dialect>,
     generation: Generation,
     tracker: Tracker,
+    /// Choices for each prompt.
+    choices: usize,
     /// What each choice has that is not yet written.
     parts: Vec<Part>,
     /// Each prompt's scored tokens, while a part holds them.
     scores: Vec<Weak<Vec<Token>>>,
-    keeps_tokens: bool,
     hold: Hold,
 }
 
@@ -129,7 +93,7 @@ impl Reply {
             self.tracker.observe(&event);
             match event {
                 Event::PromptScored { choice, tokens, .. } => {
-                    let shared = &mut self.scores[choice / self.envelope.choices];
+                    let shared = &mut self.scores[choice / self.choices];
                     let scores = shared.upgrade().unwrap_or_else(|| Arc::new(tokens));
                     *shared = Arc::downgrade(&scores);
                     self.parts[choice].scores = Some(scores);
@@ -145,12 +109,10 @@ impl Reply {
     }
 
     fn add(&mut self, mut delta: Delta, is_thought: bool) -> Result<usize> {
-        // Log-probabilities and ids would spell out the thoughts that the client asked not to get.
-        let is_hidden = is_thought && matches!(&self.shape, Shape::Chat(shape) if !shape.reasoning);
-        if !self.keeps_tokens || is_hidden {
+        if !self.dialect.shows_token(is_thought) {
             delta.tokens = Vec::new();
         }
-        if !self.envelope.delivery.stream {
+        if !self.dialect.heading().stream || self.dialect.keeps_events() {
             self.hold.grow(delta_bytes(&delta))?;
         }
         let choice = delta.choice;
@@ -158,34 +120,24 @@ impl Reply {
         Ok(choice)
     }
 
-    /// Writes what `choice` has gained, as no, one or two events.
-    pub fn write_chunks(&mut self, choice: usize, out: &mut Vec<u8>) {
+    /// Writes what `choice` has gained.
+    pub fn write_events(&mut self, choice: usize, out: &mut Vec<u8>) {
         let part = std::mem::take(&mut self.parts[choice]);
-        let usage = self.envelope.delivery.continuous_usage.then(|| self.generation.usage());
-        let mut write = || match &mut self.shape {
-            Shape::Chat(shape) => shape.write_chunks(&self.envelope, choice, &part, usage, out),
-            Shape::Completion(shape) => shape.write_chunk(&self.envelope, choice, &part, usage, out),
-        };
+        let mut write = || self.dialect.write_events(choice, &part, self.generation.usage(), out);
         if part.prompt().len() > HEAVY_CHUNK { tokio::task::block_in_place(write) } else { write() }
     }
 
-    /// Writes the event with the usage and no choices, if it was asked for.
-    pub fn write_usage(&self, out: &mut Vec<u8>) {
-        if self.envelope.delivery.include_usage {
-            let object = if matches!(self.shape, Shape::Chat(_)) { ChatShape::CHUNK } else { CompletionShape::OBJECT };
-            write_event(out, &self.envelope.wrap(object, [(); 0], Some(self.generation.usage())));
-        }
+    /// Writes the end of a stream.
+    pub fn write_end(&mut self, outcome: Result<()>, out: &mut Vec<u8>) {
+        self.dialect.write_end(outcome.map(|()| self.generation.usage()), out);
     }
 
     async fn into_whole(mut self) -> Result<Response> {
         while std::future::poll_fn(|context| self.poll_growth(context)).await?.is_some() {}
-        let Self { envelope, shape, parts, generation, hold, .. } = self;
+        let Self { mut dialect, parts, generation, hold, .. } = self;
         let usage = generation.usage();
         let is_heavy = hold.bytes() > HEAVY_REPLY;
-        let write = move || match &shape {
-            Shape::Chat(shape) => held_json(&shape.whole(&envelope, &parts, usage), hold),
-            Shape::Completion(shape) => held_json(&shape.whole(&envelope, &parts, usage), hold),
-        };
+        let write = move || dialect.whole(&parts, usage, hold);
         if is_heavy { off_thread(|_| write()).await? } else { write() }
     }
 }

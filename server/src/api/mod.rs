@@ -1,24 +1,26 @@
-//! The wire format: OpenAI's API with vLLM's additions. No other module knows it.
+//! The wire formats, which no other module knows. Each API for generating is a [`dialect::Dialect`] in a folder of its
+//! own, and the files beside those folders are what they share.
 //!
 //! A body is parsed, rendered and tokenised on a blocking thread, which gives a [`job::Job`]. The I/O thread submits
 //! that and turns its events into JSON. This module checks the types of fields, and the engine checks their values.
 
 mod budget;
 mod chat;
+mod choices;
 mod completions;
-mod delivery;
-mod envelope;
+mod content;
+mod dialect;
 mod error;
 mod fields;
 mod format;
 mod job;
 mod lazy;
 mod logprobs;
-mod messages;
 mod options;
 mod part;
 mod service;
 mod stream;
+mod template;
 mod tokenize;
 
 use std::io::{self, BufWriter, Write};

@@ -8,10 +8,13 @@ use jumar::{Cancellation, Engine, Settings};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+use super::chat::ChatCompletions;
+use super::completions::Completions;
+use super::dialect::Dialect;
 use super::error::excerpt;
 use super::fields::{Allowance, Fields};
-use super::job::GenerationJob;
-use super::{ApiError, Budget, Held, Hold, Response, Result, chat, completions, off_thread, tokenize, unix_time};
+use super::job::Job;
+use super::{ApiError, Budget, Held, Hold, Response, Result, off_thread, tokenize, unix_time};
 use crate::cli::ServerArgs;
 use crate::metrics::Metrics;
 
@@ -35,6 +38,21 @@ pub enum Endpoint {
     Detokenize,
 }
 
+impl Endpoint {
+    /// Every path that takes a body. The server, a batch and the fuzzer all read this list.
+    pub const PATHS: &[(&str, Self)] = &[
+        ("/v1/chat/completions", Self::Chat),
+        ("/v1/completions", Self::Completions),
+        ("/tokenize", Self::Tokenize),
+        ("/detokenize", Self::Detokenize),
+    ];
+
+    /// The one at `path`.
+    pub fn at(path: &str) -> Option<Self> {
+        Self::PATHS.iter().find(|(known, _)| *known == path.trim_end_matches('/')).map(|&(_, endpoint)| endpoint)
+    }
+}
+
 /// What the routes share.
 pub struct Service {
     /// The running model.
@@ -53,6 +71,8 @@ pub struct Service {
 pub(super) struct Incoming<'a> {
     pub service: &'a Service,
     pub headers: &'a HeaderMap,
+    /// The name that the reply gives its model.
+    pub model: &'a str,
     /// Thrown when the client leaves.
     pub cancellation: &'a Cancellation,
     pub hold: &'a Hold,
@@ -63,7 +83,7 @@ pub enum Understood {
     /// Nothing.
     Answer(Response),
     /// To run it, on this account.
-    Generate(GenerationJob, Hold),
+    Generate(Job, Hold),
 }
 
 impl Service {
@@ -159,10 +179,10 @@ impl Service {
         if let Some(name) = fields.take::<String>("model")?.filter(|name| !name.is_empty()) {
             self.check_name(&name)?;
         }
-        let incoming = Incoming { service: self, headers, cancellation, hold };
+        let incoming = Incoming { service: self, headers, model: self.name(), cancellation, hold };
         Ok(match endpoint {
-            Endpoint::Chat => Understood::Generate(chat::job(&incoming, &fields)?, hold.take()),
-            Endpoint::Completions => Understood::Generate(completions::job(&incoming, &fields)?, hold.take()),
+            Endpoint::Chat => Understood::Generate(ChatCompletions::read(&incoming, &fields)?, hold.take()),
+            Endpoint::Completions => Understood::Generate(Completions::read(&incoming, &fields)?, hold.take()),
             Endpoint::Tokenize => Understood::Answer(tokenize::tokenize(&incoming, &fields)?),
             Endpoint::Detokenize => Understood::Answer(tokenize::detokenize(&incoming, &fields)?),
         })

@@ -45,13 +45,9 @@ impl Body for EventStream {
             match reply.poll_growth(context) {
                 Poll::Pending if out.is_empty() => return Poll::Pending,
                 Poll::Pending => break,
-                Poll::Ready(Ok(Some(choice))) => reply.write_chunks(choice, &mut out),
+                Poll::Ready(Ok(Some(choice))) => reply.write_events(choice, &mut out),
                 Poll::Ready(end) => {
-                    match end {
-                        Ok(_) => reply.write_usage(&mut out),
-                        Err(error) => write_event(&mut out, &error.body()),
-                    }
-                    out.extend_from_slice(b"data: [DONE]\n\n");
+                    reply.write_end(end.map(drop), &mut out);
                     self.0 = None;
                     break;
                 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::fields::Fields;
 use super::lazy::List;
-use super::{Incoming, Response, Result, held_json, messages};
+use super::{Incoming, Response, Result, chat, held_json};
 
 #[derive(Serialize)]
 struct Tokenized<'a, S> {
@@ -24,7 +24,7 @@ struct Detokenized {
 pub fn tokenize(incoming: &Incoming, fields: &Fields) -> Result<Response> {
     let engine = &incoming.service.engine;
     let mut request = match fields.peek("messages") {
-        Some(_) => Request::new(messages::chat(incoming.service, fields)?),
+        Some(_) => Request::new(chat::input::chat(incoming, fields)?),
         None => Request::new(fields.require::<String>("prompt")?),
     };
     request.add_special_tokens = fields.take("add_special_tokens")?;

@@ -30,11 +30,10 @@ enum HttpRoute {
 
 impl HttpRoute {
     fn at(path: &str, with_page: bool) -> Option<Self> {
+        if let Some(endpoint) = Endpoint::at(path) {
+            return Some(Self::Post(endpoint));
+        }
         Some(match path.trim_end_matches('/') {
-            "/v1/chat/completions" => Self::Post(Endpoint::Chat),
-            "/v1/completions" => Self::Post(Endpoint::Completions),
-            "/tokenize" => Self::Post(Endpoint::Tokenize),
-            "/detokenize" => Self::Post(Endpoint::Detokenize),
             "/v1/models" => Self::Models,
             "/tokenizer_info" => Self::TokenizerInfo,
             "/health" => Self::Health,

@@ -1,19 +1,13 @@
 //! The fields that chats and completions share, which say how a reply is sent.
 
-use hyper::StatusCode;
 use jumar::Request;
 
-use super::fields::Fields;
-use super::{ApiError, Incoming, Result};
-
-/// The most bytes of an id that a client chooses.
-const MAX_ID: usize = 256;
+use crate::api::fields::Fields;
+use crate::api::{Result, Service};
 
 /// How the client wants its reply delivered.
 #[derive(Clone, Debug)]
 pub struct Delivery {
-    /// The client's name for the request, or a random one.
-    pub request_id: String,
     /// As server-sent events.
     pub stream: bool,
     /// Ends a stream with its usage.
@@ -32,9 +26,7 @@ pub struct Delivery {
 
 impl Delivery {
     /// Reads the fields that shape the reply to `request`.
-    pub(super) fn read(incoming: &Incoming, fields: &Fields, request: &Request) -> Result<Self> {
-        let Incoming { service, headers, .. } = incoming;
-        let stream: bool = fields.take_or_default("stream")?;
+    pub fn read(service: &Service, fields: &Fields, request: &Request, stream: bool) -> Result<Self> {
         let mut include_usage = false;
         let mut continuous_usage = false;
         if let Some(options) = fields.take::<Fields>("stream_options")? {
@@ -47,15 +39,8 @@ impl Delivery {
         if stream && request.prompt_logprobs.is_some_and(|count| count > 0) {
             return Err(fields.invalid("prompt_logprobs", "cannot be streamed"));
         }
-        let from_header = headers.get("x-request-id").map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
-        let request_id = from_header.or(fields.take("request_id")?).unwrap_or_else(random_id);
-        if request_id.len() > MAX_ID {
-            let message = format!("a request's id may have at most {MAX_ID} bytes");
-            return Err(ApiError::new(StatusCode::BAD_REQUEST, message).about("request_id"));
-        }
         include_usage |= service.args.enable_force_include_usage;
         Ok(Self {
-            request_id,
             stream,
             include_usage,
             continuous_usage: include_usage && continuous_usage,
@@ -77,9 +62,4 @@ impl Delivery {
     pub fn member<T>(&self, value: Option<T>) -> Option<Option<T>> {
         (value.is_some() || !self.stream).then_some(value)
     }
-}
-
-/// A name that nothing else has. It need not be secret.
-pub fn random_id() -> String {
-    format!("{:016x}", fastrand::u64(..))
 }

@@ -1,65 +1,16 @@
-//! `/v1/chat/completions`.
+//! A chat's choices on the wire.
 
-use jumar::{ToolCallDelta, ToolChoice, Usage};
+use jumar::{ToolCallDelta, Usage};
 use serde::Serialize;
 
-use super::delivery::{Delivery, random_id};
-use super::envelope::Envelope;
-use super::fields::Fields;
-use super::job::{GenerationJob, Shape};
-use super::lazy::{Joined, List};
-use super::part::{Part, StopReason};
-use super::stream::write_event;
-use super::{Incoming, Result, messages, options};
+use super::{ChatCompletions, ROLE};
+use crate::api::dialect::random_id;
+use crate::api::lazy::{Joined, List};
+use crate::api::part::{Part, StopReason};
+use crate::api::stream::write_event;
 
-const ROLE: &str = "assistant";
-
-/// Understands a request, and renders and tokenises its conversation.
-pub fn job(incoming: &Incoming, fields: &Fields) -> Result<GenerationJob> {
-    let service = incoming.service;
-    let mut request = options::request(incoming, fields)?;
-    let delivery = Delivery::read(incoming, fields, &request)?;
-    if request.stopping.max_tokens == Some(0) {
-        let limit = if fields.peek("max_completion_tokens").is_some() { "max_completion_tokens" } else { "max_tokens" };
-        return Err(fields.invalid(limit, "must be at least 1"));
-    }
-    let alternatives = options::alternatives(service, fields, "top_logprobs")?.unwrap_or(0);
-    request.logprobs = fields.take_or_default::<bool>("logprobs")?.then_some(alternatives);
-    if request.logprobs.is_none() && alternatives > 0 {
-        return Err(fields.invalid("top_logprobs", "needs logprobs to be true"));
-    }
-
-    let mut chat = messages::chat(service, fields)?;
-    let reasoning = fields.take("include_reasoning")?.unwrap_or(true);
-    chat.separate_reasoning = fields.take_or_default("separate_reasoning")? || !reasoning;
-    chat.stream_tool_calls = delivery.stream;
-    let named_tool = matches!(chat.tool_choice, ToolChoice::Function(_));
-    let echoed = chat.messages.last().filter(|last| delivery.echo && last.role == ROLE);
-    let echo = echoed.map(|last| last.content.clone()).unwrap_or_default();
-    let prepared = service.engine.prepare_batch(&request, [chat.into()])?;
-    let progress = vec![Progress::default(); request.choices];
-    let shape = ChatShape { logprobs: request.logprobs.is_some(), reasoning, named_tool, echo, progress };
-    GenerationJob::new(service, &request, prepared, delivery, Shape::Chat(shape))
-}
-
-/// Writes the choices of a chat.
-pub struct ChatShape {
-    logprobs: bool,
-    /// Whether the client wants the thoughts.
-    pub reasoning: bool,
-    /// Whether the client named the function to call, in which case the reply ends with `stop`.
-    named_tool: bool,
-    /// What each choice's content opens with.
-    echo: String,
-    /// Of each streamed choice.
-    progress: Vec<Progress>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Progress {
-    begun: bool,
-    has_calls: bool,
-}
+/// The `object` of a chunk.
+pub const CHUNK: &str = "chat.completion.chunk";
 
 #[derive(Serialize)]
 struct Choice<'a, L, T> {
@@ -114,47 +65,35 @@ struct Function<'a> {
     arguments: String,
 }
 
-impl ChatShape {
-    /// The `object` of a chunk.
-    pub const CHUNK: &str = "chat.completion.chunk";
-
-    /// The bytes of the text that it keeps.
-    pub fn bytes(&self) -> usize {
-        self.echo.len()
-    }
-
+impl ChatCompletions {
     /// A whole reply.
-    pub fn whole<'a>(&'a self, envelope: &'a Envelope, parts: &'a [Part], usage: Usage) -> impl Serialize {
-        let choices = parts.iter().enumerate().map(|(index, part)| self.choice(envelope, index, part));
+    pub(super) fn reply<'a>(&'a self, parts: &'a [Part], usage: Usage) -> impl Serialize {
+        let envelope = &self.envelope;
+        let choices = parts.iter().enumerate().map(|(index, part)| self.choice(index, part));
         envelope.with_prompt(envelope.wrap("chat.completion", List(choices), Some(usage)), 0, &parts[0], true)
     }
 
     /// Writes the events for a part of a choice. The role waits for the first token, as clients time that by it.
-    pub fn write_chunks(
-        &mut self,
-        envelope: &Envelope,
-        index: usize,
-        part: &Part,
-        usage: Option<Usage>,
-        out: &mut Vec<u8>,
-    ) {
+    pub(super) fn write_chunks(&mut self, index: usize, part: &Part, usage: Option<Usage>, out: &mut Vec<u8>) {
+        let envelope = &self.envelope;
         if !std::mem::replace(&mut self.progress[index].begun, true) {
             let content = Some(Some(Joined(self.echo.as_str(), "")));
             let body = Body::Delta(Message { role: Some(ROLE), content, ..Message::default() });
             let opening: Choice<(), ()> =
                 Choice { index, body, logprobs: None, finish_reason: None, stop_reason: None, token_ids: None };
-            write_event(out, &envelope.with_prompt(envelope.wrap(Self::CHUNK, [opening], usage), index, part, true));
+            write_event(out, &envelope.with_prompt(envelope.wrap(CHUNK, [opening], usage), index, part, true));
         }
         let delta = &part.delta;
         self.progress[index].has_calls |= !delta.tool_calls.is_empty();
         let says_something =
             !delta.text.is_empty() || !delta.tool_calls.is_empty() || (self.reasoning && !delta.reasoning.is_empty());
         if says_something || delta.finish.is_some() || !delta.tokens.is_empty() {
-            write_event(out, &envelope.wrap(Self::CHUNK, [self.choice(envelope, index, part)], usage));
+            write_event(out, &envelope.wrap(CHUNK, [self.choice(index, part)], usage));
         }
     }
 
-    fn choice<'a>(&'a self, envelope: &'a Envelope, index: usize, part: &'a Part) -> impl Serialize {
+    fn choice<'a>(&'a self, index: usize, part: &'a Part) -> impl Serialize {
+        let envelope = &self.envelope;
         let delta = &part.delta;
         let delivery = &envelope.delivery;
         let has_calls = self.progress[index].has_calls || !delta.tool_calls.is_empty();

@@ -1,21 +1,22 @@
 //! What stands around the choices of a chat or a completion.
 
-use std::sync::Arc;
-
-use jumar::{Prepared, TokenId, Usage};
+use jumar::{Engine, Prepared, TokenId, Usage};
 use serde::Serialize;
 
-use super::delivery::Delivery;
-use super::logprobs::Speller;
-use super::part::Part;
-use super::{Service, unix_time};
+use super::Delivery;
+use crate::api::dialect::Heading;
+use crate::api::logprobs::Speller;
+use crate::api::part::Part;
+use crate::api::stream::write_event;
+use crate::api::{ApiError, Result, Service};
 
 /// What all of a reply's choices and chunks have in common.
-pub struct Envelope {
-    service: Arc<Service>,
-    /// The name of the reply.
-    pub id: String,
-    created: u64,
+pub(in crate::api) struct Envelope {
+    engine: Engine,
+    /// What the reply is called.
+    pub heading: Heading,
+    /// Whether its usage tells of cached tokens.
+    prompt_details: bool,
     /// Choices for each prompt.
     pub choices: usize,
     /// The prompts, if the reply may repeat their tokens.
@@ -67,22 +68,48 @@ struct WithPrompt<'a, T, L> {
 }
 
 impl Envelope {
-    /// For a reply whose id opens with `prefix`, and which has `choices` for each of the `prompts`.
-    pub fn new(service: &Arc<Service>, prefix: &str, prompts: &[Prepared], choices: usize, delivery: Delivery) -> Self {
-        Self {
-            service: Arc::clone(service),
-            id: format!("{prefix}-{}", delivery.request_id),
-            created: unix_time(),
-            choices,
-            prompts: if delivery.repeats_prompt() { prompts.to_vec() } else { Vec::new() },
-            delivery,
+    /// For a reply that has `choices` for each of the `prompts`.
+    pub fn new(
+        service: &Service,
+        heading: Heading,
+        prompts: &[Prepared],
+        choices: usize,
+        delivery: Delivery,
+    ) -> Result<Self> {
+        let prompts = if delivery.repeats_prompt() { prompts } else { &[] };
+        // All else in a reply takes the model's time to make. These copies take only memory.
+        let tokens: usize = prompts.iter().map(|one| one.prompt_tokens().len()).sum();
+        let repeated = tokens.saturating_mul(choices - 1);
+        let most = service.args.limits.max_repeated_tokens;
+        if repeated > most {
+            let complaint =
+                format!("repeats {repeated} prompt tokens, and the limit is {most} (--max-repeated-tokens)");
+            return Err(ApiError::invalid("n", complaint));
         }
+        Ok(Self {
+            engine: service.engine.clone(),
+            heading,
+            prompt_details: service.args.enable_prompt_tokens_details,
+            choices,
+            prompts: prompts.to_vec(),
+            delivery,
+        })
     }
 
     /// Puts a list of choices into the envelope.
     pub fn wrap<C>(&self, object: &'static str, choices: C, usage: Option<Usage>) -> Wrapped<'_, C> {
-        let usage = usage.map(|usage| self.counts(usage));
-        Wrapped { id: &self.id, object, created: self.created, model: self.service.name(), choices, usage }
+        let Heading { id, model, created, .. } = &self.heading;
+        Wrapped { id, object, created: *created, model, choices, usage: usage.map(|usage| self.counts(usage)) }
+    }
+
+    /// Ends a stream of chunks of this `object`: with its error, or with its usage if that was asked for.
+    pub fn write_end(&self, object: &'static str, outcome: Result<Usage>, out: &mut Vec<u8>) {
+        match outcome {
+            Ok(usage) if self.delivery.include_usage => write_event(out, &self.wrap(object, [(); 0], Some(usage))),
+            Ok(_) => {}
+            Err(error) => write_event(out, &error.body()),
+        }
+        out.extend_from_slice(b"data: [DONE]\n\n");
     }
 
     /// Adds to `rest` what the client asked to be told of the prompt of `choice`, if `part` opens that choice.
@@ -109,7 +136,7 @@ impl Envelope {
 
     /// Names tokens as the client asked.
     pub fn speller(&self) -> Speller<'_> {
-        Speller { tokenizer: self.service.engine.tokenizer(), as_ids: self.delivery.tokens_as_ids }
+        Speller { tokenizer: self.engine.tokenizer(), as_ids: self.delivery.tokens_as_ids }
     }
 
     fn counts(&self, usage: Usage) -> Counts {
@@ -118,11 +145,7 @@ impl Envelope {
             prompt_tokens,
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
-            prompt_tokens_details: self
-                .service
-                .args
-                .enable_prompt_tokens_details
-                .then_some(PromptDetails { cached_tokens }),
+            prompt_tokens_details: self.prompt_details.then_some(PromptDetails { cached_tokens }),
             completion_tokens_details: (reasoning_tokens > 0).then_some(CompletionDetails { reasoning_tokens }),
         }
     }

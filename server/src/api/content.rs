@@ -1,0 +1,104 @@
+//! The parts of a message or of a tool's result. Clients carry histories from one API to another, so every dialect
+//! takes the parts of all.
+
+use jumar::{Message, ToolCall};
+
+use super::Result;
+use super::error::excerpt;
+use super::fields::{Fields, FromJson, Json, Kind, Name, Prose};
+
+/// Gives a message the content in `member`, which is a text or a list of parts.
+pub fn read(fields: &Fields, member: &str, message: &mut Message) -> Result<()> {
+    match fields.kind(member) {
+        None => {}
+        Some(Kind::List) => add_parts(fields.require(member)?, message),
+        Some(_) => message.content = prose(fields, member)?,
+    }
+    Ok(())
+}
+
+/// A part of a message's content.
+pub enum Content {
+    /// Some of what is said.
+    Text(String),
+    /// Some of the thoughts before that.
+    Thoughts(String),
+    /// A call, which the message usually also has among its `tool_calls`.
+    Call(ToolCall),
+    /// One that another provider wrote for itself.
+    Nothing,
+}
+
+impl FromJson<'_> for Content {
+    fn from_json(json: Json, name: Name) -> Result<Self> {
+        if json.kind() == Kind::Text {
+            return Prose::from_json(json, name).map(|Prose(text)| Self::Text(text));
+        }
+        Self::read(&Fields::from_json(json, name)?)
+    }
+}
+
+impl Content {
+    /// Reads a part that is an object.
+    pub fn read(part: &Fields) -> Result<Self> {
+        Ok(match part.take::<String>("type")?.as_deref() {
+            None | Some("text" | "input_text" | "output_text" | "summary_text" | "reasoning_text") => {
+                Self::Text(prose(part, "text")?)
+            }
+            Some("refusal") => Self::Text(part.require("refusal")?),
+            Some("thinking" | "reasoning") => {
+                let member =
+                    ["thinking", "reasoning", "text", "summary"].into_iter().find(|member| part.peek(member).is_some());
+                member.map_or(Ok(Self::Nothing), |member| thoughts(part, member).map(Self::Thoughts))?
+            }
+            Some("redacted_thinking") => Self::Nothing,
+            Some("tool_use") => Self::Call(call(part, "input")?),
+            Some(other) => {
+                return Err(
+                    part.invalid("type", format!("{:?} is not supported: the model reads text", excerpt(other)))
+                );
+            }
+        })
+    }
+}
+
+/// Thoughts are a text, or parts of text themselves.
+fn thoughts(part: &Fields, member: &str) -> Result<String> {
+    if part.kind(member) != Some(Kind::List) {
+        return prose(part, member);
+    }
+    let texts = part.require::<Vec<Fields>>(member)?.into_iter().map(|inner| inner.take_or_default::<String>("text"));
+    Ok(texts.collect::<Result<Vec<_>>>()?.join("\n"))
+}
+
+/// Gives a message the content that its parts add up to.
+pub fn add_parts(parts: Vec<Content>, message: &mut Message) {
+    let mut texts = Vec::new();
+    let mut thoughts = Vec::new();
+    let has_calls = !message.tool_calls.is_empty();
+    for part in parts {
+        match part {
+            Content::Text(text) => texts.push(text),
+            Content::Thoughts(text) => thoughts.push(text),
+            Content::Call(call) if !has_calls => message.tool_calls.push(call),
+            Content::Call(_) | Content::Nothing => {}
+        }
+    }
+    message.content = texts.join("\n");
+    if message.reasoning.is_none() && !thoughts.is_empty() {
+        message.reasoning = Some(thoughts.join("\n"));
+    }
+}
+
+/// A text that must be there.
+pub fn prose(fields: &Fields, member: &str) -> Result<String> {
+    fields.require(member).map(|Prose(text)| text)
+}
+
+/// A call as a client put it together from a stream, which may have been cut anywhere.
+pub fn call(function: &Fields, arguments: &str) -> Result<ToolCall> {
+    let arguments = function.peek(arguments).map(|json| json.unquoted(&|| function.name(arguments))).transpose()?;
+    let mut call = ToolCall::new(function.take_or_default::<String>("name")?, arguments.unwrap_or_default());
+    call.id = function.take("id")?;
+    Ok(call)
+}

@@ -1,0 +1,86 @@
+//! What sets one API for generating apart from another. All else is the [job](super::job)'s, and exists once.
+
+use hyper::StatusCode;
+use jumar::Usage;
+
+use super::fields::Fields;
+use super::job::Job;
+use super::part::Part;
+use super::{ApiError, Hold, Incoming, Response, Result, unix_time};
+
+/// The most bytes of an id that a client chooses.
+const MAX_ID: usize = 256;
+
+/// An API for generating. A value is the writer of one reply.
+pub(super) trait Dialect: Send + 'static {
+    /// Understands a request, and renders and tokenises its prompts. It blocks.
+    fn read(incoming: &Incoming, fields: &Fields) -> Result<Job>
+    where
+        Self: Sized;
+
+    /// What the reply is called, and how it is sent.
+    fn heading(&self) -> &Heading;
+
+    /// The bytes of the request that it keeps until the reply has ended.
+    fn bytes(&self) -> usize {
+        0
+    }
+
+    /// Whether the reply says anything of a generated token beside its text.
+    fn shows_token(&self, _is_thought: bool) -> bool {
+        false
+    }
+
+    /// Whether it holds on to what it has streamed, which then counts as the request's memory.
+    fn keeps_events(&self) -> bool {
+        false
+    }
+
+    /// Writes the events for what a choice has gained, which may be none.
+    fn write_events(&mut self, choice: usize, part: &Part, usage: Usage, out: &mut Vec<u8>);
+
+    /// Writes the events that end a stream, whether its choices have ended or it has failed.
+    fn write_end(&mut self, outcome: Result<Usage>, out: &mut Vec<u8>);
+
+    /// The answer to a request that is not streamed, from the whole of each choice.
+    fn whole(&mut self, parts: &[Part], usage: Usage, hold: Hold) -> Result<Response>;
+}
+
+/// What a reply has in every dialect.
+pub(super) struct Heading {
+    /// The client's name for the request, or a random one.
+    pub request_id: String,
+    /// The name of the reply.
+    pub id: String,
+    /// The name of the model that writes it.
+    pub model: String,
+    /// When it was asked for, in seconds since 1970.
+    pub created: u64,
+    /// Whether it is sent as server-sent events.
+    pub stream: bool,
+}
+
+impl Heading {
+    /// The heading of a reply whose id is `prefix` and then the request's.
+    pub fn read(incoming: &Incoming, fields: &Fields, prefix: &str) -> Result<Self> {
+        let header = incoming.headers.get("x-request-id");
+        let from_header = header.map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
+        let request_id = from_header.or(fields.take("request_id")?).unwrap_or_else(random_id);
+        if request_id.len() > MAX_ID {
+            let message = format!("a request's id may have at most {MAX_ID} bytes");
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, message).about("request_id"));
+        }
+        Ok(Self {
+            id: format!("{prefix}{request_id}"),
+            request_id,
+            model: incoming.model.to_owned(),
+            created: unix_time(),
+            stream: fields.take_or_default("stream")?,
+        })
+    }
+}
+
+/// A name that nothing else has. It need not be secret.
+pub fn random_id() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
