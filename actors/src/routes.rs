@@ -52,7 +52,7 @@ pub struct Routes {
 }
 
 /// How one step is run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Launch {
     /// Its plan and padded size.
     pub shape: Shape,

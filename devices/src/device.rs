@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::sampling::SpanMasks;
 use crate::{
     Capabilities, EventId, Extent, PlanId, Program, Rank, Result, SegmentId, Shape, Step, StepOutput, Stream, ValueId,
@@ -24,6 +26,9 @@ pub trait Backend: Send + Sync {
     /// Takes a rank's device. Every local rank calls this at once, each on the thread that will drive the device.
     fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>>;
 
+    /// Takes what a rank of another host has given to a [`Courier`], for a rank of this one.
+    fn deliver(&self, _parcel: Parcel) {}
+
     /// Makes ranks that wait for a peer give up, after that peer has failed.
     fn abort(&self) {}
 }
@@ -35,6 +40,26 @@ pub trait Rendezvous: Send + Sync {
 
     /// Waits for a notice, and fails if it does not come in time.
     fn fetch(&self, key: &str) -> Result<Vec<u8>>;
+
+    /// The way to a rank of another host, for a device that has no links of its own.
+    fn courier(&self, _to: Rank) -> Option<Courier> {
+        None
+    }
+}
+
+/// Takes parcels to another host's [`Backend::deliver`], in order. It never blocks.
+pub type Courier = Box<dyn Fn(Parcel) + Send + Sync>;
+
+/// Activations on their way from one rank to another.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Parcel {
+    /// The sender.
+    pub from: Rank,
+    /// The receiver.
+    pub to: Rank,
+    /// Row after row. A link carries them as raw bytes.
+    #[serde(skip)]
+    pub numbers: Vec<f32>,
 }
 
 /// Receives the result of every step of one device, in order, on a thread of the device's choosing.
@@ -54,7 +79,8 @@ pub trait Device {
     /// Allocates the stores. Blocks and slots for padding come on top.
     fn allocate_cache(&mut self, size: CacheSize) -> Result<()>;
 
-    /// Queues work and returns without waiting for it. At most two steps are in flight, or three in a self-check.
+    /// Queues work and returns without waiting for it. At most two steps are in flight, or three in a self-check, or
+    /// one for each stage.
     fn submit(&mut self, command: Command) -> Result<()>;
 
     /// The numbers in a value of floats after a step of that extent has completed. For self-checks and for

@@ -18,7 +18,7 @@ mod topology;
 mod transpose;
 
 pub use capabilities::{CacheType, Capabilities, Footprint, Fusions, MemoryKind, Processor};
-pub use device::{Backend, CacheSize, Command, Completion, Device, Memory, Rendezvous};
+pub use device::{Backend, CacheSize, Command, Completion, Courier, Device, Memory, Parcel, Rendezvous};
 pub use error::{Error, Result, panic_text};
 pub use ir::{
     Access, Activation, Answer, Axis, BlockId, Blocks, Collective, Coordinate, DType, Decay, DeltaHeads, Digest,

@@ -3,37 +3,88 @@
 use std::fmt;
 use std::ops::Range;
 
-/// A grid of ranks: `replicas` copies of the model, each split into `shards`.
+use serde::{Deserialize, Serialize};
+
+/// A grid of ranks: `replicas` copies of the model, each cut into `stages` of layers, and each stage into `shards`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     /// The tensor-parallel size.
     pub shards: usize,
+    /// The pipeline-parallel size.
+    pub stages: usize,
     /// The data-parallel size, over all hosts.
     pub replicas: usize,
-    /// Whole experts are dealt to all `shards * replicas` ranks, instead of each being split over a replica's shards.
+    /// A layer's experts are dealt whole to the `shards * replicas` ranks of its stage, instead of each being split
+    /// over one replica's shards.
     pub expert_parallel: bool,
     /// The replicas of this process.
     pub local_replicas: Range<usize>,
+    /// The stages that it has of each of them. These are all, unless it has only one replica.
+    pub local_stages: Range<usize>,
 }
 
 impl Topology {
     /// One rank.
-    pub const SINGLE: Self = Self { shards: 1, replicas: 1, expert_parallel: false, local_replicas: 0..1 };
+    pub const SINGLE: Self =
+        Self { shards: 1, stages: 1, replicas: 1, expert_parallel: false, local_replicas: 0..1, local_stages: 0..1 };
+
+    /// The same grid, all in one process.
+    pub fn on_one_host(&self) -> Self {
+        Self { local_replicas: 0..self.replicas, local_stages: 0..self.stages, ..self.clone() }
+    }
+
+    /// Whether other processes have some of its ranks.
+    pub fn spans_hosts(&self) -> bool {
+        *self != self.on_one_host()
+    }
 
     /// Whether replicas exchange tokens, and so must step together.
     pub fn replicas_share_experts(&self) -> bool {
         self.expert_parallel && self.replicas > 1
     }
 
+    /// How many ranks run each step of a replica.
+    pub fn ranks_per_replica(&self) -> usize {
+        self.stages * self.shards
+    }
+
+    /// Where `rank` stands among those of its replica, counted stage after stage.
+    pub fn place(&self, rank: Rank) -> usize {
+        rank.stage * self.shards + rank.shard
+    }
+
+    /// The ranks of all processes.
+    pub fn all_ranks(&self) -> impl Iterator<Item = Rank> + use<> {
+        self.on_one_host().local_ranks()
+    }
+
     /// The ranks of this process, in the order in which they take its devices.
     pub fn local_ranks(&self) -> impl Iterator<Item = Rank> + use<> {
-        let shards = self.shards;
-        self.local_replicas.clone().flat_map(move |replica| (0..shards).map(move |shard| Rank { replica, shard }))
+        let Self { shards, local_replicas, local_stages, .. } = self.clone();
+        let of_stage = move |replica, stage| (0..shards).map(move |shard| Rank { replica, stage, shard });
+        local_replicas.flat_map(move |replica| local_stages.clone().flat_map(move |stage| of_stage(replica, stage)))
+    }
+
+    /// Whether `rank` is one of them.
+    pub fn is_local(&self, rank: Rank) -> bool {
+        self.local_replicas.contains(&rank.replica) && self.local_stages.contains(&rank.stage)
     }
 
     /// Where `rank` stands among [`Self::local_ranks`].
     pub fn local_index(&self, rank: Rank) -> usize {
-        (rank.replica - self.local_replicas.start) * self.shards + rank.shard
+        let stages_before = (rank.replica - self.local_replicas.start) * self.local_stages.len();
+        (stages_before + rank.stage - self.local_stages.start) * self.shards + rank.shard
+    }
+
+    /// The groups in which `rank` exchanges anything. Ranks that join theirs in this order cannot block one another.
+    pub fn groups(&self, rank: Rank) -> impl Iterator<Item = Group> + use<> {
+        let groups = [
+            (Group::Shards, self.shards > 1),
+            (Group::Replicas, self.replicas_share_experts()),
+            (Group::Upstream, rank.stage > 0),
+            (Group::Downstream, rank.stage + 1 < self.stages),
+        ];
+        groups.into_iter().filter_map(|(group, is_used)| is_used.then_some(group))
     }
 
     /// The number of ranks in a group.
@@ -41,16 +92,29 @@ impl Topology {
         match group {
             Group::Shards => self.shards,
             Group::Replicas => self.replicas,
+            Group::Upstream | Group::Downstream => 2,
         }
+    }
+
+    /// The ranks of one of `rank`'s groups, in order.
+    pub fn members(&self, rank: Rank, group: Group) -> impl Iterator<Item = Rank> + Clone + use<> {
+        (0..self.size(group)).map(move |number| match group {
+            Group::Shards => Rank { shard: number, ..rank },
+            Group::Replicas => Rank { replica: number, ..rank },
+            Group::Upstream => Rank { stage: rank.stage - 1 + number, ..rank },
+            Group::Downstream => Rank { stage: rank.stage + number, ..rank },
+        })
     }
 }
 
 /// One device's place in the [`Topology`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Rank {
     /// Its copy of the model.
     pub replica: usize,
-    /// Its slice of that copy.
+    /// Its run of that copy's layers.
+    pub stage: usize,
+    /// Its slice of those layers.
     pub shard: usize,
 }
 
@@ -60,21 +124,41 @@ impl Rank {
         match group {
             Group::Shards => self.shard,
             Group::Replicas => self.replica,
+            Group::Upstream => 1,
+            Group::Downstream => 0,
         }
+    }
+
+    /// The rank from which it [receives](crate::Op::Receive).
+    pub fn upstream(self) -> Self {
+        Self { stage: self.stage - 1, ..self }
+    }
+
+    /// The rank to which it [sends](crate::Op::Send).
+    pub fn downstream(self) -> Self {
+        Self { stage: self.stage + 1, ..self }
     }
 }
 
 impl fmt::Display for Rank {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} of replica {}", self.shard, self.replica)
+        let Self { replica, stage, shard } = self;
+        match stage {
+            0 => write!(f, "rank {shard} of replica {replica}"),
+            _ => write!(f, "rank {shard} of stage {stage} of replica {replica}"),
+        }
     }
 }
 
-/// The ranks that a collective joins: a row or a column of the grid.
+/// The ranks that exchange something: a line of the grid, or two neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Group {
-    /// The shards of one replica.
+    /// The shards of one stage of one replica.
     Shards,
-    /// The same shard of every replica. Used only when they share their experts.
+    /// The same shard and stage of every replica. Used only when they share their experts.
     Replicas,
+    /// The same shard of the stage before, and the rank itself.
+    Upstream,
+    /// The rank itself, and the same shard of the next stage.
+    Downstream,
 }

@@ -1,6 +1,6 @@
 //! What this repository's simulation, benchmarks and fuzzers need. It is no part of the API.
 
-pub use crate::compile::{Compiler, check_collectives};
+pub use crate::compile::Compiler;
 use crate::reply::Reply;
 pub use crate::runtime::Runtime;
 use crate::runtime::cluster::wire;

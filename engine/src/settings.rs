@@ -1,5 +1,6 @@
 //! How an engine runs its model. The defaults suit one device; a `None` leaves the choice to the engine.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -325,8 +326,12 @@ pub enum DraftSource {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ParallelSettings {
-    /// Ranks over which each replica is split.
+    /// Ranks over which each layer is split.
     pub tensor_parallel: usize,
+    /// Stages into which each replica's layers are cut.
+    pub pipeline_parallel: usize,
+    /// How many layers each stage has. By default they are dealt evenly.
+    pub stage_layers: Option<Vec<usize>>,
     /// Replicas, on all hosts together.
     pub data_parallel: usize,
     /// Deals whole experts to all ranks of all replicas.
@@ -343,6 +348,8 @@ impl Default for ParallelSettings {
     fn default() -> Self {
         Self {
             tensor_parallel: 1,
+            pipeline_parallel: 1,
+            stage_layers: None,
             data_parallel: 1,
             expert_parallel: false,
             flashcomm: Switch::Auto,
@@ -352,7 +359,7 @@ impl Default for ParallelSettings {
     }
 }
 
-/// This host's place among several. The host with replica 0 leads: it takes the requests, and the others join it.
+/// This host's place among several. The host with the first stage of replica 0 leads, and the others join it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Cluster {
@@ -364,6 +371,10 @@ pub struct Cluster {
     pub first_replica: usize,
     /// How many replicas this host runs.
     pub local_replicas: usize,
+    /// This host's stages, if it has only a part of one replica. Every host must have equally many.
+    pub stages: Option<Range<usize>>,
+    /// Every host takes the requests for its own replicas, as behind a router. Otherwise the leader takes all.
+    pub serves_own: bool,
     /// A secret that every host must know. Only a cluster on a loopback address may go without one.
     pub key: Option<Secret>,
     /// How long to wait for the other hosts to arrive.
@@ -380,9 +391,16 @@ impl Cluster {
             port,
             first_replica: 0,
             local_replicas: 1,
+            stages: None,
+            serves_own: false,
             key: None,
             join_timeout: Duration::from_secs(600),
             silence_timeout: Duration::from_secs(30),
         }
+    }
+
+    /// Whether requests may be given to this host's engine.
+    pub fn takes_requests(&self) -> bool {
+        self.serves_own || self.first_replica == 0 && self.stages.as_ref().is_none_or(|stages| stages.start == 0)
     }
 }

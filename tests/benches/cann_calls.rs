@@ -78,7 +78,7 @@ fn run(mode: ExecutionMode, params: &Params) -> Vec<Reading> {
             _ = sender.send(Reading::take(&counters, step.tokens.len()));
         }
     };
-    let runtime = npu::start(Tapped::new(npu::backend(true), read), settings);
+    let runtime = npu::start(Tapped::new(npu::backend(true, 1), read), settings);
     let request = |number: usize| {
         let (prompt, max_tokens) = if number < SEQUENCES { (PROMPT / 8, 3 * STEPS) } else { (PROMPT, 1) };
         let request = Request::plain((number..number + prompt).map(|id| id as u32), params.clone(), max_tokens);

@@ -192,6 +192,20 @@ BUGS = [
         "if batch.shares.is_empty() && !self.lockstep.is_open(round) {",
         "if batch.shares.is_empty() {\nif self.lockstep.is_open(round) { return Phase::Proposed(batch); }",
     ),
+    Bug("stages: a row enters before its token has left the last stage", BATCH, " || awaits_token {", " {"),
+    Bug("stages: results are taken from the first", SCHEDULER, "rank == (stages - 1) * shards", "rank == 0"),
+    Bug(
+        "stages: a step too many is in flight",
+        SCHEDULER,
+        "self.flights.len() < self.config.stages;",
+        "self.flights.len() <= self.config.stages;",
+    ),
+    Bug(
+        "stages: a sequence's blocks are kept for only two of the steps in flight",
+        QUEUES,
+        "self.parting.entry(sequence.last_step)",
+        "self.parting.entry(sequence.last_step.min(self.retired + 2))",
+    ),
     Bug("the watchdog is set only once", SCHEDULER, "self.alarm_set = false;", ""),
     Bug(
         "the wait that joins the alternate stream is dropped",

@@ -14,7 +14,7 @@ use super::outbox::Outbox;
 use super::pace::{Pace, Prefill};
 use super::sequence::Sequence;
 use super::thrift::Offer;
-use super::{Config, Speculation};
+use super::{Config, Speculation, pipeline};
 use crate::{SequenceId, Time};
 
 /// What the scheduler remembers of a span until its result is in.
@@ -37,6 +37,7 @@ pub(super) struct Batch {
     pub(super) prefill: Prefill,
     /// Whether it has decoding sequences.
     pub(super) decodes: bool,
+    pub(super) built: Time,
 }
 
 /// What a step is built from, beside the sequences.
@@ -80,10 +81,13 @@ struct Budget {
 /// Builds a step from the blocks that the sequences hold, and marks its rows as scheduled.
 pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occasion, outbox: &mut Outbox) -> Batch {
     let config = occasion.config;
+    let most_decodes = pipeline::most_decodes(running.values(), config.stages);
     let mut picks = Vec::with_capacity(running.len());
     let mut prompts = Vec::new();
     for (&id, sequence) in running {
-        if room(sequence, config) == 0 || sequence.rows_wanted() == 0 {
+        // Nothing but the host brings a token from the last stage to the first.
+        let awaits_token = config.stages > 1 && sequence.backlog() == 0;
+        if room(sequence, config) == 0 || sequence.rows_wanted() == 0 || awaits_token {
             continue;
         }
         if sequence.backlog() <= 1 {
@@ -91,6 +95,10 @@ pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occ
         } else {
             prompts.push(Pick { id, sequence, rows: 0, draft: Draft::default() });
         }
+    }
+    if picks.len() > most_decodes {
+        picks.sort_by_key(|pick| pick.sequence.last_step);
+        picks.truncate(most_decodes);
     }
     let decodes = !picks.is_empty();
     let mut rows = config.max_extent.rows - picks.len();
@@ -115,7 +123,7 @@ pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occ
     let mut step = Step { number: occasion.number, timed: occasion.number <= config.timed_steps, ..Step::default() };
     step.spans.reserve(picks.len());
     let shares = picks.into_iter().map(|pick| pick.append_to(&mut step, occasion, outbox)).collect();
-    Batch { step, shares, prefill, decodes }
+    Batch { step, shares, prefill, decodes, built: occasion.now }
 }
 
 /// The positions that a sequence has blocks for, and has not given to a step.

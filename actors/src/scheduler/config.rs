@@ -12,8 +12,10 @@ use crate::Routes;
 pub struct Config {
     /// Which replica this is.
     pub replica: usize,
-    /// Its ranks, all of which run every step.
+    /// The ranks of each of its stages.
     pub shards: usize,
+    /// Its stages, through all of which every step passes.
+    pub stages: usize,
     /// How many replicas step together; 1 unless they share their experts.
     pub lockstep_replicas: usize,
     /// How steps are launched.

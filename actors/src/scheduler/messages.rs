@@ -26,8 +26,9 @@ pub enum Message {
     Granted(Grant),
     /// The answer to [`Effect::MakeMasks`], or what was wrong with the grammar.
     Masked(SequenceId, Result<Masked, String>),
-    /// A shard has finished its oldest step. Shard 0 has an output for every span.
-    Completed { shard: usize, spans: Vec<SpanOutput> },
+    /// The rank at this [place](jumar_devices::Topology::place) has finished its oldest step. Shard 0 of the last
+    /// stage has an output for every span.
+    Completed { rank: usize, spans: Vec<SpanOutput> },
     /// From the scheduler of another replica.
     Intent(Intent),
     /// The time of an [`Effect::Alarm`] has come.
@@ -41,13 +42,13 @@ pub enum Message {
 pub enum Effect {
     /// Tell the BlockManager.
     Blocks(blocks::Message),
-    /// Give a step to the main stream of every shard.
+    /// Give a step to the main stream of every rank.
     Launch(Arc<Step>, Launch),
     /// Run this job on some other thread, and answer with [`Message::Masked`].
     MakeMasks(MaskJob),
     /// This sequence's job needs no answer any more.
     DropMasks(SequenceId),
-    /// Give these to the main stream of shard 0, in order with the launches.
+    /// Give these to the main stream of the rank that samples, in order with the launches.
     Masks(SpanMasks),
     /// Tell the schedulers of all other replicas.
     Announce(Intent),

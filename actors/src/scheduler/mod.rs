@@ -3,7 +3,8 @@
 //! Every step goes the same way: reserve blocks, get the grant, build the batch, launch it, take its results. The next
 //! step's blocks are reserved while this one runs. On a device that chains steps it is also built and launched by
 //! then, with a pending row for each token that is still being sampled. A step with drafts must be answered first, since
-//! nobody knows until then where its sequences stand. A device that keeps its guesses answers while it still works.
+//! nobody knows until then where its sequences stand. A device that keeps its guesses answers while it still works. A
+//! replica with several stages has no pending rows, but a step in flight for each stage.
 //!
 //! A sequence is preempted only once the steps in flight have ended. So a result is late only if its sequence has
 //! ended, and since ids are never reused, it is simply not found.
@@ -20,6 +21,7 @@ mod lockstep;
 mod messages;
 mod outbox;
 mod pace;
+mod pipeline;
 mod price;
 mod queues;
 mod recurrence;
@@ -32,7 +34,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jumar_devices::SpanOutput;
+use jumar_devices::{Rank, SpanOutput};
 
 use self::batch::{Batch, Occasion, Share};
 pub use self::config::{Config, Priorities};
@@ -78,6 +80,7 @@ struct Flight {
     decodes: bool,
     /// It does not wait for a larger prefill on another replica, so the time that it takes is its own.
     sets_the_pace: bool,
+    built: Time,
 }
 
 impl Flight {
@@ -96,7 +99,7 @@ pub struct Scheduler {
     /// Whether anything has happened since the last `Reserve` that could change its answer.
     changed: bool,
     flights: VecDeque<Flight>,
-    /// By shard: how many of `flights` it has finished.
+    /// By rank: how many of `flights` it has finished.
     finished: Vec<usize>,
     lockstep: Lockstep,
     pace: Pace,
@@ -115,7 +118,7 @@ impl Scheduler {
             phase: Phase::Unplanned,
             changed: false,
             flights: VecDeque::new(),
-            finished: vec![0; config.shards],
+            finished: vec![0; config.stages * config.shards],
             lockstep: Lockstep::new(config.lockstep_replicas),
             pace: Pace::new(config.pacing.unwrap_or_default()),
             waiting_since: Time::ZERO,
@@ -137,6 +140,9 @@ impl Scheduler {
 
     /// Whether the next step may be built now.
     fn can_build(&self) -> bool {
+        if self.config.stages > 1 {
+            return self.flights.len() < self.config.stages;
+        }
         let Config { asynchronous, chains_steps, pacing, .. } = &self.config;
         let chains = *asynchronous && *chains_steps && !self.drafts_need_answers();
         let is_long = |flight: &Flight| pacing.is_some() && self.pace.is_long(flight.prefill);
@@ -155,7 +161,8 @@ impl Scheduler {
     fn offer(&self) -> Option<Offer> {
         let Config { speculation, max_extent, .. } = &self.config;
         let draft_tokens = speculation.as_ref()?.draft_tokens;
-        let decodes = self.queues.running.values().filter(|sequence| sequence.is_streaming()).count().max(1);
+        let decodes = self.queues.running.values().filter(|sequence| sequence.is_streaming()).count();
+        let decodes = decodes.div_ceil(self.config.stages).max(1);
         let spare = max_extent.rows.min(max_extent.outputs) - decodes;
         // A device's guesses cost time even if the next step has no rows for them.
         let room = if self.config.has_drafter() { spare.div_ceil(decodes) } else { spare };
@@ -164,7 +171,7 @@ impl Scheduler {
 
     /// Takes the next step as far as it can go now.
     fn advance(&mut self, now: Time, effects: &mut Vec<Effect>) {
-        let can_reserve = |flights: usize, config: &Config| flights <= usize::from(config.asynchronous);
+        let can_reserve = |flights: usize, config: &Config| flights < config.stages + usize::from(config.asynchronous);
         loop {
             self.phase = match std::mem::replace(&mut self.phase, Phase::Unplanned) {
                 Phase::Unplanned if self.changed && can_reserve(self.flights.len(), &self.config) => self.reserve(),
@@ -273,21 +280,22 @@ impl Scheduler {
     }
 
     fn launch(&mut self, batch: Batch, demand: Demand, effects: &mut Vec<Effect>) -> Phase {
-        let Batch { step, shares, prefill, decodes } = batch;
+        let Batch { step, shares, prefill, decodes, built } = batch;
         let sets_the_pace = demand.decode || step.tokens.len() == demand.rows;
         self.queues.totals.count_step(step.tokens.len());
         self.queues.outbox.send_masks(effects);
         effects.push(Effect::Launch(Arc::new(step), self.config.routes.launch(demand)));
-        self.flights.push_back(Flight { shares, outputs: Vec::new(), prefill, decodes, sets_the_pace });
+        self.flights.push_back(Flight { shares, outputs: Vec::new(), prefill, decodes, sets_the_pace, built });
         self.changed = true;
         Phase::Unplanned
     }
 
-    fn complete(&mut self, shard: usize, spans: Vec<SpanOutput>, now: Time) {
-        if shard == 0 {
-            self.flights[self.finished[shard]].outputs = spans;
+    fn complete(&mut self, rank: usize, spans: Vec<SpanOutput>, now: Time) {
+        let Config { shards, stages, .. } = self.config;
+        if rank == (stages - 1) * shards {
+            self.flights[self.finished[rank]].outputs = spans;
         }
-        self.finished[shard] += 1;
+        self.finished[rank] += 1;
         if self.finished.contains(&0) {
             return;
         }
@@ -296,7 +304,7 @@ impl Scheduler {
         }
         let flight = self.flights.pop_front().expect("a step that completes was launched");
         if flight.sets_the_pace {
-            let time = now - self.waiting_since;
+            let time = pipeline::passage(now - flight.built, now - self.waiting_since, stages);
             self.pace.record(flight.prefill, flight.decodes, time);
             if self.config.speculation.is_some() && flight.decodes && flight.prefill.is_empty() {
                 self.queues.thrift.time_step(flight.shares.len(), flight.drafted(&self.config), time);
@@ -309,7 +317,7 @@ impl Scheduler {
 
     /// Why the engine must stop, if a step is overdue.
     fn overdue(&self, now: Time) -> Option<String> {
-        let Config { replica, step_timeout, .. } = self.config;
+        let Config { replica, shards, step_timeout, .. } = self.config;
         if !self.is_waiting() || now < self.waiting_since + step_timeout {
             return None;
         }
@@ -317,8 +325,9 @@ impl Scheduler {
         let culprit = if self.flights.is_empty() {
             format!("replica {} did not join a step", list(self.lockstep.silent(self.round())))
         } else {
-            let late = (0..self.config.shards).filter(|&shard| self.finished[shard] == 0).collect();
-            format!("rank {} of replica {replica} did not complete a step", list(late))
+            let late = (0..self.finished.len()).filter(|&rank| self.finished[rank] == 0);
+            let late = late.map(|rank| Rank { replica, stage: rank / shards, shard: rank % shards }.to_string());
+            format!("{} did not complete a step", late.collect::<Vec<_>>().join(", "))
         };
         Some(format!("{culprit} within {step_timeout:?} (--step-timeout)"))
     }
@@ -370,7 +379,7 @@ impl Machine for Scheduler {
                 self.queues.fail(sequence, Failure::Grammar(problem));
                 self.changed = true;
             }
-            Message::Completed { shard, spans } => self.complete(shard, spans, now),
+            Message::Completed { rank, spans } => self.complete(rank, spans, now),
             Message::Intent(intent) => self.lockstep.hear(intent),
             Message::Alarm => {
                 self.alarm_set = false;

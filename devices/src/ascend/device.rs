@@ -40,11 +40,11 @@ impl Npu {
         let device = shared.topology.local_index(rank);
         numa::bind(shared.install, device, shared.options.bind);
         let context = shared.claims.open(shared.install, device)?;
-        let groups = super::groups(&shared.topology).map(|group| {
-            let name = match group {
-                Group::Shards => format!("replica-{}", rank.replica),
-                Group::Replicas => format!("shard-{}", rank.shard),
-            };
+        let groups = shared.topology.groups(rank).map(|group| {
+            let first = shared.topology.members(rank, group).next().expect("a rank is in its groups");
+            // Both ends of a pair of stages must come to the same name.
+            let kind = if group == Group::Upstream { Group::Downstream } else { group };
+            let name = format!("{kind:?} of {first}");
             let ranks = shared.topology.size(group);
             let on_vector_cores = group == Group::Shards && shared.hccl_aiv;
             Ok((group, Communicator::join(&context, &name, rank.within(group), ranks, on_vector_cores, rendezvous)?))

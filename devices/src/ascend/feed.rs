@@ -48,6 +48,10 @@ impl Feed {
         queue: &mut Queue,
         rows: usize,
     ) -> Result<()> {
+        // Only the first stage has a table.
+        if self.0.is_empty() {
+            return Ok(());
+        }
         let mut tokens = inputs.vector(Vector::Tokens, rows);
         if model.chained {
             tokens = Math::new(queue, model.family).select(inputs.sources(), inputs.vector(Vector::Sources, rows))?;

@@ -43,7 +43,7 @@ use self::device::Npu;
 use self::family::{AttentionKind, Family};
 use self::needs::Feature;
 use self::suspects::Suspects;
-use crate::{Backend, Capabilities, DType, Device, Error, Group, Rank, Rendezvous, Result, Topology};
+use crate::{Backend, Capabilities, DType, Device, Error, Rank, Rendezvous, Result, Topology};
 
 /// How long a call that may block waits for the device: set-up work, and never a step.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(300);
@@ -87,7 +87,7 @@ struct Shared {
     hccl_aiv: bool,
     /// The device samples.
     samples: bool,
-    /// By replica.
+    /// By replica, for its last stage.
     suspects: Vec<Arc<Suspects>>,
     claims: Arc<Claims>,
     aborted: AtomicBool,
@@ -98,10 +98,12 @@ pub fn capabilities_for(soc: &str) -> Result<Capabilities> {
     Ok(Family::of(soc)?.capabilities(1))
 }
 
-/// The groups whose ranks exchange anything.
-fn groups(topology: &Topology) -> impl Iterator<Item = Group> + use<> {
-    let shards = (topology.shards > 1).then_some(Group::Shards);
-    shards.into_iter().chain(topology.replicas_share_experts().then_some(Group::Replicas))
+impl Shared {
+    /// What a rank knows of the blocks that may hold numbers which are not finite.
+    fn suspects(&self, rank: Rank) -> Arc<Suspects> {
+        let sees_results = rank.stage + 1 == self.topology.stages;
+        if sees_results { self.suspects[rank.replica].clone() } else { Arc::new(Suspects::All) }
+    }
 }
 
 impl Ascend {
@@ -118,7 +120,8 @@ impl Ascend {
         let family = Family::of(&soc)?.within(install);
         check_choices(family, &options, topology, devices)?;
 
-        let groups = groups(topology).count();
+        // Every host must come to the same number, whichever stages it has.
+        let groups = topology.all_ranks().map(|rank| topology.groups(rank).count()).max().unwrap_or(0);
         Feature::Dense.require(install, family)?;
         if groups > 0 {
             Feature::Collectives.require(install, family)?;
@@ -140,7 +143,7 @@ impl Ascend {
             shim,
             hccl_aiv: topology.shards > 1 && hccl_aiv(install, family, &options)?,
             samples: options.sampling.unwrap_or_else(|| Feature::Sampling.missing(install, family).is_empty()),
-            suspects: (0..topology.replicas).map(|_| Arc::default()).collect(),
+            suspects: (0..topology.replicas).map(|_| Arc::new(Suspects::Listed(Default::default()))).collect(),
             options,
             topology: topology.clone(),
             claims: Claims::shared(),
@@ -179,7 +182,15 @@ fn check_choices(family: &Family, options: &Options, topology: &Topology, device
     let name = family.name;
     let shards = topology.shards;
     let replicas = topology.local_replicas.len();
-    let refusal = if shards * replicas > devices {
+    let stages = topology.local_stages.len();
+    let refusal = if stages > 1 && shards * stages * replicas > devices {
+        format!(
+            "{stages} stages of --tensor-parallel-size {shards} with {replicas} replica(s) on this host need {} NPUs, \
+             and {devices} are visible. Lower a size, spread the stages over more hosts with --nnodes, or show more \
+             devices with ASCEND_RT_VISIBLE_DEVICES",
+            shards * stages * replicas
+        )
+    } else if shards * replicas > devices {
         let sizes: Vec<_> = (0..=devices.ilog2()).map(|power| (1usize << power).to_string()).collect();
         format!(
             "--tensor-parallel-size {shards} with {replicas} replica(s) on this host needs {} NPUs, and {devices} are \

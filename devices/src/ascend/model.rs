@@ -59,7 +59,9 @@ impl Model {
         let zero_row = needs.some_experts.then(zeros).transpose()?;
         let arena = Buffer::new(context, program.arena_bytes(), "a step's activations")?;
         let weights = program.weights.iter().map(|_| None).collect();
-        let chained = shared.options.chained && program.plans.iter().all(|plan| plan.logits().is_some());
+        // The last of several stages is given steps before it has sampled the ones before, as if they were chained.
+        let runs_ahead = shared.options.chained || shared.topology.stages > 1;
+        let chained = runs_ahead && program.plans.iter().all(|plan| plan.logits().is_some());
         let Cut { parts: block_parts, block_size } = cut;
         Ok(Self {
             program,

@@ -266,6 +266,8 @@ impl Needs {
             | Op::Select { .. }
             | Op::Combine { .. }
             | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
             | Op::Prefetch { .. } => {}
         }
         Ok(())

@@ -11,14 +11,18 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::{Answer, BlockId, Span, SpanOutput, Step};
 
-/// The blocks of one replica that may hold numbers which are not finite. All its ranks consult them.
-#[derive(Default)]
-pub struct Suspects(Mutex<HashSet<BlockId>>);
+/// The blocks of one replica that may hold numbers which are not finite.
+pub enum Suspects {
+    /// Those for which no result has vouched. All ranks of the stage that gives the results consult them.
+    Listed(Mutex<HashSet<BlockId>>),
+    /// An earlier stage sees no results, so it trusts no block.
+    All,
+}
 
 impl Suspects {
     /// Learns from a step's results. That must precede its completion, after which its blocks can change hands.
     pub fn note(&self, step: &Step, outputs: &[SpanOutput], block_size: usize) {
-        let mut suspects = self.lock();
+        let Some(mut suspects) = self.list() else { return };
         for (span, output) in zip(&step.spans, outputs) {
             let table = step.table(span);
             let vouches = match output {
@@ -39,15 +43,22 @@ impl Suspects {
 
     /// Those that a sequence of `step` begins to fill, and leaves partly unused.
     pub fn taken_over(&self, step: &Step, block_size: usize) -> Vec<BlockId> {
-        let suspects = self.lock();
+        let list = self.list();
         let begun = |span: &Span| {
             let last = span.end() / block_size;
             (span.position..span.end()).contains(&(last * block_size)).then(|| step.table(span)[last])
         };
-        step.spans.iter().filter_map(begun).filter(|block| suspects.contains(block)).collect()
+        step.spans
+            .iter()
+            .filter_map(begun)
+            .filter(|block| list.as_ref().is_none_or(|list| list.contains(block)))
+            .collect()
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashSet<BlockId>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn list(&self) -> Option<MutexGuard<'_, HashSet<BlockId>>> {
+        match self {
+            Self::Listed(list) => Some(list.lock().unwrap_or_else(PoisonError::into_inner)),
+            Self::All => None,
+        }
     }
 }

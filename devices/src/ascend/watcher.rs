@@ -96,7 +96,7 @@ impl Watcher {
             sampling,
             waiter: Waiter { shared: shared.clone(), closing: closing.clone(), idle: Stream::new(context)? },
             mask_inbox,
-            suspects: shared.suspects[rank.replica].clone(),
+            suspects: shared.suspects(rank),
             block_size: model.block_size,
             hand_back,
             completion,

@@ -63,7 +63,7 @@ impl Cases {
             source: MemoryWeights::default(),
             weights: Vec::new(),
             spec: spec.clone(),
-            rng: Rng::with_seed((rank.replica * topology.shards + rank.shard) as u64),
+            rng: Rng::with_seed(topology.local_index(rank) as u64),
             graph,
             tolerance: FLOAT_TOLERANCE,
         };
@@ -79,6 +79,9 @@ impl Cases {
         }
         if topology.replicas_share_experts() {
             cases.collectives(Group::Replicas, topology.replicas);
+        }
+        if topology.stages > 1 {
+            cases.hand_over(rank.stage > 0, rank.stage + 1 < topology.stages);
         }
         for &encoding in [Encoding::Float(spec.dtype)].iter().chain(&spec.encodings) {
             cases.tolerance = match encoding {
@@ -272,6 +275,21 @@ impl Cases {
         let x = self.input(hidden);
         let out = self.value(hidden * ranks);
         self.finish("all_gather_columns", exchange(Collective::AllGatherColumns, x, out), &[out]);
+    }
+
+    /// Each stage passes on its own rows, and adds those that it receives to them.
+    fn hand_over(&mut self, receives: bool, sends: bool) {
+        let x = self.input(self.spec.hidden);
+        let mut received = x;
+        if receives {
+            received = self.value(self.spec.hidden);
+            self.push(Op::Receive { out: received });
+        }
+        if sends {
+            self.push(Op::Send { x });
+        }
+        let out = self.value(self.spec.hidden);
+        self.finish("send, receive", Op::Add { a: x, b: received, out }, &[out]);
     }
 
     fn qkv_widths(&self) -> [usize; 3] {

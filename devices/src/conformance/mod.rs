@@ -329,7 +329,7 @@ mod tests {
 
     #[test]
     fn collectives_run_on_a_grid_of_ranks() {
-        let grid = Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2 };
+        let grid = Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2, ..Topology::SINGLE };
         assert_eq!(failures(&Reference::new(&grid), &grid), [""; 0]);
     }
 }

@@ -76,7 +76,7 @@ impl Seat {
     /// Nothing else uses `out`, or writes `x`, meanwhile.
     pub(super) unsafe fn exchange(
         &self,
-        (pool, level): (&Pool, Level),
+        workers: (&Pool, Level),
         kind: Collective,
         values: Values<'_>,
         [x, out]: [ValueId; 2],
@@ -90,29 +90,8 @@ impl Seat {
             std::slice::from_raw_parts(offer.arena.as_ptr().add(offer.offset).cast::<f32>(), numbers)
         };
         let inputs: Vec<&[f32]> = offers.iter().map(read).collect();
-
-        let outputs = values.height(out) * values.width(out);
-        // A gather takes this many numbers from each rank in turn.
-        let turn = if kind == Collective::AllGatherColumns { values.width(x) } else { numbers };
-        pool.split(outputs, GRAIN, &|run| {
-            // SAFETY: the caller has `out` to itself, and the pool gives these numbers to this worker alone.
-            let mut out = unsafe { values.part_mut::<f32>(out, run.clone()) };
-            match kind {
-                Collective::AllReduce => kernels::sum(level, &inputs, run.start, out),
-                Collective::ReduceScatter => kernels::sum(level, &inputs, self.index * outputs + run.start, out),
-                Collective::AllGather | Collective::AllGatherColumns => {
-                    while !out.is_empty() {
-                        let at = run.end - out.len();
-                        let turns = at / turn;
-                        let within = at % turn;
-                        let input = &inputs[turns % inputs.len()][turns / inputs.len() * turn..][within..turn];
-                        let (now, later) = out.split_at_mut(input.len().min(out.len()));
-                        now.copy_from_slice(&input[..now.len()]);
-                        out = later;
-                    }
-                }
-            }
-        });
+        // SAFETY: passed on from the caller.
+        unsafe { combine(workers, kind, &inputs, self.index, values, [x, out]) };
         self.meet()
     }
 
@@ -130,4 +109,40 @@ impl Seat {
         };
         (0..self.meeting.offers.len()).map(matching).collect()
     }
+}
+
+/// Makes `out` of every rank's `x`, for the rank at `index`.
+///
+/// # Safety
+/// Nothing else uses `out` meanwhile.
+pub(super) unsafe fn combine(
+    (pool, level): (&Pool, Level),
+    kind: Collective,
+    inputs: &[&[f32]],
+    index: usize,
+    values: Values<'_>,
+    [x, out]: [ValueId; 2],
+) {
+    let outputs = values.height(out) * values.width(out);
+    // A gather takes this many numbers from each rank in turn.
+    let turn = if kind == Collective::AllGatherColumns { values.width(x) } else { inputs[0].len() };
+    pool.split(outputs, GRAIN, &|run| {
+        // SAFETY: the caller has `out` to itself, and the pool gives these numbers to this worker alone.
+        let mut out = unsafe { values.part_mut::<f32>(out, run.clone()) };
+        match kind {
+            Collective::AllReduce => kernels::sum(level, inputs, run.start, out),
+            Collective::ReduceScatter => kernels::sum(level, inputs, index * outputs + run.start, out),
+            Collective::AllGather | Collective::AllGatherColumns => {
+                while !out.is_empty() {
+                    let at = run.end - out.len();
+                    let turns = at / turn;
+                    let within = at % turn;
+                    let input = &inputs[turns % inputs.len()][turns / inputs.len() * turn..][within..turn];
+                    let (now, later) = out.split_at_mut(input.len().min(out.len()));
+                    now.copy_from_slice(&input[..now.len()]);
+                    out = later;
+                }
+            }
+        }
+    });
 }

@@ -18,6 +18,7 @@ pub mod matmul;
 pub mod memory;
 mod ops;
 mod placement;
+mod post;
 mod recurrent;
 mod schedule;
 #[cfg(test)]
@@ -30,14 +31,17 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::attention::Cell;
 use self::crew::Crew;
 use self::device::CpuDevice;
 use self::exchange::{Meeting, Seat};
 use self::footprint::CpuFootprint;
+use self::post::{Post, Postbox};
 use crate::host::cpus;
 use crate::simd::Level;
 use crate::{
-    Backend, CacheType, Capabilities, Device, Error, Fusions, MemoryKind, Processor, Rank, Rendezvous, Result, Topology,
+    Backend, CacheType, Capabilities, Device, Encoding, Error, Fusions, Graph, MemoryKind, Parcel, Processor, Rank,
+    Rendezvous, Result, Topology, WeightSource,
 };
 
 /// Above the CPUs of any host, and below where starting threads would exhaust one.
@@ -64,10 +68,11 @@ pub struct Cpu {
     capabilities: Capabilities,
     /// For each local rank, the CPUs of each of its workers. None stands for any.
     places: Vec<Vec<Vec<usize>>>,
-    /// For each local replica, where its shards meet.
+    /// For each local stage of each replica, where its shards meet.
     shards: Vec<Arc<Meeting>>,
-    /// For each shard, where its replicas meet. Empty unless they share experts.
+    /// For each rank of a replica, where it meets the other replicas. Empty unless they share experts.
     replicas: Vec<Arc<Meeting>>,
+    post: Arc<Post>,
 }
 
 impl Cpu {
@@ -81,26 +86,21 @@ impl Cpu {
         if !level.is_available() {
             return Err(Error::Unsupported(format!("this CPU cannot run {level}")));
         }
-        if topology.replicas_share_experts() && topology.local_replicas.len() < topology.replicas {
-            return Err(Error::Unsupported(
-                "replicas on several hosts cannot share their experts on the CPU, whose ranks meet in shared memory. \
-                 Drop --enable-expert-parallel, or run all replicas on one host"
-                    .into(),
-            ));
-        }
         let threads = options.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::Unsupported(format!("--threads is {threads}, and must be from 1 to {MAX_THREADS}")));
         }
-        let sharing = if topology.replicas_share_experts() { topology.shards } else { 0 };
+        let sharing = if topology.replicas_share_experts() { topology.ranks_per_replica() } else { 0 };
+        let stages = topology.local_replicas.len() * topology.local_stages.len();
         Ok(Self {
             level,
             cache: options.cache,
             topology: topology.clone(),
             capabilities: capabilities(options.cache),
             places: placement::place(&cpus::nodes(), topology.local_ranks().count(), threads, options.bind),
-            shards: topology.local_replicas.clone().map(|_| Meeting::new(topology.shards)).collect(),
+            shards: (0..stages).map(|_| Meeting::new(topology.shards)).collect(),
             replicas: (0..sharing).map(|_| Meeting::new(topology.replicas)).collect(),
+            post: Arc::default(),
         })
     }
 }
@@ -130,6 +130,21 @@ pub fn capabilities(cache: CacheType) -> Capabilities {
     }
 }
 
+/// What [`CacheType::Auto`] comes to for a whole model. A stage that went by its own weights might choose otherwise.
+pub fn automatic_cache(graph: &Graph, source: &dyn WeightSource) -> Result<CacheType> {
+    let mut quantised = false;
+    for factors in graph.nodes.iter().filter_map(|node| node.op.factors()) {
+        for part in &graph.weight(factors.weight).parts {
+            quantised |= matches!(source.encoding(part)?, Encoding::Integer { .. } | Encoding::Blocks(_));
+        }
+    }
+    Ok(match Cell::choose(CacheType::Auto, Level::chosen()?, quantised) {
+        Cell::F16 => CacheType::Float16,
+        Cell::I16 => CacheType::Int16,
+        Cell::I8 => CacheType::Int8,
+    })
+}
+
 impl Backend for Cpu {
     fn describe(&self) -> String {
         let threads: usize = self.places.iter().map(Vec::len).sum();
@@ -140,18 +155,26 @@ impl Backend for Cpu {
         &self.capabilities
     }
 
-    fn open(&self, rank: Rank, _: &dyn Rendezvous) -> Result<Box<dyn Device>> {
+    fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>> {
         let index = self.topology.local_index(rank);
         let shards = Seat { meeting: self.shards[index / self.topology.shards].clone(), index: rank.shard };
-        let replicas = match self.replicas.get(rank.shard) {
+        let replicas = match self.replicas.get(self.topology.place(rank)) {
             Some(meeting) => Seat { meeting: meeting.clone(), index: rank.replica },
             None => Seat { meeting: Meeting::new(1), index: 0 },
         };
-        let crew = Crew::new(self.level, self.places[index].clone(), shards, replicas);
+        let postbox = Postbox::new(self.post.clone(), &self.topology, rank, rendezvous)?;
+        let crew = Crew::new(self.level, self.places[index].clone(), shards, replicas, postbox);
         Ok(Box::new(CpuDevice::new(crew, self.places.len(), self.cache)))
     }
 
+    fn deliver(&self, parcel: Parcel) {
+        self.post.deliver(parcel);
+    }
+
     fn abort(&self) {
+        for rank in self.topology.local_ranks() {
+            self.post.dismiss(rank);
+        }
         for meeting in self.shards.iter().chain(&self.replicas) {
             meeting.abandon();
         }

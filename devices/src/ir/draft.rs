@@ -3,10 +3,12 @@
 //! The drafter goes along with every span, and after some of them it guesses the next tokens. The sequence's next span
 //! then verifies those guesses like any other draft. So whatever a drafter does, it cannot change a token.
 
+use serde::{Deserialize, Serialize};
+
 use crate::TokenId;
 
 /// The drafter's part in one span. By default it goes along, and guesses nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Drafting {
     /// How many tokens to guess after the last that the span gives. The span's blocks cover as many more positions.
     pub guesses: usize,
@@ -24,7 +26,7 @@ pub struct Drafting {
 }
 
 /// What a drafter has guessed after a span.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Guesses {
     /// The tokens, which may be fewer than were asked for.
     Named(Vec<TokenId>),

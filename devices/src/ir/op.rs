@@ -86,6 +86,10 @@ pub enum Op {
     Combine { x: ValueId, places: ValueId, weights: ValueId, out: ValueId },
     /// An exchange among the ranks of `group`, all of which run it with the same shapes.
     Collective { kind: Collective, group: Group, x: ValueId, out: ValueId },
+    /// Hands `x` to the same shard of the next stage. It may have to wait for that rank's [`Op::Receive`].
+    Send { x: ValueId },
+    /// Takes what the same shard of the stage before sends.
+    Receive { out: ValueId },
     /// A hint that `weight` is needed soon. The Prefetcher decides how much of it to warm, so this op reaches a
     /// device only as [`Command::Prefetch`](crate::Command::Prefetch).
     Prefetch { weight: WeightId },
@@ -185,6 +189,8 @@ impl Op {
             Op::Collective { kind: Collective::ReduceScatter, .. } => "reduce_scatter",
             Op::Collective { kind: Collective::AllGather, .. } => "all_gather",
             Op::Collective { kind: Collective::AllGatherColumns, .. } => "all_gather_columns",
+            Op::Send { .. } => "send",
+            Op::Receive { .. } => "receive",
             Op::Prefetch { .. } => "prefetch",
             Op::AddRmsNorm { .. } => "add_rms_norm",
             Op::NormRopeKvWrite { .. } => "norm_rope_kv_write",
@@ -197,7 +203,8 @@ impl Op {
     pub fn operands_mut(&mut self) -> Vec<(&mut ValueId, Access)> {
         use Access::{Read, Update, Write};
         match self {
-            Op::Embed { out, .. } => vec![(out, Write)],
+            Op::Embed { out, .. } | Op::Receive { out } => vec![(out, Write)],
+            Op::Send { x } => vec![(x, Read)],
             Op::RmsNorm { x, out, .. }
             | Op::Attention { q: x, out, .. }
             | Op::Convolve { x, out, .. }
@@ -222,6 +229,78 @@ impl Op {
             Op::Prefetch { .. } => Vec::new(),
             Op::AddRmsNorm { a, b, sum, out, .. } => vec![(a, Read), (b, Read), (sum, Write), (out, Write)],
             Op::NormRopeKvWrite { q, k, v, .. } => vec![(v, Read), (q, Update), (k, Update)],
+        }
+    }
+
+    /// Every weight that it names, likewise.
+    pub fn weights_mut(&mut self) -> Vec<&mut WeightId> {
+        match self {
+            Op::Embed { table: weight, .. }
+            | Op::Convolve { taps: weight, .. }
+            | Op::GroupedMatmul { weight, .. }
+            | Op::Prefetch { weight }
+            | Op::MatmulSwiGlu { weight, .. }
+            | Op::GroupedMatmulSwiGlu { weight, .. } => vec![weight],
+            Op::RmsNorm { norm, .. } | Op::AddRmsNorm { norm, .. } => vec![&mut norm.gain],
+            Op::Matmul { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
+            Op::DeltaRule { decay, .. } => vec![&mut decay.log_rate, &mut decay.bias],
+            Op::NormRopeKvWrite { norms, .. } => norms.iter_mut().flatten().map(|norm| &mut norm.gain).collect(),
+            Op::Add { .. }
+            | Op::Join { .. }
+            | Op::Rope { .. }
+            | Op::KvWrite { .. }
+            | Op::Attention { .. }
+            | Op::Gate { .. }
+            | Op::SwiGlu { .. }
+            | Op::Select { .. }
+            | Op::Route { .. }
+            | Op::Dispatch { .. }
+            | Op::Combine { .. }
+            | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. } => Vec::new(),
+        }
+    }
+
+    /// The store that it names, if any, likewise.
+    pub fn store_mut(&mut self) -> Option<&mut StoreId> {
+        match self {
+            Op::KvWrite { store, .. }
+            | Op::Attention { store, .. }
+            | Op::Convolve { store, .. }
+            | Op::DeltaRule { store, .. }
+            | Op::NormRopeKvWrite { store, .. } => Some(store),
+            Op::Embed { .. }
+            | Op::RmsNorm { .. }
+            | Op::Add { .. }
+            | Op::Join { .. }
+            | Op::Matmul { .. }
+            | Op::Rope { .. }
+            | Op::Gate { .. }
+            | Op::SwiGlu { .. }
+            | Op::Select { .. }
+            | Op::Route { .. }
+            | Op::Dispatch { .. }
+            | Op::GroupedMatmul { .. }
+            | Op::Combine { .. }
+            | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
+            | Op::Prefetch { .. }
+            | Op::AddRmsNorm { .. }
+            | Op::MatmulSwiGlu { .. }
+            | Op::GroupedMatmulSwiGlu { .. } => None,
+        }
+    }
+
+    /// The ranks with which it exchanges rows, if it does. Such ops keep to the main stream.
+    pub fn group(&self) -> Option<Group> {
+        if let Op::Collective { group, .. } = *self {
+            Some(group)
+        } else if let Op::Send { .. } = self {
+            Some(Group::Downstream)
+        } else {
+            matches!(self, Op::Receive { .. }).then_some(Group::Upstream)
         }
     }
 
@@ -269,6 +348,8 @@ impl Op {
             | Op::Dispatch { .. }
             | Op::Combine { .. }
             | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
             | Op::Prefetch { .. }
             | Op::AddRmsNorm { .. }
             | Op::NormRopeKvWrite { .. } => None,
@@ -300,6 +381,8 @@ impl Op {
             | Op::GroupedMatmul { .. }
             | Op::Combine { .. }
             | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
             | Op::Prefetch { .. }
             | Op::AddRmsNorm { .. }
             | Op::MatmulSwiGlu { .. }

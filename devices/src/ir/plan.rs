@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     Capabilities, Carried, DType, Drafter, EventId, Extent, Graph, GraphResult, Input, LogitRows, Node, Op, PlanId,
     Purpose, Rope, SegmentId, Store, Tower, Value, ValueId, Weight,
@@ -222,7 +224,7 @@ impl fmt::Display for Stream {
 }
 
 /// How a step is run: by which plan, and padded to how many rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Shape {
     /// The plan.
     pub plan: PlanId,

@@ -6,10 +6,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Picture, Placed, Span, Step};
 
 /// A picture's size in tokens, which follow one another row by row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grid {
     /// From top to bottom.
     pub rows: usize,
@@ -30,7 +32,7 @@ pub struct Encode {
 }
 
 /// What pictures mean for one span. The default is that of a sequence without any.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sight {
     /// The [lags](Grid::lag) of the pictures that end before the span's first row, added up.
     pub lag: usize,
@@ -39,7 +41,7 @@ pub struct Sight {
 }
 
 /// A picture of a sequence that is on the shelf.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shown {
     /// The position of its first token, which may be before the span's.
     pub start: usize,

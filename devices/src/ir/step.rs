@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use crate::sampling::{SampleError, Sampled, Sampling};
 use crate::{BlockId, Drafting, Encode, Guesses, SegmentId, Sight, SlotId, TokenId};
 
@@ -11,7 +13,7 @@ use crate::{BlockId, Drafting, Encode, Guesses, SegmentId, Sight, SlotId, TokenI
 ///
 /// A [`Shape`](crate::Shape) may have more rows than the step has tokens. The rest are padding: they hold finite
 /// numbers of no meaning, and never read or write a block or a slot of the pools.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Step {
     /// Counts a replica's steps, so that masks can say which step they are for.
     pub number: u64,
@@ -21,7 +23,8 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// The spans' block tables, end to end.
     pub blocks: Vec<BlockId>,
-    /// The tower's work, which is done first, in order.
+    /// The tower's work, which is done first, in order. Only the first stage does it, so no other host is sent it.
+    #[serde(skip)]
     pub encodes: Vec<Encode>,
     /// How long the sampling may wait for masks, once the logits are there.
     pub patience: Duration,
@@ -30,7 +33,7 @@ pub struct Step {
 }
 
 /// Consecutive tokens of one sequence.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Span {
     /// Its part of [`Step::tokens`]; never empty.
     pub rows: Range<usize>,
@@ -58,7 +61,7 @@ pub struct Span {
 ///
 /// Several spans of a step may start from one slot. A slot that is saved to is saved to once in the step, and no other
 /// span starts from it. It may be the span's own `from`, which is read first.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SpanState {
     /// Holds the state after the positions before the span's. None at position 0, where the state is zeros.
     pub from: Option<SlotId>,
@@ -68,7 +71,7 @@ pub struct SpanState {
 }
 
 /// A state that a span leaves behind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Save {
     /// How many of the span's rows it has taken in; at least one.
     pub rows: usize,
@@ -135,7 +138,7 @@ impl Step {
 pub type SpanOutput = Result<Answer, SampleError>;
 
 /// What comes of a span's output rows.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
     /// A token for each, or for the first few: rows after a wrong draft give none, and neither does a row whose mask
     /// or pending token never came, or, once in a sequence's life, a row in which an NPU met too many ties. Such rows are
@@ -160,7 +163,7 @@ impl Answer {
 /// The results of a step.
 #[derive(Clone, Debug, Default)]
 pub struct StepOutput {
-    /// One for each span on shard 0, and none on the other shards.
+    /// One for each span on shard 0 of the last stage, and none on the other ranks.
     pub spans: Vec<SpanOutput>,
     /// When the segments ran, if the step is `timed` and the device can tell.
     pub timeline: Vec<(SegmentId, Range<Instant>)>,

@@ -26,23 +26,24 @@ impl Exchange {
 
     /// Gives `rows` to every rank of the group, and returns theirs in rank order.
     pub(super) fn share(&self, rank: Rank, group: Group, rows: &Matrix) -> Result<Vec<Matrix>> {
-        let peers = (0..self.topology.size(group)).map(|number| match group {
-            Group::Shards => Rank { shard: number, ..rank },
-            Group::Replicas => Rank { replica: number, ..rank },
-        });
-        let mut post = self.post.lock().unwrap_or_else(PoisonError::into_inner);
+        let peers = self.topology.members(rank, group);
         for peer in peers.clone() {
-            post.queues.entry((rank, peer)).or_default().push_back(rows.clone());
+            self.send(rank, peer, rows.clone());
         }
+        peers.map(|peer| self.receive(peer, rank)).collect()
+    }
+
+    pub(super) fn send(&self, from: Rank, to: Rank, rows: Matrix) {
+        self.post.lock().unwrap_or_else(PoisonError::into_inner).queues.entry((from, to)).or_default().push_back(rows);
         self.delivered.notify_all();
-        let mut all = Vec::new();
-        for peer in peers {
-            let empty = |post: &mut Post| !post.aborted && post.queues.entry((peer, rank)).or_default().is_empty();
-            post = self.delivered.wait_while(post, empty).unwrap_or_else(PoisonError::into_inner);
-            let rows = post.queues.entry((peer, rank)).or_default().pop_front();
-            all.push(rows.ok_or_else(|| Error::Fault(format!("{peer} never joined a collective")))?);
-        }
-        Ok(all)
+    }
+
+    pub(super) fn receive(&self, from: Rank, to: Rank) -> Result<Matrix> {
+        let post = self.post.lock().unwrap_or_else(PoisonError::into_inner);
+        let empty = |post: &mut Post| !post.aborted && post.queues.entry((from, to)).or_default().is_empty();
+        let mut post = self.delivered.wait_while(post, empty).unwrap_or_else(PoisonError::into_inner);
+        let rows = post.queues.entry((from, to)).or_default().pop_front();
+        rows.ok_or_else(|| Error::Fault(format!("{from} never sent its rows")))
     }
 
     pub(super) fn abort(&self) {

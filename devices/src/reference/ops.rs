@@ -141,6 +141,8 @@ impl Context<'_> {
                 let all = self.exchange.share(self.rank, group, &self.read(x))?;
                 self.write(out, collect(kind, &all, self.rank.within(group)));
             }
+            Op::Send { x } => self.exchange.send(self.rank, self.rank.downstream(), self.read(x)),
+            Op::Receive { out } => self.write(out, self.exchange.receive(self.rank.upstream(), self.rank)?),
             Op::Prefetch { .. } => {}
             Op::AddRmsNorm { a, b, norm, sum, out } => {
                 self.run(&Op::Add { a, b, out: sum })?;

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Step, TokenId};
 
 /// The tokens that may come next.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mask {
     /// Bit `token % 32` of word `token / 32` is set for each. No token past the last word is allowed.
     pub bits: Vec<u32>,
@@ -44,7 +46,7 @@ impl Mask {
 }
 
 /// The masks of one [`masked`](super::Sampling::masked) span.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SpanMasks {
     /// The step's [`number`](Step::number).
     pub step: u64,

@@ -37,11 +37,12 @@ use crate::{SamplerId, TokenId};
 const LOGPROB_FLOOR: f32 = -9999.0;
 
 /// How one span is sampled.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sampling {
     /// Which of the device's samplers remembers the sequence. No two spans of a step have the same.
     pub sampler: SamplerId,
-    /// How tokens are chosen.
+    /// How tokens are chosen. They change only where there is a `history`, so another host is sent them apart.
+    #[serde(skip)]
     pub params: Arc<Params>,
     /// In the first span after a sequence's admission: its tokens so far, with which the sampler starts afresh.
     pub history: Option<Tokens>,
@@ -133,7 +134,7 @@ impl Logprobs {
 }
 
 /// Why one sequence could not go on. The others are not affected.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum SampleError {
     /// The request's own rules exclude every token.
     #[error("no token is allowed")]

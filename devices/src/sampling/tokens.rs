@@ -4,10 +4,12 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::TokenId;
 
 /// A prompt, which all its choices share, and what one of them has generated. A clone is cheap.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tokens {
     prompt: Arc<[TokenId]>,
     generated: Arc<Vec<TokenId>>,

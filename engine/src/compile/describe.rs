@@ -37,7 +37,7 @@ fn summary(plan: &Plan, routes: &[&BucketRoute]) -> Vec<String> {
     }
 
     let mut collectives: Vec<(String, usize)> = Vec::new();
-    for node in plan.nodes.iter().filter(|node| matches!(node.op, Op::Collective { .. })) {
+    for node in plan.nodes.iter().filter(|node| node.op.group().is_some()) {
         let name = op_name(&node.op);
         match collectives.iter_mut().find(|(known, _)| *known == name) {
             Some((_, count)) => *count += 1,
@@ -58,7 +58,8 @@ fn carried(plan: &Plan) -> Vec<String> {
 
 /// The first and last layers have the embedding and the head for neighbours, so one between them is shown.
 fn middle_layer(program: &Program, plan: &Plan) -> Vec<String> {
-    let layer = Node::layers(&plan.nodes).saturating_sub(1) / 2;
+    let first = plan.nodes.iter().find_map(|node| node.layer).unwrap_or(0);
+    let layer = first.midpoint(Node::layers(&plan.nodes).saturating_sub(1));
     let shown = |node: &Node| node.layer == Some(layer);
     let mut lines = vec![format!("  layer {layer}, each result as name[rows x columns]@offset in the arena:")];
     for segment in &plan.segments {

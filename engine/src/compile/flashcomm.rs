@@ -41,6 +41,8 @@ pub fn slice_tokens(flow: &mut Dataflow, shards: usize) {
             | Op::GroupedMatmul { .. }
             | Op::Combine { .. }
             | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
             | Op::Prefetch { .. }
             | Op::AddRmsNorm { .. }
             | Op::NormRopeKvWrite { .. }

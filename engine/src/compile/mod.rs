@@ -7,6 +7,7 @@
 //! | `streams` | Keeps those of the graph's forks and prefetches that the plan is to use |
 //! | `sink` | Picks the rows that need results before the last layer's projections, instead of after them |
 //! | `flashcomm` | Splits each all-reduce, so that the norm between its halves runs on a slice of the tokens |
+//! | `stages` | Keeps the rank's own layers, between a receive and a send |
 //! | `fuse` | Joins the ops for which the device has one kernel |
 //! | `events` | Cuts the streams into segments, ordered as the dataflow demands |
 //! | `memory` | Lets values share the arena where one is finished before the other begins |
@@ -28,20 +29,23 @@ mod shard;
 mod shares;
 mod sink;
 mod sizes;
+mod stages;
 mod streams;
 mod sums;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use jumar_actors::Routes;
 use jumar_devices::{Capabilities, Graph, Plan, Program, Purpose, Rank, Stream, Subgraph, Topology, Weight};
 
-pub use self::check::check_collectives;
+use self::check::{check_collectives, check_hand_overs};
 use self::dataflow::Dataflow;
 pub use self::describe::describe;
 use self::routes::{Recipe, Routing};
+use self::stages::Stages;
 use crate::{Error, ExecutionMode, Result, Settings};
 
 /// Compiles one model for one kind of device and one layout of ranks.
@@ -50,6 +54,7 @@ pub struct Compiler<'a> {
     graph: &'a Graph,
     capabilities: Capabilities,
     topology: Topology,
+    stages: Stages,
     routing: Routing,
     /// Which passes make the plan of a subgraph.
     subgraph_recipe: Recipe,
@@ -65,13 +70,15 @@ impl<'a> Compiler<'a> {
         settings: &Settings,
     ) -> Result<Self> {
         sizes::check(graph, topology)?;
-        let cuts = graph.nodes.iter().filter(|node| node.op.cuts_recordings()).count();
+        let stages = Stages::new(graph.layers(), topology.stages, settings.parallel.stage_layers.as_deref())?;
+        let cuts = stages.most_cuts(&graph.nodes);
         let routing = Routing::new(cuts, capabilities, topology.shards, settings)?;
         let fused = settings.execution.mode != ExecutionMode::Eager;
         Ok(Self {
             graph,
             capabilities: capabilities.clone(),
             topology: topology.clone(),
+            stages,
             subgraph_recipe: Recipe { decode: false, fused, fork: false, prefetch: false, flashcomm: false },
             carries: carries::place(graph, capabilities, routing.max_extent),
             routing,
@@ -83,16 +90,56 @@ impl<'a> Compiler<'a> {
         self.routing.routes.clone()
     }
 
+    /// Each stage's layers.
+    pub fn stage_layers(&self) -> &[Range<usize>] {
+        self.stages.layers()
+    }
+
+    /// The programs of `ranks`, which are proved to agree with one another and with the stages that are not among them.
+    pub fn compile_all(&self, ranks: &[Rank]) -> Result<Vec<Program>> {
+        let programs = ranks.iter().map(|&rank| self.compile(rank)).collect::<Result<Vec<_>>>()?;
+        let mut by_stage: BTreeMap<usize, Vec<&Program>> = BTreeMap::new();
+        for (rank, program) in ranks.iter().zip(&programs) {
+            by_stage.entry(rank.stage).or_default().push(program);
+        }
+        let absent = (0..self.topology.stages).filter(|stage| !by_stage.contains_key(stage));
+        let absent = absent.map(|stage| Ok((stage, self.compile(Rank { stage, ..ranks[0] })?)));
+        let absent = absent.collect::<Result<Vec<_>>>()?;
+        by_stage.extend(absent.iter().map(|(stage, program)| (*stage, vec![program])));
+        by_stage.values().try_for_each(|peers| check_collectives(peers))?;
+        check_hand_overs(&Vec::from_iter(by_stage.values().map(|peers| peers[0])))?;
+        Ok(programs)
+    }
+
     /// All that `rank` runs. Every plan in it has passed the checker.
     pub fn compile(&self, rank: Rank) -> Result<Program> {
+        if self.topology.stages == 1 {
+            return self.program(rank, None);
+        }
+        let mut program = self.program(rank, Some(rank.stage))?;
+        stages::drop_other_stages(&mut program);
+        Ok(program)
+    }
+
+    /// What the first rank would run if it had all layers. It tells what no one stage can, such as whether the model has
+    /// recurrent state.
+    pub fn whole(&self) -> Result<Program> {
+        self.program(Rank::default(), None)
+    }
+
+    fn program(&self, rank: Rank, stage: Option<usize>) -> Result<Program> {
         let shard::Shard { flows, weights, stores } = shard::shard(self.graph, &self.topology, rank);
         let Routing { recipes, max_extent, max_spans, .. } = &self.routing;
         let mut plans = Vec::with_capacity(recipes.len());
         for (part, mut flow) in self.graph.parts().iter().zip(flows) {
+            // The other graphs draft, which follows the sampling on the last stage.
+            if part.purpose != Purpose::Step && stage.is_some_and(|stage| stage + 1 < self.topology.stages) {
+                continue;
+            }
             sums::merge(&mut flow);
             let recipes = if part.purpose == Purpose::Step { recipes } else { &[self.subgraph_recipe][..] };
             for recipe in recipes {
-                let plan = self.plan(part, flow.clone(), &weights, recipe);
+                let plan = self.plan(part, flow.clone(), &weights, recipe, stage);
                 let verdict = check::check(&plan, &self.capabilities, *max_extent, !recipe.decode);
                 verdict
                     .and_then(|()| check::check_carries(&plan, &self.capabilities, *max_extent, &self.carries))
@@ -118,13 +165,23 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    fn plan(&self, part: &Subgraph, mut flow: Dataflow, weights: &[Weight], recipe: &Recipe) -> Plan {
+    fn plan(
+        &self,
+        part: &Subgraph,
+        mut flow: Dataflow,
+        weights: &[Weight],
+        recipe: &Recipe,
+        stage: Option<usize>,
+    ) -> Plan {
         streams::choose(&mut flow, recipe.fork, recipe.prefetch);
         if !recipe.decode {
             sink::sink_select(&mut flow);
         }
         if recipe.flashcomm {
             flashcomm::slice_tokens(&mut flow, self.topology.shards);
+        }
+        if let Some(stage) = stage.filter(|_| part.purpose == Purpose::Step) {
+            self.stages.cut(&mut flow, stage);
         }
         if recipe.fused {
             fuse::fuse(&mut flow, weights, self.capabilities.fusions);

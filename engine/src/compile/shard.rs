@@ -119,6 +119,8 @@ impl Sharder<'_> {
             }
             Op::Rope { .. } | Op::KvWrite { .. } | Op::Route { .. } | Op::Prefetch { .. } => {}
             Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
             | Op::AddRmsNorm { .. }
             | Op::NormRopeKvWrite { .. }
             | Op::MatmulSwiGlu { .. }

@@ -11,6 +11,8 @@ use crate::{Result, Settings};
 /// A model on devices that are empty.
 pub(super) struct Fit<'a> {
     pub model: &'a Model,
+    /// A program with all its layers.
+    pub whole: &'a Program,
     pub settings: &'a Settings,
     pub capabilities: &'a Capabilities,
     /// The bytes that one rank has.
@@ -20,16 +22,27 @@ pub(super) struct Fit<'a> {
 impl Fit<'_> {
     /// A row for each rank, and a verdict from the one with the least room.
     pub fn describe(&self, ranks: &[Rank], programs: &[Program]) -> Result<Vec<String>> {
-        let block_size =
-            self.settings.cache.block_size.unwrap_or(self.capabilities.block_size_for(&programs[0].stores));
+        let block_size = self.settings.cache.block_size.unwrap_or(self.capabilities.block_size_for(&self.whole.stores));
         let footprint = self.capabilities.footprint;
-        let states = StateDemand::new(self.settings, &programs[0], footprint);
+        let fullest = programs.iter().max_by_key(|program| footprint.slot_bytes(&program.stores));
+        let states = StateDemand::new(self.settings, fullest.expect("there is a rank"), footprint);
+        let has_stages = self.settings.parallel.pipeline_parallel > 1;
         // A model without recurrent state does without the last three columns.
         let columns = if states.slot_bytes > 0 { 9 } else { 6 };
         let row = |cells: [&str; 9]| cells.map(|cell| format!("{cell:>12}"))[..columns].concat();
         let mut lines = vec![
             "Memory of each rank (operator workspaces come on top):".to_owned(),
-            row(["replica", "rank", "weights", "arena", "KV cache", "KV tokens", "states", "snapshots", "scratch"]),
+            row([
+                "replica",
+                if has_stages { "stage.rank" } else { "rank" },
+                "weights",
+                "arena",
+                "KV cache",
+                "KV tokens",
+                "states",
+                "snapshots",
+                "scratch",
+            ]),
         ];
         let encoding = self.model.encodings()?;
         let mut conversions: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
@@ -47,14 +60,15 @@ impl Fit<'_> {
             let pools = self.pools(program, weights, block_size);
             let Pools { blocks, slots, .. } = pools.as_ref().copied().unwrap_or_default();
             let tokens = blocks * block_size;
+            let token_bytes = footprint.token_bytes(&program.stores);
             let slot_bytes = footprint.slot_bytes(&program.stores);
             lines.push(row([
                 &rank.replica.to_string(),
-                &rank.shard.to_string(),
+                &if has_stages { format!("{}.{}", rank.stage, rank.shard) } else { rank.shard.to_string() },
                 &bytes(weights).to_string(),
                 &bytes(program.arena_bytes()).to_string(),
-                &bytes(tokens * footprint.token_bytes(&program.stores)).to_string(),
-                &tokens.to_string(),
+                &bytes(tokens * token_bytes).to_string(),
+                &if token_bytes > 0 { tokens.to_string() } else { "any".to_owned() },
                 &bytes(slots.working * slot_bytes).to_string(),
                 &bytes(slots.snapshots * slot_bytes).to_string(),
                 &bytes(footprint.scratch_bytes(program)).to_string(),

@@ -4,14 +4,15 @@ mod fit;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::path::Path;
 
 use jumar_devices::quantize::Scheme;
-use jumar_devices::{Rank, Topology, ascend, cpu, host};
+use jumar_devices::{Rank, ascend, cpu, host};
 use jumar_models::{Model, OpenOptions};
 
 use self::fit::Fit;
-use crate::compile::{Compiler, check_collectives, describe};
+use crate::compile::{Compiler, describe};
 use crate::load::name_of;
 use crate::runtime::{self, sizing};
 use crate::{DeviceKind, EngineBuilder, Error, Result, Tokenizer, combinations};
@@ -61,21 +62,24 @@ impl EngineBuilder {
         let compiler = Compiler::new(&graph, capabilities, &topology, settings)?;
         // Replicas that share nothing are all alike.
         let distinct = if topology.replicas_share_experts() { topology.replicas } else { 1 };
-        let ranks: Vec<Rank> = Topology { local_replicas: 0..distinct, ..topology.clone() }.local_ranks().collect();
-        let programs = ranks.iter().map(|&rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
-        check_collectives(&programs)?;
-        runtime::idle::warn(settings, capabilities, &programs[0]);
+        let ranks: Vec<Rank> = topology.all_ranks().filter(|rank| rank.replica < distinct).collect();
+        let programs = compiler.compile_all(&ranks)?;
+        let whole = &compiler.whole()?;
+        runtime::idle::warn(settings, capabilities, whole);
 
         let layers = graph.layers();
-        let Topology { shards, replicas, expert_parallel, .. } = topology;
         let size = sizing::bytes(memory);
-        let experts = if expert_parallel { ", expert parallel" } else { "" };
-        let mut lines = vec![format!(
-            "{layers} layers on {device} with {size}: tensor parallel {shards}, data parallel {replicas}{experts}"
-        )];
+        let layout = sizing::layout(&settings.parallel);
+        let experts = if topology.expert_parallel { ", expert parallel" } else { "" };
+        let mut lines = vec![format!("{layers} layers on {device} with {size}: {layout}{experts}")];
+        if topology.stages > 1 {
+            let own = |layers: &Range<usize>| format!("{} to {}", layers.start, layers.end - 1);
+            let stages = Vec::from_iter(compiler.stage_layers().iter().map(own)).join(", ");
+            lines.push(format!("The stages have the layers {stages}. The plans below are the first stage's"));
+        }
         lines.extend(describe(&programs[0], &compiler.routes()));
         lines.push(String::new());
-        lines.extend(Fit { model, settings, capabilities, memory }.describe(&ranks, &programs)?);
+        lines.extend(Fit { model, whole, settings, capabilities, memory }.describe(&ranks, &programs)?);
         Ok(lines.join("\n") + "\n")
     }
 

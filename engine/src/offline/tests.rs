@@ -62,6 +62,41 @@ fn qwen3_235b_fits_8_and_16_devices_of_64_gib_and_not_4() {
     assert_says(over(4, 1), "It does not fit: the model needs 109.9");
 }
 
+/// The tokens that each replica caches.
+fn cached(plan: Result<String>) -> usize {
+    let text = plan.unwrap();
+    text.split_once("each replica caches ")
+        .unwrap_or_else(|| panic!("{text}"))
+        .1
+        .split(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
+}
+
+#[test]
+fn the_stage_with_the_most_layers_decides_the_cache() {
+    let mut deep = dense();
+    deep["num_hidden_layers"] = 6.into();
+    let over = |stages, layers: Option<&[usize]>| {
+        plan(deep.clone(), A2, |settings, _| {
+            settings.parallel.pipeline_parallel = stages;
+            settings.parallel.stage_layers = layers.map(Vec::from);
+        })
+    };
+    assert_says(over(4, None), "The stages have the layers 0 to 0, 1 to 2, 3 to 4, 5 to 5.");
+    let [whole, halves, lopsided] = [over(1, None), over(2, None), over(2, Some(&[1, 5]))].map(cached);
+    assert!(halves > 2 * whole && (whole * 6 / 5..whole * 5 / 4).contains(&lopsided), "{whole}, {halves}, {lopsided}");
+}
+
+#[test]
+fn a_stage_without_attention_or_without_state_bounds_only_what_it_has() {
+    let over = |stages| plan(hybrid(), A2, |settings, _| settings.parallel.pipeline_parallel = stages);
+    assert!(cached(over(5)) > cached(over(1)));
+    assert_says(over(5), "for 256 running sequences");
+}
+
 /// A deployment from vllm-ascend's tutorials: W8A8, on NPUs of 64 GiB.
 struct Tutorial {
     shards: usize,

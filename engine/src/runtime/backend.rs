@@ -66,14 +66,19 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
     let topology = super::topology(&settings.parallel)?;
     let backend = open(settings, &topology)?;
     if !backend.capabilities().needs_self_check {
-        return Ok(backend);
+        if topology.stages == 1 || settings.cache.dtype != CacheType::Auto {
+            return Ok(backend);
+        }
+        let options = cpu::Options { cache: cpu::automatic_cache(graph, weights)?, ..cpu_options(settings) };
+        return Ok(Arc::new(Cpu::new(options, &topology)?));
     }
     // Two ranks show a collective's arguments as well as eight do.
     let few = Topology { shards: topology.shards.min(2), ..Topology::SINGLE };
     let mut plain = settings.clone();
     plain.device.sampling = Switch::Off;
     plain.scheduling.asynchronous = false;
-    let check = |spec: &Spec| conformance::check(&*open(&plain, &few)?, &few, spec);
+    let staged = Topology { stages: topology.local_stages.len().min(2), ..few.clone() }.on_one_host();
+    let check = |spec: &Spec| conformance::check(&*open(&plain, &staged)?, &staged, spec);
     let mut spec = spec_for(graph, weights, &topology, settings)?;
     let mut outcomes = check(&spec)?;
     if outcomes.iter().any(|outcome| matches!(outcome.error, Err(jumar_devices::Error::Recording(_)))) {

@@ -8,6 +8,7 @@ mod balancer;
 mod callers;
 pub(crate) mod cluster;
 mod doctor;
+mod grid;
 pub(crate) mod idle;
 mod masks;
 mod outlet;
@@ -25,16 +26,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use jumar_actors::grammar::Grammar;
 use jumar_actors::{Failure, Request, SequenceId, Stats, Submission, Update};
-use jumar_devices::{Backend, Graph, Topology, WeightSource};
+use jumar_devices::{Backend, Graph, WeightSource};
 
 use self::balancer::Balancer;
 pub use self::doctor::{Diagnosis, doctor};
+pub(crate) use self::grid::topology;
 use self::rank::Assignment;
 use self::sizing::Capacity;
 use self::switchboard::{Order, Switchboard};
 use self::system::System;
-use crate::compile::{Compiler, check_collectives};
-use crate::{Error, ParallelSettings, Result, Settings};
+use crate::compile::Compiler;
+use crate::{Error, Result, Settings};
 
 /// Compiles a grammar again from its source, for a request that comes from another host.
 pub(crate) type GrammarCompiler = Arc<dyn Fn(&str) -> Result<Arc<dyn Grammar>> + Send + Sync>;
@@ -80,11 +82,12 @@ impl Runtime {
         let capabilities = backend.capabilities();
         check(settings, context)?;
         let compiler = Compiler::new(graph, capabilities, &topology, settings)?;
-        let programs = topology.local_ranks().map(|rank| compiler.compile(rank)).collect::<Result<Vec<_>>>()?;
-        check_collectives(&programs)?;
-        idle::warn(settings, capabilities, &programs[0]);
-        let ranks = topology.local_ranks().zip(programs).map(|(rank, program)| {
-            Assignment::new(rank, program, compiler.routes(), weights.clone(), context, capabilities)
+        let ranks = Vec::from_iter(topology.local_ranks());
+        let programs = compiler.compile_all(&ranks)?;
+        let whole = Arc::new(compiler.whole()?);
+        idle::warn(settings, capabilities, &whole);
+        let ranks = ranks.into_iter().zip(programs).map(|(rank, program)| {
+            Assignment::new(rank, program, whole.clone(), compiler.routes(), weights.clone(), context, capabilities)
         });
         let ranks = ranks.collect::<Result<Vec<_>>>()?;
 
@@ -94,7 +97,8 @@ impl Runtime {
             let terms = cluster::terms(&board, graph, &*weights, &text, &ranks[0])?;
             cluster::join(&board, cluster, terms, text.grammars)?;
         }
-        let (system, capacity) = System::start(board.clone(), ranks, mailboxes)?;
+        let (system, mut capacity) = System::start(board.clone(), ranks, mailboxes)?;
+        capacity.replicas = board.served.len();
         let balancer = Mutex::new(Balancer::new(capacity.replicas, capacity.block_size, settings.cache.prefix_caching));
         Ok(Self { board, system, capacity, balancer })
     }
@@ -107,7 +111,7 @@ impl Runtime {
             let message = format!("there is no replica {replica}; the data-parallel size is {replicas}");
             return Err(Error::InvalidRequest { field: "data_parallel_rank", message });
         }
-        if !board.leads() {
+        if !board.takes_requests() {
             return Err(Error::Stopped("this host takes its requests from the cluster's leader".to_owned()));
         }
         let (outlet, updates) = board.callers.admit(requests.iter().map(|request| request.choices).sum())?;
@@ -133,7 +137,7 @@ impl Runtime {
             return Err(Error::Stopped(reason.to_owned()));
         }
         for (replica, requests) in batches.into_iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
-            board.submit(replica, Submission { id: outlet.submission(), requests });
+            board.submit(board.served.start + replica, Submission { id: outlet.submission(), requests });
         }
         Ok(ticket)
     }
@@ -188,7 +192,7 @@ impl Ticket {
     pub(crate) fn cancel(&self, choice: usize) {
         let id = self.ids.start.after(choice);
         if let Some(replica) = self.board.callers.replica_of(id) {
-            self.board.order(replica, Order::Cancel(id.alone(), Failure::Cancelled));
+            self.board.order(self.board.served.start + replica, Order::Cancel(id.alone(), Failure::Cancelled));
         }
     }
 }
@@ -206,28 +210,3 @@ pub(crate) fn check(settings: &Settings, context: usize) -> Result<()> {
     replica::check(settings)?;
     sizing::check(settings, context)
 }
-
-/// The grid of ranks that the settings ask for.
-pub(crate) fn topology(parallel: &ParallelSettings) -> Result<Topology> {
-    let ParallelSettings { tensor_parallel: shards, data_parallel: replicas, expert_parallel, .. } = *parallel;
-    if shards == 0 || replicas == 0 || shards.saturating_mul(replicas) > MOST_RANKS {
-        return Err(Error::Startup(format!(
-            "--tensor-parallel-size {shards} and --data-parallel-size {replicas} must make 1 to {MOST_RANKS} ranks"
-        )));
-    }
-    let local_replicas = parallel.cluster.as_ref().map_or(0..replicas, |cluster| {
-        cluster.first_replica..cluster.first_replica.saturating_add(cluster.local_replicas)
-    });
-    if local_replicas.is_empty() || local_replicas.end > replicas {
-        return Err(Error::Startup(format!(
-            "--data-parallel-start-rank {} and --data-parallel-size-local {} must name at least one of the \
-             {replicas} replicas of --data-parallel-size, and no others",
-            local_replicas.start,
-            local_replicas.len()
-        )));
-    }
-    Ok(Topology { shards, replicas, expert_parallel, local_replicas })
-}
-
-/// Well above the largest pod of NPUs. It turns a mistyped size into a message instead of a million threads.
-const MOST_RANKS: usize = 4096;

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use indicatif::ProgressBar;
+use jumar_actors::Routes;
 use jumar_actors::prefetcher::{self, Budget, Prefetcher};
 use jumar_actors::shell::{self, Address, Mailbox};
 use jumar_actors::stream::{self, StreamActor, StreamJob};
-use jumar_actors::{Routes, scheduler};
 use jumar_devices::{
     CacheSize, Capabilities, Command, Completion, Device, Program, Rank, Stream, Tensor, WeightId, WeightSource,
 };
@@ -27,6 +27,8 @@ const READ_AHEAD_BYTES: usize = 512 << 20;
 pub(super) struct Assignment {
     pub(super) rank: Rank,
     pub(super) program: Arc<Program>,
+    /// See [`Compiler::whole`](crate::compile::Compiler::whole).
+    pub(super) whole: Arc<Program>,
     pub(super) routes: Routes,
     /// The model's own limit on a sequence's tokens.
     pub(super) context: usize,
@@ -37,8 +39,10 @@ pub(super) struct Assignment {
 
 /// A rank that can take steps.
 pub(super) struct Ready {
-    pub(super) main_stream: Address<StreamActor>,
+    pub(super) rank: Rank,
     pub(super) program: Arc<Program>,
+    pub(super) whole: Arc<Program>,
+    pub(super) weight_bytes: usize,
     /// Less the recordings that failed on any rank.
     pub(super) routes: Routes,
     pub(super) capacity: Capacity,
@@ -61,6 +65,7 @@ impl Assignment {
     pub(super) fn new(
         rank: Rank,
         program: Program,
+        whole: Arc<Program>,
         routes: Routes,
         source: Arc<dyn WeightSource>,
         context: usize,
@@ -69,7 +74,7 @@ impl Assignment {
         let encoding = |part: &Tensor| Ok(source.encoding(&part.stored(0..part.rows.len()))?);
         let sizes = program.weights.iter().map(|weight| sizing::weight_bytes(weight, device, encoding));
         let sizes = sizes.collect::<Result<_>>()?;
-        Ok(Self { rank, program: Arc::new(program), routes, context, source, sizes })
+        Ok(Self { rank, program: Arc::new(program), whole, routes, context, source, sizes })
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
@@ -80,13 +85,16 @@ impl Assignment {
         let rank = self.rank;
         let program = self.program.clone();
         let capabilities = board.backend.capabilities();
-        let block_size = board.settings.cache.block_size.unwrap_or(capabilities.block_size_for(&program.stores));
+        let block_size = board.settings.cache.block_size.unwrap_or(capabilities.block_size_for(&self.whole.stores));
         let mut device = board.backend.open(rank, &*board)?;
-        sizing::check_fit(self.weight_bytes(), &program, device.memory()?, capabilities)?;
+        let weight_bytes = self.weight_bytes();
+        sizing::check_fit(weight_bytes, &program, device.memory()?, capabilities)?;
         device.install(program.clone(), block_size, completion(&board, rank, &program))?;
 
         let (done, next_done) = flume::unbounded();
         let wiring = self.start_actors(&board, device, done, progress)?;
+        let main_stream = wiring.streams[Stream::Main as usize].clone();
+        board.enrol(rank, main_stream.clone());
         let next_done = || async { next_done.recv_async().await.expect("the wiring holds the sender") };
         wiring.prefetcher.send(prefetcher::Message::Load);
         next_done().await?;
@@ -104,7 +112,6 @@ impl Assignment {
             pictures: capacity.picture_room,
         })?;
 
-        let main_stream = wiring.streams[Stream::Main as usize].clone();
         let mut routes = self.routes;
         for (number, shape) in routes.recordings().into_iter().enumerate() {
             main_stream.send(stream::Message::Job(StreamJob::Record(shape)));
@@ -118,7 +125,7 @@ impl Assignment {
                 routes.forget(shape);
             }
         }
-        Ok(Ready { main_stream, program, routes, capacity })
+        Ok(Ready { rank, program, whole: self.whole, weight_bytes, routes, capacity })
     }
 
     fn start_actors(
@@ -231,7 +238,7 @@ fn completion(board: &Arc<Switchboard>, rank: Rank, program: &Arc<Program>) -> C
     Box::new(move |result| {
         match result {
             Ok(output) => {
-                board.tell(rank.replica, scheduler::Message::Completed { shard: rank.shard, spans: output.spans });
+                board.complete(rank, output.spans);
                 if let Some(trace) = &board.trace {
                     trace.step(rank, &program, &output.timeline);
                 }

@@ -1,7 +1,6 @@
 //! Wires one replica's scheduler and BlockManager to each other, to its ranks and to the callers.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use actix::Arbiter;
@@ -11,8 +10,7 @@ use jumar_actors::scheduler::{
     Config, Effect, Message, Pacing, Priorities, PromptLookup, Scheduler, Source, Speculation,
 };
 use jumar_actors::shell::{self, Mailbox};
-use jumar_actors::stream::{self, StreamJob};
-use jumar_devices::{Capabilities, Extent, Program, Rank, Topology};
+use jumar_devices::{Capabilities, Extent, Program, Topology};
 
 use super::rank::Ready;
 use super::switchboard::Switchboard;
@@ -38,20 +36,14 @@ pub(super) fn check(settings: &Settings) -> Result<()> {
 }
 
 /// Starts both actors on a new arbiter.
-pub(super) fn start(
-    board: &Arc<Switchboard>,
-    replica: usize,
-    shards: &[Ready],
-    mailbox: Mailbox<Scheduler>,
-) -> Arbiter {
-    let Ready { program, routes, capacity, .. } = &shards[0];
-    let config = scheduler_config(&board.settings, board.backend.capabilities(), &board.topology, program, routes);
+pub(super) fn start(board: &Arc<Switchboard>, first_rank: &Ready, mailbox: Mailbox<Scheduler>) -> Arbiter {
+    let &Ready { rank, ref whole, ref routes, ref capacity, .. } = first_rank;
+    let replica = rank.replica;
+    let config = scheduler_config(&board.settings, board.backend.capabilities(), &board.topology, whole, routes);
     let scheduler = Scheduler::new(Config { replica, ..config });
     let manager = BlockManager::new(capacity.blocks, capacity.block_size, capacity.slots);
-    let streams: Vec<_> = shards.iter().map(|shard| shard.main_stream.clone()).collect();
     let arbiter = Arbiter::new();
     let board = board.clone();
-    let rank = Rank { replica, shard: 0 };
     arbiter.spawn_fn(move || {
         let (to_blocks, blocks_mailbox) = shell::address();
         blocks_mailbox.start(manager, board.host(rank, Track::BlockManager), {
@@ -64,20 +56,15 @@ pub(super) fn start(
         });
         mailbox.start(scheduler, board.host(rank, Track::Scheduler), move |effect| match effect {
             Effect::Blocks(message) => to_blocks.send(message),
-            Effect::Launch(step, launch) => {
-                board.steps_in_flight.fetch_add(streams.len(), Release);
-                for main in &streams {
-                    main.send(stream::Message::Job(StreamJob::Step(step.clone(), launch)));
-                }
-            }
+            Effect::Launch(step, launch) => board.launch(replica, &step, launch),
             Effect::MakeMasks(job) => {
                 let sequence = job.sequence;
                 let scheduler = board.scheduler(replica).expect("the replica is on this host").clone();
                 board.masks.submit(job, move |masked| scheduler.send(Message::Masked(sequence, masked)));
             }
             Effect::DropMasks(sequence) => board.masks.cancel(sequence),
-            Effect::Masks(masks) => streams[0].send(stream::Message::Masks(masks)),
-            Effect::Announce(intent) => board.announce(intent),
+            Effect::Masks(masks) => board.send_masks(replica, masks),
+            Effect::Announce(intent) => board.announce(intent, None),
             Effect::Alarm(time) => {
                 let board = board.clone();
                 actix::spawn(async move {
@@ -97,7 +84,8 @@ pub(super) fn start(
     arbiter
 }
 
-/// The terms on which the scheduler of replica 0 works. Those of the others differ only in that number.
+/// The terms on which the scheduler of replica 0 works. Those of the others differ only in that number. The
+/// `program` must have all layers.
 pub fn scheduler_config(
     settings: &Settings,
     device: &Capabilities,
@@ -115,6 +103,7 @@ pub fn scheduler_config(
     Config {
         replica: 0,
         shards: topology.shards,
+        stages: topology.stages,
         lockstep_replicas: if topology.replicas_share_experts() { topology.replicas } else { 1 },
         routes: routes.clone(),
         max_extent: Extent { rows, ..program.max_extent },

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use actix::Arbiter;
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
 use jumar_actors::scheduler::Scheduler;
 use jumar_actors::shell::Mailbox;
 use jumar_devices::panic_text;
@@ -72,16 +72,11 @@ async fn run(
 
     let mut replica_arbiters = Vec::new();
     _ = report.send(started.map_err(Error::Startup).map(|ready| {
-        let replicas = board.topology.local_replicas.clone().zip(ready.chunks(board.topology.shards));
-        for ((replica, shards), mailbox) in replicas.zip(schedulers) {
-            replica_arbiters.push(replica::start(board, replica, shards, mailbox));
+        let first_ranks = ready.iter().filter(|ready| (ready.rank.stage, ready.rank.shard) == (0, 0));
+        for (first_rank, mailbox) in first_ranks.zip(schedulers) {
+            replica_arbiters.push(replica::start(board, first_rank, mailbox));
         }
-        ready[0].capacity.log(
-            HumanBytes(weight_bytes / ready.len() as u64),
-            &ready[0].program,
-            &board.settings,
-            board.backend.capabilities().footprint,
-        );
+        log_capacity(board, &ready);
         ready[0].capacity.clone()
     }));
 
@@ -104,6 +99,23 @@ async fn run(
     }
     board.backend.abort();
     stop(rank_arbiters);
+}
+
+fn log_capacity(board: &Switchboard, ready: &[Ready]) {
+    let Switchboard { settings, topology, .. } = board;
+    let footprint = board.backend.capabilities().footprint;
+    let Ready { capacity, whole, .. } = &ready[0];
+    capacity.log(whole, settings, footprint);
+    for stage in topology.local_stages.clone() {
+        let ranks = Vec::from_iter(ready.iter().filter(|ready| ready.rank.stage == stage));
+        let weights = ranks.iter().map(|rank| rank.weight_bytes).sum::<usize>() / ranks.len();
+        let whose = match (topology.stages, topology.shards * topology.replicas) {
+            (1, 1) => String::new(),
+            (1, _) => " per rank".to_owned(),
+            _ => format!(" per rank of stage {stage}"),
+        };
+        capacity.log_memory(&whose, weights, &ranks[0].program, settings, footprint);
+    }
 }
 
 /// Starts a rank on an arbiter of its own. If it fails, it stops the engine and never reports.

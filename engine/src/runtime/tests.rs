@@ -108,7 +108,7 @@ fn a_caller_that_reads_gets_every_token_however_small_its_buffer() {
 fn a_schedulers_panic_fails_every_request() {
     let runtime = start(|settings| settings.scheduling.max_sequences = 1);
     let (fused, _) = submit_fused(&runtime, 2);
-    runtime.board.tell(0, Message::Completed { shard: 9, spans: Vec::new() });
+    runtime.board.tell(0, Message::Completed { rank: 9, spans: Vec::new() });
     let updates: Vec<_> = fused.updates.iter().map(|(_, update)| update).collect();
     let names_it = |update: &Update| matches!(update, Update::Failed(Failure::Engine(why)) if why.contains("the Scheduler panicked"));
     assert!(updates.len() == 2 && updates.iter().all(names_it), "{updates:?}");

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use jumar_devices::{Command, PlanId, Program, Rank, SegmentId, Stream};
 use serde_json::{Value, json};
 
+use super::grid::MOST_RANKS;
 use crate::{Error, Result};
 
 /// The steps that devices are asked to time.
@@ -218,7 +219,7 @@ impl Events {
 }
 
 fn process(rank: Rank) -> usize {
-    1 + rank.replica * super::MOST_RANKS + rank.shard
+    1 + (rank.stage * MOST_RANKS + rank.replica) * MOST_RANKS + rank.shard
 }
 
 /// Unique over all processes, as a thread's id is.

@@ -4,6 +4,7 @@ mod bench;
 mod config;
 mod environment;
 mod foreign;
+mod hosts;
 mod launch;
 mod limits;
 mod model;

@@ -243,7 +243,7 @@ pub fn summary(settings: &Settings) -> String {
     let or_auto = |count: Option<usize>| count.map_or_else(|| "auto".to_owned(), |count| count.to_string());
     [
         format!("device {}", name_of(DEVICES, &device.kind)),
-        format!("tp {} x dp {}", parallel.tensor_parallel, parallel.data_parallel),
+        format!("tp {} x pp {} x dp {}", parallel.tensor_parallel, parallel.pipeline_parallel, parallel.data_parallel),
         format!("expert parallelism {}", on(parallel.expert_parallel)),
         format!("execution {}", name_of(MODES, &execution.mode)),
         format!("context {}", or_auto(cache.max_model_len)),

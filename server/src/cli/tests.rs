@@ -192,6 +192,21 @@ fn every_flag_that_the_table_calls_ours_is_declared() {
 }
 
 #[test]
+fn hosts_take_equal_shares_of_the_replicas_or_of_their_stages() {
+    let share = |flags: &str| {
+        let cluster = launch(&format!("m {flags} --master-addr a")).unwrap().settings.parallel.cluster.unwrap();
+        (cluster.first_replica, cluster.local_replicas, cluster.takes_requests(), cluster.stages)
+    };
+    assert_eq!(share("-pp 4 --nnodes 2"), (0, 1, true, Some(0..2)));
+    assert_eq!(share("-pp 4 --nnodes 2 --node-rank 1"), (0, 1, false, Some(2..4)));
+    assert_eq!(share("-pp 2 -dp 2 --nnodes 4 --node-rank 2"), (1, 1, false, Some(0..1)));
+    assert_eq!(share("-pp 2 -dp 4 --nnodes 2 --node-rank 1"), (2, 2, false, None));
+    assert_eq!(share("-dp 4 -ep --data-parallel-rank 3"), (3, 1, true, None));
+    let partitioned = launch_in(&[("VLLM_PP_LAYER_PARTITION", "32, 29")], "m -pp 2").unwrap();
+    assert_eq!(partitioned.settings.parallel.stage_layers, Some(vec![32, 29]));
+}
+
+#[test]
 fn what_is_passed_over_is_noted() {
     let folder = env!("CARGO_MANIFEST_DIR");
     for (flags, idle) in [
@@ -243,7 +258,11 @@ fn a_bad_line_is_told_why() {
         ("m --load-format sharded_state", "original checkpoint"),
         ("m --enable-lora --lora-modules a=b c=d", "merge them"),
         ("m --runner pooling", "only generates"),
-        ("m -pp 2", "no pipeline parallelism"),
+        ("m -tp 16 --nnodes 2 --master-addr a", "keep to one host"),
+        ("m -pp 3 --nnodes 2 --master-addr a", "equally many"),
+        ("m -pp 2 --nnodes 2", "--master-addr"),
+        ("m -pp 2 --node-rank 1", "below --nnodes"),
+        ("m -dp 2 -ep --data-parallel-rank 2", "below --data-parallel-size"),
         ("m --uds /run/a.sock", "TCP port"),
         ("m --middleware auth.Check", "Python code"),
         ("m --enable-return-routed-experts", "chosen experts"),

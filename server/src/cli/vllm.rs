@@ -119,6 +119,11 @@ fn variable(name: &str, text: &str, settings: &mut Settings) -> Translation {
             settings.execution.prefetch_bytes = Some(bytes);
             Ok(Some(format!("--prefetch-bytes {bytes}")))
         }
+        "VLLM_PP_LAYER_PARTITION" => {
+            let layers = text.split(',').map(|layers| values::count(layers.trim())).collect::<Result<_, _>>()?;
+            settings.parallel.stage_layers = Some(layers);
+            Ok(Some(format!("stages of {text} layers")))
+        }
         "VLLM_CPU_KVCACHE_SPACE" => {
             settings.cache.bytes = Some(values::count(&format!("{text}G"))?);
             Ok(Some(format!("--kv-cache-memory-bytes {text}G")))

@@ -12,6 +12,7 @@ ours: [additional-config, allow-credentials, allowed-headers, allowed-methods, a
   enable-prompt-tokens-details, enforce-eager, generation-config, gpu-memory-utilization, headless, hf-overrides,
   hf-token, host, kv-cache-memory-bytes, load-format, log-level, long-prefill-token-threshold, max-logprobs,
   max-model-len, max-num-batched-tokens, max-num-queued-reqs, max-num-seqs, model, num-gpu-blocks-override,
+  master-addr, master-port, nnodes, node-rank, pipeline-parallel-size,
   override-generation-config, port, quantization, reasoning-parser, return-tokens-as-token-ids, revision,
   scheduling-policy, seed, served-model-name, shutdown-timeout, spec-method, spec-model, spec-tokens,
   speculative-config, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template]
@@ -23,19 +24,10 @@ refused:
   - why: prefill and decode cannot be split over servers, so run whole servers behind a router
     switches: [mm-encoder-only]
     values: [ec-transfer-config, kv-transfer-config]
-  - why: there is no pipeline parallelism, so use -tp, -dp and -ep
-    values: [pipeline-parallel-size]
-    unless: ["1"]
   - why: a sequence is not split over ranks, so use -tp
     values: [decode-context-parallel-size, prefill-context-parallel-size]
     unless: ["1"]
-  - why: a replica keeps to one host, so span hosts with -dp and --data-parallel-address
-    values: [nnodes]
-    unless: ["1"]
-  - why: the other hosts join with --headless and --data-parallel-start-rank
-    values: [node-rank]
-    unless: ["0"]
-  - why: only the leader serves HTTP, so for a port on each host run whole servers behind a router
+  - why: for a port on each replica, start each with its own --data-parallel-rank
     switches: [data-parallel-hybrid-lb, data-parallel-multi-port-external-lb]
   - why: ASCEND_RT_VISIBLE_DEVICES chooses the NPUs
     values: [device-ids]
@@ -191,7 +183,7 @@ harmless:
     switches: [ray-workers-use-nsight]
     values: [data-parallel-backend, data-parallel-supervisor-port, distributed-executor-backend,
       dp-supervisor-probe-failure-threshold, dp-supervisor-probe-interval-s, dp-supervisor-probe-timeout-s,
-      dp-sync-interval, headless-client-handshake-address, master-addr, master-port]
+      dp-sync-interval, headless-client-handshake-address]
   - why: --data-parallel-rank alone makes a server one replica behind a router
     switches: [data-parallel-external-lb]
   - why: collectives go through HCCL or shared memory, a whole step at a time

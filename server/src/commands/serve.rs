@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jumar::Engine;
+use jumar::{Cluster, Engine};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -42,9 +42,9 @@ pub fn run(launch: LaunchLine, args: ServerArgs) -> Outcome {
 
 async fn serve(launch: LaunchLine, args: ServerArgs) -> Outcome {
     let mut signals = Signals::new()?;
-    let leads = launch.settings.parallel.cluster.as_ref().is_none_or(|cluster| cluster.first_replica == 0);
+    let serves = launch.settings.parallel.cluster.as_ref().is_none_or(Cluster::takes_requests);
     // A port that is taken is reported before the minutes that loading can take.
-    let socket = leads.then(|| Socket::bind(&args.host, args.port)).transpose()?;
+    let socket = serves.then(|| Socket::bind(&args.host, args.port)).transpose()?;
     info!("jumar {}: {}", env!("CARGO_PKG_VERSION"), crate::cli::summary(&launch.settings));
 
     let engine = tokio::select! {

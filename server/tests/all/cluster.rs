@@ -19,8 +19,7 @@ struct Hosts {
 
 impl Hosts {
     fn new(model: &Path, replicas: usize, flags: &str) -> Self {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let link = format!("--data-parallel-address 127.0.0.1 --data-parallel-rpc-port {port}");
+        let link = format!("--data-parallel-address 127.0.0.1 --data-parallel-rpc-port {}", free_port());
         Self { model: model.into(), flags: format!("-dp {replicas} --data-parallel-size-local 1 {link} {flags}") }
     }
 
@@ -36,6 +35,26 @@ impl Hosts {
     }
 }
 
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// The leader and the others of `count` hosts that take equal shares.
+fn nodes(fixture: &str, count: usize, flags: &str) -> (Server, Vec<Process>) {
+    let flags = format!("{flags} --nnodes {count} --master-addr 127.0.0.1 --master-port {}", free_port());
+    let command = |rank: usize| serve(fixtures::path(fixture), &format!("{flags} --node-rank {rank}"));
+    let others = (1..count).map(|rank| Process::spawn(&mut command(rank))).collect();
+    (Server::start(&mut command(0)), others)
+}
+
+/// A request that needs masks, lists among its parameters, and the logits of its prompt.
+fn demanding() -> Value {
+    json!({
+        "prompt": "Hello", "n": 2, "seed": 5, "temperature": 0.9, "logprobs": 2, "echo": true, "max_tokens": 12,
+        "structured_outputs": {"regex": "[a-z ]{30}"}, "logit_bias": {"70": 2.5}, "frequency_penalty": 0.5,
+    })
+}
+
 fn post_to(leader: &Server, replica: usize, body: &Value) -> Answer {
     leader.send("POST", COMPLETIONS, &[("X-data-parallel-rank", &replica.to_string())], &body.to_string())
 }
@@ -49,10 +68,7 @@ fn another_host_answers_as_the_leader_does_and_ends_with_it() {
     let hosts = Hosts::new(&fixtures::path("qwen3"), 2, "");
     let mut follower = hosts.spawn(1);
     let mut leader = Server::start(&mut hosts.command(0));
-    let body = json!({
-        "prompt": "Hello", "n": 2, "seed": 5, "temperature": 0.9, "logprobs": 2, "echo": true, "max_tokens": 12,
-        "structured_outputs": {"regex": "[a-z ]{30}"},
-    });
+    let body = demanding();
     let [here, there] = [0, 1].map(|replica| post_to(&leader, replica, &body).json()["choices"].take());
     assert_eq!(here, there);
     assert!(leader.metric_where("generation_tokens_total", "engine=\"1\"") > 0.0);
@@ -145,6 +161,54 @@ fn three_hosts_share_experts_that_do_not_divide_evenly() {
     let hosts = Hosts::new(&fixtures::path("qwen3-moe"), 3, &format!("{flags} --max-model-len 512"));
     let _followers = [hosts.spawn(1), hosts.spawn(2)];
     Server::start(&mut hosts.command(0)).assert_matches_transformers("qwen3-moe");
+}
+
+#[test]
+fn stages_on_four_hosts_give_the_bits_of_one_host_and_a_lost_one_is_named() {
+    let layout = "-dp 2 --enable-expert-parallel";
+    let (mut leader, others) = nodes("qwen3-moe", 4, &format!("{layout} -pp 2"));
+    let whole = Server::fixture("qwen3-moe", layout);
+    for replica in [0, 1] {
+        let [found, wanted] =
+            [&leader, &whole].map(|host| post_to(host, replica, &demanding()).json()["choices"].take());
+        assert_eq!(found, wanted);
+    }
+    let stream = post_to(&leader, 1, &endless());
+    others[2].signal(Signal::KILL);
+    let error = stream.events().last().unwrap()["error"].take();
+    assert!(error["message"].as_str().unwrap().contains("stage 1 of replica 1"), "{error}");
+    assert!(!leader.process.wait().success());
+}
+
+#[test]
+fn npus_on_two_hosts_are_the_stages_of_one_replica_and_end_together() {
+    let flags = format!("{} -pp 2 --max-num-seqs 4 --max-num-batched-tokens 64 --max-model-len 512", on_the_emulator());
+    let (mut leader, mut others) = nodes("qwen3", 2, &flags);
+    leader.assert_matches_transformers("qwen3");
+    leader.process.signal(Signal::TERM);
+    assert!(leader.process.wait().success() && others[0].wait().success());
+}
+
+#[test]
+fn replicas_with_ports_of_their_own_share_their_experts_and_their_fate() {
+    let layout = "-dp 2 --enable-expert-parallel";
+    let flags = format!("{layout} --data-parallel-rpc-port {}", free_port());
+    let spawn = |rank| Process::spawn(&mut serve(fixtures::path("qwen3-moe"), &format!("{flags} -dpn {rank}")));
+    let mut servers = [0, 1].map(spawn).map(Server::ready);
+    let whole = Server::fixture("qwen3-moe", layout);
+    for (replica, server) in servers.iter().enumerate() {
+        assert_eq!(server.metric("generation_tokens_total"), 0.0);
+        let found = server.post(COMPLETIONS, demanding()).json()["choices"].take();
+        assert_eq!(found, post_to(&whole, replica, &demanding()).json()["choices"]);
+        assert_eq!(server.metric("generation_tokens_total"), 24.0);
+        server.post(COMPLETIONS, endless()).events().next().unwrap();
+        server.wait_until_idle();
+    }
+    let stream = servers[1].post(COMPLETIONS, endless());
+    servers[0].process.signal(Signal::TERM);
+    let error = stream.events().last().unwrap()["error"].take();
+    assert!(error["message"].as_str().unwrap().contains("replica 0"), "{error}");
+    assert!(!servers[1].process.wait().success());
 }
 
 #[test]

@@ -36,7 +36,7 @@ fn the_launch_line_of_the_published_table_serves_and_logs_what_it_became() {
         "enable_cpu_binding became --cpu-binding on",
         "cudagraph_capture_sizes became --batch-buckets 1,16,32,48,64,100,150,200",
         "--trust-remote-code has no effect here",
-        "tp 8 x dp 1, expert parallelism off, execution full, context 2048, block size 128",
+        "tp 8 x pp 1 x dp 1, expert parallelism off, execution full, context 2048, block size 128",
     ] {
         assert!(log.contains(line), "{line}");
     }

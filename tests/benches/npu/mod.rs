@@ -30,9 +30,9 @@ pub fn samplings() -> [(&'static str, Params); 2] {
     [("default", default), ("penalties and log-probabilities", full)]
 }
 
-pub fn backend(chained: bool) -> Ascend {
-    Ascend::new(Options { library: Some(emulator::library()), chained, ..Options::default() }, &Topology::SINGLE)
-        .unwrap()
+pub fn backend(chained: bool, stages: usize) -> Ascend {
+    let topology = Topology { stages, ..Topology::SINGLE }.on_one_host();
+    Ascend::new(Options { library: Some(emulator::library()), chained, ..Options::default() }, &topology).unwrap()
 }
 
 pub fn start(backend: impl Backend + 'static, mut settings: Settings) -> Runtime {

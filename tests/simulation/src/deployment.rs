@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
-use jumar::internals::{Compiler, check_collectives};
+use jumar::internals::Compiler;
 use jumar::{ExecutionMode, PromptLookup, SchedulingPolicy, Settings, Switch};
 use jumar_actors::Routes;
 use jumar_devices::reference::Reference;
@@ -50,21 +50,23 @@ pub struct Deployment {
     pub routes: Routes,
     /// By rank, replica after replica.
     pub programs: Vec<Arc<Program>>,
+    /// One with all layers.
+    pub whole: Program,
 }
 
 impl Deployment {
     pub fn new(graph: &Graph, capabilities: Capabilities, topology: Topology, settings: Settings) -> Self {
         let compiler = Compiler::new(graph, &capabilities, &topology, &settings).unwrap();
-        let programs: Vec<Program> = topology.local_ranks().map(|rank| compiler.compile(rank).unwrap()).collect();
-        check_collectives(&programs).unwrap();
+        let programs = compiler.compile_all(&Vec::from_iter(topology.local_ranks())).unwrap();
+        let whole = compiler.whole().unwrap();
         let routes = compiler.routes();
         let programs = programs.into_iter().map(Arc::new).collect();
-        Self { layers: Layers::of(graph), topology, capabilities, settings, routes, programs }
+        Self { layers: Layers::of(graph), topology, capabilities, settings, routes, programs, whole }
     }
 
     /// Whether its model gives pooled rows, and no tokens.
     pub fn pools(&self) -> bool {
-        self.programs[0].plans[0].pooled().is_some()
+        self.whole.plans[0].pooled().is_some()
     }
 
     pub fn random(seed: u64) -> Self {
@@ -80,7 +82,8 @@ impl Deployment {
             (true, true) => (&POOLING_HYBRID, &POOLING_HYBRID),
         };
         let graph = if expert_parallel || rng.bool() { moe } else { dense };
-        let topology = Topology { shards, replicas, expert_parallel, local_replicas: 0..replicas };
+        let stages = if seed % 11 < 3 { rng.usize(2..=graph.layers()) } else { 1 };
+        let topology = Topology { shards, stages, replicas, expert_parallel, ..Topology::SINGLE }.on_one_host();
         let capabilities = Capabilities {
             fusions: Fusions { add_norm: rng.bool(), norm_rope_kv_write: rng.bool(), matmul_swiglu: rng.bool() },
             side_streams_pay: rng.bool(),

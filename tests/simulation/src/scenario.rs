@@ -70,6 +70,8 @@ pub enum Fault {
     DeviceError { rank: usize },
     /// A rank does nothing more, and says nothing.
     DeadRank { rank: usize },
+    /// A rank goes on working, but nothing that it says reaches its scheduler.
+    UnheardRank { rank: usize },
     /// A rank stands still for a good part of the timeout.
     PausedRank { rank: usize },
     /// Nothing that a replica's scheduler tells the others reaches them.
@@ -124,10 +126,11 @@ impl Scenario {
         let faults = [
             Fault::DeviceError { rank },
             Fault::DeadRank { rank },
+            Fault::UnheardRank { rank },
             Fault::PausedRank { rank },
             Fault::SilentReplica { replica },
         ];
-        let program = &deployment.programs[0];
+        let program = &deployment.whole;
         let (slots, all_slots) = slots(rng, deployment, &arrivals);
         Self {
             seed: rng.u64(..),
@@ -159,7 +162,7 @@ impl Scenario {
 
 /// The slots of a run, and how many working ones all its sequences would need at once.
 fn slots(rng: &mut Rng, deployment: &Deployment, arrivals: &[Arrival]) -> (Slots, usize) {
-    if !deployment.programs[0].has_state() {
+    if !deployment.whole.has_state() {
         return Default::default();
     }
     let draft_tokens = deployment.settings.scheduling.prompt_lookup.map_or(0, |lookup| lookup.draft_tokens);

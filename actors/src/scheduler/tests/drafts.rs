@@ -29,7 +29,7 @@ impl Bench {
                 count => Answer::Guessed { sampled, guesses: guess(count) },
             })
         };
-        self.tell(Message::Completed { shard: 0, spans: step.spans.iter().map(answer).collect() });
+        self.tell(Message::Completed { rank: 0, spans: step.spans.iter().map(answer).collect() });
     }
 }
 

@@ -45,7 +45,7 @@ fn a_sampler_that_fails_ends_only_its_own_sequence() {
     bench.flights.pop_front();
     let spans =
         vec![Err(SampleError::Fault("stuck".into())), Ok(Answer::Sampled(vec![Sampled { token: 1, logprobs: None }]))];
-    bench.tell(Message::Completed { shard: 0, spans });
+    bench.tell(Message::Completed { rank: 0, spans });
     bench.finish();
     assert_eq!(bench.heard(0), ["0 cached", r#"Sampling("stuck")"#]);
     assert_eq!(bench.heard(1), ["0 cached", "1", "2 Length"]);
@@ -57,7 +57,7 @@ fn a_step_whose_logits_are_not_finite_publishes_none_of_its_blocks_and_nor_does_
     let mut bench = Bench::new(20, |config| config.asynchronous = true);
     bench.submit([request([7; 7], 9)]);
     bench.flights.pop_front();
-    bench.tell(Message::Completed { shard: 0, spans: vec![Err(SampleError::Fault("NaN".into()))] });
+    bench.tell(Message::Completed { rank: 0, spans: vec![Err(SampleError::Fault("NaN".into()))] });
     assert_eq!(bench.finish(), ["0..7", "7..8?"]);
     assert_eq!(bench.blocks.audit().free, 20);
 }
@@ -81,7 +81,7 @@ fn an_overdue_step_halts_the_engine_on_time_and_names_the_rank() {
     bench.submit([request([7], 3)]);
     bench.now = Duration::from_secs(4);
     bench.complete();
-    bench.tell(Message::Completed { shard: 1, spans: Vec::new() });
+    bench.tell(Message::Completed { rank: 1, spans: Vec::new() });
     bench.complete();
     assert_eq!(bench.ring(), None);
     assert!(bench.ring().unwrap().starts_with("rank 1 of replica 0 did not complete a step within 10s"));

@@ -5,6 +5,7 @@ mod fairness;
 mod faults;
 mod masks;
 mod policies;
+mod stages;
 mod states;
 
 use jumar_devices::sampling::{Params, SampleError, Sampled, SpanMasks, Tokens};
@@ -66,6 +67,7 @@ impl Bench {
         let mut config = Config {
             replica: 0,
             shards: 1,
+            stages: 1,
             lockstep_replicas: 1,
             routes: Routes { decode: route.clone(), prefill: route, fixed_shapes: false },
             max_extent: Extent { rows: 10, outputs: 10 },
@@ -151,7 +153,7 @@ impl Bench {
         self.tell(Message::Submit(Submission { id, requests }));
     }
 
-    /// Completes the oldest step on shard 0.
+    /// Completes the oldest step on shard 0 of every stage.
     fn complete(&mut self) {
         let step = self.flights.pop_front().expect("a step is in flight");
         let answer = |(index, span): (usize, &Span)| {
@@ -164,7 +166,11 @@ impl Bench {
             Ok(Answer::Sampled(rows.map(|row| Sampled { token: token_after(row), logprobs: None }).collect()))
         };
         let spans = step.spans.iter().enumerate().map(answer).collect();
-        self.tell(Message::Completed { shard: 0, spans });
+        let Config { shards, stages, .. } = self.scheduler.config;
+        for stage in 0..stages - 1 {
+            self.tell(Message::Completed { rank: stage * shards, spans: Vec::new() });
+        }
+        self.tell(Message::Completed { rank: (stages - 1) * shards, spans });
     }
 
     /// Completes all work, and gives the steps since the last call.

@@ -150,7 +150,7 @@ fn a_row_that_gives_no_token_after_its_state_was_overwritten_is_reached_again_fr
     bench.submit([request(text(50, 0, 0), 3)]);
     bench.complete();
     bench.flights.pop_front();
-    bench.tell(Message::Completed { shard: 0, spans: vec![Ok(Answer::Sampled(Vec::new()))] });
+    bench.tell(Message::Completed { rank: 0, spans: vec![Ok(Answer::Sampled(Vec::new()))] });
     assert_eq!(bench.finish(), ["0..50", "50..51", "32..51", "51..52"]);
     assert_eq!(bench.heard(0), ["0 cached", "50", "51", "52 Length"]);
 }

@@ -49,7 +49,7 @@ impl Driver {
         let Resources { model, inputs, .. } = &resources;
         let logits = model.logits().filter(|_| rank.shard == 0);
         let sampling = logits.map(|logits| Sampling::new(shared, model, inputs, logits, &mut uploader)).transpose()?;
-        let slots = vec![resources.new_slot()?, resources.new_slot()?];
+        let slots = (0..shared.topology.stages.max(2)).map(|_| resources.new_slot()).collect::<Result<_>>()?;
         let watcher = Watcher::start(shared, rank, model, &uploader.context(), sampling, slots, completion)?;
         Ok(Self { recordings: Vec::new(), state: State::Idle, resources, watcher })
     }
@@ -96,7 +96,7 @@ impl Driver {
 
     fn begin(&mut self, step: Arc<Step>, shape: Shape) -> Result<()> {
         self.resources.check(shape, &step)?;
-        // Two slots serve two steps in flight. A third is made only if the watcher is late in handing one back.
+        // There is a slot for each step in flight. One more is made only if the watcher is late in handing one back.
         let slot = self.watcher.take_slot().map_or_else(|| self.resources.new_slot(), Ok)?;
         let mut stepping = Box::new(Stepping::new(step, shape, slot));
         let outcome = stepping.upload(&mut self.resources);

@@ -67,7 +67,7 @@ impl Recorder {
         // A recording cannot know how many rows will need results, so it computes as many as any step may have.
         let extent = Extent { rows: shape.rows, outputs: shape.rows.min(program.max_extent.outputs) };
         for node in plan.nodes_of(segment) {
-            let is_awaited = self.capturing && matches!(node.op, Op::Collective { .. });
+            let is_awaited = self.capturing && node.op.group().is_some();
             if self.failure.is_some() && !is_awaited {
                 continue;
             }

@@ -64,7 +64,7 @@ impl Resources {
             answers: rank.shard == 0,
             cache,
             recurrent: recurrent.transpose()?,
-            suspects: shared.suspects[rank.replica].clone(),
+            suspects: shared.suspects(rank),
             inputs,
             feed: Feed::new(&model, uploader)?,
             angles,

@@ -113,6 +113,11 @@ impl<'a> Launcher<'a> {
             }
             Op::Combine { x, places, weights, out } => self.combine(at(x), at(places), at(weights), at(out)),
             Op::Collective { kind, group, x, out } => self.collective(kind, group, at(x), at(out)),
+            Op::Send { x } => self.hand_over(Group::Downstream, at(x)).map(drop),
+            Op::Receive { out } => {
+                let sent = self.hand_over(Group::Upstream, at(out))?;
+                self.queue.stream.copy(sent.address, at(out).address, sent.bytes())
+            }
             Op::Prefetch { .. } => Ok(()),
             Op::AddRmsNorm { a, b, norm, sum, out } => {
                 let gain = model.weight(norm.gain)?.plain()?;
@@ -235,6 +240,14 @@ impl<'a> Launcher<'a> {
         let call = Attend { q: self.by_head(q, store), out: self.by_head(out, store), store };
         let (attention, site) = self.attention()?;
         attention.attend(site, call)
+    }
+
+    /// Gives the sender's rows. The pair of ranks gathers them, and the receiver's own are dropped: the 310P has neither
+    /// HcclSend nor HcclBroadcast, and nothing says that a graph can hold a send.
+    fn hand_over(&mut self, pair: Group, own: Tensor) -> Result<Tensor> {
+        let both = self.queue.temporary(own.dtype, &[2 * own.size(0), own.size(1)])?;
+        self.collective(Collective::AllGather, pair, own, both)?;
+        Ok(both.narrowed(0, 0..own.size(0)))
     }
 
     fn collective(&mut self, kind: Collective, group: Group, x: Tensor, out: Tensor) -> Result<()> {

@@ -147,6 +147,13 @@ impl Frame<'_> {
                     let biases = weights.vector(decay.bias);
                     DeltaRule { level, slots, step, values, store, log_rates, biases, qkv, a, b, out }.run(pool);
                 }
+                Op::Send { x } => crew.postbox.send_downstream(values.all(x)),
+                Op::Receive { out } => {
+                    crew.postbox.receive_from_upstream(values.rows_mut(out, 0..values.height(out)))?
+                }
+                Op::Collective { kind, group, x, out } if crew.postbox.carries(group) => {
+                    crew.postbox.exchange((pool, level), (kind, group), values, [x, out])?;
+                }
                 Op::Collective { kind, group, x, out } => {
                     let seat = if group == Group::Shards { &crew.shards } else { &crew.replicas };
                     seat.exchange((pool, level), kind, values, [x, out])?;

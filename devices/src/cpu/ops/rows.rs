@@ -69,6 +69,8 @@ impl Frame<'_> {
             | Op::DeltaRule { .. }
             | Op::Dispatch { .. }
             | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
             | Op::Prefetch { .. } => return None,
         };
         Some(RowWork { items, grain: GRAIN.div_ceil(numbers) })
@@ -167,6 +169,8 @@ impl Frame<'_> {
             | Op::DeltaRule { .. }
             | Op::Dispatch { .. }
             | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
             | Op::Prefetch { .. } => unreachable!("{} does not work row by row", op.name()),
         }
     }

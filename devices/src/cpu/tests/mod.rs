@@ -80,16 +80,21 @@ fn integer_caches_agree_with_the_reference() {
 
 #[test]
 fn collectives_agree_with_the_reference_on_more_ranks_than_cores() {
-    let grid = |shards, replicas| Topology { shards, replicas, expert_parallel: true, local_replicas: 0..replicas };
+    let grid = |shards, replicas| Topology {
+        shards,
+        replicas,
+        expert_parallel: true,
+        local_replicas: 0..replicas,
+        ..Topology::SINGLE
+    };
     assert_conforms(Level::current(), 2, &grid(8, 2), &Spec { experts: false, ..small() });
     assert_conforms(Level::current(), 6, &grid(3, 1), &Spec { hidden: 400, experts: false, ..small() });
+    let staged = Topology { stages: 3, ..grid(1, 2) }.on_one_host();
+    assert_conforms(Level::current(), 2, &staged, &Spec { experts: false, ..small() });
 }
 
 #[test]
-fn what_the_cpu_cannot_do_is_refused_with_the_way_out() {
-    let refusal =
-        |threads, topology| Cpu::new(Options { threads, ..Options::default() }, &topology).err().unwrap().to_string();
-    let two_hosts = Topology { shards: 1, replicas: 2, expert_parallel: true, local_replicas: 1..2 };
-    assert!(refusal(None, two_hosts).contains("--enable-expert-parallel"));
-    assert!(refusal(Some(0), Topology::SINGLE).contains("--threads"));
+fn a_cpu_without_threads_is_refused() {
+    let refusal = Cpu::new(Options { threads: Some(0), ..Options::default() }, &Topology::SINGLE).err().unwrap();
+    assert!(refusal.to_string().contains("--threads"));
 }

@@ -17,7 +17,7 @@ struct Queue {
 
 impl Queue {
     fn new(model: &Model, backend: &dyn Backend, shard: usize) -> Self {
-        let mut device = backend.open(Rank { replica: 0, shard }, &Notices::new(Duration::ZERO)).unwrap();
+        let mut device = backend.open(Rank { shard, ..Rank::default() }, &Notices::new(Duration::ZERO)).unwrap();
         let (sender, results) = mpsc::channel();
         device.install(Arc::new(model.program.clone()), 16, Box::new(move |result| drop(sender.send(result)))).unwrap();
         for id in 0..model.program.weights.len() {

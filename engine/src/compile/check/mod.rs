@@ -2,6 +2,7 @@
 //!
 //! A sound plan gives the same result in every order that its events allow, step after step, and cannot hang.
 
+mod hand_overs;
 mod hazards;
 mod timeline;
 
@@ -9,6 +10,7 @@ use std::ops::Range;
 
 use jumar_devices::{Capabilities, Carried, Extent, Group, Node, Op, Plan, Program, Resource, RowBase, Rows, Stream};
 
+pub use self::hand_overs::check_hand_overs;
 use self::timeline::Timeline;
 use crate::{Error, Result};
 
@@ -48,8 +50,8 @@ pub fn check_carries(
     Ok(())
 }
 
-/// Checks that all these ranks run the same collectives on the same shapes, in the same order.
-pub fn check_collectives(programs: &[Program]) -> Result<()> {
+/// Checks that all these ranks, which are of one stage, run the same collectives on the same shapes, in the same order.
+pub fn check_collectives(programs: &[&Program]) -> Result<()> {
     let disagree = |rank: usize, what: String| {
         Error::Startup(format!("ranks 0 and {rank} disagree on {what}. This is a bug in Jumar; please report it"))
     };
@@ -76,7 +78,11 @@ fn collectives(plan: &Plan) -> Vec<impl PartialEq + std::fmt::Debug + use<>> {
     let signature = |node: &Node| match node.op {
         Op::Collective { kind, group, x, .. } => {
             let x = plan.value(x);
-            Some((kind, group, x.rows, x.width, x.element))
+            Some((Some(kind), group, x.rows, x.width, x.element))
+        }
+        Op::Send { x } | Op::Receive { out: x } => {
+            let x = plan.value(x);
+            Some((None, node.op.group()?, x.rows, x.width, x.element))
         }
         _ => None,
     };
@@ -126,7 +132,7 @@ fn check_node(plan: &Plan, node: usize, stream: Stream) -> Result<(), Flaw> {
     }
     let allowed = match op {
         Op::Prefetch { .. } => stream == Stream::Prefetch,
-        Op::Collective { .. } => stream == Stream::Main,
+        _ if op.group().is_some() => stream == Stream::Main,
         _ => stream != Stream::Prefetch,
     };
     match *op {

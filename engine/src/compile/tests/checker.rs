@@ -188,7 +188,7 @@ fn ranks_that_disagree_on_a_collective_are_refused() {
     let topology = topology(2, 2, true);
     let compiler = Compiler::new(&graph, &cpu_like(), &topology, &Settings::default()).unwrap();
     let programs: Vec<Program> = topology.local_ranks().map(|rank| compiler.compile(rank).unwrap()).collect();
-    assert_eq!(check_collectives(&programs), Ok(()));
+    assert_eq!(check_collectives(&Vec::from_iter(&programs)), Ok(()));
 
     let damages: [fn(&mut Plan, usize); 3] = [
         |plan, node| drop(plan.nodes.remove(node)),
@@ -203,6 +203,8 @@ fn ranks_that_disagree_on_a_collective_are_refused() {
         let mut programs = programs.clone();
         let plan = &mut programs[3].plans[1];
         damage(plan, position(plan, |op| matches!(op, Op::Collective { .. })));
-        assert!(check_collectives(&programs).unwrap_err().to_string().contains("ranks 0 and 3 disagree"));
+        assert!(
+            check_collectives(&Vec::from_iter(&programs)).unwrap_err().to_string().contains("ranks 0 and 3 disagree")
+        );
     }
 }

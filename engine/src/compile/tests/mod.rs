@@ -6,6 +6,7 @@ mod describe;
 mod numbers;
 mod passes;
 mod routes;
+mod stages;
 
 use jumar_devices::reference::Reference;
 use jumar_devices::{Backend, Capabilities, Graph, Program, Rank, Topology};
@@ -53,7 +54,7 @@ fn biased() -> Graph {
 }
 
 fn topology(shards: usize, replicas: usize, expert_parallel: bool) -> Topology {
-    Topology { shards, replicas, expert_parallel, local_replicas: 0..replicas }
+    Topology { shards, replicas, expert_parallel, local_replicas: 0..replicas, ..Topology::SINGLE }
 }
 
 fn cpu_like() -> Capabilities {

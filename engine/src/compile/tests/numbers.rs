@@ -11,7 +11,6 @@ use jumar_devices::{
 };
 
 use super::*;
-use crate::compile::check_collectives;
 
 const BLOCK_SIZE: usize = 16;
 
@@ -80,9 +79,10 @@ fn logits(mut rig: Rig, replica: usize, seed: u64, shape_of: impl Fn(usize) -> S
         let shape = shape_of(index);
         let extent = Extent { rows: shape.rows, outputs: step.outputs() };
         let plan = rig.program().plan(shape.plan);
-        let LogitRows { value, vocabulary } = plan.logits().unwrap();
+        let result = plan.logits();
         let order = legal_order(plan, &mut rng);
         rig.run_in_order(step, shape, order).unwrap();
+        let Some(LogitRows { value, vocabulary }) = result else { continue };
         for row in &rig.rows(shape.plan, value, extent).unwrap() {
             logits.extend(&row[..vocabulary]);
         }
@@ -108,8 +108,7 @@ fn plain_logits(graph: &Graph, replica: usize) -> Vec<f32> {
 /// The logits that each rank ends up with, after `tamper` has had its program.
 fn run(graph: &Graph, topology: &Topology, settings: &Settings, seed: u64, tamper: fn(&mut Program)) -> Vec<Vec<f32>> {
     let compiler = Compiler::new(graph, &cpu_like(), topology, settings).unwrap();
-    let programs: Vec<Program> = topology.local_ranks().map(|rank| compiler.compile(rank).unwrap()).collect();
-    check_collectives(&programs).unwrap();
+    let programs = compiler.compile_all(&Vec::from_iter(topology.local_ranks())).unwrap();
     let backend = &Reference::new(topology);
     let routes = compiler.routes();
     let shape_of = &|step: usize| {
@@ -154,6 +153,24 @@ fn every_legal_order_of_every_mode_gives_the_bits_of_the_plain_graph() {
                 let found = run(&graph, &Topology::SINGLE, &settings(mode, side_streams, Switch::Off), seed, |_| {});
                 assert!(bits(&found[0]) == bits(&expected), "{mode:?}, seed {seed}");
             }
+        }
+    }
+}
+
+#[test]
+fn the_last_stage_ends_with_the_bits_that_one_stage_would() {
+    let all_on = settings(ExecutionMode::Full, Switch::On, Switch::On);
+    for (graph, whole) in [
+        (dense(), topology(1, 1, false)),
+        (biased(), topology(2, 1, false)),
+        (hybrid(), topology(2, 1, false)),
+        (hybrid(), topology(2, 2, true)),
+    ] {
+        let expected = run(&graph, &whole, &all_on, 1, |_| {});
+        for stages in [2, 3] {
+            let mut found = run(&graph, &Topology { stages, ..whole.clone() }.on_one_host(), &all_on, 2, |_| {});
+            found.retain(|logits| !logits.is_empty());
+            assert!(found == expected, "{stages} stages of {whole:?}");
         }
     }
 }

@@ -5,7 +5,6 @@
 
 use std::io::{self, Read};
 use std::net::TcpStream;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use ring::rand::{SystemRandom, generate};
@@ -13,6 +12,7 @@ use ring::{digest, hmac};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::holding::Holding;
 use super::wire;
 
 /// A stranger can hold the leader up for no longer, and make it read no more.
@@ -37,7 +37,8 @@ struct Application {
     nonce: Nonce,
     proof: Vec<u8>,
     terms: Terms,
-    replicas: Range<usize>,
+    #[serde(rename = "replicas")]
+    holding: Holding,
 }
 
 /// The leader's proof, or why it refuses.
@@ -53,8 +54,8 @@ impl Handshake {
         Self { key: hmac::Key::new(hmac::HMAC_SHA256, key.unwrap_or_default().as_bytes()), terms }
     }
 
-    /// The leader's side. Returns the replicas of the host that called, all of which were `absent`.
-    pub(super) fn admit(&self, stream: &mut TcpStream, absent: &[usize]) -> io::Result<Range<usize>> {
+    /// The leader's side. Returns what the host that called has, all of which was `absent`.
+    pub(super) fn admit(&self, stream: &mut TcpStream, absent: &[usize]) -> io::Result<Holding> {
         stream.set_nonblocking(false)?;
         let nonce = nonce()?;
         wire::write(stream, &Challenge { nonce })?;
@@ -62,14 +63,14 @@ impl Handshake {
         let nonces = [nonce, application.nonce];
         let verdict: Verdict = self.judge(&application, nonces, absent).map(|()| self.prove("leader", nonces));
         wire::write(stream, &verdict)?;
-        verdict.map(|_| application.replicas).map_err(io::Error::other)
+        verdict.map(|_| application.holding).map_err(io::Error::other)
     }
 
     /// A follower's side.
-    pub(super) fn apply(&self, stream: &mut TcpStream, replicas: Range<usize>) -> io::Result<()> {
+    pub(super) fn apply(&self, stream: &mut TcpStream, holding: Holding) -> io::Result<()> {
         let nonces = [read::<Challenge>(stream, FOLLOWER_PATIENCE)?.nonce, nonce()?];
         let proof = self.prove("follower", nonces);
-        wire::write(stream, &Application { nonce: nonces[1], proof, terms: self.terms.clone(), replicas })?;
+        wire::write(stream, &Application { nonce: nonces[1], proof, terms: self.terms.clone(), holding })?;
         let proof = read::<Verdict>(stream, FOLLOWER_PATIENCE)?.map_err(io::Error::other)?;
         self.verify("leader", nonces, &proof).map_err(io::Error::other)
     }
@@ -83,12 +84,11 @@ impl Handshake {
                 return Err(format!("the hosts differ in {name}: the leader has {ours}, and the other {theirs}"));
             }
         }
-        let Range { start, end } = application.replicas;
-        if start >= end || !(start..end).all(|replica| absent.contains(&replica)) {
-            return Err(format!(
-                "the leader waits for replicas {absent:?}, not for those from {start} up to {end}; check \
-                 --data-parallel-start-rank and --data-parallel-size-local"
-            ));
+        let mut holding = application.holding.clone();
+        if holding.is_empty() || !holding.all(|number| absent.contains(&number)) {
+            let advice =
+                "check --node-rank, --data-parallel-rank, --data-parallel-start-rank and --data-parallel-size-local";
+            return Err(format!("the leader does not wait for this host's replicas or stages; {advice}"));
         }
         Ok(())
     }
@@ -141,7 +141,7 @@ mod tests {
     use super::*;
 
     /// What the follower is told by a leader with the key "secret" and version 1, which waits for replicas 1 and 2.
-    fn apply(key: Option<&str>, version: &str, replicas: Range<usize>) -> Result<(), String> {
+    fn apply(key: Option<&str>, version: &str, replicas: Holding) -> Result<(), String> {
         let host = |key, version: &str| Handshake::new(key, vec![("the version".to_owned(), version.to_owned())]);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();

@@ -1,25 +1,29 @@
 //! Several hosts as one engine.
 //!
-//! The host with replica 0 leads, and every other host keeps one TCP link to it. The links carry requests, tokens,
-//! the replicas' intents and the notices through which HCCL is set up, but never activations. The leader relays what
-//! must reach everyone. A link that closes or falls silent stops the engine on all hosts.
+//! The host with the first stage of replica 0 leads, and every other host keeps one TCP link to it. The links carry
+//! requests and tokens, the replicas' intents, the steps of stages that are apart from their scheduler, and the notices
+//! through which HCCL is set up. Only CPUs send activations over them. The leader relays what is for other hosts. A link
+//! that closes or falls silent stops the engine on all hosts.
 
 mod fingerprint;
 mod handshake;
+pub(super) mod holding;
 mod link;
 mod portable;
+mod steps;
 pub(crate) mod wire;
 
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jumar_devices::{Graph, WeightSource};
+use jumar_devices::{Graph, Topology, WeightSource};
 
 pub(crate) use self::fingerprint::of_tokenizer as tokenizer_fingerprint;
 use self::handshake::{Handshake, Terms};
+use self::holding::Holding;
 pub(super) use self::link::Link;
+pub(super) use self::steps::Shipment;
 pub(super) use self::wire::Frame;
 use super::rank::Assignment;
 use super::switchboard::Switchboard;
@@ -31,10 +35,8 @@ const POLL: Duration = Duration::from_millis(50);
 
 /// Refuses a cluster that a stranger could join, or that could not stay together. It needs nothing to be loaded.
 pub(crate) fn check(parallel: &ParallelSettings) -> Result<()> {
-    let Some(cluster) = parallel.cluster.as_ref().filter(|cluster| cluster.local_replicas < parallel.data_parallel)
-    else {
-        return Ok(());
-    };
+    let spans_hosts = super::topology(parallel)?.spans_hosts();
+    let Some(cluster) = parallel.cluster.as_ref().filter(|_| spans_hosts) else { return Ok(()) };
     if cluster.silence_timeout.is_zero() {
         return Err(Error::Startup("the time for which a host may be silent must be above 0".to_owned()));
     }
@@ -64,7 +66,7 @@ pub(super) fn terms(
     let topology = &board.topology;
     let settings = &board.settings;
     let model = format!("{:?}", (graph, rank.context));
-    let plans: Vec<&str> = rank.program.plans.iter().map(|plan| plan.name.as_str()).collect();
+    let plans: Vec<&str> = rank.whole.plans.iter().map(|plan| plan.name.as_str()).collect();
     let terms = [
         ("the version of Jumar", env!("CARGO_PKG_VERSION").to_owned()),
         ("the model's config", handshake::digest(&model)),
@@ -72,10 +74,16 @@ pub(super) fn terms(
         ("the tokenizer or the end tokens", (text.fingerprint)()?),
         ("the kind of device", handshake::digest(&format!("{:?}", board.backend.capabilities()))),
         ("--tensor-parallel-size", topology.shards.to_string()),
+        ("--pipeline-parallel-size", topology.stages.to_string()),
+        ("VLLM_PP_LAYER_PARTITION", format!("{:?}", settings.parallel.stage_layers)),
+        ("the number of stages on a host (--nnodes)", topology.local_stages.len().to_string()),
         ("--data-parallel-size", topology.replicas.to_string()),
+        ("the use of --data-parallel-rank", (board.served.len() < topology.replicas).to_string()),
         ("--enable-expert-parallel", topology.expert_parallel.to_string()),
         ("--max-model-len", format!("{:?}", settings.cache.max_model_len)),
         ("--block-size", format!("{:?}", settings.cache.block_size)),
+        // Replicas may differ in it, but one replica's stages may not.
+        ("--kv-cache-dtype", format!("{:?}", (topology.stages > 1).then_some(settings.cache.dtype))),
         ("--dtype", format!("{:?}", settings.device.activation_type)),
         ("--max-num-seqs", rank.program.max_spans.to_string()),
         ("--max-num-batched-tokens", rank.program.max_extent.rows.to_string()),
@@ -87,15 +95,15 @@ pub(super) fn terms(
 
 /// Waits for the other hosts, or finds the leader, and starts the links.
 pub(super) fn join(board: &Arc<Switchboard>, cluster: &Cluster, terms: Terms, grammars: GrammarCompiler) -> Result<()> {
-    let local = board.topology.local_replicas.clone();
-    if local.len() == board.topology.replicas {
+    let topology = &board.topology;
+    if !topology.spans_hosts() {
         return Ok(());
     }
     let handshake = Handshake::new(cluster.key.as_ref().map(|key| key.0.as_str()), terms);
     let peers = if board.leads() {
-        gather(cluster, &handshake, local, board.topology.replicas)?
+        gather(cluster, &handshake, topology)?
     } else {
-        vec![find_leader(cluster, &handshake, local)?]
+        vec![find_leader(cluster, &handshake, holding::local(topology))?]
     };
     link::start(board, peers, cluster.silence_timeout, grammars)
         .map_err(|error| Error::Startup(format!("cannot start the control link: {error}")))
@@ -104,28 +112,28 @@ pub(super) fn join(board: &Arc<Switchboard>, cluster: &Cluster, terms: Terms, gr
 /// A host that has passed the handshake.
 struct Peer {
     stream: TcpStream,
-    replicas: Range<usize>,
+    holding: Holding,
 }
 
 /// The leader's side. A caller that fails the handshake is turned away, and the wait goes on.
-fn gather(cluster: &Cluster, handshake: &Handshake, local: Range<usize>, replicas: usize) -> Result<Vec<Peer>> {
+fn gather(cluster: &Cluster, handshake: &Handshake, topology: &Topology) -> Result<Vec<Peer>> {
     let Cluster { address, port, join_timeout, .. } = cluster;
     let listener = TcpListener::bind((address.as_str(), *port))
         .and_then(|listener| listener.set_nonblocking(true).map(|()| listener))
         .map_err(|error| {
             Error::Startup(format!(
-                "cannot listen for the other hosts on {address}:{port}: {error}; --data-parallel-address must be \
-                 this host's, and --data-parallel-rpc-port must be free"
+                "cannot listen for the other hosts on {address}:{port}: {error}; --data-parallel-address or \
+                 --master-addr must be this host's, and --data-parallel-rpc-port or --master-port must be free"
             ))
         })?;
-    tracing::info!("Waiting on {address}:{port} for the hosts of replicas {} to {}", local.end, replicas - 1);
+    let mut absent: Vec<usize> = (holding::local(topology).end..topology.replicas * topology.stages).collect();
+    tracing::info!("Waiting on {address}:{port} for the hosts of {}", holding::name(topology, absent.clone()));
     let start = Instant::now();
     let mut peers = Vec::<Peer>::new();
-    let mut absent: Vec<usize> = (local.end..replicas).collect();
     while !absent.is_empty() {
         if start.elapsed() > *join_timeout {
-            let names = absent.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
-            let reason = format!("replica {names} did not join {address}:{port} within {join_timeout:?}");
+            let names = holding::name(topology, absent);
+            let reason = format!("{names} did not join {address}:{port} within {join_timeout:?}");
             for peer in &mut peers {
                 _ = wire::write(&mut peer.stream, &Frame::Stop(Err(reason.clone())));
             }
@@ -140,9 +148,9 @@ fn gather(cluster: &Cluster, handshake: &Handshake, local: Range<usize>, replica
             continue;
         };
         match handshake.admit(&mut stream, &absent) {
-            Ok(replicas) => {
-                absent.retain(|replica| !replicas.contains(replica));
-                peers.push(Peer { stream, replicas });
+            Ok(holding) => {
+                absent.retain(|number| !holding.contains(number));
+                peers.push(Peer { stream, holding });
             }
             Err(error) => {
                 tracing::warn!("Turned {from} away from the control link: {}", error.to_string().escape_debug())
@@ -152,7 +160,7 @@ fn gather(cluster: &Cluster, handshake: &Handshake, local: Range<usize>, replica
     Ok(peers)
 }
 
-fn find_leader(cluster: &Cluster, handshake: &Handshake, local: Range<usize>) -> Result<Peer> {
+fn find_leader(cluster: &Cluster, handshake: &Handshake, local: Holding) -> Result<Peer> {
     let Cluster { address, port, join_timeout, .. } = cluster;
     let start = Instant::now();
     tracing::info!("Joining the leader at {address}:{port}");
@@ -170,5 +178,5 @@ fn find_leader(cluster: &Cluster, handshake: &Handshake, local: Range<usize>) ->
     handshake
         .apply(&mut stream, local)
         .map_err(|error| Error::Startup(format!("cannot join the leader at {address}:{port}: {error}")))?;
-    Ok(Peer { stream, replicas: 0..1 })
+    Ok(Peer { stream, holding: 0..1 })
 }

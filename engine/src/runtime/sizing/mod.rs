@@ -9,7 +9,7 @@ use jumar_devices::{Backend, Capabilities, Encoding, Footprint, Memory, MemoryKi
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::states::StateDemand;
-use crate::{CacheSettings, Error, Result, Settings};
+use crate::{CacheSettings, Error, ParallelSettings, Result, Settings};
 
 /// The pool's default share of a host's free memory. Other programs and the page cache need the rest.
 const HOST_SHARE: f64 = 0.4;
@@ -26,12 +26,16 @@ pub(crate) struct Pools {
 }
 
 impl Pools {
-    /// What two ranks both have room for.
+    /// What two ranks both have room for. A stage without recurrent state sets no bound on the slots.
     pub(crate) fn common(self, other: Self) -> Self {
-        let working = self.slots.working.min(other.slots.working);
-        let snapshots = self.slots.snapshots.min(other.slots.snapshots);
-        let pictures = self.pictures.min(other.pictures);
-        Self { blocks: self.blocks.min(other.blocks), slots: Slots { working, snapshots }, pictures }
+        let fewer =
+            |a: Slots, b: Slots| Slots { working: a.working.min(b.working), snapshots: a.snapshots.min(b.snapshots) };
+        let slots = [self.slots, other.slots].into_iter().filter(|slots| slots.working > 0).reduce(fewer);
+        Self {
+            blocks: self.blocks.min(other.blocks),
+            slots: slots.unwrap_or_default(),
+            pictures: self.pictures.min(other.pictures),
+        }
     }
 }
 
@@ -49,6 +53,7 @@ pub(crate) struct Capacity {
     pub(crate) slots: Slots,
     /// The rows of each replica's shelf; zero if it sees no pictures.
     pub(crate) picture_room: usize,
+    /// Those to which this host's requests can go.
     pub(crate) replicas: usize,
     /// The model's own limit.
     context: usize,
@@ -76,24 +81,16 @@ impl Capacity {
         })
     }
 
-    pub(super) fn log(&self, weights: HumanBytes, program: &Program, settings: &Settings, footprint: &dyn Footprint) {
-        let Self { device, max_model_len, block_size, blocks, slots, replicas, context, .. } = self;
-        let shards = settings.parallel.tensor_parallel;
-        let tokens = blocks * block_size;
-        let (ranks, each) = match shards * replicas {
-            1 => (String::new(), ""),
-            _ => (format!("; tensor parallel {shards}, data parallel {replicas}"), " per rank"),
-        };
-        tracing::info!("Device: {device}{ranks}");
-        tracing::info!(
-            "Memory{each}: weights {weights}, activations up to {}, KV pool {} ({blocks} blocks of {block_size} tokens)",
-            bytes(program.arena_bytes()),
-            bytes(tokens * footprint.token_bytes(&program.stores)),
-        );
-        let states = StateDemand::new(settings, program, footprint);
-        if let Some(description) = states.describe(*slots) {
-            tracing::info!("Recurrent state{each}: {description}");
+    /// Logs the devices, and what was asked for and cannot be had. `whole` is a program with all layers.
+    pub(super) fn log(&self, whole: &Program, settings: &Settings, footprint: &dyn Footprint) {
+        let Self { device, max_model_len, slots, context, .. } = self;
+        let ParallelSettings { tensor_parallel, pipeline_parallel, data_parallel, .. } = settings.parallel;
+        if tensor_parallel * pipeline_parallel * data_parallel == 1 {
+            tracing::info!("Device: {device}");
+        } else {
+            tracing::info!("Device: {device}; {}", layout(&settings.parallel));
         }
+        let states = StateDemand::new(settings, whole, footprint);
         for shortfall in states.shortfalls(*slots) {
             tracing::warn!("{shortfall}");
         }
@@ -103,6 +100,36 @@ impl Capacity {
             );
         }
     }
+
+    /// Logs the memory of the ranks that run `program`, who are known by `whose`.
+    pub(super) fn log_memory(
+        &self,
+        whose: &str,
+        weights: usize,
+        program: &Program,
+        settings: &Settings,
+        footprint: &dyn Footprint,
+    ) {
+        let Self { block_size, blocks, slots, .. } = self;
+        tracing::info!(
+            "Memory{whose}: weights {}, activations up to {}, KV pool {} ({blocks} blocks of {block_size} tokens)",
+            bytes(weights),
+            bytes(program.arena_bytes()),
+            bytes(blocks * block_size * footprint.token_bytes(&program.stores)),
+        );
+        if let Some(description) = StateDemand::new(settings, program, footprint).describe(*slots) {
+            tracing::info!("Recurrent state{whose}: {description}");
+        }
+    }
+}
+
+/// The sizes of the grid of ranks, in words.
+pub(crate) fn layout(parallel: &ParallelSettings) -> String {
+    let stages = match parallel.pipeline_parallel {
+        1 => String::new(),
+        stages => format!(", pipeline parallel {stages}"),
+    };
+    format!("tensor parallel {}{stages}, data parallel {}", parallel.tensor_parallel, parallel.data_parallel)
 }
 
 /// Refuses cache settings that cannot work, before the model is loaded.
@@ -143,7 +170,7 @@ pub(crate) fn check_fit(weights: usize, program: &Program, memory: Memory, devic
         }
         MemoryKind::Dedicated => (
             weights + program.arena_bytes() + device.footprint.scratch_bytes(program),
-            "raise --tensor-parallel-size, lower --max-num-batched-tokens, or use --quantization w8a8",
+            "raise --tensor-parallel-size or --pipeline-parallel-size, lower --max-num-batched-tokens, or use --quantization w8a8",
         ),
     };
     if needed <= memory.free {
@@ -186,8 +213,8 @@ pub(crate) fn pools(
     states.check_fit(budget)?;
     let slots = states.slots(budget, required);
     let state_bytes = slots.total() * states.slot_bytes;
-    // Blocks take no memory if no layer has attention. Then they only name the prefixes of snapshots.
-    let affordable = (budget - state_bytes).checked_div(block_bytes).unwrap_or(one_sequence + program.max_spans);
+    // Blocks take no memory on a stage without attention, so the other stages decide how many there are.
+    let affordable = (budget - state_bytes).checked_div(block_bytes).unwrap_or(usize::MAX);
     let mut blocks = cache.blocks.unwrap_or(affordable);
 
     if cache.blocks.is_some() || cache.bytes.is_some() {

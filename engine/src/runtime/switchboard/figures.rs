@@ -12,7 +12,7 @@ impl Switchboard {
     pub(in crate::runtime) fn report(&self, replica: usize, change: impl FnOnce(&mut Stats)) {
         let mut stats = self.stats[replica].lock().unwrap_or_else(PoisonError::into_inner);
         change(&mut stats);
-        if !self.leads() {
+        if !self.takes_requests() {
             for leader in self.links() {
                 leader.send(Frame::Stats(replica, Box::new(stats.clone())));
             }
@@ -20,6 +20,9 @@ impl Switchboard {
     }
 
     pub(in crate::runtime) fn stats(&self) -> Vec<Stats> {
-        self.stats.iter().map(|stats| stats.lock().unwrap_or_else(PoisonError::into_inner).clone()).collect()
+        self.stats[self.served.clone()]
+            .iter()
+            .map(|stats| stats.lock().unwrap_or_else(PoisonError::into_inner).clone())
+            .collect()
     }
 }

@@ -1,6 +1,6 @@
 //! How the ranks of all hosts find one another, and agree at each stage of the start.
 
-use jumar_devices::{Rank, Rendezvous, Topology};
+use jumar_devices::{Courier, Rank, Rendezvous};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -11,8 +11,7 @@ use crate::{Error, Result};
 impl Switchboard {
     /// Puts up a notice that came over a link, or from this host, and passes it on to the hosts that lack it.
     pub(in crate::runtime) fn spread(&self, key: &str, notice: Vec<u8>, from: Option<&Link>) {
-        let others = self.links().iter().filter(|&link| from.is_none_or(|from| !std::ptr::eq(link, from)));
-        for link in others {
+        for link in self.links_but(from) {
             link.send(Frame::Notice(key.to_owned(), notice.clone()));
         }
         self.notices.publish(key, notice);
@@ -28,7 +27,7 @@ impl Switchboard {
         let key = |rank: Rank| format!("{topic} of {rank}");
         let garbled = |error| Error::Startup(format!("the ranks could not agree on {topic}: {error}"));
         self.publish(&key(rank), serde_json::to_vec(piece).map_err(garbled)?);
-        let everyone = Topology { local_replicas: 0..self.topology.replicas, ..self.topology.clone() }.local_ranks();
+        let everyone = self.topology.all_ranks();
         everyone.map(|rank| serde_json::from_slice(&self.fetch(&key(rank))?).map_err(garbled)).collect()
     }
 }
@@ -40,5 +39,9 @@ impl Rendezvous for Switchboard {
 
     fn fetch(&self, key: &str) -> jumar_devices::Result<Vec<u8>> {
         self.notices.fetch(key)
+    }
+
+    fn courier(&self, to: Rank) -> Option<Courier> {
+        self.link_to(to).map(Link::courier)
     }
 }

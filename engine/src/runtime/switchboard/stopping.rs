@@ -33,7 +33,7 @@ impl Switchboard {
 
     /// Stops the engine because of what happened on a rank.
     pub(in crate::runtime) fn fail(&self, rank: Rank, error: impl std::fmt::Display) {
-        let alone = self.topology.shards * self.topology.replicas == 1;
+        let alone = self.topology.ranks_per_replica() * self.topology.replicas == 1;
         self.stop(Err(if alone { error.to_string() } else { format!("{rank}: {error}") }));
     }
 

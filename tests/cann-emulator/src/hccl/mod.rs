@@ -121,6 +121,7 @@ fn collective(symbol: &'static str, [from, to]: [usize; 2], request: Request, co
         let captured = current.is_capturing(stream)?.then(|| communicator.captured.fetch_add(1, Ordering::Relaxed) + 1);
         let request = Request { capture: captured.unwrap_or(0), ..request };
         let dry = settings.dry;
+        let timed = settings.layer_time.is_some();
         let on_vector_cores = communicator.on_vector_cores;
         let source = from.clone();
         let target = to.clone();
@@ -128,6 +129,8 @@ fn collective(symbol: &'static str, [from, to]: [usize; 2], request: Request, co
         let mut kernel = Kernel::over(symbol, Kind::Collective, &spans, move || {
             if !dry {
                 target.write(0, &communicator.exchange(request, source.bytes())?);
+            } else if timed {
+                communicator.exchange(request, &[])?;
             }
             Ok(())
         });

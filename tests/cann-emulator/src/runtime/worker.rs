@@ -283,6 +283,11 @@ impl Device {
                 return state;
             }
             state.crew.awake += blocks;
+            // No layer that follows could have started before the peers came.
+            if kernel.kind == Kind::Collective {
+                let clock = &mut state.queues[index].clock;
+                clock.time = clock.time.max(Some(Instant::now()));
+            }
         }
         state.queues[index].running = None;
         if let Err(fault) = outcome {

@@ -88,15 +88,15 @@ impl<'a> Memory<'a> {
 
     /// Ends the step, and gives its results if this rank `answers`.
     pub fn end(&mut self, answers: bool, inbox: &mut MaskInbox) -> Vec<SpanOutput> {
-        let [result] = self.inputs().plan.results[..] else { panic!("a plan has one result") };
-        let mut rows: Vec<_> = self.read(result.value()).iter().copied().map(logits).collect();
+        let result = self.inputs().plan.results.first().copied();
+        let mut rows: Vec<_> =
+            result.iter().flat_map(|result| self.read(result.value()).to_vec()).map(logits).collect();
         let Inputs { step, .. } = self.inputs.take().expect("a step has begun");
         self.arena.clear();
-        match result {
-            _ if !answers => Vec::new(),
-            GraphResult::Carried(_) => Vec::new(),
-            GraphResult::Logits(_) => self.sample(&step, &inbox.take(&step), &mut rows),
-            GraphResult::Pooled(_) => step.deal_pooled(rows.into_iter().map(Vec::from)),
+        match result.filter(|_| answers) {
+            None | Some(GraphResult::Carried(_)) => Vec::new(),
+            Some(GraphResult::Logits(_)) => self.sample(&step, &inbox.take(&step), &mut rows),
+            Some(GraphResult::Pooled(_)) => step.deal_pooled(rows.into_iter().map(Vec::from)),
         }
     }
 
@@ -166,7 +166,9 @@ impl<'a> Memory<'a> {
             | Op::GroupedMatmul { .. }
             | Op::GroupedMatmulSwiGlu { .. }
             | Op::Combine { .. } => inputs.swap_remove(0),
-            Op::Collective { .. } | Op::Prefetch { .. } => unreachable!("the device runs {} itself", op.name()),
+            Op::Collective { .. } | Op::Send { .. } | Op::Receive { .. } | Op::Prefetch { .. } => {
+                unreachable!("the device runs {} itself", op.name())
+            }
         };
         for value in outputs {
             self.write(value, rows.clone());

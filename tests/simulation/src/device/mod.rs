@@ -11,9 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, mpsc};
 
 use jumar_devices::sampling::{MaskInbox, SpanMasks};
-use jumar_devices::{
-    Collective, Command, Group, Op, Program, Rank, SegmentId, Shape, SpanOutput, Step, Stream, Topology, ValueId,
-};
+use jumar_devices::{Collective, Command, Op, Program, Rank, SegmentId, Shape, SpanOutput, Step, Stream};
 
 use self::drafter::Drafter;
 pub use self::memory::Memory;
@@ -26,6 +24,8 @@ pub struct Device<'a> {
     scenario: &'a Scenario,
     program: &'a Program,
     pub rank: Rank,
+    /// It gives its replica's results.
+    answers: bool,
     pub memory: Memory<'a>,
     /// On the rank that samples, if the device makes the drafts.
     drafter: Option<Drafter>,
@@ -74,14 +74,16 @@ impl<'a> Device<'a> {
         let program = &*deployment.programs[deployment.topology.local_index(rank)];
         let (to_masks, masks) = MaskInbox::open();
         // Only the rank that samples would have the kept tokens.
-        let keeps = scenario.keeps_guesses && deployment.topology.shards == 1;
-        let drafter = (scenario.guesser.is_device() && rank.shard == 0)
+        let keeps = scenario.keeps_guesses && deployment.topology.ranks_per_replica() == 1;
+        let answers = rank.shard == 0 && rank.stage + 1 == deployment.topology.stages;
+        let drafter = (scenario.guesser.is_device() && answers)
             .then(|| Drafter::new(Clairvoyant { layers: deployment.layers.clone() }, keeps));
         Self {
             deployment,
             scenario,
             program,
             rank,
+            answers,
             memory: Memory::new(program, deployment.capabilities.float_bytes, scenario),
             drafter,
             running: Arc::default(),
@@ -111,11 +113,12 @@ impl<'a> Device<'a> {
                 self.check_step(&step, shape);
                 self.start(shape, None);
                 self.begun += 1;
-                assert!(self.begun - self.ended <= 2, "more than two steps are in flight");
+                let most = self.deployment.topology.stages.max(2) as u64;
+                assert!(self.begun - self.ended <= most, "more than {most} steps are in flight");
                 self.queues[Stream::Main as usize].push_back(Item::Begin(step, shape));
             }
             Command::Masks(masks) => {
-                assert_eq!(self.rank.shard, 0, "masks went to a rank that does not sample");
+                assert!(self.answers, "masks went to a rank that does not sample");
                 self.to_masks.send(masks).expect("the device holds the inbox");
             }
             Command::BeginRecording(shape) => self.start(shape, Some(Vec::new())),
@@ -214,14 +217,12 @@ impl<'a> Device<'a> {
         }
     }
 
-    /// The collective that the main queue has come to.
-    fn collective(&self) -> Option<(Collective, Group, ValueId, ValueId)> {
-        match self.queues[Stream::Main as usize].front()? {
-            Item::Op(_, Some(Op::Collective { kind, group, x, out })) if !self.frozen => {
-                Some((*kind, *group, *x, *out))
-            }
-            _ => None,
-        }
+    /// The op that the main queue has come to, if it needs other ranks. These come with it, in order.
+    fn meeting(&self) -> Option<(&'a Op, impl Iterator<Item = usize> + Clone + use<'a>)> {
+        let &Item::Op(_, Some(op)) = self.queues[Stream::Main as usize].front()? else { return None };
+        let topology = &self.deployment.topology;
+        let members = topology.members(self.rank, op.group().filter(|_| !self.frozen)?);
+        Some((op, members.map(move |member| topology.local_index(member))))
     }
 
     fn run_front(&mut self, stream: Stream) -> Option<Completed> {
@@ -241,7 +242,7 @@ impl<'a> Device<'a> {
             Item::Wait(_) => {}
             Item::End => {
                 self.ended += 1;
-                let mut outputs = self.memory.end(self.rank.shard == 0, &mut self.masks);
+                let mut outputs = self.memory.end(self.answers, &mut self.masks);
                 if let Some(drafter) = &mut self.drafter {
                     drafter.end(&self.running, &mut outputs);
                 }
@@ -252,44 +253,53 @@ impl<'a> Device<'a> {
     }
 }
 
-/// The ranks of a collective that `rank` has come to on `stream`, in order.
-fn peers(devices: &[Device], rank: usize, stream: Stream) -> Option<impl Iterator<Item = usize> + Clone + use<>> {
-    let device = &devices[rank];
-    let (_, group, ..) = device.collective().filter(|_| stream == Stream::Main)?;
-    let topology: &Topology = &device.deployment.topology;
-    let stride = if group == Group::Shards { 1 } else { topology.shards };
-    let first = rank - device.rank.within(group) * stride;
-    Some((0..topology.size(group)).map(move |member| first + member * stride))
-}
-
-/// Whether a queue of a rank can do its next item.
+/// Whether a queue of a rank can do its next item. As on an NPU, a send waits for its receive.
 pub fn can_run(devices: &[Device], rank: usize, stream: Stream) -> bool {
-    let group = |peer: usize| devices[peer].collective().map(|(_, group, ..)| group);
-    devices[rank].is_unblocked(stream)
-        && peers(devices, rank, stream).is_none_or(|mut peers| peers.all(|peer| group(peer) == group(rank)))
+    let Some((_, peers)) = devices[rank].meeting().filter(|_| stream == Stream::Main) else {
+        return devices[rank].is_unblocked(stream);
+    };
+    peers.clone().all(|peer| devices[peer].meeting().is_some_and(|(_, theirs)| theirs.eq(peers.clone())))
 }
 
-/// Does the next item of a queue that [`can_run`]. A collective is done for all its ranks at once.
+/// Does the next item of a queue that [`can_run`]. An exchange is done for all its ranks at once.
 pub fn run(devices: &mut [Device], rank: usize, stream: Stream) -> Option<Completed> {
-    let Some(peers) = peers(devices, rank, stream) else { return devices[rank].run_front(stream) };
-    let offer = |peer: usize| devices[peer].collective().map(|(kind, _, x, _)| (kind, devices[peer].memory.read(x)));
-    let offers: Vec<_> = peers.clone().filter_map(offer).collect();
-    let (kind, first) = &offers[0];
-    for (other, rows) in &offers {
+    let Some((_, peers)) = devices[rank].meeting().filter(|_| stream == Stream::Main) else {
+        return devices[rank].run_front(stream);
+    };
+    let arrivals = Vec::from_iter(peers.map(|peer| (peer, devices[peer].meeting().expect("it has arrived").0)));
+    if let [(from, &Op::Send { x }), (to, &Op::Receive { out })] = arrivals[..] {
+        assert_eq!(devices[from].ended, devices[to].ended, "a stage receives the rows of another step");
+        let rows = devices[from].memory.read(x);
+        devices[to].memory.write(out, rows);
+    } else {
+        collect(devices, &arrivals);
+    }
+    for (peer, _) in arrivals {
+        devices[peer].queues[Stream::Main as usize].pop_front();
+    }
+    None
+}
+
+/// Does the collective that each of these ranks has come to.
+fn collect(devices: &mut [Device], arrivals: &[(usize, &Op)]) {
+    let offer = |&(peer, op): &(usize, &Op)| match *op {
+        Op::Collective { kind, x, out, .. } => (kind, devices[peer].memory.read(x), out),
+        _ => panic!("{} meets a collective", op.name()),
+    };
+    let offers: Vec<_> = arrivals.iter().map(offer).collect();
+    let (kind, first, _) = &offers[0];
+    for (other, rows, _) in &offers {
         assert!((other, rows.len()) == (kind, first.len()), "ranks disagree on a collective");
         // A digest stands for a whole row, of which every rank has its own term or its own columns.
         assert!(*kind == Collective::AllGather || rows == first, "ranks sum the rows of different tokens");
     }
     let share = first.len() / offers.len();
-    for (member, peer) in peers.enumerate() {
+    for (member, (&(peer, _), &(_, _, out))) in arrivals.iter().zip(&offers).enumerate() {
         let rows: Vec<Digest> = match kind {
             Collective::AllReduce | Collective::AllGatherColumns => first.to_vec(),
             Collective::ReduceScatter => first[member * share..][..share].to_vec(),
-            Collective::AllGather => offers.iter().flat_map(|(_, rows)| rows.iter().copied()).collect(),
+            Collective::AllGather => offers.iter().flat_map(|(_, rows, _)| rows.iter().copied()).collect(),
         };
-        let (.., out) = devices[peer].collective().expect("every peer has arrived");
         devices[peer].memory.write(out, rows.into());
-        devices[peer].queues[Stream::Main as usize].pop_front();
     }
-    None
 }

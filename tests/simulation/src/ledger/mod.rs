@@ -153,6 +153,11 @@ impl Ledger {
         sequences
     }
 
+    /// The steps that some rank has not finished.
+    pub fn in_flight(&self) -> usize {
+        self.flights.len()
+    }
+
     /// A rank has finished `step`.
     pub fn completed(&mut self, step: &Arc<Step>) {
         self.flights.retain_mut(|(flight, ranks)| {

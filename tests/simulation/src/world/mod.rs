@@ -156,7 +156,7 @@ impl<'a> World<'a> {
                 self.devices[rank].frozen = true;
                 self.network.at(self.network.now + STEP_TIMEOUT.mul_f64(0.9), Event::Resume(rank));
             }
-            Fault::SilentReplica { .. } => {}
+            Fault::UnheardRank { .. } | Fault::SilentReplica { .. } => {}
         }
         self.tally.add("device errors", matches!(fault, Fault::DeviceError { .. }));
         self.tally.add("paused ranks", matches!(fault, Fault::PausedRank { .. }));
@@ -164,11 +164,13 @@ impl<'a> World<'a> {
 
     /// A scheduler has found a step overdue, which it may only if something has died.
     fn halt(&mut self, reason: &str) {
-        let dead_rank = matches!(self.fault, Some(Fault::DeadRank { .. } | Fault::DeviceError { .. }));
+        let dead_rank =
+            matches!(self.fault, Some(Fault::DeadRank { .. } | Fault::UnheardRank { .. } | Fault::DeviceError { .. }));
         let silent_replica = matches!(self.fault, Some(Fault::SilentReplica { .. }));
         assert!(dead_rank || silent_replica, "a sound engine halted: {reason}");
         if !self.clients.engine_stopped {
             self.tally.add("timeouts on a dead rank", dead_rank);
+            self.tally.add("timeouts on a dead stage", dead_rank && self.deployment.topology.stages > 1);
             self.tally.add("timeouts on a silent replica", silent_replica);
         }
         self.stop_engine(reason);

@@ -10,6 +10,7 @@ use jumar_devices::{Command, Program, Stream};
 use super::{World, effects_of};
 use crate::device;
 use crate::network::{Event, Link};
+use crate::scenario::Fault;
 
 pub struct RankActors {
     streams: [StreamActor; Stream::ALL.len()],
@@ -124,15 +125,17 @@ impl World<'_> {
             }
             if let Some((step, spans)) = device::run(&mut self.devices, rank, stream) {
                 let replica = self.devices[rank].rank.replica;
-                let shard = self.devices[rank].rank.shard;
+                let place = self.deployment.topology.place(self.devices[rank].rank);
                 self.replicas[replica].ledger.completed(&step);
                 let mut results = step.spans.iter().zip(&spans);
                 let late = results.any(|(span, output)| {
                     span.sampling.masked && output.as_ref().is_ok_and(|answer| answer.sampled().is_empty())
                 });
                 self.tally.add("steps that went on without a mask", late);
-                let completed = scheduler::Message::Completed { shard, spans };
-                self.network.send(Link::Completions { rank }, Event::Scheduler(replica, completed));
+                if !matches!(self.fault, Some(Fault::UnheardRank { rank: unheard }) if unheard == rank) {
+                    let completed = scheduler::Message::Completed { rank: place, spans };
+                    self.network.send(Link::Completions { rank }, Event::Scheduler(replica, completed));
+                }
             }
         }
         self.wake_devices();

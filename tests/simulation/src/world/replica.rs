@@ -7,7 +7,7 @@ use jumar_actors::blocks::{self, BlockManager};
 use jumar_actors::scheduler::{Config, Effect, Message, PromptLookup, Scheduler, Source, Speculation};
 use jumar_actors::stream::{self, StreamJob};
 use jumar_actors::{Launch, Routes, Stats};
-use jumar_devices::{Extent, Step, Stream};
+use jumar_devices::{Extent, Rank, Step, Stream};
 
 use super::{World, effects_of};
 use crate::deployment::Deployment;
@@ -29,7 +29,7 @@ pub struct Replica {
 
 impl Replica {
     pub fn new(replica: usize, deployment: &Deployment, scenario: &Scenario, routes: &Routes) -> Self {
-        let Deployment { topology, capabilities, settings, programs, .. } = deployment;
+        let Deployment { topology, capabilities, settings, whole, .. } = deployment;
         let source = match scenario.guesser {
             Guesser::PromptLookup => Source::Host(Arc::new(PromptLookup { min_match: 1, max_match: 3 })),
             Guesser::Host => Source::Host(Arc::new(Clairvoyant { layers: deployment.layers.clone() })),
@@ -37,7 +37,7 @@ impl Replica {
             Guesser::Model => Source::Model,
         };
         let speculation = settings.scheduling.prompt_lookup;
-        let shipped = scheduler_config(settings, capabilities, topology, &programs[0], routes);
+        let shipped = scheduler_config(settings, capabilities, topology, whole, routes);
         let config = Config {
             replica,
             max_extent: Extent { outputs: scenario.max_outputs, ..shipped.max_extent },
@@ -109,7 +109,8 @@ impl World<'_> {
             Effect::DropMasks(_) => self.tally.add("mask jobs dropped", true),
             Effect::Masks(masks) => {
                 self.tally.add("masks for drafts", masks.masks.len() > 1);
-                let rank = replica * self.deployment.topology.shards;
+                let topology = &self.deployment.topology;
+                let rank = topology.local_index(Rank { replica, stage: topology.stages - 1, shard: 0 });
                 self.network
                     .send(Link::Jobs { rank }, Event::Stream(rank, Stream::Main, stream::Message::Masks(masks)));
             }
@@ -133,13 +134,15 @@ impl World<'_> {
     }
 
     fn launch(&mut self, replica: usize, step: &Arc<Step>, launch: Launch) {
-        let shards = self.deployment.topology.shards;
-        let sequences = self.replicas[replica].ledger.launched(step, shards);
+        let ranks = self.deployment.topology.ranks_per_replica();
+        let sequences = self.replicas[replica].ledger.launched(step, ranks);
         self.replicas[replica].fairness.launched(step, &sequences);
-        for rank in replica * shards..(replica + 1) * shards {
+        for rank in replica * ranks..(replica + 1) * ranks {
             let job = stream::Message::Job(StreamJob::Step(step.clone(), launch));
             self.network.send(Link::Jobs { rank }, Event::Stream(rank, Stream::Main, job));
         }
+        let in_flight = self.replicas[replica].ledger.in_flight();
+        self.tally.add("steps that fill three stages", in_flight == 3);
         self.tally.add("steps replayed", launch.replay.is_some());
         self.tally.add("steps padded", launch.shape.rows > step.tokens.len());
         self.tally.add("steps that only lend experts", step.spans.is_empty());
@@ -157,8 +160,8 @@ impl World<'_> {
 
     pub(super) fn tell_blocks(&mut self, replica: usize, message: blocks::Message) {
         let Replica { blocks, ledger, .. } = &mut self.replicas[replica];
-        let shards = self.deployment.topology.shards;
-        ledger.told(&message, &self.devices[replica * shards..][..shards]);
+        let ranks = self.deployment.topology.ranks_per_replica();
+        ledger.told(&message, &self.devices[replica * ranks..][..ranks]);
         for effect in effects_of(blocks, message, self.network.now) {
             ledger.answered(&effect);
             if let blocks::Effect::Grant(grant) = effect {

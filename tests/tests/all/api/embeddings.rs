@@ -37,8 +37,9 @@ fn field(error: Error) -> &'static str {
 
 #[test]
 fn vectors_are_those_of_sentence_transformers_on_one_rank_and_on_several() {
-    let layouts: [fn(&mut Settings); 3] = [
+    let layouts: [fn(&mut Settings); 4] = [
         |_| {},
+        |settings| settings.parallel.pipeline_parallel = 2,
         |settings| {
             settings.parallel.tensor_parallel = 2;
             settings.parallel.flashcomm = Switch::On;

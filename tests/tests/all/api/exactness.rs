@@ -45,6 +45,17 @@ fn check(fixture: &str) {
 
     let mut lookup = PromptLookup::default();
     lookup.min_match = 1;
+    let staged = |settings: &mut Settings| {
+        settings.parallel.pipeline_parallel = 2;
+        settings.scheduling.max_step_tokens = Some(17);
+    };
+    same("stages", &start(staged));
+    let staged_and_drafting = |settings: &mut Settings| {
+        staged(settings);
+        settings.scheduling.prompt_lookup = Some(lookup);
+    };
+    same("stages with speculation", &builder_at(folder.path(), staged_and_drafting).build().unwrap());
+
     let drafting = builder_at(folder.path(), |s| s.scheduling.prompt_lookup = Some(lookup)).build().unwrap();
     same("speculation", &drafting);
     assert!(drafting.stats()[0].drafts > 0);
@@ -73,6 +84,20 @@ fn scheduling_changes_no_bit_of_a_mixture_of_experts() {
 #[test]
 fn scheduling_changes_no_bit_of_a_model_with_recurrent_state() {
     check("hybrid/qwen3-next-mixed-odd");
+}
+
+#[test]
+fn uneven_stages_change_no_bit_with_a_tied_table_or_with_one_kind_of_store_each() {
+    for (fixture, layers) in [("forms/moe-mixed", vec![2, 3, 1]), ("hybrid/qwen3-next-mixed-odd", vec![1, 1, 1])] {
+        let folder = fixtures::copy(fixture);
+        let requests = requests(fixture);
+        let staged = builder_at(folder.path(), |settings| {
+            settings.parallel.pipeline_parallel = layers.len();
+            settings.parallel.stage_layers = Some(layers);
+        });
+        let [whole, staged] = [builder_at(folder.path(), |_| {}), staged].map(|builder| builder.build().unwrap());
+        assert!(together(&staged, &requests) == together(&whole, &requests), "{fixture}");
+    }
 }
 
 #[test]

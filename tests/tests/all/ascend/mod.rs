@@ -7,6 +7,7 @@ mod ops;
 mod recurrent;
 mod sampling;
 mod serving;
+mod stages;
 mod start;
 mod weights;
 

@@ -102,7 +102,7 @@ fn blocks_that_attention_does_not_take_are_cut_into_those_that_it_does() {
 #[test]
 fn collectives_run_on_a_grid_of_ranks() {
     on(SOCS[0], || {
-        let grid = Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2 };
+        let grid = Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2, ..Topology::SINGLE };
         assert_conforms(Options::default(), &grid, &Spec { experts: false, ..spec(SOCS[0]) }, 0.015);
     });
 }

@@ -8,7 +8,8 @@ use jumar_tests::emulator::{self, Counters, SOCS};
 
 use super::on;
 
-const GRID: Topology = Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2 };
+const GRID: Topology =
+    Topology { shards: 2, replicas: 2, expert_parallel: true, local_replicas: 0..2, ..Topology::SINGLE };
 
 fn backend(hccl_aiv: Option<bool>, topology: &Topology) -> jumar_devices::Result<Ascend> {
     Ascend::new(Options { library: Some(emulator::library()), hccl_aiv, ..Options::default() }, topology)
