@@ -18,11 +18,16 @@ impl RequestReader {
         }
     }
 
-    /// The status that `body` gets from the route that any number picks.
-    pub fn status(&self, route: usize, body: &[u8]) -> u16 {
-        let endpoint = [Endpoint::Chat, Endpoint::Completions, Endpoint::Tokenize, Endpoint::Detokenize][route % 4];
+    /// The path of each route.
+    pub fn paths() -> Vec<&'static str> {
+        Endpoint::PATHS.iter().map(|&(path, _)| path).collect()
+    }
+
+    /// The status that `body` gets from the route at one of those paths.
+    pub fn status(&self, path: &str, body: &[u8]) -> u16 {
+        let endpoint = Endpoint::at(path).expect("the path is one of `paths`");
         let body = Held { bytes: body.to_vec(), hold: self.0.budget.hold() };
         let understood = self.0.understand(endpoint, &HeaderMap::new(), body, &Cancellation::default());
-        understood.map_or_else(|error| error.response().status().as_u16(), |_| 200)
+        understood.map_or_else(|error| error.status().as_u16(), |_| 200)
     }
 }

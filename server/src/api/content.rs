@@ -17,6 +17,25 @@ pub fn read(fields: &Fields, member: &str, message: &mut Message) -> Result<()> 
     Ok(())
 }
 
+/// The same for a tool's result, which may also be any JSON.
+pub fn read_result(fields: &Fields, member: &str, message: &mut Message) -> Result<()> {
+    let Some(data) = fields.peek(member).filter(|&content| is_data(content)) else {
+        return read(fields, member, message);
+    };
+    message.content = data.text().into();
+    Ok(())
+}
+
+/// Whether a tool's result is JSON of its own, and neither a text nor parts.
+fn is_data(content: Json) -> bool {
+    let is_part = |item: &Fields| item.peek("type").or(item.peek("text")).is_some();
+    match content.first_kind() {
+        None => content.kind() != Kind::Text && content.text() != "[]",
+        Some(Kind::Text) => false,
+        Some(_) => !Vec::<Fields>::from_json(content, &String::new).is_ok_and(|items| items.iter().any(is_part)),
+    }
+}
+
 /// A part of a message's content.
 pub enum Content {
     /// Some of what is said.
@@ -63,7 +82,7 @@ impl Content {
 }
 
 /// Thoughts are a text, or parts of text themselves.
-fn thoughts(part: &Fields, member: &str) -> Result<String> {
+pub fn thoughts(part: &Fields, member: &str) -> Result<String> {
     if part.kind(member) != Some(Kind::List) {
         return prose(part, member);
     }

@@ -1,7 +1,8 @@
 //! What sets one API for generating apart from another. All else is the [job](super::job)'s, and exists once.
 
 use hyper::StatusCode;
-use jumar::Usage;
+use jumar::{Delta, Usage};
+use serde_json::Value;
 
 use super::fields::Fields;
 use super::job::Job;
@@ -17,6 +18,14 @@ pub(super) trait Dialect: Send + 'static {
     fn read(incoming: &Incoming, fields: &Fields) -> Result<Job>
     where
         Self: Sized;
+
+    /// The body of the answer that tells of an error.
+    fn error_body(error: &ApiError) -> Value
+    where
+        Self: Sized,
+    {
+        error.body()
+    }
 
     /// What the reply is called, and how it is sent.
     fn heading(&self) -> &Heading;
@@ -34,6 +43,11 @@ pub(super) trait Dialect: Send + 'static {
     /// Whether it holds on to what it has streamed, which then counts as the request's memory.
     fn keeps_events(&self) -> bool {
         false
+    }
+
+    /// Takes what a choice has gained. What it adds to `part` comes back to be written.
+    fn gather(&mut self, part: &mut Part, delta: Delta) {
+        part.add(delta);
     }
 
     /// Writes the events for what a choice has gained, which may be none.

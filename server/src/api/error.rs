@@ -39,7 +39,25 @@ impl ApiError {
         Self { param: Some(field.to_owned()), ..self }
     }
 
-    pub(super) fn body(&self) -> Value {
+    /// Its status.
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    /// The same error for an API in which the first of each pair of fields is called by the second.
+    pub(super) fn renamed(&self, fields: &[(&str, &str)]) -> Self {
+        let mut error = Self { status: self.status, message: self.message.clone(), param: self.param.clone() };
+        for &(ours, theirs) in fields {
+            error.message = error.message.replace(&format!("`{ours}`"), &format!("`{theirs}`"));
+            if self.param.as_deref() == Some(ours) {
+                error = error.about(theirs);
+            }
+        }
+        error
+    }
+
+    /// In the shape of OpenAI's API.
+    pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::NOT_FOUND => "NotFoundError",
             StatusCode::TOO_MANY_REQUESTS => "RateLimitError",
@@ -52,7 +70,12 @@ impl ApiError {
 
     /// The answer that tells of it.
     pub fn response(self) -> Response {
-        let mut response = super::json(&self.body());
+        self.response_with(&self.body())
+    }
+
+    /// The answer that tells of it in this body.
+    pub fn response_with(&self, body: &Value) -> Response {
+        let mut response = super::json(body);
         *response.status_mut() = self.status;
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));

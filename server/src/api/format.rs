@@ -22,18 +22,7 @@ pub fn read(fields: &Fields) -> Result<Option<Format>> {
         formats.extend(given);
     }
     if let Some(response) = fields.take::<Fields>("response_format")? {
-        match response.require::<String>("type")?.as_str() {
-            "text" => {}
-            "json_object" => formats.push(Format::JsonObject),
-            "json_schema" => {
-                let schema = schema(&response.require("json_schema")?, "schema")?.map(Format::JsonSchema);
-                formats.push(schema.ok_or_else(|| response.invalid("json_schema.schema", "is required"))?);
-            }
-            other => {
-                let complaint = format!("{:?} is not supported; use text, json_object or json_schema", excerpt(other));
-                return Err(response.invalid("type", complaint));
-            }
-        }
+        formats.extend(typed(&response, || required_schema(&response.require("json_schema")?))?);
     }
     // Older clients ask for any object and for a schema at once.
     if formats.iter().any(|format| matches!(format, Format::JsonSchema(_))) {
@@ -44,6 +33,27 @@ pub fn read(fields: &Fields) -> Result<Option<Format>> {
         return Err(fields.invalid("structured_outputs", "and response_format may name only one form between them"));
     }
     Ok(formats.pop())
+}
+
+/// The form in an object that has its `schema` beside its `type`, as in Messages and Responses.
+pub fn flat(fields: &Fields) -> Result<Option<Format>> {
+    typed(fields, || required_schema(fields))
+}
+
+fn typed(fields: &Fields, schema: impl FnOnce() -> Result<Value>) -> Result<Option<Format>> {
+    match fields.require::<String>("type")?.as_str() {
+        "text" => Ok(None),
+        "json_object" => Ok(Some(Format::JsonObject)),
+        "json_schema" => Ok(Some(Format::JsonSchema(schema()?))),
+        other => {
+            let complaint = format!("{:?} is not supported; use text, json_object or json_schema", excerpt(other));
+            Err(fields.invalid("type", complaint))
+        }
+    }
+}
+
+fn required_schema(fields: &Fields) -> Result<Value> {
+    schema(fields, "schema")?.ok_or_else(|| fields.invalid("schema", "is required"))
 }
 
 fn constraints(fields: &Fields, prefix: &str) -> Result<Vec<Format>> {

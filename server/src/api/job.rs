@@ -116,7 +116,7 @@ impl Reply {
             self.hold.grow(delta_bytes(&delta))?;
         }
         let choice = delta.choice;
-        self.parts[choice].add(delta);
+        self.dialect.gather(&mut self.parts[choice], delta);
         Ok(choice)
     }
 

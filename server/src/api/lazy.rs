@@ -22,6 +22,31 @@ impl<K: Serialize, V: Serialize, I: Iterator<Item = (K, V)> + Clone> Serialize f
     }
 }
 
+/// An object with one member.
+pub struct Member<V>(pub &'static str, pub V);
+
+impl<V: Serialize> Serialize for Member<V> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map([(self.0, &self.1)])
+    }
+}
+
+/// The members of two objects, as one object.
+pub struct Merged<A, B>(pub A, pub B);
+
+impl<A: Serialize, B: Serialize> Serialize for Merged<A, B> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Both<A, B> {
+            #[serde(flatten)]
+            first: A,
+            #[serde(flatten)]
+            second: B,
+        }
+        Both { first: &self.0, second: &self.1 }.serialize(serializer)
+    }
+}
+
 /// Two texts, as one string.
 pub struct Joined<A, B>(pub A, pub B);
 

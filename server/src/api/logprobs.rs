@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use jumar::{Logprobs, Token, TokenId, Tokenizer};
 use serde::Serialize;
 
-use super::lazy::{List, Object};
+use super::lazy::{List, Member, Object};
 
 /// Names tokens as the client asked.
 #[derive(Clone, Copy)]
@@ -17,11 +17,6 @@ pub struct Speller<'a> {
     pub tokenizer: &'a Tokenizer,
     /// Writes `token_id:N` in place of the text.
     pub as_ids: bool,
-}
-
-#[derive(Serialize)]
-struct InChat<T> {
-    content: T,
 }
 
 #[derive(Serialize)]
@@ -69,12 +64,17 @@ impl<'a> Speller<'a> {
 
     /// A chat's `logprobs`.
     pub fn chat(self, tokens: &'a [Token]) -> impl Serialize + use<'a> {
+        Member("content", self.entries(tokens))
+    }
+
+    /// Each token with its alternatives, as a chat and a response list them.
+    pub fn entries(self, tokens: &'a [Token]) -> impl Serialize + use<'a> {
         let entry = move |token: &'a Token| {
             let logprobs = token.logprobs.as_ref()?;
             let top = logprobs.top.iter().map(move |&(token, logprob)| self.chat_token::<()>(token, logprob, None));
             Some(self.chat_token(token.id, logprobs.logprob, Some(List(top))))
         };
-        InChat { content: List(tokens.iter().filter_map(entry)) }
+        List(tokens.iter().filter_map(entry))
     }
 
     /// A completion's `logprobs`, for a prompt's tokens and then a reply's, whose text starts `offset` characters in.

@@ -4,6 +4,7 @@
 //! A body is parsed, rendered and tokenised on a blocking thread, which gives a [`job::Job`]. The I/O thread submits
 //! that and turns its events into JSON. This module checks the types of fields, and the engine checks their values.
 
+mod blocks;
 mod budget;
 mod chat;
 mod choices;
@@ -16,12 +17,16 @@ mod format;
 mod job;
 mod lazy;
 mod logprobs;
+mod messages;
 mod options;
 mod part;
+mod responses;
 mod service;
 mod stream;
 mod template;
 mod tokenize;
+mod tools;
+mod turns;
 
 use std::io::{self, BufWriter, Write};
 use std::time::SystemTime;

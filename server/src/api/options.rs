@@ -1,4 +1,4 @@
-//! The fields that chats and completions share, which say what to generate.
+//! The fields that say what to generate, which every dialect takes.
 
 use jumar::{Request, Sampling, Stopping, TokenId, Truncation};
 
@@ -62,16 +62,22 @@ pub fn alternatives(service: &Service, fields: &Fields, name: &str) -> Result<Op
 
 /// Refuses the fields that would change a reply of this many `choices`, and are not implemented.
 pub fn refuse_unsupported(fields: &Fields, choices: usize) -> Result<()> {
-    for (name, advice) in UNSUPPORTED {
-        if fields.peek(name).is_some_and(|value| !value.is_blank()) {
-            return Err(fields.invalid(name, format!("is not supported; {advice}")));
-        }
-    }
+    refuse(fields, UNSUPPORTED)?;
     if fields.take::<f32>("length_penalty")?.is_some_and(|penalty| penalty != 1.0) {
         return Err(fields.invalid("length_penalty", "is not supported, as there is no beam search"));
     }
     if fields.take::<usize>("best_of")?.is_some_and(|count| count > choices) {
         return Err(fields.invalid("best_of", "is not supported; ask for n choices with logprobs, and pick one"));
+    }
+    Ok(())
+}
+
+/// Refuses a request that sets one of these fields, with the advice that stands beside it.
+pub fn refuse(fields: &Fields, unsupported: &[(&str, &str)]) -> Result<()> {
+    for (name, advice) in unsupported {
+        if fields.peek(name).is_some_and(|value| !value.is_blank()) {
+            return Err(fields.invalid(name, format!("is not supported; {advice}")));
+        }
     }
     Ok(())
 }

@@ -14,6 +14,8 @@ use super::dialect::Dialect;
 use super::error::excerpt;
 use super::fields::{Allowance, Fields};
 use super::job::Job;
+use super::messages::{self, Messages};
+use super::responses::{Responses, Store};
 use super::{ApiError, Budget, Held, Hold, Response, Result, off_thread, tokenize, unix_time};
 use crate::cli::ServerArgs;
 use crate::metrics::Metrics;
@@ -23,7 +25,7 @@ const LARGE_BODY: usize = 256 << 10;
 /// So few of those are worked on at once that they leave threads and memory for the others.
 const LARGE_BODIES_AT_ONCE: usize = 2;
 /// While a body is understood, its text is also held as strings, as a template's variables and output, and as tokens.
-const BODY_COPIES: usize = 6;
+pub(super) const BODY_COPIES: usize = 6;
 
 /// A route that takes a JSON body.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +34,12 @@ pub enum Endpoint {
     Chat,
     /// `/v1/completions`
     Completions,
+    /// `/v1/messages`
+    Messages,
+    /// `/v1/messages/count_tokens`
+    CountTokens,
+    /// `/v1/responses`
+    Responses,
     /// `/tokenize`
     Tokenize,
     /// `/detokenize`
@@ -43,6 +51,9 @@ impl Endpoint {
     pub const PATHS: &[(&str, Self)] = &[
         ("/v1/chat/completions", Self::Chat),
         ("/v1/completions", Self::Completions),
+        ("/v1/messages", Self::Messages),
+        ("/v1/messages/count_tokens", Self::CountTokens),
+        ("/v1/responses", Self::Responses),
         ("/tokenize", Self::Tokenize),
         ("/detokenize", Self::Detokenize),
     ];
@@ -50,6 +61,15 @@ impl Endpoint {
     /// The one at `path`.
     pub fn at(path: &str) -> Option<Self> {
         Self::PATHS.iter().find(|(known, _)| *known == path.trim_end_matches('/')).map(|&(_, endpoint)| endpoint)
+    }
+
+    /// The body that tells its clients of an error.
+    pub fn error_body(self, error: &ApiError) -> Value {
+        match self {
+            Self::Messages | Self::CountTokens => Messages::error_body(error),
+            Self::Responses => Responses::error_body(error),
+            _ => error.body(),
+        }
     }
 }
 
@@ -63,6 +83,8 @@ pub struct Service {
     pub metrics: Metrics,
     /// The memory of all requests.
     pub budget: Arc<Budget>,
+    /// The responses that can be retrieved and continued.
+    pub responses: Arc<Store>,
     started: u64,
     large_bodies: Arc<Semaphore>,
 }
@@ -98,6 +120,7 @@ impl Service {
             limits.max_body_bytes.saturating_mul(BODY_COPIES).saturating_add(Allowance::bytes(limits.max_json_values));
         Self {
             budget: Budget::new(limits.max_total_body_bytes, largest_body),
+            responses: Store::new(args.response_store_bytes.unwrap_or(0)),
             engine,
             args,
             metrics,
@@ -183,6 +206,9 @@ impl Service {
         Ok(match endpoint {
             Endpoint::Chat => Understood::Generate(ChatCompletions::read(&incoming, &fields)?, hold.take()),
             Endpoint::Completions => Understood::Generate(Completions::read(&incoming, &fields)?, hold.take()),
+            Endpoint::Messages => Understood::Generate(Messages::read(&incoming, &fields)?, hold.take()),
+            Endpoint::Responses => Understood::Generate(Responses::read(&incoming, &fields)?, hold.take()),
+            Endpoint::CountTokens => Understood::Answer(messages::count_tokens(&incoming, &fields)?),
             Endpoint::Tokenize => Understood::Answer(tokenize::tokenize(&incoming, &fields)?),
             Endpoint::Detokenize => Understood::Answer(tokenize::detokenize(&incoming, &fields)?),
         })

@@ -14,6 +14,7 @@ use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use serde::Serialize;
 
 use super::job::Reply;
+use super::lazy::{Member, Merged};
 use super::{Response, write_json};
 
 /// A frame ends once it has this much, so that a backlog cannot hold up the other streams.
@@ -67,4 +68,12 @@ pub fn write_event(out: &mut Vec<u8>, value: &impl Serialize) {
     out.extend_from_slice(b"data: ");
     write_json(out, value);
     out.extend_from_slice(b"\n\n");
+}
+
+/// Writes an event that has a name, which is also its `type`, and the members of `body`.
+pub fn write_named(out: &mut Vec<u8>, name: &str, body: impl Serialize) {
+    for piece in ["event: ", name, "\n"] {
+        out.extend_from_slice(piece.as_bytes());
+    }
+    write_event(out, &Merged(Member("type", name), body));
 }

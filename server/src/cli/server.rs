@@ -6,7 +6,10 @@ use clap::{ArgAction, Args};
 use hyper::header::HeaderValue;
 
 use super::Environment;
-use super::values::{count, seconds, timeout};
+use super::values::{boolean, count, seconds, size, timeout};
+
+/// The store's size if only vLLM's variable asks for one.
+const RESPONSE_STORE_BYTES: usize = 256 << 20;
 
 /// How the server listens and answers.
 #[derive(Args, Clone, Debug)]
@@ -39,6 +42,9 @@ pub struct ServerArgs {
     /// Spell the tokens in log-probabilities as token_id:N, unless a request says otherwise
     #[arg(long)]
     pub return_tokens_as_token_ids: bool,
+    /// Keep the latest responses of /v1/responses in this much memory, to be retrieved and continued [default: none]
+    #[arg(long, value_name = "BYTES", value_parser = size)]
+    pub response_store_bytes: Option<usize>,
     /// Threads for HTTP [default: 1, and one more for every 16 cores, up to 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
     pub io_threads: Option<u8>,
@@ -60,8 +66,11 @@ pub struct ServerArgs {
 }
 
 impl ServerArgs {
-    /// Takes the key from `VLLM_API_KEY`, unless `--api-key` gave one.
-    pub fn read_key(&mut self, environment: &Environment) -> Result<(), String> {
+    /// Takes the key and the store from vLLM's variables, unless flags gave them.
+    pub fn read_variables(&mut self, environment: &Environment) -> Result<(), String> {
+        if environment.get("VLLM_ENABLE_RESPONSES_API_STORE").and_then(boolean) == Some(true) {
+            self.response_store_bytes.get_or_insert(RESPONSE_STORE_BYTES);
+        }
         if self.api_key.is_empty()
             && let Some(text) = environment.get_even_if_empty("VLLM_API_KEY")
         {

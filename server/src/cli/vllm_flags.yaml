@@ -91,7 +91,7 @@ refused:
   - why: client certificates need TLS, which a proxy must provide
     values: [ssl-cert-reqs]
     unless: ["0"]
-  - why: the server speaks only OpenAI's API, over HTTP on a TCP port
+  - why: the server speaks only HTTP, on a TCP port
     switches: [grpc, tokens-only]
     values: [grpc-port, uds]
   - why: the server only generates text
@@ -216,7 +216,9 @@ harmless:
   - why: it concerns a route or a field of a request that is not served
     switches: [disable-fastapi-docs, enable-offline-docs, enable-prompt-embeds, enable-prompt-token-ids,
       enable-scale-out]
-    values: [anthropic-disabled-thinking-effort, endpoint-plugin-stop-timeout, tool-server]
+    values: [endpoint-plugin-stop-timeout, tool-server]
+  - why: a request that disables thinking sets enable_thinking to false in the chat template
+    values: [anthropic-disabled-thinking-effort]
   - why: /tokenizer_info and /load are always served, and replies always carry X-Request-Id
     switches: [enable-request-id-headers, enable-server-load-tracking, enable-tokenizer-info-endpoint]
   - why: replies carry neither a fingerprint nor timings

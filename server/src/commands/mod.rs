@@ -29,7 +29,7 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
         .init();
     match cli.command {
         Command::Serve(mut args) => {
-            args.server.read_key(environment)?;
+            args.server.read_variables(environment)?;
             let api_key = args.server.api_key.first().map(String::as_str);
             serve::run(launch(&args.engine, environment, api_key)?, args.server)
         }

@@ -16,7 +16,9 @@ pub fn has_key(headers: &HeaderMap, keys: &[String]) -> bool {
     let given =
         authorization.split_at_checked("bearer ".len()).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
     let matches = |given: &[u8]| keys.iter().fold(Choice::from(0), |any, key| any | key.as_bytes().ct_eq(given));
-    keys.is_empty() || given.is_some_and(|(_, given)| matches(given.trim_ascii()).into())
+    // Anthropic's clients send either header, or both.
+    let candidates = [given.map(|(_, key)| key), headers.get("x-api-key").map(HeaderValue::as_bytes)];
+    keys.is_empty() || candidates.into_iter().flatten().any(|given| matches(given.trim_ascii()).into())
 }
 
 /// Keeps foreign web pages out.

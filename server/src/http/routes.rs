@@ -13,12 +13,15 @@ use crate::api::{self, ApiError, Endpoint, Response, Service};
 
 /// A model's name follows, which may have slashes of its own.
 const MODEL: &str = "/v1/models/";
+/// A response's id follows.
+const RESPONSE: &str = "/v1/responses/";
 
 #[derive(Clone, Copy)]
 enum HttpRoute {
     Post(Endpoint),
     Models,
     Model,
+    StoredResponse,
     TokenizerInfo,
     Health,
     Ping,
@@ -42,6 +45,9 @@ impl HttpRoute {
             "/load" => Self::Load,
             "/version" => Self::Version,
             path if path.starts_with(MODEL) => Self::Model,
+            path if path.strip_prefix(RESPONSE).is_some_and(|id| id.starts_with("resp_") && !id.contains('/')) => {
+                Self::StoredResponse
+            }
             path => Self::Page(page::File::at(path).filter(|_| with_page)?),
         })
     }
@@ -49,24 +55,43 @@ impl HttpRoute {
     fn methods(self) -> &'static str {
         match self {
             Self::Post(_) => "POST",
+            Self::StoredResponse => "GET, HEAD, DELETE",
             Self::Ping => "GET, HEAD, POST",
             _ => "GET, HEAD",
         }
     }
 
     fn needs_key(self) -> bool {
-        matches!(self, Self::Post(_) | Self::Models | Self::Model | Self::TokenizerInfo)
+        matches!(self, Self::Post(_) | Self::Models | Self::Model | Self::StoredResponse | Self::TokenizerInfo)
     }
 }
 
 /// Answers any request.
 pub async fn answer(service: &Arc<Service>, gate: &access::Gate, request: Request<Incoming>) -> Response {
+    let endpoint = Endpoint::at(request.uri().path());
     let cors = match gate.admit(request.headers()) {
         Ok(cors) => cors,
-        Err(refusal) => return refusal.response(),
+        Err(error) => return refusal(endpoint, &error),
     };
-    let mut response = route(service, request).await.unwrap_or_else(ApiError::response);
+    let mut response = route(service, request).await.unwrap_or_else(|error| refusal(endpoint, &error));
     response.headers_mut().extend(cors);
+    response
+}
+
+/// The answer that tells of an error, in the shape that the clients of its endpoint read.
+fn refusal(endpoint: Option<Endpoint>, error: &ApiError) -> Response {
+    let is_unauthorized = error.status() == StatusCode::UNAUTHORIZED;
+    let body = match endpoint {
+        Some(endpoint @ (Endpoint::Messages | Endpoint::CountTokens)) => endpoint.error_body(error),
+        // As vLLM words it.
+        _ if is_unauthorized => json!({"error": "Unauthorized"}),
+        Some(endpoint) => endpoint.error_body(error),
+        None => error.body(),
+    };
+    let mut response = error.response_with(&body);
+    if is_unauthorized {
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
     response
 }
 
@@ -76,19 +101,20 @@ async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Res
         return Ok(api::empty());
     }
     let route = HttpRoute::at(head.uri.path(), !service.args.no_ui).ok_or_else(|| {
-        ApiError::new(StatusCode::NOT_FOUND, "no such route; /v1/chat/completions and /v1/completions generate")
+        ApiError::new(StatusCode::NOT_FOUND, "no such route; /v1/chat/completions, /v1/messages and /v1/responses chat")
     })?;
     if !route.methods().split(", ").any(|method| method == head.method) {
         let message = format!("this route takes {}", route.methods());
-        let mut response = ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message).response();
+        let mut response =
+            refusal(Endpoint::at(head.uri.path()), &ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message));
         response.headers_mut().insert(ALLOW, HeaderValue::from_static(route.methods()));
         return Ok(response);
     }
     if route.needs_key() && !access::has_key(&head.headers, &service.args.api_key) {
-        let mut response = api::json(&json!({"error": "Unauthorized"}));
-        *response.status_mut() = StatusCode::UNAUTHORIZED;
-        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        return Ok(response);
+        return Err(ApiError::new(
+            StatusCode::UNAUTHORIZED,
+            "send the server's key as x-api-key, or as a bearer token",
+        ));
     }
     Ok(match route {
         HttpRoute::Post(endpoint) => {
@@ -98,6 +124,17 @@ async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Res
         HttpRoute::Models => api::json(&service.models()),
         HttpRoute::Model => {
             api::json(&service.model(&percent_decode_str(&head.uri.path()[MODEL.len()..]).decode_utf8_lossy())?)
+        }
+        HttpRoute::StoredResponse => {
+            let id = head.uri.path()[RESPONSE.len()..].trim_end_matches('/');
+            if head.uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
+                return Err(ApiError::new(StatusCode::BAD_REQUEST, "a stored response cannot be streamed again"));
+            }
+            if head.method == Method::DELETE {
+                service.responses.delete(id)?
+            } else {
+                service.responses.retrieve(id)?
+            }
         }
         HttpRoute::TokenizerInfo => api::json(service.engine.tokenizer().config()),
         HttpRoute::Health | HttpRoute::Ping => service.engine.health().map(|()| api::empty())?,

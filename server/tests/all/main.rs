@@ -1,6 +1,7 @@
 //! Starts the `jumar` binary as a user would, and talks to it over loopback.
 
 mod access;
+mod agents;
 mod chat;
 mod cluster;
 mod commands;

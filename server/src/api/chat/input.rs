@@ -1,11 +1,10 @@
 //! Reads a conversation and its tools.
 
 use jumar::{Chat, Message, Tool, ToolCall, ToolChoice};
-use serde_json::{Map, Value};
 
 use crate::api::content::{self, call, prose};
 use crate::api::fields::{Fields, FromJson, Json, Kind, Name};
-use crate::api::{Incoming, Result, format, template};
+use crate::api::{Incoming, Result, template, tools};
 
 /// Reads every field that goes into the chat template.
 pub fn chat(incoming: &Incoming, fields: &Fields) -> Result<Chat> {
@@ -34,20 +33,10 @@ impl FromJson<'_> for Message {
         message.name = fields.take("name")?;
         match fields.peek("content") {
             None => message.content = fields.take_or_default("refusal")?,
-            Some(content) if message.role == "tool" && is_data(content) => message.content = content.text().into(),
+            Some(_) if message.role == "tool" => content::read_result(&fields, "content", &mut message)?,
             Some(_) => content::read(&fields, "content", &mut message)?,
         }
         Ok(message)
-    }
-}
-
-/// Whether a tool's result is JSON of its own, and neither a text nor parts.
-fn is_data(content: Json) -> bool {
-    let is_part = |item: &Fields| item.peek("type").or(item.peek("text")).is_some();
-    match content.first_kind() {
-        None => content.kind() != Kind::Text && content.text() != "[]",
-        Some(Kind::Text) => false,
-        Some(_) => !Vec::<Fields>::from_json(content, &String::new).is_ok_and(|items| items.iter().any(is_part)),
     }
 }
 
@@ -70,15 +59,7 @@ impl FromJson<'_> for ToolCall {
 
 impl FromJson<'_> for Tool {
     fn from_json(json: Json, name: Name) -> Result<Self> {
-        let function = function(&Fields::from_json(json, name)?)?;
-        let mut tool = Tool::new(function.require::<String>("name")?);
-        tool.description = function.take("description")?;
-        tool.parameters = match function.kind("parameters") {
-            Some(Kind::Text | Kind::Switch) => format::schema(&function, "parameters")?.filter(Value::is_object),
-            _ => function.take::<Map<_, _>>("parameters")?.map(Value::Object),
-        };
-        tool.strict = function.take("strict")?;
-        Ok(tool)
+        tools::function(&function(&Fields::from_json(json, name)?)?, "parameters")
     }
 }
 
@@ -86,10 +67,5 @@ fn tool_choice(fields: &Fields) -> Result<ToolChoice> {
     if fields.kind("tool_choice") == Some(Kind::Object) {
         return Ok(ToolChoice::Function(function(&fields.require("tool_choice")?)?.require("name")?));
     }
-    match fields.take::<String>("tool_choice")?.as_deref() {
-        None | Some("auto") => Ok(ToolChoice::Auto),
-        Some("none") => Ok(ToolChoice::None),
-        Some("required") => Ok(ToolChoice::Required),
-        Some(_) => Err(fields.invalid("tool_choice", "must be none, auto, required or a function")),
-    }
+    tools::mode(fields, "tool_choice")
 }

@@ -64,6 +64,14 @@ impl<'a> Json<'a> {
         Ok(Self { text: serde_json::from_str::<&RawValue>(text)?.get(), allowance })
     }
 
+    /// Another text that is known to be valid JSON, whose values count against the same limit.
+    pub fn beside<'b>(self, text: &'b str) -> Json<'b>
+    where
+        'a: 'b,
+    {
+        Json { text, allowance: self.allowance }
+    }
+
     /// Its type.
     pub fn kind(self) -> Kind {
         kind_of(self.text)
