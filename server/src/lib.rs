@@ -6,6 +6,7 @@
 //! This library is the inside of the `jumar` binary, and has no API. From a program, use that crate.
 
 mod api;
+mod batch;
 mod bench;
 mod cli;
 mod commands;
@@ -14,6 +15,8 @@ mod http;
 #[doc(hidden)]
 pub mod internals;
 mod metrics;
+mod pem;
+mod remote;
 mod text_file;
 
 use std::process::ExitCode;

@@ -69,7 +69,7 @@ impl ApiError {
     }
 
     /// The answer that tells of it.
-    pub fn response(self) -> Response {
+    pub fn response(&self) -> Response {
         self.response_with(&self.body())
     }
 

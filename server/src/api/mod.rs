@@ -40,6 +40,7 @@ use serde::Serialize;
 use tokio::task::AbortHandle;
 
 pub use budget::{Budget, Held, Hold};
+pub use dialect::random_id;
 pub use error::ApiError;
 use service::Incoming;
 pub use service::{Endpoint, Service};

@@ -35,7 +35,8 @@ fn sweep(args: &BenchArgs, environment: &Environment) -> Outcome<Vec<Row>> {
     let (model, checkpoint) = match (&args.model, &args.tokenizer) {
         (Some(model), Some(tokenizer)) => (model.clone(), tokenizer.clone()),
         (model, tokenizer) => {
-            let (model, root) = client.model(model.as_deref())?;
+            let unlisted = "the server does not list the model; give --model and --tokenizer";
+            let (model, root) = client.server.model(model.as_deref())?.ok_or(unlisted)?;
             (model, tokenizer.clone().unwrap_or(root))
         }
     };

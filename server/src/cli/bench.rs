@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, ValueEnum};
 
+use super::CallerArgs;
 use super::values::{count, size, timeout};
 
 /// The flags of `jumar bench`.
@@ -13,9 +14,6 @@ pub struct BenchArgs {
     /// The server, which may be any with OpenAI's API
     #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:8000", help_heading = "Server")]
     pub base_url: String,
-    /// Its key
-    #[arg(long, value_name = "KEY", env = "OPENAI_API_KEY", hide_env_values = true, help_heading = "Server")]
-    pub api_key: Option<String>,
     /// The model's name there [default: the first in /v1/models]
     #[arg(long, value_name = "NAME", help_heading = "Server")]
     pub model: Option<String>,
@@ -28,6 +26,9 @@ pub struct BenchArgs {
     /// Fail a request when the server is silent for this long
     #[arg(long, value_name = "SECONDS", value_parser = timeout, default_value = "600", help_heading = "Server")]
     pub timeout: Duration,
+    /// How it lets a client in.
+    #[command(flatten)]
+    pub caller: CallerArgs,
     /// What is sent.
     #[command(flatten)]
     pub workload: WorkloadArgs,

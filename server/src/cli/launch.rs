@@ -43,6 +43,11 @@ pub struct LaunchLine {
 }
 
 impl EngineArgs {
+    /// The model that was named, if one was.
+    pub fn model_name(&self) -> Option<&str> {
+        self.model.name().ok()
+    }
+
     /// Puts the flags and the variables together. Hosts that have no key of their own use `api_key` among themselves.
     pub fn launch(&self, environment: &Environment, api_key: Option<&str>) -> Result<LaunchLine, String> {
         let model = self.model.name()?;

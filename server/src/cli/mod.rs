@@ -1,5 +1,6 @@
 //! The command line. `jumar serve` takes the launch lines of `vllm serve`.
 
+mod batch;
 mod bench;
 mod config;
 mod environment;
@@ -18,6 +19,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+mod tls;
 mod tools;
 mod values;
 mod vllm;
@@ -30,11 +32,13 @@ use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
+pub use batch::BatchArgs;
 pub use bench::{BenchArgs, BenchRoute};
 pub use environment::Environment;
 pub use launch::{EngineArgs, LaunchLine};
 pub use server::{BrowserArgs, List, ServerArgs};
 pub use settings::summary;
+pub use tls::{CallerArgs, ClientCertificates, TlsArgs};
 pub use tools::{DoctorArgs, PlanArgs, QuantizeArgs};
 use vocabulary::Vocabulary;
 
@@ -53,7 +57,7 @@ pub struct Cli {
 /// What to do.
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Serve a model over OpenAI's HTTP API
+    /// Serve a model over OpenAI's and Anthropic's HTTP APIs
     #[command(
         after_help = "Flags may be spelled as for vLLM: --max_model_len=40K, -tp 2, --no-FLAG. Every other flag of \
                             `vllm serve` is known too, and the log says what became of it."
@@ -61,6 +65,8 @@ pub enum Command {
     Serve(Box<ServeArgs>),
     /// Chat with a model in the terminal
     Chat(Box<ChatArgs>),
+    /// Answer a file of requests in OpenAI's batch format, without a server
+    RunBatch(Box<BatchArgs>),
     /// Print a model's plan and its memory on each rank, from its config alone; takes the flags of serve
     Plan(Box<PlanArgs>),
     /// Check the device against the reference, and print a table for a bug report
@@ -102,6 +108,12 @@ pub struct ChatArgs {
     /// The most tokens of a reply [default: the rest of the context]
     #[arg(long, value_name = "TOKENS", value_parser = values::count)]
     pub max_tokens: Option<usize>,
+    /// Load nothing, and chat with this running server; MODEL is then its name there [default: its first]
+    #[arg(long, value_name = "URL", help_heading = "Server")]
+    pub url: Option<String>,
+    /// How that server lets a client in.
+    #[command(flatten)]
+    pub caller: CallerArgs,
     /// The engine.
     #[command(flatten)]
     pub engine: EngineArgs,
@@ -123,7 +135,21 @@ pub fn command() -> clap::Command {
     Cli::command()
         .mut_subcommand("plan", |plan| plan.args(server.get_arguments().map(|arg| arg.clone().hide(true))))
         .mut_subcommand("chat", |chat| chat.mut_arg("reasoning_parser", |arg| arg.default_value("qwen3")))
+        .mut_subcommand("chat", with_one_partner)
+        .mut_subcommand("run-batch", |batch| {
+            let refused = |arg: clap::Arg| arg.hide(true).conflicts_with("input_file");
+            batch::LISTENING.iter().fold(batch, |batch, flag| batch.mut_arg(flag, refused))
+        })
         .mut_subcommands(|command| switches::with_opposites(command).allow_negative_numbers(true))
+}
+
+/// A chat is with a model or with a server, and the flags of the other would have no effect.
+fn with_one_partner(chat: clap::Command) -> clap::Command {
+    let engine = EngineArgs::augment_args(clap::Command::new("engine"));
+    let loading = engine.get_arguments().filter(|arg| arg.get_long().is_some_and(|name| name != "model"));
+    let chat = chat.mut_arg("url", |url| url.conflicts_with_all(loading.map(|arg| arg.get_id().clone())));
+    let tls = ["ssl_ca_certs", "ssl_certfile", "insecure"];
+    tls.into_iter().fold(chat, |chat, flag| chat.mut_arg(flag, |arg| arg.requires("url")))
 }
 
 /// Reads a command line, the program's name first.

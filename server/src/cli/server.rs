@@ -5,8 +5,8 @@ use std::time::Duration;
 use clap::{ArgAction, Args};
 use hyper::header::HeaderValue;
 
-use super::Environment;
 use super::values::{boolean, count, seconds, size, timeout};
+use super::{Environment, TlsArgs};
 
 /// The store's size if only vLLM's variable asks for one.
 const RESPONSE_STORE_BYTES: usize = 256 << 20;
@@ -57,6 +57,9 @@ pub struct ServerArgs {
     /// Do not log the throughput every 10 seconds
     #[arg(long, help_heading = "Logs")]
     pub disable_log_stats: bool,
+    /// Whether and how it speaks TLS.
+    #[command(flatten)]
+    pub tls: TlsArgs,
     /// What a client may take.
     #[command(flatten)]
     pub limits: HttpLimits,
@@ -103,7 +106,7 @@ pub struct HttpLimits {
     /// Prompt tokens that a reply with echo, prompt_logprobs or return_token_ids repeats for its further choices
     #[arg(long, value_name = "TOKENS", value_parser = count, default_value = "256K")]
     pub max_repeated_tokens: usize,
-    /// The time to send a request's headers, which is also how long an idle connection stays open
+    /// The time for a handshake, and to send a request's headers, which is also how long an idle connection stays open
     #[arg(long, alias = "http-timeout-keep-alive", value_name = "SECONDS", value_parser = timeout, default_value = "120")]
     pub header_timeout: Duration,
     /// The time to send a request's body

@@ -48,6 +48,10 @@ const OPTIONAL: &[&str] = &[
     "reasoning-parser",
     "revision",
     "speculative-config",
+    "ssl-ca-certs",
+    "ssl-certfile",
+    "ssl-ciphers",
+    "ssl-keyfile",
     "tool-call-parser",
 ];
 

@@ -15,7 +15,8 @@ ours: [additional-config, allow-credentials, allowed-headers, allowed-methods, a
   master-addr, master-port, nnodes, node-rank, pipeline-parallel-size,
   override-generation-config, port, quantization, reasoning-parser, return-tokens-as-token-ids, revision,
   scheduling-policy, seed, served-model-name, shutdown-timeout, spec-method, spec-model, spec-tokens,
-  speculative-config, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template]
+  speculative-config, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template,
+  enable-ssl-refresh, ssl-ca-certs, ssl-cert-reqs, ssl-certfile, ssl-ciphers, ssl-keyfile]
 
 # Ignoring one of these would change a result or open a door, so it ends the start. It is taken if it is neutral: a
 # switch that is off, or a value that is empty, None, or one of `unless`. Where a group has `members`, only these
@@ -85,12 +86,6 @@ refused:
   - why: only a request can force a call to follow its schema, with tool_choice
     values: [tool-strict-level]
     unless: [auto]
-  - why: the server speaks plain HTTP, so put a proxy in front of it for TLS
-    switches: [enable-ssl-refresh]
-    values: [ssl-ca-certs, ssl-certfile, ssl-ciphers, ssl-keyfile]
-  - why: client certificates need TLS, which a proxy must provide
-    values: [ssl-cert-reqs]
-    unless: ["0"]
   - why: the server speaks only HTTP, on a TCP port
     switches: [grpc, tokens-only]
     values: [grpc-port, uds]

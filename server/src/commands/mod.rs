@@ -2,7 +2,7 @@
 
 mod chat;
 mod doctor;
-mod serve;
+pub mod serve;
 
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
@@ -33,7 +33,14 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
             let api_key = args.server.api_key.first().map(String::as_str);
             serve::run(launch(&args.engine, environment, api_key)?, args.server)
         }
-        Command::Chat(args) => chat::run(launch(&args.engine, environment, None)?, &args),
+        Command::Chat(args) => {
+            let partner = match &args.url {
+                Some(url) => chat::Partner::connect(url, &args)?,
+                None => chat::Partner::load(launch(&args.engine, environment, None)?)?,
+            };
+            chat::run(&partner, &args)
+        }
+        Command::RunBatch(args) => crate::batch::run(launch(&args.engine, environment, None)?, &args),
         Command::Plan(args) => print(&launch(&args.engine, environment, None)?.builder.plan(&args.options())?),
         Command::Doctor(args) => doctor::run(&args),
         Command::Quantize(args) => {

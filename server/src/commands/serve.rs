@@ -13,7 +13,7 @@ use tracing::{error, info, warn};
 use super::Outcome;
 use crate::api::Service;
 use crate::cli::{LaunchLine, ServerArgs};
-use crate::http::{self, Socket};
+use crate::http::{self, Socket, Tls};
 use crate::metrics;
 
 /// Threads that parse, render and tokenise.
@@ -27,6 +27,11 @@ const LAST_STEP: Duration = Duration::from_secs(3);
 
 /// Serves until a signal, which is a success, or until the engine dies.
 pub fn run(launch: LaunchLine, args: ServerArgs) -> Outcome {
+    on_runtime(&args, serve(launch, args.clone()))
+}
+
+/// Runs `work` with the threads that requests need.
+pub fn on_runtime(args: &ServerArgs, work: impl Future<Output = Outcome>) -> Outcome {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(args.io_threads.map_or((1 + cores / 16).min(4), usize::from))
@@ -34,7 +39,7 @@ pub fn run(launch: LaunchLine, args: ServerArgs) -> Outcome {
         .thread_name("http")
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(serve(launch, args));
+    let outcome = runtime.block_on(work);
     // A download, or a device that hangs, must not hold up the exit.
     runtime.shutdown_background();
     outcome
@@ -43,7 +48,8 @@ pub fn run(launch: LaunchLine, args: ServerArgs) -> Outcome {
 async fn serve(launch: LaunchLine, args: ServerArgs) -> Outcome {
     let mut signals = Signals::new()?;
     let serves = launch.settings.parallel.cluster.as_ref().is_none_or(Cluster::takes_requests);
-    // A port that is taken is reported before the minutes that loading can take.
+    // A port that is taken, or a bad certificate, is reported before the minutes that loading can take.
+    let tls = if serves { Tls::open(&args.tls)? } else { None };
     let socket = serves.then(|| Socket::bind(&args.host, args.port)).transpose()?;
     info!("jumar {}: {}", env!("CARGO_PKG_VERSION"), crate::cli::summary(&launch.settings));
 
@@ -65,7 +71,7 @@ async fn serve(launch: LaunchLine, args: ServerArgs) -> Outcome {
     if !service.args.disable_log_stats {
         tokio::spawn(metrics::log_throughput(engine.clone()));
     }
-    let server = http::Server::start(socket, Arc::clone(&service))?;
+    let server = http::Server::start(socket, tls, Arc::clone(&service))?;
     tokio::select! {
         outcome = engine.stopped() => {
             let cause = outcome.err().map_or_else(|| "the engine has stopped".to_owned(), |error| error.to_string());
@@ -90,7 +96,7 @@ async fn serve(launch: LaunchLine, args: ServerArgs) -> Outcome {
 }
 
 /// On a thread of its own, since those of the runtime may all be at work on requests.
-async fn shut_down(engine: &Engine) -> Outcome {
+pub async fn shut_down(engine: &Engine) -> Outcome {
     let engine = engine.clone();
     let (done, ended) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().name("shutdown".into()).spawn(move || {
@@ -105,18 +111,19 @@ async fn shut_down(engine: &Engine) -> Outcome {
 }
 
 /// The signals that ask the server to stop.
-struct Signals {
+pub struct Signals {
     terminate: Signal,
     interrupt: Signal,
 }
 
 impl Signals {
-    fn new() -> io::Result<Self> {
+    /// Starts to listen for them.
+    pub fn new() -> io::Result<Self> {
         Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
 
     /// Waits for one, and gives its number.
-    async fn next(&mut self) -> i32 {
+    pub async fn next(&mut self) -> i32 {
         tokio::select! {
             _ = self.terminate.recv() => SignalKind::terminate().as_raw_value(),
             _ = self.interrupt.recv() => SignalKind::interrupt().as_raw_value(),
@@ -124,7 +131,7 @@ impl Signals {
     }
 
     /// Lets the next one end the process at once, with the code that a shell would report for it.
-    fn exit_on_next(mut self) {
+    pub fn exit_on_next(mut self) {
         tokio::spawn(async move {
             let code = 128 + self.next().await;
             // SAFETY: `_exit` has no preconditions. Unlike `exit`, it runs no handler of a vendor's library, which

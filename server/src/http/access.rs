@@ -8,7 +8,7 @@ use hyper::{HeaderMap, StatusCode, Uri};
 use subtle::{Choice, ConstantTimeEq};
 
 use crate::api::ApiError;
-use crate::cli::{BrowserArgs, List};
+use crate::cli::{BrowserArgs, List, ServerArgs};
 
 /// Whether the request bears one of `keys`, or there are none. The time taken tells nothing of a key's content.
 pub fn has_key(headers: &HeaderMap, keys: &[String]) -> bool {
@@ -26,19 +26,24 @@ pub struct Gate {
     args: BrowserArgs,
     /// The names that the server answers to beside those of loopback, in lower case. `None` stands for any.
     hosts: Option<Vec<String>>,
+    /// Whether a page gains nothing by pointing its own name at the server, or the user has named the hosts.
+    trusts_names: bool,
 }
 
 impl Gate {
-    /// For a server that listens on `address`, which the user called `name`.
-    pub fn new(args: &BrowserArgs, name: &str, address: IpAddr) -> Self {
+    /// For a server that listens on `address`.
+    pub fn new(server: &ServerArgs, address: IpAddr) -> Self {
+        let ServerArgs { browsers: args, host: name, api_key, tls, .. } = server;
+        // Such a page has no key, and its name is not in the server's certificate.
+        let trusts_names = !api_key.is_empty() || tls.ssl_certfile.is_some() || args.allowed_hosts.is_some();
         let listed = match &args.allowed_hosts {
             Some(list) if list.allows_all() => None,
             Some(List(names)) => Some(names.as_slice()),
             // A foreign name for a loopback address comes from a page that has pointed its own name there.
             None => address.to_canonical().is_loopback().then_some(&[][..]),
         };
-        let hosts = listed.map(|names| names.iter().map(String::as_str).chain([name]).filter_map(host_of).collect());
-        Self { args: args.clone(), hosts }
+        let hosts = listed.map(|names| names.iter().chain([name]).filter_map(|name| host_of(name)).collect());
+        Self { args: args.clone(), hosts, trusts_names }
     }
 
     /// The CORS headers for the answer to a request with these headers.
@@ -76,7 +81,11 @@ impl Gate {
     fn trusts_origin(&self, request: &HeaderMap) -> bool {
         let origin = text(request, header::ORIGIN);
         let authority = origin.split_once("://").map(|(_, authority)| authority);
-        let is_own = authority.is_some_and(|authority| authority.eq_ignore_ascii_case(text(request, header::HOST)))
+        let is_host = authority.is_some_and(|authority| authority.eq_ignore_ascii_case(text(request, header::HOST)));
+        // A foreign page that has pointed its own name at this server has the server's origin too.
+        let is_our_name =
+            self.trusts_names || self.is_listed(origin) || host_of(origin).is_some_and(|it| is_private(&it));
+        let is_own = is_host && is_our_name
             // Behind a proxy that rewrites Host, only the browser knows. A page cannot set this header.
             || text(request, HeaderName::from_static("sec-fetch-site")) == "same-origin";
         let allowed = &self.args.allowed_origins;
@@ -127,6 +136,12 @@ fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.ends_with(".localhost") || address_of(host).is_some_and(|ip| ip.is_loopback())
 }
 
+/// Whether `host` is an address, or a name that nobody can register.
+fn is_private(host: &str) -> bool {
+    let has_private_suffix = [".local", ".internal", ".home.arpa"].iter().any(|suffix| host.ends_with(suffix));
+    has_private_suffix || !host.contains('.') || address_of(host).is_some()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -134,13 +149,13 @@ mod tests {
 
     /// Whether a server on `address` with these flags lets a request with these headers in.
     fn admits(address: &str, flags: &str, headers: &[(&'static str, &'static str)]) -> bool {
-        let line = format!("jumar serve m {flags}");
+        let line = format!("jumar serve m --host mine {flags}");
         let Command::Serve(args) = cli::parse(line.split_whitespace().map(Into::into)).unwrap().command else {
             unreachable!()
         };
         let headers =
             headers.iter().map(|&(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)));
-        Gate::new(&args.server.browsers, "mine", address.parse().unwrap()).admit(&headers.collect()).is_ok()
+        Gate::new(&args.server, address.parse().unwrap()).admit(&headers.collect()).is_ok()
     }
 
     #[test]
@@ -164,12 +179,24 @@ mod tests {
     }
 
     #[test]
+    fn a_page_that_may_have_pointed_its_name_at_an_open_server_is_refused() {
+        let own = |host, origin, flags| admits("0.0.0.0", flags, &[("host", host), ("origin", origin)]);
+        assert!(!own("a.example:1", "http://a.example:1", ""));
+        for flags in ["--api-key k", "--ssl-certfile c", "--allowed-hosts a.example", "--allowed-hosts *"] {
+            assert!(own("a.example:1", "http://a.example:1", flags), "{flags}");
+        }
+        for origin in ["http://192.0.2.1:1", "http://[2001:db8::1]:1", "http://box:1", "http://box.local"] {
+            assert!(own(&origin["http://".len()..], origin, ""), "{origin}");
+        }
+    }
+
+    #[test]
     fn only_own_local_and_listed_origins_get_in() {
-        let from = |origin, flags| admits("0.0.0.0", flags, &[("host", "a.example:8000"), ("origin", origin)]);
-        for origin in ["http://a.example:8000", "http://localhost:3000", "http://[::1]:5", "tauri://localhost"] {
+        let from = |origin, flags| admits("0.0.0.0", flags, &[("host", "box:8000"), ("origin", origin)]);
+        for origin in ["http://box:8000", "http://localhost:3000", "http://[::1]:5", "tauri://localhost"] {
             assert!(from(origin, ""), "{origin}");
         }
-        for origin in ["https://b.example", "http://a.example:9000", "http://localhost.b.example", "null", ""] {
+        for origin in ["https://b.example", "http://box:9000", "http://localhost.b.example", "null", ""] {
             assert!(!from(origin, ""), "{origin}");
             assert!(from(origin, "--allowed-origins *"), "{origin}");
         }

@@ -2,10 +2,13 @@
 
 mod access;
 mod body;
+mod connection;
 mod page;
 mod routes;
 mod server;
 mod socket;
+mod tls;
 
 pub use server::Server;
 pub use socket::Socket;
+pub use tls::Tls;

@@ -2,6 +2,7 @@
 
 mod access;
 mod agents;
+mod batch;
 mod chat;
 mod cluster;
 mod commands;
@@ -16,3 +17,4 @@ mod metrics;
 mod numbers;
 mod parrot;
 mod support;
+mod tls;

@@ -188,13 +188,13 @@ impl Server {
 
     /// Waits until a process listens.
     pub fn ready(mut process: Process) -> Self {
-        const BEFORE_ADDRESS: &str = " at http://";
+        const BEFORE_ADDRESS: &str = " at http";
         wait_for("the server to listen", || {
             assert_eq!(process.child.try_wait().unwrap(), None, "the server has exited");
             process.log().contains(BEFORE_ADDRESS).then_some(())
         });
         let line = process.logged(BEFORE_ADDRESS);
-        let address = line.rsplit(BEFORE_ADDRESS).next().unwrap().split_whitespace().next().unwrap().to_owned();
+        let address = line.rsplit("://").next().unwrap().split_whitespace().next().unwrap().to_owned();
         let config =
             ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(PATIENCE));
         Self { process, address, agent: config.build().new_agent() }
