@@ -78,7 +78,7 @@ impl Request {
 }
 
 /// The SHA-256 digest of a cache salt. The text may be of any length, and the prefix index keeps what it is given.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Salt(pub [u8; 32]);
 
 /// What the scheduler needs to know of a request beside its prompt.

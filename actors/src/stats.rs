@@ -25,6 +25,8 @@ pub struct Stats {
     pub generated_tokens: u64,
     /// Times that a sequence gave up its blocks for another.
     pub preemptions: u64,
+    /// Pictures that the vision tower has encoded. A pair of a video's frames counts as one.
+    pub encoded_pictures: u64,
     /// Prompt tokens looked up in the prefix cache.
     pub prefix_queries: u64,
     /// Prompt tokens found there.

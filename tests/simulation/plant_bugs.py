@@ -25,10 +25,12 @@ BATCH = "actors/src/scheduler/batch.rs"
 BLOCKS = "actors/src/blocks/mod.rs"
 GUESSING = "actors/src/scheduler/guessing.rs"
 GUIDANCE = "actors/src/scheduler/guidance.rs"
+KEY = "actors/src/blocks/key.rs"
 QUEUES = "actors/src/scheduler/queues.rs"
 RECURRENCE = "actors/src/scheduler/recurrence.rs"
 SCHEDULER = "actors/src/scheduler/mod.rs"
 SEQUENCE = "actors/src/scheduler/sequence.rs"
+SHELF = "actors/src/scheduler/shelf.rs"
 SNAPSHOTS = "actors/src/blocks/snapshots.rs"
 STATES = "actors/src/blocks/states.rs"
 STREAM = "actors/src/stream.rs"
@@ -168,10 +170,24 @@ BUGS = [
         "&& self.flights.len() <= usize::from(chains)",
     ),
     Bug("a mask that fails is not reported", SCHEDULER, "self.queues.fail(sequence, Failure::Grammar(problem));", ""),
+    Bug("picture: its content is no part of the prefix key", KEY, "placed.picture.digest))", "Digest([0; 32])))"),
+    Bug("picture: it is shown before it is encoded", BATCH, " || shelf.lacks(item) > 0", " || shelf.place(item).is_none()"),
+    Bug("picture: the tower's work is free", BATCH, "Prefill::encoding(effort), 0", "Prefill::encoding(0), 0"),
+    Bug("picture: its place passes on within a step", SHELF, "need(needed) > overrides", "need(needed) > Need::Used"),
+    Bug("picture: the oldest prompt waits for a place", BATCH, "take(half, Need::Claimed,", "take(half, Need::None,"),
+    Bug("picture: salts share the shelf", SHELF, "(self.salt, self.picture.digest)", "(None, self.picture.digest)"),
+    Bug("picture: a free place is passed over", SHELF, "(loss(start), start)).min()", "(loss(start), start)).max()"),
+    Bug("picture: a step for the tower alone is dropped", SCHEDULER, " && !encodes &&", " &&"),
+    Bug(
+        "picture: the rope forgets those that are past",
+        SEQUENCE,
+        "Sight::of(&self.request.pictures, positions, place)",
+        "Sight { lag: 0, ..Sight::of(&self.request.pictures, positions, place) }",
+    ),
     Bug("many choices keep their seats", ADMISSION, "other.siblings > running;", "other.siblings > running + 99;"),
     Bug("priority never preempts", ADMISSION, "config.priorities == Priorities::Preemptive", "false"),
-    Bug("a short prompt waits for a long one", ADMISSION, "prompt.backlog() / 2", "prompt.backlog() / 999"),
-    Bug("short prompts starve a long one", BATCH, "oldest.take(half, &mut budget, occasion);", ""),
+    Bug("a short prompt waits for a long one", ADMISSION, "work(&self.shelf) / 2", "work(&self.shelf) / 999"),
+    Bug("short prompts starve a long one", BATCH, "oldest.take(half, Need::Claimed, shelf, occasion)", "Budget::of(Prefill::default(), 0, occasion)"),
     Bug(
         "the latest submission goes first",
         "actors/src/scheduler/line.rs",
@@ -189,8 +205,8 @@ BUGS = [
     Bug(
         "an idle replica does not lend its experts",
         SCHEDULER,
-        "if batch.shares.is_empty() && !self.lockstep.is_open(round) {",
-        "if batch.shares.is_empty() {\nif self.lockstep.is_open(round) { return Phase::Proposed(batch); }",
+        "!encodes && !self.lockstep.is_open(round) {",
+        "!encodes {\nif self.lockstep.is_open(round) { return Phase::Proposed(batch); }",
     ),
     Bug("stages: a row enters before its token has left the last stage", BATCH, " || awaits_token {", " {"),
     Bug("stages: results are taken from the first", SCHEDULER, "rank == (stages - 1) * shards", "rank == 0"),

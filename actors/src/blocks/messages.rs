@@ -47,6 +47,8 @@ pub struct Admission {
     pub tokens: Tokens,
     /// The pictures in its prompt.
     pub pictures: Arc<[Placed]>,
+    /// What each of them costs.
+    pub efforts: Arc<[Effort]>,
     /// How many of the first tokens may come from the cache. The logits of the others are needed.
     pub reusable: usize,
     /// None if it neither reads the prefix index nor adds to it.
@@ -55,6 +57,23 @@ pub struct Admission {
     pub slots: usize,
     /// The snapshots that it would take, the most useful first. It is admitted without them if need be.
     pub wishes: Vec<Wish>,
+}
+
+impl Admission {
+    /// The rows that it takes to compute all but its first `cached_tokens`, with the tower's work.
+    pub fn work(&self, cached_tokens: usize) -> usize {
+        let needed = self.efforts.iter().filter(|effort| effort.until > cached_tokens);
+        self.tokens.end() - cached_tokens + needed.map(|effort| effort.rows).sum::<usize>()
+    }
+}
+
+/// The tower's work on one of a prompt's pictures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Effort {
+    /// The position after the picture. A hit that reaches so far spares the work.
+    pub until: usize,
+    /// As many rows of a prompt take as long.
+    pub rows: usize,
 }
 
 /// A snapshot that is worth taking.

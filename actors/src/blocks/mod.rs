@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use jumar_devices::BlockId;
 
 pub use self::key::{BlockKey, Realm, keys};
-pub use self::messages::{Admission, Admitted, Effect, Grant, Message, Purpose, Reserve, Scope, StateAt, Wish};
+pub use self::messages::{Admission, Admitted, Effect, Effort, Grant, Message, Purpose, Reserve, Scope, StateAt, Wish};
 pub use self::pool::Census;
 use self::pool::{Pool, Prefix};
 pub use self::states::Slots;
@@ -84,7 +84,7 @@ impl BlockManager {
             }
             let hit = self.find(admission);
             let cached_tokens = hit.usable * self.block_size;
-            let to_compute = admission.tokens.end() - cached_tokens;
+            let to_compute = admission.work(cached_tokens);
             if overtook && to_compute > reserve.short {
                 continue;
             }

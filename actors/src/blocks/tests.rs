@@ -15,6 +15,7 @@ fn admission(id: u64, tokens: &[TokenId]) -> Admission {
         sequence,
         tokens: Tokens::new(tokens.into()),
         pictures: [].into(),
+        efforts: [].into(),
         reusable: tokens.len(),
         scope,
         slots: 0,

@@ -25,7 +25,7 @@ struct Standing {
     id: SequenceId,
 }
 
-/// The tokens that prompts may bring into the steps.
+/// The rows that prompts may bring into the steps, the tower's work included.
 struct Room {
     /// For those whose turn it is.
     in_turn: usize,
@@ -80,7 +80,7 @@ impl Queues {
         let (party, id) = self.first_in_line(config)?;
         let victim = self.victim_for_admission(id, config)?;
         let room = self.room(party.priority, config);
-        (room.in_turn > 0 || self.admission(id, config).tokens.end() <= room.short).then_some(victim)
+        (room.in_turn > 0 || self.admission(id, config).work(0) <= room.short).then_some(victim)
     }
 
     /// The blocks that running sequences lack, the most deserving first.
@@ -137,9 +137,9 @@ impl Queues {
         let rows = (config.max_extent.rows - decodes).max(1);
         let mut prompts: Vec<_> =
             active().filter(|sequence| sequence.backlog() > 1 && sequence.priority() <= priority).collect();
-        prompts.sort_unstable_by_key(|prompt| prompt.backlog());
+        prompts.sort_by_cached_key(|prompt| prompt.work(&self.shelf));
 
-        let chunk = |prompt: &Sequence| prompt.backlog().min(config.max_chunk);
+        let chunk = |prompt: &Sequence| prompt.work(&self.shelf).min(config.max_chunk);
         let in_turn: usize = prompts.iter().filter(|prompt| !prompt.seat.overtook).map(|prompt| chunk(prompt)).sum();
         // Steps serve the shortest first, so a newcomer gets rows at once if it is shorter than the one that fills them.
         let mut taken = 0;
@@ -147,7 +147,8 @@ impl Queues {
             taken += chunk(prompt);
             taken >= rows
         });
-        Room { in_turn: rows.saturating_sub(in_turn), short: fills_the_step.map_or(0, |prompt| prompt.backlog() / 2) }
+        let short = fills_the_step.map_or(0, |prompt| prompt.work(&self.shelf) / 2);
+        Room { in_turn: rows.saturating_sub(in_turn), short }
     }
 
     fn first_in_line(&self, config: &Config) -> Option<(Party, SequenceId)> {

@@ -2,17 +2,19 @@
 //!
 //! Every decoding sequence gets its row first, and drafts come next. Of what is left for prompts, half goes to the one
 //! that was admitted first, so that none is starved, and the rest to the shortest, so that none waits for a long one.
+//! A prompt that comes to a picture spends its share on the tower, until that picture can be shown.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use jumar_devices::{Sight, Span, Step};
+use jumar_devices::{Span, Step};
 
 use super::guessing::Draft;
 use super::guidance::Debt;
 use super::outbox::Outbox;
 use super::pace::{Pace, Prefill};
 use super::sequence::Sequence;
+use super::shelf::{Need, Shelf};
 use super::thrift::Offer;
 use super::{Config, Speculation, pipeline};
 use crate::{SequenceId, Time};
@@ -66,6 +68,8 @@ struct Pick<'a> {
     sequence: &'a mut Sequence,
     /// Rows for known tokens, or one for a pending token.
     rows: usize,
+    /// What the tower does for it, in rows.
+    effort: usize,
     draft: Draft,
 }
 
@@ -79,7 +83,12 @@ struct Budget {
 }
 
 /// Builds a step from the blocks that the sequences hold, and marks its rows as scheduled.
-pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occasion, outbox: &mut Outbox) -> Batch {
+pub(super) fn build(
+    running: &mut BTreeMap<SequenceId, Sequence>,
+    shelf: &mut Shelf,
+    occasion: &Occasion,
+    outbox: &mut Outbox,
+) -> Batch {
     let config = occasion.config;
     let most_decodes = pipeline::most_decodes(running.values(), config.stages);
     let mut picks = Vec::with_capacity(running.len());
@@ -91,9 +100,9 @@ pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occ
             continue;
         }
         if sequence.backlog() <= 1 {
-            picks.push(Pick { id, sequence, rows: 1, draft: Draft::default() });
+            picks.push(Pick { id, sequence, rows: 1, effort: 0, draft: Draft::default() });
         } else {
-            prompts.push(Pick { id, sequence, rows: 0, draft: Draft::default() });
+            prompts.push(Pick { id, sequence, rows: 0, effort: 0, draft: Draft::default() });
         }
     }
     if picks.len() > most_decodes {
@@ -111,8 +120,11 @@ pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occ
         rows -= drafted;
         outputs -= drafted;
     }
-    share_among(&mut prompts, Budget { rows, outputs, seconds: 0.0 }, occasion);
-    let mut prefill = Prefill::default();
+    let next_pictures =
+        prompts.iter().filter_map(|Pick { sequence, .. }| sequence.origin.pictures_from(sequence.scheduled).next());
+    shelf.begin_step(next_pictures.map(|(_, item)| item));
+    share_among(&mut prompts, Budget { rows, outputs, seconds: 0.0 }, shelf, occasion);
+    let mut prefill = Prefill::encoding(prompts.iter().map(|prompt| prompt.effort).sum());
     for prompt in prompts.into_iter().filter(|prompt| prompt.rows > 0) {
         prefill.add(Prefill::chunk(prompt.sequence.scheduled, prompt.rows));
         picks.push(prompt);
@@ -121,8 +133,9 @@ pub(super) fn build(running: &mut BTreeMap<SequenceId, Sequence>, occasion: &Occ
     // Devices want the spans of one row first.
     picks.sort_by_key(|pick| pick.rows + pick.draft.tokens.len() > 1);
     let mut step = Step { number: occasion.number, timed: occasion.number <= config.timed_steps, ..Step::default() };
+    step.encodes = shelf.end_step();
     step.spans.reserve(picks.len());
-    let shares = picks.into_iter().map(|pick| pick.append_to(&mut step, occasion, outbox)).collect();
+    let shares = picks.into_iter().map(|pick| pick.append_to(&mut step, shelf, occasion, outbox)).collect();
     Batch { step, shares, prefill, decodes, built: occasion.now }
 }
 
@@ -142,38 +155,82 @@ fn draft(picks: &mut [Pick], most: usize, occasion: &Occasion) -> usize {
     drafted
 }
 
-fn share_among(prompts: &mut [Pick], mut budget: Budget, occasion: &Occasion) {
+fn share_among(prompts: &mut [Pick], mut budget: Budget, shelf: &mut Shelf, occasion: &Occasion) {
     let oldest = prompts.iter_mut().min_by_key(|prompt| (prompt.sequence.priority(), prompt.sequence.seat.number));
     let Some(oldest) = oldest else { return };
     budget.seconds = occasion.pace.map_or(0.0, |pace| pace.allowance(oldest.sequence.scheduled));
     let half =
         Budget { rows: budget.rows.div_ceil(2), outputs: budget.outputs.div_ceil(2), seconds: budget.seconds / 2.0 };
-    oldest.take(half, &mut budget, occasion);
+    budget.pay(oldest.take(half, Need::Claimed, shelf, occasion));
 
-    prompts.sort_by_key(|Pick { sequence, .. }| (sequence.priority(), sequence.backlog(), sequence.seat.number));
+    prompts
+        .sort_by_cached_key(|Pick { sequence, .. }| (sequence.priority(), sequence.work(shelf), sequence.seat.number));
     for prompt in prompts {
-        prompt.take(budget, &mut budget, occasion);
+        budget.pay(prompt.take(budget, Need::None, shelf, occasion));
+    }
+}
+
+impl Budget {
+    /// What `prefill` takes of a step, if it has so many `outputs`.
+    fn of(prefill: Prefill, outputs: usize, occasion: &Occasion) -> Self {
+        Self { rows: prefill.rows(), outputs, seconds: occasion.pace.map_or(0.0, |pace| pace.seconds(prefill)) }
+    }
+
+    fn pay(&mut self, cost: Self) {
+        self.rows -= cost.rows;
+        self.outputs -= cost.outputs;
+        self.seconds = (self.seconds - cost.seconds).max(0.0);
     }
 }
 
 impl Pick<'_> {
-    /// Adds as many rows of a prompt as fit in `offer`, and charges them to `budget`.
-    fn take(&mut self, offer: Budget, budget: &mut Budget, occasion: &Occasion) {
-        let position = self.sequence.scheduled + self.rows;
-        let without_logits = self.sequence.first_output().saturating_sub(position);
-        let wanted = self.sequence.rows_wanted().min(occasion.max_chunk) - self.rows;
-        let mut rows = wanted.min(offer.rows).min(without_logits + offer.outputs);
-        if let Some(pace) = occasion.pace {
-            rows = rows.min(pace.rows_within(offer.seconds, position));
-            budget.seconds = (budget.seconds - pace.seconds(Prefill::chunk(position, rows))).max(0.0);
+    fn position(&self) -> usize {
+        self.sequence.scheduled + self.rows
+    }
+
+    /// Adds as much of a prompt as fits in `offer`, and gives what that costs. On the shelf, its pictures may displace
+    /// those that are needed no more than `overrides`.
+    fn take(&mut self, offer: Budget, overrides: Need, shelf: &mut Shelf, occasion: &Occasion) -> Budget {
+        let mut left = offer;
+        let mut end = self.sequence.scheduled + self.sequence.rows_wanted();
+        let origin = self.sequence.origin.clone();
+        for (start, item) in origin.pictures_from(self.position()) {
+            self.take_rows(start, &mut left, occasion);
+            if self.position() >= start {
+                let in_time =
+                    occasion.pace.map_or(usize::MAX, |pace| pace.effort_within(left.seconds, self.position()));
+                let effort = shelf.encode(item, self.rows_allowed(left, occasion).min(in_time), overrides);
+                left.pay(Budget::of(Prefill::encoding(effort), 0, occasion));
+                self.effort += effort;
+            }
+            if self.position() < start || shelf.lacks(item) > 0 {
+                end = self.position();
+                break;
+            }
         }
-        budget.rows -= rows;
-        budget.outputs -= rows.saturating_sub(without_logits);
+        self.take_rows(end, &mut left, occasion);
+        let mut cost = offer;
+        cost.pay(left);
+        cost
+    }
+
+    /// Adds as many of the rows before `end` as `left` can pay for.
+    fn take_rows(&mut self, end: usize, left: &mut Budget, occasion: &Occasion) {
+        let position = self.position();
+        let without_logits = self.sequence.first_output().saturating_sub(position);
+        let in_time = occasion.pace.map_or(usize::MAX, |pace| pace.rows_within(left.seconds, position));
+        let allowed = self.rows_allowed(*left, occasion).min(in_time).min(without_logits + left.outputs);
+        let rows = end.saturating_sub(position).min(allowed);
+        left.pay(Budget::of(Prefill::chunk(position, rows), rows.saturating_sub(without_logits), occasion));
         self.rows += rows;
     }
 
-    fn append_to(self, step: &mut Step, occasion: &Occasion, outbox: &mut Outbox) -> Share {
-        let Pick { id, sequence, rows, draft } = self;
+    fn rows_allowed(&self, left: Budget, occasion: &Occasion) -> usize {
+        left.rows.min(occasion.max_chunk - self.rows - self.effort)
+    }
+
+    fn append_to(self, step: &mut Step, shelf: &Shelf, occasion: &Occasion, outbox: &mut Outbox) -> Share {
+        let Pick { id, sequence, rows, draft, .. } = self;
         let position = sequence.scheduled;
         let drafted = draft.tokens.len();
         let end = position + rows + drafted;
@@ -204,7 +261,7 @@ impl Pick<'_> {
             position,
             blocks: first_block..step.blocks.len(),
             state: sequence.span_state(position..end, drafted + usize::from(masked)),
-            sight: Sight::default(),
+            sight: sequence.origin.sight(position..end, shelf),
             outputs,
             pending,
             drafting,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use jumar_devices::Extent;
+use jumar_devices::{Extent, Tower};
 
 use super::{Pacing, Speculation};
 use crate::Routes;
@@ -36,6 +36,10 @@ pub struct Config {
     pub prefix_caching: bool,
     /// Whether the model has recurrent state.
     pub recurrent: bool,
+    /// Its vision tower, if it has one.
+    pub tower: Option<Tower>,
+    /// The rows of each rank's shelf, which must hold the largest picture that can be submitted.
+    pub shelf_rows: usize,
     /// Whether it pools, so that no prompt is ever continued.
     pub pools: bool,
     /// Whether the next step is prepared while one runs.

@@ -3,7 +3,7 @@
 //! A replica with a step to run tells the others its [`Intent`] for the next round. Each of them answers with its own,
 //! an empty step's if it has no work, and all launch when they have heard all. With no work there are no messages.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,8 @@ pub struct Intent {
     pub demand: Demand,
     /// Whether it has streams, which the prefill of any replica would hold up.
     pub streams: bool,
+    /// Whether its step has work for the tower, which the other replicas wait for.
+    pub encodes: bool,
 }
 
 pub(super) struct Lockstep {
@@ -27,27 +29,28 @@ pub(super) struct Lockstep {
     replicas: usize,
     /// By round and replica. A peer is at most one round ahead.
     heard: BTreeMap<u64, BTreeMap<usize, Demand>>,
-    /// The replicas that had streams when they last spoke.
-    streaming: BTreeSet<usize>,
+    /// What each replica said last.
+    latest: BTreeMap<usize, Intent>,
 }
 
 impl Lockstep {
     pub(super) fn new(replicas: usize) -> Self {
-        Self { replicas, heard: BTreeMap::new(), streaming: BTreeSet::new() }
+        Self { replicas, heard: BTreeMap::new(), latest: BTreeMap::new() }
     }
 
     pub(super) fn hear(&mut self, intent: Intent) {
         self.heard.entry(intent.round).or_default().insert(intent.replica, intent.demand);
-        if intent.streams {
-            self.streaming.insert(intent.replica);
-        } else {
-            self.streaming.remove(&intent.replica);
-        }
+        self.latest.insert(intent.replica, intent);
     }
 
     /// Whether any replica but `own` has streams.
     pub(super) fn peers_stream(&self, own: usize) -> bool {
-        self.streaming.iter().any(|&replica| replica != own)
+        self.latest.values().any(|intent| intent.replica != own && intent.streams)
+    }
+
+    /// Whether any replica but `own` encodes a picture.
+    pub(super) fn peers_encode(&self, own: usize) -> bool {
+        self.latest.values().any(|intent| intent.replica != own && intent.encodes)
     }
 
     /// Whether a peer waits for an answer.

@@ -26,6 +26,7 @@ mod price;
 mod queues;
 mod recurrence;
 mod sequence;
+mod shelf;
 #[cfg(test)]
 mod tests;
 mod thrift;
@@ -78,7 +79,7 @@ struct Flight {
     outputs: Vec<SpanOutput>,
     prefill: Prefill,
     decodes: bool,
-    /// It does not wait for a larger prefill on another replica, so the time that it takes is its own.
+    /// It does not wait for a larger prefill or a tower on another replica, so its time is its own.
     sets_the_pace: bool,
     built: Time,
 }
@@ -114,7 +115,7 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         assert!(config.max_running <= config.max_extent.rows.min(config.max_extent.outputs));
         Self {
-            queues: Queues::new(config.max_running),
+            queues: Queues::new(config.max_running, config.shelf_rows),
             phase: Phase::Unplanned,
             changed: false,
             flights: VecDeque::new(),
@@ -252,8 +253,10 @@ impl Scheduler {
             running: self.queues.running.len(),
             offer: self.offer(),
         };
-        let mut batch = batch::build(&mut self.queues.running, &occasion, &mut self.queues.outbox);
-        if batch.shares.is_empty() && !self.lockstep.is_open(round) {
+        let Queues { running, shelf, outbox, .. } = &mut self.queues;
+        let mut batch = batch::build(running, shelf, &occasion, outbox);
+        let encodes = !batch.step.encodes.is_empty();
+        if batch.shares.is_empty() && !encodes && !self.lockstep.is_open(round) {
             return Phase::Unplanned;
         }
         if let Some(offer) = occasion.offer {
@@ -263,7 +266,11 @@ impl Scheduler {
         if self.flights.is_empty() {
             self.waiting_since = now;
         }
-        let intent = Intent { replica: self.config.replica, round, demand: Demand::of(&batch.step), streams };
+        let mut demand = Demand::of(&batch.step);
+        // A step for the tower alone has no rows, but other replicas and stages would then have nothing at all to run.
+        let has_peers = self.config.lockstep_replicas > 1 || self.config.stages > 1;
+        demand.rows = demand.rows.max(usize::from(encodes && has_peers));
+        let intent = Intent { replica: self.config.replica, round, demand, streams, encodes };
         self.lockstep.hear(intent);
         if self.config.lockstep_replicas > 1 {
             effects.push(Effect::Announce(intent));
@@ -281,7 +288,8 @@ impl Scheduler {
 
     fn launch(&mut self, batch: Batch, demand: Demand, effects: &mut Vec<Effect>) -> Phase {
         let Batch { step, shares, prefill, decodes, built } = batch;
-        let sets_the_pace = demand.decode || step.tokens.len() == demand.rows;
+        let is_largest = demand.decode || step.tokens.len() == demand.rows;
+        let sets_the_pace = is_largest && !self.lockstep.peers_encode(self.config.replica);
         self.queues.totals.count_step(step.tokens.len());
         self.queues.outbox.send_masks(effects);
         effects.push(Effect::Launch(Arc::new(step), self.config.routes.launch(demand)));

@@ -1,6 +1,7 @@
 //! How long steps take on this device, learnt from those that have run, and so how much prefill a step can bear.
 //!
-//! A prompt's row costs a fixed time in the matmuls, and in attention a time for each position before it.
+//! A prompt's row costs a fixed time in the matmuls, and in attention a time for each position before it. A vision
+//! tower has other shapes and other types of weight, so its effort is timed apart.
 
 use std::time::Duration;
 
@@ -37,21 +38,34 @@ pub(super) struct Prefill {
     rows: usize,
     /// The positions that those rows attend to, added up.
     pairs: usize,
+    /// The tower's work, in rows.
+    effort: usize,
 }
 
 impl Prefill {
     /// `rows` of one prompt, from `position` on.
     pub(super) fn chunk(position: usize, rows: usize) -> Self {
-        Self { rows, pairs: rows * position + rows * rows / 2 }
+        Self { rows, pairs: rows * position + rows * rows / 2, effort: 0 }
+    }
+
+    /// Work for the tower alone.
+    pub(super) fn encoding(effort: usize) -> Self {
+        Self { effort, ..Self::default() }
+    }
+
+    /// What it takes of a step's rows.
+    pub(super) fn rows(self) -> usize {
+        self.rows + self.effort
     }
 
     pub(super) fn is_empty(self) -> bool {
-        self.rows == 0
+        self.rows() == 0
     }
 
     pub(super) fn add(&mut self, other: Self) {
         self.rows += other.rows;
         self.pairs += other.pairs;
+        self.effort += other.effort;
     }
 }
 
@@ -63,6 +77,8 @@ pub(super) struct Pace {
     seconds_per_row: f64,
     /// Where a row takes twice that.
     even_position: f64,
+    /// For a row's worth of the tower's work. It starts as the same guess.
+    seconds_per_effort: f64,
     /// The latest measurement near the start of a prompt.
     near: Option<Measurement>,
 }
@@ -77,7 +93,14 @@ struct Measurement {
 impl Pace {
     pub(super) fn new(pacing: Pacing) -> Self {
         let seconds_per_row = pacing.time.as_secs_f64() / pacing.least_rows as f64;
-        Self { pacing, decode_step: Duration::ZERO, seconds_per_row, even_position: EVEN_POSITION, near: None }
+        Self {
+            pacing,
+            decode_step: Duration::ZERO,
+            seconds_per_row,
+            even_position: EVEN_POSITION,
+            seconds_per_effort: seconds_per_row,
+            near: None,
+        }
     }
 
     /// How long a step without prefill takes.
@@ -92,7 +115,8 @@ impl Pace {
     }
 
     pub(super) fn seconds(&self, prefill: Prefill) -> f64 {
-        self.seconds_per_row * (prefill.rows as f64 + prefill.pairs as f64 / self.even_position)
+        let text = self.seconds_per_row * (prefill.rows as f64 + prefill.pairs as f64 / self.even_position);
+        text + self.seconds_per_effort * prefill.effort as f64
     }
 
     /// Whether a step is so long that the gap after it does not matter, and a newcomer's wait does.
@@ -109,19 +133,32 @@ impl Pace {
         (2.0 * seconds / (first_row + root)).round() as usize
     }
 
+    /// How much of the tower's effort takes `seconds`. However slow it is, it may have the least rows of a prompt that
+    /// stands at `position`, if those fit.
+    pub(super) fn effort_within(&self, seconds: f64, position: usize) -> usize {
+        let least = self.rows_within(seconds, position).min(self.pacing.least_rows);
+        least.max((seconds / self.seconds_per_effort).round() as usize)
+    }
+
     /// Learns from a step that took `time` over `prefill`, and over some sequences that decode if it had `decodes`.
     pub(super) fn record(&mut self, prefill: Prefill, decodes: bool, time: Duration) {
-        if decodes && prefill.rows == 0 {
+        if decodes && prefill.is_empty() {
             self.decode_step = if self.decode_step.is_zero() { time } else { (self.decode_step * 3 + time) / 4 };
         }
         // The time of a few rows is that of reading the weights, and says little about many.
-        if prefill.rows < self.pacing.least_rows.div_ceil(2) || time < Duration::from_micros(1) {
+        if prefill.rows.max(prefill.effort) < self.pacing.least_rows.div_ceil(2) || time < Duration::from_micros(1) {
             return;
         }
         let own_time = if decodes { time.saturating_sub(self.decode_step).max(time / 2) } else { time };
+        // The time is divided as it was foreseen, and only the larger part is learnt from.
+        let error = own_time.as_secs_f64() / self.seconds(prefill);
+        if prefill.effort > prefill.rows {
+            self.seconds_per_effort *= error;
+            return;
+        }
+        let text_time = error * self.seconds(Prefill { effort: 0, ..prefill });
         let rows = prefill.rows as f64;
-        let latest =
-            Measurement { position: prefill.pairs as f64 / rows, seconds_per_row: own_time.as_secs_f64() / rows };
+        let latest = Measurement { position: prefill.pairs as f64 / rows, seconds_per_row: text_time / rows };
         if latest.position < NEAR {
             self.near = Some(latest);
         } else if let Some(near) = self.near.filter(|_| latest.position > 4.0 * NEAR) {
@@ -159,6 +196,17 @@ mod tests {
             let times = step_times(&mut pace, 4000, even_position);
             assert!(times.iter().all(|seconds| (0.2..0.3).contains(seconds)), "{times:?}");
         }
+    }
+
+    #[test]
+    fn the_tower_and_the_text_each_keep_their_own_speed() {
+        let mut pace = Pace::new(Pacing::default());
+        pace.record(Prefill::chunk(0, 100), false, Duration::from_millis(100));
+        let rows = pace.rows_within(0.25, 0);
+        pace.record(Prefill::encoding(100), false, Duration::from_millis(500));
+        assert_eq!((pace.rows_within(0.25, 0), pace.effort_within(0.25, 0)), (rows, 50));
+        pace.record(Prefill::encoding(100), false, Duration::from_secs(60));
+        assert_eq!(pace.effort_within(0.25, 0), 32);
     }
 
     #[test]

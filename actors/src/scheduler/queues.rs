@@ -15,6 +15,7 @@ use super::line::Line;
 use super::outbox::Outbox;
 use super::recurrence::Recurrence;
 use super::sequence::{Origin, Seat, Sequence};
+use super::shelf::Shelf;
 use super::thrift::Thrift;
 use crate::blocks::{self, Admitted, Grant, Scope};
 use crate::grammar::Masked;
@@ -36,13 +37,14 @@ pub(super) struct Queues {
     parting: BTreeMap<u64, Vec<SequenceId>>,
     /// The number of the latest step whose results are in.
     retired: u64,
+    pub(super) shelf: Shelf,
     pub(super) thrift: Thrift,
     pub(super) totals: Stats,
     pub(super) outbox: Outbox,
 }
 
 impl Queues {
-    pub(super) fn new(max_running: usize) -> Self {
+    pub(super) fn new(max_running: usize, shelf_rows: usize) -> Self {
         Self {
             running: BTreeMap::new(),
             line: Line::default(),
@@ -53,6 +55,7 @@ impl Queues {
             admissions: 0,
             parting: BTreeMap::new(),
             retired: 0,
+            shelf: Shelf::new(shelf_rows),
             thrift: Thrift::default(),
             totals: Stats::default(),
             outbox: Outbox::default(),
@@ -60,7 +63,8 @@ impl Queues {
     }
 
     pub(super) fn stats(&self) -> Stats {
-        Stats { running: self.running.len(), waiting: self.line.waiting(), ..self.totals.clone() }
+        let encoded_pictures = self.shelf.encoded;
+        Stats { running: self.running.len(), waiting: self.line.waiting(), encoded_pictures, ..self.totals.clone() }
     }
 
     /// The request of a sequence that is running or waiting.

@@ -4,15 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use jumar_devices::sampling::{Params, Sampled, Sampling, Tokens};
-use jumar_devices::{BlockId, SamplerId, SpanState, TokenId};
+use jumar_devices::{BlockId, Placed, SamplerId, Sight, SpanState, TokenId};
 
 use super::guessing::Guessing;
 use super::guidance::Guidance;
 use super::line::Party;
 use super::outbox::Outbox;
 use super::recurrence::{self, Recurrence};
+use super::shelf::{self, Item, Shelf};
 use super::{Config, Priorities};
-use crate::blocks::{self, Admission, Scope};
+use crate::blocks::{self, Admission, Effort, Scope};
 use crate::{Finish, Request, SequenceId, SubmissionId, Time, Update};
 
 /// A request that has been submitted. Its choices share it, and have nothing of their own until they are admitted.
@@ -23,6 +24,8 @@ pub(super) struct Origin {
     pub(super) party: Party,
     pub(super) scope: Option<Scope>,
     pub(super) arrived: Time,
+    /// For each of its pictures.
+    efforts: Arc<[Effort]>,
 }
 
 impl Origin {
@@ -39,7 +42,26 @@ impl Origin {
             (request.choices > 1).then_some(Scope::Request(first))
         };
         let priority = if config.priorities == Priorities::Ignored { 0 } else { request.terms.priority };
-        Self { request, first, party: Party { priority, submission }, scope, arrived }
+        let efforts = shelf::efforts(&request.pictures, config.tower.as_ref());
+        Self { request, first, party: Party { priority, submission }, scope, arrived, efforts }
+    }
+
+    /// The pictures that have a token at `position` or later, each with the position of its first.
+    pub(super) fn pictures_from(&self, position: usize) -> impl Iterator<Item = (usize, Item<'_>)> {
+        let passed = self.efforts.partition_point(|effort| effort.until <= position);
+        let salt = self.request.terms.cache_salt;
+        self.request.pictures[passed..].iter().zip(&self.efforts[passed..]).map(move |(placed, effort)| {
+            (placed.position, Item { picture: &placed.picture, salt, effort: effort.rows })
+        })
+    }
+
+    /// What its pictures mean for a span over `positions`. Those in the span must be on the shelf.
+    pub(super) fn sight(&self, positions: Range<usize>, shelf: &Shelf) -> Sight {
+        let place = |placed: &Placed| {
+            let (_, item) = self.pictures_from(placed.position).next().expect("it is one of the request's");
+            shelf.place(item).expect("a picture keeps its place in the step that shows it")
+        };
+        Sight::of(&self.request.pictures, positions, place)
     }
 
     pub(super) fn ids(&self) -> Range<SequenceId> {
@@ -61,7 +83,8 @@ impl Origin {
         let slots = if config.recurrent { recurrence::working_slots(config.draft_tokens(), has_grammar) } else { 0 };
         let wishes = recurrence::wishes(&tokens, self.scope.as_ref(), config);
         let pictures = self.request.pictures.clone();
-        Admission { sequence: id, tokens, pictures, reusable, scope: self.scope.clone(), slots, wishes }
+        let efforts = self.efforts.clone();
+        Admission { sequence: id, tokens, pictures, efforts, reusable, scope: self.scope.clone(), slots, wishes }
     }
 
     /// The first position that a choice's caller wants to hear of.
@@ -155,6 +178,11 @@ impl Sequence {
     /// Known tokens that no step has taken yet.
     pub(super) fn backlog(&self) -> usize {
         self.tokens.end().saturating_sub(self.scheduled)
+    }
+
+    /// Its backlog, and the tower's work that this waits for, in rows.
+    pub(super) fn work(&self, shelf: &Shelf) -> usize {
+        self.backlog() + self.origin.pictures_from(self.scheduled).map(|(_, item)| shelf.lacks(item)).sum::<usize>()
     }
 
     /// Whether it is past its prompt, and its caller waits for more tokens.

@@ -28,6 +28,8 @@ pub struct Stats {
     pub generated_tokens: u64,
     /// Times that a sequence gave up its blocks for another.
     pub preemptions: u64,
+    /// Pictures that the vision tower has encoded. A pair of a video's frames counts as one.
+    pub encoded_pictures: u64,
     /// Prompt tokens looked up in the prefix cache.
     pub prefix_queries: u64,
     /// Prompt tokens found there.
@@ -72,6 +74,7 @@ impl Stats {
             prompt_tokens,
             generated_tokens,
             preemptions,
+            encoded_pictures,
             prefix_queries,
             prefix_hits,
             drafts,
@@ -92,6 +95,7 @@ impl Stats {
             prompt_tokens,
             generated_tokens,
             preemptions,
+            encoded_pictures,
             prefix_queries,
             prefix_hits,
             drafts,

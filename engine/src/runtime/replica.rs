@@ -40,7 +40,7 @@ pub(super) fn start(board: &Arc<Switchboard>, first_rank: &Ready, mailbox: Mailb
     let &Ready { rank, ref whole, ref routes, ref capacity, .. } = first_rank;
     let replica = rank.replica;
     let config = scheduler_config(&board.settings, board.backend.capabilities(), &board.topology, whole, routes);
-    let scheduler = Scheduler::new(Config { replica, ..config });
+    let scheduler = Scheduler::new(Config { replica, shelf_rows: capacity.picture_room, ..config });
     let manager = BlockManager::new(capacity.blocks, capacity.block_size, capacity.slots);
     let arbiter = Arbiter::new();
     let board = board.clone();
@@ -118,6 +118,8 @@ pub fn scheduler_config(
         block_size: cache.block_size.unwrap_or(device.block_size_for(&program.stores)),
         prefix_caching: cache.prefix_caching,
         recurrent: program.has_state(),
+        tower: program.tower.clone(),
+        shelf_rows: program.tower.as_ref().map_or(0, |tower| tower.room),
         pools: program.plans[0].pooled().is_some(),
         asynchronous: scheduling.asynchronous,
         chains_steps: device.chains_steps,

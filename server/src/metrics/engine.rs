@@ -22,6 +22,7 @@ const COUNTERS: &[Reading<u64>] = &[
     ("vllm:prompt_tokens_cached", "Prompt tokens that came from the cache.", |stats| stats.prefix_hits),
     ("vllm:generation_tokens", "Tokens generated.", |stats| stats.generated_tokens),
     ("vllm:num_preemptions", "Times that a sequence gave up its blocks.", |stats| stats.preemptions),
+    ("jumar:pictures_encoded", "Pictures that the vision tower has encoded.", |stats| stats.encoded_pictures),
     ("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", |stats| stats.prefix_queries),
     ("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.", |stats| stats.prefix_hits),
     ("vllm:gpu_prefix_cache_queries", "The former name of prefix_cache_queries.", |stats| stats.prefix_queries),

@@ -106,11 +106,7 @@ impl<'a> Clients<'a> {
             }
             Update::Pooled(row) => {
                 assert!(client.cached_tokens.is_some(), "{id:?} got its row before it started");
-                assert_eq!(
-                    *row,
-                    pooled(self.layers, &client.arrival.request.prompt),
-                    "{id:?} got another row than alone"
-                );
+                assert_eq!(*row, pooled(self.layers, &client.arrival.request), "{id:?} got another row than alone");
             }
             Update::Failed(failure) => {
                 let has_cause = match failure {

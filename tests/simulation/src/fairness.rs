@@ -4,11 +4,12 @@
 //! prompt, for a stream of short ones, or for another's grammar.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jumar_actors::blocks::{self, Admitted};
 use jumar_actors::scheduler::{Config, Effect, Message, Priorities};
 use jumar_actors::{SequenceId, Submission, SubmissionId, Time, Update};
-use jumar_devices::Step;
+use jumar_devices::{Grid, Placed, Step, Tower};
 
 use crate::scenario::{SLOW_MASK, Scenario};
 use crate::tally::Tally;
@@ -19,6 +20,7 @@ const MOST_STEPS: usize = 3;
 pub struct Fairness {
     priorities: Priorities,
     seats: usize,
+    tower: Tower,
     roomy: bool,
     /// Nothing but the scheduler can keep a stream waiting.
     calm: bool,
@@ -49,6 +51,7 @@ struct Sequence {
     has_grammar: bool,
     /// Its prompt and the tokens that its caller has heard.
     length: usize,
+    pictures: Arc<[Placed]>,
     /// None while it waits.
     run: Option<Run>,
 }
@@ -70,6 +73,13 @@ impl Sequence {
     fn prefill(&self) -> Option<usize> {
         self.length.checked_sub(self.run.as_ref()?.scheduled).filter(|&left| left > 1)
     }
+
+    /// Whether a step has the tower work on the picture at which it stands.
+    fn is_encoded_for(&self, step: &Step) -> bool {
+        let position = self.run.as_ref().map_or(0, |run| run.scheduled);
+        let next = Placed::within(&self.pictures, &(position..position + 1)).first();
+        next.is_some_and(|next| step.encodes.iter().any(|encode| encode.picture.digest == next.picture.digest))
+    }
 }
 
 impl Fairness {
@@ -77,6 +87,7 @@ impl Fairness {
         Self {
             priorities: config.priorities,
             seats: config.max_running,
+            tower: scenario.tower.clone(),
             roomy: scenario.roomy,
             calm: scenario.roomy && scenario.fault.is_none(),
             secure: scenario.roomy && scenario.lapses == 0,
@@ -130,6 +141,7 @@ impl Fairness {
                     is_first_choice: choice == 0,
                     has_grammar: request.grammar.is_some(),
                     length: request.prompt.len(),
+                    pictures: request.pictures.clone(),
                     run: None,
                 };
                 self.live.insert(first.after(choice), sequence);
@@ -195,7 +207,7 @@ impl Fairness {
     }
 
     pub fn launched(&mut self, step: &Step, sequences: &[SequenceId]) {
-        self.check_oldest_prompt(sequences);
+        self.check_oldest_prompt(step, sequences);
         for (span, id) in step.spans.iter().zip(sequences) {
             if let Some(run) = self.live.get_mut(id).and_then(|sequence| sequence.run.as_mut()) {
                 run.scheduled = span.end();
@@ -213,11 +225,12 @@ impl Fairness {
         }
     }
 
-    fn check_oldest_prompt(&mut self, step: &[SequenceId]) {
+    fn check_oldest_prompt(&mut self, step: &Step, sequences: &[SequenceId]) {
         let prompts = self.active().filter(|(_, sequence)| sequence.prefill().is_some());
         let oldest =
             prompts.min_by_key(|(_, sequence)| (sequence.priority, sequence.run.as_ref().map(|run| run.admission)));
-        let oldest = oldest.map(|(id, _)| id).filter(|id| !step.contains(id));
+        let oldest =
+            oldest.filter(|(id, sequence)| !sequences.contains(id) && !sequence.is_encoded_for(step)).map(|(id, _)| id);
         for (&id, sequence) in &mut self.live {
             let Some(run) = &mut sequence.run else { continue };
             run.passed_over = if oldest == Some(id) { run.passed_over + 1 } else { 0 };
@@ -237,7 +250,9 @@ impl Fairness {
         let outranks = self.priorities == Priorities::Preemptive && running.iter().any(|other| other.priority > best);
         let is_due = |sequence: &Sequence| {
             let is_shut_out = running.iter().all(|other| other.party() != sequence.party());
-            let fits_the_steps = least_prefill.is_none_or(|left| has_a_seat && 2 * sequence.length <= left);
+            let efforts = sequence.pictures.iter().map(|placed| self.tower.effort(Grid::of(&placed.picture)));
+            let work = sequence.length + efforts.sum::<usize>();
+            let fits_the_steps = least_prefill.is_none_or(|left| has_a_seat && 2 * work <= left);
             fits_the_steps && (has_a_seat || outranks || is_hogged && is_shut_out)
         };
         let mut candidates = waiting().filter(|(_, sequence)| sequence.priority == best && sequence.is_first_choice);

@@ -16,6 +16,7 @@ mod fairness;
 mod ledger;
 mod model;
 mod network;
+mod pictures;
 mod scenario;
 mod tally;
 #[cfg(test)]

@@ -10,7 +10,9 @@ use jumar_actors::grammar::{Constraint, Grammar, Interrupter};
 use jumar_actors::scheduler::Proposer;
 use jumar_actors::{Failure, Finish, Request};
 use jumar_devices::sampling::{Logits, Mask, Params, Sampled, Sampler, Tokens, argmax};
-use jumar_devices::{Graph, Op, TokenId};
+use jumar_devices::{Graph, Op, Placed, TokenId};
+
+use crate::pictures::row_alone;
 
 pub type Digest = u64;
 
@@ -60,16 +62,19 @@ struct Forward<'a> {
     layers: &'a Layers,
     /// By store: a digest of all that it has taken in.
     stores: Vec<Digest>,
+    pictures: &'a [Placed],
+    position: usize,
 }
 
 impl<'a> Forward<'a> {
     fn new(layers: &'a Layers) -> Self {
-        Self { layers, stores: vec![0; layers.0.iter().map(|layer| layer.stores).sum()] }
+        Self { layers, stores: vec![0; layers.0.iter().map(|layer| layer.stores).sum()], pictures: &[], position: 0 }
     }
 
     fn feed(&mut self, token: TokenId) -> [f32; VOCABULARY] {
         let mut stores = self.stores.iter_mut();
-        let mut hidden = embed(token);
+        let mut hidden = row_alone(self.pictures, self.position, token);
+        self.position += 1;
         for layer in &self.layers.0 {
             let recalled = stores.by_ref().take(layer.stores).fold(hidden, |row, store| recall(store, row));
             hidden = mix(hidden, recalled);
@@ -87,10 +92,10 @@ pub fn recall(memory: &mut Digest, row: Digest) -> Digest {
 }
 
 /// The row that a model which pools gives for a prompt.
-pub fn pooled(layers: &Layers, prompt: &[TokenId]) -> Vec<f32> {
-    let mut forward = Forward::new(layers);
+pub fn pooled(layers: &Layers, Request { prompt, pictures, .. }: &Request) -> Vec<f32> {
+    let mut forward = Forward { pictures, ..Forward::new(layers) };
     let mut row = [0.0; VOCABULARY];
-    for &token in prompt {
+    for &token in prompt.iter() {
         row = forward.feed(token);
     }
     row.into()
@@ -115,13 +120,13 @@ impl Solo {
 
 fn generate(
     layers: &Layers,
-    Request { prompt, params, grammar, terms, .. }: &Request,
+    Request { prompt, pictures, params, grammar, terms, .. }: &Request,
     choice: usize,
     scores: &mut Vec<Sampled>,
     tokens: &mut Vec<Sampled>,
 ) -> Result<Finish, Failure> {
     let params = Params { seed: params.seed + choice as u64, ..params.clone() };
-    let mut forward = Forward::new(layers);
+    let mut forward = Forward { pictures, ..Forward::new(layers) };
     let mut sampler = Sampler::new(Tokens::new(prompt.clone()));
     let mut row = forward.feed(prompt[0]);
     for position in 1..prompt.len() {

@@ -9,11 +9,12 @@ use jumar_actors::blocks::Slots;
 use jumar_actors::prefetcher::Budget;
 use jumar_actors::scheduler::{Pacing, working_slots};
 use jumar_actors::{Request, Salt, Terms, Time};
-use jumar_devices::TokenId;
 use jumar_devices::sampling::Params;
+use jumar_devices::{Placed, TokenId, Tower};
 
 use crate::deployment::{Deployment, pick};
 use crate::model::{Layers, Picky, Solo, VOCABULARY};
+use crate::pictures;
 
 /// Far above any step that is merely slow, and below some of the pauses between requests.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,6 +31,8 @@ pub struct Scenario {
     pub slots: Slots,
     /// The blocks and the working slots hold all sequences at once, so none ever waits for them.
     pub roomy: bool,
+    /// Its room is that of the shelf.
+    pub tower: Tower,
     pub pacing: Option<Pacing>,
     pub prefix_caching: bool,
     pub asynchronous: bool,
@@ -138,6 +141,7 @@ impl Scenario {
             blocks,
             slots,
             roomy: blocks >= ample && slots.working >= all_slots,
+            tower: pictures::tower(rng),
             pacing: rng.bool().then_some(pacing),
             prefix_caching: rng.u8(..4) > 0,
             asynchronous: rng.u8(..4) > 0,
@@ -185,8 +189,9 @@ struct Traffic {
     prioritised: bool,
     /// One request in so many has a grammar.
     grammars: u8,
-    /// Earlier prompts with their replies, from which later prompts take their beginnings.
-    conversations: Vec<Vec<TokenId>>,
+    has_pictures: bool,
+    /// Earlier prompts with their replies and their pictures, from which later prompts take their beginnings.
+    conversations: Vec<(Vec<TokenId>, Arc<[Placed]>)>,
 }
 
 impl Traffic {
@@ -200,6 +205,7 @@ impl Traffic {
             unruly: rng.bool(),
             prioritised: rng.u8(..3) == 0,
             grammars: pick(rng, [2, 10]),
+            has_pictures: rng.u8(..3) == 0,
             conversations: Vec::new(),
         }
     }
@@ -207,18 +213,26 @@ impl Traffic {
     fn arrival(&mut self, rng: &mut Rng) -> Arrival {
         let one_in = |rng: &mut Rng, n: u8| rng.u8(..n) == 0;
         let token = |rng: &mut Rng| rng.u32(..VOCABULARY as u32);
-        let mut prompt = match rng.choice(&self.conversations).filter(|_| !one_in(rng, 3)) {
-            Some(earlier) => earlier[..rng.usize(1..earlier.len() * 2).min(earlier.len()).min(40)].to_vec(),
-            None => vec![token(rng)],
+        let (mut prompt, earlier_pictures) = match rng.choice(&self.conversations).filter(|_| !one_in(rng, 3)) {
+            Some((earlier, pictures)) => {
+                (earlier[..rng.usize(1..earlier.len() * 2).min(earlier.len()).min(40)].to_vec(), &pictures[..])
+            }
+            None => (vec![token(rng)], &[][..]),
         };
+        let copied = prompt.len();
         let most = pick(rng, [0, 3, 20, 40]);
         prompt.extend((0..rng.usize(..=most)).map(|_| token(rng)));
+        let pictures = if self.has_pictures {
+            pictures::scatter(rng, prompt.len(), copied, earlier_pictures)
+        } else {
+            Arc::default()
+        };
 
         let stop_token = one_in(rng, 3).then(|| token(rng));
         let grammar = Picky { state: rng.u64(..), life: rng.usize(..30), last: stop_token };
         let mut request = Request {
             prompt: prompt.as_slice().into(),
-            pictures: Arc::default(),
+            pictures: pictures.clone(),
             choices: pick(rng, [1, 1, 1, 1, 1, 2, 3, 6]),
             params: Params {
                 temperature: pick(rng, [0.0, 0.0, 1.0]),
@@ -239,7 +253,8 @@ impl Traffic {
         };
         if self.pools {
             let terms = Terms { max_tokens: 1, ..request.terms };
-            request = Request { terms, ..Request::plain(prompt.clone(), Params::default(), 1) };
+            request =
+                Request { terms, pictures: request.pictures, ..Request::plain(prompt.clone(), Params::default(), 1) };
         }
         let reply = Solo::run(&self.layers, &request, 0).tokens;
         let falls_behind = Duration::from_micros(rng.u64(..5_000));
@@ -256,7 +271,7 @@ impl Traffic {
             request,
         };
         prompt.extend(reply.iter().map(|sampled| sampled.token));
-        self.conversations.push(prompt);
+        self.conversations.push((prompt, pictures));
         arrival
     }
 

@@ -103,7 +103,8 @@ fn prefill_is_sized_by_time_for_the_streams_of_a_replica_in_lockstep() {
             config.lockstep_replicas = 2;
             config.pacing = Some(Pacing { time: Duration::from_millis(20), least_rows: 4 });
         });
-        let intent = |round| Message::Intent(Intent { replica: 1, round, demand: Demand::NONE, streams });
+        let intent =
+            |round| Message::Intent(Intent { replica: 1, round, demand: Demand::NONE, streams, encodes: false });
         bench.tell(intent(1));
         bench.submit([request(0..30, 1)]);
         bench.complete();

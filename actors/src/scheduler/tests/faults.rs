@@ -97,6 +97,7 @@ fn a_replica_that_does_not_join_a_step_is_named() {
         round: 1,
         demand: Demand { rows: 1, decode: true },
         streams: true,
+        encodes: false,
     }));
     assert!(bench.ring().unwrap().starts_with("replica 2 did not join a step"));
 }
@@ -109,6 +110,7 @@ fn an_idle_replica_answers_with_an_empty_step_and_then_falls_silent() {
         round: 1,
         demand: Demand { rows: 1, decode: true },
         streams: true,
+        encodes: false,
     }));
     assert_eq!(bench.finish(), [""]);
     assert_eq!(bench.ring(), None);

@@ -4,6 +4,7 @@ mod drafts;
 mod fairness;
 mod faults;
 mod masks;
+mod pictures;
 mod policies;
 mod stages;
 mod states;
@@ -25,7 +26,7 @@ struct Bench {
     blocks: BlockManager,
     now: Time,
     flights: VecDeque<Arc<Step>>,
-    /// Each step's spans, as positions.
+    /// Each step's spans, as positions, and the tower's effort.
     launched: Vec<String>,
     reserves: usize,
     jobs: VecDeque<MaskJob>,
@@ -78,6 +79,8 @@ impl Bench {
             block_size: 4,
             prefix_caching: true,
             recurrent: false,
+            tower: None,
+            shelf_rows: 0,
             pools: false,
             asynchronous: false,
             chains_steps: true,
@@ -117,7 +120,8 @@ impl Bench {
                 Effect::Launch(step, _) => {
                     let name =
                         |span: &Span| format!("{:?}{}", span.position..span.end(), ["", "?"][span.pending as usize]);
-                    self.launched.push(step.spans.iter().map(name).collect::<Vec<_>>().join(" "));
+                    let encodes = step.encodes.iter().map(|encode| format!("tower {:?}", encode.effort));
+                    self.launched.push(step.spans.iter().map(name).chain(encodes).collect::<Vec<_>>().join(" "));
                     self.flights.push_back(step);
                 }
                 Effect::Notify(updates) => {

@@ -12,7 +12,8 @@ use jumar_devices::{
 };
 
 use super::states::States;
-use crate::model::{Digest, VOCABULARY, embed, logits, mix};
+use crate::model::{Digest, VOCABULARY, logits, mix};
+use crate::pictures::Shelf;
 use crate::scenario::Scenario;
 
 /// What a row that pads a step starts as.
@@ -25,6 +26,7 @@ pub struct Memory<'a> {
     /// The paged stores, by slot.
     cache: BTreeMap<StoreId, Vec<Option<Slot>>>,
     states: BTreeMap<StoreId, States>,
+    shelf: Shelf<'a>,
     /// The values that this step has written and that nothing has overwritten, with their bytes of the arena.
     arena: Vec<(ValueId, Range<usize>, Rc<[Digest]>)>,
     inputs: Option<Inputs<'a>>,
@@ -48,7 +50,7 @@ struct Inputs<'a> {
 }
 
 impl<'a> Memory<'a> {
-    pub fn new(program: &'a Program, float_bytes: usize, scenario: &Scenario) -> Self {
+    pub fn new(program: &'a Program, float_bytes: usize, scenario: &'a Scenario) -> Self {
         let Scenario { blocks, block_size, slots, lapses, .. } = *scenario;
         let mut cache = BTreeMap::new();
         let mut states = BTreeMap::new();
@@ -60,7 +62,19 @@ impl<'a> Memory<'a> {
             }
         }
         let samplers = Samplers::default();
-        Self { program, float_bytes, block_size, cache, states, arena: Vec::new(), inputs: None, samplers, lapses }
+        let shelf = Shelf::new(&scenario.tower);
+        Self {
+            program,
+            float_bytes,
+            block_size,
+            cache,
+            states,
+            shelf,
+            arena: Vec::new(),
+            inputs: None,
+            samplers,
+            lapses,
+        }
     }
 
     /// Whether a slot has this token at this position, in every layer.
@@ -80,6 +94,9 @@ impl<'a> Memory<'a> {
     }
 
     pub fn begin(&mut self, step: Arc<Step>, shape: Shape) {
+        for encode in &step.encodes {
+            self.shelf.encode(encode);
+        }
         self.samplers.begin(&step);
         let tokens = self.samplers.tokens(&step);
         let extent = Extent { rows: shape.rows, outputs: step.outputs() };
@@ -142,7 +159,9 @@ impl<'a> Memory<'a> {
         }
         let Inputs { step, tokens, extent, .. } = self.inputs();
         let rows: Rc<[Digest]> = match *op {
-            Op::Embed { .. } => (0..extent.rows).map(|row| tokens.get(row).map_or(PADDING, |&t| embed(t))).collect(),
+            Op::Embed { .. } => {
+                self.shelf.rows(step, tokens).into_iter().chain(std::iter::repeat(PADDING)).take(extent.rows).collect()
+            }
             Op::Add { .. } | Op::AddRmsNorm { .. } => {
                 inputs[0].iter().zip(&*inputs[1]).map(|(&a, &b)| mix(a, b)).collect()
             }

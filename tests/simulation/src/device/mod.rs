@@ -186,9 +186,14 @@ impl<'a> Device<'a> {
 
     fn check_step(&self, step: &Step, shape: Shape) {
         let Program { max_extent, max_spans, .. } = *self.program;
-        assert!((step.tokens.len().max(1)..=max_extent.rows).contains(&shape.rows), "a step has the wrong rows");
+        let effort: usize = step.encodes.iter().map(|encode| encode.effort.len()).sum();
+        assert!(shape.rows + effort > 0, "a step has nothing to do");
+        assert!((step.tokens.len()..=max_extent.rows).contains(&shape.rows), "a step has the wrong rows");
         assert!(shape.rows.is_multiple_of(self.program.plan(shape.plan).row_multiple), "rows cannot be sliced");
-        assert!(Some(step.tokens.len()) <= self.deployment.settings.scheduling.max_step_tokens, "too many tokens");
+        assert!(
+            Some(step.tokens.len() + effort) <= self.deployment.settings.scheduling.max_step_tokens,
+            "too many tokens"
+        );
         assert!(step.outputs() <= self.scenario.max_outputs && step.spans.len() <= max_spans, "too many outputs");
         assert!(step.spans.is_sorted_by_key(|span| span.rows.len() > 1), "spans of one row come first");
         let samplers = BTreeSet::from_iter(step.spans.iter().map(|span| span.sampling.sampler));

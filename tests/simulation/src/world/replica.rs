@@ -15,6 +15,7 @@ use crate::fairness::Fairness;
 use crate::ledger::Ledger;
 use crate::model::Clairvoyant;
 use crate::network::{Event, Link};
+use crate::pictures::TowerLedger;
 use crate::scenario::{Fault, Guesser, SLOW_MASK, STEP_TIMEOUT, Scenario};
 use crate::tally::Tally;
 
@@ -23,6 +24,7 @@ pub struct Replica {
     blocks: BlockManager,
     pub ledger: Ledger,
     fairness: Fairness,
+    tower: TowerLedger,
     /// As the scheduler last reported them.
     stats: Stats,
 }
@@ -41,6 +43,8 @@ impl Replica {
         let config = Config {
             replica,
             max_extent: Extent { outputs: scenario.max_outputs, ..shipped.max_extent },
+            tower: Some(scenario.tower.clone()),
+            shelf_rows: scenario.tower.room,
             pacing: scenario.pacing,
             block_size: scenario.block_size,
             prefix_caching: scenario.prefix_caching,
@@ -54,6 +58,7 @@ impl Replica {
             scheduler: Scheduler::new(config),
             blocks: BlockManager::new(scenario.blocks, scenario.block_size, scenario.slots),
             ledger: Ledger::new(scenario, speculation.is_some() || scenario.lapses > 0),
+            tower: TowerLedger::default(),
             stats: Stats::default(),
         }
     }
@@ -137,6 +142,8 @@ impl World<'_> {
         let ranks = self.deployment.topology.ranks_per_replica();
         let sequences = self.replicas[replica].ledger.launched(step, ranks);
         self.replicas[replica].fairness.launched(step, &sequences);
+        let requests: Vec<_> = sequences.iter().map(|&id| &self.clients.arrival(id).request).collect();
+        self.replicas[replica].tower.launched(step, &requests, self.scenario, &mut self.tally);
         for rank in replica * ranks..(replica + 1) * ranks {
             let job = stream::Message::Job(StreamJob::Step(step.clone(), launch));
             self.network.send(Link::Jobs { rank }, Event::Stream(rank, Stream::Main, job));
@@ -145,7 +152,7 @@ impl World<'_> {
         self.tally.add("steps that fill three stages", in_flight == 3);
         self.tally.add("steps replayed", launch.replay.is_some());
         self.tally.add("steps padded", launch.shape.rows > step.tokens.len());
-        self.tally.add("steps that only lend experts", step.spans.is_empty());
+        self.tally.add("steps that only lend experts", step.spans.is_empty() && step.encodes.is_empty());
         self.tally.add("steps launched before their tokens", step.spans.iter().any(|span| span.pending));
         let masked_ahead = step.spans.iter().any(|span| span.pending && span.sampling.masked);
         self.tally.add("steps launched before their masks could be asked for", masked_ahead);
