@@ -6,6 +6,7 @@ mod capabilities;
 pub mod conformance;
 pub mod cpu;
 mod device;
+pub mod drafting;
 mod error;
 pub mod host;
 mod ir;

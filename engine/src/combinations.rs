@@ -9,11 +9,15 @@ use crate::{Error, Result, Settings};
 enum Feature {
     Pooling,
     PromptLookup,
+    Drafts,
 }
 
 /// Each pair that is refused at start-up, and why.
-const REFUSED: &[(Feature, Feature, &str)] =
-    &[(Feature::Pooling, Feature::PromptLookup, "such a model generates nothing that could be drafted")];
+const REFUSED: &[(Feature, Feature, &str)] = &[
+    (Feature::Pooling, Feature::PromptLookup, "such a model generates nothing that could be drafted"),
+    (Feature::Pooling, Feature::Drafts, "such a model generates nothing that could be drafted"),
+    (Feature::PromptLookup, Feature::Drafts, "a step checks only one draft of each sequence"),
+];
 
 impl Feature {
     /// What users know it as.
@@ -21,6 +25,7 @@ impl Feature {
         match self {
             Self::Pooling => "a model that embeds or scores",
             Self::PromptLookup => "n-gram drafts (`prompt_lookup`)",
+            Self::Drafts => "drafts from a head or a draft model",
         }
     }
 
@@ -28,6 +33,7 @@ impl Feature {
         match self {
             Self::Pooling => model.pooling().is_some(),
             Self::PromptLookup => settings.scheduling.prompt_lookup.is_some(),
+            Self::Drafts => settings.scheduling.drafts.is_some(),
         }
     }
 }

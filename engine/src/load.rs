@@ -2,13 +2,31 @@
 
 use std::path::Path;
 
-use jumar_models::{Location, OpenOptions, locate};
+use jumar_models::{Location, Model, OpenOptions, locate};
 
-use crate::{Error, Hub, LoadOptions, Result, Task};
+use crate::{DraftSource, Drafts, Error, Hub, LoadOptions, Result, Task};
 
 /// A path or a hub id, as text.
 pub(crate) fn name_of(model: &Path) -> Result<&str> {
     model.to_str().ok_or_else(|| Error::Startup(format!("the path {model:?} is not UTF-8; rename it or link to it")))
+}
+
+/// `model` with the network that makes its `drafts`. That is found by the model's `options`, as far as they apply.
+pub(crate) fn with_drafts(model: Model, drafts: Option<&Drafts>, options: &OpenOptions) -> Result<Model> {
+    let Some(Drafts { source, revision, quantization, .. }) = drafts else { return Ok(model) };
+    let source = match source {
+        DraftSource::Mtp => jumar_models::DraftSource::Mtp,
+        DraftSource::Eagle3(path) => jumar_models::DraftSource::Eagle3(name_of(path)?),
+        DraftSource::Model(path) => jumar_models::DraftSource::Model(name_of(path)?),
+        DraftSource::Detect(path) => jumar_models::DraftSource::Detect(name_of(path)?),
+    };
+    let options = OpenOptions {
+        revision: revision.clone(),
+        quantization: quantization.clone(),
+        hf_overrides: Default::default(),
+        ..options.clone()
+    };
+    model.with_drafts(source, &options).map_err(|error| Error::Startup(format!("no drafts can be made: {error}")))
 }
 
 impl LoadOptions {

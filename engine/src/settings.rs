@@ -296,8 +296,8 @@ pub struct Drafts {
     pub draft_tokens: usize,
     /// A branch, tag or commit, if the source is a hub id.
     pub revision: Option<String>,
-    /// `w8a8` or `w4a8` to quantise a source of its own while it loads, `none` not to, or the name of the format that
-    /// it is expected to have. By default its floats are quantised if the model's are.
+    /// `w8a8` or `w4a8` to quantise the network while it loads, `none` not to, or the name of the format that it is
+    /// expected to have. By default it is quantised while it loads if the model is.
     pub quantization: Option<String>,
 }
 

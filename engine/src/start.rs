@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use jumar_models::{Location, Model};
 
 use crate::grammar::Grammars;
-use crate::load::name_of;
+use crate::load::{name_of, with_drafts};
 use crate::prepare::{Defaults, Preparer};
 use crate::runtime::{ClusterText, Runtime, cluster};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
@@ -27,6 +27,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     cluster::check(&settings.parallel)?;
     let model = Model::open(name_of(&builder.model)?, &load.for_model())?;
     combinations::check(&model, settings)?;
+    let model = with_drafts(model, settings.scheduling.drafts.as_ref(), &load.for_model())?;
     let defaults = Defaults::read(&model, &builder.generation_config, &builder.generation_overrides)?;
     let (files, templates) = read_text_files(&builder, &model)?;
 

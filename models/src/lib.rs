@@ -34,7 +34,7 @@ pub use gguf::{Gguf, TokenKind, Vocabulary};
 pub use hub::locate;
 pub use json::read_json;
 pub use location::Location;
-pub use model::{Model, OpenOptions, Task};
+pub use model::{DraftSource, Model, OpenOptions, Task};
 pub use pooling::Pooling;
 pub use preprocessor::{FRAME_SAMPLING, MAX_ASPECT, Preprocessor};
 pub use random::random_model;

@@ -1,5 +1,8 @@
 //! A model: its config, its generation defaults and the way to its weights.
 
+mod drafts;
+mod grafting;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -7,6 +10,9 @@ use jumar_devices::quantize::Scheme;
 use jumar_devices::{Encoding, Graph, Role, Tensor, TokenId, WeightSource};
 use serde_json::{Map, Value};
 
+pub use self::drafts::DraftSource;
+use self::drafts::Drafts;
+use self::grafting::JointWeights;
 use crate::builder::Blueprint;
 use crate::checkpoint::{self, Checkpoint, Format, HEADLESS, Names};
 use crate::config::{self, TIED};
@@ -81,6 +87,7 @@ pub struct Model {
     dummy_weights: bool,
     /// The user has overridden the number of layers.
     own_layers: bool,
+    drafts: Option<Arc<Drafts>>,
 }
 
 impl Model {
@@ -159,6 +166,7 @@ impl Model {
             scheme,
             dummy_weights: options.dummy_weights,
             own_layers: config::is_overridden(&options.hf_overrides, "num_hidden_layers"),
+            drafts: None,
         })
     }
 
@@ -220,7 +228,11 @@ impl Model {
 
     /// One forward pass, built without the weights.
     pub fn graph(&self) -> Graph {
-        self.blueprint().graph
+        let graph = self.blueprint().graph;
+        match &self.drafts {
+            Some(drafts) => drafts.graft(graph),
+            None => graph,
+        }
     }
 
     pub(crate) fn blueprint(&self) -> Blueprint {
@@ -233,6 +245,13 @@ impl Model {
 
     /// Opens the checkpoint, and checks that it holds the tensors of [`Self::graph`] in the right shapes.
     pub fn weights(&self) -> Result<Arc<dyn WeightSource>> {
+        let model = self.own_weights()?;
+        let Some(drafts) = &self.drafts else { return Ok(model) };
+        Ok(Arc::new(JointWeights { model, drafter: drafts.weights(self)? }))
+    }
+
+    /// Those without a drafter's.
+    fn own_weights(&self) -> Result<Arc<dyn WeightSource>> {
         if !self.dummy_weights
             && let Some(weights) = self.listed_weights()?
         {
@@ -246,7 +265,7 @@ impl Model {
     /// The weights of a GGUF model. Its header lists their encodings, even if they have not been downloaded.
     fn listed_weights(&self) -> Result<Option<Arc<dyn WeightSource>>> {
         let Location::Gguf(gguf) = &self.location else { return Ok(None) };
-        let graph = self.graph();
+        let graph = self.blueprint().graph;
         let source = Arc::new(gguf::Weights::open(gguf, &graph, self.network.config().heads)?);
         Ok(Some(if gguf.quantized_bits().is_some() {
             source
@@ -271,11 +290,15 @@ impl Model {
     pub fn encodings(&self) -> Result<impl Fn(&Tensor) -> Result<Encoding> + '_> {
         let real = Self { dummy_weights: false, scheme: None, ..self.clone() };
         let source = match self.format {
-            Some(_) => real.weights().ok(),
+            Some(_) => real.own_weights().ok(),
             None if matches!(self.location, Location::Gguf(_)) => self.listed_weights()?,
-            None => Some(Self { dummy_weights: true, ..self.clone() }.weights()?),
+            None => Some(Self { dummy_weights: true, ..self.clone() }.own_weights()?),
         };
+        let drafter = self.drafts.as_ref().map(|drafts| drafts.weights(self)).transpose()?;
         Ok(move |tensor: &Tensor| {
+            if let Some((drafter, tensor)) = drafter.as_ref().zip(grafting::of_drafter(tensor)) {
+                return Ok(drafter.encoding(&tensor)?);
+            }
             if let Some(source) = &source {
                 return Ok(source.encoding(tensor)?);
             }

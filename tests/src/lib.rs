@@ -1,5 +1,6 @@
 //! Jumar's simulation, end-to-end tests and fixtures.
 
+pub mod drafts;
 pub mod emulator;
 pub mod fixtures;
 pub mod tap;

@@ -1,5 +1,7 @@
 //! What a rank owns, and the loop that takes a step through its phases.
 
+mod drafts;
+
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -81,7 +83,9 @@ impl Executor {
             for Factors { x, weight, .. } in plan.nodes.iter().filter_map(|node| node.op.factors()) {
                 let rows = plan.value(x).rows.count(self.program.max_extent);
                 prepared = prepared.max(rows * self.weights.matrix(weight).input_bytes());
-                quantised |= self.weights.matrix(weight).quantises_input();
+                // A drafter's weights must not decide how the model's keys and values are rounded.
+                let is_model = self.program.drafter.as_ref().is_none_or(|drafter| weight < drafter.first_weight);
+                quantised |= is_model && self.weights.matrix(weight).quantises_input();
             }
         }
         self.prepared = Mapping::huge(prepared)?;
@@ -129,13 +133,13 @@ impl Executor {
         } else {
             step.tokens.clone()
         };
-        let frame = self.frame(step, tokens, shape.plan, extent);
+        let frame = self.frame(step, tokens.clone(), shape.plan, extent);
         let timeline = Timeline(step.timed.then(Mutex::default));
         let head = schedule.ops.last().filter(|last| samples && frame.can_shortlist(last.node));
 
         self.run_phases(&frame, schedule, schedule.ops.len() - usize::from(head.is_some()), &timeline)?;
         let masks = if samples { self.masks.borrow_mut().wait(step) } else { StepMasks::default() };
-        let spans = match (logits, head) {
+        let mut spans = match (logits, head) {
             (Some(logits), Some(head)) => timeline.time(head.segment, || {
                 // SAFETY: every op before has ended, and no other step runs.
                 unsafe { frame.sample_from_shortlists(&self.pool, logits, head.node) }
@@ -145,6 +149,7 @@ impl Executor {
             (None, _) if answers => frame.pooled(),
             (None, _) => Vec::new(),
         };
+        self.draft(step, &tokens, &mut spans)?;
         Ok(StepOutput { spans, timeline: timeline.finish() })
     }
 

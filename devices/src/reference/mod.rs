@@ -3,6 +3,7 @@
 //! It runs each segment the moment that it is submitted, in f32, in an arena laid out as the plan says and filled
 //! with NaN before every step. So a plan whose values overlap wrongly, or a walk in a wrong order, changes its results.
 
+mod drafts;
 mod exchange;
 mod ops;
 mod recurrent;
@@ -181,7 +182,7 @@ impl Device for ReferenceDevice {
                 }
             }
             Command::End => {
-                let output = self.results();
+                let output = self.results().and_then(|output| self.draft(output));
                 let (_, completion) = self.installed.as_ref().ok_or_else(out_of_order)?;
                 completion(output);
             }

@@ -7,8 +7,8 @@ use std::ops::Range;
 use super::exchange::Exchange;
 use crate::sampling::Samplers;
 use crate::{
-    Activation, Collective, Error, Extent, Heads, Norm, Op, Plan, Program, Rank, Result, SlotId, Step, StoreId,
-    ValueId, WeightId,
+    Activation, Collective, Error, Extent, Heads, Norm, Op, Plan, Program, Purpose, Rank, Result, SlotId, Step,
+    StoreId, ValueId, WeightId,
 };
 
 /// Rows of numbers. Indices and counts are small, so f32 holds them exactly too.
@@ -228,10 +228,14 @@ impl Context<'_> {
         let size = heads.width;
         let heads_per_kv = heads.group();
         let block_size = self.state.block_size;
+        // A draft model rests while its guesses fail, and what it has missed is anything.
+        let may_skip = self.plan.purpose != Purpose::Step && self.plan.inputs.is_empty();
+        let missed = may_skip.then(|| [(); 2].map(|()| vec![0.0; heads.kv * size]));
         let mut out = Matrix::new();
         for span in &self.step.spans {
             let slot = |at: usize| self.step.table(span)[at / block_size].index() * block_size + at % block_size;
-            let history: Option<Vec<_>> = (0..span.end()).map(|at| self.state.cache.get(&(store, slot(at)))).collect();
+            let history: Option<Vec<_>> =
+                (0..span.end()).map(|at| self.state.cache.get(&(store, slot(at))).or(missed.as_ref())).collect();
             let history = history.ok_or_else(|| Error::Fault("attention read a slot that was never written".into()))?;
             for (row, position) in zip(span.rows.clone(), span.position..) {
                 let heads = q[row].chunks(size).enumerate().flat_map(|(head, query)| {

@@ -3,6 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::{Logits, Need, Recipe, SampleError, Sampled, Sampler, StepMasks};
+use crate::drafting::NO_TOKEN;
 use crate::{Answer, Span, SpanOutput, Step, TokenId};
 
 /// A device's samplers, by [`SamplerId`](crate::SamplerId).
@@ -32,6 +33,17 @@ impl Samplers {
             tokens[span.rows.start] = self.of(span).tokens().get(span.position).unwrap_or(0);
         }
         tokens
+    }
+
+    /// Once `step` has been sampled, the token after each of its rows. A row that was refuted or gave no token has
+    /// [`NO_TOKEN`].
+    pub fn following(&self, step: &Step) -> Vec<TokenId> {
+        let mut following = Vec::with_capacity(step.tokens.len());
+        for span in &step.spans {
+            let sampler = self.of(span);
+            following.extend((span.position..span.end()).map(|at| sampler.tokens().get(at + 1).unwrap_or(NO_TOKEN)));
+        }
+        following
     }
 
     /// What [`Self::sample`] needs from each output row of the span at `index`, as far as they can give a result.

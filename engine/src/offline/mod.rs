@@ -13,7 +13,7 @@ use jumar_models::{Model, OpenOptions};
 
 use self::fit::Fit;
 use crate::compile::{Compiler, describe};
-use crate::load::name_of;
+use crate::load::{name_of, with_drafts};
 use crate::runtime::{self, sizing};
 use crate::{DeviceKind, EngineBuilder, Error, Result, Tokenizer, combinations};
 
@@ -54,8 +54,9 @@ impl EngineBuilder {
         };
         // With made-up weights, a folder needs no file but its config.
         let load = OpenOptions { config_only: true, dummy_weights: true, ..self.load.for_model() };
-        let model = &Model::open(name_of(&self.model)?, &load)?;
-        combinations::check(model, settings)?;
+        let model = Model::open(name_of(&self.model)?, &load)?;
+        combinations::check(&model, settings)?;
+        let model = &with_drafts(model, settings.scheduling.drafts.as_ref(), &load)?;
         runtime::check(settings, model.context())?;
 
         let graph = model.graph();

@@ -24,6 +24,9 @@ pub(super) fn check(settings: &Settings) -> Result<()> {
             "prompt_lookup_min ({}) must be between 1 and prompt_lookup_max ({})",
             lookup.min_match, lookup.max_match
         ),
+        _ if settings.scheduling.drafts.is_some() && settings.scheduling.draft_tokens() == 0 => {
+            "a draft must have at least 1 token".to_owned()
+        }
         _ if settings.scheduling.max_waiting == 0 => "the limit on waiting requests must be at least 1".to_owned(),
         _ if settings.scheduling.max_chunk_tokens == Some(0) => {
             "a chunk of a prompt must have at least 1 token".to_owned()
@@ -96,10 +99,14 @@ pub fn scheduler_config(
     let Settings { scheduling, execution, cache, .. } = settings;
     // The program's own bound is rounded up to a multiple of the shards.
     let rows = scheduling.max_step_tokens.unwrap_or(device.step_tokens).min(program.max_extent.rows);
-    let speculation = scheduling.prompt_lookup.map(|lookup| Speculation {
-        source: Source::Host(Arc::new(PromptLookup { min_match: lookup.min_match, max_match: lookup.max_match })),
-        draft_tokens: lookup.draft_tokens,
-    });
+    let source = match &program.drafter {
+        Some(drafter) if drafter.reads_hidden => Some(Source::Head),
+        Some(_) => Some(Source::Model),
+        None => scheduling.prompt_lookup.map(|lookup| {
+            Source::Host(Arc::new(PromptLookup { min_match: lookup.min_match, max_match: lookup.max_match }))
+        }),
+    };
+    let speculation = source.map(|source| Speculation { source, draft_tokens: scheduling.draft_tokens() });
     Config {
         replica: 0,
         shards: topology.shards,

@@ -26,9 +26,15 @@ pub(crate) struct Blueprint {
     pub views: Views,
 }
 
-/// What `describe` writes. It returns the graph's results.
-pub(crate) fn build(config: &Config, describe: impl FnOnce(Builder) -> Vec<GraphResult>) -> Blueprint {
-    let graph = Graph::new(config.rope.clone(), config.dtype);
+/// What `describe` writes, with the values, weights, stores and carries of `base` before its own. It returns the
+/// graph's results.
+pub(crate) fn build_over(
+    base: Graph,
+    config: &Config,
+    describe: impl FnOnce(Builder) -> Vec<GraphResult>,
+) -> Blueprint {
+    let Graph { values, weights, stores, carries, .. } = base;
+    let graph = Graph { values, weights, stores, carries, ..Graph::new(config.rope.clone(), config.dtype) };
     let mut draft = Draft {
         blueprint: Blueprint { graph, stored: Vec::new(), views: Views::default() },
         named: HashSet::new(),
@@ -114,6 +120,11 @@ impl Builder<'_> {
 impl Builder<'_> {
     pub fn width(&self, value: ValueId) -> usize {
         self.draft.blueprint.graph.value(value).width
+    }
+
+    /// How many ops it has.
+    pub fn ops(&self) -> usize {
+        self.draft.blueprint.graph.nodes.len()
     }
 
     fn graph(&mut self) -> &mut Graph {

@@ -32,6 +32,11 @@ impl Builder<'_> {
         out
     }
 
+    /// A value with a row for each token, which no op of this graph writes.
+    pub fn input(&mut self, name: &'static str, width: usize) -> ValueId {
+        self.graph().add_value(Value::floats(name, Rows::TOKENS, width))
+    }
+
     /// Norms each row.
     pub fn norm(&mut self, module: &'static str, x: ValueId) -> ValueId {
         self.norm_heads(module, x, self.width(x))
@@ -40,8 +45,20 @@ impl Builder<'_> {
     /// Norms every run of `width` columns.
     pub fn norm_heads(&mut self, module: &'static str, x: ValueId, width: usize) -> ValueId {
         let gain = self.gain(module, width);
-        let out = self.floats(module, x, self.width(x));
-        self.push(Op::RmsNorm { x, norm: Norm { gain, epsilon: self.draft.epsilon }, out });
+        self.norm_by(module, x, Norm { gain, epsilon: self.draft.epsilon })
+    }
+
+    /// Applies a norm that has been declared.
+    pub fn norm_by(&mut self, name: &'static str, x: ValueId, norm: Norm) -> ValueId {
+        let out = self.floats(name, x, self.width(x));
+        self.push(Op::RmsNorm { x, norm, out });
+        out
+    }
+
+    /// The columns of both, side by side.
+    pub fn join(&mut self, a: ValueId, b: ValueId) -> ValueId {
+        let out = self.floats("joined", a, self.width(a) + self.width(b));
+        self.push(Op::Join { a, b, out });
         out
     }
 

@@ -7,6 +7,7 @@ mod bands;
 mod biases;
 mod codes;
 mod formats;
+mod head;
 mod matrix;
 mod plain;
 mod quantized;
@@ -26,6 +27,7 @@ use crate::error::bail;
 use crate::{Error, Result};
 pub(crate) use formats::Format;
 use formats::Module;
+pub(crate) use head::HeadFiles;
 use matrix::Matrix;
 pub(crate) use matrix::read_ahead;
 pub(crate) use plain::has_own_head;
@@ -71,28 +73,34 @@ impl Checkpoint {
             store.move_under(names.body, |name| !names.is_beside_body(name));
         }
         store.open_text_model(names);
+        let checkpoint = Self::find(&store, stored, format)?;
+        let guard = Guard { names, layers: graph.layers(), fewer_layers };
+        for (name, stored) in store.unused() {
+            guard.check(name, stored)?;
+        }
+        Ok(checkpoint)
+    }
+
+    /// Finds and checks these tensors, and no others.
+    fn find(store: &Store, stored: &[Tensor], format: Option<&Format>) -> Result<Self> {
         let biased: HashSet<&str> = stored.iter().filter_map(|tensor| tensor.name.strip_suffix(".bias")).collect();
         let mut entries = HashMap::new();
         // A bias is settled with its weight.
         for tensor in stored.iter().filter(|tensor| !tensor.name.ends_with(".bias")) {
             let Some(name) = tensor.name.strip_suffix(".weight") else {
-                entries.insert(tensor.name.clone(), Entry::plain(plain::find(&store, tensor)?)?);
+                entries.insert(tensor.name.clone(), Entry::plain(plain::find(store, tensor)?)?);
                 continue;
             };
-            let module = Module { store: &store, name, shape: tensor.shape };
+            let module = Module { store, name, shape: tensor.shape };
             let format = format.filter(|_| tensor.role != Role::Vector);
             let mut entry = match format.map(|format| format.find(&module)).transpose()?.flatten() {
                 Some(quantized) => Entry::Quantized(Box::new(quantized)),
-                None => Entry::plain(plain::find(&store, tensor)?)?,
+                None => Entry::plain(plain::find(store, tensor)?)?,
             };
             if let Some(bias) = biases::settle(&module, tensor, &mut entry, biased.contains(name))? {
                 entries.insert(format!("{name}.bias").into(), bias);
             }
             entries.insert(tensor.name.clone(), entry);
-        }
-        let guard = Guard { names, layers: graph.layers(), fewer_layers };
-        for (name, stored) in store.unused() {
-            guard.check(name, stored)?;
         }
         Ok(Self { entries })
     }

@@ -88,9 +88,13 @@ impl Store {
 
     /// From now on, the tensors of a text model are found under the names that a graph gives them.
     pub fn open_text_model(&mut self, names: Names) {
-        let nested = names.within_text_model(names.body);
-        for name in self.tensors.keys().filter(|name| name.starts_with(&nested)).cloned().collect::<Vec<_>>() {
-            let flat = name.replacen(&nested, names.body, 1);
+        self.rename(&names.within_text_model(names.body), names.body);
+    }
+
+    /// From now on, the tensors whose names start with `old` are found as if they started with `new`.
+    pub fn rename(&mut self, old: &str, new: &str) {
+        for name in self.tensors.keys().filter(|name| name.starts_with(old)).cloned().collect::<Vec<_>>() {
+            let flat = name.replacen(old, new, 1);
             // Of two tensors for one place, the second stays unread, and is refused for that.
             if !self.has(&flat) {
                 let tensor = self.tensors.remove(&name).expect("it was listed");

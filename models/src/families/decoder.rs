@@ -1,7 +1,9 @@
 //! The decoder that every family is: pre-norm layers, each of which mixes tokens and then transforms each by itself.
 
-use super::Network;
-use crate::builder::{Blueprint, build};
+use jumar_devices::Graph;
+
+use super::{Mtp, Network};
+use crate::builder::{Blueprint, build_over};
 use crate::checkpoint::Names;
 use crate::config::Config;
 use crate::layers::{Attention, DeltaNet, Ending, Experts, Mlp, Vocabulary};
@@ -52,8 +54,12 @@ impl Network for Decoder {
         }
     }
 
-    fn blueprint(&self, ending: Ending) -> Blueprint {
-        build(&self.config, |mut net| {
+    fn mtp(&self) -> Mtp {
+        Mtp::of(self)
+    }
+
+    fn blueprint_over(&self, base: Graph, ending: Ending) -> Blueprint {
+        build_over(base, &self.config, |mut net| {
             let mut model = net.at("model");
             let vocabulary = Vocabulary::new(&mut model, "embed_tokens", &self.config, ending);
             let mut hidden = model.embed(vocabulary.table);

@@ -1,6 +1,7 @@
 //! The families of models that Jumar serves. Each has a file that reads its config and says what it is made of.
 
 mod decoder;
+mod heads;
 mod hybrid;
 mod llama;
 mod qwen2;
@@ -12,6 +13,9 @@ mod qwen3_next;
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use jumar_devices::Graph;
+
+pub(crate) use self::heads::{Eagle3, Head, Mtp, Taps};
 use crate::Result;
 use crate::builder::Blueprint;
 use crate::checkpoint::Names;
@@ -52,7 +56,15 @@ pub(crate) trait Network: Debug + Send + Sync {
     fn names(&self) -> Names;
 
     /// One forward pass, in unfused ops that write every value once.
-    fn blueprint(&self, ending: Ending) -> Blueprint;
+    fn blueprint(&self, ending: Ending) -> Blueprint {
+        self.blueprint_over(Graph::new(self.config().rope.clone(), self.config().dtype), ending)
+    }
+
+    /// The same, with its values, weights and stores numbered after those of `base`.
+    fn blueprint_over(&self, base: Graph, ending: Ending) -> Blueprint;
+
+    /// The head for multi-token prediction that its checkpoints may have.
+    fn mtp(&self) -> Mtp;
 }
 
 impl Family {

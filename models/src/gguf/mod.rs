@@ -25,6 +25,7 @@ use self::types::Type;
 use crate::error::{At, bail};
 use crate::{Error, Result, text_file};
 pub(crate) use header::Header;
+pub(crate) use places::draft_layer;
 pub use vocabulary::{TokenKind, Vocabulary};
 pub(crate) use weights::Weights;
 

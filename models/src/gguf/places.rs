@@ -35,6 +35,19 @@ const RENAMED: [(&str, &str); 13] = [
     ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
 ];
 
+/// `(ours, the file's)`, for the tensors of an MTP head outside its layer. The file counts them to that layer.
+const AROUND_DRAFT_LAYER: [(&str, &str); 4] = [
+    ("fc.weight", "eh_proj"),
+    ("pre_fc_norm_embedding.weight", "enorm"),
+    ("pre_fc_norm_hidden.weight", "hnorm"),
+    ("norm.weight", "shared_head_norm"),
+];
+
+/// The layer of an MTP head, which follows the model's, if the file has one.
+pub(crate) fn draft_layer(gguf: &Gguf) -> Option<usize> {
+    (0..gguf.block_count().ok()?).find(|layer| gguf.has(&format!("blk.{layer}.nextn.eh_proj.weight")))
+}
+
 /// A graph's tensor within a stored one.
 pub(super) struct Place {
     pub name: String,
@@ -131,6 +144,15 @@ pub(super) struct Places<'a> {
 impl Places<'_> {
     /// The place of the graph's tensor `name`, which has `rows` and is one of a weight's `matrices`.
     pub fn find(&self, name: &str, rows: usize, matrices: usize) -> Option<Place> {
+        if let Some(within) = name.strip_prefix("mtp.") {
+            let layer = draft_layer(self.gguf)?;
+            return match within.strip_prefix("layers.0.") {
+                Some(name) => self.find(&format!("model.layers.{layer}.{name}"), rows, matrices),
+                None => {
+                    Some(Place::whole(format!("blk.{layer}.nextn.{}.weight", renamed(&AROUND_DRAFT_LAYER, within)?)))
+                }
+            };
+        }
         let Some(within) = name.strip_prefix("model.layers.") else { return renamed(&OUTER, name).map(Place::whole) };
         let (index, name) = within.split_once('.')?;
         // A view, such as `q_proj.weight[gate]`, is a part of a module.

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use jumar_devices::{DType, Encoding, Graph, Heads, Slab, State, Store, Tensor, WeightSource};
+use jumar_devices::{DType, Encoding, Graph, Heads, Slab, State, Store, Tensor, Weight, WeightSource};
 
 use super::Gguf;
 use super::config::ROPE_DIVISORS;
@@ -35,17 +35,7 @@ impl Weights {
             _ => None,
         });
         let places = Places { gguf, architecture: gguf.architecture().at(&gguf.path)?, heads, delta_heads };
-        let mut entries = HashMap::new();
-        let mut used = HashSet::new();
-        for weight in &graph.weights {
-            for Tensor { name, shape, .. } in &weight.parts {
-                let unknown = || Error::at(&gguf.path, format_args!("GGUF has no place for the tensor `{name}`"));
-                let place = places.find(name, shape[0], weight.matrices).ok_or_else(unknown)?;
-                let matrix = Matrix::new(gguf.tensor(&place.name)?, *shape, &place)?;
-                entries.insert(name.clone(), Entry { matrix, negated_exponential: place.negated_exponential });
-                used.insert(place.name);
-            }
-        }
+        let (weights, used) = Self::find(&places, &graph.weights)?;
 
         // Those of a draft head, and those that the user has asked to leave out.
         let spare_layers = graph.layers()..gguf.block_count().at(&gguf.path)?;
@@ -57,7 +47,30 @@ impl Weights {
                 ));
             }
         }
-        Ok(Self { entries })
+        Ok(weights)
+    }
+
+    /// Only the `weights` of the file's MTP head.
+    pub fn of_head(gguf: &Gguf, weights: &[Weight], heads: Heads) -> Result<Self> {
+        let places = Places { gguf, architecture: gguf.architecture().at(&gguf.path)?, heads, delta_heads: None };
+        Ok(Self::find(&places, weights)?.0)
+    }
+
+    /// Finds and checks the tensors of `weights`, and also gives the file's names for them.
+    fn find(places: &Places, weights: &[Weight]) -> Result<(Self, HashSet<String>)> {
+        let gguf = places.gguf;
+        let mut entries = HashMap::new();
+        let mut used = HashSet::new();
+        for weight in weights {
+            for Tensor { name, shape, .. } in &weight.parts {
+                let unknown = || Error::at(&gguf.path, format_args!("GGUF has no place for the tensor `{name}`"));
+                let place = places.find(name, shape[0], weight.matrices).ok_or_else(unknown)?;
+                let matrix = Matrix::new(gguf.tensor(&place.name)?, *shape, &place)?;
+                entries.insert(name.clone(), Entry { matrix, negated_exponential: place.negated_exponential });
+                used.insert(place.name);
+            }
+        }
+        Ok((Self { entries }, used))
     }
 
     fn entry(&self, tensor: &Tensor) -> Result<&Entry> {

@@ -16,7 +16,13 @@ pub(crate) struct Attention {
 }
 
 impl Attention {
-    pub fn build(&self, mut net: Builder, x: ValueId) -> ValueId {
+    pub fn build(&self, net: Builder, x: ValueId) -> ValueId {
+        let width = net.width(x);
+        self.build_onto(net, x, width)
+    }
+
+    /// With a result of `width` columns, whatever `x` has.
+    pub fn build_onto(&self, mut net: Builder, x: ValueId, width: usize) -> ValueId {
         let queries = self.heads.query_axis();
         let keys = self.heads.kv_axis();
         let [k, v] = ["k_proj", "v_proj"].map(|module| Linear::onto(module, keys));
@@ -41,6 +47,6 @@ impl Attention {
         if let Some(gate) = gate {
             attended = net.gate(attended, gate, Activation::Sigmoid);
         }
-        net.linear("o", attended, &[Linear::out_of("o_proj", queries, net.width(x))], self.output_bias)
+        net.linear("o", attended, &[Linear::out_of("o_proj", queries, width)], self.output_bias)
     }
 }

@@ -13,6 +13,7 @@ mod notes;
 mod parallel;
 mod server;
 mod settings;
+mod speculation;
 mod spelling;
 mod switches;
 mod table;

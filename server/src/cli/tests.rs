@@ -96,8 +96,8 @@ fn a_tutorials_launch_line_is_understood() {
     assert_eq!((cluster.first_replica, cluster.local_replicas, cluster.port), (1, 1, 13_389));
     assert_eq!((cluster.key, settings.cache.max_model_len), (Some("secret".into()), Some(40_960)));
     assert_eq!((settings.device.weight_layout, settings.device.threads), (WeightLayout::Nz, None));
-    assert_eq!(settings.scheduling.prompt_lookup, None);
-    for name in ["OMP_NUM_THREADS", "--swap-space", "--distributed-executor-backend", "--speculative-config"] {
+    assert_eq!(settings.scheduling.drafts, Some(jumar::Drafts::new(jumar::DraftSource::Eagle3("draft".into()))));
+    for name in ["OMP_NUM_THREADS", "--swap-space", "--distributed-executor-backend"] {
         assert_eq!(
             notes.warnings.iter().filter(|note| note.starts_with(&format!("{name} has no effect"))).count(),
             1,

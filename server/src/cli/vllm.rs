@@ -3,13 +3,13 @@
 //! The later of these wins: variables, `--compilation-config`, `--additional-config`, and last our own flags.
 
 use clap::Args;
-use jumar::{ExecutionMode, PromptLookup, Settings, Switch, WeightLayout};
+use jumar::{ExecutionMode, Settings, Switch, WeightLayout};
 use serde_json::Value;
 
-use super::Environment;
 use super::notes::Notes;
 use super::settings::{LAYOUTS, MODES};
 use super::values::{self, Object, SWITCH, name_of, object};
+use super::{Environment, speculation};
 
 /// Variables of PyTorch, OpenMP and vllm-ascend, beside those that start with `VLLM_`.
 const VARIABLES: &[&str] = &[
@@ -28,7 +28,7 @@ const VARIABLES: &[&str] = &[
 #[derive(Args, Debug)]
 #[command(next_help_heading = "vLLM's JSON settings")]
 pub struct VllmArgs {
-    /// Speculate by prompt lookup: '{"method": "ngram", "num_speculative_tokens": 3}', with prompt_lookup_min and prompt_lookup_max
+    /// Draft tokens ahead: '{"method": "mtp", "num_speculative_tokens": 3}'; the other methods are ngram, and eagle3 and draft_model with a "model"
     #[arg(long, value_name = "JSON", value_parser = object)]
     speculative_config: Option<Object>,
     /// The same as method in --speculative-config
@@ -83,8 +83,8 @@ impl VllmArgs {
             }
         }
         if let Some(config) = &self.speculative_config() {
-            settings.scheduling.prompt_lookup =
-                speculation(config, notes).map_err(|cause| format!("--speculative-config: {cause}"))?;
+            speculation::apply(config, &mut settings.scheduling, notes)
+                .map_err(|cause| format!("--speculative-config: {cause}"))?;
         }
         Ok(())
     }
@@ -186,39 +186,6 @@ fn unread_members<'a>(key: &str, value: &'a Value) -> Vec<&'a String> {
     value.as_object().into_iter().flat_map(Object::keys).filter(|member| !read.contains(&member.as_str())).collect()
 }
 
-fn speculation(config: &Object, notes: &mut Notes) -> Result<Option<PromptLookup>, String> {
-    let method = ["method", "model"].iter().find_map(|key| config.get(*key)?.as_str());
-    let method = method.ok_or("name a method, as in {\"method\": \"ngram\"}")?;
-    if !matches!(method, "ngram" | "[ngram]" | "ngram_gpu") {
-        notes.warnings.push(format!(
-            "--speculative-config has no effect here: the only method is ngram, so this runs without {method:?}"
-        ));
-        return Ok(None);
-    }
-    let mut lookup = PromptLookup::default();
-    let (mut min, mut max) = (None, None);
-    for (key, value) in config.iter().filter(|(_, value)| !value.is_null()) {
-        let count = || count(value).map_err(|expected| format!("{key}: {expected}"));
-        match key.as_str() {
-            "method" | "model" => {}
-            "num_speculative_tokens" => lookup.draft_tokens = count()?,
-            "prompt_lookup_min" => min = Some(count()?),
-            "prompt_lookup_max" => max = Some(count()?),
-            _ => notes.warnings.push(format!("--speculative-config {key} has no effect here")),
-        }
-    }
-    lookup.max_match = max.unwrap_or(lookup.max_match.max(min.unwrap_or(0)));
-    lookup.min_match = min.unwrap_or(lookup.min_match.min(lookup.max_match));
-    if lookup.min_match > lookup.max_match {
-        return Err("prompt_lookup_min is above prompt_lookup_max".to_owned());
-    }
-    notes.translations.push(format!(
-        "--speculative-config became drafts of up to {} tokens, after a match of {} to {}",
-        lookup.draft_tokens, lookup.min_match, lookup.max_match
-    ));
-    Ok(Some(lookup))
-}
-
 fn mode(mode: ExecutionMode, settings: &mut Settings) -> Translation {
     settings.execution.mode = mode;
     Ok(Some(format!("--execution-mode {}", name_of(MODES, &mode))))
@@ -258,6 +225,6 @@ fn boolean(value: &Value) -> Result<bool, String> {
     values::boolean(&text(value)).ok_or_else(|| format!("expected true or false, not {value}"))
 }
 
-fn count(value: &Value) -> Result<usize, String> {
+pub(super) fn count(value: &Value) -> Result<usize, String> {
     values::count(&text(value)).map_err(|_| format!("expected a whole number above 0, not {value}"))
 }

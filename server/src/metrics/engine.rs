@@ -86,7 +86,7 @@ impl EngineCollector {
             ("enable_prefix_caching", if settings.cache.prefix_caching { "True" } else { "False" }.to_owned()),
             ("gpu_memory_utilization", settings.cache.memory_utilization.to_string()),
         ];
-        let draft_tokens = settings.scheduling.prompt_lookup.map_or(0, |lookup| lookup.draft_tokens);
+        let draft_tokens = settings.scheduling.draft_tokens();
         Self { engine: engine.clone(), cache_config, draft_tokens: draft_tokens.min(engine.info().max_model_len) }
     }
 }

@@ -2,4 +2,5 @@
 
 mod api;
 mod ascend;
+mod drafts;
 mod models;
