@@ -19,6 +19,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ def write_model(folder: Path, function: str, call_arguments: dict[str, str]) -> 
     ids = {token["content"]: token["id"] for token in added}
 
     embedding, head = bytearray(2 * VOCABULARY * WIDTH), bytearray(2 * VOCABULARY * WIDTH)
-    steps = [step for chain in chains for step in zip(chain, chain[1:])]
+    steps = [step for chain in chains for step in pairwise(chain)]
     for dimension, step in enumerate(steps):
         for matrix, piece in zip((embedding, head), step):
             at = 2 * (ids[piece] * WIDTH + dimension)
@@ -98,7 +99,8 @@ def scripted(args: argparse.Namespace, function: str, **call_arguments: str) -> 
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), function, call_arguments)
         own = argparse.Namespace(jumar=args.jumar, model=folder)
-        with serve(own, "--api-key", KEY, "--device", "cpu", "--threads", "1", "--response-store-bytes", "8M") as server:
+        flags = ["--api-key", KEY, "--device", "cpu", "--threads", "1", "--response-store-bytes", "8M"]
+        with serve(own, *flags) as server:
             yield server.url
 
 
@@ -144,7 +146,8 @@ async def agents_sdk(url: str) -> None:
 def answers(command: list[str], home: str, **variables: str) -> bool:
     """Whether a program that knows only these variables ends with the model's answer."""
     options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": PATIENCE}
-    ended = subprocess.run(command, cwd=home, env={"HOME": home, "PATH": "/usr/bin:/bin", **variables}, **options)
+    environment = {"HOME": home, "PATH": "/usr/bin:/bin", **variables}
+    ended = subprocess.run(command, check=False, cwd=home, env=environment, **options)
     if ended.stdout.strip() != ANSWER:
         print(ended.stdout, ended.stderr, file=sys.stderr)
     return ended.stdout.strip() == ANSWER
