@@ -109,6 +109,11 @@ pub trait Footprint: Debug + Sync {
         stores.iter().filter(|store| store.paged().is_some()).map(|&store| self.store_bytes(store)).sum()
     }
 
+    /// The bytes that a rank holds of so many tokens, in whole blocks.
+    fn cache_bytes(&self, program: &Program, tokens: usize) -> usize {
+        tokens / program.spread.ranks * self.token_bytes(&program.stores)
+    }
+
     /// The bytes that one slot takes in all of `stores`.
     fn slot_bytes(&self, stores: &[Store]) -> usize {
         stores.iter().filter(|store| store.state().is_some()).map(|&store| self.store_bytes(store)).sum()

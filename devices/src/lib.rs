@@ -26,7 +26,7 @@ pub use ir::{
     Element, Encode, Encoding, EventId, Extent, Factors, Graph, GraphResult, Grid, Grouping, Heads, Input, InputScale,
     Levels, LogitRows, Node, Norm, Op, PartCost, Picture, Placed, Plan, PlanId, Program, Resource, Role, Rope, RowBase,
     Rows, SamplerId, Save, Segment, SegmentId, Shape, Shown, Sight, Slab, SlotId, Span, SpanOutput, SpanState, Split,
-    State, Step, StepOutput, Store, StoreId, Stream, Tensor, TokenId, Tower, Value, ValueId, Weight, WeightId,
+    Spread, State, Step, StepOutput, Store, StoreId, Stream, Tensor, TokenId, Tower, Value, ValueId, Weight, WeightId,
     WeightSource, fp8_to_f32,
 };
 pub use ir::{Carried, CarryId, Drafter, Drafting, Guesses, Purpose, Subgraph};

@@ -1,15 +1,23 @@
 //! How ranks are arranged.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Spread;
+
 /// A grid of ranks: `replicas` copies of the model, each cut into `stages` of layers, and each stage into `shards`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
-    /// The tensor-parallel size.
+    /// The tensor-parallel size, times `row_slices`.
     pub shards: usize,
+    /// The prefill-context-parallel size. Each so many-th part of the shards has all of every MLP between them, and
+    /// runs it on its own slice of a prompt's rows.
+    pub row_slices: usize,
+    /// How many neighbouring shards, which would all hold the same KV head, [share](Spread) its positions instead.
+    pub spread: usize,
     /// The pipeline-parallel size.
     pub stages: usize,
     /// The data-parallel size, over all hosts.
@@ -25,8 +33,16 @@ pub struct Topology {
 
 impl Topology {
     /// One rank.
-    pub const SINGLE: Self =
-        Self { shards: 1, stages: 1, replicas: 1, expert_parallel: false, local_replicas: 0..1, local_stages: 0..1 };
+    pub const SINGLE: Self = Self {
+        shards: 1,
+        row_slices: 1,
+        spread: 1,
+        stages: 1,
+        replicas: 1,
+        expert_parallel: false,
+        local_replicas: 0..1,
+        local_stages: 0..1,
+    };
 
     /// The same grid, all in one process.
     pub fn on_one_host(&self) -> Self {
@@ -84,13 +100,40 @@ impl Topology {
             (Group::Upstream, rank.stage > 0),
             (Group::Downstream, rank.stage + 1 < self.stages),
         ];
-        groups.into_iter().filter_map(|(group, is_used)| is_used.then_some(group))
+        let parts = BTreeSet::from([self.column_group(), self.row_group(), self.position_group()]);
+        let parts = parts.into_iter().filter(|group| matches!(group, Group::Among { count: 2.., .. }));
+        groups.into_iter().filter_map(|(group, is_used)| is_used.then_some(group)).chain(parts)
+    }
+
+    /// The shards that have an MLP's columns between them.
+    pub fn column_group(&self) -> Group {
+        self.among(self.shards / self.row_slices, 1)
+    }
+
+    /// The shards that have the same columns of an MLP, and take different rows.
+    pub fn row_group(&self) -> Group {
+        self.among(self.row_slices, self.shards / self.row_slices)
+    }
+
+    /// The shards that have a KV head's positions between them.
+    pub fn position_group(&self) -> Group {
+        self.among(self.spread, 1)
+    }
+
+    /// The positions that `rank` holds.
+    pub fn spread_of(&self, rank: Rank) -> Spread {
+        Spread { ranks: self.spread, place: rank.shard % self.spread }
+    }
+
+    fn among(&self, count: usize, stride: usize) -> Group {
+        if count == self.shards { Group::Shards } else { Group::Among { count, stride } }
     }
 
     /// The number of ranks in a group.
     pub fn size(&self, group: Group) -> usize {
         match group {
             Group::Shards => self.shards,
+            Group::Among { count, .. } => count,
             Group::Replicas => self.replicas,
             Group::Upstream | Group::Downstream => 2,
         }
@@ -100,6 +143,9 @@ impl Topology {
     pub fn members(&self, rank: Rank, group: Group) -> impl Iterator<Item = Rank> + Clone + use<> {
         (0..self.size(group)).map(move |number| match group {
             Group::Shards => Rank { shard: number, ..rank },
+            Group::Among { stride, .. } => {
+                Rank { shard: rank.shard + number * stride - rank.within(group) * stride, ..rank }
+            }
             Group::Replicas => Rank { replica: number, ..rank },
             Group::Upstream => Rank { stage: rank.stage - 1 + number, ..rank },
             Group::Downstream => Rank { stage: rank.stage + number, ..rank },
@@ -123,6 +169,7 @@ impl Rank {
     pub fn within(self, group: Group) -> usize {
         match group {
             Group::Shards => self.shard,
+            Group::Among { count, stride } => self.shard / stride % count,
             Group::Replicas => self.replica,
             Group::Upstream => 1,
             Group::Downstream => 0,
@@ -155,6 +202,8 @@ impl fmt::Display for Rank {
 pub enum Group {
     /// The shards of one stage of one replica.
     Shards,
+    /// Only `count` of those, which lie `stride` apart.
+    Among { count: usize, stride: usize },
     /// The same shard and stage of every replica. Used only when they share their experts.
     Replicas,
     /// The same shard of the stage before, and the rank itself.

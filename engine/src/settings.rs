@@ -328,6 +328,10 @@ pub enum DraftSource {
 pub struct ParallelSettings {
     /// Ranks over which each layer is split.
     pub tensor_parallel: usize,
+    /// How many of those, which would hold copies of one KV head, share its positions instead.
+    pub decode_context_parallel: usize,
+    /// Slices into which a prompt's rows are cut. Each slice has as many ranks of its own as `tensor_parallel` says.
+    pub prefill_context_parallel: usize,
     /// Stages into which each replica's layers are cut.
     pub pipeline_parallel: usize,
     /// How many layers each stage has. By default they are dealt evenly.
@@ -348,6 +352,8 @@ impl Default for ParallelSettings {
     fn default() -> Self {
         Self {
             tensor_parallel: 1,
+            decode_context_parallel: 1,
+            prefill_context_parallel: 1,
             pipeline_parallel: 1,
             stage_layers: None,
             data_parallel: 1,

@@ -16,7 +16,7 @@ pub struct Cache(Vec<Option<[Constant; 2]>>);
 impl Cache {
     /// Blocks that padding needs, as a step may be all padding.
     pub fn padding_blocks(model: &Model) -> usize {
-        model.program.max_extent.rows.div_ceil(model.block_size)
+        model.program.max_extent.rows.div_ceil(model.own_block_size())
     }
 
     /// Allocates a pool of `blocks`.
@@ -33,7 +33,7 @@ impl Cache {
                 stores.push(None);
                 continue;
             };
-            let dims = [all_blocks, model.block_size, heads.kv * heads.width];
+            let dims = [all_blocks, model.own_block_size(), heads.kv * heads.width];
             // Kernels load whole blocks and mask afterwards, which would not stop a NaN that was left in memory.
             let zeroed = || uploader.zeros(model.float(), &dims, "the KV cache");
             stores.push(Some([zeroed()?, zeroed()?]));

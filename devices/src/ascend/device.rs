@@ -59,7 +59,7 @@ impl Device for Npu {
         if let Stage::Loading(loading) = &self.stage {
             let model = &loading.model;
             let padding_tokens = Cache::padding_blocks(model) * model.block_size;
-            let padding = padding_tokens * model.family.token_bytes(&model.program.stores);
+            let padding = model.family.cache_bytes(&model.program, padding_tokens);
             let sampling = if self.rank.shard == 0 { Sampling::bytes(&self.shared, model) } else { 0 };
             let scratch = model.family.scratch_bytes(&model.program);
             // Workspaces, graphs, masks and the rope table: CANN tells their sizes only when they are made.

@@ -15,7 +15,7 @@ pub struct Inputs {
     sequences: usize,
     table_width: usize,
     /// The size of the pool, after which padding has its blocks.
-    blocks: usize,
+    pub blocks: usize,
     block_size: usize,
     /// The longest sequence, padding included.
     pub max_length: usize,

@@ -51,7 +51,9 @@ impl Model {
         let dtype = shared.options.dtype.unwrap_or(family.activations(program.dtype));
         let needs = |size| Needs::of(&program, size, shared.install, family);
         let attention = |size| Version::choose(&program.stores, size, dtype, shared.install, family);
-        let cut = Cut::new(block_size, family.block_sizes, |size| attention(size).is_ok() && needs(size).is_ok());
+        let ranks = program.spread.ranks;
+        let cut =
+            Cut::new(block_size / ranks, family.block_sizes, |size| attention(size).is_ok() && needs(size).is_ok());
         let needs = needs(cut.block_size)?;
         let attention = attention(cut.block_size)?;
         let zeros = || uploader.zeros(dtype.into(), &[2 * needs.width], "a constant");
@@ -68,7 +70,7 @@ impl Model {
             family,
             needs,
             dtype,
-            block_size,
+            block_size: block_size * ranks,
             block_parts,
             attention,
             chained,
@@ -77,6 +79,11 @@ impl Model {
             zero_row,
             arena,
         })
+    }
+
+    /// The tokens that this rank holds of a block.
+    pub fn own_block_size(&self) -> usize {
+        self.block_size / self.program.spread.ranks
     }
 
     /// The type of the activations, as CANN names it.
@@ -89,6 +96,7 @@ impl Model {
         let value = plan.value(id);
         let dtype = match value.element {
             Element::Float => self.float(),
+            Element::Wide => DataType::F32,
             Element::Index => DataType::I32,
             Element::Count => DataType::I64,
         };

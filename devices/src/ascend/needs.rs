@@ -29,6 +29,7 @@ pub enum Feature {
     WeightOnly,
     Fp8Blocks,
     Hybrid,
+    Spread,
 }
 
 macro_rules! symbols {
@@ -50,6 +51,7 @@ impl Feature {
         Self::WeightOnly,
         Self::Fp8Blocks,
         Self::Hybrid,
+        Self::Spread,
     ];
 
     /// Who needs it.
@@ -61,6 +63,7 @@ impl Feature {
             Self::Sampling => "--device-sampling",
             Self::Experts => "a MoE model",
             Self::Hybrid => "a hybrid model",
+            Self::Spread => "--decode-context-parallel-size",
             Self::ExpertRanges => "expert parallelism",
             Self::Tiles => "the NZ weight layout",
             Self::TiledExperts => "a MoE model in the NZ weight layout",
@@ -117,6 +120,7 @@ impl Feature {
             Self::Int8 => symbols![DynamicQuant, AscendQuantV3, QuantMatmulWeightNz, QuantMatmulV5],
             Self::Int8Experts if family.full_moe => symbols![DynamicQuant],
             Self::Int8Experts => symbols![QuantGroupedMatmulDequantWeightNZ],
+            Self::Spread => symbols![Softmax, Mul],
             Self::WeightOnly => symbols![WeightQuantBatchMatmulV2],
             Self::Fp8Blocks if family.matmuls.fp8_blocks => symbols![DynamicBlockQuant, QuantMatmulV5],
             Self::Collectives | Self::VectorCollectives | Self::ExpertRanges | Self::Fp8Blocks => Vec::new(),
@@ -205,6 +209,7 @@ impl Needs {
             (Feature::Experts, needs.experts > 0),
             (Feature::ExpertRanges, needs.some_experts),
             (Feature::Hybrid, needs.hybrid),
+            (Feature::Spread, program.spread.ranks > 1),
         ];
         for (feature, needed) in features {
             if needed {
@@ -302,6 +307,12 @@ impl Needs {
             format!(
                 "attention on the Ascend {name} takes fewer than {} sequences: lower --max-num-seqs",
                 family.max_sequences
+            )
+        } else if program.spread.ranks > 1 && family.attention == AttentionKind::Atb {
+            format!(
+                "attention on the Ascend {name} gives no log-sum-exp, so ranks cannot share the positions of a KV head: \
+                 leave out --decode-context-parallel-size, and keep --prefill-context-parallel-size times \
+                 --tensor-parallel-size to the model's number of KV heads"
             )
         } else if self.some_experts && !family.full_moe {
             format!(

@@ -8,8 +8,8 @@ use super::Spec;
 use crate::reference::MemoryWeights;
 use crate::{
     Capabilities, Collective, Element, Encoding, Extent, Fusions, Graph, GraphResult, Group, Heads, Input, InputScale,
-    LogitRows, Node, Norm, Op, Plan, Program, Rank, Role, Rope, Rows, Slab, Store, StoreId, Tensor, Topology, Value,
-    ValueId, Weight, WeightId,
+    LogitRows, Node, Norm, Op, Plan, Program, Rank, Role, Rope, Rows, Slab, Spread, Store, StoreId, Tensor, Topology,
+    Value, ValueId, Weight, WeightId,
 };
 
 const EXPERTS: usize = 8;
@@ -49,6 +49,7 @@ pub(super) struct Cases {
     /// The case that is being built.
     pub(super) graph: Graph,
     tolerance: f32,
+    spread: Spread,
 }
 
 impl Cases {
@@ -66,9 +67,10 @@ impl Cases {
             rng: Rng::with_seed(topology.local_index(rank) as u64),
             graph,
             tolerance: FLOAT_TOLERANCE,
+            spread: topology.spread_of(rank),
         };
         cases.rows(fusions);
-        cases.attention(fusions);
+        cases.attention(fusions, topology.position_group());
         if let Some(heads) = spec.delta_heads {
             cases.gates();
             cases.wide_gains(fusions);
@@ -112,6 +114,7 @@ impl Cases {
         let plans = self.list.iter().map(|case| Plan::sequential(&case.name, &case.graph, max_extent, device));
         Program {
             weights: self.weights.clone(),
+            spread: self.spread,
             ..Program::new(&self.graph, plans.collect(), max_extent, max_extent.outputs)
         }
     }
@@ -157,26 +160,39 @@ impl Cases {
         }
     }
 
-    fn attention(&mut self, fusions: Fusions) {
+    fn attention(&mut self, fusions: Fusions, group: Group) {
         let widths = self.qkv_widths();
         let q = self.input(widths[0]);
         let k = self.input(widths[1]);
         self.finish("rope", Op::Rope { q, k, head_width: self.spec.head_dim }, &[q, k]);
 
         let [q, k, v] = widths.map(|width| self.input(width));
-        let out = self.value(widths[0]);
         self.push(Op::KvWrite { k, v, store: StoreId(1) });
-        self.finish("kv_write, attention", Op::Attention { q, store: StoreId(1), out }, &[out]);
+        let (op, out) = self.attend(q, StoreId(1), group);
+        self.finish("kv_write, attention", op, &[out]);
 
         for (name, normed) in [("norm_rope_kv_write", true), ("norm_rope_kv_write without norms", false)] {
             if fusions.norm_rope_kv_write {
                 let [q, k, v] = widths.map(|width| self.input(width));
-                let out = self.value(widths[0]);
                 let norms = normed.then(|| [(); 2].map(|()| self.norm(self.spec.head_dim)));
                 self.push(Op::NormRopeKvWrite { q, k, v, norms, store: StoreId(0) });
-                self.finish(name, Op::Attention { q, store: StoreId(0), out }, &[q, out]);
+                let (op, out) = self.attend(q, StoreId(0), group);
+                self.finish(name, op, &[q, out]);
             }
         }
+    }
+
+    /// The op that ends an attention, and its result. If the stores are spread over the `group`, that is the merge.
+    fn attend(&mut self, q: ValueId, store: StoreId, group: Group) -> (Op, ValueId) {
+        let Spec { query_heads, head_dim, .. } = self.spec;
+        let out = self.value(query_heads / self.spread.ranks * head_dim);
+        if self.spread == Spread::NONE {
+            return (Op::Attention { q, store, out }, out);
+        }
+        let partial = Value::floats("partial", Rows::TOKENS, query_heads * (head_dim + 1));
+        let x = self.graph.add_value(Value { element: Element::Wide, ..partial });
+        self.push(Op::Attention { q, store, out: x });
+        (Op::Collective { kind: Collective::MergeAttention { head_width: head_dim }, group, x, out }, out)
     }
 
     fn matmuls(&mut self, encoding: Encoding, fusions: Fusions) {

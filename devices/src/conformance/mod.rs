@@ -150,7 +150,7 @@ fn check_rank(
     spec: &Spec,
 ) -> Result<Vec<Outcome>> {
     let cases = Cases::new(spec, backend.capabilities().fusions, topology, rank);
-    let block_size = spec.block_size.unwrap_or(backend.capabilities().block_size_for(cases.stores()));
+    let block_size = spec.block_size.unwrap_or(backend.capabilities().block_size_for(cases.stores())) * topology.spread;
     let long = steps::long(block_size, spec.hidden);
     let plain = steps::plain(block_size, spec.hidden);
     let stateful = if spec.delta_heads.is_some() { steps::stateful(block_size, spec.hidden) } else { Vec::new() };

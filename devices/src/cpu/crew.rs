@@ -7,12 +7,15 @@ use super::placement;
 use super::post::Postbox;
 use super::warm::Warmer;
 use super::workers::Chores;
+use crate::Group;
 use crate::simd::Level;
 
 pub(super) struct Crew {
     pub(super) level: Level,
     pub(super) shards: Seat,
     pub(super) replicas: Seat,
+    /// In the groups that have only some of the shards.
+    parts: Vec<(Group, Seat)>,
     pub(super) postbox: Postbox,
     /// The CPUs of each worker.
     pub(super) places: Vec<Vec<usize>>,
@@ -25,9 +28,19 @@ impl Crew {
         places: Vec<Vec<usize>>,
         shards: Seat,
         replicas: Seat,
+        parts: Vec<(Group, Seat)>,
         postbox: Postbox,
     ) -> Arc<Self> {
-        Arc::new(Self { level, shards, replicas, postbox, places, warmer: Warmer::new() })
+        Arc::new(Self { level, shards, replicas, parts, postbox, places, warmer: Warmer::new() })
+    }
+
+    /// Where the rank meets the others of a group on this host.
+    pub(super) fn seat(&self, group: Group) -> &Seat {
+        match self.parts.iter().find(|(part, _)| *part == group) {
+            Some((_, seat)) => seat,
+            None if group == Group::Shards => &self.shards,
+            None => &self.replicas,
+        }
     }
 
     /// Keeps the calling thread to the CPUs of the rank's workers.
@@ -39,6 +52,9 @@ impl Crew {
     pub(super) fn leave(&self) {
         self.shards.meeting.abandon();
         self.replicas.meeting.abandon();
+        for (_, seat) in &self.parts {
+            seat.meeting.abandon();
+        }
         self.postbox.leave();
     }
 }

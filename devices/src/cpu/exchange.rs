@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::arena::Values;
+use super::attention::merge_ranks;
 use super::kernels;
 use super::memory::Mapping;
 use super::workers::{Barrier, Pool};
@@ -126,12 +127,22 @@ pub(super) unsafe fn combine(
     let outputs = values.height(out) * values.width(out);
     // A gather takes this many numbers from each rank in turn.
     let turn = if kind == Collective::AllGatherColumns { values.width(x) } else { inputs[0].len() };
-    pool.split(outputs, GRAIN, &|run| {
+    // A head is merged as a whole.
+    let unit = if let Collective::MergeAttention { head_width } = kind { head_width } else { 1 };
+    pool.split(outputs / unit, GRAIN.div_ceil(unit), &|units| {
+        let run = units.start * unit..units.end * unit;
+        let heads = values.width(out) / unit;
         // SAFETY: the caller has `out` to itself, and the pool gives these numbers to this worker alone.
         let mut out = unsafe { values.part_mut::<f32>(out, run.clone()) };
         match kind {
             Collective::AllReduce => kernels::sum(level, inputs, run.start, out),
             Collective::ReduceScatter => kernels::sum(level, inputs, index * outputs + run.start, out),
+            Collective::MergeAttention { .. } => {
+                for (head, out) in units.zip(out.chunks_exact_mut(unit)) {
+                    let first = head / heads * values.width(x) + (index * heads + head % heads) * (unit + 1);
+                    merge_ranks(inputs.iter().map(|input| &input[first..][..=unit]), out);
+                }
+            }
             Collective::AllGather | Collective::AllGatherColumns => {
                 while !out.is_empty() {
                     let at = run.end - out.len();

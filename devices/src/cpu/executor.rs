@@ -91,7 +91,8 @@ impl Executor {
         self.prepared = Mapping::huge(prepared)?;
         let level = self.crew.level;
         let cell = Cell::choose(cache, level, quantised);
-        self.cache = Cache::new(&self.program.stores, (level, cell), self.block_size, size.blocks)?;
+        self.cache =
+            Cache::new(&self.program.stores, (level, cell), self.block_size / self.program.spread.ranks, size.blocks)?;
         self.slots = Slots::new(&self.program.stores, size.slots)?;
         Ok(())
     }
@@ -164,7 +165,7 @@ impl Executor {
         // SAFETY: `&mut self` keeps steps away.
         unsafe { frame.materialise(&self.pool, value) }?;
         Ok(match self.program.plan(plan).value(value).element {
-            Element::Float => frame.values.all(value).to_vec(),
+            Element::Float | Element::Wide => frame.values.all(value).to_vec(),
             Element::Index => frame.values.all::<i32>(value).iter().map(|&index| index as f32).collect(),
             Element::Count => frame.values.all::<i64>(value).iter().map(|&count| count as f32).collect(),
         })

@@ -27,6 +27,7 @@ mod warm;
 mod weights;
 mod workers;
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,8 +41,8 @@ use self::post::{Post, Postbox};
 use crate::host::cpus;
 use crate::simd::Level;
 use crate::{
-    Backend, CacheType, Capabilities, Device, Encoding, Error, Fusions, Graph, MemoryKind, Parcel, Processor, Rank,
-    Rendezvous, Result, Topology, WeightSource,
+    Backend, CacheType, Capabilities, Device, Encoding, Error, Fusions, Graph, Group, MemoryKind, Parcel, Processor,
+    Rank, Rendezvous, Result, Topology, WeightSource,
 };
 
 /// Above the CPUs of any host, and below where starting threads would exhaust one.
@@ -72,6 +73,8 @@ pub struct Cpu {
     shards: Vec<Arc<Meeting>>,
     /// For each rank of a replica, where it meets the other replicas. Empty unless they share experts.
     replicas: Vec<Arc<Meeting>>,
+    /// Where only some shards of a stage meet, by their group and the first of them.
+    parts: BTreeMap<(Group, Rank), Arc<Meeting>>,
     post: Arc<Post>,
 }
 
@@ -92,6 +95,7 @@ impl Cpu {
         }
         let sharing = if topology.replicas_share_experts() { topology.ranks_per_replica() } else { 0 };
         let stages = topology.local_replicas.len() * topology.local_stages.len();
+        let parts = topology.local_ranks().flat_map(|rank| parts_of(topology, rank));
         Ok(Self {
             level,
             cache: options.cache,
@@ -100,9 +104,16 @@ impl Cpu {
             places: placement::place(&cpus::nodes(), topology.local_ranks().count(), threads, options.bind),
             shards: (0..stages).map(|_| Meeting::new(topology.shards)).collect(),
             replicas: (0..sharing).map(|_| Meeting::new(topology.replicas)).collect(),
+            parts: parts.map(|part| (part, Meeting::new(topology.size(part.0)))).collect(),
             post: Arc::default(),
         })
     }
+}
+
+/// Those groups of `rank` that have only some of the shards, each with its first member.
+fn parts_of(topology: &Topology, rank: Rank) -> impl Iterator<Item = (Group, Rank)> {
+    let parts = topology.groups(rank).filter(|group| matches!(group, Group::Among { .. }));
+    parts.filter_map(move |group| Some((group, topology.members(rank, group).next()?)))
 }
 
 /// What any CPU back end on this host can do.
@@ -163,7 +174,10 @@ impl Backend for Cpu {
             None => Seat { meeting: Meeting::new(1), index: 0 },
         };
         let postbox = Postbox::new(self.post.clone(), &self.topology, rank, rendezvous)?;
-        let crew = Crew::new(self.level, self.places[index].clone(), shards, replicas, postbox);
+        let seat =
+            |(group, first)| (group, Seat { meeting: self.parts[&(group, first)].clone(), index: rank.within(group) });
+        let parts = parts_of(&self.topology, rank).map(seat).collect();
+        let crew = Crew::new(self.level, self.places[index].clone(), shards, replicas, parts, postbox);
         Ok(Box::new(CpuDevice::new(crew, self.places.len(), self.cache)))
     }
 
@@ -175,7 +189,7 @@ impl Backend for Cpu {
         for rank in self.topology.local_ranks() {
             self.post.dismiss(rank);
         }
-        for meeting in self.shards.iter().chain(&self.replicas) {
+        for meeting in self.shards.iter().chain(&self.replicas).chain(self.parts.values()) {
             meeting.abandon();
         }
     }

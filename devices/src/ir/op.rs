@@ -57,6 +57,9 @@ pub enum Op {
     /// Stores each token's keys and values in its slot of a paged store.
     KvWrite { k: ValueId, v: ValueId, store: StoreId },
     /// Causal attention of each token over its sequence in a paged store, itself included, scaled by `width^-½`.
+    ///
+    /// If the stores are [spread](crate::Spread), it covers the rank's own positions. `out` is then
+    /// [wide](crate::Element::Wide), and each head is followed by the log-sum-exp of its scores.
     Attention { q: ValueId, store: StoreId, out: ValueId },
     /// `out[t, c] = silu(Σⱼ taps[c, j] · x[t - (n - 1) + j, c])` for `n` taps, so the last is on the token itself.
     /// The rows before a span's come from a store of [`State::Convolution`](crate::State::Convolution).
@@ -116,6 +119,9 @@ pub enum Collective {
     AllGather,
     /// Every rank's columns, side by side.
     AllGatherColumns,
+    /// This rank's share of the heads of an [attention](Op::Attention) over [spread](crate::Spread) stores: the sum of
+    /// every rank's result, weighed by the softmax of their log-sum-exps.
+    MergeAttention { head_width: usize },
 }
 
 /// Something that ops can race on.
@@ -189,6 +195,7 @@ impl Op {
             Op::Collective { kind: Collective::ReduceScatter, .. } => "reduce_scatter",
             Op::Collective { kind: Collective::AllGather, .. } => "all_gather",
             Op::Collective { kind: Collective::AllGatherColumns, .. } => "all_gather_columns",
+            Op::Collective { kind: Collective::MergeAttention { .. }, .. } => "merge_attention",
             Op::Send { .. } => "send",
             Op::Receive { .. } => "receive",
             Op::Prefetch { .. } => "prefetch",

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Capabilities, Carried, DType, Drafter, EventId, Extent, Graph, GraphResult, Input, LogitRows, Node, Op, PlanId,
-    Purpose, Rope, SegmentId, Store, Tower, Value, ValueId, Weight,
+    Purpose, Rope, SegmentId, Spread, Store, Tower, Value, ValueId, Weight,
 };
 
 /// All that one rank runs. Its plans share the weights, the stores and one arena.
@@ -21,6 +21,8 @@ pub struct Program {
     pub carries: Vec<Range<usize>>,
     /// Given if some of the plans guess tokens.
     pub drafter: Option<Drafter>,
+    /// Which positions of the paged stores it holds.
+    pub spread: Spread,
     /// The type in which the model was saved.
     pub dtype: DType,
     /// The ways to run a step, and then one plan for each [subgraph](crate::Subgraph).
@@ -39,6 +41,7 @@ impl Program {
         Self {
             weights: graph.weights.clone(),
             stores: graph.stores.clone(),
+            spread: Spread::NONE,
             carries: Vec::new(),
             drafter: None,
             dtype: graph.dtype,

@@ -23,6 +23,7 @@ impl Value {
     pub fn bytes(&self, extent: Extent, float_bytes: usize) -> usize {
         let element = match self.element {
             Element::Float => float_bytes,
+            Element::Wide => size_of::<f32>(),
             Element::Index => size_of::<i32>(),
             Element::Count => size_of::<i64>(),
         };
@@ -35,6 +36,8 @@ impl Value {
 pub enum Element {
     /// Activations, in the type that the device chooses.
     Float,
+    /// `f32`, for numbers that 16 bits would spoil.
+    Wide,
     /// `i32`.
     Index,
     /// `i64`.

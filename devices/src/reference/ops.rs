@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::exchange::Exchange;
 use crate::sampling::Samplers;
 use crate::{
-    Activation, Collective, Error, Extent, Heads, Norm, Op, Plan, Program, Purpose, Rank, Result, SlotId, Step,
+    Activation, Collective, Error, Extent, Heads, Norm, Op, Plan, Program, Purpose, Rank, Result, SlotId, Spread, Step,
     StoreId, ValueId, WeightId,
 };
 
@@ -92,7 +92,9 @@ impl Context<'_> {
             }
             Op::KvWrite { k, v, store } => {
                 for (slot, (k, v)) in zip(self.step.slots(self.state.block_size), zip(self.read(k), self.read(v))) {
-                    self.state.cache.insert((store, slot), [k, v]);
+                    if self.program.spread.holds(slot) {
+                        self.state.cache.insert((store, slot), [k, v]);
+                    }
                 }
             }
             Op::Attention { q, store, out } => self.write(out, self.attend(&self.read(q), store)?),
@@ -231,21 +233,25 @@ impl Context<'_> {
         // A draft model rests while its guesses fail, and what it has missed is anything.
         let may_skip = self.plan.purpose != Purpose::Step && self.plan.inputs.is_empty();
         let missed = may_skip.then(|| [(); 2].map(|()| vec![0.0; heads.kv * size]));
+        let spread = self.program.spread;
         let mut out = Matrix::new();
         for span in &self.step.spans {
             let slot = |at: usize| self.step.table(span)[at / block_size].index() * block_size + at % block_size;
+            let held = (0..span.end()).filter(|&at| spread.holds(at));
             let history: Option<Vec<_>> =
-                (0..span.end()).map(|at| self.state.cache.get(&(store, slot(at))).or(missed.as_ref())).collect();
+                held.map(|at| self.state.cache.get(&(store, slot(at))).or(missed.as_ref())).collect();
             let history = history.ok_or_else(|| Error::Fault("attention read a slot that was never written".into()))?;
             for (row, position) in zip(span.rows.clone(), span.position..) {
                 let heads = q[row].chunks(size).enumerate().flat_map(|(head, query)| {
                     let columns = head / heads_per_kv * size..(head / heads_per_kv + 1) * size;
                     let score = |[k, _]: &&[Vec<f32>; 2]| dot(query, &k[columns.clone()]) / (size as f32).sqrt();
-                    let shares = softmax(&history[..=position].iter().map(score).collect::<Vec<_>>());
+                    let scores: Vec<f32> = history[..spread.held(position + 1)].iter().map(score).collect();
                     let mut mix = vec![0.0; size];
-                    for (share, [_, v]) in zip(shares, &history) {
+                    for (share, [_, v]) in zip(softmax(&scores), &history) {
                         accumulate(&mut mix, share, &v[columns.clone()]);
                     }
+                    let total: f64 = scores.iter().map(|&score| f64::from(score).exp()).sum();
+                    mix.extend((spread != Spread::NONE).then_some(total.ln() as f32));
                     mix
                 });
                 out.push(heads.collect());
@@ -330,6 +336,21 @@ fn collect(kind: Collective, all: &[Matrix], rank: usize) -> Matrix {
         Collective::AllReduce => sum(all),
         Collective::ReduceScatter => {
             sum(all).into_iter().skip(rank * rows / all.len()).take(rows / all.len()).collect()
+        }
+        Collective::MergeAttention { head_width } => {
+            let heads = all[0].first().map_or(0, Vec::len) / (head_width + 1) / all.len();
+            let merge = |row: usize, head: usize| {
+                let parts = all.iter().map(|matrix| &matrix[row][head * (head_width + 1)..][..=head_width]);
+                let totals: Vec<f32> = parts.clone().map(|part| part[head_width]).collect();
+                let mut mix = vec![0.0; head_width];
+                for (share, part) in zip(softmax(&totals), parts) {
+                    accumulate(&mut mix, share, part);
+                }
+                mix
+            };
+            (0..rows)
+                .map(|row| (rank * heads..(rank + 1) * heads).flat_map(|head| merge(row, head)).collect())
+                .collect()
         }
         Collective::AllGather => all.concat(),
         Collective::AllGatherColumns => {

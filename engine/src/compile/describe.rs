@@ -96,6 +96,7 @@ fn op_line(program: &Program, plan: &Plan, op: &Op) -> String {
 fn op_name(op: &Op) -> String {
     match op {
         Op::Collective { group: Group::Shards, .. } => format!("{} over shards", op.name()),
+        Op::Collective { group: Group::Among { count, .. }, .. } => format!("{} over {count} shards", op.name()),
         Op::Collective { group: Group::Replicas, .. } => format!("{} over replicas", op.name()),
         _ => op.name().into(),
     }

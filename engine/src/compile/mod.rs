@@ -45,6 +45,7 @@ use self::check::{check_collectives, check_hand_overs};
 use self::dataflow::Dataflow;
 pub use self::describe::describe;
 use self::routes::{Recipe, Routing};
+use self::shares::Shares;
 use self::stages::Stages;
 use crate::{Error, ExecutionMode, Result, Settings};
 
@@ -155,6 +156,7 @@ impl<'a> Compiler<'a> {
         Ok(Program {
             weights,
             stores,
+            spread: self.topology.spread_of(rank),
             carries: self.carries.clone(),
             drafter: self.graph.drafter.clone(),
             dtype: self.graph.dtype,
@@ -178,7 +180,7 @@ impl<'a> Compiler<'a> {
             sink::sink_select(&mut flow);
         }
         if recipe.flashcomm {
-            flashcomm::slice_tokens(&mut flow, self.topology.shards);
+            flashcomm::slice_tokens(&mut flow, Shares { topology: &self.topology, rank: Rank::default() }, weights);
         }
         if let Some(stage) = stage.filter(|_| part.purpose == Purpose::Step) {
             self.stages.cut(&mut flow, stage);

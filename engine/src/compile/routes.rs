@@ -173,7 +173,8 @@ impl Router<'_> {
             fused: execution.mode == ExecutionMode::Full || execution.mode == ExecutionMode::DecodeOnly && decode,
             fork: on(execution.multi_stream, streams_gain),
             prefetch: may_prefetch && on(execution.prefetch, streams_gain),
-            flashcomm: self.shards > 1 && on(parallel.flashcomm, rows > parallel.flashcomm_threshold),
+            flashcomm: self.shards > 1 && on(parallel.flashcomm, rows > parallel.flashcomm_threshold)
+                || !decode && parallel.prefill_context_parallel > 1,
         }
     }
 

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
 
 use jumar_devices::{
-    Access, Axis, Collective, Graph, Group, Node, Op, Purpose, Rank, RowBase, Split, Store, TokenId, Topology, ValueId,
-    Weight, WeightId,
+    Access, Axis, Collective, Element, Graph, Group, Heads, Node, Op, Purpose, Rank, RowBase, Split, Store, StoreId,
+    TokenId, Topology, ValueId, Weight, WeightId,
 };
 
 use super::dataflow::Dataflow;
@@ -89,11 +89,12 @@ impl Sharder<'_> {
                 let table = &weights[table.index()];
                 *first_token = TokenId::try_from(table.parts[0].rows.start).expect("token ids fit their type");
                 if table.split() != Split::Whole {
-                    self.sum_over_shards(out);
+                    self.sum_over(Group::Shards, out);
                 }
             }
             Op::Matmul { weight, bias, outs, .. } => self.narrow_matmul(*weight, bias, outs),
             Op::GroupedMatmul { weight, out, .. } => self.flow.value_mut(*out).width = weights[weight.index()].rows(),
+            Op::Attention { q, store, out } if self.shares.topology.spread > 1 => self.spread(q, *store, out),
             Op::RmsNorm { x, out, .. }
             | Op::Add { a: x, out, .. }
             | Op::Attention { q: x, out, .. }
@@ -108,7 +109,8 @@ impl Sharder<'_> {
             }
             // Whether a rank holds some experts or some columns of each, it has one term of the sum.
             Op::Combine { out, .. } => {
-                self.sum_over_shards(out);
+                let topology = self.shares.topology;
+                self.sum_over(if topology.expert_parallel { Group::Shards } else { topology.column_group() }, out);
                 if self.shares.topology.replicas_share_experts() {
                     self.complete(out, Collective::ReduceScatter, Group::Replicas);
                     self.flow.value_mut(*out).name = "partial";
@@ -133,11 +135,12 @@ impl Sharder<'_> {
         let shards = self.shares.topology.shards;
         match (weight.split(), outs) {
             (Split::Whole, _) => {}
-            (Split::Columns(_), outs) => {
+            (Split::Columns(axis), outs) => {
+                let group = self.shares.group(axis);
                 // The sum would count a bias once for every shard.
-                bias.take_if(|_| self.shares.rank.shard > 0);
+                bias.take_if(|_| self.shares.rank.within(group) > 0);
                 for out in outs {
-                    self.sum_over_shards(out);
+                    self.sum_over(group, out);
                 }
             }
             // Whatever reads logits needs the whole row.
@@ -168,9 +171,26 @@ impl Sharder<'_> {
         self.flow.value_mut(out).width = width;
     }
 
-    fn sum_over_shards(&mut self, out: &mut ValueId) {
-        if self.shares.topology.shards > 1 {
-            self.complete(out, Collective::AllReduce, Group::Shards);
+    /// Makes an attention cover the rank's own positions, for the heads of all ranks that share them.
+    fn spread(&mut self, q: &mut ValueId, store: StoreId, out: &mut ValueId) {
+        let group = self.shares.topology.position_group();
+        let Heads { query, width, .. } =
+            self.shares.store(self.graph.stores[store.index()]).paged().expect("attention has a paged store");
+        self.follow(*q, *out);
+        let all = self.flow.derive(*q, |value| value.width = query * width);
+        let layer = self.flow.nodes.last().and_then(|node| node.layer);
+        self.flow.push(Op::Collective { kind: Collective::AllGatherColumns, group, x: *q, out: all }, layer);
+        *q = all;
+        self.complete(out, Collective::MergeAttention { head_width: width }, group);
+        let partial = self.flow.value_mut(*out);
+        partial.name = "partial";
+        partial.width = query * (width + 1);
+        partial.element = Element::Wide;
+    }
+
+    fn sum_over(&mut self, group: Group, out: &mut ValueId) {
+        if self.shares.topology.size(group) > 1 {
+            self.complete(out, Collective::AllReduce, group);
             self.flow.value_mut(*out).name = "partial";
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use jumar_devices::{Axis, DeltaHeads, Heads, Rank, Split, State, Store, Tensor, Topology, Weight};
+use jumar_devices::{Axis, DeltaHeads, Group, Heads, Rank, Split, State, Store, Tensor, Topology, Weight};
 
 /// Cuts for a topology that has passed [`sizes::check`](super::sizes::check).
 #[derive(Clone, Copy)]
@@ -23,9 +23,14 @@ impl Shares<'_> {
 
     pub fn store(self, whole: Store) -> Store {
         match whole {
+            // Ranks that share a KV head's positions each attend with the queries of them all.
             Store::Paged(heads) => {
                 let count = |axis| self.along(axis).len() / heads.width;
-                Store::Paged(Heads { query: count(heads.query_axis()), kv: count(heads.kv_axis()), ..heads })
+                Store::Paged(Heads {
+                    query: count(heads.query_axis()) * self.topology.spread,
+                    kv: count(heads.kv_axis()),
+                    ..heads
+                })
             }
             Store::PerSequence(State::Convolution { heads, taps }) => {
                 Store::PerSequence(State::Convolution { heads: self.delta_heads(heads), taps })
@@ -59,10 +64,20 @@ impl Shares<'_> {
         own
     }
 
+    /// The ranks that have an axis between them.
+    pub fn group(self, axis: Axis) -> Group {
+        match axis {
+            Axis::Experts { .. } if self.topology.expert_parallel => Group::Shards,
+            Axis::Experts { .. } | Axis::MlpColumns(_) => self.topology.column_group(),
+            Axis::Heads { .. } | Axis::KvHeads { .. } | Axis::KeyHeads { .. } | Axis::Vocabulary(_) => Group::Shards,
+        }
+    }
+
     /// The rank's rows or columns along an axis.
     fn along(self, axis: Axis) -> Range<usize> {
-        let shards = self.topology.shards;
-        let shard = self.rank.shard;
+        let group = self.group(axis);
+        let shards = self.topology.size(group);
+        let shard = self.rank.within(group);
         match axis {
             Axis::Heads { count, width } | Axis::KvHeads { count, width } | Axis::KeyHeads { count, width } => {
                 // A shard whose share is empty takes the head that its queries attend to.

@@ -16,8 +16,9 @@ pub fn check(graph: &Graph, topology: &Topology) -> Result<()> {
         let most = axes.iter().filter_map(|&axis| heads(axis)).map(|(count, _)| count).max().unwrap_or(1);
         let sizes = (1..=most).filter(|&size| self::fault(&axes, size).is_none());
         let sizes: Vec<String> = sizes.map(|size| size.to_string()).collect();
+        let sliced = if topology.row_slices > 1 { ", counting the prefill-context-parallel ranks," } else { "" };
         return Err(Error::Startup(format!(
-            "a tensor-parallel size of {shards} {fault}; the sizes that work are {}",
+            "a tensor-parallel size of {shards}{sliced} {fault}; the sizes that work are {}",
             sizes.join(", ")
         )));
     }

@@ -12,13 +12,14 @@ pub fn merge(flow: &mut Dataflow) {
     let uses = Uses::of(flow);
     // The results of the all-reduces that are dropped, each with the rank's own term, which takes its place.
     let mut terms: BTreeMap<ValueId, ValueId> = BTreeMap::new();
-    let mut merged: Vec<ValueId> = Vec::new();
+    let mut merged: BTreeMap<ValueId, Group> = BTreeMap::new();
     for node in &flow.nodes {
         if let Op::Add { a, b, out } = node.op
-            && let (Some(a), Some(b)) = (uses.sum_behind(a), uses.sum_behind(b))
+            && let (Some((a, group)), Some((b, other))) = (uses.sum_behind(a), uses.sum_behind(b))
+            && group == other
         {
             terms.extend([a, b]);
-            merged.push(out);
+            merged.insert(out, group);
         }
     }
 
@@ -30,10 +31,10 @@ pub fn merge(flow: &mut Dataflow) {
             *value = terms.get(value).copied().unwrap_or(*value);
         }
         match node.op {
-            Op::Add { a, b, out } if merged.contains(&out) => {
+            Op::Add { a, b, out } if merged.contains_key(&out) => {
                 let x = flow.derive(out, |value| value.name = "partial");
                 flow.push(Op::Add { a, b, out: x }, node.layer);
-                flow.push(Op::Collective { kind: Collective::AllReduce, group: Group::Shards, x, out }, node.layer);
+                flow.push(Op::Collective { kind: Collective::AllReduce, group: merged[&out], x, out }, node.layer);
             }
             _ => flow.nodes.push(node),
         }
@@ -63,10 +64,11 @@ impl<'a> Uses<'a> {
         uses
     }
 
-    /// The result and the input of the all-reduce to which `value` is proportional, if nothing else needs that result.
-    fn sum_behind(&self, value: ValueId) -> Option<(ValueId, ValueId)> {
+    /// The result and the input of the all-reduce to which `value` is proportional, and its group, if nothing else
+    /// needs that result.
+    fn sum_behind(&self, value: ValueId) -> Option<((ValueId, ValueId), Group)> {
         match *self.writers[value.index()].filter(|_| self.reads[value.index()] == 1)? {
-            Op::Collective { kind: Collective::AllReduce, group: Group::Shards, x, out } => Some((out, x)),
+            Op::Collective { kind: Collective::AllReduce, group, x, out } => Some(((out, x), group)),
             Op::Gate { x, .. } => self.sum_behind(x),
             _ => None,
         }

@@ -22,7 +22,7 @@ pub(super) struct Fit<'a> {
 impl Fit<'_> {
     /// A row for each rank, and a verdict from the one with the least room.
     pub fn describe(&self, ranks: &[Rank], programs: &[Program]) -> Result<Vec<String>> {
-        let block_size = self.settings.cache.block_size.unwrap_or(self.capabilities.block_size_for(&self.whole.stores));
+        let block_size = sizing::block_size(self.settings, self.capabilities, self.whole);
         let footprint = self.capabilities.footprint;
         let fullest = programs.iter().max_by_key(|program| footprint.slot_bytes(&program.stores));
         let states = StateDemand::new(self.settings, fullest.expect("there is a rank"), footprint);
@@ -60,15 +60,14 @@ impl Fit<'_> {
             let pools = self.pools(program, weights, block_size);
             let Pools { blocks, slots, .. } = pools.as_ref().copied().unwrap_or_default();
             let tokens = blocks * block_size;
-            let token_bytes = footprint.token_bytes(&program.stores);
             let slot_bytes = footprint.slot_bytes(&program.stores);
             lines.push(row([
                 &rank.replica.to_string(),
                 &if has_stages { format!("{}.{}", rank.stage, rank.shard) } else { rank.shard.to_string() },
                 &bytes(weights).to_string(),
                 &bytes(program.arena_bytes()).to_string(),
-                &bytes(tokens * token_bytes).to_string(),
-                &if token_bytes > 0 { tokens.to_string() } else { "any".to_owned() },
+                &bytes(footprint.cache_bytes(program, tokens)).to_string(),
+                &if footprint.token_bytes(&program.stores) > 0 { tokens.to_string() } else { "any".to_owned() },
                 &bytes(slots.working * slot_bytes).to_string(),
                 &bytes(slots.snapshots * slot_bytes).to_string(),
                 &bytes(footprint.scratch_bytes(program)).to_string(),

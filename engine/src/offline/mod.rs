@@ -60,6 +60,7 @@ impl EngineBuilder {
         runtime::check(settings, model.context())?;
 
         let graph = model.graph();
+        let topology = runtime::topology_for(&graph, &settings.parallel)?;
         let compiler = Compiler::new(&graph, capabilities, &topology, settings)?;
         // Replicas that share nothing are all alike.
         let distinct = if topology.replicas_share_experts() { topology.replicas } else { 1 };

@@ -63,7 +63,7 @@ fn is_set(variable: &str) -> bool {
 /// Opens the back end. On an NPU, it first runs the ops that this model needs against the reference, so that a wrong
 /// assumption about CANN is an error that names the op, and never a wrong answer.
 pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: &Settings) -> Result<Arc<dyn Backend>> {
-    let topology = super::topology(&settings.parallel)?;
+    let topology = super::topology_for(graph, &settings.parallel)?;
     let backend = open(settings, &topology)?;
     if !backend.capabilities().needs_self_check {
         if topology.stages == 1 || settings.cache.dtype != CacheType::Auto {
@@ -73,7 +73,7 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
         return Ok(Arc::new(Cpu::new(options, &topology)?));
     }
     // Two ranks show a collective's arguments as well as eight do.
-    let few = Topology { shards: topology.shards.min(2), ..Topology::SINGLE };
+    let few = Topology { shards: topology.shards.min(2), spread: topology.spread.min(2), ..Topology::SINGLE };
     let mut plain = settings.clone();
     plain.device.sampling = Switch::Off;
     plain.scheduling.asynchronous = false;
@@ -161,7 +161,7 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
     });
     Ok(Spec {
         // Whether a rank's heads are grouped decides which operator attends.
-        query_heads: if heads.query / topology.shards > heads.kv.div_ceil(topology.shards) {
+        query_heads: if heads.query * topology.spread / topology.shards > heads.kv.div_ceil(topology.shards) {
             2 * kv_heads
         } else {
             kv_heads

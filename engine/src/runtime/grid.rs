@@ -1,23 +1,58 @@
 //! The grid of ranks that the settings ask for, and this host's part of it.
 
-use jumar_devices::Topology;
+use jumar_devices::{Graph, Heads, Topology};
 
 use crate::{Cluster, Error, ParallelSettings, Result};
 
 /// Well above the largest pod of NPUs. It turns a mistyped size into a message instead of a million threads.
 pub(super) const MOST_RANKS: usize = 4096;
 
+/// The grid, with each KV head's positions spread over as many of the ranks that hold it as context parallelism allows.
+pub(crate) fn topology_for(graph: &Graph, parallel: &ParallelSettings) -> Result<Topology> {
+    let grid = topology(parallel)?;
+    let ParallelSettings { tensor_parallel, decode_context_parallel: asked, .. } = *parallel;
+    let kv_heads = Heads::distinct(&graph.stores).iter().map(|heads| heads.kv).max().unwrap_or(grid.shards);
+    let copies = |shards: usize| (shards / kv_heads).max(1);
+    if !copies(tensor_parallel).is_multiple_of(asked) {
+        return Err(Error::Startup(format!(
+            "--decode-context-parallel-size {asked} must divide the number of ranks that hold the same KV head, which \
+             is {} for {kv_heads} KV heads and --tensor-parallel-size {tensor_parallel}",
+            copies(tensor_parallel)
+        )));
+    }
+    // The ranks that slice a prompt's rows add no copies.
+    let spread = asked * (copies(grid.shards) / copies(tensor_parallel));
+    if let Some(heads) = Heads::distinct(&graph.stores).iter().find(|it| !(grid.shards / it.kv).is_multiple_of(spread))
+    {
+        return Err(Error::Startup(format!(
+            "context parallelism cannot spread {} KV heads as it does {kv_heads}, and the model and its draft have both",
+            heads.kv
+        )));
+    }
+    Ok(Topology { spread, ..grid })
+}
+
+/// The grid, as far as the settings alone decide it.
 pub(crate) fn topology(parallel: &ParallelSettings) -> Result<Topology> {
-    let shards = parallel.tensor_parallel;
+    let row_slices = parallel.prefill_context_parallel;
+    let shards = parallel.tensor_parallel.saturating_mul(row_slices);
     let stages = parallel.pipeline_parallel;
     let replicas = parallel.data_parallel;
     if !(1..=MOST_RANKS).contains(&shards.saturating_mul(stages).saturating_mul(replicas)) {
         return Err(Error::Startup(format!(
-            "--tensor-parallel-size {shards}, --pipeline-parallel-size {stages} and --data-parallel-size {replicas} \
-             must make 1 to {MOST_RANKS} ranks"
+            "--tensor-parallel-size {}, --prefill-context-parallel-size {row_slices}, --pipeline-parallel-size \
+             {stages} and --data-parallel-size {replicas} must make 1 to {MOST_RANKS} ranks",
+            parallel.tensor_parallel
         )));
     }
-    let grid = Topology { shards, stages, replicas, expert_parallel: parallel.expert_parallel, ..Topology::SINGLE };
+    let grid = Topology {
+        shards,
+        row_slices,
+        stages,
+        replicas,
+        expert_parallel: parallel.expert_parallel,
+        ..Topology::SINGLE
+    };
     match &parallel.cluster {
         Some(cluster) => part_of(grid, cluster),
         None => Ok(grid.on_one_host()),

@@ -114,7 +114,8 @@ impl Review<'_> {
     fn ranks(&mut self) {
         let parallel = &self.settings.parallel;
         let has_threshold = parallel.flashcomm_threshold != self.defaults.parallel.flashcomm_threshold;
-        if parallel.tensor_parallel == 1 {
+        let shards = parallel.tensor_parallel * parallel.prefill_context_parallel;
+        if shards == 1 {
             let reason = "it needs a --tensor-parallel-size above 1";
             self.note(parallel.flashcomm == Switch::On, "--flashcomm on", reason);
             self.note(has_threshold, "--flashcomm-threshold", reason);
@@ -126,7 +127,7 @@ impl Review<'_> {
         let mut nodes = self.program.plans.iter().flat_map(|plan| &plan.nodes);
         if !nodes.any(|node| matches!(node.op, Op::Route { .. })) {
             self.note(parallel.expert_parallel, "--enable-expert-parallel", "the model has no experts");
-        } else if parallel.tensor_parallel * parallel.data_parallel == 1 {
+        } else if shards * parallel.data_parallel == 1 {
             self.note(parallel.expert_parallel, "--enable-expert-parallel", "there is only one rank");
         }
     }

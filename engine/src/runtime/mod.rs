@@ -30,7 +30,7 @@ use jumar_devices::{Backend, Graph, WeightSource};
 
 use self::balancer::Balancer;
 pub use self::doctor::{Diagnosis, doctor};
-pub(crate) use self::grid::topology;
+pub(crate) use self::grid::{topology, topology_for};
 use self::rank::Assignment;
 use self::sizing::Capacity;
 use self::switchboard::{Order, Switchboard};
@@ -78,7 +78,7 @@ impl Runtime {
         settings: &Settings,
         text: Option<ClusterText>,
     ) -> Result<Self> {
-        let topology = topology(&settings.parallel)?;
+        let topology = topology_for(graph, &settings.parallel)?;
         let capabilities = backend.capabilities();
         check(settings, context)?;
         let compiler = Compiler::new(graph, capabilities, &topology, settings)?;

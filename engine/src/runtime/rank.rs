@@ -85,7 +85,7 @@ impl Assignment {
         let rank = self.rank;
         let program = self.program.clone();
         let capabilities = board.backend.capabilities();
-        let block_size = board.settings.cache.block_size.unwrap_or(capabilities.block_size_for(&self.whole.stores));
+        let block_size = sizing::block_size(&board.settings, capabilities, &self.whole);
         let mut device = board.backend.open(rank, &*board)?;
         let weight_bytes = self.weight_bytes();
         sizing::check_fit(weight_bytes, &program, device.memory()?, capabilities)?;

@@ -122,7 +122,7 @@ pub fn scheduler_config(
             SchedulingPolicy::Fcfs => Priorities::Ignored,
             SchedulingPolicy::Priority => Priorities::Preemptive,
         },
-        block_size: cache.block_size.unwrap_or(device.block_size_for(&program.stores)),
+        block_size: super::sizing::block_size(settings, device, program),
         prefix_caching: cache.prefix_caching,
         recurrent: program.has_state(),
         tower: program.tower.clone(),

@@ -13,6 +13,12 @@ pub struct ParallelArgs {
     /// Ranks over which each layer is split (-tp)
     #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
     tensor_parallel_size: usize,
+    /// Ranks among those that share the tokens of a KV head, instead of each holding them all (-dcp)
+    #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
+    decode_context_parallel_size: usize,
+    /// Slices of a prompt's rows, each with tensor-parallel ranks of its own (-pcp)
+    #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
+    prefill_context_parallel_size: usize,
     /// Stages into which the layers are cut (-pp). VLLM_PP_LAYER_PARTITION may list each stage's layers
     #[arg(long, value_name = "N", value_parser = count, default_value = "1")]
     pipeline_parallel_size: usize,
@@ -41,6 +47,8 @@ impl ParallelArgs {
         notes: &mut Vec<String>,
     ) -> Result<(), String> {
         settings.tensor_parallel = self.tensor_parallel_size;
+        settings.decode_context_parallel = self.decode_context_parallel_size;
+        settings.prefill_context_parallel = self.prefill_context_parallel_size;
         settings.expert_parallel = self.enable_expert_parallel;
         set(&mut settings.flashcomm, self.flashcomm);
         set(&mut settings.flashcomm_threshold, self.flashcomm_threshold);

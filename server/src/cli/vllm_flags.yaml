@@ -25,9 +25,6 @@ refused:
   - why: prefill and decode cannot be split over servers, so run whole servers behind a router
     switches: [mm-encoder-only]
     values: [ec-transfer-config, kv-transfer-config]
-  - why: a sequence is not split over ranks, so use -tp
-    values: [decode-context-parallel-size, prefill-context-parallel-size]
-    unless: ["1"]
   - why: for a port on each replica, start each with its own --data-parallel-rank
     switches: [data-parallel-hybrid-lb, data-parallel-multi-port-external-lb]
   - why: ASCEND_RT_VISIBLE_DEVICES chooses the NPUs
@@ -184,7 +181,7 @@ harmless:
   - why: collectives go through HCCL or shared memory, a whole step at a time
     switches: [disable-custom-all-reduce, disable-nccl-for-dp-synchronization, enable-dbo]
     values: [all2all-backend, dbo-decode-token-threshold, dbo-prefill-token-threshold, dbo-schedule, ubatch-size]
-  - why: it tunes a kind of parallelism that is not used
+  - why: Jumar deals tokens to ranks and steps to stages in one way only
     switches: [dcp-q-replicate]
     values: [cp-kv-cache-interleave-size, dcp-comm-backend, dcp-kv-cache-interleave-size, pp-microbatch-min-tokens]
   - why: experts stay on the ranks that they were dealt to

@@ -6,16 +6,16 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::{Attend, Attention, Site, Version};
+use super::{Attend, Attention, Captured, Site, Version};
 use crate::ascend::Shared;
 use crate::ascend::batch::{Batch, Lengths};
 use crate::ascend::cann::operators::*;
 use crate::ascend::cann::{
-    Api, DataType, Descriptors, Event, Handle, List, Pinned, Prepared, Stream, Tensor, Workspace,
+    Api, DataType, Descriptors, Event, Handle, List, Pinned, Prepared, Queue, Stream, Tensor, Workspace,
 };
 use crate::ascend::inputs::Vector;
 use crate::ascend::weights::{Constant, Uploader};
-use crate::{Result, StoreId};
+use crate::{Result, Step, StoreId};
 
 /// The side of the causal mask, whatever the length of the context.
 const MASK_SIDE: usize = 2048;
@@ -45,11 +45,13 @@ struct Part {
 
 /// A call but for its lengths.
 #[derive(Clone, Copy)]
-struct Call {
-    q: Tensor,
-    cache: [Tensor; 2],
-    tables: Tensor,
-    out: Tensor,
+pub(super) struct Call {
+    pub q: Tensor,
+    pub cache: [Tensor; 2],
+    pub tables: Tensor,
+    pub out: Tensor,
+    /// Where each head's log-sum-exp goes, if it is wanted.
+    pub totals: Option<Tensor>,
 }
 
 /// A captured call.
@@ -77,77 +79,19 @@ impl Fused {
         })
     }
 
-    /// Runs the first phase, or with `any_lengths` the one that only sizes the workspace.
-    fn prepare(&self, call: Call, lengths: &Lengths, any_lengths: bool) -> Result<Prepared> {
-        let Call { q, cache: [key, value], tables, out } = call;
-        // The fast decode kernel is chosen only without a mask.
-        let is_masked = self.masks_decodes || q.size(0) > lengths.contexts.len();
-        // All versions take these arguments, under the same names.
-        macro_rules! prepare {
-            ($operator:ident) => {{
-                let operator = $operator {
-                    query: q,
-                    key: List(key),
-                    value: List(value),
-                    atten_mask: is_masked.then_some(self.mask.tensor),
-                    actual_seq_lengths: Some(lengths.query_ends.clone()),
-                    actual_seq_lengths_kv: Some(lengths.contexts.clone()),
-                    block_table: Some(tables),
-                    num_heads: q.dims[1],
-                    scale_value: (q.dims[2] as f64).sqrt().recip(),
-                    pre_tokens: i32::MAX.into(),
-                    next_tokens: i32::MAX.into(),
-                    input_layout: c"TND",
-                    num_key_value_heads: key.dims[2] / q.dims[2],
-                    sparse_mode: if is_masked { CAUSAL_FROM_THE_END } else { UNMASKED },
-                    block_size: key.dims[1],
-                    attention_out: out,
-                    ..Default::default()
-                };
-                if any_lengths {
-                    operator.for_any_lengths(self.api)
-                } else {
-                    Prepared::reusing(self.api, &operator, &self.descriptors)
-                }
-            }};
-        }
-        match self.version {
-            Version::V3 => prepare!(FusedInferAttentionScoreV3),
-            Version::V4 => prepare!(FusedInferAttentionScoreV4),
-            Version::V5 => prepare!(FusedInferAttentionScoreV5),
-        }
-    }
-}
-
-impl Attention for Fused {
-    unsafe fn begin(&mut self, batch: &Batch, _: &mut Pinned, _: &Stream) -> Result<()> {
-        // The 950 has a kernel for decodes and one for prefills, and a call takes only one of them.
-        let is_split = self.version == Version::V5;
-        let decodes = if is_split { batch.queries.iter().take_while(|&&rows| rows == 1).count() } else { 0 };
-        let earlier = std::mem::take(&mut self.parts);
-        for (rows, sequences) in [(0..decodes, 0..decodes), (decodes..batch.shape.rows, decodes..batch.sequences())] {
-            if rows.is_empty() {
-                continue;
-            }
-            let mut lengths = batch.lengths(sequences.clone());
-            // The same array has the same descriptor.
-            if let Some(same) = earlier.iter().find(|part| part.lengths.query_ends == lengths.query_ends) {
-                lengths.query_ends = same.lengths.query_ends.clone();
-            }
-            self.parts.push(Part { rows, sequences, lengths });
-        }
-        drop(earlier);
-        self.descriptors.sweep();
-        Ok(())
-    }
-
-    fn write(&mut self, site: Site, key: Tensor, value: Tensor, store: StoreId) -> Result<()> {
+    /// Writes each row's key and value to its slot.
+    pub(super) fn scatter(
+        queue: &mut Queue,
+        cache: [Tensor; 2],
+        [key, value]: [Tensor; 2],
+        slots: Tensor,
+    ) -> Result<()> {
         let by_head = |cache: Tensor| cache.reshaped(&[cache.size(0), cache.size(1), key.size(1), key.size(2)]);
-        let [key_cache_ref, value_cache_ref] = site.cache.store(store).map(by_head);
-        site.queue.launch(ScatterPaKvCache {
+        let [key_cache_ref, value_cache_ref] = cache.map(by_head);
+        queue.launch(ScatterPaKvCache {
             key,
             key_cache_ref,
-            slot_mapping: site.inputs.vector(Vector::Slots, key.size(0)),
+            slot_mapping: slots,
             value,
             value_cache_ref,
             cache_mode: c"Norm",
@@ -158,14 +102,21 @@ impl Attention for Fused {
         })
     }
 
-    fn attend(&mut self, site: Site, Attend { q, out, store }: Attend) -> Result<()> {
-        let Site { queue, cache, inputs, batch, captured } = site;
-        let call = Call { q, cache: cache.store(store), tables: inputs.tables(batch), out };
+    /// Queues a call with the lengths of the step that has begun, or captures it with those of `batch`.
+    pub(super) fn launch(
+        &self,
+        queue: &mut Queue,
+        call: Call,
+        batch: &Batch,
+        captured: Option<&mut Captured>,
+    ) -> Result<()> {
+        let Call { q, out, .. } = call;
         let Some(captured) = captured else {
             for Part { rows, sequences, lengths } in &self.parts {
                 let [q, out] = [q, out].map(|tensor| tensor.narrowed(0, rows.clone()));
                 let tables = call.tables.narrowed(0, sequences.clone());
-                let prepared = self.prepare(Call { q, out, tables, ..call }, lengths, false)?;
+                let totals = call.totals.map(|totals| totals.narrowed(0, rows.clone()));
+                let prepared = self.prepare(Call { q, out, tables, totals, ..call }, lengths, false)?;
                 let workspace = queue.workspace(prepared.workspace_bytes())?;
                 prepared.run(workspace, &queue.stream)?;
             }
@@ -188,6 +139,82 @@ impl Attention for Fused {
         let group = stream.capture_group(|| prepared.run(workspace, stream))?;
         captured.updates.push(Update { call, group, gate, workspace });
         Ok(())
+    }
+
+    /// Runs the first phase, or with `any_lengths` the one that only sizes the workspace.
+    fn prepare(&self, call: Call, lengths: &Lengths, any_lengths: bool) -> Result<Prepared> {
+        let Call { q, cache: [key, value], tables, out, totals } = call;
+        // The fast decode kernel is chosen only without a mask.
+        let is_masked = self.masks_decodes || q.size(0) > lengths.contexts.len();
+        // All versions take these arguments, under the same names.
+        macro_rules! prepare {
+            ($operator:ident) => {{
+                let operator = $operator {
+                    query: q,
+                    key: List(key),
+                    value: List(value),
+                    atten_mask: is_masked.then_some(self.mask.tensor),
+                    actual_seq_lengths: Some(lengths.query_ends.clone()),
+                    actual_seq_lengths_kv: Some(lengths.contexts.clone()),
+                    block_table: Some(tables),
+                    num_heads: q.dims[1],
+                    scale_value: (q.dims[2] as f64).sqrt().recip(),
+                    pre_tokens: i32::MAX.into(),
+                    next_tokens: i32::MAX.into(),
+                    input_layout: c"TND",
+                    num_key_value_heads: key.dims[2] / q.dims[2],
+                    sparse_mode: if is_masked { CAUSAL_FROM_THE_END } else { UNMASKED },
+                    block_size: key.dims[1],
+                    attention_out: out,
+                    softmax_lse_flag: totals.is_some(),
+                    softmax_lse: totals,
+                    ..Default::default()
+                };
+                if any_lengths {
+                    operator.for_any_lengths(self.api)
+                } else {
+                    Prepared::reusing(self.api, &operator, &self.descriptors)
+                }
+            }};
+        }
+        match self.version {
+            Version::V3 => prepare!(FusedInferAttentionScoreV3),
+            Version::V4 => prepare!(FusedInferAttentionScoreV4),
+            Version::V5 => prepare!(FusedInferAttentionScoreV5),
+        }
+    }
+}
+
+impl Attention for Fused {
+    unsafe fn begin(&mut self, _: &Step, batch: &Batch, _: &mut Pinned, _: &Stream) -> Result<()> {
+        // The 950 has a kernel for decodes and one for prefills, and a call takes only one of them.
+        let is_split = self.version == Version::V5;
+        let decodes = if is_split { batch.queries.iter().take_while(|&&rows| rows == 1).count() } else { 0 };
+        let earlier = std::mem::take(&mut self.parts);
+        for (rows, sequences) in [(0..decodes, 0..decodes), (decodes..batch.shape.rows, decodes..batch.sequences())] {
+            if rows.is_empty() {
+                continue;
+            }
+            let mut lengths = batch.lengths(sequences.clone());
+            // The same array has the same descriptor.
+            if let Some(same) = earlier.iter().find(|part| part.lengths.query_ends == lengths.query_ends) {
+                lengths.query_ends = same.lengths.query_ends.clone();
+            }
+            self.parts.push(Part { rows, sequences, lengths });
+        }
+        drop(earlier);
+        self.descriptors.sweep();
+        Ok(())
+    }
+
+    fn write(&mut self, site: Site, k: Tensor, v: Tensor, store: StoreId) -> Result<()> {
+        Self::scatter(site.queue, site.cache.store(store), [k, v], site.inputs.vector(Vector::Slots, k.size(0)))
+    }
+
+    fn attend(&mut self, site: Site, Attend { q, out, store }: Attend) -> Result<()> {
+        let Site { queue, cache, inputs, batch, captured } = site;
+        let call = Call { q, cache: cache.store(store), tables: inputs.tables(batch), out, totals: None };
+        self.launch(queue, call, batch, captured)
     }
 
     unsafe fn update(&self, updates: &[Update], stream: &Stream) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod fused;
 mod paged;
+mod spread;
 mod version;
 
 pub use fused::Update;
@@ -9,6 +10,7 @@ pub use version::Version;
 
 use self::fused::Fused;
 use self::paged::Paged;
+use self::spread::Stranded;
 use super::Shared;
 use super::atb::Operation;
 use super::batch::Batch;
@@ -17,7 +19,7 @@ use super::cann::{Pinned, Queue, Stream, Tensor};
 use super::inputs::Inputs;
 use super::model::Model;
 use super::weights::Uploader;
-use crate::{Error, Result, StoreId};
+use crate::{Error, Result, Spread, Step, StoreId};
 
 /// Where a call is queued.
 pub struct Site<'a> {
@@ -47,7 +49,7 @@ pub struct Captured {
 pub struct Attend {
     /// `[rows, heads, head size]`.
     pub q: Tensor,
-    /// The same shape.
+    /// The same shape, or one column wider if the stores are spread.
     pub out: Tensor,
     /// What it attends to.
     pub store: StoreId,
@@ -59,7 +61,7 @@ pub trait Attention {
     ///
     /// # Safety
     /// `staging` must be left alone until the stream has passed this point.
-    unsafe fn begin(&mut self, batch: &Batch, staging: &mut Pinned, stream: &Stream) -> Result<()>;
+    unsafe fn begin(&mut self, step: &Step, batch: &Batch, staging: &mut Pinned, stream: &Stream) -> Result<()>;
 
     /// Stores `k` and `v`, which are `[rows, heads, head size]`, in a store.
     fn write(&mut self, site: Site, k: Tensor, v: Tensor, store: StoreId) -> Result<()>;
@@ -80,7 +82,12 @@ pub trait Attention {
 /// The attention of the model's family.
 pub fn new(shared: &Shared, model: &Model, inputs: &Inputs, uploader: &mut Uploader) -> Result<Box<dyn Attention>> {
     match (model.attention, shared.shim) {
-        (Some(version), _) => Ok(Box::new(Fused::new(shared, version, uploader)?)),
+        (Some(version), _) if model.program.spread == Spread::NONE => {
+            Ok(Box::new(Fused::new(shared, version, uploader)?))
+        }
+        (Some(version), _) => {
+            Ok(Box::new(Stranded::new(Fused::new(shared, version, uploader)?, model, inputs, uploader)?))
+        }
         (None, Some(shim)) => Ok(Box::new(Paged::new(shim, model, inputs, &uploader.context())?)),
         (None, None) => Err(Error::Fault("the program attends, and has no KV cache".into())),
     }

@@ -15,7 +15,7 @@ use crate::ascend::cann::{Buffer, Context, DataType, Pinned, Stream, Tensor};
 use crate::ascend::inputs::{Inputs, Vector};
 use crate::ascend::model::Model;
 use crate::ascend::weights::Constant;
-use crate::{Access, Error, Heads, Program, Resource, Result, StoreId};
+use crate::{Access, Error, Heads, Program, Resource, Result, Step, StoreId};
 
 /// The operations and the current step's route.
 pub struct Paged {
@@ -82,7 +82,7 @@ fn attends_after_each_write(program: &Program) -> bool {
 }
 
 impl Attention for Paged {
-    unsafe fn begin(&mut self, batch: &Batch, staging: &mut Pinned, stream: &Stream) -> Result<()> {
+    unsafe fn begin(&mut self, _: &Step, batch: &Batch, staging: &mut Pinned, stream: &Stream) -> Result<()> {
         if batch.shape.decode || batch.shape.rows == 0 {
             self.route = Kind::Decode;
             return Ok(());

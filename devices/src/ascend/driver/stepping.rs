@@ -46,7 +46,7 @@ impl Stepping {
         let launcher = resources.launcher(Stream::Main, batch, self.extent);
         let Some(attention) = launcher.attention else { return Ok(()) };
         // SAFETY: as above.
-        unsafe { attention.begin(batch, &mut slot.mask, &launcher.queue.stream) }
+        unsafe { attention.begin(step, batch, &mut slot.mask, &launcher.queue.stream) }
     }
 
     /// Queues the whole plan.

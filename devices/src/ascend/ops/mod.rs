@@ -2,6 +2,7 @@
 
 mod experts;
 mod matmul;
+mod merge;
 mod rope;
 
 use super::angles::Angles;
@@ -237,7 +238,8 @@ impl<'a> Launcher<'a> {
     }
 
     fn attend(&mut self, q: Tensor, store: StoreId, out: Tensor) -> Result<()> {
-        let call = Attend { q: self.by_head(q, store), out: self.by_head(out, store), store };
+        let q = self.by_head(q, store);
+        let call = Attend { q, out: out.reshaped(&[q.size(0), q.size(1), out.size(1) / q.size(1)]), store };
         let (attention, site) = self.attention()?;
         attention.attend(site, call)
     }
@@ -258,6 +260,7 @@ impl<'a> Launcher<'a> {
             Collective::AllReduce => ranks.all_reduce(x, out, &self.queue.stream),
             Collective::ReduceScatter => ranks.reduce_scatter(x, out, &self.queue.stream),
             Collective::AllGather => ranks.all_gather(x, out, &self.queue.stream),
+            Collective::MergeAttention { head_width } => self.merge_attention(ranks, x, head_width, out),
             Collective::AllGatherColumns => {
                 let rows = x.size(0);
                 let width = x.size(1);

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::tile::TILE;
 use crate::cpu::workers::Pool;
-use crate::{Heads, Step};
+use crate::{Heads, Spread, Step};
 
 /// Query rows that pass over a tile together. Their queries and totals stay in a core's second-level cache.
 const MAX_QUERY_ROWS: usize = 96;
@@ -24,6 +24,8 @@ pub(in crate::cpu) struct Division {
     /// Where each task starts on an axis of cost, and then where the last one ends.
     starts: Vec<usize>,
     kv_heads: usize,
+    /// Which positions the tiles are made of.
+    pub(super) spread: Spread,
     /// The tokens whose tiles are in several pieces.
     pub(super) splits: Vec<Piece>,
     /// For each piece that is part of a split, and each KV head: `[tile][query row]` of partials.
@@ -43,7 +45,7 @@ pub(super) struct Piece {
 }
 
 impl Division {
-    pub(in crate::cpu) fn new(step: &Step, heads: Heads, workers: usize) -> Self {
+    pub(in crate::cpu) fn new(step: &Step, heads: Heads, spread: Spread, workers: usize) -> Self {
         let group = heads.group();
         let wanted = if workers == 1 { 1 } else { (TASKS_PER_WORKER * workers).div_ceil(heads.kv) };
         let tokens = step.tokens.len().div_ceil(wanted).max(MAX_SPLIT_ROWS / group).min(MAX_QUERY_ROWS / group).max(1);
@@ -52,18 +54,20 @@ impl Division {
             for first in span.rows.clone().step_by(tokens) {
                 let rows = first..span.rows.end.min(first + tokens);
                 let position = span.position + first - span.rows.start;
-                let tiles = 0..(position + rows.len()).div_ceil(TILE);
+                let tiles = 0..spread.held(position + rows.len()).div_ceil(TILE);
                 whole.push(Piece { span: index, rows, position, tiles, parts: 0..0 });
             }
         }
 
-        let cost = |piece: &Piece| (piece.rows.len() * group + READ_COST) * piece.tiles.len();
+        let tile_cost = |piece: &Piece| piece.rows.len() * group + READ_COST;
+        // Rows that see no tile still have their results to write.
+        let cost = |piece: &Piece| tile_cost(piece) * piece.tiles.len().max(1);
         let share = whole.iter().map(cost).sum::<usize>().div_ceil(wanted);
         let mut pieces = Vec::new();
         let mut splits = Vec::new();
         let mut parts = 0;
         for piece in whole {
-            let tiles = share.div_ceil(cost(&piece) / piece.tiles.len());
+            let tiles = share.div_ceil(tile_cost(&piece));
             if tiles >= piece.tiles.len() || piece.rows.len() * group > MAX_SPLIT_ROWS.max(group) {
                 pieces.push(piece);
                 continue;
@@ -82,7 +86,14 @@ impl Division {
         for cost in pieces.iter().flat_map(|piece| std::iter::repeat_n(cost(piece), kv_heads)) {
             starts.push(starts[starts.len() - 1] + cost);
         }
-        Self { pieces, starts, kv_heads, splits, kept: (0..parts * kv_heads).map(|_| Mutex::default()).collect() }
+        Self {
+            pieces,
+            starts,
+            kv_heads,
+            spread,
+            splits,
+            kept: (0..parts * kv_heads).map(|_| Mutex::default()).collect(),
+        }
     }
 
     /// Calls `attend` once for each piece and KV head. A worker gets neighbouring heads, which follow one another in
@@ -124,7 +135,8 @@ mod tests {
             drafting: Default::default(),
             sampling,
         };
-        let division = Division::new(&Step { tokens: vec![0], spans: vec![span], ..Step::default() }, heads, 16);
+        let division =
+            Division::new(&Step { tokens: vec![0], spans: vec![span], ..Step::default() }, heads, Spread::NONE, 16);
         assert_eq!(division.pieces.len(), 16 * TASKS_PER_WORKER);
         assert!(division.pieces.iter().flat_map(|piece| piece.tiles.clone()).eq(0..128));
     }

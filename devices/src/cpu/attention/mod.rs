@@ -20,6 +20,7 @@ pub(super) use self::division::Division;
 use self::division::Piece;
 pub(super) use self::format::Cell;
 use self::partial::Partial;
+pub(super) use self::partial::merge_ranks;
 use self::strip::{SCALES, STRIP, Strip};
 use self::tile::{Block, OVERREAD_BYTES, ROWS, Strips, TILE, block_rows};
 use super::arena::Values;
@@ -80,7 +81,8 @@ impl Attention<'_> {
         let rows = piece.rows.len() * self.group();
         let head = self.cache.head(self.store, kv_head);
         let table = self.step.table(&self.step.spans[piece.span]);
-        let end = piece.position + piece.rows.len();
+        let spread = self.division.spread;
+        let end = spread.held(piece.position + piece.rows.len());
         self.load_queries(piece, kv_head, queries, query_scales);
         self.clear(totals, rows);
         partials.resize(ROWS * layout.len(), 0.0);
@@ -105,7 +107,7 @@ impl Attention<'_> {
             while first < rows {
                 let count = block_rows(self.level, rows - first);
                 let visible: [usize; ROWS] = std::array::from_fn(|row| {
-                    TILE.min(piece.position + (first + row) / self.group() + 1 - tile * TILE)
+                    TILE.min(spread.held(piece.position + (first + row) / self.group() + 1) - tile * TILE)
                 });
                 let queries = &queries[first * layout.head_dim..];
                 let visible = &visible[..count];
@@ -151,7 +153,7 @@ impl Attention<'_> {
 
     /// The query rows before this one lie before the tile, and attend to none of it.
     fn first_row_in(&self, piece: &Piece, tile: usize) -> usize {
-        (tile * TILE).saturating_sub(piece.position) * self.group()
+        self.division.spread.position(tile * TILE).saturating_sub(piece.position) * self.group()
     }
 
     fn load_queries(&self, piece: &Piece, kv_head: usize, queries: &mut Vec<f32>, scales: &mut Vec<f32>) {
@@ -170,7 +172,7 @@ impl Attention<'_> {
     /// A tile of a sequence of `end` tokens, if the cache holds whole strips.
     fn strips(&self, head: Head, table: &[BlockId], tile: usize, end: usize) -> Option<Strips> {
         let mut strips = [std::ptr::null(); _];
-        let last = (end - 1) / STRIP * STRIP;
+        let last = end.checked_sub(1)? / STRIP * STRIP;
         for (index, strip) in strips.iter_mut().enumerate() {
             *strip = self.cache.strip(head, table, last.min(tile * TILE + index * STRIP))?;
         }
@@ -212,12 +214,13 @@ impl Attention<'_> {
     /// As for [`Self::attend`].
     unsafe fn finish(&self, piece: &Piece, kv_head: usize, totals: &[f32]) {
         let layout = self.layout();
-        let width = self.group() * self.heads.width;
+        let head_width = self.values.width(self.out) / self.heads.query;
+        let width = self.group() * head_width;
         for (row, totals) in piece.rows.clone().zip(totals.chunks_exact(self.group() * layout.len())) {
             let first = row * self.values.width(self.out) + kv_head * width;
             // SAFETY: these are the columns of this KV head in a row of this piece.
             let out = unsafe { self.values.part_mut(self.out, first..first + width) };
-            for (out, total) in out.chunks_exact_mut(layout.head_dim).zip(totals.chunks_exact(layout.len())) {
+            for (out, total) in out.chunks_exact_mut(head_width).zip(totals.chunks_exact(layout.len())) {
                 layout.finish(total, out);
             }
         }

@@ -33,10 +33,30 @@ impl Partial {
         dispatch!(level, merge(self, total, tile));
     }
 
-    /// The attention's output.
+    /// The attention's output, and then the log-sum-exp of its scores if `out` has room for that.
     pub(super) fn finish(self, total: &[f32], out: &mut [f32]) {
-        let scale = total[self.sum()].recip();
+        let sum = total[self.sum()];
+        // A rank may hold no position that a row sees.
+        let scale = if sum == 0.0 { 0.0 } else { sum.recip() };
         out.iter_mut().zip(total).for_each(|(out, total)| *out = total * scale);
+        if let Some(log_sum) = out.get_mut(self.head_dim) {
+            *log_sum = total[self.largest()] + sum.ln();
+        }
+    }
+}
+
+/// One head's output, from what each rank has [finished](Partial::finish) of it over its own positions.
+pub(in crate::cpu) fn merge_ranks<'a>(parts: impl Iterator<Item = &'a [f32]> + Clone, out: &mut [f32]) {
+    let width = out.len();
+    let largest = parts.clone().map(|part| part[width]).fold(f32::NEG_INFINITY, f32::max);
+    let weight = |part: &[f32]| (part[width] - largest).exp();
+    let sum: f32 = parts.clone().map(weight).sum();
+    out.fill(0.0);
+    for part in parts {
+        let share = weight(part) / sum;
+        for (out, number) in out.iter_mut().zip(part) {
+            *out += share * number;
+        }
     }
 }
 

@@ -13,9 +13,7 @@ use super::recurrent::{Convolution, DeltaRule, Slots};
 use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::Samplers;
-use crate::{
-    Access, Error, Group, Heads, Op, Plan, Program, Resource, Result, Rope, SpanOutput, Step, TokenId, ValueId,
-};
+use crate::{Access, Error, Heads, Op, Plan, Program, Resource, Result, Rope, SpanOutput, Step, TokenId, ValueId};
 
 /// All that the ops of a step work with.
 pub(super) struct Frame<'a> {
@@ -34,7 +32,8 @@ pub(super) struct Frame<'a> {
 /// What follows from a step once, for all its layers. Each list has an entry per row, padding left out.
 pub(super) struct Inputs {
     tokens: Vec<TokenId>,
-    slots: Vec<usize>,
+    /// None for a row that another rank stores.
+    slots: Vec<Option<usize>>,
     /// The rope's cosines, then its sines.
     angles: Vec<Vec<f32>>,
     /// The rows whose results are wanted.
@@ -62,10 +61,10 @@ impl Inputs {
             }
             both
         });
-        let divide = |heads| (heads, Division::new(step, heads, pool.workers()));
+        let divide = |heads| (heads, Division::new(step, heads, program.spread, pool.workers()));
         Self {
             tokens,
-            slots: step.slots(block_size).collect(),
+            slots: program.spread.slots(step, block_size).collect(),
             angles,
             outputs: step.spans.iter().flat_map(|span| span.output_rows()).collect(),
             divisions: Heads::distinct(&program.stores).into_iter().map(divide).collect(),
@@ -155,8 +154,7 @@ impl Frame<'_> {
                     crew.postbox.exchange((pool, level), (kind, group), values, [x, out])?;
                 }
                 Op::Collective { kind, group, x, out } => {
-                    let seat = if group == Group::Shards { &crew.shards } else { &crew.replicas };
-                    seat.exchange((pool, level), kind, values, [x, out])?;
+                    crew.seat(group).exchange((pool, level), kind, values, [x, out])?;
                 }
                 Op::Dispatch { .. } => self.dispatch(pool, node),
                 Op::Matmul { .. }

@@ -183,10 +183,11 @@ impl Frame<'_> {
     /// # Safety
     /// As for [`Self::run_rows`].
     unsafe fn write_kv(&self, k: ValueId, v: ValueId, item: HeadItem) {
+        let Some(slot) = self.inputs.slots[item.row] else { return };
         let [key, value] = [k, v].map(|id| self.values.part(id, item.numbers(self.values.width(id))));
         let head = self.cache.head(item.store, item.head);
         // SAFETY: the head is this item's, and no two rows of a step have the same slot.
-        unsafe { self.cache.write(head, self.inputs.slots[item.row], key, value) };
+        unsafe { self.cache.write(head, slot, key, value) };
     }
 
     fn norm_into(&self, x: &[f32], norm: Norm, out: &mut [f32]) {

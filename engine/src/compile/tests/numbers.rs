@@ -226,3 +226,18 @@ fn delta_nets_and_a_shared_expert_agree_with_one_rank_in_every_layout() {
         assert_agrees(&hybrid(), topology(shards, replicas, expert_parallel));
     }
 }
+
+#[test]
+fn ranks_that_share_the_positions_of_a_kv_head_agree_with_one_that_has_them_all() {
+    for (graph, shards, spread) in [(dense(), 4, 2), (biased(), 8, 4), (moe(), 8, 2), (hybrid(), 4, 2)] {
+        assert_agrees(&graph, Topology { spread, ..topology(shards, 1, false) });
+    }
+}
+
+#[test]
+fn slices_of_the_rows_agree_with_the_whole() {
+    for (graph, shards, spread) in [(dense(), 2, 1), (biased(), 4, 2), (moe(), 2, 1), (moe(), 4, 1), (hybrid(), 4, 2)] {
+        assert_agrees(&graph, Topology { row_slices: 2, spread, ..topology(shards, 1, false) });
+    }
+    assert_agrees(&hybrid(), Topology { row_slices: 2, ..topology(4, 2, true) });
+}

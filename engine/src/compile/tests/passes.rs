@@ -1,6 +1,6 @@
 //! What each pass leaves in a plan.
 
-use jumar_devices::{Fusions, Group, Node, Op, Plan, RowBase, Stream};
+use jumar_devices::{Fusions, Group, Node, Op, Plan, RowBase, Rows, Stream};
 
 use super::*;
 
@@ -177,4 +177,23 @@ fn a_size_that_does_not_divide_the_heads_is_refused_with_those_that_do() {
 #[test]
 fn more_ranks_than_experts_are_refused() {
     assert!(refusal(&moe(), topology(2, 5, true)).contains("has 9 for 2 x 5 ranks"));
+}
+
+#[test]
+fn prefill_context_parallelism_runs_the_mlps_on_a_slice_of_the_rows_without_a_collective() {
+    let mut settings = Settings::default();
+    settings.parallel.prefill_context_parallel = 2;
+    let [decode, prefill] =
+        plans(&dense(), &cpu_like(), &Topology { row_slices: 2, ..topology(2, 1, false) }, &settings);
+    let mlp_rows = |plan: &Plan| {
+        let inputs = plan.nodes.iter().filter_map(|node| match node.op {
+            Op::MatmulSwiGlu { x, .. } => Some(plan.value(x).rows),
+            _ => None,
+        });
+        Vec::from_iter(inputs)
+    };
+    assert_eq!(mlp_rows(&decode), [Rows::TOKENS; 3]);
+    assert_eq!(mlp_rows(&prefill), [Rows::TOKENS.over(2), Rows::TOKENS.over(2), Rows::OUTPUTS]);
+    let sums = decode.nodes.iter().filter(|node| node.op.name() == "all_reduce");
+    assert_eq!(sums.count(), 1 + 3, "one after the embedding, and one after each attention");
 }

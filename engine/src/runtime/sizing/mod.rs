@@ -84,8 +84,7 @@ impl Capacity {
     /// Logs the devices, and what was asked for and cannot be had. `whole` is a program with all layers.
     pub(super) fn log(&self, whole: &Program, settings: &Settings, footprint: &dyn Footprint) {
         let Self { device, max_model_len, slots, context, .. } = self;
-        let ParallelSettings { tensor_parallel, pipeline_parallel, data_parallel, .. } = settings.parallel;
-        if tensor_parallel * pipeline_parallel * data_parallel == 1 {
+        if layout(&settings.parallel) == layout(&ParallelSettings::default()) {
             tracing::info!("Device: {device}");
         } else {
             tracing::info!("Device: {device}; {}", layout(&settings.parallel));
@@ -115,7 +114,7 @@ impl Capacity {
             "Memory{whose}: weights {}, activations up to {}, KV pool {} ({blocks} blocks of {block_size} tokens)",
             bytes(weights),
             bytes(program.arena_bytes()),
-            bytes(blocks * block_size * footprint.token_bytes(&program.stores)),
+            bytes(footprint.cache_bytes(program, blocks * block_size)),
         );
         if let Some(description) = StateDemand::new(settings, program, footprint).describe(*slots) {
             tracing::info!("Recurrent state{whose}: {description}");
@@ -125,11 +124,14 @@ impl Capacity {
 
 /// The sizes of the grid of ranks, in words.
 pub(crate) fn layout(parallel: &ParallelSettings) -> String {
-    let stages = match parallel.pipeline_parallel {
-        1 => String::new(),
-        stages => format!(", pipeline parallel {stages}"),
-    };
-    format!("tensor parallel {}{stages}, data parallel {}", parallel.tensor_parallel, parallel.data_parallel)
+    let others = [
+        ("decode context", parallel.decode_context_parallel),
+        ("prefill context", parallel.prefill_context_parallel),
+        ("pipeline", parallel.pipeline_parallel),
+    ];
+    let others = others.into_iter().filter(|&(_, size)| size > 1);
+    let others: String = others.map(|(kind, size)| format!(", {kind} parallel {size}")).collect();
+    format!("tensor parallel {}{others}, data parallel {}", parallel.tensor_parallel, parallel.data_parallel)
 }
 
 /// Refuses cache settings that cannot work, before the model is loaded.
@@ -150,6 +152,11 @@ pub(super) fn check(settings: &Settings, context: usize) -> Result<()> {
         _ => return Ok(()),
     };
     Err(Error::Startup(fault))
+}
+
+/// The tokens of a block of the pool, for a program with all layers. As in vLLM, the setting counts one rank's.
+pub(crate) fn block_size(settings: &Settings, device: &Capabilities, whole: &Program) -> usize {
+    settings.cache.block_size.unwrap_or(device.block_size_for(&whole.stores)) * whole.spread.ranks
 }
 
 /// About what a weight takes on a device, given how each of its parts is encoded.
@@ -193,7 +200,7 @@ pub(crate) fn pools(
     device: &Capabilities,
 ) -> Result<Pools> {
     let cache = &settings.cache;
-    let block_bytes = device.footprint.token_bytes(&program.stores) * block_size;
+    let block_bytes = device.footprint.cache_bytes(program, block_size);
     let states = StateDemand::new(settings, program, device.footprint);
     let one_sequence = cache.max_model_len.unwrap_or(context).div_ceil(block_size);
     let required_blocks = cache.blocks.or(cache.max_model_len.map(|_| one_sequence)).unwrap_or(0);

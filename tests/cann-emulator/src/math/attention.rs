@@ -22,8 +22,15 @@ impl Heads {
     /// Replaces each row of `queries` with its attention over the rows of `keys` and `values`.
     ///
     /// `mask` gets a query's number and one zero for each key. It adds its biases and drops the keys at the end that
-    /// the query cannot see. A query that sees none gives zeros.
-    pub fn attend(&self, queries: &mut [f32], keys: &[f32], values: &[f32], mask: impl Fn(usize, &mut Vec<f32>)) {
+    /// the query cannot see. A query that sees none gives zeros. Returns the log-sum-exp of each head's scores.
+    pub fn attend(
+        &self,
+        queries: &mut [f32],
+        keys: &[f32],
+        values: &[f32],
+        mask: impl Fn(usize, &mut Vec<f32>),
+    ) -> Vec<f32> {
+        let mut totals = Vec::new();
         let width = self.kv_width();
         let mut biases = Vec::new();
         let mut scores = Vec::new();
@@ -36,6 +43,8 @@ impl Heads {
                 let score = |(key, bias): (&[f32], &f32)| dot(query, &key[start..][..self.size]) * self.scale + bias;
                 scores.clear();
                 scores.extend(keys.chunks(width).zip(&biases).map(score));
+                let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+                totals.push(largest + scores.iter().map(|score| (score - largest).exp()).sum::<f32>().ln());
                 softmax(&mut scores);
                 query.fill(0.0);
                 for (value, &weight) in values.chunks(width).zip(&scores) {
@@ -43,5 +52,6 @@ impl Heads {
                 }
             }
         }
+        totals
     }
 }

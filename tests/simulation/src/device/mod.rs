@@ -301,7 +301,7 @@ fn collect(devices: &mut [Device], arrivals: &[(usize, &Op)]) {
     let share = first.len() / offers.len();
     for (member, (&(peer, _), &(_, _, out))) in arrivals.iter().zip(&offers).enumerate() {
         let rows: Vec<Digest> = match kind {
-            Collective::AllReduce | Collective::AllGatherColumns => first.to_vec(),
+            Collective::AllReduce | Collective::AllGatherColumns | Collective::MergeAttention { .. } => first.to_vec(),
             Collective::ReduceScatter => first[member * share..][..share].to_vec(),
             Collective::AllGather => offers.iter().flat_map(|(_, rows, _)| rows.iter().copied()).collect(),
         };

@@ -28,7 +28,10 @@ fn on_the_cpu(fixture: &str) -> Engine {
 /// Five requests in a pool that holds three: prompts are chunked among decodes, sequences are preempted, and the batch
 /// shrinks through the buckets as they end. The CPU then scores what each generated.
 pub(super) fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
-    settings.cache.block_size = Some(64);
+    let parallel = &settings.parallel;
+    let is_spread =
+        parallel.decode_context_parallel > 1 || parallel.tensor_parallel.min(parallel.prefill_context_parallel) > 1;
+    settings.cache.block_size = Some(if is_spread { 32 } else { 64 });
     settings.cache.blocks = Some(5);
     settings.cache.max_model_len = Some(310);
     let engine = start(fixture, settings).unwrap();

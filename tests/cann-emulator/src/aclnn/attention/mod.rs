@@ -36,6 +36,8 @@ struct Arguments {
     inner_precise: i64,
     block_size: i64,
     out: Handle,
+    /// `softmaxLse`, if its flag is set.
+    totals: Option<Handle>,
 }
 
 struct Attention {
@@ -50,6 +52,7 @@ struct Attention {
     /// Each sequence's query rows, and its keys: positions if paged, and rows otherwise.
     sequences: Vec<(Range<usize>, Range<usize>)>,
     out: Operand,
+    totals: Option<Operand>,
 }
 
 /// The ranges between running totals, which must end at `total`.
@@ -84,6 +87,9 @@ impl Arguments {
         let key = call.input("key", only("key", self.key)?, &[query.dtype])?.contiguous()?;
         let value = call.input("value", only("value", self.value)?, &[query.dtype])?.contiguous()?.shaped(&key.dims)?;
         let out = call.output_like("attentionOut", self.out, &query)?.contiguous()?;
+        let log_sums =
+            |handle| call.output("softmaxLse", handle, &[F32])?.contiguous()?.shaped(&[query.dims[0], heads.query, 1]);
+        let log_sums = self.totals.map(log_sums).transpose()?;
         let mask = call.optional("attenMask", self.mask, &[I8, U8, Bool], &[MASK_SIDE; 2])?;
         let mask = mask.map(Operand::contiguous).transpose()?;
         let paired = self.sparse_mode == if mask.is_some() { 3 } else { 0 };
@@ -119,7 +125,7 @@ impl Arguments {
             require!(covered, TILING, "{queries} queries have {keys} keys; a KV length includes the new tokens");
         }
         call.needs_scratch(SCRATCH_PER_KEY * longest);
-        let attention = Attention { heads, query, key, value, mask, pages, sequences, out };
+        let attention = Attention { heads, query, key, value, mask, pages, sequences, out, totals: log_sums };
         call.kernel(move |memory| attention.run(memory))
     }
 
@@ -157,6 +163,7 @@ impl Attention {
         self.mask.iter().try_for_each(|mask| Self::check_mask(memory.raw(mask)))?;
         let mut result = memory.floats(&self.query);
         let blocks = self.pages.as_ref().map(|(table, _)| memory.integers(table)).unwrap_or_default();
+        let mut totals = Vec::new();
         let width = self.heads.query_width();
         let row_bytes = self.heads.kv_width() * self.key.dtype.size();
         for (sequence, (queries, keys)) in self.sequences.iter().enumerate() {
@@ -175,13 +182,17 @@ impl Attention {
                 cache.dtype.floats(&pieces.iter().map(bytes).collect::<Vec<_>>().concat())
             });
             let rows = &mut result[queries.start * width..queries.end * width];
-            self.heads.attend(rows, &key_rows, &value_rows, |row, biases| {
+            let found = self.heads.attend(rows, &key_rows, &value_rows, |row, biases| {
                 if self.mask.is_some() {
                     biases.truncate((keys.len() + row + 1).saturating_sub(queries.len()));
                 }
             });
+            totals.extend(found);
         }
         memory.put_floats(&self.out, &result);
+        if let Some(out) = &self.totals {
+            memory.put_floats(out, &totals);
+        }
         Ok(())
     }
 }
@@ -238,7 +249,7 @@ macro_rules! first_phase {
             value_antiquant_mode: i64,
             $($mode: i64,)*
             out: Handle,
-            _softmax_lse: Handle,
+            softmax_lse: Handle,
             size: Out<u64>,
             executor: Out<Handle>,
         ) -> Status {
@@ -252,10 +263,10 @@ macro_rules! first_phase {
                 for (name, mode) in named![antiquant_mode, key_antiquant_mode, value_antiquant_mode $(, $mode)*] {
                     check!(mode == 0, "{name} is {mode}; only 0 is emulated");
                 }
-                check!(!softmax_lse_flag, "softmaxLse is not emulated");
                 let arguments = Arguments {
                     query, key, value, mask, query_lengths, kv_lengths, block_table, heads, scale, layout, kv_heads,
                     sparse_mode, inner_precise, block_size, out, version: Version::$version,
+                    totals: softmax_lse_flag.then_some(softmax_lse),
                 };
                 arguments.plan(call, $any_length)
             })

@@ -1,0 +1,30 @@
+//! Context parallelism on NPUs.
+
+use jumar::Settings;
+use jumar_tests::emulator::{self, SOCS};
+
+use super::serving::assert_numbers_under_load;
+use super::{on_every_family, start};
+
+on_every_family!(spread_positions_keep_the_numbers_or_are_refused, sliced_rows_keep_the_numbers);
+
+fn settings(tensor: usize, decode: usize, prefill: usize) -> Settings {
+    let mut settings = emulator::settings();
+    settings.parallel.tensor_parallel = tensor;
+    settings.parallel.decode_context_parallel = decode;
+    settings.parallel.prefill_context_parallel = prefill;
+    settings
+}
+
+fn spread_positions_keep_the_numbers_or_are_refused(soc: &str) {
+    if soc == SOCS[3] {
+        let refusal = start("qwen3", settings(4, 2, 1)).unwrap_err().to_string();
+        return assert!(refusal.contains("gives no log-sum-exp"), "{refusal}");
+    }
+    assert_numbers_under_load("qwen3", settings(4, 2, 1));
+}
+
+fn sliced_rows_keep_the_numbers(soc: &str) {
+    // On A2, two ranks have each slice, and so each KV head's positions are spread as well.
+    assert_numbers_under_load("qwen3-moe", settings(if soc == SOCS[0] { 2 } else { 1 }, 1, 2));
+}
