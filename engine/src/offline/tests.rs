@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Engine, ExecutionMode, LoadOptions, PlanOptions, PromptLookup, Result, Settings};
+use crate::{Cluster, Engine, ExecutionMode, LoadOptions, PlanOptions, PromptLookup, Result, Settings};
 
 const A2: Option<&str> = Some("Ascend910B3");
 
@@ -73,6 +73,25 @@ fn cached(plan: Result<String>) -> usize {
         .unwrap()
         .parse()
         .unwrap()
+}
+
+#[test]
+fn replicas_with_ports_of_their_own_cache_as_much_as_those_behind_one() {
+    let config = json!({
+        "model_type": "qwen3_moe", "num_hidden_layers": 2, "hidden_size": 4096, "intermediate_size": 64,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 64, "num_experts": 128,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 8192, "max_position_embeddings": 2000, "dtype": "bfloat16",
+    });
+    let over = |replicas, cluster| {
+        cached(plan(config.clone(), A2, |settings, _| {
+            settings.parallel.data_parallel = replicas;
+            settings.parallel.expert_parallel = true;
+            settings.parallel.cluster = cluster;
+        }))
+    };
+    let sharing = over(2, Some(Cluster { first_replica: 1, serves_own: true, ..Cluster::new("127.0.0.1", 1) }));
+    assert_eq!(sharing, over(2, None));
+    assert!(sharing > 2 * over(1, None));
 }
 
 #[test]

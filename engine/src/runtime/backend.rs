@@ -209,7 +209,8 @@ pub(super) fn ascend_options(settings: &Settings) -> ascend::Options {
         bind: choice(device.cpu_binding),
         hccl_aiv: choice(device.hccl_aiv),
         sampling: choice(device.sampling),
-        chained: settings.scheduling.asynchronous,
+        // The last of several stages cannot do without it, so the self-check must try it, and may not give it up.
+        chained: settings.scheduling.asynchronous || settings.parallel.pipeline_parallel > 1,
         decode_mask: device.decode_mask == Switch::On,
     }
 }

@@ -97,8 +97,7 @@ impl Runtime {
             let terms = cluster::terms(&board, graph, &*weights, &text, &ranks[0])?;
             cluster::join(&board, cluster, terms, text.grammars)?;
         }
-        let (system, mut capacity) = System::start(board.clone(), ranks, mailboxes)?;
-        capacity.replicas = board.served.len();
+        let (system, capacity) = System::start(board.clone(), ranks, mailboxes)?;
         let balancer = Mutex::new(Balancer::new(capacity.replicas, capacity.block_size, settings.cache.prefix_caching));
         Ok(Self { board, system, capacity, balancer })
     }

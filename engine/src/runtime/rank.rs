@@ -104,7 +104,8 @@ impl Assignment {
         let memory = wiring.device.borrow().memory()?;
         let pools = sizing::pools(&board.settings, &program, block_size, self.context, memory, capabilities)?;
         let pools = board.gather("the KV pool", rank, &pools)?.into_iter().fold(pools, Pools::common);
-        let capacity = Capacity::new(&*board.backend, &board.settings, block_size, pools, self.context)?;
+        let capacity =
+            Capacity::new(&*board.backend, &board.settings, block_size, pools, self.context, board.served.len())?;
         wiring.device.borrow_mut().allocate_cache(CacheSize {
             blocks: pools.blocks,
             slots: pools.slots.total(),

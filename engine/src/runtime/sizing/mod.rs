@@ -66,9 +66,9 @@ impl Capacity {
         block_size: usize,
         Pools { blocks, slots, pictures: picture_room }: Pools,
         context: usize,
+        replicas: usize,
     ) -> Result<Self> {
         let max_model_len = max_model_len(settings, block_size, blocks, context)?;
-        let replicas = settings.parallel.data_parallel;
         Ok(Self {
             device: backend.describe(),
             max_model_len,

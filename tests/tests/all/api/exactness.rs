@@ -1,6 +1,6 @@
 //! A request's tokens and log-probabilities are the same in every bit, however it is scheduled.
 
-use jumar::{Choice, Engine, ExecutionMode, Format, PromptLookup, Request, Settings, Switch};
+use jumar::{Choice, Engine, ExecutionMode, Format, LoadOptions, PromptLookup, Request, Settings, Switch};
 use jumar_tests::fixtures::{self, Expected};
 
 use super::{builder_at, endless, reply, shared, with};
@@ -98,6 +98,17 @@ fn uneven_stages_change_no_bit_with_a_tied_table_or_with_one_kind_of_store_each(
         let [whole, staged] = [builder_at(folder.path(), |_| {}), staged].map(|builder| builder.build().unwrap());
         assert!(together(&staged, &requests) == together(&whole, &requests), "{fixture}");
     }
+}
+
+#[test]
+fn stages_keep_the_cache_type_that_a_quantised_model_gets_as_a_whole() {
+    let mut load = LoadOptions::default();
+    load.quantization = Some("w8a8".into());
+    let [whole, staged] = [1, 2].map(|stages| {
+        let builder = super::builder("qwen3", |settings| settings.parallel.pipeline_parallel = stages);
+        reply(&builder.load_options(load.clone()).build().unwrap(), endless(vec![5, 9, 7], 8).seed(1).logprobs(2))
+    });
+    assert!(staged == whole);
 }
 
 #[test]
