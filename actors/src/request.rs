@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use jumar_devices::sampling::{Params, Sampled};
-use jumar_devices::{Placed, TokenId};
+use jumar_devices::{Adapter, Placed, TokenId};
 use serde::{Deserialize, Serialize};
 
 use crate::blocks::Realm;
@@ -65,7 +65,7 @@ pub struct Request {
 impl Request {
     /// One choice of `max_tokens`, with no picture, grammar, stop token, priority or salt.
     pub fn plain(prompt: impl IntoIterator<Item = TokenId>, params: Params, max_tokens: usize) -> Self {
-        let terms = Terms { max_tokens, stop_tokens: Arc::default(), priority: 0, cache_salt: None };
+        let terms = Terms { max_tokens, stop_tokens: Arc::default(), priority: 0, cache_salt: None, adapter: None };
         Self {
             prompt: prompt.into_iter().collect(),
             pictures: Arc::default(),
@@ -92,12 +92,15 @@ pub struct Terms {
     pub priority: i64,
     /// Only requests with the same salt share cached blocks.
     pub cache_salt: Option<Salt>,
+    /// What changes the model for it. It is large, so a link between hosts sends it apart.
+    #[serde(skip)]
+    pub adapter: Option<Arc<Adapter>>,
 }
 
 impl Terms {
     /// Whose cached blocks the request may share.
     pub fn realm(&self) -> Realm {
-        Realm { salt: self.cache_salt, adapter: None }
+        Realm { salt: self.cache_salt, adapter: self.adapter.as_ref().map(|adapter| adapter.digest) }
     }
 }
 

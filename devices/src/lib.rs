@@ -29,6 +29,7 @@ pub use ir::{
     Spread, State, Step, StepOutput, Store, StoreId, Stream, Tensor, TokenId, Tower, Value, ValueId, Weight, WeightId,
     WeightSource, fp8_to_f32,
 };
+pub use ir::{Adapter, AdapterRoom, Change, Rescaling};
 pub use ir::{Carried, CarryId, Drafter, Drafting, Guesses, Purpose, Subgraph};
 pub use notices::Notices;
 pub use topology::{Group, Rank, Topology};

@@ -1,6 +1,6 @@
 //! Gathers what an [`Engine`] is made from.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
@@ -13,6 +13,8 @@ pub struct EngineBuilder {
     pub(crate) model: PathBuf,
     pub(crate) settings: Settings,
     pub(crate) load: LoadOptions,
+    /// Each one's name, and its folder or hub id.
+    pub(crate) adapters: Vec<(String, PathBuf)>,
     pub(crate) chat_template: Option<String>,
     pub(crate) template_arguments: Map<String, Value>,
     pub(crate) generation_config: GenerationConfig,
@@ -29,6 +31,7 @@ impl EngineBuilder {
             model,
             settings: Settings::default(),
             load: LoadOptions::default(),
+            adapters: Vec::new(),
             chat_template: None,
             template_arguments: Map::new(),
             generation_config: GenerationConfig::default(),
@@ -42,12 +45,25 @@ impl EngineBuilder {
 
     /// Sets the devices, the cache and the scheduler.
     pub fn settings(self, settings: Settings) -> Self {
-        Self { settings, ..self }
+        Self { settings, ..self }.with_room_for_adapters()
     }
 
     /// Sets how the checkpoint is found and read.
     pub fn load_options(self, load: LoadOptions) -> Self {
         Self { load, ..self }
+    }
+
+    /// Adds a LoRA adapter that peft has saved, from a folder or a hub id. Requests choose it by its `name`.
+    pub fn adapter(mut self, name: impl Into<String>, source: impl AsRef<Path>) -> Self {
+        self.adapters.push((name.into(), source.as_ref().into()));
+        self.with_room_for_adapters()
+    }
+
+    fn with_room_for_adapters(mut self) -> Self {
+        if !self.adapters.is_empty() {
+            self.settings.adapters.get_or_insert_default();
+        }
+        self
     }
 
     /// Replaces the checkpoint's chat template with this Jinja text.

@@ -10,6 +10,8 @@ enum Feature {
     Pooling,
     PromptLookup,
     Drafts,
+    Adapters,
+    PrefillContext,
 }
 
 /// Each pair that is refused at start-up, and why.
@@ -17,6 +19,7 @@ const REFUSED: &[(Feature, Feature, &str)] = &[
     (Feature::Pooling, Feature::PromptLookup, "such a model generates nothing that could be drafted"),
     (Feature::Pooling, Feature::Drafts, "such a model generates nothing that could be drafted"),
     (Feature::PromptLookup, Feature::Drafts, "a step checks only one draft of each sequence"),
+    (Feature::Adapters, Feature::PrefillContext, "an adapter is applied only to all the rows of a step"),
 ];
 
 impl Feature {
@@ -26,6 +29,8 @@ impl Feature {
             Self::Pooling => "a model that embeds or scores",
             Self::PromptLookup => "n-gram drafts (`prompt_lookup`)",
             Self::Drafts => "drafts from a head or a draft model",
+            Self::Adapters => "LoRA adapters (--enable-lora)",
+            Self::PrefillContext => "--prefill-context-parallel-size",
         }
     }
 
@@ -34,6 +39,8 @@ impl Feature {
             Self::Pooling => model.pooling().is_some(),
             Self::PromptLookup => settings.scheduling.prompt_lookup.is_some(),
             Self::Drafts => settings.scheduling.drafts.is_some(),
+            Self::Adapters => settings.adapters.is_some(),
+            Self::PrefillContext => settings.parallel.prefill_context_parallel > 1,
         }
     }
 }

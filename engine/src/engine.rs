@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::prepare::Preparer;
+use crate::adapters::Adapters;
+use crate::embedding::Rows;
+use crate::prepare::{Pooler, Preparer};
 use crate::runtime::Runtime;
 use crate::{
-    EmbedRequest, EngineBuilder, Error, Generation, Limits, PendingEmbeddings, Prepared, Prompt, Request, Result,
-    Stats, TokenId, Tokenizer,
+    AdapterInfo, EmbedRequest, EngineBuilder, Error, Generation, Limits, PendingEmbeddings, PendingScores, Prepared,
+    Prompt, Request, Result, ScoreRequest, Stats, Task, TokenId, Tokenizer,
 };
 
 /// A running model. Clones share it, and it stops when the last clone and the last [`Generation`] are dropped.
@@ -34,7 +36,9 @@ pub struct EngineInfo {
     pub max_model_len: usize,
     /// The model's number of token ids, which may exceed the tokenizer's.
     pub vocabulary: usize,
-    /// The numbers in a vector, if the engine embeds. It then generates nothing.
+    /// What it does: [`Task::Generate`], [`Task::Embed`] or [`Task::Score`].
+    pub task: Task,
+    /// The numbers in a vector, if the engine embeds.
     pub embedding_width: Option<usize>,
     /// Tokens in a block of the KV cache.
     pub block_size: usize,
@@ -132,19 +136,71 @@ impl Engine {
     /// ```
     ///
     /// # Errors
-    /// If the engine's [`Task`](crate::Task) is to generate, if a prompt is empty or longer than the context, or if the
-    /// queue is full.
+    /// If the engine's [`Task`] is not to embed, if a prompt is empty or longer than the context, or if the queue is full.
     pub fn embed(&self, request: impl Into<EmbedRequest>) -> Result<PendingEmbeddings> {
-        let request = request.into();
-        let Some(pooling) = self.0.preparer.pooling else {
-            return Err(Error::invalid("model", "was loaded to generate; load it with `Task::Embed` to embed texts"));
-        };
-        let replica = request.replica;
-        let requests = self.0.preparer.prepare_embeddings(request)?;
-        let prompts = requests.len();
-        let prompt_tokens = requests.iter().map(|request| request.prompt.len()).sum();
-        let ticket = self.0.runtime.submit(requests, replica)?;
-        Ok(PendingEmbeddings { engine: self.clone(), ticket, pooling, prompts, prompt_tokens })
+        let EmbedRequest { prompts, dimensions, normalise, options } = request.into();
+        let preparer = &self.0.preparer;
+        let Some(Pooler::Embedder(embedder)) = &preparer.pooling else { return Err(preparer.wrong_task("embed")) };
+        let dimensions = embedder.dimensions(dimensions)?;
+        let requests = preparer.prepare_pooled(prompts.len(), prompts.into_iter().map(Ok), &options)?;
+        let rows = self.pool(requests, options.replica)?;
+        Ok(PendingEmbeddings { rows, dimensions, normalise: normalise.unwrap_or(embedder.normalise) })
+    }
+
+    /// Queues documents to be scored against queries: by a reranker, or by the cosine of their embeddings. It blocks
+    /// while it tokenises, and does not wait for the scores.
+    ///
+    /// # Errors
+    /// If the engine's [`Task`] is to generate, if a prompt is empty or longer than the context, or if the queue is full.
+    pub fn score(&self, request: ScoreRequest) -> Result<PendingScores> {
+        let preparer = &self.0.preparer;
+        let pooler = preparer.pooling.as_ref().ok_or_else(|| preparer.wrong_task("score"))?;
+        let replica = request.options.replica;
+        let (requests, scoring) = preparer.prepare_pairs(pooler, request)?;
+        Ok(PendingScores { rows: self.pool(requests, replica)?, scoring })
+    }
+
+    fn pool(&self, requests: Vec<jumar_actors::Request>, replica: Option<usize>) -> Result<Rows> {
+        let lengths = requests.iter().map(|request| request.prompt.len()).collect();
+        Ok(Rows { engine: self.clone(), ticket: self.0.runtime.submit(requests, replica)?, lengths })
+    }
+
+    /// Reads a LoRA adapter that peft has saved, from a folder or a hub id, for requests to choose by its `name`. It
+    /// blocks, but holds up no request.
+    ///
+    /// # Errors
+    /// [`Error::InvalidRequest`] if the engine has no [room](crate::Settings::adapters), if the name is in use, or if
+    /// the adapter cannot be read or applied.
+    pub fn load_adapter(&self, name: &str, source: impl AsRef<Path>) -> Result<()> {
+        self.adapter_room()?.load(name, source.as_ref(), false)
+    }
+
+    /// Like [`Self::load_adapter`], but the name may be in use. Requests that are prepared already keep the old adapter.
+    ///
+    /// # Errors
+    /// As [`Self::load_adapter`]. The old adapter then keeps its name.
+    pub fn replace_adapter(&self, name: &str, source: impl AsRef<Path>) -> Result<()> {
+        self.adapter_room()?.load(name, source.as_ref(), true)
+    }
+
+    /// Forgets an adapter, and says whether there was one of that name. Requests that are prepared already keep it.
+    pub fn unload_adapter(&self, name: &str) -> bool {
+        self.adapter_room().is_ok_and(|adapters| adapters.unload(name))
+    }
+
+    /// The adapters that are loaded, in the order of their names.
+    pub fn adapters(&self) -> Vec<AdapterInfo> {
+        self.adapter_room().map(Adapters::list).unwrap_or_default()
+    }
+
+    /// Whether an adapter of that name is loaded.
+    pub fn has_adapter(&self, name: &str) -> bool {
+        self.0.preparer.adapters.as_ref().is_some_and(|adapters| adapters.get(name).is_some())
+    }
+
+    fn adapter_room(&self) -> Result<&Adapters> {
+        let refusal = || Error::invalid("model", "was loaded without room for adapters (--enable-lora)");
+        self.0.preparer.adapters.as_ref().ok_or_else(refusal)
     }
 
     /// The tokens of a request's prompt, uncut, whether or not they fit the context. It blocks.

@@ -19,6 +19,7 @@
 
 #![warn(missing_docs)]
 
+mod adapters;
 mod api;
 mod builder;
 mod combinations;
@@ -42,13 +43,14 @@ mod settings;
 mod start;
 mod text;
 
+pub use api::{AdapterInfo, AdapterSettings, PoolingOptions, ScoreRequest, Scores};
 pub use api::{
     Cancellation, Chat, ChatEnding, Choice, Delta, EmbedRequest, Embeddings, Event, Finish, Format, GenerationConfig,
     Hub, Limits, LoadOptions, Logprobs, Message, Prompt, ReasoningParser, Request, Response, Sampling, Secret, Stats,
     Stopping, Task, Token, TokenId, Tool, ToolCall, ToolCallDelta, ToolChoice, ToolParser, Truncation, Usage,
 };
 pub use builder::EngineBuilder;
-pub use embedding::PendingEmbeddings;
+pub use embedding::{PendingEmbeddings, PendingScores};
 pub use engine::{Engine, EngineInfo};
 pub use error::{Error, Result};
 pub use generation::{Events, Generation};

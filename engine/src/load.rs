@@ -36,6 +36,8 @@ impl LoadOptions {
                 Task::Auto => jumar_models::Task::Auto,
                 Task::Generate => jumar_models::Task::Generate,
                 Task::Embed => jumar_models::Task::Embed,
+                Task::Score => jumar_models::Task::Score,
+                Task::Pool => jumar_models::Task::Pool,
             },
             revision: self.revision.clone(),
             hf_overrides: self.config_overrides.clone(),

@@ -9,7 +9,9 @@ use std::iter::zip;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use jumar_devices::{DType, Encoding, Graph, InputScale, Norm, Op, Result, Slab, Tensor, ValueId, WeightSource};
+use jumar_devices::{
+    DType, Encoding, Graph, InputScale, Norm, Op, Rescaling, Result, Slab, Tensor, ValueId, WeightSource,
+};
 
 /// Typical sizes that `f16` holds well. Its largest number is 32 times the upper end, and below the lower end its
 /// numbers soon lose digits.
@@ -170,5 +172,13 @@ impl WeightSource for Rescaled {
 
     fn page_in(&self, tensor: &Tensor) {
         self.source.page_in(tensor);
+    }
+
+    fn rescaling(&self, tensor: &Tensor) -> Result<Rescaling> {
+        let mut rescaling = self.source.rescaling(tensor)?;
+        if let Some(factor) = self.factors.get(&tensor.name) {
+            rescaling.rows = (0..tensor.shape[0]).map(|row| rescaling.of_row(row) * factor).collect();
+        }
+        Ok(rescaling)
     }
 }

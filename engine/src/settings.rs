@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::Secret;
+use crate::{AdapterSettings, Secret};
 
 /// The settings of the devices, the plans and the scheduler.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,6 +20,8 @@ pub struct Settings {
     pub scheduling: SchedulingSettings,
     /// How the model is spread over devices and hosts.
     pub parallel: ParallelSettings,
+    /// The room for LoRA adapters. By default there is none, unless the builder is [given one](crate::EngineBuilder::adapter).
+    pub adapters: Option<AdapterSettings>,
 }
 
 /// A feature that the engine can decide on.

@@ -7,12 +7,15 @@ use std::sync::{Arc, OnceLock};
 
 use jumar_models::{Location, Model};
 
+use crate::adapters::Adapters;
 use crate::grammar::Grammars;
 use crate::load::{name_of, with_drafts};
-use crate::prepare::{Defaults, Preparer};
+use crate::prepare::{Defaults, Pooler, Preparer};
 use crate::runtime::{ClusterText, Runtime, cluster};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
-use crate::{Engine, EngineBuilder, EngineInfo, Error, Limits, Result, TokenId, Tokenizer, combinations, rescale};
+use crate::{
+    Engine, EngineBuilder, EngineInfo, Error, Limits, Result, Task, TokenId, Tokenizer, combinations, rescale,
+};
 
 /// What has to wait for the tokenizer.
 #[derive(Clone)]
@@ -32,15 +35,20 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let (files, templates) = read_text_files(&builder, &model)?;
 
     let text = Arc::new(OnceLock::new());
-    let runtime = std::thread::scope(|scope| {
+    let (runtime, adapters) = std::thread::scope(|scope| {
         let parse = || drop(text.set(Text::new(files, &model, limits)));
         let thread = std::thread::Builder::new().name("jumar-tokenizer".into()).spawn_scoped(scope, parse);
         thread.map_err(|error| Error::Startup(format!("no thread could be started: {error}")))?;
-        let graph = model.graph();
+        let mut graph = model.graph();
         let weights = rescale::into_range(&graph, model.weights()?)?;
+        let adapters = Adapters::start(&builder, &model, &mut graph, &*weights)?;
         Runtime::start(&graph, weights, model.context(), settings, Some(for_other_hosts(&text)))
+            .map(|runtime| (runtime, adapters))
     })?;
     let Text { tokenizer, grammars, end_tokens } = text.wait().clone()?;
+
+    let pooling = Pooler::of(&model, &tokenizer, builder.chat_template.is_some())?;
+    let task = pooling.as_ref().map_or(Task::Generate, Pooler::task);
 
     let capacity = runtime.capacity();
     let info = EngineInfo {
@@ -48,7 +56,8 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
         device: capacity.device.clone(),
         max_model_len: capacity.max_model_len,
         vocabulary: model.vocab_size(),
-        embedding_width: model.pooling().map(|_| model.hidden_size()),
+        task,
+        embedding_width: (task == Task::Embed).then(|| model.hidden_size()),
         block_size: capacity.block_size,
         blocks: capacity.blocks,
         replicas: capacity.replicas,
@@ -58,7 +67,8 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let preparer = Preparer {
         info,
         limits: builder.limits,
-        pooling: model.pooling(),
+        pooling,
+        adapters,
         tokenizer,
         templates,
         grammars,

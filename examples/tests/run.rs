@@ -4,8 +4,13 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 fn run(program: &str, input: &str) -> String {
-    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/qwen3");
-    let mut child = Command::new(program).arg(model).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    run_with(program, &["qwen3"], input)
+}
+
+fn run_with(program: &str, arguments: &[&str], input: &str) -> String {
+    let mut command = Command::new(program);
+    command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures")).args(arguments);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success());
@@ -29,4 +34,22 @@ fn batch_labels_every_review() {
 #[test]
 fn chat_answers_a_line() {
     assert!(run(env!("CARGO_BIN_EXE_chat"), "Hello\n").ends_with('\n'));
+}
+
+#[test]
+fn embed_and_rerank_give_each_text_a_number() {
+    let runs =
+        [(env!("CARGO_BIN_EXE_embed"), &["embedding/qwen3"][..]), (env!("CARGO_BIN_EXE_rerank"), &["qwen3", "n", "y"])];
+    for (program, arguments) in runs {
+        let output = run_with(program, arguments, "");
+        let numbers = output.lines().map(|line| line.split(' ').next().unwrap().parse::<f32>().unwrap());
+        assert_eq!(numbers.filter(|number| number.abs() <= 1.0).count(), 3);
+    }
+}
+
+#[test]
+fn adapters_gives_an_adapter_another_reply_than_its_model() {
+    let output = run_with(env!("CARGO_BIN_EXE_adapters"), &["qwen3", "adapters/qwen3-all"], "");
+    let replies: Vec<&str> = output.lines().map(|line| line.split_once(": ").unwrap().1).collect();
+    assert!(replies.len() == 2 && replies[0] != replies[1]);
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 static READER: LazyLock<RequestReader> = LazyLock::new(|| RequestReader::new(engine().clone()));
 
-static BODIES: LazyLock<[Value; 4]> = LazyLock::new(|| {
+static BODIES: LazyLock<[Value; 5]> = LazyLock::new(|| {
     let options = json!({
         "temperature": 1, "top_p": 1, "top_k": 5, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "n": 2,
         "seed": 1, "stop": ["a"], "stop_token_ids": [1], "min_tokens": 1, "max_tokens": 5, "logit_bias": {"1": 2},
@@ -32,7 +32,7 @@ static BODIES: LazyLock<[Value; 4]> = LazyLock::new(|| {
         body.as_object_mut().expect("an object").extend(options.as_object().expect("an object").clone());
         body
     });
-    [chat, completion, message(), response()]
+    [chat, completion, message(), response(), retrieval()]
 });
 
 fn message() -> Value {
@@ -74,15 +74,23 @@ fn response() -> Value {
     })
 }
 
+fn retrieval() -> Value {
+    json!({
+        "input": ["a"], "dimensions": 1, "encoding_format": "base64", "use_activation": true, "query": "q", "queries": ["q"],
+        "documents": ["d", {"text": "e"}], "top_n": 1, "max_tokens_per_doc": 1, "instruction": "i", "truncate_prompt_tokens": 2,
+    })
+}
+
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&route, bytes)) = bytes.split_first() else { return };
     let paths = RequestReader::paths();
     let path = paths[usize::from(route) % paths.len()];
-    let [chat, completion, message, response] = &*BODIES;
+    let [chat, completion, message, response, retrieval] = &*BODIES;
     let valid = match path {
         "/v1/chat/completions" | "/tokenize" => chat,
         "/v1/messages" | "/v1/messages/count_tokens" => message,
         "/v1/responses" => response,
+        "/v1/embeddings" | "/v1/score" | "/v1/rerank" => retrieval,
         _ => completion,
     };
     let status = READER.status(path, &document(valid, bytes));

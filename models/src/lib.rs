@@ -4,8 +4,10 @@
 //! and from the checkpoint a [`WeightSource`](jumar_devices::WeightSource) that answers for every tensor the graph
 //! names. Nothing here knows of streams or devices.
 
+mod adapter;
 mod builder;
 mod checkpoint;
+mod classifier;
 mod companions;
 mod config;
 mod dummy;
@@ -27,6 +29,8 @@ mod text_file;
 mod views;
 mod workers;
 
+pub use adapter::{AdapterOptions, AdapterReader};
+pub use classifier::Classifier;
 pub use companions::named_templates;
 pub use error::{Error, Result};
 pub use export::{quantize, quantize_calibrated};

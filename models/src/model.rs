@@ -23,18 +23,23 @@ use crate::json::{Fields, Object};
 use crate::layers::Ending;
 use crate::quantizing::quantizer;
 use crate::views::Views;
-use crate::{Error, Gguf, Location, Pooling, Preprocessor, Result, gguf, hub};
+use crate::{Classifier, Error, Gguf, Location, Pooling, Preprocessor, Result, gguf, hub};
 
 /// What a model is opened for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Task {
-    /// Embedding, if the folder says how to pool or the model has no head. Otherwise generating.
+    /// Scoring, if its class is for classification. Embedding, if the folder says how to pool or the model has no head.
+    /// Otherwise generating.
     #[default]
     Auto,
     /// Its graph ends in logits.
     Generate,
     /// Its graph ends in pooled rows.
     Embed,
+    /// Its graph ends in pooled rows, of which its [`Classifier`] makes scores.
+    Score,
+    /// Scoring if its config says how, and otherwise embedding.
+    Pool,
 }
 
 /// How to find and read a model. The default takes the checkpoint as it is.
@@ -75,8 +80,9 @@ pub struct Model {
     json: Object,
     network: Arc<dyn Network>,
     tied_head: bool,
-    /// Given if the model is opened for embedding.
+    /// Given if the model is opened for embedding or for scoring.
     pooling: Option<Pooling>,
+    classifier: Option<Classifier>,
     generation: Object,
     processor_overrides: Object,
     end_tokens: Vec<TokenId>,
@@ -128,9 +134,12 @@ impl Model {
         let family = Family::of(Fields(&json)).map_err(blame)?;
         let network = (family.read)(Fields(&json)).map_err(blame)?;
         let is_headless = family.is_headless(Fields(&json)).map_err(blame)?;
+        let scores = Classifier::is_wanted(options.task, &family, Fields(&json)).map_err(blame)?;
+        let classifier = scores.then(|| Classifier::read(Fields(&json), &location)).transpose().map_err(blame)?;
         let pooling = match options.task {
+            _ if scores => Some(Pooling { normalise: false }),
             Task::Auto => location.pooling()?.or(is_headless.then_some(Pooling::USUAL)),
-            Task::Embed => Some(location.pooling()?.unwrap_or(Pooling::USUAL)),
+            Task::Embed | Task::Score | Task::Pool => Some(location.pooling()?.unwrap_or(Pooling::USUAL)),
             Task::Generate if is_headless => {
                 return Err(blame(Error::new(format_args!("`architectures` names {HEADLESS}"))));
             }
@@ -159,6 +168,7 @@ impl Model {
             tied_head: network.config().tied_head,
             network,
             pooling,
+            classifier,
             generation,
             processor_overrides: options.processor_overrides.clone(),
             end_tokens,
@@ -211,9 +221,34 @@ impl Model {
         self.network.config().hidden
     }
 
-    /// How embeddings are made, if the model is opened for that.
+    /// How rows are pooled, if the model is opened to embed or to score.
     pub fn pooling(&self) -> Option<Pooling> {
         self.pooling
+    }
+
+    /// The widths to which its embeddings may be cut, if it was trained for that. With none listed, any will do.
+    pub fn matryoshka(&self) -> Result<Option<Vec<usize>>> {
+        let widths = Fields(&self.json).indices("matryoshka_dimensions")?;
+        let is_trained = !widths.is_empty() || Fields(&self.json).flag("is_matryoshka")? == Some(true);
+        Ok(is_trained.then_some(widths))
+    }
+
+    /// How pooled rows become scores, if the model is opened for that.
+    pub fn classifier(&self) -> Option<&Classifier> {
+        self.classifier.as_ref()
+    }
+
+    /// The same model as it would generate, with no quantising of Jumar's.
+    pub(crate) fn with_head(&self) -> Self {
+        let mut model = Self { pooling: None, classifier: None, scheme: None, ..self.clone() };
+        if model.tied_head && !model.dummy_weights {
+            model.prefer_own_head();
+        }
+        model
+    }
+
+    pub(crate) fn has_dummy_weights(&self) -> bool {
+        self.dummy_weights
     }
 
     fn ending(&self) -> Ending {

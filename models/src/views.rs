@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use jumar_devices::{DType, Encoding, Result, Slab, Tensor, WeightSource};
+use jumar_devices::{DType, Encoding, Rescaling, Result, Slab, Tensor, WeightSource};
 
 /// A graph's views, by name.
 #[derive(Clone, Debug, Default)]
@@ -58,6 +58,12 @@ impl Views {
         }
     }
 
+    /// The stored row behind each row of one of the graph's tensors, unless they are the same.
+    pub fn stored_rows(&self, tensor: &Tensor) -> Option<Vec<usize>> {
+        let Some(View::Rows(_, runs)) = self.0.get(&tensor.name) else { return None };
+        Some(runs.stored(0..tensor.shape[0]).flatten().collect())
+    }
+
     /// `stored`, with the views as well.
     pub fn over(self, stored: Arc<dyn WeightSource>) -> Arc<dyn WeightSource> {
         Arc::new(Viewed { views: self.0, stored })
@@ -105,6 +111,15 @@ impl WeightSource for Viewed {
                 }
             }
         }
+    }
+
+    fn rescaling(&self, tensor: &Tensor) -> Result<Rescaling> {
+        let Some(View::Rows(whole, runs)) = self.views.get(&tensor.name) else { return self.stored.rescaling(tensor) };
+        let whole = self.stored.rescaling(whole)?;
+        Ok(Rescaling {
+            rows: runs.stored(0..tensor.shape[0]).flatten().map(|row| whole.of_row(row)).collect(),
+            ..whole
+        })
     }
 }
 

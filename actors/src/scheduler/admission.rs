@@ -156,6 +156,17 @@ impl Queues {
     }
 
     fn next_in_line(&self, count: usize, config: &Config) -> Vec<(Party, SequenceId)> {
+        if config.max_adapters == 0 {
+            return self.next_ready(count, config);
+        }
+        let mut next = self.next_ready(count.max(LOOKAHEAD), config);
+        self.keep_to_adapter_room(&mut next, config);
+        next.truncate(count);
+        next
+    }
+
+    /// The first who wait, whatever their adapters.
+    pub(super) fn next_ready(&self, count: usize, config: &Config) -> Vec<(Party, SequenceId)> {
         let ready = |party: Party, waiting: &BTreeSet<SequenceId>, mut from: SequenceId| {
             if self.paused.contains(&party.submission) {
                 return None;

@@ -262,6 +262,7 @@ impl Pick<'_> {
             blocks: first_block..step.blocks.len(),
             state: sequence.span_state(position..end, drafted + usize::from(masked)),
             sight: sequence.origin.sight(position..end, shelf),
+            adapter: sequence.origin.request.terms.adapter.clone(),
             outputs,
             pending,
             drafting,

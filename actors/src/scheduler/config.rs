@@ -24,6 +24,8 @@ pub struct Config {
     pub max_extent: Extent,
     /// The most sequences that hold blocks; no more than either figure of `max_extent`.
     pub max_running: usize,
+    /// The most different adapters among them, or 0 if no request has one.
+    pub max_adapters: usize,
     /// The most rows of one prompt in a step, while it has company.
     pub max_chunk: usize,
     /// Sizes prefill by time while streams run. With none, prompts fill every step.

@@ -9,6 +9,7 @@
 //! A sequence is preempted only once the steps in flight have ended. So a result is late only if its sequence has
 //! ended, and since ids are never reused, it is simply not found.
 
+mod adapters;
 mod admission;
 mod batch;
 mod burst;
@@ -205,6 +206,9 @@ impl Scheduler {
         if self.queues.running.len() == self.config.max_running
             && let Some(victim) = self.queues.victim_for_first_in_line(&self.config)
         {
+            return self.preempt(victim);
+        }
+        if let Some(victim) = self.queues.victim_for_adapter(&self.config) {
             return self.preempt(victim);
         }
         let reserve = self.queues.reserve(&self.config);

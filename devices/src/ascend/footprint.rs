@@ -36,7 +36,7 @@ impl Footprint for Family {
     }
 
     fn scratch_bytes(&self, program: &Program) -> usize {
-        super::recurrent::reserved_bytes(program, self)
+        super::recurrent::reserved_bytes(program, self) + super::adapters::bytes(program)
     }
 
     fn store_bytes(&self, store: Store) -> usize {

@@ -4,6 +4,7 @@
 //! opened the device queues the model's work, and a watcher has each step sampled and waits for its end. `docs/ascend.md` says
 //! what has been checked, none of it on hardware.
 
+mod adapters;
 mod angles;
 mod atb;
 mod attention;

@@ -30,6 +30,7 @@ pub enum Feature {
     Fp8Blocks,
     Hybrid,
     Spread,
+    Adapters,
 }
 
 macro_rules! symbols {
@@ -52,6 +53,7 @@ impl Feature {
         Self::Fp8Blocks,
         Self::Hybrid,
         Self::Spread,
+        Self::Adapters,
     ];
 
     /// Who needs it.
@@ -64,6 +66,7 @@ impl Feature {
             Self::Experts => "a MoE model",
             Self::Hybrid => "a hybrid model",
             Self::Spread => "--decode-context-parallel-size",
+            Self::Adapters => "--enable-lora",
             Self::ExpertRanges => "expert parallelism",
             Self::Tiles => "the NZ weight layout",
             Self::TiledExperts => "a MoE model in the NZ weight layout",
@@ -108,6 +111,7 @@ impl Feature {
                 let put = if family.scatters { symbols![InplaceIndexCopy] } else { symbols![IndexPutImpl] };
                 [common, softplus, math, put].concat()
             }
+            Self::Adapters => symbols![Matmul, SWhere],
             Self::Experts if family.full_moe => {
                 symbols![MoeGatingTopKSoftmaxV2, MoeInitRoutingV3, GroupedMatmulV5, MoeTokenUnpermute]
             }
@@ -210,6 +214,7 @@ impl Needs {
             (Feature::ExpertRanges, needs.some_experts),
             (Feature::Hybrid, needs.hybrid),
             (Feature::Spread, program.spread.ranks > 1),
+            (Feature::Adapters, inputs.contains(&Input::Adapters)),
         ];
         for (feature, needed) in features {
             if needed {
@@ -265,6 +270,7 @@ impl Needs {
             }
             Op::Add { .. }
             | Op::Join { .. }
+            | Op::Adapt { .. }
             | Op::Rope { .. }
             | Op::KvWrite { .. }
             | Op::Attention { .. }
@@ -328,18 +334,7 @@ impl Needs {
 
 /// See [`Usage::cuts`].
 fn cuts(weight: &Weight, widths: impl Iterator<Item = usize>) -> u64 {
-    let mut parts = weight.parts.iter().enumerate();
-    let mut cuts = 0;
-    for mut width in widths {
-        for (index, part) in parts.by_ref() {
-            width -= part.rows.len();
-            if width == 0 {
-                cuts |= 2 << index;
-                break;
-            }
-        }
-    }
-    cuts
+    weight.deal(widths).iter().fold(0, |cuts, parts| cuts | 1 << parts.end)
 }
 
 fn check_mlp_width(width: usize, family: &Family) -> Result<()> {

@@ -32,6 +32,8 @@ pub struct Slot {
     pub mask: Pinned,
     /// The rows and slots that the recurrent ops take, if the program has any.
     pub lists: Option<Pinned>,
+    /// Each row's adapter, if the program has room for any.
+    pub adapters: Option<Pinned>,
     /// The pooled rows, on the rank that answers.
     pub pooled: Option<Pooled>,
     /// Recorded after the step's ops.

@@ -1,15 +1,16 @@
 //! A small graph for each op.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::Spec;
 use crate::reference::MemoryWeights;
 use crate::{
-    Capabilities, Collective, Element, Encoding, Extent, Fusions, Graph, GraphResult, Group, Heads, Input, InputScale,
-    LogitRows, Node, Norm, Op, Plan, Program, Rank, Role, Rope, Rows, Slab, Spread, Store, StoreId, Tensor, Topology,
-    Value, ValueId, Weight, WeightId,
+    Adapter, AdapterRoom, Capabilities, Collective, Element, Encoding, Extent, Fusions, Graph, GraphResult, Group,
+    Heads, Input, InputScale, LogitRows, Node, Norm, Op, Plan, Program, Rank, Role, Rope, Rows, Slab, Spread, Store,
+    StoreId, Tensor, Topology, Value, ValueId, Weight, WeightId,
 };
 
 const EXPERTS: usize = 8;
@@ -34,8 +35,8 @@ impl Case {
         self.graph.nodes.iter().any(|node| matches!(node.op, Op::Attention { .. }))
     }
 
-    pub(super) fn keeps_state(&self) -> bool {
-        self.graph.nodes.iter().any(|node| node.op.inputs().contains(&Input::States))
+    pub(super) fn reads(&self, input: Input) -> bool {
+        self.graph.nodes.iter().any(|node| node.op.inputs().contains(&input))
     }
 }
 
@@ -44,6 +45,8 @@ pub(super) struct Cases {
     pub(super) list: Vec<Case>,
     pub(super) source: MemoryWeights,
     weights: Vec<Weight>,
+    pub(super) room: Option<AdapterRoom>,
+    pub(super) adapters: Vec<Arc<Adapter>>,
     pub(super) spec: Spec,
     rng: Rng,
     /// The case that is being built.
@@ -63,6 +66,8 @@ impl Cases {
             list: Vec::new(),
             source: MemoryWeights::default(),
             weights: Vec::new(),
+            room: None,
+            adapters: Vec::new(),
             spec: spec.clone(),
             rng: Rng::with_seed(topology.local_index(rank) as u64),
             graph,
@@ -103,6 +108,10 @@ impl Cases {
                 cases.experts(encoding, 0..EXPERTS, true, true);
             }
         }
+        if spec.adapters {
+            cases.tolerance = FLOAT_TOLERANCE;
+            cases.adapters();
+        }
         cases
     }
 
@@ -115,6 +124,7 @@ impl Cases {
         Program {
             weights: self.weights.clone(),
             spread: self.spread,
+            adapters: self.room.clone(),
             ..Program::new(&self.graph, plans.collect(), max_extent, max_extent.outputs)
         }
     }
@@ -348,6 +358,10 @@ impl Cases {
         }
         self.weights.push(Weight { name: "self-check", parts, matrices });
         id
+    }
+
+    pub(super) fn parts(&self, weight: WeightId) -> &[Tensor] {
+        &self.weights[weight.index()].parts
     }
 
     /// Gives a part of a weight other numbers than its random ones.

@@ -147,6 +147,7 @@ impl Sequences {
                 blocks: first_block..step.blocks.len(),
                 state: SpanState::default(),
                 sight: Sight::default(),
+                adapter: None,
                 outputs: 1,
                 pending: token.is_none(),
                 drafting: Default::default(),

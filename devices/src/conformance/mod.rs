@@ -3,6 +3,7 @@
 //! Each case is a plan of a few ops whose inputs are rows of an embedding table, so it needs nothing of a device
 //! beyond what serving needs. It runs a prefill, a mixed and a decode step on both devices, and compares row by row.
 
+mod adapters;
 mod cases;
 mod generation;
 mod hybrid;
@@ -18,8 +19,8 @@ pub use self::generation::check_generation;
 pub use self::rig::Rig;
 use crate::reference::Reference;
 use crate::{
-    Backend, DType, DeltaHeads, Encoding, Error, Extent, Grouping, InputScale, Notices, PlanId, Rank, Rendezvous,
-    Result, Shape, Step, Topology,
+    Backend, DType, DeltaHeads, Encoding, Error, Extent, Grouping, Input, InputScale, Notices, PlanId, Rank,
+    Rendezvous, Result, Shape, Step, Topology,
 };
 
 /// The dimensions and weights to check with.
@@ -53,6 +54,8 @@ pub struct Spec {
     pub experts: bool,
     /// Also checks them with only some of the experts held.
     pub expert_ranges: bool,
+    /// Checks adapters.
+    pub adapters: bool,
 }
 
 impl Spec {
@@ -79,6 +82,7 @@ impl Default for Spec {
             recorded: false,
             experts: true,
             expert_ranges: true,
+            adapters: true,
         }
     }
 }
@@ -154,6 +158,7 @@ fn check_rank(
     let long = steps::long(block_size, spec.hidden);
     let plain = steps::plain(block_size, spec.hidden);
     let stateful = if spec.delta_heads.is_some() { steps::stateful(block_size, spec.hidden) } else { Vec::new() };
+    let adapted = adapters::steps(&plain, &cases.adapters);
     // A lone row is not padded, since the kernel for long contexts is chosen only for few sequences.
     let bucket = |step: &Step| match step.tokens.len() {
         1 => 1,
@@ -202,7 +207,13 @@ fn check_rank(
     };
     let mut outcomes = Vec::new();
     for (index, case) in cases.list.iter().enumerate() {
-        let steps = if case.keeps_state() { &stateful } else { &plain };
+        let steps = if case.reads(Input::States) {
+            &stateful
+        } else if case.reads(Input::Adapters) {
+            &adapted
+        } else {
+            &plain
+        };
         let mut steps = steps.iter().chain(case.attends().then_some(&long));
         let error = steps.try_fold(0f32, |worst, step| Ok(worst.max(run(PlanId::new(index), step)?)));
         let broken = error.is_err();

@@ -118,6 +118,7 @@ fn push(
         blocks: first_block..step.blocks.len(),
         state,
         sight: Sight::default(),
+        adapter: None,
         outputs: 1,
         pending: false,
         drafting: Default::default(),

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
+use super::adapters::Adapted;
 use super::arena::{self, Values};
 use super::attention::{Cache, Cell};
 use super::crew::Crew;
@@ -216,6 +217,7 @@ impl Executor {
     fn frame<'a>(&'a self, step: &'a Step, tokens: Vec<TokenId>, plan: PlanId, extent: Extent) -> Frame<'a> {
         Frame {
             crew: &self.crew,
+            program: &self.program,
             weights: &self.weights,
             cache: &self.cache,
             slots: &self.slots,
@@ -223,6 +225,7 @@ impl Executor {
             shortcuts: &self.shortcuts[plan.index()],
             values: Values { arena: &self.arena, plan: self.program.plan(plan), extent },
             samplers: &self.samplers,
+            adapted: Adapted::new(step),
             step,
             inputs: Inputs::new(
                 &self.pool,

@@ -6,6 +6,7 @@
 //! No bit of a sequence's logits depends on its company, its chunking, the plan's fusions and streams, the block size
 //! or the number of workers: work is only ever divided between outputs, never within a sum.
 
+mod adapters;
 mod arena;
 mod attention;
 mod crew;

@@ -1,8 +1,8 @@
 //! A model as data: values, weights, stores and ops, with no streams, offsets or devices.
 
 use crate::{
-    Carried, CarryId, DType, Drafter, Op, Purpose, Rope, Store, StoreId, Subgraph, Tower, Value, ValueId, Weight,
-    WeightId,
+    AdapterRoom, Carried, CarryId, DType, Drafter, Op, Purpose, Rope, Store, StoreId, Subgraph, Tower, Value, ValueId,
+    Weight, WeightId,
 };
 
 /// One forward pass, and any other passes that share its values, weights and stores.
@@ -24,6 +24,8 @@ pub struct Graph {
     pub rope: Rope,
     /// The type in which the model was saved, which a device may take for its activations.
     pub dtype: DType,
+    /// Given if sequences may have adapters.
+    pub adapters: Option<AdapterRoom>,
     /// Given if the model sees pictures.
     pub tower: Option<Tower>,
     /// The other passes, each for another purpose.
@@ -46,6 +48,7 @@ impl Graph {
             results: Vec::new(),
             rope,
             dtype,
+            adapters: None,
             tower: None,
             subgraphs: Vec::new(),
             carries: 0,

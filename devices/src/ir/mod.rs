@@ -1,5 +1,6 @@
 //! The vocabulary that models, the compiler and the back ends share. It is plain data, and knows no device.
 
+mod adapter;
 mod axis;
 mod draft;
 mod encoding;
@@ -19,6 +20,7 @@ mod tower;
 mod value;
 mod weight;
 
+pub use self::adapter::{Adapter, AdapterRoom, Change};
 pub use self::axis::{Axis, Split};
 pub use self::draft::{Drafting, Guesses};
 pub use self::encoding::{Blocks, Encoding, Grouping, InputScale, Levels};
@@ -38,4 +40,4 @@ pub use self::store::{DeltaHeads, Heads, State, Store};
 pub use self::subgraph::{Carried, Drafter, Purpose, Subgraph};
 pub use self::tower::{PartCost, Tower};
 pub use self::value::{Element, Extent, RowBase, Rows, Value};
-pub use self::weight::{DType, Role, Tensor, Weight, WeightSource};
+pub use self::weight::{DType, Rescaling, Role, Tensor, Weight, WeightSource};

@@ -52,6 +52,9 @@ pub enum Op {
     Join { a: ValueId, b: ValueId, out: ValueId },
     /// `x · weightᵀ + bias`, dealt to `outs` in order. Each takes as many whole parts of the weight as fill it.
     Matmul { x: ValueId, weight: WeightId, bias: Option<WeightId>, outs: Vec<ValueId> },
+    /// Adds to the `outs` of an [`Op::Matmul`], in place, what each row's [adapter](crate::Span::adapter) makes of `x`.
+    /// It reads none of the weight's numbers: its parts say which [changes](crate::Change) apply, and where.
+    Adapt { x: ValueId, weight: WeightId, outs: Vec<ValueId> },
     /// Rotates the [first columns](crate::Rope::width) of every head of `q` and `k` by its token's position, in place.
     Rope { q: ValueId, k: ValueId, head_width: usize },
     /// Stores each token's keys and values in its slot of a paged store.
@@ -146,6 +149,8 @@ pub enum Input {
     States,
     /// The rows whose results are wanted.
     OutputRows,
+    /// Each row's adapter.
+    Adapters,
 }
 
 /// What a matmul of any kind multiplies.
@@ -179,6 +184,7 @@ impl Op {
             Op::Add { .. } => "add",
             Op::Join { .. } => "join",
             Op::Matmul { .. } => "matmul",
+            Op::Adapt { .. } => "adapt",
             Op::Rope { .. } => "rope",
             Op::KvWrite { .. } => "kv_write",
             Op::Attention { .. } => "attention",
@@ -225,6 +231,7 @@ impl Op {
             | Op::GroupedMatmul { x: a, counts: b, out, .. }
             | Op::GroupedMatmulSwiGlu { x: a, counts: b, out, .. } => vec![(a, Read), (b, Read), (out, Write)],
             Op::Matmul { x, outs, .. } => [(x, Read)].into_iter().chain(outs.iter_mut().map(|o| (o, Write))).collect(),
+            Op::Adapt { x, outs, .. } => [(x, Read)].into_iter().chain(outs.iter_mut().map(|o| (o, Update))).collect(),
             Op::Rope { q, k, .. } => vec![(q, Update), (k, Update)],
             Op::DeltaRule { qkv, a, b, out, .. } => vec![(qkv, Read), (a, Read), (b, Read), (out, Write)],
             Op::KvWrite { k, v, .. } => vec![(k, Read), (v, Read)],
@@ -245,6 +252,7 @@ impl Op {
             Op::Embed { table: weight, .. }
             | Op::Convolve { taps: weight, .. }
             | Op::GroupedMatmul { weight, .. }
+            | Op::Adapt { weight, .. }
             | Op::Prefetch { weight }
             | Op::MatmulSwiGlu { weight, .. }
             | Op::GroupedMatmulSwiGlu { weight, .. } => vec![weight],
@@ -282,6 +290,7 @@ impl Op {
             | Op::Add { .. }
             | Op::Join { .. }
             | Op::Matmul { .. }
+            | Op::Adapt { .. }
             | Op::Rope { .. }
             | Op::Gate { .. }
             | Op::SwiGlu { .. }
@@ -343,6 +352,7 @@ impl Op {
             | Op::RmsNorm { .. }
             | Op::Add { .. }
             | Op::Join { .. }
+            | Op::Adapt { .. }
             | Op::Rope { .. }
             | Op::KvWrite { .. }
             | Op::Attention { .. }
@@ -364,9 +374,10 @@ impl Op {
     }
 
     fn context(&self) -> Context {
-        use Input::{BlockTables, OutputRows, Positions, States, Tokens};
+        use Input::{Adapters, BlockTables, OutputRows, Positions, States, Tokens};
         match *self {
             Op::Embed { .. } => Context { inputs: &[Tokens], store: None },
+            Op::Adapt { .. } => Context { inputs: &[Adapters], store: None },
             Op::Rope { .. } => Context { inputs: &[Positions], store: None },
             Op::Select { .. } => Context { inputs: &[OutputRows], store: None },
             Op::KvWrite { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Update)) },

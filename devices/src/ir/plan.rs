@@ -6,8 +6,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Capabilities, Carried, DType, Drafter, EventId, Extent, Graph, GraphResult, Input, LogitRows, Node, Op, PlanId,
-    Purpose, Rope, SegmentId, Spread, Store, Tower, Value, ValueId, Weight,
+    AdapterRoom, Capabilities, Carried, DType, Drafter, EventId, Extent, Graph, GraphResult, Input, LogitRows, Node,
+    Op, PlanId, Purpose, Rope, SegmentId, Spread, Store, Tower, Value, ValueId, Weight,
 };
 
 /// All that one rank runs. Its plans share the weights, the stores and one arena.
@@ -31,6 +31,8 @@ pub struct Program {
     pub max_extent: Extent,
     /// The most spans in a step.
     pub max_spans: usize,
+    /// Given if sequences may have adapters.
+    pub adapters: Option<AdapterRoom>,
     /// Given if the model sees pictures.
     pub tower: Option<Tower>,
 }
@@ -48,6 +50,7 @@ impl Program {
             plans,
             max_extent,
             max_spans,
+            adapters: None,
             tower: None,
         }
     }

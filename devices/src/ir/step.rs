@@ -1,12 +1,13 @@
 //! The inputs and results of one forward pass over many sequences.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use crate::sampling::{SampleError, Sampled, Sampling};
-use crate::{BlockId, Drafting, Encode, Guesses, SegmentId, Sight, SlotId, TokenId};
+use crate::{Adapter, BlockId, Drafting, Encode, Guesses, SegmentId, Sight, SlotId, TokenId};
 
 /// What differs from one step to the next. It may have no spans, when it only encodes pictures, or when a replica
 /// only lends its experts to the others.
@@ -45,6 +46,9 @@ pub struct Span {
     pub state: SpanState,
     /// The pictures in it, and what those before it have done to the rope.
     pub sight: Sight,
+    /// What changes the model's matrices for it. A step has no more different ones than its program has room for.
+    #[serde(skip)]
+    pub adapter: Option<Arc<Adapter>>,
     /// How many of its last rows need results.
     pub outputs: usize,
     /// The first row's token was still being sampled when the step was built, and its sampler has it by the time

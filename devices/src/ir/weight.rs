@@ -64,6 +64,20 @@ impl Weight {
         self.parts[0].columns.len()
     }
 
+    /// The parts that go to each output of a matmul, given the outputs' widths.
+    pub fn deal(&self, widths: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+        let mut next = 0;
+        let parts = |mut width| {
+            let first = next;
+            while width > 0 {
+                width -= self.parts[next].rows.len();
+                next += 1;
+            }
+            first..next
+        };
+        widths.map(parts).collect()
+    }
+
     /// Numbers in all its matrices.
     pub fn elements(&self) -> usize {
         self.matrices * self.rows() * self.columns()
@@ -136,6 +150,27 @@ impl Tensor {
     }
 }
 
+/// What a source multiplies the rows and the columns of a matrix by, where other tensors make up for that.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rescaling {
+    /// A factor for each row of the whole tensor, or none at all.
+    pub rows: Vec<f32>,
+    /// Likewise.
+    pub columns: Vec<f32>,
+}
+
+impl Rescaling {
+    /// The factor of a row.
+    pub fn of_row(&self, row: usize) -> f32 {
+        self.rows.get(row).copied().unwrap_or(1.0)
+    }
+
+    /// The factor of a column.
+    pub fn of_column(&self, column: usize) -> f32 {
+        self.columns.get(column).copied().unwrap_or(1.0)
+    }
+}
+
 /// Where weights come from: a checkpoint, a quantiser in front of one, or random numbers.
 ///
 /// Many threads read at once. A failure is an [`Error::Checkpoint`](crate::Error::Checkpoint) that names the tensor.
@@ -148,4 +183,10 @@ pub trait WeightSource: Send + Sync {
 
     /// Brings a rectangle within the tensor into the page cache, so that a later read does not wait for the disk.
     fn page_in(&self, _tensor: &Tensor) {}
+
+    /// How a whole matrix differs from the checkpoint's, rounding apart. Adapters must differ in the same way, so a
+    /// source in front of another includes that one's answer.
+    fn rescaling(&self, _tensor: &Tensor) -> Result<Rescaling> {
+        Ok(Rescaling::default())
+    }
 }

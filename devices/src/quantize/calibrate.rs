@@ -125,6 +125,7 @@ fn step(first: usize, rows: usize, block_size: usize) -> Step {
         blocks: 0..blocks.len(),
         state: SpanState::default(),
         sight: Sight::default(),
+        adapter: None,
         outputs: rows,
         pending: false,
         drafting: Default::default(),

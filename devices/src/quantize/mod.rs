@@ -22,7 +22,7 @@ use self::feedback::Feedback;
 use self::row::{Row, quantize_row};
 pub use self::trends::Moments;
 use crate::simd::{Level, dispatch};
-use crate::{DType, Encoding, Error, Grouping, InputScale, Result, Role, Slab, Tensor, WeightSource};
+use crate::{DType, Encoding, Error, Grouping, InputScale, Rescaling, Result, Role, Slab, Tensor, WeightSource};
 
 /// The columns that may share a scale, where a whole row does not.
 const GROUPS: [usize; 4] = [64, 32, 16, 8];
@@ -212,5 +212,17 @@ impl WeightSource for Quantizer {
 
     fn page_in(&self, tensor: &Tensor) {
         self.source.page_in(tensor);
+    }
+
+    fn rescaling(&self, tensor: &Tensor) -> Result<Rescaling> {
+        let mut rescaling = self.source.rescaling(tensor)?;
+        if let Some((divisors, _)) = self.balance.divisors(&tensor.name, &*self.source)? {
+            rescaling.rows = zip(0.., divisors).map(|(row, divisor)| rescaling.of_row(row) / divisor).collect();
+        }
+        if let Some(factors) = self.balance.factors(&tensor.name, &*self.source)? {
+            rescaling.columns =
+                zip(0.., factors).map(|(column, factor)| rescaling.of_column(column) * factor).collect();
+        }
+        Ok(rescaling)
     }
 }

@@ -3,6 +3,7 @@
 //! It runs each segment the moment that it is submitted, in f32, in an arena laid out as the plan says and filled
 //! with NaN before every step. So a plan whose values overlap wrongly, or a walk in a wrong order, changes its results.
 
+mod adapters;
 mod drafts;
 mod exchange;
 mod ops;

@@ -86,6 +86,14 @@ impl Context<'_> {
                     self.write(out, product.iter_mut().map(|row| row.drain(..width).collect()).collect());
                 }
             }
+            Op::Adapt { x, weight, ref outs } => {
+                let mut changes = self.changes(x, weight);
+                for &out in outs {
+                    let width = self.plan.value(out).width;
+                    let own = changes.iter_mut().map(|row| row.drain(..width).collect()).collect();
+                    self.write(out, sum(&[self.read(out), own]));
+                }
+            }
             Op::Rope { q, k, head_width } => {
                 self.write(q, self.rotate(self.read(q), head_width));
                 self.write(k, self.rotate(self.read(k), head_width));

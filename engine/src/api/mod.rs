@@ -1,5 +1,6 @@
 //! The plain data of the public API: what a caller asks for, and what comes back.
 
+mod adapter;
 mod cancellation;
 mod chat;
 mod embedding;
@@ -7,15 +8,18 @@ mod event;
 mod options;
 mod request;
 mod response;
+mod score;
 mod stats;
 
+pub use adapter::{AdapterInfo, AdapterSettings};
 pub use cancellation::Cancellation;
 pub use chat::{Chat, ChatEnding, Message, Tool, ToolCall, ToolChoice};
-pub use embedding::{EmbedRequest, Embeddings};
+pub use embedding::{EmbedRequest, Embeddings, PoolingOptions};
 pub use event::{Delta, Event, Finish, Logprobs, Token, ToolCallDelta, Usage};
 pub use options::{GenerationConfig, Hub, Limits, LoadOptions, ReasoningParser, Secret, Task, ToolParser};
 pub use request::{Format, Prompt, Request, Sampling, Stopping, Truncation};
 pub use response::{Choice, Response};
+pub use score::{ScoreRequest, Scores};
 pub use stats::Stats;
 
 /// A token's number in the model's vocabulary.

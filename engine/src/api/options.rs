@@ -31,18 +31,22 @@ pub struct LoadOptions {
     pub hub_token: Option<Secret>,
 }
 
-/// What an engine does with its model. It does only one of the two.
+/// What an engine does with its model: it either generates, embeds or scores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Task {
-    /// It embeds if the model's folder has the pooling files of sentence-transformers, or if the model has no head.
-    /// Otherwise it generates.
+    /// It scores if the config names a class for sequence classification. It embeds if the model's folder has the
+    /// pooling files of sentence-transformers, or if the model has no head. Otherwise it generates.
     #[default]
     Auto,
     /// It generates replies.
     Generate,
     /// It embeds texts. Without pooling files, a vector is the last token's row, scaled to a length of one.
     Embed,
+    /// It scores documents as a reranker: by the config's `classifier_from_token`, or else by the checkpoint's own head.
+    Score,
+    /// It scores if the config has `classifier_from_token` or a class for sequence classification, and otherwise embeds.
+    Pool,
 }
 
 /// A site that models are downloaded from.

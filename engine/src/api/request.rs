@@ -76,6 +76,8 @@ pub struct Request {
     pub priority: i64,
     /// Only requests with the same salt share cached blocks.
     pub cache_salt: Option<String>,
+    /// The name of a [LoRA adapter](crate::Engine::load_adapter) to apply.
+    pub adapter: Option<String>,
     /// The replica to run on. By default the engine chooses.
     pub replica: Option<usize>,
     /// Lets another thread end the preparing of this request. A generation is cancelled by dropping it.
@@ -99,6 +101,7 @@ impl Request {
             skip_special_tokens: true,
             priority: 0,
             cache_salt: None,
+            adapter: None,
             replica: None,
             cancellation: Cancellation::default(),
         }
@@ -136,6 +139,12 @@ impl Request {
     /// Sets how many replies to generate.
     pub fn choices(mut self, choices: usize) -> Self {
         self.choices = choices;
+        self
+    }
+
+    /// Sets the LoRA adapter to apply, by its name.
+    pub fn adapter(mut self, name: impl Into<String>) -> Self {
+        self.adapter = Some(name.into());
         self
     }
 

@@ -103,7 +103,7 @@ fn op_name(op: &Op) -> String {
 }
 
 fn matrix(op: &Op) -> Option<WeightId> {
-    if let Op::Prefetch { weight } = *op {
+    if let Op::Prefetch { weight } | Op::Adapt { weight, .. } = *op {
         return Some(weight);
     }
     op.factors().map(|factors| factors.weight)

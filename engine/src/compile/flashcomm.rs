@@ -51,6 +51,7 @@ pub fn slice_tokens(flow: &mut Dataflow, shares: Shares, weights: &[Weight]) {
             | Op::Add { .. }
             | Op::Join { .. }
             | Op::Matmul { .. }
+            | Op::Adapt { .. }
             | Op::Rope { .. }
             | Op::KvWrite { .. }
             | Op::Attention { .. }

@@ -8,6 +8,7 @@
 //! | `sink` | Picks the rows that need results before the last layer's projections, instead of after them |
 //! | `flashcomm` | Splits each all-reduce, so that the norm between its halves runs on a slice of the tokens |
 //! | `stages` | Keeps the rank's own layers, between a receive and a send |
+//! | `adapt` | Puts the adapters behind the matmuls that they may change |
 //! | `fuse` | Joins the ops for which the device has one kernel |
 //! | `events` | Cuts the streams into segments, ordered as the dataflow demands |
 //! | `memory` | Lets values share the arena where one is finished before the other begins |
@@ -16,6 +17,7 @@
 //!
 //! The passes go by the dataflow and by what the graph declares, never by names. [`check`] trusts none of them.
 
+mod adapt;
 mod carries;
 mod check;
 mod dataflow;
@@ -163,6 +165,7 @@ impl<'a> Compiler<'a> {
             plans,
             max_extent: *max_extent,
             max_spans: *max_spans,
+            adapters: self.graph.adapters.clone(),
             tower: None,
         })
     }
@@ -184,6 +187,9 @@ impl<'a> Compiler<'a> {
         }
         if let Some(stage) = stage.filter(|_| part.purpose == Purpose::Step) {
             self.stages.cut(&mut flow, stage);
+        }
+        if let (Some(room), Purpose::Step) = (&self.graph.adapters, part.purpose) {
+            adapt::adapt(&mut flow, weights, room);
         }
         if recipe.fused {
             fuse::fuse(&mut flow, weights, self.capabilities.fusions);

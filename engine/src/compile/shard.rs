@@ -123,6 +123,7 @@ impl Sharder<'_> {
             Op::Collective { .. }
             | Op::Send { .. }
             | Op::Receive { .. }
+            | Op::Adapt { .. }
             | Op::AddRmsNorm { .. }
             | Op::NormRopeKvWrite { .. }
             | Op::MatmulSwiGlu { .. }

@@ -15,7 +15,7 @@ use self::fit::Fit;
 use crate::compile::{Compiler, describe};
 use crate::load::{name_of, with_drafts};
 use crate::runtime::{self, sizing};
-use crate::{DeviceKind, EngineBuilder, Error, Result, Tokenizer, combinations};
+use crate::{DeviceKind, EngineBuilder, Error, Result, Tokenizer, adapters, combinations};
 
 /// The chip to plan for when the settings ask for an NPU and none is named.
 const USUAL_SOC: &str = "Ascend910B3";
@@ -59,7 +59,8 @@ impl EngineBuilder {
         let model = &with_drafts(model, settings.scheduling.drafts.as_ref(), &load)?;
         runtime::check(settings, model.context())?;
 
-        let graph = model.graph();
+        let mut graph = model.graph();
+        adapters::make_room(&mut graph, model, settings)?;
         let topology = runtime::topology_for(&graph, &settings.parallel)?;
         let compiler = Compiler::new(&graph, capabilities, &topology, settings)?;
         // Replicas that share nothing are all alike.

@@ -3,6 +3,7 @@
 mod defaults;
 mod embedding;
 mod form;
+mod pairs;
 mod prompt;
 
 use std::cell::OnceCell;
@@ -11,15 +12,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use jumar_actors::{Salt, Terms};
+use jumar_devices::Adapter;
 use jumar_devices::sampling::Params;
-use jumar_models::Pooling;
 
 pub(crate) use self::defaults::Defaults;
+pub(crate) use self::embedding::Pooler;
 use self::form::Form;
+use crate::adapters::Adapters;
 use crate::grammar::{Grammar, Grammars};
 use crate::reply::{Reading, Stops};
 use crate::text::ChatTemplates;
-use crate::{EngineInfo, Error, Limits, Prompt, ReasoningParser, Request, Result, TokenId, Tokenizer, ToolParser};
+use crate::{
+    EngineInfo, Error, Limits, Prompt, ReasoningParser, Request, Result, Task, TokenId, Tokenizer, ToolParser,
+};
 
 /// A request that has passed every check. [`Engine::prepare`](crate::Engine::prepare) makes one, for
 /// [`Engine::submit`](crate::Engine::submit) of the same engine. Its seed is settled, so a clone gives the same replies.
@@ -93,8 +98,10 @@ impl std::fmt::Debug for Prepared {
 pub(crate) struct Preparer {
     pub info: EngineInfo,
     pub limits: Limits,
-    /// Given if the engine embeds.
-    pub pooling: Option<Pooling>,
+    /// Given if the engine embeds or scores.
+    pub pooling: Option<Pooler>,
+    /// Given if it has room for adapters.
+    pub adapters: Option<Adapters>,
     pub tokenizer: Arc<Tokenizer>,
     pub templates: ChatTemplates,
     pub grammars: Arc<Grammars>,
@@ -121,10 +128,7 @@ impl Preparer {
     /// Prepares each of `prompts` with the options of `request`, whose own prompt is not read.
     pub fn prepare(&self, request: &Request, prompts: Vec<Prompt>) -> Result<Vec<Prepared>> {
         if self.pooling.is_some() {
-            return Err(Error::invalid(
-                "model",
-                "was loaded to embed texts, and generates nothing; call `Engine::embed`",
-            ));
+            return Err(self.wrong_task("generate"));
         }
         self.check_counts(prompts.len(), prompts.len().saturating_mul(request.choices))?;
         self.check(request, prompts.iter().any(|prompt| matches!(prompt, Prompt::Chat(_))))?;
@@ -133,6 +137,25 @@ impl Preparer {
         let mut prepared = prepared.collect::<Result<Vec<_>>>()?;
         prepared[0].memory += shared.size();
         Ok(prepared)
+    }
+
+    /// The refusal of a request that wants the model to do what it was not loaded for.
+    pub fn wrong_task(&self, wanted: &str) -> Error {
+        let own = match self.info.task {
+            Task::Embed => "embed texts",
+            Task::Score => "score documents",
+            _ => "generate",
+        };
+        Error::invalid("model", format_args!("was loaded to {own}, and cannot {wanted}"))
+    }
+
+    /// The adapter that a request names, if it names one.
+    fn adapter(&self, name: Option<&str>) -> Result<Option<Arc<Adapter>>> {
+        let Some(name) = name else { return Ok(None) };
+        let found = self.adapters.as_ref().and_then(|adapters| adapters.get(name));
+        found
+            .map(Some)
+            .ok_or_else(|| Error::invalid("model", format_args!("names the adapter {name:?}, which is not loaded")))
     }
 
     /// Checks the numbers of prompts and of all their choices.
@@ -158,6 +181,7 @@ impl Preparer {
             stop_tokens: distinct(stops.chain(self.ends(request))),
             priority: request.priority,
             cache_salt: request.cache_salt.as_deref().map(salt),
+            adapter: self.adapter(request.adapter.as_deref())?,
         };
         Ok(Shared { params, terms, stops: Default::default(), plain_form: OnceCell::new() })
     }

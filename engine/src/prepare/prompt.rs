@@ -60,7 +60,7 @@ impl Preparer {
         Ok(most)
     }
 
-    fn kept_tokens(&self, request: &Request, truncation: Truncation) -> Result<usize> {
+    pub(super) fn kept_tokens(&self, request: &Request, truncation: Truncation) -> Result<usize> {
         let context = self.info.max_model_len;
         let (Truncation::KeepFirst(kept) | Truncation::KeepLast(kept)) = truncation;
         // `max_tokens` is only a cap, and a generous one must not cost the prompt.

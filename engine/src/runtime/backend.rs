@@ -176,6 +176,7 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
         block_size: settings.cache.block_size,
         recorded: settings.execution.mode != ExecutionMode::Eager,
         experts,
+        adapters: graph.adapters.is_some(),
         expert_ranges: topology.expert_parallel && topology.shards * topology.replicas > 1,
         ..defaults
     })

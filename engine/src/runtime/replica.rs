@@ -115,6 +115,7 @@ pub fn scheduler_config(
         routes: routes.clone(),
         max_extent: Extent { rows, ..program.max_extent },
         max_running: program.max_spans.min(rows),
+        max_adapters: program.adapters.as_ref().map_or(0, |room| room.slots),
         max_chunk: scheduling.max_chunk_tokens.unwrap_or(usize::MAX),
         pacing: scheduling.max_step_tokens.is_none().then(Pacing::default),
         priorities: match scheduling.policy {

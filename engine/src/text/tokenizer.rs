@@ -58,14 +58,19 @@ impl Tokenizer {
         }
         let mut tokens = self.encode_in_pieces(text, PIECE_BYTES, watch)?;
         if add_special_tokens {
-            // The opening and closing tokens are those that stand around any other text.
-            let bare = self.encode_whole("a", false)?;
-            let wrapped = self.encode_whole("a", true)?;
-            let opening = (0..wrapped.len()).find(|&at| wrapped[at..].starts_with(&bare)).unwrap_or(0);
-            tokens.splice(..0, wrapped[..opening].iter().copied());
-            tokens.extend(wrapped.iter().skip(opening + bare.len()));
+            let [opening, closing] = self.wrapping()?;
+            tokens.splice(..0, opening);
+            tokens.extend(closing);
         }
         Ok(tokens)
+    }
+
+    /// The opening and the closing tokens, which stand around any text.
+    pub(crate) fn wrapping(&self) -> Result<[Vec<TokenId>; 2]> {
+        let bare = self.encode_whole("a", false)?;
+        let wrapped = self.encode_whole("a", true)?;
+        let opening = (0..wrapped.len()).find(|&at| wrapped[at..].starts_with(&bare)).unwrap_or(0);
+        Ok([wrapped[..opening].to_vec(), wrapped.iter().skip(opening + bare.len()).copied().collect()])
     }
 
     fn encode_in_pieces(

@@ -6,6 +6,7 @@
 mod bands;
 mod biases;
 mod codes;
+mod floats;
 mod formats;
 mod head;
 mod matrix;
@@ -25,6 +26,7 @@ use jumar_devices::{DType, Encoding, GraphResult, Role, Slab, Tensor, WeightSour
 use crate::builder::Blueprint;
 use crate::error::bail;
 use crate::{Error, Result};
+pub(crate) use floats::Floats;
 pub(crate) use formats::Format;
 use formats::Module;
 pub(crate) use head::HeadFiles;

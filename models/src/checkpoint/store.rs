@@ -47,9 +47,13 @@ pub(super) struct Stored {
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
+        Self::of_files(folder, shards::list(folder)?)
+    }
+
+    pub fn of_files(folder: &Path, files: Vec<String>) -> Result<Self> {
         let mut tensors = HashMap::new();
         let bands = Arc::<Bands>::default();
-        for name in shards::list(folder)? {
+        for name in files {
             let path = folder.join(name);
             let shard = Arc::new(Shard { file: text_file::open(&path)?, path, bands: bands.clone() });
             let (header, data_start) = shard.header()?;

@@ -68,10 +68,13 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, recipe: Recipe) -> Res
         );
     }
     // The copy must be what the original is, even if the caller would use only a part of it.
-    let task = if options.task == Task::Embed { Task::Auto } else { options.task };
+    let task = if options.task == Task::Generate { Task::Generate } else { Task::Auto };
     let model = Model::open(name, &OpenOptions { task, quantization: None, config_only: false, ..options.clone() })?;
     if let Some(format) = model.format() {
         bail!("{name} is already quantised ({format}); serve it as it is, or quantise the 16-bit original");
+    }
+    if model.classifier().is_some() {
+        bail!("{name} is a classifier, whose head `jumar quantize` would lose; serve it with --quantization");
     }
     let folder = model.location().path();
     let blueprint = model.blueprint();

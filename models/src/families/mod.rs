@@ -74,7 +74,7 @@ impl Family {
         let model_type = json.text("model_type")?;
         for family in FAMILIES {
             let is_listed = classes.contains(&family.class) || classes.contains(&family.headless_class);
-            if is_listed || classes.is_empty() && model_type == Some(family.model_type) {
+            if is_listed || family.is_classifier(json)? || classes.is_empty() && model_type == Some(family.model_type) {
                 return Ok(family);
             }
         }
@@ -87,6 +87,12 @@ impl Family {
     pub fn is_headless(&self, json: Fields) -> Result<bool> {
         let classes = classes(json)?;
         Ok(classes.contains(&self.headless_class) && !classes.contains(&self.class))
+    }
+
+    /// Whether a config names this family's class for sequence classification.
+    pub fn is_classifier(&self, json: Fields) -> Result<bool> {
+        let stem = self.headless_class.strip_suffix("Model");
+        Ok(classes(json)?.iter().any(|class| class.strip_suffix("ForSequenceClassification") == stem))
     }
 }
 

@@ -4,6 +4,7 @@
 //! the weights last, so one that is cut short never looks whole. Other clients take only what they are asked for, so
 //! the small files of a cached model are checked, and completed if the hub can be reached.
 
+mod adapter;
 mod download;
 mod gguf;
 mod http;
@@ -23,6 +24,7 @@ use crate::checkpoint::shards;
 use crate::error::bail;
 use crate::gguf::files;
 use crate::{Location, OpenOptions, Result};
+pub(crate) use adapter::locate_adapter;
 use hugging_face::HuggingFace;
 use modelscope::ModelScope;
 use retry::Retries;

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use jumar_devices::{Carried, Drafter, Encoding, Graph, GraphResult, Purpose, Result, Slab, Subgraph, Tensor};
-use jumar_devices::{TokenId, WeightId, WeightSource};
+use jumar_devices::{Rescaling, TokenId, WeightId, WeightSource};
 
 use crate::builder::{Blueprint, build_over};
 use crate::families::{Head, Taps};
@@ -98,5 +98,9 @@ impl WeightSource for JointWeights {
 
     fn page_in(&self, tensor: &Tensor) {
         self.ask(tensor, |source, tensor| source.page_in(tensor));
+    }
+
+    fn rescaling(&self, tensor: &Tensor) -> Result<Rescaling> {
+        self.ask(tensor, |source, tensor| source.rescaling(tensor))
     }
 }

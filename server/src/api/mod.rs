@@ -4,6 +4,7 @@
 //! A body is parsed, rendered and tokenised on a blocking thread, which gives a [`job::Job`]. The I/O thread submits
 //! that and turns its events into JSON. This module checks the types of fields, and the engine checks their values.
 
+mod adapters;
 mod blocks;
 mod budget;
 mod chat;
@@ -21,6 +22,7 @@ mod messages;
 mod options;
 mod part;
 mod responses;
+mod retrieval;
 mod service;
 mod stream;
 mod template;

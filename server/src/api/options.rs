@@ -1,6 +1,7 @@
 //! The fields that say what to generate, which every dialect takes.
 
-use jumar::{Request, Sampling, Stopping, TokenId, Truncation};
+use hyper::HeaderMap;
+use jumar::{Prompt, Request, Sampling, Stopping, TokenId, Truncation};
 
 use super::fields::{CountOrAll, Fields, FromJson, Kind};
 use super::{ApiError, Incoming, Result, Service, format};
@@ -32,17 +33,14 @@ pub fn request(incoming: &Incoming, fields: &Fields) -> Result<Request> {
     read_sampling(fields, &mut request.sampling)?;
     request.stopping = stopping(fields)?;
     request.format = format::read(fields)?;
-    request.truncation = truncation(fields)?;
+    request.truncation = truncation(fields, Truncation::KeepLast)?;
     request.add_special_tokens = fields.take("add_special_tokens")?;
     request.skip_special_tokens = fields.take("skip_special_tokens")?.unwrap_or(request.skip_special_tokens);
     request.priority = fields.take_or_default("priority")?;
     request.cache_salt = fields.take("cache_salt")?;
     request.prompt_logprobs = alternatives(service, fields, "prompt_logprobs")?;
-    if let Some(rank) = headers.get("x-data-parallel-rank") {
-        let rank = rank.to_str().ok().and_then(|rank| rank.trim().parse().ok());
-        request.replica =
-            Some(rank.ok_or_else(|| ApiError::invalid("X-data-parallel-rank", "must be a whole number from 0"))?);
-    }
+    request.replica = replica(headers)?;
+    request.adapter = incoming.adapter.map(str::to_owned);
     let vocabulary = service.engine.info().vocabulary;
     let lengths = [
         ("allowed_token_ids", request.sampling.allowed_tokens.as_ref().map_or(0, Vec::len)),
@@ -53,6 +51,26 @@ pub fn request(incoming: &Incoming, fields: &Fields) -> Result<Request> {
         return Err(fields.invalid(name, format!("has more entries than the vocabulary, which has {vocabulary}")));
     }
     Ok(request)
+}
+
+/// The replica that a header asks for.
+pub fn replica(headers: &HeaderMap) -> Result<Option<usize>> {
+    let Some(rank) = headers.get("x-data-parallel-rank") else { return Ok(None) };
+    let rank = rank.to_str().ok().and_then(|rank| rank.trim().parse().ok());
+    rank.map(Some).ok_or_else(|| ApiError::invalid("X-data-parallel-rank", "must be a whole number from 0"))
+}
+
+/// A field with a text, with token ids, or with a list of either.
+pub fn prompts(fields: &Fields, name: &str) -> Result<Vec<Prompt>> {
+    let Some(list) = fields.peek(name).filter(|prompt| prompt.kind() == Kind::List) else {
+        return Ok(vec![Prompt::Text(fields.require(name)?)]);
+    };
+    Ok(match list.first_kind() {
+        None => return Err(fields.invalid(name, "is empty")),
+        Some(Kind::Text) => fields.require::<Vec<_>>(name)?.into_iter().map(Prompt::Text).collect(),
+        Some(Kind::List) => fields.require::<Vec<_>>(name)?.into_iter().map(Prompt::Tokens).collect(),
+        Some(_) => vec![Prompt::Tokens(fields.require(name)?)],
+    })
 }
 
 /// A number of most likely tokens, where -1 is all.
@@ -119,9 +137,11 @@ fn stopping(fields: &Fields) -> Result<Stopping> {
     Ok(stopping)
 }
 
-fn truncation(fields: &Fields) -> Result<Option<Truncation>> {
+/// How a long prompt is cut. If the request names no side, it is cut in the `usual` way.
+pub fn truncation(fields: &Fields, usual: fn(usize) -> Truncation) -> Result<Option<Truncation>> {
     let keep = match fields.take::<String>("truncation_side")?.as_deref() {
-        None | Some("left") => Truncation::KeepLast,
+        None => usual,
+        Some("left") => Truncation::KeepLast,
         Some("right") => Truncation::KeepFirst,
         Some(_) => return Err(fields.invalid("truncation_side", "must be left or right")),
     };

@@ -16,7 +16,8 @@ use super::fields::{Allowance, Fields};
 use super::job::Job;
 use super::messages::{self, Messages};
 use super::responses::{Responses, Store};
-use super::{ApiError, Budget, Held, Hold, Response, Result, off_thread, tokenize, unix_time};
+use super::retrieval::{self, Pooling};
+use super::{ApiError, Budget, Held, Hold, Response, Result, adapters, off_thread, tokenize, unix_time};
 use crate::cli::ServerArgs;
 use crate::metrics::Metrics;
 
@@ -44,6 +45,16 @@ pub enum Endpoint {
     Tokenize,
     /// `/detokenize`
     Detokenize,
+    /// `/v1/embeddings`
+    Embeddings,
+    /// `/v1/score`
+    Score,
+    /// `/v1/rerank`
+    Rerank,
+    /// `/v1/load_lora_adapter`
+    LoadAdapter,
+    /// `/v1/unload_lora_adapter`
+    UnloadAdapter,
 }
 
 impl Endpoint {
@@ -56,6 +67,14 @@ impl Endpoint {
         ("/v1/responses", Self::Responses),
         ("/tokenize", Self::Tokenize),
         ("/detokenize", Self::Detokenize),
+        ("/v1/embeddings", Self::Embeddings),
+        ("/v1/score", Self::Score),
+        ("/score", Self::Score),
+        ("/v1/rerank", Self::Rerank),
+        ("/v2/rerank", Self::Rerank),
+        ("/rerank", Self::Rerank),
+        ("/v1/load_lora_adapter", Self::LoadAdapter),
+        ("/v1/unload_lora_adapter", Self::UnloadAdapter),
     ];
 
     /// The one at `path`.
@@ -95,6 +114,8 @@ pub(super) struct Incoming<'a> {
     pub headers: &'a HeaderMap,
     /// The name that the reply gives its model.
     pub model: &'a str,
+    /// The same, if that is an adapter.
+    pub adapter: Option<&'a str>,
     /// Thrown when the client leaves.
     pub cancellation: &'a Cancellation,
     pub hold: &'a Hold,
@@ -106,6 +127,8 @@ pub enum Understood {
     Answer(Response),
     /// To run it, on this account.
     Generate(Job, Hold),
+    /// To wait for its rows, on this account.
+    Pool(Pooling, Hold),
 }
 
 impl Service {
@@ -136,29 +159,40 @@ impl Service {
 
     /// The answer to `/v1/models`.
     pub fn models(&self) -> Value {
-        let cards: Value = self.args.served_model_name.iter().map(|name| self.card(name)).collect();
-        json!({"object": "list", "data": cards})
+        json!({"object": "list", "data": self.cards()})
     }
 
     /// The answer to `/v1/models/NAME`.
     pub fn model(&self, name: &str) -> Result<Value> {
-        self.check_name(name).map(|()| self.card(name))
+        self.cards().into_iter().find(|card| card["id"] == name).ok_or_else(|| self.unknown(name))
     }
 
-    fn card(&self, name: &str) -> Value {
+    /// One for each name of the model, and then one for each adapter.
+    fn cards(&self) -> Vec<Value> {
         let info = self.engine.info();
-        json!({
-            "id": name, "object": "model", "created": self.started, "owned_by": "vllm", "root": info.model,
-            "parent": null, "max_model_len": info.max_model_len, "permission": [],
-        })
+        let card = |name: &str, root: &str, parent: Option<&str>| {
+            json!({
+                "id": name, "object": "model", "created": self.started, "owned_by": "vllm", "root": root,
+                "parent": parent, "max_model_len": info.max_model_len, "permission": [],
+            })
+        };
+        let own = self.args.served_model_name.iter().map(|name| card(name, &info.model, None));
+        let adapters = self.engine.adapters().into_iter();
+        own.chain(adapters.map(|adapter| card(&adapter.name, &adapter.source, Some(self.name())))).collect()
     }
 
-    fn check_name(&self, name: &str) -> Result<()> {
-        if self.args.served_model_name.iter().any(|served| served == name) {
-            return Ok(());
+    /// The adapter that a request names as its model, unless it names the model itself or nothing.
+    fn adapter(&self, fields: &Fields) -> Result<Option<String>> {
+        let is_other = |name: &String| !name.is_empty() && !self.args.served_model_name.contains(name);
+        match fields.take("model")?.filter(is_other) {
+            Some(name) if !self.engine.has_adapter(&name) => Err(self.unknown(&name)),
+            adapter => Ok(adapter),
         }
+    }
+
+    fn unknown(&self, name: &str) -> ApiError {
         let message = format!("The model `{}` does not exist. This server has `{}`.", excerpt(name), self.name());
-        Err(ApiError::new(StatusCode::NOT_FOUND, message).about("model"))
+        ApiError::new(StatusCode::NOT_FOUND, message).about("model")
     }
 
     /// Answers a request with a body. Dropping the future, or the answer, cancels the request.
@@ -176,6 +210,7 @@ impl Service {
         let answer = match understood.await.flatten() {
             Ok(Understood::Answer(response)) => Ok(response),
             Ok(Understood::Generate(job, hold)) => job.run(self, hold, arrived).await,
+            Ok(Understood::Pool(pooling, hold)) => pooling.run(self, hold, arrived).await,
             Err(error) => Err(error),
         };
         if let Err(error) = &answer
@@ -199,10 +234,9 @@ impl Service {
         hold.set(bytes.len() * BODY_COPIES)?;
         let allowance = Allowance::new(limits.max_json_values, hold);
         let fields = Fields::parse(bytes, limits.max_json_depth.into(), &allowance)?;
-        if let Some(name) = fields.take::<String>("model")?.filter(|name| !name.is_empty()) {
-            self.check_name(&name)?;
-        }
-        let incoming = Incoming { service: self, headers, model: self.name(), cancellation, hold };
+        let adapter = self.adapter(&fields)?;
+        let model = adapter.as_deref().unwrap_or(self.name());
+        let incoming = Incoming { service: self, headers, model, adapter: adapter.as_deref(), cancellation, hold };
         Ok(match endpoint {
             Endpoint::Chat => Understood::Generate(ChatCompletions::read(&incoming, &fields)?, hold.take()),
             Endpoint::Completions => Understood::Generate(Completions::read(&incoming, &fields)?, hold.take()),
@@ -211,6 +245,11 @@ impl Service {
             Endpoint::CountTokens => Understood::Answer(messages::count_tokens(&incoming, &fields)?),
             Endpoint::Tokenize => Understood::Answer(tokenize::tokenize(&incoming, &fields)?),
             Endpoint::Detokenize => Understood::Answer(tokenize::detokenize(&incoming, &fields)?),
+            Endpoint::Embeddings => Understood::Pool(retrieval::embed(&incoming, &fields)?, hold.take()),
+            Endpoint::Score => Understood::Pool(retrieval::score(&incoming, &fields)?, hold.take()),
+            Endpoint::Rerank => Understood::Pool(retrieval::rerank(&incoming, &fields)?, hold.take()),
+            Endpoint::LoadAdapter => Understood::Answer(adapters::load(self, &fields)?),
+            Endpoint::UnloadAdapter => Understood::Answer(adapters::unload(self, &fields)?),
         })
     }
 }

@@ -4,6 +4,7 @@ use clap::Args;
 use jumar::{Engine, EngineBuilder, Settings};
 
 use super::Environment;
+use super::adapters::AdapterArgs;
 use super::foreign::ForeignArgs;
 use super::limits::LimitArgs;
 use super::model::ModelArgs;
@@ -21,6 +22,9 @@ pub struct EngineArgs {
     text: TextArgs,
     #[command(flatten)]
     settings: SettingsArgs,
+    /// The adapters.
+    #[command(flatten)]
+    pub adapters: AdapterArgs,
     #[command(flatten)]
     limits: LimitArgs,
     #[command(flatten)]
@@ -56,7 +60,10 @@ impl EngineArgs {
         self.vllm.apply(&mut settings, environment, &mut notes)?;
         let cluster_key = environment.get("JUMAR_CLUSTER_KEY").or(api_key);
         self.settings.apply(&mut settings, cluster_key.map(Into::into), &mut notes.warnings)?;
-        let builder = Engine::builder(model)
+        self.adapters.apply(&mut settings, &mut notes.warnings);
+        let builder = self
+            .adapters
+            .load(Engine::builder(model))
             .settings(settings.clone())
             .load_options(self.model.load_options(environment, &mut notes.warnings)?)
             .limits(self.limits.limits());

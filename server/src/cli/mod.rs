@@ -1,5 +1,6 @@
 //! The command line. `jumar serve` takes the launch lines of `vllm serve`.
 
+mod adapters;
 mod batch;
 mod bench;
 mod config;
@@ -11,6 +12,7 @@ mod limits;
 mod model;
 mod notes;
 mod parallel;
+mod pooling;
 mod server;
 mod settings;
 mod speculation;
@@ -37,6 +39,7 @@ pub use batch::BatchArgs;
 pub use bench::{BenchArgs, BenchRoute};
 pub use environment::Environment;
 pub use launch::{EngineArgs, LaunchLine};
+pub use pooling::PoolerConfig;
 pub use server::{BrowserArgs, List, ServerArgs};
 pub use settings::summary;
 pub use tls::{CallerArgs, ClientCertificates, TlsArgs};
@@ -136,6 +139,7 @@ pub fn command() -> clap::Command {
     Cli::command()
         .mut_subcommand("plan", |plan| plan.args(server.get_arguments().map(|arg| arg.clone().hide(true))))
         .mut_subcommand("chat", |chat| chat.mut_arg("reasoning_parser", |arg| arg.default_value("qwen3")))
+        .mut_subcommand("chat", |chat| chat.mut_arg("runner", |arg| arg.default_value("generate")))
         .mut_subcommand("chat", with_one_partner)
         .mut_subcommand("run-batch", |batch| {
             let refused = |arg: clap::Arg| arg.hide(true).conflicts_with("input_file");

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use jumar::{LoadOptions, Task};
+use jumar::LoadOptions;
 
 use super::Environment;
+use super::pooling::TaskArgs;
 use super::values::{Object, object};
 
 /// Which checkpoint, and how it is read.
@@ -23,6 +24,8 @@ pub struct ModelArgs {
     config: Option<PathBuf>,
     #[command(flatten)]
     hub: HubArgs,
+    #[command(flatten)]
+    task: TaskArgs,
     /// w8a8 or w4a8 to quantise while loading, or the checkpoint's own scheme, such as ascend
     #[arg(long, short, value_name = "SCHEME")]
     quantization: Option<String>,
@@ -76,8 +79,7 @@ impl ModelArgs {
     /// Adds to `notes` what the user should know of the flags.
     pub fn load_options(&self, environment: &Environment, notes: &mut Vec<String>) -> Result<LoadOptions, String> {
         let mut load = self.hub.load_options(environment);
-        // No route embeds.
-        load.task = Task::Generate;
+        load.task = self.task.task()?;
         self.note_idle_flags(notes)?;
         match self.load_format.as_str() {
             "auto" | "safetensors" | "hf" | "gguf" => {}

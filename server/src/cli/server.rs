@@ -5,6 +5,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args};
 use hyper::header::HeaderValue;
 
+use super::pooling::{PoolerConfig, pooler_config};
 use super::values::{boolean, count, seconds, size, timeout};
 use super::{Environment, TlsArgs};
 
@@ -45,6 +46,12 @@ pub struct ServerArgs {
     /// Keep the latest responses of /v1/responses in this much memory, to be retrieved and continued [default: none]
     #[arg(long, value_name = "BYTES", value_parser = size)]
     pub response_store_bytes: Option<usize>,
+    /// use_activation and dimensions, for the embeddings and scores whose requests do not set them
+    #[arg(long, value_name = "JSON", value_parser = pooler_config)]
+    pub pooler_config: Option<PoolerConfig>,
+    /// Whether clients may load and unload adapters.
+    #[arg(skip)]
+    pub adapters_may_change: bool,
     /// Threads for HTTP [default: 1, and one more for every 16 cores, up to 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
     pub io_threads: Option<u8>,
@@ -69,11 +76,12 @@ pub struct ServerArgs {
 }
 
 impl ServerArgs {
-    /// Takes the key and the store from vLLM's variables, unless flags gave them.
+    /// Takes what vLLM's variables set, unless flags gave it.
     pub fn read_variables(&mut self, environment: &Environment) -> Result<(), String> {
         if environment.get("VLLM_ENABLE_RESPONSES_API_STORE").and_then(boolean) == Some(true) {
             self.response_store_bytes.get_or_insert(RESPONSE_STORE_BYTES);
         }
+        self.adapters_may_change = environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING").and_then(boolean) == Some(true);
         if self.api_key.is_empty()
             && let Some(text) = environment.get_even_if_empty("VLLM_API_KEY")
         {

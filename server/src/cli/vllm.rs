@@ -62,10 +62,12 @@ impl VllmArgs {
             Ok::<(), String>(())
         };
         for (name, value) in variables.iter() {
-            // The key, the hub, the store and the level are read where they apply.
+            // These are read where they apply.
             let is_read_elsewhere = match name.as_str() {
                 "VLLM_API_KEY" => true,
-                "VLLM_USE_MODELSCOPE" | "VLLM_ENABLE_RESPONSES_API_STORE" => values::boolean(value).is_some(),
+                "VLLM_USE_MODELSCOPE" | "VLLM_ENABLE_RESPONSES_API_STORE" | "VLLM_ALLOW_RUNTIME_LORA_UPDATING" => {
+                    values::boolean(value).is_some()
+                }
                 "VLLM_LOGGING_LEVEL" => super::log_level(value).is_ok(),
                 _ => false,
             };

@@ -5,18 +5,18 @@
 
 # Each is declared with the setting that it controls.
 ours: [additional-config, allow-credentials, allowed-headers, allowed-methods, allowed-origins, api-key,
-  async-scheduling, block-size, chat-template, compilation-config, config, cudagraph-capture-sizes,
+  async-scheduling, block-size, chat-template, compilation-config, config, convert, cudagraph-capture-sizes,
   data-parallel-address, data-parallel-rank, data-parallel-rpc-port, data-parallel-size, data-parallel-size-local,
   data-parallel-start-rank, default-chat-template-kwargs, device-memory-utilization, disable-log-stats, download-dir,
-  dtype, enable-expert-parallel, enable-force-include-usage, enable-log-requests, enable-prefix-caching,
-  enable-prompt-tokens-details, enforce-eager, generation-config, gpu-memory-utilization, headless, hf-overrides,
-  hf-token, host, kv-cache-memory-bytes, load-format, log-level, long-prefill-token-threshold, max-logprobs,
-  max-model-len, max-num-batched-tokens, max-num-queued-reqs, max-num-seqs, model, num-gpu-blocks-override,
-  master-addr, master-port, nnodes, node-rank, pipeline-parallel-size,
-  override-generation-config, port, quantization, reasoning-parser, return-tokens-as-token-ids, revision,
-  scheduling-policy, seed, served-model-name, shutdown-timeout, spec-method, spec-model, spec-tokens,
-  speculative-config, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template,
-  enable-ssl-refresh, ssl-ca-certs, ssl-cert-reqs, ssl-certfile, ssl-ciphers, ssl-keyfile]
+  dtype, enable-expert-parallel, enable-force-include-usage, enable-log-requests, enable-lora, enable-prefix-caching,
+  enable-prompt-tokens-details, enable-ssl-refresh, enforce-eager, generation-config, gpu-memory-utilization, headless,
+  hf-overrides, hf-token, host, kv-cache-memory-bytes, load-format, log-level, long-prefill-token-threshold, lora-dtype,
+  lora-modules, lora-target-modules, master-addr, master-port, max-cpu-loras, max-logprobs, max-lora-rank, max-loras,
+  max-model-len, max-num-batched-tokens, max-num-queued-reqs, max-num-seqs, model, nnodes, node-rank,
+  num-gpu-blocks-override, override-generation-config, pipeline-parallel-size, pooler-config, port, quantization,
+  reasoning-parser, return-tokens-as-token-ids, revision, runner, scheduling-policy, seed, served-model-name,
+  shutdown-timeout, spec-method, spec-model, spec-tokens, speculative-config, ssl-ca-certs, ssl-cert-reqs, ssl-certfile,
+  ssl-ciphers, ssl-keyfile, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template]
 
 # Ignoring one of these would change a result or open a door, so it ends the start. It is taken if it is neutral: a
 # switch that is off, or a value that is empty, None, or one of `unless`. Where a group has `members`, only these
@@ -29,12 +29,6 @@ refused:
     switches: [data-parallel-hybrid-lb, data-parallel-multi-port-external-lb]
   - why: ASCEND_RT_VISIBLE_DEVICES chooses the NPUs
     values: [device-ids]
-  - why: the server only generates text
-    values: [runner]
-    unless: [auto, generate]
-  - why: models are not converted for pooling
-    values: [convert]
-    unless: [auto, none]
   - why: tokens are generated one after another, each from those before it
     values: [diffusion-config]
   - why: attention is always causal
@@ -49,9 +43,17 @@ refused:
     values: [tokenizer-revision]
   - why: --quantization names the schemes that can be applied while loading
     values: [quantization-config]
-  - why: adapters are not loaded, so merge them into the checkpoint
+  - why: adapters cannot change routed experts, the embedding, a head or a vision tower, so merge such an adapter
+    switches: [enable-lora-embedding-modules, enable-mixed-moe-lora-format, enable-moe-shared-loras,
+      enable-tower-connector-lora]
+    values: [max-expert-lora-rank, max-lora-cls-labels]
+  - why: only the model that a request names chooses its adapter
     values: [default-mm-loras]
-    lists: [lora-modules]
+  - why: adapters are split over ranks as their matrices are, and one recording serves any number of them
+    switches: [fully-sharded-loras, specialize-active-lora]
+  - why: the sums of an adapter are always taken in a fixed order
+    values: [lora-split-k-reduction]
+    unless: [kernel]
   - why: the weights never change while the server runs
     values: [weight-transfer-config]
   - why: Python code cannot be loaded into the server
@@ -86,10 +88,6 @@ refused:
   - why: the server speaks only HTTP, on a TCP port
     switches: [grpc, tokens-only]
     values: [grpc-port, uds]
-  - why: the server only generates text
-    former: true
-    values: [task]
-    unless: [auto, generate]
 
 # Each is taken, with a line in the log that says why it has no effect.
 harmless:
@@ -106,12 +104,6 @@ harmless:
     values: [max-parallel-loading-workers, model-loader-extra-config, model-share-config, pt-load-map-location,
       safetensors-load-strategy, safetensors-prefetch-block-size, safetensors-prefetch-num-threads]
     lists: [ignore-patterns]
-  - why: adapters are not loaded
-    switches: [enable-lora, enable-lora-embedding-modules, enable-mixed-moe-lora-format, enable-moe-shared-loras,
-      enable-tower-connector-lora, fully-sharded-loras, specialize-active-lora]
-    values: [lora-dtype, lora-split-k-reduction, max-cpu-loras, max-expert-lora-rank, max-lora-cls-labels,
-      max-lora-rank, max-loras]
-    lists: [lora-target-modules]
   - why: the models take text only
     switches: [disable-chunked-mm-input, enable-mm-embeds, enable-shm-tensor-arena, interleave-mm-strings,
       language-model-only, mm-device-do-normalize, mm-encoder-fp8-scale-save-every-wrap, skip-mm-profiling,
@@ -126,8 +118,7 @@ harmless:
   - why: it concerns a kind of model that is not served
     switches: [cohere-is-reasoning-model, enable-flash-late-interaction, enable-hc-sp, kv-sharing-fast-prefill,
       swa-bounded-replay]
-    values: [cohere-format, engram-config, kda-decode-backend, kda-prefill-backend, pooler-config,
-      sparse-indexer-topk-backend]
+    values: [cohere-format, engram-config, kda-decode-backend, kda-prefill-backend, sparse-indexer-topk-backend]
   - why: recurrent state is kept in float32 wherever the device allows it
     switches: [enable-mamba-cache-stochastic-rounding]
     values: [mamba-cache-dtype, mamba-cache-philox-rounds, mamba-ssm-cache-dtype]

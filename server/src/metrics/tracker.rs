@@ -73,6 +73,17 @@ impl Tracker {
         self.failed = true;
     }
 
+    /// Notes that every prompt has been pooled. They count under the first replica.
+    pub fn finish_pooled(&mut self, cached_tokens: usize) {
+        let latency = seconds(self.arrived, Instant::now());
+        self.cached_tokens = cached_tokens;
+        for (progress, &(tokens, _)) in self.choices.iter_mut().zip(&self.prompts) {
+            self.series.end(0, progress.finish.insert("stop"), 1);
+            self.series.latency.observe(0, latency);
+            self.series.prompt_tokens.observe(0, tokens as f64);
+        }
+    }
+
     /// Notes an event as it comes.
     pub fn observe(&mut self, event: &Event) {
         let now = Instant::now();

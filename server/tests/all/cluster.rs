@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::adapters::{LOAD, modules, other, question};
 use crate::support::{Answer, COMPLETIONS, Process, Server, endless, refusal, serve};
 
 /// The launch lines of hosts that run one replica each.
@@ -78,6 +79,18 @@ fn another_host_answers_as_the_leader_does_and_ends_with_it() {
     leader.wait_until_idle();
     leader.process.signal(Signal::TERM);
     assert!(leader.process.wait().success() && follower.wait().success());
+}
+
+#[test]
+fn another_host_is_sent_each_adapter_and_each_new_one_under_an_old_name() {
+    let hosts = Hosts::new(&fixtures::path("qwen3"), 2, &modules());
+    let _follower = hosts.spawn(1);
+    let leader = Server::start(hosts.command(0).env("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1"));
+    let replies = || [0, 1].map(|replica| post_to(&leader, replica, &question("all")).json()["choices"].take());
+    let before = replies();
+    assert_eq!(leader.post(LOAD, other("all", true)).status, 200);
+    let after = replies();
+    assert!(before[0] == before[1] && after[0] == after[1] && before != after);
 }
 
 #[test]
@@ -178,6 +191,15 @@ fn stages_on_four_hosts_give_the_bits_of_one_host_and_a_lost_one_is_named() {
     let error = stream.events().last().unwrap()["error"].take();
     assert!(error["message"].as_str().unwrap().contains("stage 1 of replica 1"), "{error}");
     assert!(!leader.process.wait().success());
+}
+
+#[test]
+fn an_adapter_reaches_the_later_stages_of_every_replica() {
+    let (leader, _others) = nodes("qwen3", 4, &format!("-dp 2 -pp 2 {}", modules()));
+    let wanted = Server::fixture("qwen3", &modules()).post(COMPLETIONS, question("all")).json()["choices"].take();
+    for replica in [0, 1] {
+        assert_eq!(post_to(&leader, replica, &question("all")).json()["choices"], wanted);
+    }
 }
 
 #[test]

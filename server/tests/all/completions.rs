@@ -225,5 +225,5 @@ fn the_small_routes_answer_as_vllms_do() {
     assert_eq!(server.get("/version").json()["version"], env!("CARGO_PKG_VERSION"));
     assert_eq!((server.get("/health").status, server.post("/ping", json!({})).status), (200, 200));
     assert_eq!(server.get(CHAT).headers["allow"], "POST");
-    server.get("/v1/embeddings").error(404);
+    server.get("/invocations").error(404);
 }

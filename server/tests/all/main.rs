@@ -1,6 +1,7 @@
 //! Starts the `jumar` binary as a user would, and talks to it over loopback.
 
 mod access;
+mod adapters;
 mod agents;
 mod batch;
 mod chat;
@@ -16,5 +17,6 @@ mod memory;
 mod metrics;
 mod numbers;
 mod parrot;
+mod retrieval;
 mod support;
 mod tls;

@@ -131,7 +131,8 @@ impl<'a> Clients<'a> {
         assert!(choice == 0 || is_scored, "{id:?} started before its prompt was scored");
         let may_share = |other: &Client| {
             if self.scenario.prefix_caching {
-                other.arrival.request.terms.cache_salt == own.request.terms.cache_salt
+                let [a, b] = [other.arrival, own].map(|arrival| &arrival.request.terms);
+                a.cache_salt == b.cache_salt && a.adapter == b.adapter
             } else {
                 std::ptr::eq(other.arrival, own)
             }

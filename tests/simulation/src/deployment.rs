@@ -7,7 +7,7 @@ use jumar::internals::Compiler;
 use jumar::{ExecutionMode, PromptLookup, SchedulingPolicy, Settings, Switch};
 use jumar_actors::Routes;
 use jumar_devices::reference::Reference;
-use jumar_devices::{Backend, Capabilities, Fusions, Graph, Program, Topology};
+use jumar_devices::{AdapterRoom, Backend, Capabilities, Fusions, Graph, Program, Topology};
 use jumar_models::{Model, OpenOptions, Task};
 
 use crate::model::Layers;
@@ -110,7 +110,19 @@ impl Deployment {
         let mut lookup = PromptLookup::default();
         lookup.draft_tokens = rng.usize(1..6);
         settings.scheduling.prompt_lookup = (rng.u8(..3) == 0 && !pools).then_some(lookup);
-        Self::new(graph, capabilities, topology, settings)
+        let adapters = (rng.u8(..3) == 0).then(|| adapter_room(graph, rng.usize(1..=3)));
+        Self::new(&Graph { adapters, ..Graph::clone(graph) }, capabilities, topology, settings)
+    }
+}
+
+/// For adapters that change every projection of the layers but the routed ones.
+fn adapter_room(graph: &Graph, slots: usize) -> AdapterRoom {
+    let nodes = graph.nodes.iter().filter(|node| node.layer.is_some() && !node.routed);
+    let weights = nodes.filter_map(|node| node.op.factors()).map(|factors| graph.weight(factors.weight));
+    AdapterRoom {
+        slots,
+        rank: 1,
+        tensors: weights.flat_map(|weight| &weight.parts).map(|part| part.name.clone()).collect(),
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use jumar_actors::blocks::{self, Admitted};
 use jumar_actors::scheduler::{Config, Effect, Message, Priorities};
 use jumar_actors::{SequenceId, Submission, SubmissionId, Time, Update};
-use jumar_devices::{Grid, Placed, Step, Tower};
+use jumar_devices::{Digest, Grid, Placed, Step, Tower};
 
 use crate::scenario::{SLOW_MASK, Scenario};
 use crate::tally::Tally;
@@ -21,6 +21,7 @@ pub struct Fairness {
     priorities: Priorities,
     seats: usize,
     tower: Tower,
+    max_adapters: usize,
     roomy: bool,
     /// Nothing but the scheduler can keep a stream waiting.
     calm: bool,
@@ -38,6 +39,7 @@ pub struct Fairness {
     admissions: usize,
     overtakers: u64,
     deferrals: u64,
+    crowded_steps: u64,
     /// The steps that were launched since the last check.
     unchecked: usize,
     /// The steps in a row in which an admission was due, and there was none.
@@ -49,6 +51,7 @@ struct Sequence {
     priority: i64,
     is_first_choice: bool,
     has_grammar: bool,
+    adapter: Option<Digest>,
     /// Its prompt and the tokens that its caller has heard.
     length: usize,
     pictures: Arc<[Placed]>,
@@ -88,6 +91,7 @@ impl Fairness {
             priorities: config.priorities,
             seats: config.max_running,
             tower: scenario.tower.clone(),
+            max_adapters: config.max_adapters,
             roomy: scenario.roomy,
             calm: scenario.roomy && scenario.fault.is_none(),
             secure: scenario.roomy && scenario.lapses == 0,
@@ -100,6 +104,7 @@ impl Fairness {
             admissions: 0,
             overtakers: 0,
             deferrals: 0,
+            crowded_steps: 0,
             unchecked: 0,
             overdue: 0,
         }
@@ -108,6 +113,7 @@ impl Fairness {
     pub fn count(&self, tally: &mut Tally) {
         tally.add("short prompts admitted ahead of their turn", self.overtakers);
         tally.add("waits for the snapshot of another prompt", self.deferrals);
+        tally.add("steps with more adapters wanted than there is room for", self.crowded_steps);
     }
 
     /// The scheduler is about to take `message`.
@@ -140,6 +146,7 @@ impl Fairness {
                     priority: if self.priorities == Priorities::Ignored { 0 } else { request.terms.priority },
                     is_first_choice: choice == 0,
                     has_grammar: request.grammar.is_some(),
+                    adapter: request.terms.realm().adapter,
                     length: request.prompt.len(),
                     pictures: request.pictures.clone(),
                     run: None,
@@ -156,14 +163,16 @@ impl Fairness {
         self.deferrals += 1;
     }
 
-    /// Only a short prompt passes an earlier submission that is as urgent and has had no turn.
+    /// Only a short prompt passes an earlier submission that is as urgent and has had no turn. But a request without
+    /// an adapter may pass those that have one.
     fn admit(&mut self, &Admitted { sequence: id, cached_tokens, overtook, .. }: &Admitted) {
         self.overdue = 0;
         self.admissions += 1;
         self.overtakers += u64::from(overtook);
-        let Some(&Sequence { submission, priority, .. }) = self.live.get(&id) else { return };
+        let Some(&Sequence { submission, priority, adapter, .. }) = self.live.get(&id) else { return };
         let is_ahead = |other: &Sequence| {
-            other.submission < submission && other.priority <= priority && !self.touched.contains(&other.submission)
+            let is_earlier = other.submission < submission && !self.touched.contains(&other.submission);
+            is_earlier && other.priority <= priority && (adapter.is_some() || other.adapter.is_none())
         };
         assert!(overtook || !self.live.values().any(is_ahead), "{id:?} jumped the queue");
         self.touched.insert(submission);
@@ -214,12 +223,13 @@ impl Fairness {
             }
         }
         self.unchecked += 1;
+        self.crowded_steps += u64::from(self.lacks_adapter_room());
     }
 
     /// After all the effects of a message.
     pub fn check(&mut self) {
         for _ in 0..std::mem::take(&mut self.unchecked) {
-            let due = self.due_for_admission();
+            let due = self.due_for_admission().filter(|_| !self.lacks_adapter_room());
             self.overdue = if due.is_some() { self.overdue + 1 } else { 0 };
             assert!(self.overdue <= MOST_STEPS, "{due:?} is kept waiting");
         }
@@ -257,6 +267,10 @@ impl Fairness {
         };
         let mut candidates = waiting().filter(|(_, sequence)| sequence.priority == best && sequence.is_first_choice);
         candidates.find(|(_, sequence)| is_due(sequence)).map(|(id, _)| id)
+    }
+
+    fn lacks_adapter_room(&self) -> bool {
+        BTreeSet::from_iter(self.live.values().filter_map(|sequence| sequence.adapter)).len() > self.max_adapters
     }
 
     /// The live sequences that are not paused.

@@ -10,7 +10,7 @@ use jumar_actors::grammar::{Constraint, Grammar, Interrupter};
 use jumar_actors::scheduler::Proposer;
 use jumar_actors::{Failure, Finish, Request};
 use jumar_devices::sampling::{Logits, Mask, Params, Sampled, Sampler, Tokens, argmax};
-use jumar_devices::{Graph, Op, Placed, TokenId};
+use jumar_devices::{Adapter, Graph, Op, Placed, TokenId};
 
 use crate::pictures::row_alone;
 
@@ -28,6 +28,11 @@ pub fn embed(token: TokenId) -> Digest {
     mix(1, token.into())
 }
 
+/// What an adapter makes of a row. Doing it twice changes no more, so the number of projections does not matter.
+pub fn adapt(row: Digest, adapter: Option<&Adapter>) -> Digest {
+    adapter.map_or(row, |adapter| row & !0xff | Digest::from(adapter.digest.0[0]))
+}
+
 pub fn logits(row: Digest) -> [f32; VOCABULARY] {
     row.to_le_bytes().map(|byte| f32::from(byte) / 64.0)
 }
@@ -42,6 +47,7 @@ struct Layer {
     stores: usize,
     /// Two to the residual, and one more for a shared expert.
     adds: usize,
+    routes: bool,
 }
 
 impl Layers {
@@ -52,6 +58,7 @@ impl Layers {
             layer.stores +=
                 usize::from(matches!(node.op, Op::Attention { .. } | Op::Convolve { .. } | Op::DeltaRule { .. }));
             layer.adds += usize::from(matches!(node.op, Op::Add { .. }));
+            layer.routes |= node.routed;
         }
         Self(layers)
     }
@@ -60,6 +67,7 @@ impl Layers {
 /// One sequence's forward pass, a token at a time.
 struct Forward<'a> {
     layers: &'a Layers,
+    adapter: Option<&'a Adapter>,
     /// By store: a digest of all that it has taken in.
     stores: Vec<Digest>,
     pictures: &'a [Placed],
@@ -67,19 +75,26 @@ struct Forward<'a> {
 }
 
 impl<'a> Forward<'a> {
-    fn new(layers: &'a Layers) -> Self {
-        Self { layers, stores: vec![0; layers.0.iter().map(|layer| layer.stores).sum()], pictures: &[], position: 0 }
+    fn new(layers: &'a Layers, adapter: Option<&'a Adapter>) -> Self {
+        Self {
+            layers,
+            adapter,
+            stores: vec![0; layers.0.iter().map(|layer| layer.stores).sum()],
+            pictures: &[],
+            position: 0,
+        }
     }
 
     fn feed(&mut self, token: TokenId) -> [f32; VOCABULARY] {
         let mut stores = self.stores.iter_mut();
         let mut hidden = row_alone(self.pictures, self.position, token);
         self.position += 1;
+        let project = |row| adapt(row, self.adapter);
         for layer in &self.layers.0 {
-            let recalled = stores.by_ref().take(layer.stores).fold(hidden, |row, store| recall(store, row));
-            hidden = mix(hidden, recalled);
-            let from_experts = if layer.adds > 2 { mix(hidden, hidden) } else { hidden };
-            hidden = mix(hidden, from_experts);
+            let recalled = stores.by_ref().take(layer.stores).fold(project(hidden), |row, store| recall(store, row));
+            hidden = mix(hidden, project(recalled));
+            let from_mlp = if layer.routes { hidden } else { project(hidden) };
+            hidden = mix(hidden, if layer.adds > 2 { mix(from_mlp, project(hidden)) } else { from_mlp });
         }
         logits(hidden)
     }
@@ -92,8 +107,8 @@ pub fn recall(memory: &mut Digest, row: Digest) -> Digest {
 }
 
 /// The row that a model which pools gives for a prompt.
-pub fn pooled(layers: &Layers, Request { prompt, pictures, .. }: &Request) -> Vec<f32> {
-    let mut forward = Forward { pictures, ..Forward::new(layers) };
+pub fn pooled(layers: &Layers, Request { prompt, pictures, terms, .. }: &Request) -> Vec<f32> {
+    let mut forward = Forward { pictures, ..Forward::new(layers, terms.adapter.as_deref()) };
     let mut row = [0.0; VOCABULARY];
     for &token in prompt.iter() {
         row = forward.feed(token);
@@ -126,7 +141,7 @@ fn generate(
     tokens: &mut Vec<Sampled>,
 ) -> Result<Finish, Failure> {
     let params = Params { seed: params.seed + choice as u64, ..params.clone() };
-    let mut forward = Forward { pictures, ..Forward::new(layers) };
+    let mut forward = Forward { pictures, ..Forward::new(layers, terms.adapter.as_deref()) };
     let mut sampler = Sampler::new(Tokens::new(prompt.clone()));
     let mut row = forward.feed(prompt[0]);
     for position in 1..prompt.len() {
@@ -162,7 +177,7 @@ pub struct Clairvoyant {
 impl Proposer for Clairvoyant {
     fn propose(&self, tokens: &Tokens, limit: usize) -> Vec<TokenId> {
         let tokens = tokens.slice(0..tokens.end());
-        let mut forward = Forward::new(&self.layers);
+        let mut forward = Forward::new(&self.layers, None);
         let mut row = tokens.iter().map(|&token| forward.feed(token)).fold([0.0; VOCABULARY], |_, row| row);
         let guess = |_| {
             let token = if row[0] < 0.6 { 0 } else { argmax(&row).expect("logits are numbers") };

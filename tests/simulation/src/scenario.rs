@@ -10,7 +10,7 @@ use jumar_actors::prefetcher::Budget;
 use jumar_actors::scheduler::{Pacing, working_slots};
 use jumar_actors::{Request, Salt, Terms, Time};
 use jumar_devices::sampling::Params;
-use jumar_devices::{Placed, TokenId, Tower};
+use jumar_devices::{Adapter, DType, Digest, Placed, TokenId, Tower};
 
 use crate::deployment::{Deployment, pick};
 use crate::model::{Layers, Picky, Solo, VOCABULARY};
@@ -177,11 +177,16 @@ fn slots(rng: &mut Rng, deployment: &Deployment, arrivals: &[Arrival]) -> (Slots
     (Slots { working, snapshots: pick(rng, [0, 1, 2, 4, 8, 16]) }, all)
 }
 
+fn adapter(number: u8) -> Arc<Adapter> {
+    Arc::new(Adapter { digest: Digest([number; 32]), dtype: DType::BF16, changes: Default::default() })
+}
+
 /// Makes requests. A run has only some of the kinds of trouble, so that one kind does not always hide another.
 struct Traffic {
     layers: Layers,
     /// The model pools, so a request is only a prompt, a priority and a salt.
     pools: bool,
+    has_adapters: bool,
     replicas: usize,
     longest_pause_micros: u64,
     longest_reply: usize,
@@ -199,6 +204,7 @@ impl Traffic {
         Self {
             layers: deployment.layers.clone(),
             pools: deployment.pools(),
+            has_adapters: deployment.programs[0].adapters.is_some(),
             replicas: deployment.topology.replicas,
             longest_pause_micros: pick(rng, [0, 200, 2_000, 20_000]),
             longest_reply: pick(rng, [4, 16, 30]),
@@ -249,6 +255,7 @@ impl Traffic {
                 stop_tokens: stop_token.into_iter().collect(),
                 priority: if self.prioritised { rng.i64(-1..=1) } else { 0 },
                 cache_salt: one_in(rng, 5).then(|| Salt([rng.u8(..2); 32])),
+                adapter: (self.has_adapters && !one_in(rng, 3)).then(|| adapter(rng.u8(..3))),
             },
         };
         if self.pools {

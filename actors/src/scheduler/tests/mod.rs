@@ -1,5 +1,6 @@
 //! The scheduler, one case at a time. That it stays correct in any order of events is for the simulation to show.
 
+mod adapters;
 mod drafts;
 mod fairness;
 mod faults;
@@ -73,6 +74,7 @@ impl Bench {
             routes: Routes { decode: route.clone(), prefill: route, fixed_shapes: false },
             max_extent: Extent { rows: 10, outputs: 10 },
             max_running: 4,
+            max_adapters: 0,
             max_chunk: usize::MAX,
             pacing: None,
             priorities: Priorities::Ordered,

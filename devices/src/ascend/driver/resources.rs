@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::misplaced;
 use crate::ascend::Shared;
+use crate::ascend::adapters::Adapters;
 use crate::ascend::angles::Angles;
 use crate::ascend::attention::{self, Attention};
 use crate::ascend::batch::Batch;
@@ -28,6 +29,8 @@ pub struct Resources {
     pub cache: Cache,
     /// If the program has recurrent state.
     pub recurrent: Option<Recurrent>,
+    /// If it has room for adapters.
+    pub adapters: Option<Adapters>,
     pub suspects: Arc<Suspects>,
     pub inputs: Inputs,
     feed: Feed,
@@ -64,6 +67,7 @@ impl Resources {
             answers: rank.shard == 0,
             cache,
             recurrent: recurrent.transpose()?,
+            adapters: Adapters::new(&model, uploader)?,
             suspects: shared.suspects(rank),
             inputs,
             feed: Feed::new(&model, uploader)?,
@@ -99,6 +103,7 @@ impl Resources {
             inputs: Pinned::new(context, self.inputs.bytes())?,
             mask: Pinned::new(context, 0)?,
             lists: self.recurrent.as_ref().map(|states| Pinned::new(context, states.list_bytes())).transpose()?,
+            adapters: self.adapters.as_ref().map(|slots| Pinned::new(context, slots.host_bytes())).transpose()?,
             pooled: pooled.map(|largest| Pooled::new(context, largest, self.model.dtype)).transpose()?,
             computed: Event::new(context)?,
             sampled: (self.model.chained && self.answers).then(|| Event::gate(context)).transpose()?,
@@ -127,6 +132,7 @@ impl Resources {
             model: &self.model,
             cache: &self.cache,
             recurrent: self.recurrent.as_ref(),
+            adapters: self.adapters.as_ref(),
             inputs: &self.inputs,
             feed: &self.feed,
             angles: Angles::of(&self.angles, self.model.program.plan(batch.shape.plan)),

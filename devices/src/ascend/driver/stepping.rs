@@ -43,6 +43,13 @@ impl Stepping {
             // SAFETY: as above.
             unsafe { recurrent.upload(host, resources.main()) }?;
         }
+        if let Some(adapters) = &mut resources.adapters {
+            adapters.seat(step, &resources.latest_step)?;
+        }
+        if let Some((adapters, host)) = resources.adapters.as_ref().zip(slot.adapters.as_mut()) {
+            // SAFETY: as above.
+            unsafe { adapters.upload(step, batch.shape.rows, host, resources.main()) }?;
+        }
         let launcher = resources.launcher(Stream::Main, batch, self.extent);
         let Some(attention) = launcher.attention else { return Ok(()) };
         // SAFETY: as above.

@@ -1,10 +1,12 @@
 //! Each op as calls of CANN's operators. The same code serves a step and a capture.
 
+mod adapt;
 mod experts;
 mod matmul;
 mod merge;
 mod rope;
 
+use super::adapters::Adapters;
 use super::angles::Angles;
 use super::attention::{Attend, Attention, Captured, Site};
 use super::batch::Batch;
@@ -25,6 +27,8 @@ pub struct Launcher<'a> {
     pub cache: &'a Cache,
     /// The stores that have slots, if the program has any.
     pub recurrent: Option<&'a Recurrent>,
+    /// The adapters' slots, if the program has any.
+    pub adapters: Option<&'a Adapters>,
     /// The step's inputs.
     pub inputs: &'a Inputs,
     /// Its tokens, as rows of the embedding tables.
@@ -86,6 +90,7 @@ impl<'a> Launcher<'a> {
             Op::Matmul { x, weight, bias, ref outs } => {
                 self.matmul(at(x), weight, bias, &outs.iter().map(|&out| at(out)).collect::<Vec<_>>())
             }
+            Op::Adapt { x, weight, ref outs } => self.adapt(x, weight, outs),
             Op::Rope { q, k, head_width } => self.rope(at(q), at(k), head_width),
             Op::Convolve { x, taps, store, out } => {
                 let taps = model.weight(taps)?.plain()?;

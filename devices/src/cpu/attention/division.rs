@@ -130,6 +130,7 @@ mod tests {
             blocks: 0..0,
             state: crate::SpanState::default(),
             sight: crate::Sight::default(),
+            adapter: None,
             outputs: 1,
             pending: false,
             drafting: Default::default(),

@@ -5,6 +5,7 @@ mod products;
 mod rows;
 mod sample;
 
+use super::adapters::Adapted;
 use super::arena::Values;
 use super::attention::{Attention, Cache, Division};
 use super::crew::Crew;
@@ -18,6 +19,7 @@ use crate::{Access, Error, Heads, Op, Plan, Program, Resource, Result, Rope, Spa
 /// All that the ops of a step work with.
 pub(super) struct Frame<'a> {
     pub(super) crew: &'a Crew,
+    pub(super) program: &'a Program,
     pub(super) weights: &'a Weights,
     pub(super) cache: &'a Cache,
     pub(super) slots: &'a Slots,
@@ -27,6 +29,7 @@ pub(super) struct Frame<'a> {
     pub(super) samplers: &'a Samplers,
     pub(super) step: &'a Step,
     pub(super) inputs: Inputs,
+    pub(super) adapted: Adapted<'a>,
 }
 
 /// What follows from a step once, for all its layers. Each list has an entry per row, padding left out.
@@ -155,6 +158,9 @@ impl Frame<'_> {
                 }
                 Op::Collective { kind, group, x, out } => {
                     crew.seat(group).exchange((pool, level), kind, values, [x, out])?;
+                }
+                Op::Adapt { x, weight, ref outs } => {
+                    self.adapted.run((pool, level), values, x, &self.program.weights[weight.index()], outs);
                 }
                 Op::Dispatch { .. } => self.dispatch(pool, node),
                 Op::Matmul { .. }

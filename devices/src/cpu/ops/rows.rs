@@ -64,6 +64,7 @@ impl Frame<'_> {
             | Op::MatmulSwiGlu { .. }
             | Op::GroupedMatmul { .. }
             | Op::GroupedMatmulSwiGlu { .. }
+            | Op::Adapt { .. }
             | Op::Attention { .. }
             | Op::Convolve { .. }
             | Op::DeltaRule { .. }
@@ -164,6 +165,7 @@ impl Frame<'_> {
             | Op::MatmulSwiGlu { .. }
             | Op::GroupedMatmul { .. }
             | Op::GroupedMatmulSwiGlu { .. }
+            | Op::Adapt { .. }
             | Op::Attention { .. }
             | Op::Convolve { .. }
             | Op::DeltaRule { .. }

@@ -91,6 +91,7 @@ impl Sequence {
             blocks: first_block..step.blocks.len(),
             state: SpanState::default(),
             sight: Sight::default(),
+            adapter: None,
             outputs: positions.len(),
             pending,
             drafting: Default::default(),

@@ -44,6 +44,7 @@ fn steps(replica: usize) -> Vec<Step> {
                 blocks,
                 state,
                 sight: Sight::default(),
+                adapter: None,
                 outputs,
                 pending: false,
                 drafting: Default::default(),

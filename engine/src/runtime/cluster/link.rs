@@ -10,6 +10,7 @@ use jumar_actors::Submission;
 use jumar_devices::{Courier, Rank, Topology};
 
 use super::Peer;
+use super::adapters::{Received, Sent};
 use super::holding::{self, Holding};
 use super::portable::Portable;
 use super::steps::KnownParams;
@@ -97,13 +98,16 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
 }
 
 fn write(stream: &mut TcpStream, frames: &Receiver<Frame>, heartbeat: Duration) -> io::Result<()> {
+    let mut sent = Sent::default();
     loop {
-        match frames.recv_timeout(heartbeat) {
+        let frame = match frames.recv_timeout(heartbeat) {
             Ok(last @ Frame::Stop(_)) => return wire::write(stream, &last),
-            Ok(frame) => wire::write_frame(stream, &frame)?,
-            Err(RecvTimeoutError::Timeout) => wire::write(stream, &Frame::Ping)?,
+            Ok(frame) => frame,
+            Err(RecvTimeoutError::Timeout) => Frame::Ping,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
-        }
+        };
+        sent.announce(frame.adapters(), |part| wire::write(stream, &Frame::Adapter(part)))?;
+        wire::write_frame(stream, &frame)?;
     }
 }
 
@@ -115,6 +119,7 @@ fn read(
     grammars: &GrammarCompiler,
 ) -> io::Result<Result<(), String>> {
     let mut stream = BufReader::new(stream);
+    let mut adapters = Received::default();
     let mut params = KnownParams::new();
     let Topology { shards, stages, replicas, .. } = board.topology;
     let exists = |rank: Rank| rank.replica < replicas && rank.stage < stages && rank.shard < shards;
@@ -125,19 +130,24 @@ fn read(
             Frame::Ping => {}
             Frame::Notice(key, notice) => board.spread(&key, notice, Some(link)),
             Frame::Intent(intent) if intent.replica < replicas => board.announce(intent, Some(link)),
-            Frame::Submit(replica, submission) if obeys(replica) => board.submit(replica, submission.restore(grammars)),
+            Frame::Submit(replica, submission) if obeys(replica) => {
+                board.submit(replica, submission.restore(grammars, &adapters)?)
+            }
+            Frame::Adapter(part) => adapters.take(part)?,
             Frame::Order(replica, order) if obeys(replica) => board.order(replica, order),
             Frame::Updates(updates) if board.leads() => board.notify(updates),
             Frame::Stats(replica, figures) if replica < replicas && link.holding.contains(&(replica * stages)) => {
                 board.report(replica, |stats| *stats = *figures);
             }
-            Frame::Step(first, shipment) if exists(first) => match board.link_to(first) {
-                Some(onward) => onward.send(Frame::Step(first, shipment)),
-                None => {
+            Frame::Step(first, mut shipment) if exists(first) => {
+                shipment.attach(&adapters)?;
+                if let Some(onward) = board.link_to(first) {
+                    onward.send(Frame::Step(first, shipment));
+                } else {
                     let (step, launch) = shipment.unpack(&mut params).ok_or_else(misplaced)?;
                     board.launch_here(first.replica, &step, launch);
                 }
-            },
+            }
             Frame::Masks(replica, masks) if replica < replicas => board.send_masks(replica, masks),
             Frame::Completed(rank, spans) if exists(rank) => board.complete(rank, spans),
             Frame::Rows(parcel) if exists(parcel.to) => board.deliver(parcel),

@@ -5,6 +5,7 @@
 //! through which HCCL is set up. Only CPUs send activations over them. The leader relays what is for other hosts. A link
 //! that closes or falls silent stops the engine on all hosts.
 
+mod adapters;
 mod fingerprint;
 mod handshake;
 pub(super) mod holding;
@@ -69,6 +70,7 @@ pub(super) fn terms(
     let plans: Vec<&str> = rank.whole.plans.iter().map(|plan| plan.name.as_str()).collect();
     let terms = [
         ("the version of Jumar", env!("CARGO_PKG_VERSION").to_owned()),
+        ("--enable-lora or its limits", handshake::digest(&format!("{:?}", graph.adapters))),
         ("the model's config", handshake::digest(&model)),
         ("the model's weights", fingerprint::of_weights(graph, weights)?),
         ("the tokenizer or the end tokens", (text.fingerprint)()?),

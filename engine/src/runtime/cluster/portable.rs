@@ -1,5 +1,6 @@
 //! A submission as it crosses a link. What its requests share on the leader travels once, and is shared on arrival.
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 
 use base64::Engine as _;
@@ -7,9 +8,10 @@ use base64::prelude::BASE64_STANDARD;
 use jumar_actors::grammar::{Constraint, Grammar};
 use jumar_actors::{Request, SequenceId, Submission, SubmissionId, Terms};
 use jumar_devices::sampling::Params;
-use jumar_devices::{Digest, Picture, Placed, TokenId};
+use jumar_devices::{Adapter, Digest, Picture, Placed, TokenId};
 use serde::{Deserialize, Serialize};
 
+use super::adapters::Received;
 use crate::runtime::GrammarCompiler;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,6 +25,8 @@ pub(crate) struct Portable {
 struct Run {
     params: Params,
     terms: Terms,
+    /// That of the terms, which do not carry it.
+    adapter: Option<Digest>,
     /// The grammar's source.
     grammar: Option<String>,
     prompts: Vec<Prompt>,
@@ -98,6 +102,7 @@ impl Portable {
             Run {
                 params: params.clone(),
                 terms: terms.clone(),
+                adapter: terms.realm().adapter,
                 grammar,
                 prompts: requests.iter().map(prompt).collect(),
             }
@@ -105,9 +110,14 @@ impl Portable {
         Self { id, runs: requests.chunk_by(|(_, a), (_, b)| are_alike(a, b)).map(run).collect() }
     }
 
-    pub(super) fn restore(self, compiler: &GrammarCompiler) -> Submission {
+    pub(super) fn adapters(&self) -> impl Iterator<Item = &Arc<Adapter>> {
+        self.runs.iter().filter_map(|run| run.terms.adapter.as_ref())
+    }
+
+    pub(super) fn restore(self, compiler: &GrammarCompiler, adapters: &Received) -> io::Result<Submission> {
         let mut requests = Vec::new();
-        for Run { params, terms, grammar, prompts } in self.runs {
+        for Run { params, terms, adapter, grammar, prompts } in self.runs {
+            let terms = Terms { adapter: adapters.get(adapter)?, ..terms };
             let grammar = grammar.map(|source| {
                 Arc::new(Uncompiled { source, compiler: compiler.clone(), compiled: OnceLock::new() })
                     as Arc<dyn Grammar>
@@ -120,7 +130,7 @@ impl Portable {
                 requests.push((first, Request { prompt: tokens, pictures, choices, params, grammar, terms }));
             }
         }
-        Submission { id: self.id, requests }
+        Ok(Submission { id: self.id, requests })
     }
 }
 
@@ -187,7 +197,8 @@ mod tests {
         let requests = (0..).map(SequenceId).zip(requests.iter().cloned()).collect();
         let bytes = serde_json::to_vec(&Portable::new(Submission { id: SubmissionId(0), requests })).unwrap();
         let compiler: GrammarCompiler = Arc::new(|_| unreachable!());
-        let arrived = serde_json::from_slice::<Portable>(&bytes).unwrap().restore(&compiler);
+        let arrived =
+            serde_json::from_slice::<Portable>(&bytes).unwrap().restore(&compiler, &Received::default()).unwrap();
         (arrived.requests.into_iter().map(|(_, request)| request).collect(), bytes.len())
     }
 

@@ -2,14 +2,16 @@
 //! their frame as little-endian floats, after their own length.
 
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 
 use jumar_actors::scheduler::Intent;
 use jumar_actors::{SequenceId, Stats, Update};
 use jumar_devices::sampling::SpanMasks;
-use jumar_devices::{Parcel, Rank, SpanOutput};
+use jumar_devices::{Adapter, Parcel, Rank, SpanOutput};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::adapters::AdapterPart;
 use super::portable::Portable;
 use super::steps::Shipment;
 use crate::runtime::switchboard::{Order, Outcome};
@@ -37,8 +39,21 @@ pub(crate) enum Frame {
     Completed(Rank, Vec<SpanOutput>),
     /// From one CPU rank to another.
     Rows(Parcel),
+    /// The link's own threads send and take these.
+    Adapter(AdapterPart),
     /// The last frame.
     Stop(Outcome),
+}
+
+impl Frame {
+    /// The adapters that it names, which the other host must have first.
+    pub(super) fn adapters(&self) -> Vec<&Arc<Adapter>> {
+        match self {
+            Self::Submit(_, submission) => submission.adapters().collect(),
+            Self::Step(_, shipment) => shipment.adapters().collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 pub(super) fn write(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {

@@ -348,3 +348,19 @@ fn a_name_that_is_nowhere_is_explained() {
         assert!(error.to_string().contains(words), "{model}: {error}");
     }
 }
+
+#[test]
+fn an_adapter_is_downloaded_once_and_a_model_does_not_pass_for_one() {
+    for variables in BOTH_HUBS {
+        let hub = Mock::start();
+        let locate = || crate::hub::adapter::locate_in(&hub.variables(variables), MODEL, &OpenOptions::default());
+        assert!(locate().unwrap_err().to_string().contains("no adapter"));
+
+        let files = [crate::adapter::CONFIG, crate::adapter::WEIGHTS];
+        hub.state().files.extend(files.map(|name| (name.to_owned(), name.into())));
+        let folder = locate().unwrap();
+        assert_eq!(files.map(|name| fs::read_to_string(folder.join(name)).unwrap()), files);
+        hub.state().requests.clear();
+        assert_eq!((locate().unwrap(), hub.requests(&[])), (folder, 0));
+    }
+}

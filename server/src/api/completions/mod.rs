@@ -42,7 +42,7 @@ impl Dialect for Completions {
             request.prompt_logprobs = request.prompt_logprobs.or(request.logprobs);
         }
 
-        let prompts = prompts(fields)?;
+        let prompts = options::prompts(fields, "prompt")?;
         let verbatim = |prompt: &Prompt| if let Prompt::Text(text) = prompt { Some(text.clone()) } else { None };
         let texts =
             prompts.iter().filter(|_| delivery.echo && request.truncation.is_none()).filter_map(verbatim).collect();
@@ -76,16 +76,4 @@ impl Dialect for Completions {
     fn whole(&mut self, parts: &[Part], usage: Usage, hold: Hold) -> Result<Response> {
         held_json(&self.reply(parts, usage), hold)
     }
-}
-
-fn prompts(fields: &Fields) -> Result<Vec<Prompt>> {
-    let Some(list) = fields.peek("prompt").filter(|prompt| prompt.kind() == Kind::List) else {
-        return Ok(vec![Prompt::Text(fields.require("prompt")?)]);
-    };
-    Ok(match list.first_kind() {
-        None => return Err(fields.invalid("prompt", "is empty")),
-        Some(Kind::Text) => fields.require::<Vec<_>>("prompt")?.into_iter().map(Prompt::Text).collect(),
-        Some(Kind::List) => fields.require::<Vec<_>>("prompt")?.into_iter().map(Prompt::Tokens).collect(),
-        Some(_) => vec![Prompt::Tokens(fields.require("prompt")?)],
-    })
 }

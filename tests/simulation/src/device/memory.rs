@@ -12,7 +12,7 @@ use jumar_devices::{
 };
 
 use super::states::States;
-use crate::model::{Digest, VOCABULARY, logits, mix};
+use crate::model::{Digest, VOCABULARY, adapt, logits, mix};
 use crate::pictures::Shelf;
 use crate::scenario::Scenario;
 
@@ -166,6 +166,7 @@ impl<'a> Memory<'a> {
                 inputs[0].iter().zip(&*inputs[1]).map(|(&a, &b)| mix(a, b)).collect()
             }
             Op::KvWrite { store, .. } | Op::NormRopeKvWrite { store, .. } => return self.store(store, &inputs[0]),
+            Op::Adapt { ref outs, .. } => return outs.iter().for_each(|&out| self.adapt(out)),
             Op::Attention { store, .. } => self.attend(store, &inputs[0]).into(),
             Op::Convolve { x, store, .. } | Op::DeltaRule { qkv: x, store, .. } => {
                 let rows = self.read(x);
@@ -192,6 +193,15 @@ impl<'a> Memory<'a> {
         for value in outputs {
             self.write(value, rows.clone());
         }
+    }
+
+    fn adapt(&mut self, value: ValueId) {
+        let mut rows = self.read(value).to_vec();
+        let Inputs { step, plan, .. } = self.inputs();
+        for (adapter, own) in step.adapted_rows(plan.value(value).rows.base) {
+            rows[own].iter_mut().for_each(|row| *row = adapt(*row, Some(adapter)));
+        }
+        self.write(value, rows.into());
     }
 
     fn store(&mut self, store: StoreId, keys: &[Digest]) {

@@ -198,6 +198,8 @@ impl<'a> Device<'a> {
         assert!(step.spans.is_sorted_by_key(|span| span.rows.len() > 1), "spans of one row come first");
         let samplers = BTreeSet::from_iter(step.spans.iter().map(|span| span.sampling.sampler));
         assert_eq!(samplers.len(), step.spans.len(), "two spans have the same sampler");
+        let adapters = BTreeSet::from_iter(step.spans.iter().filter_map(|span| Some(span.adapter.as_ref()?.digest)));
+        assert!(adapters.len() <= self.program.adapters.as_ref().map_or(0, |room| room.slots), "too many adapters");
         let mut next_row = 0;
         for span in &step.spans {
             assert!(span.rows.start == next_row && span.outputs.max(1) <= span.rows.len(), "{span:?} is malformed");

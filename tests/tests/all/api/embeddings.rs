@@ -75,7 +75,7 @@ fn no_bit_depends_on_company_chunks_mode_or_the_cache() {
     assert_eq!(alone.into_iter().flat_map(|embeddings| embeddings.vectors).collect::<Vec<_>>(), together.vectors);
 
     let mut salted = EmbedRequest::new([texts[4].as_str()]);
-    salted.cache_salt = Some("another tenant".into());
+    salted.options.cache_salt = Some("another tenant".into());
     assert_eq!(embed(&engine, salted).usage.cached_tokens, 0);
 }
 

@@ -7,6 +7,7 @@ mod embeddings;
 mod exactness;
 mod lifecycle;
 mod replies;
+mod scores;
 mod validation;
 
 use std::path::Path;

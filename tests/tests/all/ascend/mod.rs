@@ -1,5 +1,6 @@
 //! The Ascend back end on the CANN emulator, which fails any call that breaks a documented rule.
 
+mod adapters;
 mod context;
 mod embeddings;
 mod faults;

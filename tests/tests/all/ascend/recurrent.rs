@@ -108,6 +108,7 @@ fn push(step: &mut Step, tokens: Vec<TokenId>, state: SpanState) {
         blocks: 0..64,
         state,
         sight: Sight::default(),
+        adapter: None,
         outputs: 1,
         pending: false,
         drafting: Default::default(),

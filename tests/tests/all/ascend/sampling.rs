@@ -79,6 +79,7 @@ fn push(step: &mut Step, tokens: &[TokenId], position: usize, sampling: Sampling
         blocks: 0..1,
         state,
         sight: Sight::default(),
+        adapter: None,
         outputs: tokens.len(),
         pending: false,
         drafting: Default::default(),

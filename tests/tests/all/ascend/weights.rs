@@ -101,6 +101,7 @@ fn product_error(encoding: Encoding, outputs: usize, scale: f32) -> f32 {
         blocks: 0..1,
         state: SpanState::default(),
         sight: Sight::default(),
+        adapter: None,
         outputs: 1,
         pending: false,
         drafting: Default::default(),

@@ -41,6 +41,7 @@ fn step(parts: &[Part]) -> Step {
             outputs: 1,
             pending: false,
             sight: Default::default(),
+            adapter: None,
             sampling: Sampling::start(index, tokens, Params::default()),
             drafting: Drafting { guesses, ..Drafting::default() },
         });

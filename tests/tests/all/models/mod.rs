@@ -1,5 +1,6 @@
 //! Checkpoints in every form give the numbers of transformers, and bad ones are refused by name.
 
+mod adapters;
 mod bad_input;
 mod forms;
 mod four_bits;
@@ -7,6 +8,7 @@ mod gguf;
 mod hybrid;
 mod quantized;
 mod range;
+mod rerankers;
 mod served;
 mod tensors;
 mod tokenizers;
@@ -55,6 +57,7 @@ fn reference_rows(model: &Model, prompt: &[u32], name: &str) -> Vec<Vec<f32>> {
         blocks: 0..1,
         state: SpanState::default(),
         sight: Sight::default(),
+        adapter: None,
         outputs: rows,
         pending: false,
         drafting: Default::default(),
