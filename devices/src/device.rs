@@ -83,6 +83,9 @@ pub trait Device {
     /// one for each stage.
     fn submit(&mut self, command: Command) -> Result<()>;
 
+    /// The recording of this shape has failed on some rank. So none may replay what it recorded along with it.
+    fn forget_recording(&mut self, _shape: Shape) {}
+
     /// The numbers in a value of floats after a step of that extent has completed. For self-checks and for
     /// calibration, which also reads counts from the CPU.
     fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>>;

@@ -12,7 +12,7 @@ use super::weights::{Cost, Loader, Uploader, widen};
 use super::{PATIENCE, Shared, numa};
 use crate::{
     CacheSize, Command, Completion, Device, Error, Extent, Footprint, Group, Memory, PlanId, Program, Rank, Rendezvous,
-    Result, ValueId, WeightId, WeightSource,
+    Result, Shape, ValueId, WeightId, WeightSource,
 };
 
 /// A rank's device.
@@ -105,6 +105,12 @@ impl Device for Npu {
         match command {
             Command::Begin { step, shape } => driver.submit(Command::Begin { step: cut.apply(step), shape }),
             other => driver.submit(other),
+        }
+    }
+
+    fn forget_recording(&mut self, shape: Shape) {
+        if let Stage::Serving(driver) = &mut self.stage {
+            driver.forget_recording(shape);
         }
     }
 

@@ -1,8 +1,8 @@
 //! Brings a step's tokens to the embedding tables, without the host's help.
 //!
 //! In a chained step, a row's token may be one that the step before has only just drawn. Each row therefore names its
-//! source: the token that the host uploaded, or the latest of a sampler. Only the first shard samples, so the others
-//! upload zeros, and a sum over the shards gives all of them the tokens.
+//! source: the token that the host uploaded, a sampled one, or a drafter's guess. Only the first shard has those, so
+//! the others upload zeros, and a sum over the shards gives all of them the tokens.
 
 use super::cann::operators::IndexSelect;
 use super::cann::{Communicator, DataType, Queue, Tensor};
@@ -53,7 +53,7 @@ impl Feed {
             return Ok(());
         }
         let mut tokens = inputs.vector(Vector::Tokens, rows);
-        if model.chained {
+        if model.keeps_tokens() {
             tokens = Math::new(queue, model.family).select(inputs.sources(), inputs.vector(Vector::Sources, rows))?;
             if let Some(shards) = shards {
                 let own = std::mem::replace(&mut tokens, queue.temporary(DataType::I32, &[rows])?);

@@ -17,6 +17,7 @@ mod driver;
 mod family;
 mod feed;
 mod footprint;
+mod guesswork;
 mod inputs;
 mod math;
 mod model;

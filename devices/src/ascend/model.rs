@@ -47,6 +47,10 @@ impl Model {
         program: Arc<Program>,
         block_size: usize,
     ) -> Result<Self> {
+        if shared.topology.stages > 1 && program.drafter.as_ref().is_some_and(|drafter| !drafter.reads_hidden) {
+            let refusal = "an NPU does not run a draft model with pipeline stages: use the method mtp, eagle3 or ngram";
+            return Err(Error::Unsupported(refusal.into()));
+        }
         let family = shared.family;
         let dtype = shared.options.dtype.unwrap_or(family.activations(program.dtype));
         let needs = |size| Needs::of(&program, size, shared.install, family);
@@ -63,7 +67,7 @@ impl Model {
         let weights = program.weights.iter().map(|_| None).collect();
         // The last of several stages is given steps before it has sampled the ones before, as if they were chained.
         let runs_ahead = shared.options.chained || shared.topology.stages > 1;
-        let chained = runs_ahead && program.plans.iter().all(|plan| plan.logits().is_some());
+        let chained = runs_ahead && program.plans[0].logits().is_some();
         let Cut { parts: block_parts, block_size } = cut;
         Ok(Self {
             program,
@@ -84,6 +88,11 @@ impl Model {
     /// The tokens that this rank holds of a block.
     pub fn own_block_size(&self) -> usize {
         self.block_size / self.program.spread.ranks
+    }
+
+    /// Whether some rows take their tokens from the device.
+    pub fn keeps_tokens(&self) -> bool {
+        self.chained || self.program.drafter.is_some()
     }
 
     /// The type of the activations, as CANN names it.

@@ -295,9 +295,7 @@ impl Needs {
         let mut block_sizes = family.block_sizes.to_vec();
         block_sizes
             .retain(|size| head_dims().all(|width| family.block_numbers.is_none_or(|most| size * width <= most)));
-        let refusal = if program.drafter.is_some() {
-            "an NPU does not run draft heads or draft models; use the method ngram, or --device cpu".to_owned()
-        } else if let Some(head_dim) = head_dims().find(|width| !is_offered(width)) {
+        let refusal = if let Some(head_dim) = head_dims().find(|width| !is_offered(width)) {
             format!(
                 "this model's head size is {head_dim}, and attention on the Ascend {name} takes multiples of 16 from {} \
                  to {}. Use --device cpu",

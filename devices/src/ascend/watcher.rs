@@ -11,6 +11,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::cann::{Context, Event, Pinned, Stream, Tensor};
+use super::guesswork::Guesswork;
 use super::model::Model;
 use super::pooled::Pooled;
 use super::sampling::Sampling;
@@ -36,6 +37,8 @@ pub struct Slot {
     pub adapters: Option<Pinned>,
     /// The pooled rows, on the rank that answers.
     pub pooled: Option<Pooled>,
+    /// If the program has a drafter.
+    pub guesswork: Option<Guesswork>,
     /// Recorded after the step's ops.
     pub computed: Event,
     /// On that rank, if steps are chained: the main stream waits there until the step's tokens are on the device.
@@ -231,7 +234,13 @@ impl Watch {
         let Flight { step, slot, logits, .. } = flight;
         let masks = logits.map(|_| self.masks(flight)).transpose()?.unwrap_or_default();
         if let Some((sampling, logits)) = self.sampling.as_mut().zip(*logits) {
-            return sampling.sample(step, logits, &masks, slot, &self.waiter);
+            let Some(guesswork) = &slot.guesswork else {
+                return sampling.sample(step, logits, &masks, slot, &self.waiter);
+            };
+            let step = guesswork.fill_in(step, &self.waiter)?;
+            let mut outputs = sampling.sample(&step, logits, &masks, slot, &self.waiter)?;
+            guesswork.answer(&mut outputs, &self.waiter)?;
+            return Ok(outputs);
         }
         self.waiter.wait(&slot.computed)?;
         Ok(slot.pooled.as_ref().map(|pooled| pooled.answers(step)).unwrap_or_default())

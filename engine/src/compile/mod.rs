@@ -74,7 +74,10 @@ impl<'a> Compiler<'a> {
     ) -> Result<Self> {
         sizes::check(graph, topology)?;
         let stages = Stages::new(graph.layers(), topology.stages, settings.parallel.stage_layers.as_deref())?;
-        let cuts = stages.most_cuts(&graph.nodes);
+        // One pass of a drafter is recorded with each step.
+        let draft = graph.subgraphs.iter().find(|subgraph| subgraph.purpose == Purpose::Draft);
+        let pieces = |draft: &Subgraph| 1 + draft.nodes.iter().filter(|node| node.op.cuts_recordings()).count();
+        let cuts = stages.most_cuts(&graph.nodes) + draft.map_or(0, pieces);
         let routing = Routing::new(cuts, capabilities, topology.shards, settings)?;
         let fused = settings.execution.mode != ExecutionMode::Eager;
         Ok(Self {

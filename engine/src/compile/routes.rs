@@ -17,6 +17,9 @@ const MAX_STEP_TOKENS: usize = 1 << 24;
 /// afford. Above the largest, a step lasts so long that padding it would cost more than launching its ops.
 const TOKEN_BUCKETS: [usize; 14] = [256, 512, 768, 1024, 128, 64, 1536, 2048, 384, 32, 640, 896, 1280, 1792];
 
+/// The same with speculation, under which most such steps only verify a few drafts.
+const DRAFT_BUCKETS: [usize; 14] = [32, 256, 8, 512, 128, 16, 1024, 64, 4, 768, 2048, 384, 1536, 192];
+
 /// Which passes make a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recipe {
@@ -119,7 +122,8 @@ impl Router<'_> {
             return vec![tokens];
         }
         let mut buckets = Vec::new();
-        for bucket in TOKEN_BUCKETS.map(|bucket| bucket.min(tokens)) {
+        let sizes = if self.settings.scheduling.draft_tokens() > 0 { DRAFT_BUCKETS } else { TOKEN_BUCKETS };
+        for bucket in sizes.map(|bucket| bucket.min(tokens)) {
             if !buckets.contains(&bucket) {
                 buckets.push(bucket);
             }

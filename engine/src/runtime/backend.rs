@@ -6,7 +6,9 @@ use std::sync::Arc;
 use jumar_devices::ascend::{self, Ascend};
 use jumar_devices::conformance::{self, Outcome, Spec};
 use jumar_devices::cpu::{self, Cpu};
-use jumar_devices::{Backend, DType, DeltaHeads, Encoding, Graph, Grouping, Heads, Op, State, Topology, WeightSource};
+use jumar_devices::{
+    Backend, DType, DeltaHeads, Encoding, Graph, Grouping, Heads, Op, Purpose, Rope, State, Topology, WeightSource,
+};
 
 use crate::{
     ActivationType, CacheType, DeviceKind, DeviceSettings, Error, ExecutionMode, Result, Settings, Switch, WeightLayout,
@@ -86,6 +88,9 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
         spec.recorded = false;
         outcomes = check(&spec)?;
     }
+    if let Some(spec) = drafters_spec(graph, &spec, &topology) {
+        outcomes.extend(check(&spec)?);
+    }
     match outcomes.iter().find(|outcome| !outcome.passed()) {
         None => {
             let check = |settings: &Settings| conformance::check_generation(&*open(settings, &few)?, &few, &spec);
@@ -150,25 +155,15 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
             encodings.push(encoding);
         }
     }
-    let [heads] = Heads::distinct(&graph.stores)[..] else {
-        return Err(Error::Startup("an NPU's self-check covers only models with the same heads in every layer".into()));
+    let Some(&heads) = Heads::distinct(&graph.stores).first() else {
+        return Err(Error::Startup("an NPU's self-check covers only models with attention".into()));
     };
-    let kv_heads = heads.kv.div_ceil(topology.shards).min(2);
     let experts = graph.nodes.iter().any(|node| matches!(node.op, Op::Route { .. }));
     let convolution = graph.stores.iter().find_map(|store| match store.state()? {
         State::Convolution { heads, taps } => Some((heads, taps)),
         State::Delta(_) => None,
     });
     Ok(Spec {
-        // Whether a rank's heads are grouped decides which operator attends.
-        query_heads: if heads.query * topology.spread / topology.shards > heads.kv.div_ceil(topology.shards) {
-            2 * kv_heads
-        } else {
-            kv_heads
-        },
-        kv_heads,
-        head_dim: heads.width,
-        rope_width: Some(graph.rope.width()),
         delta_heads: convolution.map(|(heads, _)| DeltaHeads { key: 2, value: 2 * heads.group(), ..heads }),
         taps: convolution.map_or(defaults.taps, |(_, taps)| taps),
         dtype: graph.dtype,
@@ -178,8 +173,28 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
         experts,
         adapters: graph.adapters.is_some(),
         expert_ranges: topology.expert_parallel && topology.shards * topology.replicas > 1,
-        ..defaults
+        ..with_attention(defaults.clone(), heads, &graph.rope, topology)
     })
+}
+
+fn with_attention(spec: Spec, heads: Heads, rope: &Rope, topology: &Topology) -> Spec {
+    let own_kv_heads = heads.kv.div_ceil(topology.shards);
+    let kv_heads = own_kv_heads.min(2);
+    // Whether a rank's heads are grouped decides which operator attends.
+    let query_heads =
+        if heads.query * topology.spread / topology.shards > own_kv_heads { 2 * kv_heads } else { kv_heads };
+    Spec { query_heads, kv_heads, head_dim: heads.width, rope_width: Some(rope.width()), ..spec }
+}
+
+/// For a drafter whose attention is unlike the model's, which `spec` checks.
+fn drafters_spec(graph: &Graph, spec: &Spec, topology: &Topology) -> Option<Spec> {
+    let draft = graph.subgraphs.iter().find(|subgraph| subgraph.purpose == Purpose::Draft)?;
+    let heads = *Heads::distinct(&graph.stores).last()?;
+    let own = with_attention(spec.clone(), heads, &draft.rope, topology);
+    let attention = |spec: &Spec| (spec.query_heads, spec.kv_heads, spec.head_dim, spec.rope_width);
+    let rest_is_checked =
+        Spec { delta_heads: None, encodings: Vec::new(), experts: false, expert_ranges: false, ..own };
+    (attention(&rest_is_checked) != attention(spec)).then_some(rest_is_checked)
 }
 
 pub(crate) fn cpu_options(settings: &Settings) -> cpu::Options {

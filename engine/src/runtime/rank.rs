@@ -124,6 +124,7 @@ impl Assignment {
             // After each, because HCCL sets up links while it is captured, and needs all ranks at the same bucket.
             if board.gather(&format!("recording {number}"), rank, &outcome.is_err())?.contains(&true) {
                 routes.forget(shape);
+                wiring.device.borrow_mut().forget_recording(shape);
             }
         }
         Ok(Ready { rank, program, whole: self.whole, weight_bytes, routes, capacity })

@@ -15,14 +15,14 @@ use crate::ascend::cann::{Buffer, Context, DataType, Pinned, Stream, Tensor};
 use crate::ascend::inputs::{Inputs, Vector};
 use crate::ascend::model::Model;
 use crate::ascend::weights::Constant;
-use crate::{Access, Error, Heads, Program, Resource, Result, Step, StoreId};
+use crate::{Access, Heads, Program, Resource, Result, Step, Store, StoreId};
 
 /// The operations and the current step's route.
 pub struct Paged {
-    /// By [`Kind`], for calls outside a graph.
-    operations: Vec<Operation>,
+    /// For calls outside a graph: by [`Kind`], for each of the program's kinds of heads.
+    operations: Vec<(Heads, Vec<Operation>)>,
     context: Rc<atb::Context>,
-    heads: Heads,
+    stores: Vec<Store>,
     /// A copy of the latest layer's keys and values for the uncached route, as their own memory is free once they are
     /// stored. None if a layer's attention is not the next thing that happens to the cache.
     fresh: Option<[Constant; 2]>,
@@ -36,21 +36,23 @@ pub struct Paged {
 impl Paged {
     /// Creates the operations, and room for the largest mask.
     pub fn new(shim: &'static Shim, model: &Model, inputs: &Inputs, device: &Arc<Context>) -> Result<Self> {
-        let [heads] = Heads::distinct(&model.program.stores)[..] else {
-            return Err(Error::Unsupported("attention on the Ascend 310P needs the same heads in every layer".into()));
-        };
+        let all_heads = Heads::distinct(&model.program.stores);
         let rows = model.program.max_extent.rows;
         let context = atb::Context::new(shim, device)?;
         let kinds = [Kind::Write, Kind::Decode, Kind::Mixed, Kind::Uncached];
-        let operations = kinds.iter().map(|&kind| Operation::new(&context, kind, heads)).collect::<Result<_>>()?;
-        let copy = || Constant::new(device, DataType::F16, &[rows, heads.kv, heads.width], "a step's keys");
+        let of_each_kind = |&heads: &Heads| {
+            Ok((heads, kinds.iter().map(|&kind| Operation::new(&context, kind, heads)).collect::<Result<_>>()?))
+        };
+        let operations = all_heads.iter().map(of_each_kind).collect::<Result<_>>()?;
+        let widest = all_heads.iter().map(|heads| heads.kv * heads.width).max().unwrap_or(0);
+        let copy = || Constant::new(device, DataType::F16, &[rows, widest], "a step's keys");
         let fresh = if attends_after_each_write(&model.program) { Some([copy()?, copy()?]) } else { None };
         let mask_bytes = 2 * rows.next_multiple_of(16) * inputs.max_length.next_multiple_of(16);
         let masks = Buffer::new(device, mask_bytes, "the attention mask")?;
         Ok(Self {
             operations,
             context,
-            heads,
+            stores: model.program.stores.clone(),
             fresh,
             masks,
             route: Kind::Decode,
@@ -59,11 +61,23 @@ impl Paged {
         })
     }
 
-    fn launch(&self, site: Site, kind: Kind, inputs: &[RawTensor], outputs: &[RawTensor]) -> Result<()> {
+    fn heads(&self, store: StoreId) -> Heads {
+        self.stores[store.index()].paged().expect("attention has a paged store")
+    }
+
+    fn launch(
+        &self,
+        site: Site,
+        (kind, store): (Kind, StoreId),
+        inputs: &[RawTensor],
+        outputs: &[RawTensor],
+    ) -> Result<()> {
+        let heads = self.heads(store);
         let Some(captured) = site.captured else {
-            return self.operations[kind as usize].launch(site.queue, inputs, outputs);
+            let (_, operations) = self.operations.iter().find(|(own, _)| *own == heads).expect("all heads have some");
+            return operations[kind as usize].launch(site.queue, inputs, outputs);
         };
-        let operation = Operation::new(&self.context, kind, self.heads)?;
+        let operation = Operation::new(&self.context, kind, heads)?;
         let outcome = operation.launch(site.queue, inputs, outputs);
         captured.operations.push(operation);
         outcome
@@ -120,7 +134,7 @@ impl Attention for Paged {
         let cache = site.cache.store(store);
         let [k, v, slots] = [k, v, site.inputs.vector(Vector::Slots, k.size(0))].map(RawTensor::device);
         let [keys, values] = cache.map(RawTensor::tiled);
-        self.launch(site, Kind::Write, &[k, v, keys, values, slots], &cache.map(RawTensor::tiled))
+        self.launch(site, (Kind::Write, store), &[k, v, keys, values, slots], &cache.map(RawTensor::tiled))
     }
 
     fn attend(&mut self, site: Site, call: Attend) -> Result<()> {
@@ -128,10 +142,13 @@ impl Attention for Paged {
         let q = RawTensor::device(call.q);
         let out = [RawTensor::device(call.out)];
         if let Some(fresh) = self.fresh.as_ref().filter(|_| route == Kind::Uncached) {
-            let [k, v] = fresh.each_ref().map(|copy| RawTensor::device(copy.tensor.narrowed(0, 0..call.q.size(0))));
+            let heads = self.heads(call.store);
+            let dims = [call.q.size(0), heads.kv, heads.width];
+            let [k, v] =
+                fresh.each_ref().map(|copy| RawTensor::device(Tensor::new(copy.tensor.address, DataType::F16, &dims)));
             return self.launch(
                 site,
-                route,
+                (route, call.store),
                 &[q, k, v, RawTensor::tiled(self.mask), RawTensor::host(&self.queries)],
                 &out,
             );
@@ -140,11 +157,11 @@ impl Attention for Paged {
         let tables = RawTensor::device(site.inputs.tables(site.batch));
         let contexts = RawTensor::device(site.inputs.vector(Vector::Contexts, site.batch.sequences()));
         if route == Kind::Decode {
-            return self.launch(site, route, &[q, keys, values, tables, contexts], &out);
+            return self.launch(site, (route, call.store), &[q, keys, values, tables, contexts], &out);
         }
         let mask = RawTensor::tiled(self.mask);
         let queries = RawTensor::host(&self.queries);
-        self.launch(site, route, &[q, keys, values, tables, contexts, mask, queries], &out)
+        self.launch(site, (route, call.store), &[q, keys, values, tables, contexts, mask, queries], &out)
     }
 }
 

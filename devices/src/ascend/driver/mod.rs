@@ -1,11 +1,13 @@
 //! Turns the stream actors' commands into work on CANN's streams. Nothing in a step waits for the device.
 
+mod drafting;
 mod recording;
 mod resources;
 mod stepping;
 
 use std::sync::Arc;
 
+use self::drafting::Drafter;
 use self::recording::{Recorder, Recording};
 use self::resources::Resources;
 use self::stepping::Stepping;
@@ -30,6 +32,7 @@ pub struct Loading {
 pub struct Driver {
     /// The last of a shape counts. None is dropped early, as a step in flight may be replaying it.
     recordings: Vec<(Shape, Recording)>,
+    drafter: Option<Drafter>,
     state: State,
     resources: Resources,
     watcher: Watcher,
@@ -49,9 +52,10 @@ impl Driver {
         let Resources { model, inputs, .. } = &resources;
         let logits = model.logits().filter(|_| rank.shard == 0);
         let sampling = logits.map(|logits| Sampling::new(shared, model, inputs, logits, &mut uploader)).transpose()?;
+        let drafter = Drafter::new(model, &shared.topology, &mut uploader)?;
         let slots = (0..shared.topology.stages.max(2)).map(|_| resources.new_slot()).collect::<Result<_>>()?;
         let watcher = Watcher::start(shared, rank, model, &uploader.context(), sampling, slots, completion)?;
-        Ok(Self { recordings: Vec::new(), state: State::Idle, resources, watcher })
+        Ok(Self { recordings: Vec::new(), drafter, state: State::Idle, resources, watcher })
     }
 
     /// The program and its memory.
@@ -62,6 +66,13 @@ impl Driver {
     /// The main stream.
     pub fn main(&self) -> &cann::Stream {
         self.resources.main()
+    }
+
+    /// See [`Device::forget_recording`](crate::Device::forget_recording).
+    pub fn forget_recording(&mut self, shape: Shape) {
+        if let Some(drafter) = &mut self.drafter {
+            drafter.forget(shape);
+        }
     }
 
     /// Queues a command's work.
@@ -99,7 +110,7 @@ impl Driver {
         // There is a slot for each step in flight. One more is made only if the watcher is late in handing one back.
         let slot = self.watcher.take_slot().map_or_else(|| self.resources.new_slot(), Ok)?;
         let mut stepping = Box::new(Stepping::new(step, shape, slot));
-        let outcome = stepping.upload(&mut self.resources);
+        let outcome = stepping.upload(&mut self.resources, self.drafter.as_mut());
         // Also after a failure, so that the slot outlives the copies from it.
         self.state = State::Stepping(stepping);
         outcome
@@ -107,7 +118,7 @@ impl Driver {
 
     fn end(&mut self) -> Result<()> {
         if let State::Stepping(stepping) = &mut self.state {
-            stepping.close(&self.resources)?;
+            stepping.close(&mut self.resources, self.drafter.as_mut())?;
         }
         let State::Stepping(stepping) = std::mem::replace(&mut self.state, State::Idle) else {
             return Err(misplaced(&Command::End));
@@ -120,7 +131,10 @@ impl Driver {
             return Err(misplaced(&Command::EndRecording));
         };
         let shape = recorder.shape();
-        self.recordings.push((shape, recorder.end(self.resources.main())?));
+        let recording = recorder.end(self.resources.main());
+        let passes = self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.record(&mut self.resources, shape));
+        self.recordings.push((shape, recording?));
+        passes?;
         self.resources.logits(shape).map_or(Ok(()), |logits| self.watcher.record_sampling(logits))
     }
 }

@@ -4,15 +4,38 @@
 use super::resources::Resources;
 use crate::ascend::attention::Captured;
 use crate::ascend::batch::Batch;
-use crate::ascend::cann::{Graph, Stream};
+use crate::ascend::cann::{Event, Graph, Stream};
 use crate::{Command, Error, Extent, Op, Result, SegmentId, Shape, Step};
 
 /// A finished recording.
 pub struct Recording {
     /// Each graph, and the op that is launched after it.
-    pub pieces: Vec<(Graph, Option<Op>)>,
+    pieces: Vec<(Graph, Option<Op>)>,
     /// What attention has left with it.
-    pub captured: Captured,
+    captured: Captured,
+}
+
+impl Recording {
+    /// Queues it for a batch whose inputs are in place. [`Self::update`] must follow.
+    pub fn replay(&self, resources: &mut Resources, batch: &Batch, extent: Extent) -> Result<()> {
+        for (graph, cut) in &self.pieces {
+            resources.main().replay(graph)?;
+            if let Some(op) = cut {
+                resources.launcher(crate::Stream::Main, batch, extent).run(op)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives its attention calls that batch's lengths, but only once its `previous` replay can no longer see them.
+    pub fn update(&self, resources: &Resources, previous: &Event) -> Result<()> {
+        let Some(attention) = resources.attention.as_ref().filter(|_| !self.captured.updates.is_empty()) else {
+            return Ok(());
+        };
+        resources.updates.wait(previous)?;
+        // SAFETY: `self` holds the graph.
+        unsafe { attention.update(&self.captured.updates, &resources.updates) }
+    }
 }
 
 /// A recording in the making.

@@ -11,6 +11,7 @@ use crate::ascend::batch::Batch;
 use crate::ascend::cache::Cache;
 use crate::ascend::cann::{self, Communicator, Event, Pinned, Queue, Tensor};
 use crate::ascend::feed::Feed;
+use crate::ascend::guesswork::Guesswork;
 use crate::ascend::inputs::{Inputs, Vector};
 use crate::ascend::model::Model;
 use crate::ascend::ops::Launcher;
@@ -86,6 +87,10 @@ impl Resources {
         self.stream(Stream::Main)
     }
 
+    pub fn main_queue(&mut self) -> &mut Queue {
+        &mut self.queues[Stream::Main as usize]
+    }
+
     pub fn stream(&self, stream: Stream) -> &cann::Stream {
         &self.queues[stream as usize].stream
     }
@@ -105,6 +110,7 @@ impl Resources {
             lists: self.recurrent.as_ref().map(|states| Pinned::new(context, states.list_bytes())).transpose()?,
             adapters: self.adapters.as_ref().map(|slots| Pinned::new(context, slots.host_bytes())).transpose()?,
             pooled: pooled.map(|largest| Pooled::new(context, largest, self.model.dtype)).transpose()?,
+            guesswork: program.drafter.as_ref().map(|_| Guesswork::new(context)).transpose()?,
             computed: Event::new(context)?,
             sampled: (self.model.chained && self.answers).then(|| Event::gate(context)).transpose()?,
         })

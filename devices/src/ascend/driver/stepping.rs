@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::drafting::Drafter;
 use super::recording::Recording;
 use super::resources::Resources;
 use crate::ascend::batch::Batch;
@@ -30,14 +31,20 @@ impl Stepping {
         self.batch.shape
     }
 
-    /// Queues the copies of the step's inputs.
-    pub fn upload(&mut self, resources: &mut Resources) -> Result<()> {
+    /// Queues what comes before the plan: the drafter's opening passes, and the copies of the step's inputs.
+    pub fn upload(&mut self, resources: &mut Resources, drafter: Option<&mut Drafter>) -> Result<()> {
         let Self { step, batch, slot, .. } = self;
         for block in resources.suspects.taken_over(step, resources.model.block_size) {
             resources.cache.zero(block, resources.main())?;
         }
+        let sources = match drafter.zip(slot.guesswork.as_mut()) {
+            Some((drafter, work)) => drafter.open(resources, step, batch.shape, work)?,
+            None => Vec::new(),
+        };
         // SAFETY: the slot is used again only when the watcher has seen this step end.
-        unsafe { resources.inputs.upload(&resources.model, step, batch, &mut slot.inputs, resources.main()) }?;
+        unsafe {
+            resources.inputs.upload(&resources.model, step, &sources, batch, &mut slot.inputs, resources.main())
+        }?;
         resources.schedule(step, batch.shape)?;
         if let Some((recurrent, host)) = resources.recurrent.as_ref().zip(slot.lists.as_mut()) {
             // SAFETY: as above.
@@ -58,19 +65,8 @@ impl Stepping {
 
     /// Queues the whole plan.
     pub fn replay(&self, resources: &mut Resources, recording: &Recording) -> Result<()> {
-        for (graph, cut) in &recording.pieces {
-            resources.main().replay(graph)?;
-            if let Some(op) = cut {
-                resources.launcher(Stream::Main, &self.batch, self.extent).run(op)?;
-            }
-        }
-        let Some(attention) = resources.attention.as_ref().filter(|_| !recording.captured.updates.is_empty()) else {
-            return Ok(());
-        };
-        // The step before may be a replay of the same graph, and must not see this step's lengths.
-        resources.updates.wait(&resources.latest_step)?;
-        // SAFETY: the recording holds the graph.
-        unsafe { attention.update(&recording.captured.updates, &resources.updates) }
+        recording.replay(resources, &self.batch, self.extent)?;
+        recording.update(resources, &resources.latest_step)
     }
 
     /// Queues a part of the plan.
@@ -98,21 +94,25 @@ impl Stepping {
     }
 
     /// Queues what follows the plan.
-    pub fn close(&mut self, resources: &Resources) -> Result<()> {
+    pub fn close(&mut self, resources: &mut Resources, drafter: Option<&mut Drafter>) -> Result<()> {
         let main = resources.main();
         let plan = resources.model.program.plan(self.shape().plan);
         if let Some((host, value)) = self.slot.pooled.as_mut().zip(plan.pooled()) {
             // SAFETY: the watcher reads the slot only after the event below.
             unsafe { host.fetch(main, resources.model.value(plan, value, self.extent)) }?;
         }
-        main.record(&self.slot.computed)?;
-        main.record(&resources.latest_step)?;
-        // The next step needs the tokens, and overwrites the logits.
-        if let Some(sampled) = &self.slot.sampled {
-            main.wait(sampled)?;
-            main.reset(sampled)?;
+        let Slot { computed, sampled, guesswork, .. } = &mut self.slot;
+        let hand_over = |resources: &Resources| {
+            let main = resources.main();
+            main.record(computed)?;
+            main.record(&resources.latest_step)?;
+            // What comes next needs the tokens, and overwrites the logits.
+            sampled.as_ref().map_or(Ok(()), |sampled| main.wait(sampled).and_then(|()| main.reset(sampled)))
+        };
+        match drafter.zip(guesswork.as_mut()) {
+            Some((drafter, work)) => drafter.close(resources, work, hand_over),
+            None => hand_over(resources),
         }
-        Ok(())
     }
 
     pub fn into_flight(self, resources: &Resources) -> Flight {

@@ -9,7 +9,7 @@ use crate::ascend::cann::{Address, Graph, Pinned, Queue};
 use crate::ascend::family::Family;
 use crate::ascend::math::Math;
 use crate::sampling::{Edit, Logprobs, Recipe};
-use crate::{Result, SamplerId, TokenId};
+use crate::{Result, TokenId};
 
 /// Above this many edits, a row's list would be larger than the row.
 const MOST_EDITS: usize = 16_384;
@@ -18,7 +18,8 @@ const MOST_EDITS: usize = 16_384;
 pub struct Draw {
     /// Its place among the step's logits.
     pub row: usize,
-    pub sampler: SamplerId,
+    /// Where its token is kept, as far as there are such [places](Stages::places).
+    pub places: [usize; 2],
     pub recipe: Recipe,
     pub ranking: Ranking,
     /// How many alternatives to report, if the device is to find its log-probabilities.
@@ -223,9 +224,11 @@ impl Slice<'_> {
         controls.chance.write(block, each(|recipe| recipe.chance as f32));
         controls.counter_chance.write(block, each(|recipe| (1.0 - recipe.chance) as f32));
 
-        let mut drawn_in = vec![None; self.stages.samplers];
+        let mut drawn_in = vec![None; self.stages.places];
         for (row, draw) in self.draws.iter().enumerate() {
-            drawn_in[draw.sampler.index()] = Some(row);
+            for &place in draw.places.iter().filter(|&&place| place < self.stages.places) {
+                drawn_in[place] = Some(row);
+            }
         }
         controls.draws.write(block, drawn_in.iter().map(|row| [u8::from(row.is_some())]));
         controls.drawn_in.write(block, drawn_in.iter().map(|row| index(row.unwrap_or(0))));

@@ -66,14 +66,14 @@ pub struct Controls {
     /// The random number, and one less that. Each is exact where it is small.
     pub chance: Field,
     pub counter_chance: Field,
-    /// By sampler: whether the slice draws its latest token, and in which row.
+    /// For each place at which a token is kept: whether the slice draws that token, and in which row.
     pub draws: Field,
     pub drawn_in: Field,
     pub bytes: usize,
 }
 
 impl Controls {
-    pub fn new(start: Address, rows: usize, samplers: usize) -> Self {
+    pub fn new(start: Address, rows: usize, places: usize) -> Self {
         let mut block = Block::at(start);
         let [sources, ranked_starts, whole_starts, last_kept] =
             [(); 4].map(|()| block.field(DataType::I32, &[rows, 1]));
@@ -89,8 +89,8 @@ impl Controls {
             beyond_top_p,
             chance,
             counter_chance,
-            draws: block.field(DataType::Bool, &[samplers]),
-            drawn_in: block.field(DataType::I32, &[samplers]),
+            draws: block.field(DataType::Bool, &[places]),
+            drawn_in: block.field(DataType::I32, &[places]),
             bytes: block.bytes,
         }
     }

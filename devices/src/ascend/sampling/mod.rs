@@ -19,7 +19,7 @@ use self::stages::{Ranking, Stages};
 use self::whole::WholeRows;
 use super::Shared;
 use super::cann::{Event, Pinned, Queue, Tensor};
-use super::inputs::{Inputs, Vector};
+use super::inputs::{Inputs, Source, Vector};
 use super::model::Model;
 use super::watcher::{Slot, Waiter};
 use super::weights::Uploader;
@@ -39,8 +39,10 @@ pub struct Sampling {
     /// The sequences that have had more ties than candidates, and whose rows are therefore sorted whole. They are known
     /// by their parameters, which they keep through a preemption.
     tied: Vec<Weak<Params>>,
-    /// Each sampler's latest token, on the device and on its way there, if steps are chained.
+    /// The sampled tokens on the device and on their way there, if it keeps them: see [`Stages::places`].
     latest: Option<(Tensor, Pinned)>,
+    /// Where those of the output rows begin among them.
+    first_drawn: usize,
     vocabulary: usize,
     dtype: DType,
     fetched: Event,
@@ -82,7 +84,7 @@ impl Sampling {
     ) -> Result<Self> {
         let context = &uploader.context();
         let mut queue = Queue::new(context)?;
-        let latest = model.chained.then(|| inputs.vector(Vector::Latest, model.program.max_spans));
+        let latest = model.keeps_tokens().then(|| inputs.vector(Vector::Latest, Stages::places(model)));
         let stages = shared.samples.then(|| Stages::new(model, logits, vocabulary, latest, uploader)).transpose()?;
         Ok(Self {
             drawer: stages.map(|stages| Drawer::new(stages, model.family, &mut queue)).transpose()?,
@@ -90,6 +92,7 @@ impl Sampling {
             samplers: Samplers::default(),
             tied: Vec::new(),
             latest: latest.map(|latest| Pinned::new(context, latest.bytes()).map(|host| (latest, host))).transpose()?,
+            first_drawn: inputs.place(Source::Drawn(0)),
             vocabulary,
             dtype: model.dtype,
             fetched: Event::new(context)?,
@@ -131,8 +134,8 @@ impl Sampling {
         waiter.wait(&self.fetched)?;
 
         let outputs = self.settle(step, masks, &division);
-        if let Some(sampled) = slot.sampled.as_ref().filter(|_| division.host_chooses) {
-            self.upload_latest(step, &outputs, sampled, waiter)?;
+        if division.host_chooses {
+            self.upload_latest(step, &outputs, slot.sampled.as_ref(), waiter)?;
         }
         Ok(outputs)
     }
@@ -154,8 +157,8 @@ impl Sampling {
                     Need::Draw(recipe) if self.drawer.as_ref().is_some_and(|drawer| drawer.follows(&recipe)) => {
                         let ranking = if is_tied { Ranking::Whole } else { Ranking::of(&recipe) };
                         let alternatives = params.logprobs.filter(|&alternatives| Drawer::lists(alternatives));
-                        let sampler = span.sampling.sampler;
-                        division.draws.push(Draw { row: index, sampler, recipe, ranking, alternatives });
+                        let places = [span.sampling.sampler.index(), self.first_drawn + index];
+                        division.draws.push(Draw { row: index, places, recipe, ranking, alternatives });
                         alternatives != params.logprobs
                     }
                     Need::Draw(_) | Need::Row => {
@@ -240,18 +243,31 @@ impl Sampling {
     }
 
     /// Gives the device the tokens of a step in which the host chose some, and lets the next step start.
-    fn upload_latest(&mut self, step: &Step, outputs: &[SpanOutput], sampled: &Event, waiter: &Waiter) -> Result<()> {
+    fn upload_latest(
+        &mut self,
+        step: &Step,
+        outputs: &[SpanOutput],
+        sampled: Option<&Event>,
+        waiter: &Waiter,
+    ) -> Result<()> {
         let Some((latest, host)) = &mut self.latest else { return Ok(()) };
         let tokens = host.bytes_mut().as_chunks_mut().0;
+        let mut first_row = self.first_drawn;
         for (span, output) in step.spans.iter().zip(outputs) {
-            if let Some(last) = output.as_ref().ok().and_then(|answer| answer.sampled().last()) {
-                tokens[span.sampling.sampler.index()] = last.token.to_le_bytes();
+            for (row, result) in (first_row..).zip(output.iter().flat_map(Answer::sampled)) {
+                tokens[span.sampling.sampler.index()] = result.token.to_le_bytes();
+                if let Some(drawn) = tokens.get_mut(row) {
+                    *drawn = result.token.to_le_bytes();
+                }
             }
+            first_row += span.outputs;
         }
         let stream = &self.queue.stream;
         // SAFETY: the wait below comes before any other use.
         unsafe { stream.upload(host.bytes(), latest.address) }?;
-        stream.record(sampled)?;
+        if let Some(sampled) = sampled {
+            stream.record(sampled)?;
+        }
         stream.record(&self.fetched)?;
         waiter.wait(&self.fetched)
     }

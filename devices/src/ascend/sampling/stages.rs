@@ -57,7 +57,7 @@ pub enum Stage {
 /// The device memory that the stages work in.
 pub struct Stages {
     pub vocabulary: usize,
-    pub samplers: usize,
+    pub places: usize,
     /// The most rows that a step has.
     outputs: usize,
     controls: Buffer,
@@ -69,7 +69,7 @@ pub struct Stages {
     raw: Constant,
     /// The same in f32, as they are changed. The numbers after them take the edits that only fill up a list.
     work: Constant,
-    /// Each sampler's latest token, if steps are chained.
+    /// The sampled tokens, if the device keeps them.
     latest: Option<Tensor>,
     zero: Constant,
     minus_infinity: Constant,
@@ -82,6 +82,12 @@ impl Stages {
     pub fn bytes(vocabulary: usize, outputs: usize) -> usize {
         let rows = |ranking: Ranking| ranking.most_rows().min(outputs.next_power_of_two());
         vocabulary * (rows(Ranking::Top) * (2 + size_of::<f32>()) + rows(Ranking::Whole) * SCRATCH_BYTES)
+    }
+
+    /// How many sampled tokens the device may keep: each sampler's latest, and for a drafter that of each output row.
+    pub fn places(model: &Model) -> usize {
+        let program = &model.program;
+        program.max_spans + if program.drafter.is_some() { program.max_extent.outputs } else { 0 }
     }
 
     /// Allocates for `logits`, of which the first `vocabulary` columns count.
@@ -97,13 +103,13 @@ impl Stages {
         let outputs = logits.size(0);
         let rows = Ranking::Top.most_rows().min(outputs.next_power_of_two());
         let stride = vocabulary.next_multiple_of(32);
-        let samplers = model.program.max_spans;
+        let places = Self::places(model);
         let nowhere = Address::default();
         Ok(Self {
             vocabulary,
-            samplers,
+            places,
             outputs,
-            controls: Buffer::new(context, Controls::new(nowhere, rows, samplers).bytes, WHAT)?,
+            controls: Buffer::new(context, Controls::new(nowhere, rows, places).bytes, WHAT)?,
             edits: Buffer::new(context, Edits::new(nowhere, LONGEST_EDITS).bytes, WHAT)?,
             results: Buffer::new(context, Results::new(nowhere, rows, LISTED).bytes, WHAT)?,
             allowed: Constant::new(context, DataType::I8, &[rows, stride / 8, 1], WHAT)?,
@@ -144,7 +150,7 @@ impl Stages {
     }
 
     pub fn controls(&self, rows: usize) -> Controls {
-        Controls::new(self.controls.address(), rows, self.samplers)
+        Controls::new(self.controls.address(), rows, self.places)
     }
 
     pub fn edits(&self, length: usize) -> Edits {

@@ -102,6 +102,7 @@ fn flashcomm_starts_and_prefetch_stops_just_above_their_limits() {
 fn the_arena_has_logits_for_every_draft() {
     let drafting = routing(&npu_like(), 1, |all| all.scheduling.prompt_lookup = Some(Default::default()));
     assert_eq!(drafting.max_extent.outputs, 256 * 4);
+    assert_eq!(rows(&drafting.routes.prefill, true)[..3], [4, 8, 16], "and their steps are hardly padded");
 }
 
 #[test]

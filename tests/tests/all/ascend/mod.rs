@@ -2,6 +2,7 @@
 
 mod adapters;
 mod context;
+mod drafts;
 mod embeddings;
 mod faults;
 mod hybrid;
