@@ -121,9 +121,13 @@ impl Model {
             bail!("{name} is in GGUF, but Jumar reads an EAGLE-3 head only from safetensors");
         };
         let format = Format::detect(&folder, Fields(&config))?;
+        let files = match HeadFiles::open(&folder) {
+            Err(error) if options.wants_weights() => return Err(error),
+            // Where no weights are wanted, any that are at hand still tell which tensors the head has.
+            files => files.ok(),
+        };
         let mut tokens = None;
-        if options.wants_weights() {
-            let files = HeadFiles::open(&folder)?;
+        if let Some(files) = files {
             if !files.has("layers.0.hidden_norm.") {
                 return Err(Error::at(&folder, "is no EAGLE-3 head, as it has no `hidden_norm` in its first layer"));
             }

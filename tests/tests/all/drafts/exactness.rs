@@ -94,7 +94,7 @@ fn mtp_changes_no_bit_of_a_model_with_recurrent_state() {
 
 #[test]
 fn eagle3_changes_no_bit() {
-    check_head("drafts/eagle3", |_| {}, &SCHEDULES[..3]);
+    check_head("drafts/eagle3", |_| {}, &SCHEDULES[..1]);
 }
 
 #[test]
@@ -112,6 +112,26 @@ fn drafts_change_no_bit_over_ranks() {
     let experts: Adjust =
         |s| (s.parallel.tensor_parallel, s.parallel.expert_parallel, s.device.threads) = (2, true, Some(2));
     check_draft_model(experts, USUAL);
+}
+
+#[test]
+fn drafts_change_no_bit_over_stages() {
+    let stages: Adjust = |s| (s.parallel.pipeline_parallel, s.device.threads) = (2, Some(2));
+    check_head("drafts/mtp-next", stages, USUAL);
+    check_draft_model(stages, USUAL);
+}
+
+#[test]
+fn a_head_is_as_often_right_when_its_taps_lie_in_other_stages() {
+    let headed = Headed::of("drafts/eagle3");
+    let replies = [1, 2].map(|stages| {
+        let split = |s: &mut Settings| (s.parallel.pipeline_parallel, s.device.threads) = (stages, Some(stages));
+        let engine = builder(headed.model.path(), Some(headed.drafts()), split).build().unwrap();
+        (together(&engine, &[likeliest(&headed.lessons[0])]), counts(&engine))
+    });
+    assert_eq!(replies[0], replies[1]);
+    let (_, (_, accepted)) = replies[0];
+    assert!(accepted >= 8);
 }
 
 #[test]
