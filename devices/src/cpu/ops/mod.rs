@@ -14,7 +14,9 @@ use super::recurrent::{Convolution, DeltaRule, Slots};
 use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::Samplers;
-use crate::{Access, Error, Heads, Op, Plan, Program, Resource, Result, Rope, SpanOutput, Step, TokenId, ValueId};
+use crate::{
+    Access, Error, Heads, Op, Plan, Program, Purpose, Resource, Result, Rope, SpanOutput, Step, TokenId, ValueId,
+};
 
 /// All that the ops of a step work with.
 pub(super) struct Frame<'a> {
@@ -86,6 +88,8 @@ pub(super) struct Shortcuts {
     uncopied: Vec<usize>,
     /// The matmul that ends the plan with the logits, of which a sampler may need only the largest.
     head: Option<usize>,
+    /// Products that need not be computed, as their plan ends before it attends: the last queries, and their gates.
+    idle: Vec<ValueId>,
 }
 
 impl Shortcuts {
@@ -112,7 +116,15 @@ impl Shortcuts {
             let is_head = |op: &Op| matches!(op, Op::Matmul { outs, bias: None, .. } if *outs == [logits.value]);
             plan.nodes.iter().rposition(|node| is_head(&node.op))
         });
-        Self { uncopied, head }
+
+        let mut idle = Vec::new();
+        if plan.purpose == Purpose::Follow {
+            idle.extend((0..plan.values.len()).filter(|&value| readers[value] == 0).map(ValueId::new));
+            if let Some(Op::NormRopeKvWrite { q, .. }) = plan.nodes.last().map(|node| &node.op) {
+                idle.push(*q);
+            }
+        }
+        Self { uncopied, head, idle }
     }
 
     fn is_uncopied(&self, node: usize) -> bool {

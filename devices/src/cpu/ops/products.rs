@@ -107,7 +107,7 @@ impl<'a> Frame<'a> {
             }
             target
         };
-        (0..matrix.parts()).map(target).collect()
+        (0..matrix.parts()).map(target).filter(|target| !self.shortcuts.idle.contains(&target.out)).collect()
     }
 
     /// Puts the first `rows` of a matmul's input into the form that its kernel reads.
