@@ -9,6 +9,7 @@ use crate::{
     Capabilities, EventId, Extent, PlanId, Program, Rank, Result, SegmentId, Shape, Step, StepOutput, Stream, ValueId,
     WeightId, WeightSource,
 };
+use crate::{Error, Place, StoreTypes};
 
 /// A kind of hardware, set up for one [`Topology`](crate::Topology). It holds what its ranks share.
 pub trait Backend: Send + Sync {
@@ -79,6 +80,11 @@ pub trait Device {
     /// Allocates the stores. Blocks and slots for padding come on top.
     fn allocate_cache(&mut self, size: CacheSize) -> Result<()>;
 
+    /// Gives a way to move blocks and slots in and out, which works beside the steps.
+    fn mover(&mut self) -> Result<Box<dyn Mover>> {
+        Err(Error::Unsupported("this device cannot move its cache to the host".to_owned()))
+    }
+
     /// Queues work and returns without waiting for it. At most two steps are in flight, or three in a self-check, or
     /// one for each stage.
     fn submit(&mut self, command: Command) -> Result<()>;
@@ -89,6 +95,21 @@ pub trait Device {
     /// The numbers in a value of floats after a step of that extent has completed. For self-checks and for
     /// calibration, which also reads counts from the CPU.
     fn read_value(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>>;
+}
+
+/// Copies between one rank's stores and their [pages](crate::PageFormat). It is used from a thread of its own, and each
+/// call blocks until its copy is done.
+///
+/// Nothing orders it with the steps. So no step in flight may write a place that is exported, or use one that is imported.
+pub trait Mover: Send {
+    /// The types in its pages.
+    fn types(&self) -> StoreTypes;
+
+    /// Fills a page of the right size.
+    fn export(&mut self, place: Place, page: &mut [u8]) -> Result<()>;
+
+    /// Stores a page of the right size. What a block held after the page's tokens is lost.
+    fn import(&mut self, place: Place, page: &[u8]) -> Result<()>;
 }
 
 /// How much the stores of a program hold.

@@ -19,7 +19,7 @@ mod topology;
 mod transpose;
 
 pub use capabilities::{CacheType, Capabilities, Footprint, Fusions, MemoryKind, Processor};
-pub use device::{Backend, CacheSize, Command, Completion, Courier, Device, Memory, Parcel, Rendezvous};
+pub use device::{Backend, CacheSize, Command, Completion, Courier, Device, Memory, Mover, Parcel, Rendezvous};
 pub use error::{Error, Result, panic_text};
 pub use ir::{
     Access, Activation, Answer, Axis, BlockId, Blocks, Collective, Coordinate, DType, Decay, DeltaHeads, Digest,
@@ -31,6 +31,7 @@ pub use ir::{
 };
 pub use ir::{Adapter, AdapterRoom, Change, Rescaling};
 pub use ir::{Carried, CarryId, Drafter, Drafting, Guesses, Purpose, Subgraph};
+pub use ir::{Number, PageFormat, PageShare, Place, StorePart, StoreTypes};
 pub use notices::Notices;
 pub use topology::{Group, Rank, Topology};
 pub use transpose::transpose;

@@ -55,6 +55,10 @@ impl Device for Tapped<Box<dyn Device>> {
         self.inner.allocate_cache(size)
     }
 
+    fn mover(&mut self) -> Result<Box<dyn jumar_devices::Mover>> {
+        self.inner.mover()
+    }
+
     fn submit(&mut self, mut command: Command) -> Result<()> {
         (self.tap)(&mut command);
         self.inner.submit(command)

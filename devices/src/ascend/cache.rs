@@ -50,6 +50,11 @@ impl Cache {
         Ok(())
     }
 
+    /// The keys and the values of every store, in order.
+    pub fn halves(&self) -> Vec<Constant> {
+        self.0.iter().flatten().flatten().cloned().collect()
+    }
+
     /// The keys and the values of a store.
     pub fn store(&self, store: StoreId) -> [Tensor; 2] {
         self.0[store.index()].as_ref().expect("attention has a paged store").each_ref().map(|half| half.tensor)

@@ -99,6 +99,11 @@ impl Device for Npu {
         Ok(())
     }
 
+    fn mover(&mut self) -> Result<Box<dyn crate::Mover>> {
+        let Stage::Serving(driver) = &self.stage else { return Err(out_of_order("mover")) };
+        Ok(Box::new(driver.mover()?))
+    }
+
     fn submit(&mut self, command: Command) -> Result<()> {
         let Stage::Serving(driver) = &mut self.stage else { return Err(out_of_order("submit")) };
         let cut = Cut { parts: driver.model().block_parts, block_size: driver.model().block_size };

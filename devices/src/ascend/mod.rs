@@ -21,6 +21,7 @@ mod guesswork;
 mod inputs;
 mod math;
 mod model;
+mod mover;
 mod needs;
 mod numa;
 mod ops;

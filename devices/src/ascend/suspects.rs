@@ -41,6 +41,11 @@ impl Suspects {
         }
     }
 
+    /// Notes blocks that were filled from outside, for which nothing has vouched here.
+    pub fn add(&self, blocks: impl Iterator<Item = BlockId>) {
+        self.lock().extend(blocks);
+    }
+
     /// Those that a sequence of `step` begins to fill, and leaves partly unused.
     pub fn taken_over(&self, step: &Step, block_size: usize) -> Vec<BlockId> {
         let list = self.list();

@@ -18,7 +18,7 @@ use crate::{
 };
 
 const STEPS: usize = 3;
-const ROWS: usize = 8;
+pub(super) const ROWS: usize = 8;
 const SHAPE: Shape = Shape { plan: PlanId(0), rows: ROWS, decode: true };
 /// These steps take milliseconds. A chain that hangs should cost the start little more than this.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -74,7 +74,7 @@ fn check_rank(backend: &dyn Backend, notices: &Notices, topology: &Topology, ran
     Ok(())
 }
 
-fn program(spec: &Spec, device: &Capabilities, topology: &Topology) -> (Program, MemoryWeights) {
+pub(super) fn program(spec: &Spec, device: &Capabilities, topology: &Topology) -> (Program, MemoryWeights) {
     let heads = Heads { query: spec.query_heads, kv: spec.kv_heads, width: spec.head_dim };
     let vocabulary = heads.query * heads.width;
     let mut graph = Graph::new(Rope::new(Vec::new()), spec.dtype);

@@ -7,6 +7,7 @@ mod adapters;
 mod cases;
 mod generation;
 mod hybrid;
+mod pages;
 mod rig;
 mod steps;
 
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use self::cases::Cases;
 pub use self::generation::check_generation;
+pub use self::pages::check_pages;
 pub use self::rig::Rig;
 use crate::reference::Reference;
 use crate::{
@@ -336,6 +338,11 @@ mod tests {
         for fault in faults {
             assert_eq!(failures_with(Fault::Slots(fault)), ["convolve", "delta_rule"]);
         }
+    }
+
+    #[test]
+    fn a_page_holds_what_was_written() {
+        check_pages(&Reference::new(&Topology::SINGLE), &Spec { head_dim: 8, ..Spec::default() }).unwrap();
     }
 
     #[test]

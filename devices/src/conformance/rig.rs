@@ -60,6 +60,11 @@ impl Rig {
         &self.program
     }
 
+    /// A way into its stores.
+    pub fn mover(&mut self) -> Result<Box<dyn crate::Mover>> {
+        self.device.mover()
+    }
+
     /// Records a shape.
     pub fn record(&mut self, shape: Shape) -> Result<()> {
         self.device.submit(Command::BeginRecording(shape))?;

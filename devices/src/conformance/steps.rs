@@ -92,12 +92,12 @@ pub(super) fn stateful(block_size: usize, vocab_size: usize) -> Vec<Step> {
     ]
 }
 
-fn prompt(sequence: usize, length: usize, vocab_size: usize) -> Arc<[TokenId]> {
+pub(super) fn prompt(sequence: usize, length: usize, vocab_size: usize) -> Arc<[TokenId]> {
     (0..length).map(|at| ((at * 37 + sequence * 11) % vocab_size) as u32).collect()
 }
 
 /// Adds a span for the prompt from `position` on.
-fn push(
+pub(super) fn push(
     step: &mut Step,
     block_size: usize,
     sequence: usize,

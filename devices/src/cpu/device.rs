@@ -97,6 +97,10 @@ impl Device for CpuDevice {
         without_panic(|| self.executor()?.allocate(size, self.cache))
     }
 
+    fn mover(&mut self) -> Result<Box<dyn crate::Mover>> {
+        Ok(Box::new(self.executor()?.mover()))
+    }
+
     fn submit(&mut self, command: Command) -> Result<()> {
         if let Command::Masks(masks) = command {
             // The executor holds the other end, and lives as long as this one.

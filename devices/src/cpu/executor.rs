@@ -13,6 +13,7 @@ use super::arena::{self, Values};
 use super::attention::{Cache, Cell};
 use super::crew::Crew;
 use super::memory::Mapping;
+use super::mover::CpuMover;
 use super::ops::{Frame, Inputs, Shortcuts};
 use super::recurrent::Slots;
 use super::schedule::{Schedule, Scheduled};
@@ -41,8 +42,8 @@ pub(super) struct Executor {
     weights: Weights,
     arena: Arc<Mapping>,
     block_size: usize,
-    cache: Cache,
-    slots: Slots,
+    cache: Arc<Cache>,
+    slots: Arc<Slots>,
     /// The input of the matmul at hand, in the form that its kernel reads.
     prepared: Mapping,
     /// Used on shard 0 alone, as are the masks.
@@ -61,8 +62,8 @@ impl Executor {
             shortcuts: program.plans.iter().map(Shortcuts::of).collect(),
             weights: Weights::new(program.weights.len()),
             arena: Arc::new(Mapping::huge(program.arena_bytes())?),
-            cache: Cache::new(&program.stores, (crew.level, Cell::F16), block_size, 0)?,
-            slots: Slots::new(&program.stores, 0)?,
+            cache: Cache::new(&program.stores, (crew.level, Cell::F16), block_size, 0)?.into(),
+            slots: Slots::new(&program.stores, 0)?.into(),
             prepared: Mapping::new(0)?,
             samplers: Samplers::default(),
             masks: RefCell::new(masks),
@@ -93,9 +94,13 @@ impl Executor {
         let level = self.crew.level;
         let cell = Cell::choose(cache, level, quantised);
         self.cache =
-            Cache::new(&self.program.stores, (level, cell), self.block_size / self.program.spread.ranks, size.blocks)?;
-        self.slots = Slots::new(&self.program.stores, size.slots)?;
+            Cache::new(&self.program.stores, (level, cell), self.block_size / self.program.spread.ranks, size.blocks)?.into();
+        self.slots = Slots::new(&self.program.stores, size.slots)?.into();
         Ok(())
+    }
+
+    pub(super) fn mover(&self) -> CpuMover {
+        CpuMover { cache: self.cache.clone(), slots: self.slots.clone(), level: self.crew.level }
     }
 
     pub(super) fn run(&mut self, ready: &ReadyStep) -> Result<StepOutput> {

@@ -17,6 +17,7 @@ mod footprint;
 mod kernels;
 pub mod matmul;
 pub mod memory;
+mod mover;
 mod ops;
 mod placement;
 mod post;

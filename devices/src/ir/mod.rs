@@ -8,6 +8,7 @@ mod graph;
 mod ids;
 mod op;
 mod picture;
+mod page;
 mod plan;
 mod rope;
 mod sight;
@@ -30,6 +31,7 @@ pub use self::ids::{
 };
 pub use self::op::{Access, Activation, Collective, Decay, Factors, Input, Norm, Op, Resource};
 pub use self::picture::{Digest, Picture, Placed};
+pub use self::page::{Number, PageFormat, PageShare, Place, StorePart, StoreTypes};
 pub use self::plan::{Plan, Program, Segment, Shape, Stream};
 pub use self::rope::{Coordinate, Rope};
 pub use self::sight::{Encode, Grid, Shown, Sight};

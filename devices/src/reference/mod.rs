@@ -6,6 +6,7 @@
 mod adapters;
 mod drafts;
 mod exchange;
+mod mover;
 mod ops;
 mod recurrent;
 mod weights;
@@ -14,6 +15,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 
 use self::exchange::Exchange;
+use self::mover::ReferenceMover;
 use self::ops::{Context, State};
 pub use self::weights::MemoryWeights;
 #[cfg(test)]
@@ -161,6 +163,12 @@ impl Device for ReferenceDevice {
 
     fn allocate_cache(&mut self, _: CacheSize) -> Result<()> {
         Ok(())
+    }
+
+    fn mover(&mut self) -> Result<Box<dyn crate::Mover>> {
+        let (program, _) = self.installed.as_ref().ok_or_else(out_of_order)?;
+        let State { stores, block_size, .. } = &self.state;
+        Ok(Box::new(ReferenceMover { stores: stores.clone(), program: program.clone(), block_size: *block_size }))
     }
 
     fn submit(&mut self, command: Command) -> Result<()> {

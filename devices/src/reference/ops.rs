@@ -1,13 +1,13 @@
 //! What each op means.
 
-use std::collections::BTreeMap;
 use std::iter::{repeat, zip};
 use std::ops::Range;
 
 use super::exchange::Exchange;
+use super::mover::Stores;
 use crate::sampling::Samplers;
 use crate::{
-    Activation, Collective, Error, Extent, Heads, Norm, Op, Plan, Program, Purpose, Rank, Result, SlotId, Spread, Step,
+    Activation, Collective, Error, Extent, Heads, Norm, Op, Plan, Program, Purpose, Rank, Result, Spread, Step,
     StoreId, ValueId, WeightId,
 };
 
@@ -20,11 +20,8 @@ pub(super) struct State {
     /// How many of its first numbers are carries.
     carried: usize,
     pub(super) weights: Vec<Vec<f32>>,
-    /// The keys and the values at each (store, slot).
-    cache: BTreeMap<(StoreId, usize), [Vec<f32>; 2]>,
-    block_size: usize,
-    /// What has been saved to the per-sequence stores.
-    pub(super) saved: BTreeMap<(StoreId, SlotId), Matrix>,
+    pub(super) stores: Stores,
+    pub(super) block_size: usize,
 }
 
 impl State {
@@ -101,7 +98,7 @@ impl Context<'_> {
             Op::KvWrite { k, v, store } => {
                 for (slot, (k, v)) in zip(self.step.slots(self.state.block_size), zip(self.read(k), self.read(v))) {
                     if self.program.spread.holds(slot) {
-                        self.state.cache.insert((store, slot), [k, v]);
+                        self.state.stores.lock().cache.insert((store, slot), [k, v]);
                     }
                 }
             }
@@ -238,6 +235,7 @@ impl Context<'_> {
         let size = heads.width;
         let heads_per_kv = heads.group();
         let block_size = self.state.block_size;
+        let stores = self.state.stores.lock();
         // A draft model rests while its guesses fail, and what it has missed is anything.
         let may_skip = self.plan.purpose != Purpose::Step && self.plan.inputs.is_empty();
         let missed = may_skip.then(|| [(); 2].map(|()| vec![0.0; heads.kv * size]));
@@ -247,7 +245,7 @@ impl Context<'_> {
             let slot = |at: usize| self.step.table(span)[at / block_size].index() * block_size + at % block_size;
             let held = (0..span.end()).filter(|&at| spread.holds(at));
             let history: Option<Vec<_>> =
-                held.map(|at| self.state.cache.get(&(store, slot(at))).or(missed.as_ref())).collect();
+                held.map(|at| stores.cache.get(&(store, slot(at))).or(missed.as_ref())).collect();
             let history = history.ok_or_else(|| Error::Fault("attention read a slot that was never written".into()))?;
             for (row, position) in zip(span.rows.clone(), span.position..) {
                 let heads = q[row].chunks(size).enumerate().flat_map(|(head, query)| {

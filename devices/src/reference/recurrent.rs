@@ -61,7 +61,7 @@ impl Context<'_> {
         [height, width]: [usize; 2],
         advance: impl Fn(&mut Matrix, usize) -> Vec<f32>,
     ) -> Result<Matrix> {
-        let saved = &mut self.state.saved;
+        let saved = &mut self.state.stores.lock().saved;
         let unwritten = || Error::Fault("a span started from a state that was never saved".into());
         let mut out = Matrix::new();
         for span in &self.step.spans {

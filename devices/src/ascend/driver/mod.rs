@@ -14,6 +14,8 @@ use self::stepping::Stepping;
 use super::Shared;
 use super::cann::{self, Communicator};
 use super::model::Model;
+use super::mover::NpuMover;
+use super::recurrent::Recurrent;
 use super::sampling::Sampling;
 use super::watcher::{POLL, Watcher};
 use super::weights::{Cost, Uploader};
@@ -73,6 +75,13 @@ impl Driver {
         if let Some(drafter) = &mut self.drafter {
             drafter.forget(shape);
         }
+    }
+
+    /// A way into its stores, for another thread.
+    pub fn mover(&self) -> Result<NpuMover> {
+        let Resources { model, cache, recurrent, suspects, .. } = &self.resources;
+        let pools = recurrent.as_ref().map(Recurrent::pools).unwrap_or_default();
+        NpuMover::new(self.main().context(), model, cache.halves(), pools, suspects.clone())
     }
 
     /// Queues a command's work.

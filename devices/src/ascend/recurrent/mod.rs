@@ -106,6 +106,11 @@ impl Recurrent {
         stock_operator(terms, self.states.layer(0), lengths, slots, out)
     }
 
+    /// The pools of the convolutions and of the delta rules, and how many rows a slot has in each.
+    pub fn pools(&self) -> (Vec<Constant>, usize) {
+        (vec![self.convolutions.states.clone(), self.states.states.clone()], self.sizes.layers)
+    }
+
     /// The pinned memory that [`Self::upload`] needs.
     pub fn list_bytes(&self) -> usize {
         self.lists.bytes()

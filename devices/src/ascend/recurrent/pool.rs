@@ -9,7 +9,7 @@ pub const SPARE_SLOTS: usize = 2;
 
 /// `[slots * layers, ...]`. A slot's layers lie together, so one copy moves them all.
 pub struct Pool {
-    states: Constant,
+    pub states: Constant,
     layers: usize,
 }
 

@@ -10,7 +10,7 @@ use super::strip::{STRIP, Strip};
 use super::tile::OVERREAD_BYTES;
 use crate::cpu::memory::Mapping;
 use crate::simd::Level;
-use crate::{BlockId, Heads, Result, Store, StoreId};
+use crate::{BlockId, DType, Heads, Number, Result, Store, StoreId, StoreTypes};
 
 thread_local!(static SCALED: RefCell<[Vec<f32>; 2]> = RefCell::default());
 
@@ -136,6 +136,45 @@ impl Cache {
                     match self.format.cell {
                         Cell::I8 => copy(from.column(column), at.column(column), 1),
                         Cell::I16 | Cell::F16 => copy(from.column(column), at.column(column), 2),
+                    }
+                }
+            }
+        }
+    }
+
+    /// The types in this rank's pages.
+    pub(in crate::cpu) fn types(&self) -> StoreTypes {
+        let cell = match self.format.cell {
+            Cell::F16 => Number::Float(DType::F16),
+            cell @ (Cell::I16 | Cell::I8) => Number::Integer(cell.bytes()),
+        };
+        StoreTypes { cell, scaled: true, convolution: DType::F32 }
+    }
+
+    /// Calls `visit` with each number of a block's first tokens: where it is, where it stands in the page, and its bytes.
+    #[inline(always)]
+    pub(in crate::cpu) fn walk(&self, block: BlockId, tokens: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        assert!(tokens <= self.block_size);
+        let record_bytes = self.block_bytes / self.block_size;
+        for (store, &place) in self.stores.iter().enumerate() {
+            let Some((heads, start)) = place else { continue };
+            let line_bytes = self.types().line_bytes(heads.width);
+            // Head by head, so that a strip is through while it is in the nearest cache.
+            for (index, token) in (0..heads.kv).flat_map(|index| (0..tokens).map(move |token| (index, token))) {
+                let head = self.head(StoreId::new(store), index);
+                let (strip, lane) = self.locate(head, block.index(), token);
+                for side in [Side::Key, Side::Value] {
+                    let line = head.strip.line(side, lane);
+                    let lines_before = side as usize * heads.kv + index;
+                    let scale = token * record_bytes + start / self.block_size + lines_before * line_bytes;
+                    visit(strip.wrapping_add(line.scale), scale, size_of::<f32>());
+                    let first = scale + size_of::<f32>();
+                    for column in 0..heads.width {
+                        let cell = strip.wrapping_add(line.column(column));
+                        match self.format.cell {
+                            Cell::I8 => visit(cell, first + column, 1),
+                            Cell::I16 | Cell::F16 => visit(cell, first + 2 * column, 2),
+                        }
                     }
                 }
             }

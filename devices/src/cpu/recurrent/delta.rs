@@ -27,6 +27,17 @@ pub(super) fn head_len(heads: DeltaHeads) -> usize {
     heads.key_width * heads.value_width.next_multiple_of(WIDEST_STRIP)
 }
 
+/// Where a state's numbers lie, in the order `[head][value column][key column]`. The columns that pad a strip are left
+/// out: they meet no others, and nobody reads what comes of them.
+pub(super) fn offsets(heads: DeltaHeads, level: Level) -> impl Iterator<Item = usize> {
+    let strip = strip_columns(level.lanes());
+    let column = move |head: usize, column: usize| {
+        let first = head * head_len(heads) + column / strip * strip * heads.key_width + column % strip;
+        (0..heads.key_width).map(move |row| first + row * strip)
+    };
+    (0..heads.value).flat_map(move |head| (0..heads.value_width).flat_map(move |index| column(head, index)))
+}
+
 /// Enough value columns to hide the latency of their sums.
 const fn strip_columns(lanes: usize) -> usize {
     if lanes == MAX_LANES { WIDEST_STRIP } else { WIDEST_STRIP / 2 }

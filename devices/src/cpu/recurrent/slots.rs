@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::delta;
 use crate::cpu::memory::Mapping;
+use crate::simd::Level;
 use crate::{Result, SlotId, State, Store, StoreId};
 
 /// The states of every per-sequence store.
@@ -49,6 +50,24 @@ impl Slots {
         assert!(numbers.end <= Self::numbers(state), "outside the state");
         let first = slot.index() * self.slot_len + start + numbers.start;
         std::ptr::slice_from_raw_parts_mut(self.memory.as_ptr().cast::<f32>().wrapping_add(first), numbers.len())
+    }
+
+    /// Calls `visit` with each piece of a slot: where it is, where it stands in the page, and its bytes.
+    #[inline(always)]
+    pub(in crate::cpu) fn walk(&self, slot: SlotId, level: Level, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        let mut at = 0;
+        let mut piece = |numbers: *mut f32, count: usize| {
+            visit(numbers.cast(), at, count * size_of::<f32>());
+            at += count * size_of::<f32>();
+        };
+        for (store, &place) in self.stores.iter().enumerate() {
+            let Some((state, _)) = place else { continue };
+            let first = self.locate(slot, StoreId::new(store), 0..Self::numbers(state)).cast::<f32>();
+            match state {
+                State::Convolution { .. } => piece(first, state.numbers()),
+                State::Delta(heads) => delta::offsets(heads, level).for_each(|at| piece(first.wrapping_add(at), 1)),
+            }
+        }
     }
 
     fn place(&self, store: StoreId) -> (State, usize) {

@@ -79,6 +79,17 @@ fn integer_caches_agree_with_the_reference() {
 }
 
 #[test]
+fn a_block_of_every_type_comes_back_from_its_page() {
+    for cache in [CacheType::Float16, CacheType::Int16, CacheType::Int8] {
+        for (level, block_size) in Level::available().into_iter().flat_map(|level| [5, 6, 32].map(|size| (level, size)))
+        {
+            let spec = Spec { head_dim: 22, block_size: Some(block_size), ..small() };
+            conformance::check_pages(&cpu_with(cache, level, 1), &spec).unwrap();
+        }
+    }
+}
+
+#[test]
 fn collectives_agree_with_the_reference_on_more_ranks_than_cores() {
     let grid = |shards, replicas| Topology {
         shards,

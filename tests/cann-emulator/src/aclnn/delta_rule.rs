@@ -12,7 +12,9 @@ operators! { call;
         call.absent(&named!(gk))?;
         let rule = DeltaRule::new(call, [query, key, value, beta, state, lengths, slots, log_decay, accepted, out])?;
         call.needs_scratch(0);
-        call.kernel(move |memory| rule.run(memory, scale))
+        let pool = [rule.state.clone()];
+        let slots = rule.slots.clone();
+        call.kernel(move |memory| rule.run(memory, scale))?.within_rows(&pool, move |memory| memory.integers(&slots))
     };
 }
 

@@ -17,9 +17,43 @@ const SCRATCH: usize = 4096;
 
 /// An operator's arithmetic.
 #[derive(Clone)]
-pub(crate) struct Planned(Arc<Compute>);
+pub(crate) struct Planned {
+    compute: Arc<Compute>,
+    /// The operands into which it goes by indices, and the rows that those name.
+    pools: Option<(Vec<Operand>, Arc<NamedRows>)>,
+}
 
 type Compute = dyn Fn(&Memory) -> Result + Send + Sync;
+type NamedRows = dyn Fn(&Memory) -> Vec<i64> + Send + Sync;
+
+impl Planned {
+    /// Says that it touches only some `rows` along the first dimension of each of `pools`.
+    pub fn within_rows(
+        self,
+        pools: &[Operand],
+        rows: impl Fn(&Memory) -> Vec<i64> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let are_dense = pools.iter().all(|pool| pool.is_contiguous() && pool.count() > 0);
+        Ok(Self { pools: are_dense.then(|| (pools.to_vec(), Arc::new(rows) as _)), ..self })
+    }
+}
+
+/// The regions, with those of `pools` cut down to `rows`. An index outside a pool is the kernel's to report.
+fn narrowed(regions: &[(&str, Region)], pools: &[Operand], mut rows: Vec<i64>) -> Vec<Region> {
+    rows.sort_unstable();
+    rows.dedup();
+    let mut narrowed = Vec::new();
+    for &(name, region) in regions {
+        let Some(pool) = pools.iter().find(|pool| pool.name == name) else {
+            narrowed.push(region);
+            continue;
+        };
+        let bytes = (region.end - region.start) / pool.dims[0];
+        let inside = rows.iter().filter_map(|&row| usize::try_from(row).ok()).filter(|&row| row < pool.dims[0]);
+        narrowed.extend(inside.map(|row| Region::solid(region.start + row * bytes, bytes, region.access)));
+    }
+    narrowed
+}
 
 #[derive(Clone)]
 struct Binding {
@@ -155,13 +189,13 @@ impl Call {
     }
 
     pub fn kernel(&self, compute: impl Fn(&Memory) -> Result + Send + Sync + 'static) -> Result<Planned> {
-        Ok(Planned(Arc::new(compute)))
+        Ok(Planned { compute: Arc::new(compute), pools: None })
     }
 
     /// Finds the operands' memory and hands the kernel to a stream.
     pub fn submit(&self, planned: Planned, workspace: usize, size: u64, stream: Handle) -> Result {
         let current = Current::get()?;
-        let mut regions: Vec<(&str, Region)> = Vec::new();
+        let mut regions: Vec<(&'static str, Region)> = Vec::new();
         let mut memory = Memory(Vec::new());
         for Binding { operand, access, .. } in &self.bindings {
             let region = operand.region(operand.data + operand.offset * operand.dtype.size(), *access);
@@ -189,14 +223,21 @@ impl Call {
         let spans = memory.0.iter().chain([&scratch]).flatten().cloned().collect();
         let writes = |binding: &Binding| binding.access == Access::Write && binding.operand.count() > 0;
         let has_output = self.bindings.iter().any(writes);
+        let Planned { compute, pools } = planned;
+        let memory = Arc::new(memory);
+        let narrow = pools.map(|(pools, rows)| {
+            let regions = regions.clone();
+            let memory = memory.clone();
+            Box::new(move || narrowed(&regions, &pools, rows(&memory))) as _
+        });
         let run = Box::new(move || {
             if let Some(span) = &scratch {
                 span.fill(POISON);
             }
-            if has_output { planned.0(&memory) } else { Ok(()) }
+            if has_output { compute(&memory) } else { Ok(()) }
         });
         let regions = regions.into_iter().map(|(_, region)| region).collect();
-        current.submit(stream, Kernel { name: self.name, kind: Kind::Operator, regions, spans, run })
+        current.submit(stream, Kernel { name: self.name, kind: Kind::Operator, regions, spans, run, narrow })
     }
 }
 

@@ -41,7 +41,9 @@ pub extern "C" fn aclnnScatterPaKvCacheGetWorkspaceSize(
         let key_cache = key_cache.shaped(&[blocks, block_size, heads, head_size])?;
         let value_cache = call.output_like("valueCacheRef", value_cache, &key_cache)?.contiguous()?;
         let slots = call.input("slotMapping", slots, INDICES)?.shaped(&[tokens])?;
-        call.kernel(move |memory| {
+        let pools = [key_cache.clone(), value_cache.clone()];
+        let written = blocks_written(slots.clone(), block_size);
+        let planned = call.kernel(move |memory| {
             let row_bytes = heads * head_size * key.dtype.size();
             let mut taken = std::collections::BTreeSet::new();
             for (token, slot) in memory.integers(&slots).into_iter().enumerate() {
@@ -52,6 +54,19 @@ pub extern "C" fn aclnnScatterPaKvCacheGetWorkspaceSize(
                 }
             }
             Ok(())
-        })
+        });
+        planned?.within_rows(&pools, written)
     })
+}
+
+/// The blocks in which `slots` lie.
+pub(crate) fn blocks_written(slots: Operand, block_size: usize) -> impl Fn(&Memory) -> Vec<i64> {
+    move |memory| memory.integers(&slots).into_iter().map(|slot| slot.div_euclid(block_size as i64)).collect()
+}
+
+/// The blocks that hold sequences of these `lengths`.
+pub(crate) fn blocks_read(memory: &Memory, table: &Operand, block_size: usize, lengths: &[usize]) -> Vec<i64> {
+    let blocks = memory.integers(table);
+    let rows = blocks.chunks(table.width().max(1)).zip(lengths);
+    rows.flat_map(|(row, length)| row.iter().copied().take(length.div_ceil(block_size))).collect()
 }

@@ -41,7 +41,9 @@ operators! { call;
 }
 
 fn pick(call: &Call, table: Operand, axis: usize, index: Operand, out: Operand) -> Result<Planned> {
-    call.kernel(move |memory| {
+    let pool = Vec::from_iter((axis == 0).then(|| table.clone()));
+    let named = index.clone();
+    let planned = call.kernel(move |memory| {
         let rows = table.dims[axis];
         let row_bytes = table.dims[axis + 1..].iter().product::<usize>() * table.dtype.size();
         let indices = memory.integers(&index);
@@ -53,7 +55,8 @@ fn pick(call: &Call, table: Operand, axis: usize, index: Operand, out: Operand) 
         }
         memory.put_bytes(&out, &picked);
         Ok(())
-    })
+    });
+    planned?.within_rows(&pool, move |memory| memory.integers(&named))
 }
 
 /// Takes an index that names one element of `x` for each of its own, by replacing the coordinate along `axis`.
@@ -163,7 +166,9 @@ fn index_put(call: &mut Call, [x, indices, values]: [Handle; 3], accumulate: boo
 fn put_slices(call: &Call, x: Operand, indices: Vec<Operand>, values: Operand, add: bool) -> Result<Planned> {
     let [dims, strides] = [&x.dims, &x.strides].map(|all| all[indices.len()..].to_vec());
     let slice = Tensor { dims, strides, ..x.tensor.clone() };
-    call.kernel(move |memory| {
+    let pool = [x.clone()];
+    let named = indices[0].clone();
+    let planned = call.kernel(move |memory| {
         let mut offsets = vec![0; indices[0].count()];
         for (axis, index) in indices.iter().enumerate() {
             for (offset, value) in offsets.iter_mut().zip(memory.integers(index)) {
@@ -172,5 +177,6 @@ fn put_slices(call: &Call, x: Operand, indices: Vec<Operand>, values: Operand, a
         }
         place(memory, &x, &slice, &offsets, &memory.bytes(&values), add);
         Ok(())
-    })
+    });
+    planned?.within_rows(&pool, move |memory| memory.integers(&named))
 }

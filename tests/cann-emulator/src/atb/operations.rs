@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::{AtbParams, AtbTensor};
 use crate::aclnn::descriptor::sizes;
+use crate::aclnn::kv_cache::{blocks_read, blocks_written};
 use crate::aclnn::{Call, Memory, Operand, Planned};
 use crate::error::Result;
 use crate::math::attention::Heads;
@@ -162,7 +163,9 @@ fn kv_write(call: &mut Call, inputs: &[AtbTensor; 5], outputs: &[AtbTensor; 2]) 
         );
     }
     let slots = nd(call, "slotMapping", slots, I32, Read)?.shaped(&[tokens])?;
-    call.kernel(move |memory| {
+    let pools = caches.each_ref().map(|cache| cache.operand.clone());
+    let written = blocks_written(slots.clone(), caches[0].rows);
+    let planned = call.kernel(move |memory| {
         let Tiled { count, rows, columns, .. } = &caches[0];
         let mut taken = BTreeSet::new();
         for (token, slot) in memory.integers(&slots).into_iter().enumerate().filter(|&(_, slot)| slot >= 0) {
@@ -177,7 +180,8 @@ fn kv_write(call: &mut Call, inputs: &[AtbTensor; 5], outputs: &[AtbTensor; 2]) 
             }
         }
         Ok(())
-    })
+    });
+    planned?.within_rows(&pools, written)
 }
 
 fn paged(
@@ -214,7 +218,14 @@ fn paged(
     let table = table.clone().shaped(&[sequences.len(), table.width()])?;
     let lengths = nd(call, "contextLens", lengths, I32, Read)?.shaped(&[sequences.len()])?;
     let out = nd(call, "the output", out, F16, Write)?.shaped(&query.dims)?;
-    call.kernel(move |memory| {
+    let pools = caches.each_ref().map(|cache| cache.operand.clone());
+    let named = [table.clone(), lengths.clone()];
+    let read = move |memory: &Memory| {
+        let [table, lengths] = &named;
+        let lengths = memory.integers(lengths).into_iter().map(|length| length.max(0) as usize);
+        blocks_read(memory, table, block_size, &Vec::from_iter(lengths))
+    };
+    let planned = call.kernel(move |memory| {
         let mut result = memory.floats(&query);
         let blocks = memory.integers(&table);
         let longest = (table.width() * block_size).min(mask.as_ref().map_or(usize::MAX, |mask| mask.columns));
@@ -239,7 +250,8 @@ fn paged(
         }
         memory.put_floats(&out, &result);
         Ok(())
-    })
+    });
+    planned?.within_rows(&pools, read)
 }
 
 fn prefill(call: &mut Call, params: &AtbParams, inputs: &[AtbTensor; 5], out: &AtbTensor) -> Result<Planned> {

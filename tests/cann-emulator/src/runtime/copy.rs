@@ -188,6 +188,9 @@ pub extern "C" fn aclrtCmoAsync(address: usize, len: usize, kind: i32, stream: H
         // A prefetch of data that is being written is harmless, so it has no regions.
         let spans = vec![current.device.span(address, len)?];
         let run = Box::new(|| Ok(()));
-        current.submit(stream, Kernel { name: "aclrtCmoAsync", kind: Kind::Transfer, regions: Vec::new(), spans, run })
+        current.submit(
+            stream,
+            Kernel { name: "aclrtCmoAsync", kind: Kind::Transfer, regions: Vec::new(), spans, run, narrow: None },
+        )
     })
 }

@@ -73,7 +73,14 @@ impl Update {
             }
             Ok(())
         });
-        Ok(Kernel { name: "a task group's update", kind: Kind::Transfer, regions, spans: Vec::new(), run })
+        Ok(Kernel {
+            name: "a task group's update",
+            kind: Kind::Transfer,
+            regions,
+            spans: Vec::new(),
+            run,
+            narrow: None,
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 //! Every queue numbers its tasks. A [`Clock`] says how many of each queue's tasks are known to have finished; it
 //! travels from a record to its waits, and through the host from a synchronise to whatever is queued afterwards.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::Span;
@@ -89,6 +90,30 @@ pub(crate) struct Kernel {
     /// Memory that must still be allocated when this runs.
     pub spans: Vec<Span>,
     pub run: Box<dyn Fn() -> Result + Send + Sync>,
+    /// For an operator that goes into a pool by indices: `regions`, with only those rows of the pool that the indices
+    /// name. It is asked just before the kernel runs.
+    pub narrow: Option<Box<dyn Fn() -> Vec<Region> + Send + Sync>>,
+}
+
+/// A kernel that has begun to run.
+pub(super) struct Started {
+    pub kernel: Arc<Kernel>,
+    narrowed: Option<Vec<Region>>,
+}
+
+impl Started {
+    pub fn new(kernel: Arc<Kernel>) -> Self {
+        Self { narrowed: kernel.narrow.as_ref().map(|narrow| narrow()), kernel }
+    }
+
+    /// Whether the two need an order. A copy may use the rows of a pool that an operator leaves alone. Two operators
+    /// may not share a pool, since either might be given other indices in the next step.
+    pub fn conflicts(&self, other: &Self) -> bool {
+        let is_copy = self.kernel.kind == Kind::Transfer || other.kernel.kind == Kind::Transfer;
+        let [own, others] = [self, other]
+            .map(|started| started.narrowed.as_ref().filter(|_| is_copy).unwrap_or(&started.kernel.regions));
+        own.iter().any(|own| others.iter().any(|other| own.conflicts(other)))
+    }
 }
 
 impl Kernel {
@@ -100,7 +125,8 @@ impl Kernel {
         run: impl Fn() -> Result + Send + Sync + 'static,
     ) -> Self {
         let regions = spans.iter().map(|&(span, access)| Region::of(span, access)).collect();
-        Self { name, kind, regions, spans: spans.iter().map(|&(span, _)| span.clone()).collect(), run: Box::new(run) }
+        let spans = spans.iter().map(|&(span, _)| span.clone()).collect();
+        Self { name, kind, regions, spans, run: Box::new(run), narrow: None }
     }
 
     /// Every layer of a model calls attention once, so that is where a layer's time is charged.

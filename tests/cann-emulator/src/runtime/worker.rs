@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::device::{Locked, State};
-use super::order::Clock;
+use super::order::{Clock, Started};
 use super::{Device, Kernel, Kind, Region, Span};
 use crate::abi::{contain, lock};
 use crate::error::Result;
@@ -64,7 +64,7 @@ pub(super) struct Queue {
     pub clock: Clock,
     pub stops_on_failure: bool,
     running: Option<&'static str>,
-    history: VecDeque<(u64, Arc<Kernel>)>,
+    history: VecDeque<(u64, Started)>,
 }
 
 impl Queue {
@@ -77,8 +77,15 @@ impl Queue {
             })
     }
 
+    fn remember(&mut self, started: Started) {
+        self.history.push_back((self.finished + 1, started));
+        if self.history.len() > HISTORY {
+            self.history.pop_front();
+        }
+    }
+
     /// The kernels that have started and are not among the first `known` tasks.
-    fn started_after(&self, known: u64) -> impl Iterator<Item = &Arc<Kernel>> {
+    fn started_after(&self, known: u64) -> impl Iterator<Item = &Started> {
         self.history.iter().rev().take_while(move |(tick, _)| *tick > known).map(|(_, kernel)| kernel)
     }
 }
@@ -111,7 +118,8 @@ impl State {
     pub fn unfinished_user(&self, region: &Region) -> Option<&'static str> {
         self.queues.iter().enumerate().find_map(|(index, queue)| {
             let queued = queue.tasks.iter().filter_map(|(task, ..)| task.kernel());
-            let mut kernels = queue.started_after(self.seen.get(index)).cloned().chain(queued);
+            let started = queue.started_after(self.seen.get(index)).map(|started| started.kernel.clone());
+            let mut kernels = started.chain(queued);
             kernels.find(|kernel| kernel.conflicts(region)).map(|kernel| kernel.name)
         })
     }
@@ -144,20 +152,21 @@ impl State {
     }
 
     /// Refuses a kernel whose memory is gone, or that races with one on another queue.
-    fn admit(&self, index: usize, kernel: &Kernel) -> Result {
+    fn admit(&self, index: usize, kernel: &Arc<Kernel>) -> Result<Started> {
         require!(!kernel.spans.iter().any(Span::is_freed), CORE_FAULT, "its memory was freed after it was queued");
+        let started = Started::new(kernel.clone());
         let clock = &self.queues[index].clock;
         for (other, queue) in self.queues.iter().enumerate().filter(|&(other, _)| other != index) {
             for earlier in queue.started_after(clock.get(other)) {
                 require!(
-                    !kernel.regions.iter().any(|region| earlier.conflicts(region)),
+                    !started.conflicts(earlier),
                     CORE_FAULT,
                     "race with {} on another stream: one writes what the other uses, and no wait orders them",
-                    earlier.name
+                    earlier.kernel.name
                 );
             }
         }
-        Ok(())
+        Ok(started)
     }
 }
 
@@ -251,22 +260,18 @@ impl Device {
             return state;
         }
         state.queues[index].running = Some(kernel.name);
-        let mut outcome = state.admit(index, &kernel);
+        let mut admitted = state.admit(index, &kernel);
         if kernel.kind == Kind::Operator {
             state.operators_run += 1;
             if Trigger::strikes(self.settings.hang_launch, self.id, state.operators_run) {
                 return state;
             }
             if Trigger::strikes(self.settings.fail_launch, self.id, state.operators_run) {
-                outcome = Err(error!(CORE_FAULT, "AI Core exception injected by CANN_EMULATOR_FAIL_LAUNCH"));
+                admitted = Err(error!(CORE_FAULT, "AI Core exception injected by CANN_EMULATOR_FAIL_LAUNCH"));
             }
         }
+        let mut outcome = admitted.map(|started| state.queues[index].remember(started));
         if outcome.is_ok() {
-            let queue = &mut state.queues[index];
-            queue.history.push_back((queue.finished + 1, kernel.clone()));
-            if queue.history.len() > HISTORY {
-                queue.history.pop_front();
-            }
             let end = self.settings.layer_time.filter(|_| kernel.is_attention()).map(|time| state.book(index, time));
             let blocks = usize::from(kernel.kind == Kind::Collective || end.is_some());
             state.crew.awake -= blocks;

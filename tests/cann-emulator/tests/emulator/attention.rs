@@ -322,3 +322,16 @@ fn layers_take_time_and_the_device_idles_only_while_it_waits_for_the_host() {
     ok(scene.rig.sync());
     assert!(Duration::from_nanos(cannEmulatorIdleNanos() - idle) >= LAYER);
 }
+
+#[test]
+fn a_copy_races_only_with_the_blocks_that_an_operator_is_sent_to() {
+    let rig = Rig::new();
+    let side = stream();
+    let caches = [(); 2].map(|()| Buffer::empty(BF16, &[4, 16, 2, 128]));
+    let copy = Buffer::empty(BF16, &[16, 2, 128]);
+    for block in [0, 2, 1] {
+        ok(scatter(&rig, &caches, &[16.0, 31.0, 48.0]));
+        ok(copy.copy_from(caches[1].address + block * copy.bytes(), 3, side));
+        if block == 1 { refused(aclrtSynchronizeDevice(), 507_015, "race") } else { ok(aclrtSynchronizeDevice()) }
+    }
+}

@@ -13,7 +13,8 @@ use super::{on, on_every_family};
 on_every_family!(
     walked_and_replayed_ops_match_the_reference,
     quantised_weights_match_the_reference,
-    chained_steps_match_single_ones_with_any_heads
+    chained_steps_match_single_ones_with_any_heads,
+    a_page_holds_what_was_written
 );
 
 const fn int8(input: InputScale) -> Encoding {
@@ -49,6 +50,11 @@ fn walked_and_replayed_ops_match_the_reference(soc: &str) {
     let pair = Topology { shards: 2, ..Topology::SINGLE };
     let tiled = Options { nz: Some(true), ..Options::default() };
     assert_conforms(tiled, &pair, &Spec { recorded: true, dtype: DType::F16, ..spec(soc) }, 0.003);
+}
+
+fn a_page_holds_what_was_written(soc: &str) {
+    let spec = Spec { query_heads: 4, kv_heads: 2, ..spec(soc) };
+    conformance::check_pages(&backend(Options::default(), &Topology::SINGLE), &spec).unwrap();
 }
 
 /// A start would hide a failure of this check behind a slower setting.

@@ -125,8 +125,11 @@ impl Arguments {
             require!(covered, TILING, "{queries} queries have {keys} keys; a KV length includes the new tokens");
         }
         call.needs_scratch(SCRATCH_PER_KEY * longest);
-        let attention = Attention { heads, query, key, value, mask, pages, sequences, out, totals: log_sums };
-        call.kernel(move |memory| attention.run(memory))
+        let pools = [key.clone(), value.clone()];
+        let attention = Attention { heads, query, key, value, mask, pages: pages.clone(), sequences, out, totals: log_sums };
+        let planned = call.kernel(move |memory| attention.run(memory))?;
+        let Some((table, block_size)) = pages else { return Ok(planned) };
+        planned.within_rows(&pools, move |memory| super::kv_cache::blocks_read(memory, &table, block_size, &kv_lengths))
     }
 
     fn pages(&self, call: &mut Call, key: &Operand, heads: Heads, batch: usize) -> Result<Option<(Operand, usize)>> {
