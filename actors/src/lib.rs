@@ -7,6 +7,7 @@
 //! Messages from one actor to another arrive in the order in which they were sent. Nothing else is assumed.
 
 pub mod blocks;
+mod depot;
 pub mod grammar;
 pub mod prefetcher;
 mod request;
@@ -17,10 +18,13 @@ mod stats;
 pub mod stream;
 #[cfg(test)]
 mod testing;
+mod transfer;
 
+pub use depot::Depot;
 pub use request::{Failure, Finish, Request, Salt, SequenceId, Submission, SubmissionId, Terms, Update};
 pub use routes::{BucketRoute, Demand, Launch, Routes};
-pub use stats::{StateStats, Stats};
+pub use stats::{DepotStats, ExternalStats, StateStats, Stats};
+pub use transfer::{BundleKey, Claim, Page, Transfer};
 
 /// The time since the engine started.
 pub type Time = std::time::Duration;

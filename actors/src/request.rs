@@ -65,7 +65,14 @@ pub struct Request {
 impl Request {
     /// One choice of `max_tokens`, with no picture, grammar, stop token, priority or salt.
     pub fn plain(prompt: impl IntoIterator<Item = TokenId>, params: Params, max_tokens: usize) -> Self {
-        let terms = Terms { max_tokens, stop_tokens: Arc::default(), priority: 0, cache_salt: None, adapter: None };
+        let terms = Terms {
+            max_tokens,
+            stop_tokens: Arc::default(),
+            priority: 0,
+            cache_salt: None,
+            adapter: None,
+            transfer: None,
+        };
         Self {
             prompt: prompt.into_iter().collect(),
             pictures: Arc::default(),
@@ -95,6 +102,8 @@ pub struct Terms {
     /// What changes the model for it. It is large, so a link between hosts sends it apart.
     #[serde(skip)]
     pub adapter: Option<Arc<Adapter>>,
+    /// Its prompt's cache goes to another engine, or comes from one.
+    pub transfer: Option<crate::Transfer>,
 }
 
 impl Terms {

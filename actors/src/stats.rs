@@ -43,6 +43,40 @@ pub struct Stats {
     pub accepted_tokens_by_position: Vec<u64>,
     /// The slots of recurrent state.
     pub states: StateStats,
+    /// The second tier, and what was fetched from peers.
+    pub external: ExternalStats,
+    /// What waits for peers.
+    pub depot: DepotStats,
+}
+
+/// What a replica has got from beyond its devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExternalStats {
+    /// Tokens that the devices lacked, and that were asked of the second tier or of a peer.
+    pub queries: u64,
+    /// Those that came from the second tier.
+    pub tier_hits: u64,
+    /// Those that came from a peer.
+    pub peer_hits: u64,
+    /// Requests that named a bundle, and had to do without it.
+    pub failed_fetches: u64,
+    /// What the second tier holds.
+    pub tier_bytes: usize,
+    /// All that has been copied there.
+    pub saved_bytes: u64,
+}
+
+/// What has become of a replica's bundles.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DepotStats {
+    /// Of those that wait.
+    pub bytes: usize,
+    /// All that there have been.
+    pub offered: u64,
+    /// Those that a peer came for.
+    pub fetched: u64,
+    /// Those that ran out of time or room.
+    pub dropped: u64,
 }
 
 /// How a replica's slots of recurrent state are used.

@@ -12,6 +12,10 @@ enum Feature {
     Drafts,
     Adapters,
     PrefillContext,
+    SecondTier,
+    Transfers,
+    NoPrefixCache,
+    StagesOnHosts,
 }
 
 /// Each pair that is refused at start-up, and why.
@@ -20,6 +24,10 @@ const REFUSED: &[(Feature, Feature, &str)] = &[
     (Feature::Pooling, Feature::Drafts, "such a model generates nothing that could be drafted"),
     (Feature::PromptLookup, Feature::Drafts, "a step checks only one draft of each sequence"),
     (Feature::Adapters, Feature::PrefillContext, "an adapter is applied only to all the rows of a step"),
+    (Feature::Pooling, Feature::Transfers, "such a model has no reply for another server to write"),
+    (Feature::SecondTier, Feature::NoPrefixCache, "the tier holds only what the prefix cache has"),
+    (Feature::SecondTier, Feature::StagesOnHosts, "a block is copied into the memory of one host"),
+    (Feature::Transfers, Feature::StagesOnHosts, "a prompt's cache is gathered in the memory of one host"),
 ];
 
 impl Feature {
@@ -31,6 +39,10 @@ impl Feature {
             Self::Drafts => "drafts from a head or a draft model",
             Self::Adapters => "LoRA adapters (--enable-lora)",
             Self::PrefillContext => "--prefill-context-parallel-size",
+            Self::SecondTier => "a second tier (--kv-offloading-size)",
+            Self::Transfers => "prefill apart from decode (--kv-transfer-config)",
+            Self::NoPrefixCache => "--no-enable-prefix-caching",
+            Self::StagesOnHosts => "a pipeline whose stages are on several hosts",
         }
     }
 
@@ -41,6 +53,13 @@ impl Feature {
             Self::Drafts => settings.scheduling.drafts.is_some(),
             Self::Adapters => settings.adapters.is_some(),
             Self::PrefillContext => settings.parallel.prefill_context_parallel > 1,
+            Self::SecondTier => settings.cache.host_bytes.is_some(),
+            Self::Transfers => settings.transfer.is_some(),
+            Self::NoPrefixCache => !settings.cache.prefix_caching,
+            Self::StagesOnHosts => {
+                let own = settings.parallel.cluster.as_ref().and_then(|cluster| cluster.stages.as_ref());
+                own.is_some_and(|stages| stages.len() < settings.parallel.pipeline_parallel)
+            }
         }
     }
 }

@@ -106,7 +106,7 @@ impl Engine {
     /// # Errors
     /// [`Error::Overloaded`] if the queue has no room, and [`Error::Stopped`] if the engine has ended.
     /// [`Error::InvalidRequest`] if there are no requests or too many, if another engine prepared one, or if they ask
-    /// for different replicas.
+    /// for different replicas or transfers, or for a transfer that the settings do not allow.
     pub fn submit(&self, requests: impl IntoIterator<Item = Prepared>) -> Result<Generation> {
         let requests: Vec<Prepared> = requests.into_iter().collect();
         let choices = requests.iter().map(Prepared::choices).fold(0, usize::saturating_add);
@@ -115,15 +115,23 @@ impl Engine {
         if requests.iter().any(|request| !Arc::ptr_eq(&request.tokenizer, tokenizer)) {
             return Err(Error::invalid("prompt", "was prepared by another engine"));
         }
-        let replica = requests[0].replica;
+        let mut replica = requests[0].replica;
         if requests.iter().any(|request| request.replica != replica) {
             return Err(Error::invalid(
                 "data_parallel_rank",
                 "must be the same for requests that are submitted together",
             ));
         }
-        let ticket = self.0.runtime.submit(requests.iter().map(Prepared::for_scheduler).collect(), replica)?;
-        Ok(Generation::new(self.clone(), ticket, requests))
+        let transfer = &requests[0].transfer;
+        if requests.iter().any(|request| request.transfer != *transfer) {
+            let problem = "must be the same for requests that are submitted together";
+            return Err(Error::invalid("kv_transfer_params", problem));
+        }
+        let mut queued: Vec<_> = requests.iter().map(Prepared::for_scheduler).collect();
+        let arranged = transfer.as_ref().map(|transfer| self.0.runtime.arrange(transfer, &mut queued, &mut replica));
+        let handover = arranged.transpose()?.flatten();
+        let ticket = self.0.runtime.submit(queued, replica)?;
+        Ok(Generation::new(self.clone(), ticket, requests, handover))
     }
 
     /// Tokenises texts and queues them to be embedded. It blocks while it tokenises, and does not wait for the vectors.

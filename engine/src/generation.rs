@@ -16,7 +16,9 @@ use pollster::block_on;
 use crate::reply::Reply;
 use crate::runtime::Ticket;
 use crate::schema::Checker;
-use crate::{Choice, Delta, Engine, Error, Event, Finish, Logprobs, Prepared, Response, Result, Token, Usage};
+use crate::{
+    Choice, Delta, Engine, Error, Event, Finish, Handover, Logprobs, Prepared, Response, Result, Token, Usage,
+};
 
 /// Replies under way. Dropping it cancels them.
 ///
@@ -37,6 +39,7 @@ pub struct Generation {
     /// The last delta of the reply that is being checked.
     unchecked: Option<Delta>,
     usage: Usage,
+    handover: Option<Handover>,
     engine: Engine,
 }
 
@@ -57,7 +60,7 @@ enum Progress {
 }
 
 impl Generation {
-    pub(crate) fn new(engine: Engine, ticket: Ticket, requests: Vec<Prepared>) -> Self {
+    pub(crate) fn new(engine: Engine, ticket: Ticket, requests: Vec<Prepared>, handover: Option<Handover>) -> Self {
         let prompt_tokens = requests.iter().map(|request| request.prompt.len()).sum();
         let mut prompts = Vec::with_capacity(requests.len());
         let mut choices = Vec::new();
@@ -76,6 +79,7 @@ impl Generation {
             checker: None,
             unchecked: None,
             usage: Usage { prompt_tokens, ..Usage::default() },
+            handover,
             engine,
         }
     }
@@ -83,6 +87,12 @@ impl Generation {
     /// The tokens of the prompts, and of the events that have been read.
     pub fn usage(&self) -> Usage {
         self.usage
+    }
+
+    /// What another engine needs to go on, if the requests asked to [hand over](crate::Transfer::HandOver). It is of
+    /// use once the replies have ended.
+    pub fn handover(&self) -> Option<&Handover> {
+        self.handover.as_ref()
     }
 
     /// Waits until the replies have ended, and adds up the events that have not been read.
@@ -95,7 +105,7 @@ impl Generation {
         while let Some(event) = poll_fn(|context| self.poll_event(context)).await.transpose()? {
             choices[event.choice()].add(event);
         }
-        Ok(Response { choices, usage: self.usage })
+        Ok(Response { choices, usage: self.usage, handover: self.handover })
     }
 
     /// [`Self::response`], by blocking.

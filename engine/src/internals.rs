@@ -5,6 +5,7 @@ use crate::reply::Reply;
 pub use crate::runtime::Runtime;
 use crate::runtime::cluster::wire;
 pub use crate::runtime::replica::scheduler_config;
+pub use crate::runtime::transfer::rehearsal::Rehearsal;
 use crate::{Choice, Event, Finish, Prepared, Result, Token, TokenId};
 
 /// What a request's caller would get if the model wrote `tokens` and ran out of room.

@@ -49,6 +49,7 @@ pub use api::{
     Hub, Limits, LoadOptions, Logprobs, Message, Prompt, ReasoningParser, Request, Response, Sampling, Secret, Stats,
     Stopping, Task, Token, TokenId, Tool, ToolCall, ToolCallDelta, ToolChoice, ToolParser, Truncation, Usage,
 };
+pub use api::{Handover, Transfer, TransferSettings};
 pub use builder::EngineBuilder;
 pub use embedding::{PendingEmbeddings, PendingScores};
 pub use engine::{Engine, EngineInfo};

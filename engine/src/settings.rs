@@ -22,6 +22,15 @@ pub struct Settings {
     pub parallel: ParallelSettings,
     /// The room for LoRA adapters. By default there is none, unless the builder is [given one](crate::EngineBuilder::adapter).
     pub adapters: Option<AdapterSettings>,
+    /// How prompts pass to and from other engines, if they do.
+    pub transfer: Option<crate::TransferSettings>,
+}
+
+impl Settings {
+    /// Whether any part of the cache ever leaves the devices.
+    pub(crate) fn moves_pages(&self) -> bool {
+        self.cache.host_bytes.is_some() || self.transfer.is_some()
+    }
 }
 
 /// A feature that the engine can decide on.
@@ -187,6 +196,8 @@ pub struct CacheSettings {
     pub prefix_caching: bool,
     /// The most snapshots of recurrent state in each replica's prefix cache. By default they follow from the memory.
     pub snapshots: Option<usize>,
+    /// The size of a second tier of the prefix cache in the host's memory, for each replica. By default there is none.
+    pub host_bytes: Option<usize>,
 }
 
 impl Default for CacheSettings {
@@ -200,6 +211,7 @@ impl Default for CacheSettings {
             memory_utilization: 0.9,
             prefix_caching: true,
             snapshots: None,
+            host_bytes: None,
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::adapters::Adapters;
 use crate::grammar::Grammars;
 use crate::load::{name_of, with_drafts};
 use crate::prepare::{Defaults, Pooler, Preparer};
-use crate::runtime::{ClusterText, Runtime, cluster};
+use crate::runtime::{ClusterText, Runtime, cluster, transfer};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
 use crate::{
     Engine, EngineBuilder, EngineInfo, Error, Limits, Result, Task, TokenId, Tokenizer, combinations, rescale,
@@ -28,6 +28,7 @@ struct Text {
 pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let EngineBuilder { load, settings, limits, .. } = &builder;
     cluster::check(&settings.parallel)?;
+    settings.transfer.iter().try_for_each(transfer::check)?;
     let model = Model::open(name_of(&builder.model)?, &load.for_model())?;
     combinations::check(&model, settings)?;
     let model = with_drafts(model, settings.scheduling.drafts.as_ref(), &load.for_model())?;

@@ -24,8 +24,10 @@ ADMISSION = "actors/src/scheduler/admission.rs"
 BATCH = "actors/src/scheduler/batch.rs"
 BLOCKS = "actors/src/blocks/mod.rs"
 GUESSING = "actors/src/scheduler/guessing.rs"
+EXTERNAL = "actors/src/blocks/external.rs"
 GUIDANCE = "actors/src/scheduler/guidance.rs"
 KEY = "actors/src/blocks/key.rs"
+LOADS = "actors/src/blocks/loads.rs"
 QUEUES = "actors/src/scheduler/queues.rs"
 RECURRENCE = "actors/src/scheduler/recurrence.rs"
 SCHEDULER = "actors/src/scheduler/mod.rs"
@@ -34,6 +36,8 @@ SHELF = "actors/src/scheduler/shelf.rs"
 SNAPSHOTS = "actors/src/blocks/snapshots.rs"
 STATES = "actors/src/blocks/states.rs"
 STREAM = "actors/src/stream.rs"
+TRAFFIC = "actors/src/blocks/traffic.rs"
+TRANSFER = "actors/src/scheduler/transfer.rs"
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ BUGS = [
     Bug(
         "a block is freed a step early",
         QUEUES,
-        "if sequence.last_step > self.retired {",
-        "if sequence.last_step > self.retired + 1 {",
+        "if last_step > self.retired {",
+        "if last_step > self.retired + 1 {",
     ),
     Bug(
         "a prefix is published before it is written",
@@ -219,8 +223,8 @@ BUGS = [
     Bug(
         "stages: a sequence's blocks are kept for only two of the steps in flight",
         QUEUES,
-        "self.parting.entry(sequence.last_step)",
-        "self.parting.entry(sequence.last_step.min(self.retired + 2))",
+        "self.parting.entry(last_step)",
+        "self.parting.entry(last_step.min(self.retired + 2))",
     ),
     Bug("the watchdog is set only once", SCHEDULER, "self.alarm_set = false;", ""),
     Bug(
@@ -241,6 +245,66 @@ BUGS = [
         "engine/src/compile/memory.rs",
         "start: clocks[index],",
         "start: clocks[index].map(|_| index),",
+    ),
+    Bug(
+        "a block is handed out while it is being copied",
+        TRAFFIC,
+        "Place::Block { block, .. } => blocks.contains(block),",
+        "Place::Block { .. } => false,",
+    ),
+    Bug(
+        "a slot is handed out while it is being copied",
+        TRAFFIC,
+        "Place::Slot(slot) => slots.contains(slot),",
+        "Place::Slot(_) => false,",
+    ),
+    Bug(
+        "a sequence runs before its pages are on the device",
+        LOADS,
+        "if !is_complete || scene.traffic.is_loading(sequence) {",
+        "if !is_complete {",
+    ),
+    Bug(
+        "a fetch that broke off counts as whole",
+        LOADS,
+        "let reached = lacking.is_empty().then_some(",
+        "let reached = true.then_some(",
+    ),
+    Bug(
+        "a peer that falls silent is waited for without end",
+        LOADS,
+        "self.alarm_set = false;",
+        "",
+    ),
+    Bug(
+        "a slow peer's time does not start again with each page",
+        LOADS,
+        "load.stage = Stage::Fetching(scene.now.saturating_add(self.patience));\n        }",
+        "load.stage = Stage::Fetching(scene.now);\n        }",
+    ),
+    Bug(
+        "a page of the second tier is named without its prefix",
+        EXTERNAL,
+        "self.digest = key.digest(self.digest);",
+        "self.digest = key.digest(super::Realm::default().digest());",
+    ),
+    Bug(
+        "a bundle's blocks are released before they are exported",
+        QUEUES,
+        "if !self.exporting.contains_key(&id) {",
+        "if true {",
+    ),
+    Bug(
+        "a snapshot that a load skipped is offered",
+        TRANSFER,
+        "self.outbox.blocks.extend(skipped.map(|slot| blocks::Message::Pass(id, slot)));",
+        "skipped.for_each(drop);",
+    ),
+    Bug(
+        "what an unproved peer sent is shared",
+        SEQUENCE,
+        "if config.prefix_caching && !is_suspect {",
+        "if config.prefix_caching {",
     ),
 ]
 

@@ -1,12 +1,13 @@
 //! All that a BlockManager can be told, and all that it answers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use jumar_devices::sampling::Tokens;
-use jumar_devices::{BlockId, Placed, SlotId};
+use jumar_devices::{BlockId, Place, Placed, SlotId};
 
 use super::{BlockKey, Realm};
-use crate::{SequenceId, StateStats};
+use crate::{Claim, ExternalStats, Page, SequenceId, StateStats, Time, Transfer};
 
 /// Whose blocks a sequence may share.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -57,6 +58,8 @@ pub struct Admission {
     pub slots: usize,
     /// The snapshots that it would take, the most useful first. It is admitted without them if need be.
     pub wishes: Vec<Wish>,
+    /// Its request's part in a transfer, if it is the first choice and has never run.
+    pub transfer: Option<Transfer>,
 }
 
 impl Admission {
@@ -137,6 +140,58 @@ pub struct Admitted {
     pub slots: Vec<SlotId>,
     /// The snapshot at `cached_tokens`, which it only reads, and later ones that it must write on its way.
     pub snapshots: Vec<StateAt>,
+    /// More of its tokens are on their way, so it must wait to be told that it is [`Loaded`].
+    pub loading: bool,
+    /// How many of those come from the second tier, and so are sure to arrive.
+    pub tier_tokens: usize,
+}
+
+/// The end of a sequence's load. Nothing is being written into its places any more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loaded {
+    /// The sequence.
+    pub sequence: SequenceId,
+    /// None if the load has failed, so that the sequence stands where it was admitted.
+    pub reached: Option<Reached>,
+}
+
+/// Where a load has brought a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reached {
+    /// Its blocks hold all positions before this.
+    pub position: usize,
+    /// Its recurrent state there: in its snapshot of that position if it has one, and else in a working slot.
+    pub state: Option<SlotId>,
+}
+
+/// Names one copy between the devices and the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MoveId(pub u64);
+
+/// The part of a bundle that a sequence lacks. A sequence fetches at most once.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fetch {
+    /// The sequence.
+    pub sequence: SequenceId,
+    /// Where the bundle is.
+    pub claim: Claim,
+    /// From a block's edge to the bundle's end.
+    pub positions: Range<usize>,
+}
+
+/// Work that goes on beside the steps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Errand {
+    /// Copy a place of every rank to the host, and answer with [`Message::Moved`].
+    Export(MoveId, Place),
+    /// Copy a page to every rank, and answer likewise.
+    Import(MoveId, Place, Page),
+    /// Answer with a [`Message::Fetched`] for each block of the positions, and with one for the recurrent state.
+    Fetch(Fetch),
+    /// A fetch needs no more answers, because its sequence has left or its peer is overdue.
+    Abandon { sequence: SequenceId, is_overdue: bool },
+    /// Send [`Message::Alarm`] at this time.
+    Alarm(Time),
 }
 
 /// What the BlockManager can be told.
@@ -150,6 +205,12 @@ pub enum Message {
     Pass(SequenceId, SlotId),
     /// Take back whatever the sequence holds, if anything.
     Release(SequenceId),
+    /// A copy is done on every rank, and this is its page.
+    Moved(MoveId, Page),
+    /// The next page of a sequence's fetch, or None if there will be no more. It may come late or never.
+    Fetched(SequenceId, Option<Page>),
+    /// The time of an [`Errand::Alarm`] has come.
+    Alarm,
 }
 
 /// What the BlockManager asks for.
@@ -161,4 +222,10 @@ pub enum Effect {
     Usage(usize),
     /// The figures of the state slots have changed to these.
     States(StateStats),
+    /// Those of the second tier and of the fetches have changed to these.
+    External(ExternalStats),
+    /// Tell the scheduler, in order with the grants.
+    Loaded(Loaded),
+    /// See to this.
+    Errand(Errand),
 }

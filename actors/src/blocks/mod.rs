@@ -4,24 +4,32 @@
 //! only when the scheduler says that it is full and written, and is never written again, so sharing needs no copies.
 //! The scheduler releases a sequence only after the last step in flight that uses its blocks.
 
+mod external;
 mod key;
+mod loads;
 mod messages;
 mod pool;
 mod snapshots;
 mod states;
 #[cfg(test)]
 mod tests;
+mod tier;
+mod traffic;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use jumar_devices::BlockId;
 
+use self::external::External;
 pub use self::key::{BlockKey, Realm, keys};
 pub use self::messages::{Admission, Admitted, Effect, Effort, Grant, Message, Purpose, Reserve, Scope, StateAt, Wish};
+pub use self::messages::{Errand, Fetch, Loaded, MoveId, Reached};
 pub use self::pool::Census;
 use self::pool::{Pool, Prefix};
 pub use self::states::Slots;
 use self::states::States;
+pub use self::tier::TierSize;
 use crate::{Machine, SequenceId, Time};
 
 /// The state of one replica's BlockManager.
@@ -29,6 +37,7 @@ pub struct BlockManager {
     block_size: usize,
     pool: Pool,
     states: States,
+    external: External,
     leases: BTreeMap<SequenceId, Lease>,
 }
 
@@ -51,7 +60,19 @@ struct Hit {
 impl BlockManager {
     /// A pool of `blocks`, and `slots` beside it, that are all free.
     pub fn new(blocks: usize, block_size: usize, slots: Slots) -> Self {
-        Self { block_size, pool: Pool::new(blocks), states: States::new(slots, block_size), leases: BTreeMap::new() }
+        let states = States::new(slots, block_size);
+        let external = External::new(block_size, None, Duration::ZERO);
+        Self { block_size, pool: Pool::new(blocks), states, external, leases: BTreeMap::new() }
+    }
+
+    /// The same with a second `tier`, if there is one, and with the `patience` that it has for each page from a peer.
+    pub fn reaching_out(self, tier: Option<TierSize>, patience: Duration) -> Self {
+        Self { external: External::new(self.block_size, tier, patience), ..self }
+    }
+
+    /// The grant that has been made and waits for a copy, if there is one.
+    pub fn withheld(&self) -> Option<&Grant> {
+        self.external.withheld()
     }
 
     /// Counts the blocks, and panics unless the counts, the leases and the index all agree. It walks the whole pool.
@@ -82,7 +103,7 @@ impl BlockManager {
             if grant.admitted.len() == reserve.seats || overtook && short_budget.min(reserve.short) == 0 {
                 break;
             }
-            let hit = self.find(admission);
+            let mut hit = self.find(admission);
             let cached_tokens = hit.usable * self.block_size;
             let to_compute = admission.work(cached_tokens);
             if overtook && to_compute > reserve.short {
@@ -98,11 +119,22 @@ impl BlockManager {
                 grant.refused = (place == grant.admitted.len()).then_some(admission.sequence);
                 break;
             };
+            let supply = self.external.supply(admission, &hit);
+            let start = supply.as_ref().map_or(cached_tokens, |supply| supply.end);
             let budget = if overtook { &mut short_budget } else { &mut token_budget };
-            *budget = budget.saturating_sub(to_compute);
+            *budget = budget.saturating_sub(admission.work(start));
+            // A load that passes the cached path leaves nothing of it to compute again, or to take a snapshot of.
+            if start >= hit.path.len() * self.block_size {
+                hit.path.truncate(hit.usable);
+            }
             let sequence = admission.sequence;
             let (slots, snapshots) = self.states.admit(admission, &hit);
-            grant.admitted.push(Admitted { sequence, table, cached_tokens, overtook, slots, snapshots });
+            let mut admitted =
+                Admitted { sequence, table, cached_tokens, overtook, slots, snapshots, loading: false, tier_tokens: 0 };
+            if let Some(supply) = supply {
+                self.external.accept(supply, &mut admitted, &mut self.states);
+            }
+            grant.admitted.push(admitted);
             prefilling.push(sequence);
         }
         grant
@@ -145,18 +177,21 @@ impl BlockManager {
         Some(table)
     }
 
-    fn publish(&mut self, sequence: SequenceId, keys: Vec<BlockKey>) {
+    fn publish(&mut self, sequence: SequenceId, keys: Vec<BlockKey>, effects: &mut Vec<Effect>) {
         let lease = self.leases.get_mut(&sequence).expect("a sequence publishes before it is released");
         for key in keys {
-            lease.prefix = lease.prefix.take().map(|prefix| self.pool.index(prefix, key, lease.table[lease.indexed]));
+            let block = lease.table[lease.indexed];
+            lease.prefix = lease.prefix.take().map(|prefix| self.pool.index(prefix, key.clone(), block));
             lease.indexed += 1;
             if let Some(prefix) = &lease.prefix {
                 self.states.publish(sequence, lease.indexed * self.block_size, prefix);
+                self.external.publish(sequence, &key, (block, prefix), effects);
             }
         }
     }
 
-    fn release(&mut self, sequence: SequenceId) {
+    fn release(&mut self, sequence: SequenceId, effects: &mut Vec<Effect>) {
+        self.external.release(sequence, &self.states, effects);
         let table = self.leases.remove(&sequence).map(|lease| lease.table).unwrap_or_default();
         // Last block first: it is evicted first, and a block is of no use without those before it.
         for block in table.into_iter().rev() {
@@ -170,14 +205,24 @@ impl Machine for BlockManager {
     type Message = Message;
     type Effect = Effect;
 
-    fn handle(&mut self, message: Message, _: Time, effects: &mut Vec<Effect>) {
+    fn handle(&mut self, message: Message, now: Time, effects: &mut Vec<Effect>) {
         let available = self.pool.available();
         let states = self.states.stats();
+        let external = self.external.stats();
         match message {
-            Message::Reserve(reserve) => effects.push(Effect::Grant(self.reserve(reserve))),
-            Message::Publish(sequence, keys) => self.publish(sequence, keys),
+            Message::Reserve(reserve) => {
+                let grant = self.reserve(reserve);
+                self.external.grant(grant, now, effects);
+            }
+            Message::Publish(sequence, keys) => self.publish(sequence, keys, effects),
             Message::Pass(sequence, slot) => self.states.pass(sequence, slot),
-            Message::Release(sequence) => self.release(sequence),
+            Message::Release(sequence) => self.release(sequence, effects),
+            Message::Moved(id, page) => self.external.moved(id, page, now, effects),
+            Message::Fetched(sequence, page) => self.external.fetched(sequence, page, now, effects),
+            Message::Alarm => self.external.alarm(now, effects),
+        }
+        if self.external.stats() != external {
+            effects.push(Effect::External(self.external.stats()));
         }
         if self.states.stats() != states {
             effects.push(Effect::States(self.states.stats()));

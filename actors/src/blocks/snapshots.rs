@@ -64,6 +64,10 @@ impl Snapshots {
         self.index.contains_key(prefix)
     }
 
+    pub(super) fn find(&self, prefix: &Prefix) -> Option<SlotId> {
+        self.index.get(prefix).copied()
+    }
+
     pub(super) fn prefix_of(&self, slot: SlotId) -> Option<&Prefix> {
         self.entries[slot.index()].prefix.as_ref()
     }

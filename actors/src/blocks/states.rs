@@ -73,6 +73,11 @@ impl States {
         }
     }
 
+    /// The slot of the snapshot of `prefix`, if there is one.
+    pub(super) fn snapshot(&self, prefix: &Prefix) -> Option<SlotId> {
+        self.snapshots.find(prefix)
+    }
+
     /// How many blocks of a cached path lie before its last snapshot.
     pub(super) fn last_snapshot(&self, path: &[(BlockId, Prefix)]) -> usize {
         path.iter().rposition(|(_, prefix)| self.snapshots.has(prefix)).map_or(0, |index| index + 1)

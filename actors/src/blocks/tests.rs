@@ -20,6 +20,7 @@ fn admission(id: u64, tokens: &[TokenId]) -> Admission {
         scope,
         slots: 0,
         wishes: Vec::new(),
+        transfer: None,
     }
 }
 
@@ -36,8 +37,8 @@ fn admit(manager: &mut BlockManager, admit: Vec<Admission>, token_budget: usize)
 /// Runs a sequence from its admission to its release, and gives how many of its tokens were cached.
 fn serve(manager: &mut BlockManager, tokens: &[TokenId]) -> usize {
     let cached = admit(manager, vec![admission(0, tokens)], 1)[0];
-    manager.publish(SequenceId(0), keys_of(&tokens[cached..]));
-    manager.release(SequenceId(0));
+    manager.publish(SequenceId(0), keys_of(&tokens[cached..]), &mut Vec::new());
+    manager.release(SequenceId(0), &mut Vec::new());
     cached
 }
 
@@ -65,7 +66,7 @@ fn equal_tokens_after_another_prefix_are_no_hit() {
 fn blocks_that_another_sequence_holds_cost_a_newcomer_nothing() {
     let mut manager = BlockManager::new(3, BLOCK_SIZE, Slots::default());
     admit(&mut manager, vec![admission(0, &[1, 1, 2, 2])], 9);
-    manager.publish(SequenceId(0), keys_of(&[1, 1, 2, 2]));
+    manager.publish(SequenceId(0), keys_of(&[1, 1, 2, 2]), &mut Vec::new());
     assert_eq!(admit(&mut manager, vec![admission(1, &[1, 1, 2, 2, 3])], 9), [4]);
     assert_eq!(manager.audit().held, 3);
 }

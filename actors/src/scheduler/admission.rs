@@ -113,7 +113,7 @@ impl Queues {
     /// The prompts that get rows at least as soon as one of this priority would.
     fn prefilling(&self, priority: i64) -> Vec<SequenceId> {
         let gets_on = |sequence: &Sequence| {
-            !sequence.paused && sequence.priority() <= priority && sequence.written + 1 < sequence.tokens.end()
+            sequence.is_active() && sequence.priority() <= priority && sequence.written + 1 < sequence.tokens.end()
         };
         self.running.iter().filter(|(_, sequence)| gets_on(sequence)).map(|(&id, _)| id).collect()
     }
@@ -131,7 +131,7 @@ impl Queues {
 
     /// For a prompt of this priority, which less urgent ones do not hold up.
     fn room(&self, priority: i64, config: &Config) -> Room {
-        let active = || self.running.values().filter(|sequence| !sequence.paused);
+        let active = || self.running.values().filter(|sequence| sequence.is_active());
         let decodes = active().filter(|sequence| sequence.backlog() <= 1).count();
         // If the decodes fill a step, a prompt can only get in by taking the place of one.
         let rows = (config.max_extent.rows - decodes).max(1);

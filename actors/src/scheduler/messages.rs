@@ -24,6 +24,10 @@ pub enum Message {
     Resume(SubmissionId),
     /// From the BlockManager.
     Granted(Grant),
+    /// From the BlockManager.
+    Loaded(blocks::Loaded),
+    /// The answer to [`Effect::Pack`]: the bundle has left the devices.
+    Packed(SequenceId),
     /// The answer to [`Effect::MakeMasks`], or what was wrong with the grammar.
     Masked(SequenceId, Result<Masked, String>),
     /// The rank at this [place](jumar_devices::Topology::place) has finished its oldest step. Shard 0 of the last
@@ -42,6 +46,8 @@ pub enum Message {
 pub enum Effect {
     /// Tell the BlockManager.
     Blocks(blocks::Message),
+    /// Export a bundle for its taker, and answer with [`Message::Packed`].
+    Pack(super::Packing),
     /// Give a step to the main stream of every rank.
     Launch(Arc<Step>, Launch),
     /// Run this job on some other thread, and answer with [`Message::Masked`].

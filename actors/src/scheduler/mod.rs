@@ -31,6 +31,7 @@ mod shelf;
 #[cfg(test)]
 mod tests;
 mod thrift;
+mod transfer;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -47,9 +48,10 @@ pub use self::messages::{Effect, Message};
 pub use self::pace::Pacing;
 use self::pace::{Pace, Prefill};
 use self::queues::Queues;
-pub use self::recurrence::working_slots;
+pub use self::recurrence::{SLOTS_TO_HAND_OVER, working_slots};
 use self::sequence::Sequence;
 use self::thrift::Offer;
+pub use self::transfer::Packing;
 use crate::blocks::{self, Grant};
 use crate::{Demand, Failure, Machine, SequenceId, Stats, Time};
 
@@ -351,6 +353,8 @@ impl Scheduler {
     fn flush(&mut self, effects: &mut Vec<Effect>) {
         self.queues.outbox.send_masks(effects);
         effects.extend(self.queues.outbox.blocks.drain(..).map(Effect::Blocks));
+        // Before the callers hear, since they send for their bundles.
+        effects.extend(self.queues.outbox.packings.drain(..).map(Effect::Pack));
         // Before the callers hear, so that none of them can read figures that leave out its own request.
         let stats = self.queues.stats();
         if stats != self.reported {
@@ -383,6 +387,14 @@ impl Machine for Scheduler {
                 self.changed = true;
             }
             Message::Granted(grant) => self.phase = self.take_grant(grant, now),
+            Message::Loaded(loaded) => {
+                self.queues.take_load(loaded, &self.config);
+                self.changed = true;
+            }
+            Message::Packed(sequence) => {
+                self.queues.packed(sequence);
+                self.changed = true;
+            }
             Message::Masked(sequence, Ok(masked)) => {
                 let in_time = self.pace.decode_step() + self.patience();
                 self.changed |= self.queues.take_masks(sequence, masked, now, in_time);

@@ -9,6 +9,7 @@ use crate::{SequenceId, Update, blocks};
 #[derive(Default)]
 pub(super) struct Outbox {
     pub(super) blocks: Vec<blocks::Message>,
+    pub(super) packings: Vec<super::Packing>,
     pub(super) jobs: Vec<MaskJob>,
     /// Sequences that have ended with a job under way.
     pub(super) unwanted: Vec<SequenceId>,

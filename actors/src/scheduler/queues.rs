@@ -35,6 +35,8 @@ pub(super) struct Queues {
     admissions: u64,
     /// Sequences that have ended, by the number of the last step in flight that uses their blocks.
     parting: BTreeMap<u64, Vec<SequenceId>>,
+    /// Those whose bundles are leaving the devices, each with the number of its last step.
+    pub(super) exporting: BTreeMap<SequenceId, u64>,
     /// The number of the latest step whose results are in.
     retired: u64,
     pub(super) shelf: Shelf,
@@ -54,6 +56,7 @@ impl Queues {
             free_samplers: (0..max_running).rev().map(SamplerId::new).collect(),
             admissions: 0,
             parting: BTreeMap::new(),
+            exporting: BTreeMap::new(),
             retired: 0,
             shelf: Shelf::new(shelf_rows),
             thrift: Thrift::default(),
@@ -115,12 +118,14 @@ impl Queues {
     }
 
     fn admit(&mut self, origin: Arc<Origin>, admitted: Admitted, replica: usize, now: Time) {
-        let Admitted { sequence: id, table, cached_tokens, overtook, slots, snapshots } = admitted;
+        let Admitted { sequence: id, table, cached_tokens, overtook, slots, snapshots, loading, tier_tokens } =
+            admitted;
         self.line.admit(origin.party, id);
         self.admissions += 1;
         let sampler = self.free_samplers.pop().expect("no more are admitted than there are seats");
         let seat = Seat { sampler, number: self.admissions, overtook, introduced: false };
         let mut sequence = self.preempted.remove(&id).unwrap_or_else(|| {
+            let cached_tokens = cached_tokens + tier_tokens;
             self.outbox.updates.push((id, Update::Started { cached_tokens, replica }));
             if matches!(origin.scope, Some(Scope::Shared(_))) {
                 self.totals.prefix_queries += origin.request.prompt.len() as u64;
@@ -134,6 +139,7 @@ impl Queues {
         sequence.scheduled = cached_tokens;
         sequence.written = cached_tokens;
         sequence.guessing = Guessing::new(self.thrift.newcomer(), cached_tokens);
+        sequence.loading = loading;
         sequence.paused = self.paused.contains(&sequence.origin.party.submission);
         if let Some(guidance) = &mut sequence.guidance {
             guidance.ask(&sequence.tokens, &[], now, &mut self.outbox);
@@ -223,6 +229,7 @@ impl Queues {
 
         let is_in_the_next_step = sequence.backlog() == 0;
         if ended {
+            self.hand_over(share.id, config);
             self.remove(share.id);
         } else if let Some(guidance) = &mut sequence.guidance {
             if generated > 0 {
@@ -267,6 +274,15 @@ impl Queues {
         }
     }
 
+    /// Has the blocks of a sequence that has ended released once the step with that number has.
+    pub(super) fn release_after(&mut self, id: SequenceId, last_step: u64) {
+        if last_step > self.retired {
+            self.parting.entry(last_step).or_default().push(id);
+        } else {
+            self.outbox.blocks.push(blocks::Message::Release(id));
+        }
+    }
+
     /// Forgets a sequence, and has its blocks released once no step uses them. Returns whether it was still alive.
     fn remove(&mut self, id: SequenceId) -> bool {
         let Some(origin) = self.origin(id).cloned() else { return false };
@@ -280,10 +296,8 @@ impl Queues {
         let running = self.running.remove(&id);
         if let Some(sequence) = &running {
             self.free_samplers.push(sequence.seat.sampler);
-            if sequence.last_step > self.retired {
-                self.parting.entry(sequence.last_step).or_default().push(id);
-            } else {
-                self.outbox.blocks.push(blocks::Message::Release(id));
+            if !self.exporting.contains_key(&id) {
+                self.release_after(id, sequence.last_step);
             }
         }
         if let Some(guidance) = running.or_else(|| self.preempted.remove(&id)).and_then(|sequence| sequence.guidance) {

@@ -19,6 +19,9 @@ use crate::blocks::{Purpose, Scope, StateAt, Wish};
 /// up to four tokens of a think block, which they drop from earlier turns, and they trim a reply.
 const REWRITTEN_TOKENS: usize = 8;
 
+/// A sequence that hands its prompt over generates one token. It needs a slot to compute in, and one for its bundle.
+pub const SLOTS_TO_HAND_OVER: usize = 2;
+
 /// The most working slots that a sequence needs at once, if its drafts have up to `draft_tokens`.
 pub fn working_slots(draft_tokens: usize, has_grammar: bool) -> usize {
     // A late mask sets a sequence back by every step in flight, and a span with a draft is its only one.
@@ -61,6 +64,25 @@ impl Recurrence {
     /// Its position must not have been scheduled yet.
     pub(super) fn add_snapshot(&mut self, snapshot: StateAt) {
         self.snapshots.push(snapshot);
+    }
+
+    /// Sees that the state at `position`, which has not been passed, lasts as a snapshot would. It takes a working slot.
+    pub(super) fn keep(&mut self, position: usize) {
+        if !self.has_snapshot(position) {
+            let saved = self.saved.extract_if(.., |state| state.position == position).next();
+            let slot = saved.map(|state| state.slot).or_else(|| self.spare.pop());
+            self.snapshots.push(StateAt { position, slot: slot.expect("a sequence has a slot for its bundle") });
+        }
+    }
+
+    /// Goes on from a state that was loaded before any span ran, and gives the snapshots that this skips.
+    pub(super) fn skip_to(&mut self, state: StateAt) -> impl Iterator<Item = SlotId> {
+        if !self.has_snapshot(state.position) {
+            self.spare.retain(|&slot| slot != state.slot);
+            self.saved.push(state);
+        }
+        let is_skipped = move |snapshot: &mut StateAt| snapshot.position < state.position;
+        self.snapshots.extract_if(.., is_skipped).map(|snapshot| snapshot.slot)
     }
 
     pub(super) fn has_snapshot(&self, position: usize) -> bool {
@@ -108,7 +130,7 @@ impl Recurrence {
         self.snapshots.extract_if(.., is_behind).map(|snapshot| snapshot.slot)
     }
 
-    fn slot_at(&self, position: usize) -> Option<SlotId> {
+    pub(super) fn slot_at(&self, position: usize) -> Option<SlotId> {
         self.snapshots.iter().chain(&self.saved).find(|state| state.position == position).map(|state| state.slot)
     }
 

@@ -14,7 +14,7 @@ use super::recurrence::{self, Recurrence};
 use super::shelf::{self, Item, Shelf};
 use super::{Config, Priorities};
 use crate::blocks::{self, Admission, Effort, Scope};
-use crate::{Finish, Request, SequenceId, SubmissionId, Time, Update};
+use crate::{Finish, Request, SequenceId, SubmissionId, Time, Transfer, Update};
 
 /// A request that has been submitted. Its choices share it, and have nothing of their own until they are admitted.
 pub(super) struct Origin {
@@ -36,7 +36,9 @@ impl Origin {
         config: &Config,
         arrived: Time,
     ) -> Self {
-        let scope = if config.prefix_caching {
+        // What a peer sends who may be anybody must stay with the request that named it, as must all that follows from it.
+        let is_suspect = matches!(request.terms.transfer, Some(Transfer::TakeOver(claim)) if !claim.trusted);
+        let scope = if config.prefix_caching && !is_suspect {
             Some(Scope::Shared(request.terms.realm()))
         } else {
             (request.choices > 1).then_some(Scope::Request(first))
@@ -75,16 +77,30 @@ impl Origin {
 
     /// What a choice that has never run asks of the BlockManager.
     pub(super) fn first_admission(&self, id: SequenceId, config: &Config) -> Admission {
-        self.admission(id, Tokens::new(self.request.prompt.clone()), self.unreported(id) - 1, config)
+        let admission = self.admission(id, Tokens::new(self.request.prompt.clone()), self.unreported(id) - 1, config);
+        Admission { transfer: self.request.terms.transfer.filter(|_| id == self.first), ..admission }
     }
 
     fn admission(&self, id: SequenceId, tokens: Tokens, reusable: usize, config: &Config) -> Admission {
         let has_grammar = self.request.grammar.is_some();
-        let slots = if config.recurrent { recurrence::working_slots(config.draft_tokens(), has_grammar) } else { 0 };
+        let hands_over = matches!(self.request.terms.transfer, Some(Transfer::HandOver(_)));
+        let least = if hands_over { recurrence::SLOTS_TO_HAND_OVER } else { 0 };
+        let working = recurrence::working_slots(config.draft_tokens(), has_grammar).max(least);
+        let slots = if config.recurrent { working } else { 0 };
         let wishes = recurrence::wishes(&tokens, self.scope.as_ref(), config);
         let pictures = self.request.pictures.clone();
         let efforts = self.efforts.clone();
-        Admission { sequence: id, tokens, pictures, efforts, reusable, scope: self.scope.clone(), slots, wishes }
+        Admission {
+            sequence: id,
+            tokens,
+            pictures,
+            efforts,
+            reusable,
+            scope: self.scope.clone(),
+            slots,
+            wishes,
+            transfer: None,
+        }
     }
 
     /// The first position that a choice's caller wants to hear of.
@@ -114,7 +130,11 @@ pub(super) struct Sequence {
     /// Its caller has fallen behind, so it takes no rows.
     pub(super) paused: bool,
     pub(super) guessing: Guessing,
+    /// Its next positions are on their way from the second tier or from a peer, so it takes no rows either.
+    pub(super) loading: bool,
     pub(super) guidance: Option<Guidance>,
+    /// Where its bundle ends, if it has one to hand over.
+    pub(super) bundle_end: Option<usize>,
     params: Arc<Params>,
     /// Positions that the caller has heard of, or does not care about.
     reported: usize,
@@ -150,7 +170,9 @@ impl Sequence {
             seat,
             paused: false,
             guessing: Guessing::default(),
+            loading: false,
             guidance: grammar.clone().map(|grammar| Guidance::new(id, origin.party.submission, grammar)),
+            bundle_end: origin.bundle(id).map(|(_, end)| end),
             params: Arc::new(params),
             reported: origin.unreported(id),
             origin,
@@ -185,14 +207,19 @@ impl Sequence {
         self.backlog() + self.origin.pictures_from(self.scheduled).map(|(_, item)| shelf.lacks(item)).sum::<usize>()
     }
 
+    /// Whether it waits neither for its caller nor for a load.
+    pub(super) fn is_active(&self) -> bool {
+        !self.paused && !self.loading
+    }
+
     /// Whether it is past its prompt, and its caller waits for more tokens.
     pub(super) fn is_streaming(&self) -> bool {
-        !self.paused && self.backlog() <= 1 && self.scheduled < self.horizon()
+        self.is_active() && self.backlog() <= 1 && self.scheduled < self.horizon()
     }
 
     /// The rows that it could take now: those of its backlog, or one for the token that a step is about to sample.
     pub(super) fn rows_wanted(&self) -> usize {
-        if self.paused || self.has_lost_its_state() {
+        if !self.is_active() || self.has_lost_its_state() {
             return 0;
         }
         if self.backlog() > 0 {
@@ -227,7 +254,11 @@ impl Sequence {
         // Nothing goes on from the horizon, but a device may need a slot to compute a single row in.
         let saves_its_end = positions.end < self.horizon() || positions.len() == 1;
         let outcomes = positions.end - doubtful..positions.end + usize::from(saves_its_end);
-        self.recurrence.as_mut().map(|recurrence| recurrence.span(positions, outcomes)).unwrap_or_default()
+        let Some(recurrence) = &mut self.recurrence else { return SpanState::default() };
+        if let Some(end) = self.bundle_end {
+            recurrence.keep(end);
+        }
+        recurrence.span(positions, outcomes)
     }
 
     /// For its next span.

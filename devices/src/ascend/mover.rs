@@ -49,7 +49,8 @@ impl NpuMover {
     ) -> Result<Self> {
         let block_bytes = model.block_parts * halves.iter().map(row_bytes).sum::<usize>();
         let slot_bytes = layers * pools.iter().map(row_bytes).sum::<usize>();
-        let Model { block_size, block_parts, family, .. } = *model;
+        let Model { block_parts, family, .. } = *model;
+        let block_size = model.own_block_size();
         let tiled = family.attention == AttentionKind::Atb;
         Ok(Self {
             stores: Stores { halves, pools, layers, block_size, block_parts, tiled },
@@ -74,9 +75,7 @@ impl Stores {
     /// The tensors that hold `place`, and the rows that it has in each.
     fn rows(&self, place: Place) -> (&[Constant], Range<usize>) {
         let (tensors, first, count) = match place {
-            Place::Block { block, tokens } => {
-                (&self.halves, block.index() * self.block_parts, tokens.div_ceil(self.block_size))
-            }
+            Place::Block { block, .. } => (&self.halves, block.index() * self.block_parts, self.block_parts),
             Place::Slot(slot) => (&self.pools, slot.index() * self.layers, self.layers),
         };
         (tensors, first..first + count)
@@ -145,7 +144,7 @@ impl Mover for NpuMover {
         if let Place::Block { tokens, .. } = place {
             self.suspects.add(self.stores.rows(place).1.map(BlockId::new));
             // Attention loads the unused rest of a block too.
-            if !tokens.is_multiple_of(self.stores.block_size) {
+            if tokens < self.stores.block_parts * self.stores.block_size {
                 staging.fill(0);
             }
         }

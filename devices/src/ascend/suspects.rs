@@ -43,7 +43,9 @@ impl Suspects {
 
     /// Notes blocks that were filled from outside, for which nothing has vouched here.
     pub fn add(&self, blocks: impl Iterator<Item = BlockId>) {
-        self.lock().extend(blocks);
+        if let Some(mut suspects) = self.list() {
+            suspects.extend(blocks);
+        }
     }
 
     /// Those that a sequence of `step` begins to fill, and leaves partly unused.

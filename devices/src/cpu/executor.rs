@@ -94,7 +94,8 @@ impl Executor {
         let level = self.crew.level;
         let cell = Cell::choose(cache, level, quantised);
         self.cache =
-            Cache::new(&self.program.stores, (level, cell), self.block_size / self.program.spread.ranks, size.blocks)?.into();
+            Cache::new(&self.program.stores, (level, cell), self.block_size / self.program.spread.ranks, size.blocks)?
+                .into();
         self.slots = Slots::new(&self.program.stores, size.slots)?.into();
         Ok(())
     }

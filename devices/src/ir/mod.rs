@@ -7,8 +7,8 @@ mod encoding;
 mod graph;
 mod ids;
 mod op;
-mod picture;
 mod page;
+mod picture;
 mod plan;
 mod rope;
 mod sight;
@@ -30,8 +30,8 @@ pub use self::ids::{
     BlockId, CarryId, EventId, PlanId, SamplerId, SegmentId, SlotId, StoreId, TokenId, ValueId, WeightId,
 };
 pub use self::op::{Access, Activation, Collective, Decay, Factors, Input, Norm, Op, Resource};
-pub use self::picture::{Digest, Picture, Placed};
 pub use self::page::{Number, PageFormat, PageShare, Place, StorePart, StoreTypes};
+pub use self::picture::{Digest, Picture, Placed};
 pub use self::plan::{Plan, Program, Segment, Shape, Stream};
 pub use self::rope::{Coordinate, Rope};
 pub use self::sight::{Encode, Grid, Shown, Sight};

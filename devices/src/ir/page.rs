@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use crate::{BlockId, DType, SlotId, State, Store, StoreId};
+use crate::{BlockId, DType, SlotId, Spread, State, Store, StoreId};
 
 /// Where a page lies on a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +64,8 @@ pub struct StorePart {
 pub struct PageShare {
     token: Runs,
     slot: Runs,
+    /// Which of a block's tokens.
+    spread: Spread,
 }
 
 /// The parts of a record that make a rank's record, in order.
@@ -194,8 +196,8 @@ impl PageFormat {
         rest.is_empty()
     }
 
-    /// The share of a rank that holds `parts` of these stores.
-    pub fn share(&self, parts: &[StorePart]) -> PageShare {
+    /// The share of a rank that holds `parts` of these stores, for its `spread` of the positions.
+    pub fn share(&self, parts: &[StorePart], spread: Spread) -> PageShare {
         let runs = |paged: bool, record_bytes: usize| {
             let mut runs = Vec::new();
             for &part in parts.iter().filter(|part| part.own.paged().is_some() == paged) {
@@ -206,7 +208,7 @@ impl PageFormat {
             }
             Runs { record_bytes, runs }
         };
-        PageShare { token: runs(true, self.token_bytes()), slot: runs(false, self.slot_bytes()) }
+        PageShare { token: runs(true, self.token_bytes()), slot: runs(false, self.slot_bytes()), spread }
     }
 
     fn stores_of(&self, paged: bool) -> impl Iterator<Item = Store> {
@@ -220,9 +222,17 @@ impl PageShare {
         place.records() * self.runs(place).record_bytes
     }
 
-    /// The size of the rank's.
+    /// What the rank's device calls `place`. Its blocks have only the tokens that it holds.
+    pub fn own_place(&self, place: Place) -> Place {
+        match place {
+            Place::Block { block, tokens } => Place::Block { block, tokens: self.spread.held(tokens) },
+            Place::Slot(_) => place,
+        }
+    }
+
+    /// The size of the rank's page.
     pub fn own_bytes(&self, place: Place) -> usize {
-        place.records() * self.runs(place).runs.iter().map(Range::len).sum::<usize>()
+        self.own_place(place).records() * self.runs(place).runs.iter().map(Range::len).sum::<usize>()
     }
 
     /// Cuts the rank's page out of the model's.
@@ -244,7 +254,8 @@ impl PageShare {
 
     fn in_page(&self, place: Place) -> impl Iterator<Item = Range<usize>> {
         let Runs { record_bytes, runs } = self.runs(place);
-        let starts = (0..place.records()).map(move |record| record * record_bytes);
+        let spread = if let Place::Block { .. } = place { self.spread } else { Spread::NONE };
+        let starts = (0..spread.held(place.records())).map(move |own| spread.position(own) * record_bytes);
         starts.flat_map(move |start| runs.iter().map(move |run| start + run.start..start + run.end))
     }
 
@@ -277,8 +288,14 @@ mod tests {
     fn a_rank_takes_its_own_heads_of_every_store_and_puts_them_back() {
         let format = PageFormat { stores: stores(2), types: StoreTypes::plain(DType::F32) };
         let part = |(index, own)| StorePart { whole: StoreId::new(index), own, first_head: 1 };
-        let second = format.share(&Vec::from_iter(stores(1).into_iter().enumerate().map(part)));
-        for (place, numbers) in [(BLOCK, &[2, 3, 6, 7, 10, 11, 14, 15][..]), (SLOT, &[1, 3, 6, 7, 10, 11])] {
+        let parts = Vec::from_iter(stores(1).into_iter().enumerate().map(part));
+        let odd = Spread { ranks: 2, place: 1 };
+        for (place, spread, numbers) in [
+            (BLOCK, Spread::NONE, &[2, 3, 6, 7, 10, 11, 14, 15][..]),
+            (BLOCK, odd, &[10, 11, 14, 15]),
+            (SLOT, odd, &[1, 3, 6, 7, 10, 11]),
+        ] {
+            let second = format.share(&parts, spread);
             let whole = Vec::from_iter((0..second.whole_bytes(place)).map(|byte| byte as u8 / 4));
             let mut own = Vec::new();
             second.take(place, &whole, &mut own);

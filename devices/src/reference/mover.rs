@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::ops::Matrix;
-use crate::{DType, Error, Mover, Place, Program, Result, SlotId, State, Store, StoreId, StoreTypes};
+use crate::{BlockId, DType, Error, Mover, Place, Program, Result, SlotId, State, Store, StoreId, StoreTypes};
 
 /// A handle to a device's stores, which its mover shares.
 #[derive(Clone, Default)]
@@ -31,6 +31,11 @@ pub(super) struct ReferenceMover {
 }
 
 impl ReferenceMover {
+    /// Where a block has the first `tokens` that this rank holds.
+    fn slots(&self, block: BlockId, tokens: usize) -> impl Iterator<Item = usize> {
+        (0..tokens).map(move |own| block.index() * self.block_size + self.program.spread.position(own))
+    }
+
     /// The stores of one kind, by their ids.
     fn each<T>(&self, kind: fn(Store) -> Option<T>) -> impl Iterator<Item = (StoreId, T)> {
         self.program.stores.iter().enumerate().filter_map(move |(id, &store)| Some((StoreId::new(id), kind(store)?)))
@@ -48,9 +53,11 @@ impl Mover for ReferenceMover {
         let mut numbers = Vec::new();
         match place {
             Place::Block { block, tokens } => {
-                for slot in (block.index() * self.block_size..).take(tokens) {
-                    for (store, _) in self.each(Store::paged) {
-                        numbers.extend(contents.cache.get(&(store, slot)).ok_or_else(unwritten)?.concat());
+                for slot in self.slots(block, tokens) {
+                    for (store, heads) in self.each(Store::paged) {
+                        // A draft model leaves gaps while it rests.
+                        let gap = || vec![0.0; 2 * heads.kv * heads.width];
+                        numbers.extend(contents.cache.get(&(store, slot)).map_or_else(gap, |sides| sides.concat()));
                     }
                 }
             }
@@ -70,7 +77,7 @@ impl Mover for ReferenceMover {
         let mut row = |width: usize| Vec::from_iter(numbers.by_ref().take(width));
         match place {
             Place::Block { block, tokens } => {
-                for slot in (block.index() * self.block_size..).take(tokens) {
+                for slot in self.slots(block, tokens) {
                     for (store, heads) in self.each(Store::paged) {
                         contents.cache.insert((store, slot), [heads.kv * heads.width; 2].map(&mut row));
                     }

@@ -10,6 +10,7 @@ mod request;
 mod response;
 mod score;
 mod stats;
+mod transfer;
 
 pub use adapter::{AdapterInfo, AdapterSettings};
 pub use cancellation::Cancellation;
@@ -24,3 +25,4 @@ pub use stats::Stats;
 
 /// A token's number in the model's vocabulary.
 pub type TokenId = u32;
+pub use transfer::{Handover, Transfer, TransferSettings};

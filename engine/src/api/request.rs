@@ -80,6 +80,8 @@ pub struct Request {
     pub adapter: Option<String>,
     /// The replica to run on. By default the engine chooses.
     pub replica: Option<usize>,
+    /// Leaves the reply to another engine, or takes over a prompt that another has computed.
+    pub transfer: Option<crate::Transfer>,
     /// Lets another thread end the preparing of this request. A generation is cancelled by dropping it.
     pub cancellation: Cancellation,
 }
@@ -103,6 +105,7 @@ impl Request {
             cache_salt: None,
             adapter: None,
             replica: None,
+            transfer: None,
             cancellation: Cancellation::default(),
         }
     }

@@ -10,6 +10,8 @@ pub struct Response {
     pub choices: Vec<Choice>,
     /// The tokens that they took.
     pub usage: Usage,
+    /// What another engine needs to go on, if the requests asked to [hand over](crate::Transfer::HandOver).
+    pub handover: Option<crate::Handover>,
 }
 
 impl Response {

@@ -1,7 +1,7 @@
 //! What an engine reports of its work.
 
-use jumar_actors::StateStats;
 use jumar_actors::blocks::Slots;
+use jumar_actors::{DepotStats, ExternalStats, StateStats};
 
 /// One replica's load now, and its totals since the start.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -58,6 +58,26 @@ pub struct Stats {
     pub snapshots_evicted: u64,
     /// Tokens whose blocks were cached, and that were computed again for lack of a snapshot.
     pub recomputed_tokens: u64,
+    /// Tokens that the devices lacked, and that were asked of the second tier or of another engine.
+    pub external_queries: u64,
+    /// Those that came from the second tier.
+    pub tier_hits: u64,
+    /// Those that came from another engine.
+    pub peer_hits: u64,
+    /// Requests that were to take over a prompt, and had to compute it.
+    pub failed_transfers: u64,
+    /// What the second tier holds.
+    pub tier_bytes: usize,
+    /// All that has been copied there.
+    pub tier_saved_bytes: u64,
+    /// Prompts whose caches have been kept for another engine.
+    pub handovers: u64,
+    /// Those that another engine came for.
+    pub handovers_fetched: u64,
+    /// Those that ran out of time or room.
+    pub handovers_dropped: u64,
+    /// The size of those that wait.
+    pub handover_bytes: usize,
 }
 
 impl Stats {
@@ -83,6 +103,8 @@ impl Stats {
             draft_tokens_by_position,
             accepted_tokens_by_position,
             states: StateStats { used_slots, snapshots, snapshots_taken, snapshots_evicted, recomputed_tokens },
+            external: ExternalStats { queries, tier_hits, peer_hits, failed_fetches, tier_bytes, saved_bytes },
+            depot: DepotStats { bytes, offered, fetched, dropped },
         } = counted;
         Self {
             running,
@@ -110,6 +132,16 @@ impl Stats {
             snapshots_taken,
             snapshots_evicted,
             recomputed_tokens,
+            external_queries: queries,
+            tier_hits,
+            peer_hits,
+            failed_transfers: failed_fetches,
+            tier_bytes,
+            tier_saved_bytes: saved_bytes,
+            handovers: offered,
+            handovers_fetched: fetched,
+            handovers_dropped: dropped,
+            handover_bytes: bytes,
         }
     }
 }

@@ -41,7 +41,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use jumar_actors::Routes;
-use jumar_devices::{Capabilities, Graph, Plan, Program, Purpose, Rank, Stream, Subgraph, Topology, Weight};
+use jumar_devices::{
+    Capabilities, Graph, Plan, Program, Purpose, Rank, StoreId, StorePart, Stream, Subgraph, Topology, Weight,
+};
 
 use self::check::{check_collectives, check_hand_overs};
 use self::dataflow::Dataflow;
@@ -125,6 +127,22 @@ impl<'a> Compiler<'a> {
         let mut program = self.program(rank, Some(rank.stage))?;
         stages::drop_other_stages(&mut program);
         Ok(program)
+    }
+
+    /// Which part of the graph's stores each of those in [the program](Self::compile) of `rank` is.
+    pub fn store_parts(&self, rank: Rank) -> Result<Vec<StorePart>> {
+        let held = if self.topology.stages == 1 {
+            Vec::from_iter(0..self.graph.stores.len())
+        } else {
+            stages::drop_other_stages(&mut self.program(rank, Some(rank.stage))?)
+        };
+        let shares = shares::Shares { topology: &self.topology, rank };
+        let part = |index: usize| StorePart {
+            whole: StoreId::new(index),
+            own: shares.store(self.graph.stores[index]),
+            first_head: shares.first_head(self.graph.stores[index]),
+        };
+        Ok(held.into_iter().map(part).collect())
     }
 
     /// What the first rank would run if it had all layers. It tells what no one stage can, such as whether the model has

@@ -39,6 +39,16 @@ impl Shares<'_> {
         }
     }
 
+    /// The first of a store's KV heads or key heads that the rank holds.
+    pub fn first_head(self, whole: Store) -> usize {
+        match whole {
+            Store::Paged(heads) => self.along(heads.kv_axis()).start / heads.width,
+            Store::PerSequence(State::Convolution { heads, .. } | State::Delta(heads)) => {
+                self.along(heads.key_axis()).start / heads.key_width
+            }
+        }
+    }
+
     /// A rank takes whole key heads, each with its value heads.
     fn delta_heads(self, whole: DeltaHeads) -> DeltaHeads {
         let key = self.along(whole.key_axis()).len() / whole.key_width;

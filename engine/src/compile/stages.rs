@@ -120,8 +120,9 @@ fn is_partition(counts: &[usize], layers: usize, stages: usize) -> bool {
         && counts.iter().sum::<usize>() == layers
 }
 
-/// Forgets the weights and the stores that no plan names, and numbers the rest anew, in the same order.
-pub fn drop_other_stages(program: &mut Program) {
+/// Forgets the weights and the stores that no plan names, and numbers the rest anew, in the same order. Gives the
+/// former numbers of the stores that are left.
+pub fn drop_other_stages(program: &mut Program) -> Vec<usize> {
     let mut weights = BTreeSet::new();
     let mut stores = BTreeSet::new();
     for node in program.plans.iter_mut().flat_map(|plan| &mut plan.nodes) {
@@ -146,4 +147,5 @@ pub fn drop_other_stages(program: &mut Program) {
     }
     program.weights = weights.iter().map(|&index| program.weights[index].clone()).collect();
     program.stores = stores.iter().map(|&index| program.stores[index]).collect();
+    stores
 }

@@ -82,6 +82,8 @@ impl Fit<'_> {
             let length = sizing::max_model_len(self.settings, block_size, blocks, self.model.context())?;
             lines.extend(states.describe(slots).map(|description| format!("Recurrent state: {description}.")));
             lines.extend(states.shortfalls(slots).into_iter().map(|shortfall| shortfall + "."));
+            let tier = sizing::tier_size(self.settings, &self.model.graph().stores, block_size, footprint);
+            lines.extend(tier.map(|tier| format!("Second tier: {}.", sizing::describe_tier(tier, block_size, blocks))));
             Ok(format!(
                 "It fits: each replica caches {} tokens, and a sequence may have {length}.",
                 blocks * block_size

@@ -270,3 +270,17 @@ fn too_little_memory_for_states_is_named() {
     assert_says(plan_states(45, |_| {}), "The prefix cache cannot hit");
     assert_says(plan_states(1000, |s| s.cache.snapshots = Some(usize::MAX)), "lower --state-snapshots");
 }
+
+#[test]
+fn a_second_tier_holds_whole_tokens_however_the_model_is_split() {
+    for shards in [1, 16] {
+        let with_a_tier = |settings: &mut Settings, _: &mut LoadOptions| {
+            settings.parallel.tensor_parallel = shards;
+            settings.cache.host_bytes = Some(1 << 30);
+        };
+        assert_says(
+            plan(dense(), A2, with_a_tier),
+            "Second tier: 1.00 GiB of host memory for each replica, which holds 262016 tokens",
+        );
+    }
+}

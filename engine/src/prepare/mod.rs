@@ -18,6 +18,7 @@ use jumar_devices::sampling::Params;
 pub(crate) use self::defaults::Defaults;
 pub(crate) use self::embedding::Pooler;
 use self::form::Form;
+use crate::Transfer;
 use crate::adapters::Adapters;
 use crate::grammar::{Grammar, Grammars};
 use crate::reply::{Reading, Stops};
@@ -34,6 +35,7 @@ pub struct Prepared {
     pub(crate) choices: usize,
     pub(crate) max_tokens: usize,
     pub(crate) replica: Option<usize>,
+    pub(crate) transfer: Option<Arc<Transfer>>,
     pub(crate) reading: Reading,
     /// The stop token that counts as the model's own end.
     pub(crate) end_token: Option<TokenId>,
@@ -118,6 +120,7 @@ pub(crate) struct Preparer {
 struct Shared {
     params: Params,
     terms: Terms,
+    transfer: Option<Arc<Transfer>>,
     /// For replies that are all text, and for those that are split into parts.
     stops: [OnceCell<Stops>; 2],
     /// The form of a reply to a prompt that is no chat.
@@ -182,8 +185,10 @@ impl Preparer {
             priority: request.priority,
             cache_salt: request.cache_salt.as_deref().map(salt),
             adapter: self.adapter(request.adapter.as_deref())?,
+            transfer: None,
         };
-        Ok(Shared { params, terms, stops: Default::default(), plain_form: OnceCell::new() })
+        let transfer = request.transfer.clone().map(Arc::new);
+        Ok(Shared { params, terms, transfer, stops: Default::default(), plain_form: OnceCell::new() })
     }
 
     /// The checkpoint's tokens that end a reply to `request`.
@@ -194,7 +199,8 @@ impl Preparer {
     fn prepare_prompt(&self, request: &Request, shared: &Shared, mut prompt: Prompt) -> Result<Prepared> {
         request.cancellation.check()?;
         let (tokens, rendered) = self.tokens(request, &mut prompt)?;
-        let max_tokens = self.max_tokens(request, tokens.len())?;
+        let most = if request.transfer == Some(Transfer::HandOver) { 1 } else { usize::MAX };
+        let max_tokens = self.max_tokens(request, tokens.len())?.min(most);
         let mut memory = size_of::<Prepared>() + size_of_val(&*tokens);
         let Form { syntax, grammar, check } = match (&prompt, &rendered) {
             (Prompt::Chat(chat), Some(rendered)) => {
@@ -225,6 +231,7 @@ impl Preparer {
             max_tokens,
             memory,
             replica: request.replica,
+            transfer: shared.transfer.clone(),
             end_token: self.ends(request).first().copied(),
             tokenizer: self.tokenizer.clone(),
             grammar,

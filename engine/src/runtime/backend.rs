@@ -93,6 +93,15 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
     }
     match outcomes.iter().find(|outcome| !outcome.passed()) {
         None => {
+            if settings.moves_pages() {
+                conformance::check_pages(&*open(&plain, &Topology::SINGLE)?, &spec).map_err(|failure| {
+                    Error::Startup(format!(
+                        "{} failed its self-check in copying the cache: {failure}. Please report this, and serve without \
+                         --kv-offloading-size and --kv-transfer-config",
+                        backend.describe()
+                    ))
+                })?;
+            }
             let check = |settings: &Settings| conformance::check_generation(&*open(settings, &few)?, &few, &spec);
             Ok(open(&fastest_that_pass(settings, check)?, &topology)?)
         }

@@ -8,10 +8,12 @@ mod balancer;
 mod callers;
 pub(crate) mod cluster;
 mod doctor;
+mod errands;
 mod grid;
 pub(crate) mod idle;
 mod masks;
 mod outlet;
+mod porter;
 mod rank;
 pub(crate) mod replica;
 pub(crate) mod sizing;
@@ -20,6 +22,7 @@ mod system;
 #[cfg(test)]
 mod tests;
 mod trace;
+pub(crate) mod transfer;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -35,6 +38,7 @@ use self::rank::Assignment;
 use self::sizing::Capacity;
 use self::switchboard::{Order, Switchboard};
 use self::system::System;
+use self::transfer::Transfers;
 use crate::compile::Compiler;
 use crate::{Error, Result, Settings};
 
@@ -54,6 +58,7 @@ pub struct Runtime {
     system: System,
     capacity: Capacity,
     balancer: Mutex<Balancer>,
+    transfers: Option<Transfers>,
 }
 
 impl Runtime {
@@ -89,7 +94,12 @@ impl Runtime {
         let ranks = ranks.into_iter().zip(programs).map(|(rank, program)| {
             Assignment::new(rank, program, whole.clone(), compiler.routes(), weights.clone(), context, capabilities)
         });
-        let ranks = ranks.collect::<Result<Vec<_>>>()?;
+        let mut ranks = ranks.collect::<Result<Vec<_>>>()?;
+        for rank in ranks.iter_mut().filter(|_| settings.moves_pages()) {
+            rank.movable = Some((graph.stores.clone(), compiler.store_parts(rank.rank)?));
+        }
+        sizing::check_tiers(settings, topology.local_replicas.len())?;
+        let model_id = settings.transfer.as_ref().map(|_| transfer::model_id(graph, &*weights)).transpose()?;
 
         let (board, mailboxes) = Switchboard::new(backend, topology, settings)?;
         if let Some(cluster) = &settings.parallel.cluster {
@@ -99,7 +109,9 @@ impl Runtime {
         }
         let (system, capacity) = System::start(board.clone(), ranks, mailboxes)?;
         let balancer = Mutex::new(Balancer::new(capacity.replicas, capacity.block_size, settings.cache.prefix_caching));
-        Ok(Self { board, system, capacity, balancer })
+        let transfers = settings.transfer.as_ref().zip(model_id).zip(board.dock.as_ref());
+        let transfers = transfers.map(|((settings, model_id), dock)| Transfers::new(settings, &model_id, dock));
+        Ok(Self { board, system, capacity, balancer, transfers })
     }
 
     /// Queues requests together, on `replica` or else wherever each fits best. Never blocks.
@@ -119,10 +131,7 @@ impl Runtime {
         let mut batches = vec![Vec::new(); replicas];
         let mut first = outlet.ids.start;
         for request in requests {
-            let replica = replica.unwrap_or_else(|| {
-                let mut balancer = self.balancer.lock().unwrap_or_else(PoisonError::into_inner);
-                balancer.choose(&request, &board.callers.loads())
-            });
+            let replica = replica.unwrap_or_else(|| self.place(&request));
             let end = first.after(request.choices);
             for id in SequenceId::each(first..end) {
                 board.callers.enter(id, replica, outlet.clone());
@@ -139,6 +148,11 @@ impl Runtime {
             board.submit(board.served.start + replica, Submission { id: outlet.submission(), requests });
         }
         Ok(ticket)
+    }
+
+    /// The replica on which a request fits best.
+    fn place(&self, request: &Request) -> usize {
+        self.balancer.lock().unwrap_or_else(PoisonError::into_inner).choose(request, &self.board.callers.loads())
     }
 
     pub(crate) fn capacity(&self) -> &Capacity {

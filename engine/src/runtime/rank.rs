@@ -12,12 +12,15 @@ use jumar_actors::prefetcher::{self, Budget, Prefetcher};
 use jumar_actors::shell::{self, Address, Mailbox};
 use jumar_actors::stream::{self, StreamActor, StreamJob};
 use jumar_devices::{
-    CacheSize, Capabilities, Command, Completion, Device, Program, Rank, Stream, Tensor, WeightId, WeightSource,
+    CacheSize, Capabilities, Command, Completion, Device, Program, Rank, Store, StorePart, Stream, Tensor, WeightId,
+    WeightSource,
 };
 
+use super::porter::Porter;
 use super::sizing::{self, Capacity, Pools};
 use super::switchboard::Switchboard;
 use super::trace::Track;
+use super::transfer;
 use crate::{Error, Result};
 
 /// Enough to keep a fast disk busy while the device repacks, and little enough to stay in a small page cache.
@@ -32,6 +35,8 @@ pub(super) struct Assignment {
     pub(super) routes: Routes,
     /// The model's own limit on a sequence's tokens.
     pub(super) context: usize,
+    /// The model's stores and the rank's parts of them, if they are ever moved.
+    pub(super) movable: Option<(Vec<Store>, Vec<StorePart>)>,
     source: Arc<dyn WeightSource>,
     /// By weight, in bytes.
     sizes: Vec<usize>,
@@ -46,6 +51,7 @@ pub(super) struct Ready {
     /// Less the recordings that failed on any rank.
     pub(super) routes: Routes,
     pub(super) capacity: Capacity,
+    pub(super) porter: Option<Arc<Porter>>,
 }
 
 /// What the actors of one rank share. They all run on one thread.
@@ -74,7 +80,7 @@ impl Assignment {
         let encoding = |part: &Tensor| Ok(source.encoding(&part.stored(0..part.rows.len()))?);
         let sizes = program.weights.iter().map(|weight| sizing::weight_bytes(weight, device, encoding));
         let sizes = sizes.collect::<Result<_>>()?;
-        Ok(Self { rank, program: Arc::new(program), whole, routes, context, source, sizes })
+        Ok(Self { rank, program: Arc::new(program), whole, routes, context, movable: None, source, sizes })
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
@@ -104,7 +110,7 @@ impl Assignment {
         let memory = wiring.device.borrow().memory()?;
         let pools = sizing::pools(&board.settings, &program, block_size, self.context, memory, capabilities)?;
         let pools = board.gather("the KV pool", rank, &pools)?.into_iter().fold(pools, Pools::common);
-        let capacity =
+        let mut capacity =
             Capacity::new(&*board.backend, &board.settings, block_size, pools, self.context, board.served.len())?;
         wiring.device.borrow_mut().allocate_cache(CacheSize {
             blocks: pools.blocks,
@@ -112,6 +118,15 @@ impl Assignment {
             max_length: capacity.max_model_len,
             pictures: capacity.picture_room,
         })?;
+
+        // Before the recordings, which may use up the device's streams.
+        let mut porter = None;
+        if let Some((stores, parts)) = self.movable {
+            let mover = wiring.device.borrow_mut().mover()?;
+            transfer::enrol(&board, rank, mover.types())?;
+            capacity.tier = sizing::tier_size(&board.settings, &stores, block_size, capabilities.footprint);
+            porter = Some(Arc::new(Porter::start(&board, rank, mover, stores, &parts)?));
+        }
 
         let mut routes = self.routes;
         for (number, shape) in routes.recordings().into_iter().enumerate() {
@@ -127,7 +142,7 @@ impl Assignment {
                 wiring.device.borrow_mut().forget_recording(shape);
             }
         }
-        Ok(Ready { rank, program, whole: self.whole, weight_bytes, routes, capacity })
+        Ok(Ready { rank, program, whole: self.whole, weight_bytes, routes, capacity, porter })
     }
 
     fn start_actors(

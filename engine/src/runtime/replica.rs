@@ -12,6 +12,8 @@ use jumar_actors::scheduler::{
 use jumar_actors::shell::{self, Mailbox};
 use jumar_devices::{Capabilities, Extent, Program, Topology};
 
+use super::errands::{self, Errands};
+use super::porter::Porters;
 use super::rank::Ready;
 use super::switchboard::Switchboard;
 use super::trace::{self, Track};
@@ -39,26 +41,38 @@ pub(super) fn check(settings: &Settings) -> Result<()> {
 }
 
 /// Starts both actors on a new arbiter.
-pub(super) fn start(board: &Arc<Switchboard>, first_rank: &Ready, mailbox: Mailbox<Scheduler>) -> Arbiter {
+pub(super) fn start(
+    board: &Arc<Switchboard>,
+    first_rank: &Ready,
+    porters: Porters,
+    mailbox: Mailbox<Scheduler>,
+) -> Arbiter {
     let &Ready { rank, ref whole, ref routes, ref capacity, .. } = first_rank;
     let replica = rank.replica;
     let config = scheduler_config(&board.settings, board.backend.capabilities(), &board.topology, whole, routes);
     let scheduler = Scheduler::new(Config { replica, shelf_rows: capacity.picture_room, ..config });
-    let manager = BlockManager::new(capacity.blocks, capacity.block_size, capacity.slots);
+    let block_size = capacity.block_size;
+    let patience = board.settings.transfer.as_ref().map_or(Duration::ZERO, |transfer| transfer.stall_timeout);
+    let manager = BlockManager::new(capacity.blocks, block_size, capacity.slots).reaching_out(capacity.tier, patience);
     let arbiter = Arbiter::new();
     let board = board.clone();
     arbiter.spawn_fn(move || {
         let (to_blocks, blocks_mailbox) = shell::address();
         blocks_mailbox.start(manager, board.host(rank, Track::BlockManager), {
             let board = board.clone();
+            let mut errands = Errands::new(board.clone(), porters.clone(), block_size, to_blocks.clone());
             move |effect| match effect {
                 blocks::Effect::Grant(grant) => board.tell(replica, Message::Granted(grant)),
                 blocks::Effect::Usage(blocks) => board.report(replica, |stats| stats.used_blocks = blocks),
                 blocks::Effect::States(states) => board.report(replica, |stats| stats.states = states),
+                blocks::Effect::External(figures) => board.report(replica, |stats| stats.external = figures),
+                blocks::Effect::Loaded(loaded) => board.tell(replica, Message::Loaded(loaded)),
+                blocks::Effect::Errand(errand) => errands.run(errand),
             }
         });
         mailbox.start(scheduler, board.host(rank, Track::Scheduler), move |effect| match effect {
             Effect::Blocks(message) => to_blocks.send(message),
+            Effect::Pack(packing) => errands::pack(&board, &porters, replica, packing),
             Effect::Launch(step, launch) => board.launch(replica, &step, launch),
             Effect::MakeMasks(job) => {
                 let sequence = job.sequence;
@@ -78,6 +92,8 @@ pub(super) fn start(board: &Arc<Switchboard>, first_rank: &Ready, mailbox: Mailb
             Effect::Report(mut figures) => board.report(replica, |stats| {
                 figures.used_blocks = stats.used_blocks;
                 figures.states = stats.states;
+                figures.external = stats.external;
+                figures.depot = stats.depot;
                 *stats = *figures;
             }),
             Effect::Notify(updates) => board.notify(updates),

@@ -10,9 +10,10 @@ use jumar_actors::scheduler::Scheduler;
 use jumar_actors::shell::Mailbox;
 use jumar_devices::panic_text;
 
+use super::porter::Porters;
 use super::rank::{Assignment, Ready};
 use super::replica;
-use super::sizing::Capacity;
+use super::sizing::{self, Capacity};
 use super::switchboard::Switchboard;
 use crate::{Error, Result};
 
@@ -74,7 +75,9 @@ async fn run(
     _ = report.send(started.map_err(Error::Startup).map(|ready| {
         let first_ranks = ready.iter().filter(|ready| (ready.rank.stage, ready.rank.shard) == (0, 0));
         for (first_rank, mailbox) in first_ranks.zip(schedulers) {
-            replica_arbiters.push(replica::start(board, first_rank, mailbox));
+            let own = ready.iter().filter(|ready| ready.rank.replica == first_rank.rank.replica);
+            let porters = Porters(own.filter_map(|ready| ready.porter.clone()).collect());
+            replica_arbiters.push(replica::start(board, first_rank, porters, mailbox));
         }
         log_capacity(board, &ready);
         ready[0].capacity.clone()
@@ -115,6 +118,12 @@ fn log_capacity(board: &Switchboard, ready: &[Ready]) {
             _ => format!(" per rank of stage {stage}"),
         };
         capacity.log_memory(&whose, weights, &ranks[0].program, settings, footprint);
+    }
+    if let Some(tier) = capacity.tier {
+        tracing::info!("Second tier: {}", sizing::describe_tier(tier, capacity.block_size, capacity.blocks));
+    }
+    if let Some(address) = board.dock.as_ref().and_then(|dock| dock.address) {
+        tracing::info!("Decoders fetch their prompts from {address}");
     }
 }
 

@@ -1,13 +1,14 @@
 //! What sets one API for generating apart from another. All else is the [job](super::job)'s, and exists once.
 
 use hyper::StatusCode;
-use jumar::{Delta, Usage};
+use jumar::{Delta, Handover, Usage};
+use serde::Serialize;
 use serde_json::Value;
 
 use super::fields::Fields;
 use super::job::Job;
 use super::part::Part;
-use super::{ApiError, Hold, Incoming, Response, Result, unix_time};
+use super::{ApiError, Hold, Incoming, Response, Result, held_json, transfer, unix_time};
 
 /// The most bytes of an id that a client chooses.
 const MAX_ID: usize = 256;
@@ -57,7 +58,24 @@ pub(super) trait Dialect: Send + 'static {
     fn write_end(&mut self, outcome: Result<Usage>, out: &mut Vec<u8>);
 
     /// The answer to a request that is not streamed, from the whole of each choice.
-    fn whole(&mut self, parts: &[Part], usage: Usage, hold: Hold) -> Result<Response>;
+    fn whole(&mut self, parts: &[Part], usage: Usage, outlet: Outlet) -> Result<Response>;
+}
+
+/// Makes the answer to a request that is not streamed.
+pub(super) struct Outlet {
+    pub hold: Hold,
+    /// What a router must pass on to another server.
+    pub handover: Option<Handover>,
+}
+
+impl Outlet {
+    /// The object `reply`, with the handover as one more member.
+    pub fn json(self, reply: &impl Serialize) -> Result<Response> {
+        match &self.handover {
+            Some(handover) => held_json(&transfer::Handed::new(reply, handover), self.hold),
+            None => held_json(reply, self.hold),
+        }
+    }
 }
 
 /// What a reply has in every dialect.

@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use hyper::header::{HeaderName, HeaderValue};
 use jumar::{Delta, Event, Generation, Prepared, Request, Token};
 
-use super::dialect::Dialect;
+use super::dialect::{Dialect, Outlet};
 use super::part::{Part, delta_bytes, token_bytes};
 use super::stream::EventStream;
 use super::{Hold, Response, Result, Service, off_thread};
@@ -137,7 +137,8 @@ impl Reply {
         let Self { mut dialect, parts, generation, hold, .. } = self;
         let usage = generation.usage();
         let is_heavy = hold.bytes() > HEAVY_REPLY;
-        let write = move || dialect.whole(&parts, usage, hold);
+        let outlet = Outlet { hold, handover: generation.handover().cloned() };
+        let write = move || dialect.whole(&parts, usage, outlet);
         if is_heavy { off_thread(|_| write()).await? } else { write() }
     }
 }

@@ -28,6 +28,7 @@ mod stream;
 mod template;
 mod tokenize;
 mod tools;
+mod transfer;
 mod turns;
 
 use std::io::{self, BufWriter, Write};

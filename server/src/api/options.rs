@@ -4,7 +4,7 @@ use hyper::HeaderMap;
 use jumar::{Prompt, Request, Sampling, Stopping, TokenId, Truncation};
 
 use super::fields::{CountOrAll, Fields, FromJson, Kind};
-use super::{ApiError, Incoming, Result, Service, format};
+use super::{ApiError, Incoming, Result, Service, format, transfer};
 
 /// Fields that would change the reply and are not implemented, with what to use in their place.
 const UNSUPPORTED: &[(&str, &str)] = &[
@@ -12,7 +12,6 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("logprob_token_ids", "ask for the most likely tokens with logprobs"),
     ("thinking_token_budget", "limit the reply with max_tokens, or turn thinking off with reasoning_effort"),
     ("repetition_detection", "use repetition_penalty"),
-    ("kv_transfer_params", "send the whole request to one server"),
     ("vllm_xargs", "leave it out"),
     ("logits_processors", "use logit_bias or structured_outputs"),
     ("structural_tag", "use tool_choice or structured_outputs"),
@@ -38,6 +37,7 @@ pub fn request(incoming: &Incoming, fields: &Fields) -> Result<Request> {
     request.skip_special_tokens = fields.take("skip_special_tokens")?.unwrap_or(request.skip_special_tokens);
     request.priority = fields.take_or_default("priority")?;
     request.cache_salt = fields.take("cache_salt")?;
+    request.transfer = transfer::read(fields)?;
     request.prompt_logprobs = alternatives(service, fields, "prompt_logprobs")?;
     request.replica = replica(headers)?;
     request.adapter = incoming.adapter.map(str::to_owned);

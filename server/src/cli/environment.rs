@@ -32,6 +32,11 @@ impl Environment {
         self.0.iter().filter(|(_, value)| !value.is_empty())
     }
 
+    /// All but those that have been seen to.
+    pub fn without(&self, is_read: impl Fn(&str) -> bool) -> Self {
+        self.0.clone().into_iter().filter(|(name, _)| !is_read(name)).collect()
+    }
+
     /// Where hub ids are downloaded from.
     pub fn hub(&self) -> Hub {
         match self.get("VLLM_USE_MODELSCOPE").and_then(boolean) {

@@ -46,7 +46,7 @@ pub struct HostArgs {
     headless: bool,
     /// Serve this one replica on its own port, behind a router. With -ep it shares its experts with the others
     #[arg(long, value_name = "N", value_parser = size, conflicts_with = "headless")]
-    data_parallel_rank: Option<usize>,
+    pub(super) data_parallel_rank: Option<usize>,
     /// How long to wait for the other hosts [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = timeout)]
     cluster_join_timeout: Option<Duration>,

@@ -11,6 +11,7 @@ use super::model::ModelArgs;
 use super::notes::Notes;
 use super::settings::SettingsArgs;
 use super::text::TextArgs;
+use super::transfer::TransferArgs;
 use super::vllm::VllmArgs;
 
 /// Everything that an engine is built from.
@@ -25,6 +26,8 @@ pub struct EngineArgs {
     /// The adapters.
     #[command(flatten)]
     pub adapters: AdapterArgs,
+    #[command(flatten)]
+    transfer: TransferArgs,
     #[command(flatten)]
     limits: LimitArgs,
     #[command(flatten)]
@@ -57,9 +60,10 @@ impl EngineArgs {
         let model = self.model.name()?;
         let mut notes = Notes { warnings: self.foreign.notes.clone(), ..Notes::default() };
         let mut settings = Settings::default();
-        self.vllm.apply(&mut settings, environment, &mut notes)?;
+        self.vllm.apply(&mut settings, &environment.without(|name| self.transfer.reads(name)), &mut notes)?;
         let cluster_key = environment.get("JUMAR_CLUSTER_KEY").or(api_key);
         self.settings.apply(&mut settings, cluster_key.map(Into::into), &mut notes.warnings)?;
+        self.transfer.apply(&mut settings, environment, self.settings.router_rank(), &mut notes)?;
         self.adapters.apply(&mut settings, &mut notes.warnings);
         let builder = self
             .adapters

@@ -24,6 +24,7 @@ mod tests;
 mod text;
 mod tls;
 mod tools;
+mod transfer;
 mod values;
 mod vllm;
 mod vocabulary;

@@ -35,7 +35,7 @@ pub struct ParallelArgs {
     #[arg(long, value_name = "TOKENS", value_parser = size)]
     flashcomm_threshold: Option<usize>,
     #[command(flatten)]
-    hosts: HostArgs,
+    pub(super) hosts: HostArgs,
 }
 
 impl ParallelArgs {

@@ -179,6 +179,11 @@ struct ExecutionArgs {
 }
 
 impl SettingsArgs {
+    /// What `--data-parallel-rank` says.
+    pub fn router_rank(&self) -> Option<usize> {
+        self.parallel.hosts.data_parallel_rank
+    }
+
     /// Writes the flags over `settings`, and adds to `notes` what the user should know of them.
     pub fn apply(&self, settings: &mut Settings, key: Option<Secret>, notes: &mut Vec<String>) -> Result<(), String> {
         let Self { device, cache, scheduling, execution, parallel } = self;

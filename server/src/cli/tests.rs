@@ -251,10 +251,26 @@ fn a_line_without_a_subcommand_serves() {
 }
 
 #[test]
+fn the_vendors_line_for_a_prefill_server_gives_its_role_address_and_port() {
+    let config = r#"{"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer", "kv_port": "30000",
+        "engine_id": "0", "kv_connector_extra_config": {"prefill": {"dp_size": 2, "tp_size": 8}}}"#;
+    let variables = [("HCCL_IF_IP", "192.0.2.1"), ("VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "60")];
+    let flags = format!("m --kv-offloading-size 0.5 --data-parallel-rank 3 --kv-transfer-config '{config}'");
+    let launch = launch_in(&variables, &flags).unwrap();
+    let transfer = launch.settings.transfer.unwrap();
+    assert_eq!((transfer.hands_over, transfer.takes_over, transfer.lifetime.as_secs()), (true, false, 60));
+    assert_eq!(format!("{}:{}", transfer.address, transfer.port), "192.0.2.1:30003");
+    assert_eq!(launch.settings.cache.host_bytes, Some(1 << 29));
+    assert_eq!(launch.notes.warnings.iter().filter(|note| note.contains("has no effect")).count(), 2);
+}
+
+#[test]
 fn a_bad_line_is_told_why() {
     for (flags, reason) in [
         ("m --tensor-paralel-size 2", "--tensor-parallel-size"),
-        ("m --kv-transfer-config '{}'", "prefill and decode"),
+        ("m --kv-transfer-config.kv_role kv_both", "needs a kv_connector"),
+        ("m --kv-transfer-config.kv_role kv_both --kv-transfer-config.kv_connector UCMConnector", "no outside store"),
+        ("m --kv-offloading-size much", "a number of GiB"),
         ("m --load-format sharded_state", "original checkpoint"),
         ("m --enable-lora --lora-modules a=b c", "NAME=FOLDER"),
         ("m --enable-lora --enable-tower-connector-lora", "vision tower"),

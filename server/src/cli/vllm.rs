@@ -219,7 +219,7 @@ fn switch(flag: &str, value: &Value, setting: &mut Switch) -> Translation {
 }
 
 /// Launch lines write `true`, `"True"` and `1` alike, so values are read as text.
-fn text(value: &Value) -> String {
+pub(super) fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
 }
 

@@ -10,21 +10,22 @@ ours: [additional-config, allow-credentials, allowed-headers, allowed-methods, a
   data-parallel-start-rank, default-chat-template-kwargs, device-memory-utilization, disable-log-stats, download-dir,
   dtype, enable-expert-parallel, enable-force-include-usage, enable-log-requests, enable-lora, enable-prefix-caching,
   enable-prompt-tokens-details, enable-ssl-refresh, enforce-eager, generation-config, gpu-memory-utilization, headless,
-  hf-overrides, hf-token, host, kv-cache-memory-bytes, load-format, log-level, long-prefill-token-threshold, lora-dtype,
-  lora-modules, lora-target-modules, master-addr, master-port, max-cpu-loras, max-logprobs, max-lora-rank, max-loras,
-  max-model-len, max-num-batched-tokens, max-num-queued-reqs, max-num-seqs, model, nnodes, node-rank,
-  num-gpu-blocks-override, override-generation-config, pipeline-parallel-size, pooler-config, port, quantization,
-  reasoning-parser, return-tokens-as-token-ids, revision, runner, scheduling-policy, seed, served-model-name,
-  shutdown-timeout, spec-method, spec-model, spec-tokens, speculative-config, ssl-ca-certs, ssl-cert-reqs, ssl-certfile,
-  ssl-ciphers, ssl-keyfile, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template]
+  hf-overrides, hf-token, host, kv-cache-memory-bytes, kv-offloading-size, kv-transfer-config, load-format, log-level,
+  long-prefill-token-threshold, lora-dtype, lora-modules, lora-target-modules, master-addr, master-port, max-cpu-loras,
+  max-logprobs, max-lora-rank, max-loras, max-model-len, max-num-batched-tokens, max-num-queued-reqs, max-num-seqs,
+  model, nnodes, node-rank, num-gpu-blocks-override, override-generation-config, pipeline-parallel-size, pooler-config,
+  port, quantization, reasoning-parser, return-tokens-as-token-ids, revision, runner, scheduling-policy, seed,
+  served-model-name, shutdown-timeout, spec-method, spec-model, spec-tokens, speculative-config, ssl-ca-certs,
+  ssl-cert-reqs, ssl-certfile, ssl-ciphers, ssl-keyfile, tensor-parallel-size, tokenizer, tool-call-parser,
+  trust-request-chat-template]
 
 # Ignoring one of these would change a result or open a door, so it ends the start. It is taken if it is neutral: a
 # switch that is off, or a value that is empty, None, or one of `unless`. Where a group has `members`, only these
 # members of the JSON value count.
 refused:
-  - why: prefill and decode cannot be split over servers, so run whole servers behind a router
+  - why: pictures are encoded by the server that computes their prompt
     switches: [mm-encoder-only]
-    values: [ec-transfer-config, kv-transfer-config]
+    values: [ec-transfer-config]
   - why: for a port on each replica, start each with its own --data-parallel-rank
     switches: [data-parallel-hybrid-lb, data-parallel-multi-port-external-lb]
   - why: ASCEND_RT_VISIBLE_DEVICES chooses the NPUs
@@ -147,11 +148,13 @@ harmless:
     lists: [kv-cache-dtype-skip-layers]
   - why: cached prefixes are matched by their tokens, in whole blocks
     values: [prefix-caching-hash-algo, prefix-match-unit]
-  - why: weights and the cache stay on the device, and a preempted sequence is computed again
-    values: [cpu-offload-gb, kv-offloading-backend, kv-offloading-size, offload-backend, offload-group-size,
+  - why: --kv-offloading-size alone sets up the second tier, which is built in
+    values: [kv-offloading-backend]
+  - why: weights stay on the device
+    values: [cpu-offload-gb, offload-backend, offload-group-size,
       offload-num-in-group, offload-prefetch-step]
     lists: [cpu-offload-params, offload-params]
-  - why: the cache is not shared with other servers, and publishes no events
+  - why: the cache publishes no events, and loads all that its admitted requests need
     values: [kv-events-config, max-async-kv-loads-per-step, max-num-inflight-kv-loads]
   - why: prefill is always chunked, and --max-num-batched-tokens sets the size
     switches: [enable-chunked-prefill]

@@ -63,6 +63,26 @@ const STATE_COUNTERS: &[Reading<u64>] = &[
     }),
 ];
 
+/// These two are left out for an engine that has neither a second tier nor transfers.
+const EXTERNAL_GAUGES: &[Reading<f64>] = &[
+    ("jumar:kv_offload_bytes", "What the second tier holds.", |stats| stats.tier_bytes as f64),
+    ("jumar:kv_handover_bytes", "The caches that wait for a decoder.", |stats| stats.handover_bytes as f64),
+];
+
+const EXTERNAL_COUNTERS: &[Reading<u64>] = &[
+    ("vllm:external_prefix_cache_queries", "Tokens asked of the second tier or a peer.", |stats| {
+        stats.external_queries
+    }),
+    ("vllm:external_prefix_cache_hits", "Tokens that came from either.", |stats| stats.tier_hits + stats.peer_hits),
+    ("jumar:kv_offload_tokens", "Tokens that came from the second tier.", |stats| stats.tier_hits),
+    ("jumar:kv_offload_saved_bytes", "What has been copied to the second tier.", |stats| stats.tier_saved_bytes),
+    ("jumar:kv_transfer_tokens", "Tokens that came from a peer.", |stats| stats.peer_hits),
+    ("jumar:kv_transfer_failures", "Prompts computed because their transfer failed.", |stats| stats.failed_transfers),
+    ("jumar:kv_handovers", "Caches that were kept for a decoder.", |stats| stats.handovers),
+    ("jumar:kv_handovers_fetched", "Those that a decoder came for.", |stats| stats.handovers_fetched),
+    ("jumar:kv_handovers_dropped", "Those that ran out of time or room.", |stats| stats.handovers_dropped),
+];
+
 fn cache_usage(stats: &Stats) -> f64 {
     stats.used_blocks as f64 / stats.total_blocks.max(1) as f64
 }
@@ -73,6 +93,8 @@ pub struct EngineCollector {
     engine: Engine,
     /// The labels of `cache_config_info`.
     cache_config: Vec<(&'static str, String)>,
+    /// Whether the engine has a second tier or transfers.
+    reaches_out: bool,
     /// The most tokens in a draft.
     draft_tokens: usize,
 }
@@ -87,7 +109,13 @@ impl EngineCollector {
             ("gpu_memory_utilization", settings.cache.memory_utilization.to_string()),
         ];
         let draft_tokens = settings.scheduling.draft_tokens();
-        Self { engine: engine.clone(), cache_config, draft_tokens: draft_tokens.min(engine.info().max_model_len) }
+        let reaches_out = settings.cache.host_bytes.is_some() || settings.transfer.is_some();
+        Self {
+            engine: engine.clone(),
+            cache_config,
+            reaches_out,
+            draft_tokens: draft_tokens.min(engine.info().max_model_len),
+        }
     }
 }
 
@@ -111,10 +139,12 @@ impl Collector for EngineCollector {
             })
         };
         let has_state = replicas.iter().any(|stats| stats.total_state_slots > 0);
-        for (name, help, read) in GAUGES.iter().chain(STATE_GAUGES.iter().filter(|_| has_state)) {
+        let gauges = GAUGES.iter().chain(STATE_GAUGES.iter().filter(|_| has_state));
+        for (name, help, read) in gauges.chain(EXTERNAL_GAUGES.iter().filter(|_| self.reaches_out)) {
             each(*name, *help, MetricType::Gauge, &[], &|stats, mut metric| metric.encode_gauge(&read(stats)))?;
         }
-        for (name, help, read) in COUNTERS.iter().chain(STATE_COUNTERS.iter().filter(|_| has_state)) {
+        let counters = COUNTERS.iter().chain(STATE_COUNTERS.iter().filter(|_| has_state));
+        for (name, help, read) in counters.chain(EXTERNAL_COUNTERS.iter().filter(|_| self.reaches_out)) {
             each(name, help, MetricType::Counter, &[], &|stats, mut metric| {
                 metric.encode_counter::<NoLabelSet, _, u64>(&read(stats), None)
             })?;

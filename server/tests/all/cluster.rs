@@ -13,25 +13,25 @@ use crate::adapters::{LOAD, modules, other, question};
 use crate::support::{Answer, COMPLETIONS, Process, Server, endless, refusal, serve};
 
 /// The launch lines of hosts that run one replica each.
-struct Hosts {
+pub struct Hosts {
     model: PathBuf,
     flags: String,
 }
 
 impl Hosts {
-    fn new(model: &Path, replicas: usize, flags: &str) -> Self {
+    pub fn new(model: &Path, replicas: usize, flags: &str) -> Self {
         let link = format!("--data-parallel-address 127.0.0.1 --data-parallel-rpc-port {}", free_port());
         Self { model: model.into(), flags: format!("-dp {replicas} --data-parallel-size-local 1 {link} {flags}") }
     }
 
-    fn command(&self, replica: usize) -> Command {
+    pub fn command(&self, replica: usize) -> Command {
         let role = if replica == 0 { "" } else { "--headless" };
         let mut command = serve(&self.model, &format!("{} --data-parallel-start-rank {replica} {role}", self.flags));
         command.env("JUMAR_CLUSTER_KEY", "secret");
         command
     }
 
-    fn spawn(&self, replica: usize) -> Process {
+    pub fn spawn(&self, replica: usize) -> Process {
         Process::spawn(&mut self.command(replica))
     }
 }

@@ -20,3 +20,4 @@ mod parrot;
 mod retrieval;
 mod support;
 mod tls;
+mod transfers;

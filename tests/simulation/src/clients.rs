@@ -6,6 +6,7 @@ use jumar_devices::TokenId;
 use crate::model::{Layers, Solo, pooled};
 use crate::scenario::{Arrival, Habit, Scenario};
 use crate::tally::Tally;
+use crate::transfers::is_suspect;
 
 /// The sequences that have been submitted, by id.
 pub struct Clients<'a> {
@@ -130,7 +131,7 @@ impl<'a> Clients<'a> {
         let is_scored = first.scores == first.solo.scores.len() || first.last.is_some();
         assert!(choice == 0 || is_scored, "{id:?} started before its prompt was scored");
         let may_share = |other: &Client| {
-            if self.scenario.prefix_caching {
+            if self.scenario.prefix_caching && !is_suspect(&other.arrival.request) {
                 let [a, b] = [other.arrival, own].map(|arrival| &arrival.request.terms);
                 a.cache_salt == b.cache_salt && a.adapter == b.adapter
             } else {
@@ -148,7 +149,9 @@ impl<'a> Clients<'a> {
     pub fn check_stats(&self, replica: usize, stats: &Stats) {
         let own = || self.clients.iter().filter(|client| client.arrival.replica == replica && client.queued);
         let sum = |count: &dyn Fn(&Client) -> Option<usize>| own().filter_map(count).sum::<usize>() as u64;
-        let looked_up = |client: &Client| client.cached_tokens.filter(|_| self.scenario.prefix_caching);
+        let looked_up = |client: &Client| {
+            client.cached_tokens.filter(|_| self.scenario.prefix_caching && !is_suspect(&client.arrival.request))
+        };
         let prefilled = |client: &Client| client.choice == 0 && client.tokens > 0 || client.is_pooled();
         assert_eq!(stats.running + stats.waiting, own().filter(|client| client.last.is_none()).count());
         assert_eq!(stats.generated_tokens, sum(&|client| Some(client.tokens)));

@@ -62,6 +62,8 @@ struct Sequence {
 struct Run {
     admission: usize,
     scheduled: usize,
+    /// It waits for the second tier or a peer, and so holds up nobody.
+    loading: bool,
     /// The steps in a row that it sat out as the oldest prompt.
     passed_over: usize,
     last_token: Option<Time>,
@@ -74,7 +76,7 @@ impl Sequence {
 
     /// The tokens that it has left to compute, if it runs and is in its prompt.
     fn prefill(&self) -> Option<usize> {
-        self.length.checked_sub(self.run.as_ref()?.scheduled).filter(|&left| left > 1)
+        self.length.checked_sub(self.run.as_ref().filter(|run| !run.loading)?.scheduled).filter(|&left| left > 1)
     }
 
     /// Whether a step has the tower work on the picture at which it stands.
@@ -128,6 +130,12 @@ impl Fairness {
                     self.admit(admitted);
                 }
             }
+            Message::Loaded(loaded) => {
+                if let Some(run) = self.live.get_mut(&loaded.sequence).and_then(|sequence| sequence.run.as_mut()) {
+                    run.loading = false;
+                    run.scheduled = loaded.reached.map_or(run.scheduled, |reached| reached.position);
+                }
+            }
             Message::Pause(submission) => {
                 self.paused.insert(*submission);
                 self.touched.insert(*submission);
@@ -165,7 +173,7 @@ impl Fairness {
 
     /// Only a short prompt passes an earlier submission that is as urgent and has had no turn. But a request without
     /// an adapter may pass those that have one.
-    fn admit(&mut self, &Admitted { sequence: id, cached_tokens, overtook, .. }: &Admitted) {
+    fn admit(&mut self, &Admitted { sequence: id, cached_tokens, overtook, loading, .. }: &Admitted) {
         self.overdue = 0;
         self.admissions += 1;
         self.overtakers += u64::from(overtook);
@@ -176,7 +184,8 @@ impl Fairness {
         };
         assert!(overtook || !self.live.values().any(is_ahead), "{id:?} jumped the queue");
         self.touched.insert(submission);
-        let run = Run { admission: self.admissions, scheduled: cached_tokens, passed_over: 0, last_token: None };
+        let run =
+            Run { admission: self.admissions, scheduled: cached_tokens, loading, passed_over: 0, last_token: None };
         self.live.entry(id).and_modify(|sequence| sequence.run = Some(run));
     }
 

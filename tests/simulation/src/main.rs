@@ -21,6 +21,7 @@ mod scenario;
 mod tally;
 #[cfg(test)]
 mod tests;
+mod transfers;
 mod world;
 
 use std::ops::Range;

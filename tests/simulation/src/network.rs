@@ -28,6 +28,12 @@ pub enum Event {
     FallsBehind(usize, SubmissionId),
     /// It catches up.
     CatchesUp(usize, SubmissionId),
+    /// The copy with this number, between a replica's devices and its host, is done.
+    Copied(u64),
+    /// A replica's fetch reaches its peer.
+    Dial(usize, blocks::Fetch),
+    /// A bundle of this replica may have had its time.
+    Expiry(usize),
 }
 
 /// A path on which messages keep their order.

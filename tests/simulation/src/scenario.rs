@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use jumar_actors::blocks::Slots;
 use jumar_actors::prefetcher::Budget;
-use jumar_actors::scheduler::{Pacing, working_slots};
+use jumar_actors::scheduler::{Pacing, SLOTS_TO_HAND_OVER, working_slots};
 use jumar_actors::{Request, Salt, Terms, Time};
 use jumar_devices::sampling::Params;
 use jumar_devices::{Adapter, DType, Digest, Placed, TokenId, Tower};
@@ -15,6 +15,7 @@ use jumar_devices::{Adapter, DType, Digest, Placed, TokenId, Tower};
 use crate::deployment::{Deployment, pick};
 use crate::model::{Layers, Picky, Solo, VOCABULARY};
 use crate::pictures;
+use crate::transfers::{self, Beyond};
 
 /// Far above any step that is merely slow, and below some of the pauses between requests.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -29,6 +30,7 @@ pub struct Scenario {
     pub block_size: usize,
     pub blocks: usize,
     pub slots: Slots,
+    pub beyond: Beyond,
     /// The blocks and the working slots hold all sequences at once, so none ever waits for them.
     pub roomy: bool,
     /// Its room is that of the shelf.
@@ -82,7 +84,7 @@ pub enum Fault {
 }
 
 /// One request.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Arrival {
     /// Since the one before. With none, and the same replica, the two are submitted together.
     pub pause: Time,
@@ -113,6 +115,7 @@ impl Scenario {
         let rng = &mut Rng::with_seed(seed);
         let mut traffic = Traffic::random(rng, deployment);
         let arrivals: Vec<Arrival> = (0..rng.usize(1..=14)).map(|_| traffic.arrival(rng)).collect();
+        let arrivals = transfers::split(rng, deployment, arrivals);
 
         let block_size = pick(rng, [1, 2, 3, 4, 4, 8, 16]);
         let blocks_of = |request: &Request| (request.prompt.len() + request.terms.max_tokens - 1).div_ceil(block_size);
@@ -140,6 +143,7 @@ impl Scenario {
             block_size,
             blocks,
             slots,
+            beyond: Beyond::random(rng, deployment),
             roomy: blocks >= ample && slots.working >= all_slots,
             tower: pictures::tower(rng),
             pacing: rng.bool().then_some(pacing),
@@ -170,7 +174,10 @@ fn slots(rng: &mut Rng, deployment: &Deployment, arrivals: &[Arrival]) -> (Slots
         return Default::default();
     }
     let draft_tokens = deployment.settings.scheduling.prompt_lookup.map_or(0, |lookup| lookup.draft_tokens);
-    let each = |arrival: &Arrival| working_slots(draft_tokens, arrival.request.grammar.is_some());
+    let each = |arrival: &Arrival| {
+        let least = if transfers::hands_over(&arrival.request) { SLOTS_TO_HAND_OVER } else { 0 };
+        working_slots(draft_tokens, arrival.request.grammar.is_some()).max(least)
+    };
     let least = arrivals.iter().map(each).max().unwrap_or(1);
     let all: usize = arrivals.iter().map(|arrival| arrival.request.choices * each(arrival)).sum();
     let working = all.min(least * pick(rng, [1, 2, 4, 100, 100]));
@@ -256,6 +263,7 @@ impl Traffic {
                 priority: if self.prioritised { rng.i64(-1..=1) } else { 0 },
                 cache_salt: one_in(rng, 5).then(|| Salt([rng.u8(..2); 32])),
                 adapter: (self.has_adapters && !one_in(rng, 3)).then(|| adapter(rng.u8(..3))),
+                transfer: None,
             },
         };
         if self.pools {

@@ -144,6 +144,7 @@ impl Bench {
                 blocks::Effect::Grant(grant) => self.tell(Message::Granted(grant)),
                 blocks::Effect::States(states) => self.states = states,
                 blocks::Effect::Usage(_) => {}
+                other => panic!("{other:?} without a second tier or a peer"),
             }
         }
     }

@@ -79,6 +79,14 @@ impl Driver {
 
     /// A way into its stores, for another thread.
     pub fn mover(&self) -> Result<NpuMover> {
+        if self.drafter.is_some() {
+            // A step is answered before the drafter has written its stores, and a mover waits for nothing.
+            return Err(Error::Unsupported(
+                "on NPUs, drafts from a head or a draft model cannot be combined with --kv-offloading-size or \
+                 --kv-transfer-config; use n-gram drafts"
+                    .into(),
+            ));
+        }
         let Resources { model, cache, recurrent, suspects, .. } = &self.resources;
         let pools = recurrent.as_ref().map(Recurrent::pools).unwrap_or_default();
         NpuMover::new(self.main().context(), model, cache.halves(), pools, suspects.clone())

@@ -26,7 +26,7 @@ pub(crate) fn of_tokenizer(tokenizer: &Tokenizer, end_tokens: &[TokenId]) -> Str
 }
 
 /// The same text for the same weights, however they are divided among files.
-pub(super) fn of_weights(graph: &Graph, source: &dyn WeightSource) -> Result<String> {
+pub(in crate::runtime) fn of_weights(graph: &Graph, source: &dyn WeightSource) -> Result<String> {
     let tensors: Vec<&Tensor> = graph.weights.iter().flat_map(|weight| &weight.parts).collect();
     let numbers_each = SAMPLED_NUMBERS / tensors.len();
     let digests = std::thread::scope(|scope| {

@@ -104,7 +104,7 @@ impl Handshake {
 }
 
 /// A short name for a long text.
-pub(super) fn digest(text: &str) -> String {
+pub(in crate::runtime) fn digest(text: &str) -> String {
     digest::digest(&digest::SHA256, text.as_bytes()).as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

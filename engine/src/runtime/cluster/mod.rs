@@ -21,6 +21,8 @@ use std::time::{Duration, Instant};
 use jumar_devices::{Graph, Topology, WeightSource};
 
 pub(crate) use self::fingerprint::of_tokenizer as tokenizer_fingerprint;
+pub(super) use self::fingerprint::of_weights as weights_fingerprint;
+pub(super) use self::handshake::digest;
 use self::handshake::{Handshake, Terms};
 use self::holding::Holding;
 pub(super) use self::link::Link;
@@ -41,7 +43,7 @@ pub(crate) fn check(parallel: &ParallelSettings) -> Result<()> {
     if cluster.silence_timeout.is_zero() {
         return Err(Error::Startup("the time for which a host may be silent must be above 0".to_owned()));
     }
-    if cluster.key.as_ref().is_some_and(|key| !key.0.trim().is_empty()) {
+    if cluster.key.as_ref().is_some_and(|key| !key.is_blank()) {
         return Ok(());
     }
     let addresses = (cluster.address.as_str(), cluster.port).to_socket_addrs();
@@ -84,6 +86,7 @@ pub(super) fn terms(
         ("--data-parallel-size", topology.replicas.to_string()),
         ("the use of --data-parallel-rank", (board.served.len() < topology.replicas).to_string()),
         ("--enable-expert-parallel", topology.expert_parallel.to_string()),
+        ("kv_role", format!("{:?}", settings.transfer.as_ref().map(|roles| (roles.hands_over, roles.takes_over)))),
         ("--max-model-len", format!("{:?}", settings.cache.max_model_len)),
         ("--block-size", format!("{:?}", settings.cache.block_size)),
         // Replicas may differ in it, but one replica's stages may not.

@@ -2,13 +2,15 @@
 //! the context.
 
 mod states;
+mod tier;
 
 use indicatif::HumanBytes;
-use jumar_actors::blocks::Slots;
+use jumar_actors::blocks::{Slots, TierSize};
 use jumar_devices::{Backend, Capabilities, Encoding, Footprint, Memory, MemoryKind, Program, Tensor, Weight};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::states::StateDemand;
+pub(crate) use self::tier::{check_tiers, describe_tier, tier_size};
 use crate::{CacheSettings, Error, ParallelSettings, Result, Settings};
 
 /// The pool's default share of a host's free memory. Other programs and the page cache need the rest.
@@ -54,6 +56,8 @@ pub(crate) struct Capacity {
     /// The rows of each replica's shelf; zero if it sees no pictures.
     pub(crate) picture_room: usize,
     /// Those to which this host's requests can go.
+    /// Of each replica, if the prefix cache has a second one.
+    pub(crate) tier: Option<TierSize>,
     pub(crate) replicas: usize,
     /// The model's own limit.
     context: usize,
@@ -71,6 +75,7 @@ impl Capacity {
         let max_model_len = max_model_len(settings, block_size, blocks, context)?;
         Ok(Self {
             device: backend.describe(),
+            tier: None,
             max_model_len,
             block_size,
             blocks,

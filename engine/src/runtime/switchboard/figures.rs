@@ -6,6 +6,7 @@ use jumar_actors::Stats;
 
 use super::Switchboard;
 use crate::runtime::cluster::Frame;
+use crate::runtime::transfer::Dock;
 
 impl Switchboard {
     /// Changes a replica's figures, here and on the leader.
@@ -15,6 +16,15 @@ impl Switchboard {
         if !self.takes_requests() {
             for leader in self.links() {
                 leader.send(Frame::Stats(replica, Box::new(stats.clone())));
+            }
+        }
+    }
+
+    /// Has the bundles whose time is over given up, and reports what has changed in the depots.
+    pub(super) fn review_depots(&self) {
+        for (replica, depot) in self.dock.iter().flat_map(Dock::review) {
+            if self.stats[replica].lock().unwrap_or_else(PoisonError::into_inner).depot != depot {
+                self.report(replica, |stats| stats.depot = depot);
             }
         }
     }

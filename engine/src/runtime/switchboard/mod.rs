@@ -23,6 +23,7 @@ use super::cluster::{Frame, Link, holding};
 use super::masks::MaskThreads;
 use super::outlet::Straggler;
 use super::trace::Trace;
+use super::transfer::Dock;
 use crate::{Cluster, Result, Settings};
 
 /// How long a rank waits for the others at each stage of the start. Hosts may load from very different disks.
@@ -47,6 +48,8 @@ pub(super) struct Switchboard {
     pub(super) served: Range<usize>,
     pub(super) callers: Callers,
     pub(super) masks: MaskThreads,
+    /// If the engine has transfers.
+    pub(super) dock: Option<Dock>,
     pub(super) trace: Option<Trace>,
     pub(super) epoch: Instant,
     /// To the leader, or from the leader to every other host.
@@ -84,6 +87,7 @@ impl Switchboard {
             callers: Callers::new(served.len(), &settings.scheduling),
             served,
             masks: MaskThreads::start(settings.scheduling.mask_timeout)?,
+            dock: settings.transfer.as_ref().map(|own| Dock::open(own, topology.local_replicas.clone())).transpose()?,
             trace: settings.execution.trace.as_deref().map(|path| Trace::create(path, epoch)).transpose()?,
             epoch,
             links: OnceLock::new(),
@@ -198,6 +202,7 @@ impl Switchboard {
     /// Sees to what only the clock can settle, now that `passed` has gone by since the last call.
     pub(super) fn tick(&self, passed: Duration) {
         self.masks.tick(passed);
+        self.review_depots();
         self.stragglers().retain_mut(|straggler| {
             let Some(orders) = straggler.review(passed) else { return true };
             for order in &orders {

@@ -11,6 +11,7 @@ use jumar_devices::Rank;
 use super::{Outcome, Switchboard};
 use crate::runtime::cluster::Frame;
 use crate::runtime::trace::Track;
+use crate::runtime::transfer::Dock;
 
 impl Switchboard {
     /// Stops the engine on every host, unless it has stopped already.
@@ -24,6 +25,7 @@ impl Switchboard {
             scheduler.send(Message::Stop(reason.to_owned()));
         }
         self.masks.close();
+        self.dock.iter().for_each(Dock::close);
         self.callers.fail_all(reason);
         for link in self.links() {
             link.send(Frame::Stop(outcome.clone()));

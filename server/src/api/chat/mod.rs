@@ -6,11 +6,11 @@ mod output;
 use jumar::{ToolChoice, Usage};
 
 use super::choices::{Delivery, Envelope};
-use super::dialect::{Dialect, Heading};
+use super::dialect::{Dialect, Heading, Outlet};
 use super::fields::Fields;
 use super::job::Job;
 use super::part::Part;
-use super::{Hold, Incoming, Response, Result, held_json, options};
+use super::{Incoming, Response, Result, options};
 
 const ROLE: &str = "assistant";
 
@@ -91,7 +91,7 @@ impl Dialect for ChatCompletions {
         self.envelope.write_end(output::CHUNK, outcome, out);
     }
 
-    fn whole(&mut self, parts: &[Part], usage: Usage, hold: Hold) -> Result<Response> {
-        held_json(&self.reply(parts, usage), hold)
+    fn whole(&mut self, parts: &[Part], usage: Usage, outlet: Outlet) -> Result<Response> {
+        outlet.json(&self.reply(parts, usage))
     }
 }

@@ -5,11 +5,11 @@ mod output;
 use jumar::{Prompt, Usage};
 
 use super::choices::{Delivery, Envelope};
-use super::dialect::{Dialect, Heading};
+use super::dialect::{Dialect, Heading, Outlet};
 use super::fields::{Fields, Kind};
 use super::job::Job;
 use super::part::Part;
-use super::{Hold, Incoming, Response, Result, held_json, options};
+use super::{Incoming, Response, Result, options};
 
 /// OpenAI's default.
 const MAX_TOKENS: usize = 16;
@@ -73,7 +73,7 @@ impl Dialect for Completions {
         self.envelope.write_end(output::OBJECT, outcome, out);
     }
 
-    fn whole(&mut self, parts: &[Part], usage: Usage, hold: Hold) -> Result<Response> {
-        held_json(&self.reply(parts, usage), hold)
+    fn whole(&mut self, parts: &[Part], usage: Usage, outlet: Outlet) -> Result<Response> {
+        outlet.json(&self.reply(parts, usage))
     }
 }

@@ -8,12 +8,12 @@ use jumar::{Finish, Format, Request, Usage};
 use serde_json::{Value, json};
 
 use super::blocks::{self, Block, Cutter};
-use super::dialect::{Dialect, Heading};
+use super::dialect::{Dialect, Heading, Outlet};
 use super::fields::Fields;
 use super::job::Job;
 use super::part::Part;
 use super::stream::write_named;
-use super::{ApiError, Hold, Incoming, Response, Result, format, held_json, options};
+use super::{ApiError, Incoming, Response, Result, format, held_json, options};
 
 /// The engine's names for fields, with this API's.
 const FIELDS: &[(&str, &str)] = &[("stop", "stop_sequences"), ("response_format", "output_config.format")];
@@ -86,9 +86,9 @@ impl Dialect for Messages {
         }
     }
 
-    fn whole(&mut self, parts: &[Part], usage: Usage, hold: Hold) -> Result<Response> {
+    fn whole(&mut self, parts: &[Part], usage: Usage, outlet: Outlet) -> Result<Response> {
         let content = output::content(self.follow(&parts[0].delta));
-        held_json(&self.message(content, usage), hold)
+        outlet.json(&self.message(content, usage))
     }
 }
 

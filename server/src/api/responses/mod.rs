@@ -16,12 +16,12 @@ use self::input::Conversation;
 use self::item::Status;
 use self::output::Output;
 pub use self::store::Store;
-use super::dialect::{Dialect, Heading};
+use super::dialect::{Dialect, Heading, Outlet};
 use super::fields::Fields;
 use super::job::Job;
 use super::lazy::Member;
 use super::part::Part;
-use super::{ApiError, Hold, Incoming, Response, Result, blocks, format, held_json, options};
+use super::{ApiError, Incoming, Response, Result, blocks, format, options};
 
 /// The engine's names for fields, with this API's.
 const FIELDS: &[(&str, &str)] =
@@ -116,9 +116,9 @@ impl Dialect for Responses {
         events.write(name, Member("response", self.output.wire()));
     }
 
-    fn whole(&mut self, _parts: &[Part], usage: Usage, hold: Hold) -> Result<Response> {
+    fn whole(&mut self, _parts: &[Part], usage: Usage, outlet: Outlet) -> Result<Response> {
         self.output.end(usage);
-        held_json(&self.output.wire(), hold)
+        outlet.json(&self.output.wire())
     }
 }
 

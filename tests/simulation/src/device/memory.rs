@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use jumar_devices::sampling::{Logits, MaskInbox, Samplers, StepMasks};
 use jumar_devices::{
-    Access, Answer, Extent, GraphResult, Op, Plan, Program, Resource, Shape, SlotId, Span, SpanOutput, Step, StoreId,
-    TokenId, ValueId,
+    Access, Answer, Extent, GraphResult, Op, Place, Plan, Program, Resource, Shape, SlotId, Span, SpanOutput, Step,
+    StoreId, TokenId, ValueId,
 };
 
-use super::states::States;
+use super::states::{State, States};
 use crate::model::{Digest, VOCABULARY, adapt, logits, mix};
 use crate::pictures::Shelf;
 use crate::scenario::Scenario;
@@ -40,6 +40,12 @@ struct Slot {
     key: Digest,
     position: usize,
     token: TokenId,
+}
+
+/// What a place held, store after store.
+pub struct Contents {
+    tokens: Vec<Vec<Option<Slot>>>,
+    states: Vec<Option<State>>,
 }
 
 struct Inputs<'a> {
@@ -87,6 +93,38 @@ impl<'a> Memory<'a> {
     /// Whether a slot has a state of this position, in every layer.
     pub fn holds_state(&self, slot: SlotId, position: usize) -> bool {
         self.states.values().all(|states| states.holds(slot, position))
+    }
+
+    pub fn export(&self, place: Place) -> Contents {
+        match place {
+            Place::Block { block, tokens } => {
+                let own = |store: &Vec<Option<Slot>>| store[block.index() * self.block_size..][..tokens].to_vec();
+                Contents { tokens: self.cache.values().map(own).collect(), states: Vec::new() }
+            }
+            Place::Slot(slot) => Contents {
+                tokens: Vec::new(),
+                states: self.states.values().map(|store| store.0[slot.index()]).collect(),
+            },
+        }
+    }
+
+    pub fn import(&mut self, place: Place, contents: &Contents) {
+        match place {
+            Place::Block { block, tokens } => {
+                assert_eq!(contents.tokens.len(), self.cache.len(), "a state is imported into a block");
+                for (store, page) in self.cache.values_mut().zip(&contents.tokens) {
+                    let block = &mut store[block.index() * self.block_size..][..self.block_size];
+                    block.fill(None);
+                    block[..tokens].copy_from_slice(page);
+                }
+            }
+            Place::Slot(slot) => {
+                assert_eq!(contents.states.len(), self.states.len(), "a block is imported into a slot");
+                for (store, &state) in self.states.values_mut().zip(&contents.states) {
+                    store.0[slot.index()] = state;
+                }
+            }
+        }
     }
 
     pub fn has_step(&self) -> bool {

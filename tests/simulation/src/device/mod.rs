@@ -14,7 +14,7 @@ use jumar_devices::sampling::{MaskInbox, SpanMasks};
 use jumar_devices::{Collective, Command, Op, Program, Rank, SegmentId, Shape, SpanOutput, Step, Stream};
 
 use self::drafter::Drafter;
-pub use self::memory::Memory;
+pub use self::memory::{Contents, Memory};
 use crate::deployment::Deployment;
 use crate::model::{Clairvoyant, Digest};
 use crate::scenario::Scenario;

@@ -6,10 +6,10 @@ use crate::model::{Digest, recall};
 
 /// One per-sequence store.
 #[derive(Clone)]
-pub struct States(Vec<Option<State>>);
+pub struct States(pub Vec<Option<State>>);
 
 #[derive(Clone, Copy)]
-struct State {
+pub struct State {
     digest: Digest,
     /// How many tokens it has taken in.
     position: usize,

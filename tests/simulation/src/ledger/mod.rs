@@ -7,8 +7,8 @@ mod slots;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use jumar_actors::blocks::{BlockKey, Census, Effect, Message};
-use jumar_actors::{SequenceId, Stats};
+use jumar_actors::blocks::{BlockKey, Census, Effect, Loaded, Message};
+use jumar_actors::{ExternalStats, SequenceId, Stats};
 use jumar_devices::{BlockId, Step};
 
 use self::slots::SlotLedger;
@@ -25,6 +25,9 @@ pub struct Ledger {
     holders: Vec<usize>,
     reported_usage: usize,
     slots: SlotLedger,
+    /// As the BlockManager last reported them.
+    external: ExternalStats,
+    loaded_states: u64,
     /// Steps that have been launched, each with the number of ranks that have not finished it.
     flights: VecDeque<(Arc<Step>, usize)>,
     steps: u64,
@@ -48,6 +51,8 @@ impl Ledger {
             holders: vec![0; scenario.blocks],
             reported_usage: 0,
             slots: SlotLedger::default(),
+            external: ExternalStats::default(),
+            loaded_states: 0,
             flights: VecDeque::new(),
             steps: 0,
             step_tokens: 0,
@@ -56,12 +61,16 @@ impl Ledger {
 
     pub fn count(&self, tally: &mut Tally) {
         self.slots.count(tally);
+        tally.add("tokens loaded from the second tier", self.external.tier_hits);
+        tally.add("tokens loaded from a peer", self.external.peer_hits);
+        tally.add("recurrent states loaded", self.loaded_states);
+        tally.add("prompts computed because their transfer failed", self.external.failed_fetches);
     }
 
     /// The BlockManager of the replica with these devices is about to take `message`.
     pub fn told(&mut self, message: &Message, devices: &[Device]) {
         match message {
-            Message::Reserve(_) => {}
+            Message::Reserve(_) | Message::Moved(..) | Message::Fetched(..) | Message::Alarm => {}
             Message::Pass(id, slot) => self.slots.pass(*id, *slot, self.flights.iter().map(|(step, _)| &**step)),
             Message::Publish(id, keys) => {
                 let lease = self.leases.get_mut(id).unwrap_or_else(|| panic!("{id:?} publishes without blocks"));
@@ -96,6 +105,16 @@ impl Ledger {
                 self.slots.reported = *states;
                 return;
             }
+            Effect::External(external) => {
+                self.external = *external;
+                return;
+            }
+            Effect::Loaded(Loaded { sequence, reached: Some(reached) }) => {
+                self.leases.get_mut(sequence).expect("only a lease is loaded").scheduled = reached.position;
+                self.loaded_states += u64::from(reached.state.is_some());
+                return;
+            }
+            Effect::Loaded(_) | Effect::Errand(_) => return,
             Effect::Grant(grant) => grant,
         };
         self.slots.granted(grant);

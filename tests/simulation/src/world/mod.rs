@@ -1,10 +1,12 @@
 //! Wires the actors to one another, to the devices and to the clients, and runs until nothing is left to happen.
 
+mod external;
 mod rank;
 mod replica;
 
 use jumar_actors::{Failure, Machine, Routes, SequenceId, Submission, SubmissionId, Time, prefetcher, scheduler};
 
+use self::external::External;
 use self::rank::RankActors;
 use self::replica::Replica;
 use crate::clients::Clients;
@@ -26,6 +28,7 @@ pub struct World<'a> {
     replicas: Vec<Replica>,
     ranks: Vec<RankActors>,
     devices: Vec<Device<'a>>,
+    external: External,
     /// Steps launched by all replicas.
     steps: u64,
     /// The scenario's fault, once it has struck.
@@ -48,6 +51,7 @@ impl<'a> World<'a> {
             replicas: (0..topology.replicas).map(|index| Replica::new(index, deployment, scenario, &routes)).collect(),
             ranks: deployment.programs.iter().map(|program| RankActors::new(program, scenario.budget)).collect(),
             devices: topology.local_ranks().map(|rank| Device::new(deployment, scenario, rank)).collect(),
+            external: External::new(&scenario.beyond, topology.replicas),
             routes,
             steps: 0,
             fault: None,
@@ -68,6 +72,7 @@ impl<'a> World<'a> {
         self.network.post(Event::Arrival(0));
         self.settle(&mut watch);
         self.clients.close(&mut self.tally);
+        self.external.close(&mut self.tally);
         if !self.clients.engine_stopped {
             for replica in &self.replicas {
                 replica.ledger.check_idle();
@@ -105,6 +110,9 @@ impl<'a> World<'a> {
                 }
                 Event::FallsBehind(replica, submission) => self.call(replica, scheduler::Message::Pause(submission)),
                 Event::CatchesUp(replica, submission) => self.call(replica, scheduler::Message::Resume(submission)),
+                Event::Copied(number) => self.end_trip(number),
+                Event::Dial(replica, fetch) => self.dial(replica, fetch),
+                Event::Expiry(replica) => self.expire(replica),
             }
         }
         self.tally.add("events", events);

@@ -18,6 +18,7 @@ use crate::network::{Event, Link};
 use crate::pictures::TowerLedger;
 use crate::scenario::{Fault, Guesser, SLOW_MASK, STEP_TIMEOUT, Scenario};
 use crate::tally::Tally;
+use crate::transfers::PATIENCE;
 
 pub struct Replica {
     scheduler: Scheduler,
@@ -56,7 +57,8 @@ impl Replica {
         Self {
             fairness: Fairness::new(&config, scenario),
             scheduler: Scheduler::new(config),
-            blocks: BlockManager::new(scenario.blocks, scenario.block_size, scenario.slots),
+            blocks: BlockManager::new(scenario.blocks, scenario.block_size, scenario.slots)
+                .reaching_out(scenario.beyond.tier, PATIENCE),
             ledger: Ledger::new(scenario, speculation.is_some() || scenario.lapses > 0),
             tower: TowerLedger::default(),
             stats: Stats::default(),
@@ -100,6 +102,7 @@ impl World<'_> {
     fn perform(&mut self, replica: usize, effect: Effect) {
         match effect {
             Effect::Blocks(message) => self.network.send(Link::ToBlocks { replica }, Event::Blocks(replica, message)),
+            Effect::Pack(packing) => self.pack(replica, packing),
             Effect::Launch(step, launch) => self.launch(replica, &step, launch),
             Effect::MakeMasks(job) => {
                 let is_slow = self.clients.arrival(job.sequence).slow_masks && self.network.rng.u8(..4) == 0;
@@ -140,6 +143,7 @@ impl World<'_> {
 
     fn launch(&mut self, replica: usize, step: &Arc<Step>, launch: Launch) {
         let ranks = self.deployment.topology.ranks_per_replica();
+        self.external.check_step(replica, step, self.scenario.block_size);
         let sequences = self.replicas[replica].ledger.launched(step, ranks);
         self.replicas[replica].fairness.launched(step, &sequences);
         let requests: Vec<_> = sequences.iter().map(|&id| &self.clients.arrival(id).request).collect();
@@ -169,12 +173,27 @@ impl World<'_> {
         let Replica { blocks, ledger, .. } = &mut self.replicas[replica];
         let ranks = self.deployment.topology.ranks_per_replica();
         ledger.told(&message, &self.devices[replica * ranks..][..ranks]);
-        for effect in effects_of(blocks, message, self.network.now) {
-            ledger.answered(&effect);
-            if let blocks::Effect::Grant(grant) = effect {
-                self.network.send(Link::FromBlocks { replica }, Event::Scheduler(replica, Message::Granted(grant)));
-            }
+        let reserves = matches!(message, blocks::Message::Reserve(_));
+        let effects = effects_of(blocks, message, self.network.now);
+        // A grant's places are taken when it is made, however late it is sent.
+        if let Some(grant) = blocks.withheld().filter(|_| reserves) {
+            ledger.answered(&blocks::Effect::Grant(grant.clone()));
+        }
+        for effect in effects.iter().filter(|effect| reserves || !matches!(effect, blocks::Effect::Grant(_))) {
+            ledger.answered(effect);
         }
         ledger.check_census(blocks.audit());
+        self.tally.add("grants withheld for a copy", reserves && blocks.withheld().is_some());
+
+        for effect in effects {
+            let mut tell =
+                |message| self.network.send(Link::FromBlocks { replica }, Event::Scheduler(replica, message));
+            match effect {
+                blocks::Effect::Grant(grant) => tell(Message::Granted(grant)),
+                blocks::Effect::Loaded(loaded) => tell(Message::Loaded(loaded)),
+                blocks::Effect::Errand(errand) => self.run_errand(replica, errand),
+                blocks::Effect::Usage(_) | blocks::Effect::States(_) | blocks::Effect::External(_) => {}
+            }
+        }
     }
 }

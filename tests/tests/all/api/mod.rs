@@ -8,6 +8,7 @@ mod exactness;
 mod lifecycle;
 mod replies;
 mod scores;
+pub(crate) mod transfers;
 mod validation;
 
 use std::path::Path;

@@ -12,6 +12,7 @@ mod sampling;
 mod serving;
 mod stages;
 mod start;
+mod transfers;
 mod weights;
 
 use jumar::{Engine, LoadOptions, Request, Result, Settings, TokenId};

@@ -7,6 +7,7 @@ use jumar_tests::drafts::{Headed, add_head};
 use jumar_tests::fixtures;
 
 use super::builder;
+use crate::api::transfers::{both_roles, hand_over, replies, take_over};
 
 fn likeliest(prompt: &[TokenId]) -> Request {
     let mut request = Request::new(prompt.to_vec()).max_tokens(24).logprobs(2);
@@ -163,4 +164,20 @@ fn a_head_is_as_often_right_after_a_cache_hit_that_goes_on_with_another_token() 
     let (warm, hits) = accepted(&[&prompt[..32], &[prompt[32] + 1, 1]].concat());
     assert_eq!(hits, 32);
     assert!(cold >= 8 && warm + 2 >= cold, "{warm} were right after the hit, and {cold} without it");
+}
+
+#[test]
+fn a_head_is_as_often_right_after_a_transfer() {
+    for name in ["drafts/eagle3", "drafts/mtp-next"] {
+        let headed = Headed::of(name);
+        let start = || builder(headed.model.path(), Some(headed.drafts()), |s| s.transfer = both_roles(None)).build();
+        let (giver, taker) = (start().unwrap(), start().unwrap());
+        let request = likeliest(&headed.lessons[2]);
+        let wanted = replies(&giver, request.clone());
+        let (_, cold) = counts(&giver);
+        assert!(take_over(&taker, &request, hand_over(&giver, &request)) == wanted, "{name}");
+        let (_, taken) = counts(&taker);
+        assert_eq!(taker.stats()[0].peer_hits as usize, headed.lessons[2].len() - 1);
+        assert!(cold >= 8 && taken + 2 >= cold, "{taken} were right after the transfer, and {cold} without it");
+    }
 }

@@ -126,7 +126,8 @@ impl Arguments {
         }
         call.needs_scratch(SCRATCH_PER_KEY * longest);
         let pools = [key.clone(), value.clone()];
-        let attention = Attention { heads, query, key, value, mask, pages: pages.clone(), sequences, out, totals: log_sums };
+        let attention =
+            Attention { heads, query, key, value, mask, pages: pages.clone(), sequences, out, totals: log_sums };
         let planned = call.kernel(move |memory| attention.run(memory))?;
         let Some((table, block_size)) = pages else { return Ok(planned) };
         planned.within_rows(&pools, move |memory| super::kv_cache::blocks_read(memory, &table, block_size, &kv_lengths))
