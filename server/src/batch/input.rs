@@ -140,9 +140,11 @@ impl Members<'_> {
         if !self.method.is_null() && !self.method.as_str().is_some_and(|method| method.eq_ignore_ascii_case("POST")) {
             return Err(invalid("method must be POST"));
         }
-        let endpoint = self.url.as_str().and_then(Endpoint::at).ok_or_else(|| {
-            let paths: Vec<_> = Endpoint::PATHS.iter().map(|&(path, _)| path).collect();
-            invalid(format!("url must be one of {}", paths.join(", ")))
+        // Lines run in no fixed order, so none may change what the others find.
+        let is_taken = |endpoint: &Endpoint| !matches!(endpoint, Endpoint::LoadAdapter | Endpoint::UnloadAdapter);
+        let endpoint = self.url.as_str().and_then(Endpoint::at).filter(is_taken).ok_or_else(|| {
+            let taken = Endpoint::PATHS.iter().filter(|(_, endpoint)| is_taken(endpoint));
+            invalid(format!("url must be one of {}", Vec::from_iter(taken.map(|&(path, _)| path)).join(", ")))
         })?;
         Ok((endpoint, self.body.ok_or_else(|| invalid("body is required"))?.get().to_owned()))
     }

@@ -33,7 +33,7 @@ pub struct BatchArgs {
     pub engine: EngineArgs,
 }
 
-/// The flags of a server that concern its connections, of which a batch has none.
+/// The flags of a server that concern its clients and their connections, of which a batch has none.
 pub const LISTENING: &[&str] = &[
     "allow_credentials",
     "allowed_headers",
@@ -48,6 +48,7 @@ pub const LISTENING: &[&str] = &[
     "max_connections",
     "no_ui",
     "port",
+    "response_store_bytes",
     "send_timeout",
     "shutdown_timeout",
     "ssl_ca_certs",

@@ -234,6 +234,36 @@ fn the_same_history_is_the_same_prompt_in_every_dialect() {
 }
 
 #[test]
+fn tools_that_a_history_adds_or_removes_are_offered_accordingly() {
+    let call = "\n{\"name\": \"tool_search\", \"arguments\": {\"query\": \"f\"}}\n";
+    let (server, _model) = reciting(&["<tool_call>", call, "</tool_call>"], "");
+    let user = json!({"role": "user", "content": "hi"});
+    let count = |body| server.post("/v1/messages/count_tokens", body).json();
+    let changes = json!({"role": "system", "content": [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "a_newer_one"}}},
+    ]});
+    assert_eq!(
+        count(json!({"tools": [{"name": "old"}], "messages": [user, changes]})),
+        count(json!({"tools": [{"name": "a_newer_one"}], "messages": [user]})),
+    );
+
+    let search = json!({"type": "tool_search", "execution": "client"});
+    let ask = |fields| server.post(RESPONSES, request(RESPONSES, fields)).json();
+    let call = ask(json!({"tools": [search]}))["output"][0].take();
+    assert_eq!([&call["type"], &call["arguments"]], [&json!("tool_search_call"), &json!({"query": "f"})]);
+    let function = json!({"type": "function", "name": "f"});
+    let found = json!({"type": "tool_search_output", "call_id": call["call_id"], "tools": [function]});
+    let relayed =
+        json!({"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "hi"}]});
+    let tokens = |fields| ask(fields)["usage"]["input_tokens"].take();
+    assert_eq!(
+        tokens(json!({"tools": [search], "input": [relayed, call, found]})),
+        tokens(json!({"tools": [search, function], "input": [user, call, found]})),
+    );
+}
+
+#[test]
 fn formats_forced_calls_and_begun_replies_are_obeyed() {
     let server = Server::fixture("qwen3", "");
     let format = json!({"format": {"type": "json_schema", "name": "n", "schema": {"const": [7]}}});

@@ -39,6 +39,10 @@ impl Batch {
     #[track_caller]
     fn run(&self, flags: &str) -> Vec<Value> {
         assert!(Process::spawn(&mut self.command(flags)).wait().success());
+        self.results()
+    }
+
+    fn results(&self) -> Vec<Value> {
         self.output().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 }
@@ -74,6 +78,20 @@ fn each_line_gets_the_servers_reply_in_the_order_of_the_file() {
 }
 
 #[test]
+fn texts_are_embedded_scored_and_reranked_as_by_the_server() {
+    let model = fixtures::path("embedding/qwen3");
+    let server = Server::fixture("embedding/qwen3", "");
+    let body = json!({"input": ["a", "b"], "query": "a", "queries": "a", "documents": ["b", "c"]});
+    let asked = [("/v1/embeddings", "data"), ("/score", "data"), ("/v2/rerank", "results")];
+    let batch = Batch::new(String::from_iter(asked.map(|(url, _)| line(url, url, body.clone()))));
+    assert!(Process::spawn(batch.command("--model").arg(model)).wait().success());
+    let results = batch.results();
+    for (place, (url, member)) in asked.into_iter().enumerate() {
+        assert_eq!(results[place]["response"]["body"][member], server.post(url, body.clone()).json()[member]);
+    }
+}
+
+#[test]
 fn a_bad_line_fails_alone_and_is_named() {
     let bad: [(Vec<u8>, Value, &str); 9] = [
         (b"{\"custom_id\": \"cut\", \"url\n".into(), json!(["cut", 400]), "not valid JSON"),
@@ -81,7 +99,7 @@ fn a_bad_line_fails_alone_and_is_named() {
         (b"# note\n".into(), json!([null, 400]), "not a JSON object"),
         (b"{\"url\": \"/v1/completions\", \"body\": {}}\n".into(), json!([null, 400]), "custom_id"),
         (completion("good", json!({})).into(), json!(["good", 400]), "line 1 has the same"),
-        (line("url", "/v1/audio", json!({})).into(), json!(["url", 400]), CHAT),
+        (line("url", "/v1/load_lora_adapter", json!({})).into(), json!(["url", 400]), CHAT),
         (completion("stream", json!({"stream": true})).into(), json!(["stream", 400]), "stream"),
         (completion("model", json!({"model": "other"})).into(), json!(["model", 404]), "other"),
         (completion("large", json!({"prompt": "a".repeat(20_000)})).into(), json!(["large", 413]), "--max-body-bytes"),
