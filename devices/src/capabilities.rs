@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use crate::{Encoding, Program, Store, Weight};
+use crate::{Encoding, Program, Store, Tower, Weight};
 
 /// What differs between devices, as data for the passes and the scheduler.
 #[derive(Clone, Debug)]
@@ -37,6 +37,8 @@ pub struct Capabilities {
     pub piece_budget: Option<usize>,
     /// A step may be queued before the one that samples its inputs has ended: see [`Span::pending`](crate::Span).
     pub chains_steps: bool,
+    /// It has the operators for a vision tower.
+    pub sees_pictures: bool,
     /// Tokens in a KV block, unless the user says otherwise or the heads are too wide: see [`Self::block_size_for`].
     pub block_size: usize,
     /// The most numbers that one head may have in a block, if that is bounded.
@@ -98,6 +100,9 @@ pub trait Footprint: Debug + Sync {
 
     /// The bytes that one token takes in a paged store, or one slot in a per-sequence store.
     fn store_bytes(&self, store: Store) -> usize;
+
+    /// The bytes that one token of a picture takes on the shelf.
+    fn shelf_bytes(&self, tower: &Tower) -> usize;
 
     /// What the device sets aside for a program's ops, beside the arena and the pools, before it sizes those pools.
     fn scratch_bytes(&self, _program: &Program) -> usize {

@@ -22,12 +22,12 @@ pub use capabilities::{CacheType, Capabilities, Footprint, Fusions, MemoryKind, 
 pub use device::{Backend, CacheSize, Command, Completion, Courier, Device, Memory, Mover, Parcel, Rendezvous};
 pub use error::{Error, Result, panic_text};
 pub use ir::{
-    Access, Activation, Answer, Axis, BlockId, Blocks, Collective, Coordinate, DType, Decay, DeltaHeads, Digest,
+    Access, Activation, Answer, Axis, BlockId, Blocks, Collective, Coordinate, Curve, DType, Decay, DeltaHeads, Digest,
     Element, Encode, Encoding, EventId, Extent, Factors, Graph, GraphResult, Grid, Grouping, Heads, Input, InputScale,
-    Levels, LogitRows, Node, Norm, Op, PartCost, Picture, Placed, Plan, PlanId, Program, Resource, Role, Rope, RowBase,
-    Rows, SamplerId, Save, Segment, SegmentId, Shape, Shown, Sight, Slab, SlotId, Span, SpanOutput, SpanState, Split,
-    Spread, State, Step, StepOutput, Store, StoreId, Stream, Tensor, TokenId, Tower, Value, ValueId, Weight, WeightId,
-    WeightSource, fp8_to_f32,
+    Levels, LogitRows, Node, Norm, Op, PartCost, Pass, Picture, PictureOp, Placed, Plan, PlanId, Program, Resource,
+    Role, Rope, RowBase, Rows, SamplerId, Save, Segment, SegmentId, Shape, Shown, Sight, Slab, SlotId, Span,
+    SpanOutput, SpanState, Split, Spread, State, Step, StepOutput, Store, StoreId, Stream, Tensor, TokenId, Tower,
+    Value, ValueId, Weight, WeightId, WeightSource, fp8_to_f32,
 };
 pub use ir::{Adapter, AdapterRoom, Change, Rescaling};
 pub use ir::{Carried, CarryId, Drafter, Drafting, Guesses, Purpose, Subgraph};

@@ -44,6 +44,7 @@ impl LoadOptions {
             processor_overrides: self.processor_overrides.clone(),
             quantization: self.quantization.clone(),
             dummy_weights: self.dummy_weights,
+            language_model_only: self.language_model_only,
             config_only: false,
             modelscope: self.hub == Hub::ModelScope,
             download_dir: self.download_dir.clone(),

@@ -73,7 +73,7 @@ impl WeightSource for Dummy {
         Ok(match tensor.role {
             Role::Vector => self.vector(tensor),
             Role::Table | Role::TiedTable | Role::Head => self.matrix(tensor, &self.large),
-            Role::Linear | Role::Router | Role::Expert => self.matrix(tensor, &self.small),
+            Role::Linear | Role::Router | Role::Expert | Role::Vision => self.matrix(tensor, &self.small),
         })
     }
 }

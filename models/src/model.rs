@@ -2,6 +2,7 @@
 
 mod drafts;
 mod grafting;
+mod sight;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -57,6 +58,8 @@ pub struct OpenOptions {
     pub quantization: Option<String>,
     /// Random weights in place of the checkpoint's, which are then not downloaded.
     pub dummy_weights: bool,
+    /// Leave a vision tower out.
+    pub language_model_only: bool,
     /// Download no weights, as only the graph or the tokenizer is wanted.
     pub config_only: bool,
     /// Download from ModelScope, not from Hugging Face. `VLLM_USE_MODELSCOPE` does the same.
@@ -79,6 +82,7 @@ pub struct Model {
     location: Location,
     json: Object,
     network: Arc<dyn Network>,
+    sight: sight::Sight,
     tied_head: bool,
     /// Given if the model is opened for embedding or for scoring.
     pooling: Option<Pooling>,
@@ -107,6 +111,7 @@ impl Model {
         {
             model.prefer_own_head();
         }
+        model.sight = model.find_tower(options);
         Ok(model)
     }
 
@@ -167,6 +172,7 @@ impl Model {
             json,
             tied_head: network.config().tied_head,
             network,
+            sight: Err(String::new()),
             pooling,
             classifier,
             generation,
@@ -271,7 +277,11 @@ impl Model {
     }
 
     pub(crate) fn blueprint(&self) -> Blueprint {
-        self.network.blueprint(self.ending())
+        let text = self.network.blueprint(self.ending());
+        match &self.sight {
+            Ok(tower) => tower.graft(text),
+            Err(_) => text,
+        }
     }
 
     pub(crate) fn names(&self) -> Names {

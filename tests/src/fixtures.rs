@@ -15,7 +15,7 @@ pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
 }
 
-/// The names of the fixtures in a group: `forms`, `quantized`, `hybrid` or `hybrid-quantized`.
+/// The names of the fixtures in a group: `forms`, `quantized`, `hybrid`, `hybrid-quantized` or `vision`.
 pub fn group(group: &str) -> Vec<String> {
     let entries = fs::read_dir(path(group)).expect("the group exists");
     let mut names: Vec<_> = entries.flatten().map(|entry| format!("{group}/{}", entry.file_name().display())).collect();

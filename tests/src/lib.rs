@@ -3,4 +3,5 @@
 pub mod drafts;
 pub mod emulator;
 pub mod fixtures;
+pub mod seeing;
 pub mod tap;

@@ -1,7 +1,8 @@
 //! The rope's cosines and sines. A step looks its rows' angles up once, and all its layers share them.
 
-use super::cann::operators::Embedding;
-use super::cann::{Queue, Tensor};
+use super::cann::Tensor;
+use super::cann::operators::{Embedding, ReduceSum};
+use super::math::Math;
 use super::model::Model;
 use super::weights::{Constant, Uploader, narrow};
 use crate::{Input, Plan, Result, Rope};
@@ -11,6 +12,8 @@ pub struct Angles {
     rope: Rope,
     /// The cosines, then the sines.
     tables: [Table; 2],
+    /// If some pairs do not turn by time: `[3, 1, width]`, with a one where a column follows that coordinate.
+    axes: Option<Constant>,
 }
 
 struct Table {
@@ -53,14 +56,29 @@ impl Angles {
                 by_row: Constant::new(&uploader.context(), model.float(), &step_dims, "a step's angles")?,
             })
         };
-        Ok(Self { rope: rope.clone(), tables: [upload(&cosines)?, upload(&sines)?] })
+        let tables = [upload(&cosines)?, upload(&sines)?];
+        let follows = |axis: usize| rope.axes.repeat(2).into_iter().map(move |own| f32::from(own as usize == axis));
+        let ones = narrow(&(0..3).flat_map(follows).collect::<Vec<_>>(), model.dtype);
+        let axes = (!ones.is_empty())
+            .then(|| uploader.constant(model.float(), &[3, 1, rope.width()], &ones, "the rope table"));
+        Ok(Self { rope: rope.clone(), tables, axes: axes.transpose()? })
     }
 
-    /// Queues the look-up for a step's `positions`.
-    pub fn look_up(&self, queue: &mut Queue, positions: Tensor) -> Result<()> {
+    /// Queues the look-up for a step's `positions`. With `offsets`, which are `[3, rows]`, each coordinate has its own.
+    pub fn look_up(&self, math: &mut Math, positions: Tensor, offsets: Option<Tensor>) -> Result<()> {
+        let rows = positions.size(0);
+        let apart = self.axes.as_ref().zip(offsets);
+        let apart =
+            apart.map(|(axes, offsets)| math.add(offsets, positions).map(|all| (axes.tensor, all))).transpose()?;
         for Table { by_position, by_row } in &self.tables {
-            let out = by_row.tensor.narrowed(0, 0..positions.size(0));
-            queue.launch(Embedding { weight: by_position.tensor, indices: positions, out })?;
+            let out = by_row.tensor.narrowed(0, 0..rows);
+            let Some((axes, coordinates)) = apart else {
+                math.queue.launch(Embedding { weight: by_position.tensor, indices: positions, out })?;
+                continue;
+            };
+            let by_each = math.select(by_position.tensor, coordinates)?.reshaped(&[3, rows, out.size(1)]);
+            let this = math.mul(by_each, axes)?;
+            math.queue.launch(ReduceSum { this, dims: [0].into(), keep_dims: false, dtype: out.dtype, out })?;
         }
         Ok(())
     }

@@ -69,6 +69,10 @@ pub struct Family {
     pub scatters: bool,
     /// It has aclnnExp and aclnnAddcmul, and multiplies f32 matrices without rounding them to float16.
     pub full_math: bool,
+    /// Whether it has aclnnLayerNorm.
+    pub layer_norm: bool,
+    /// It has the operators for a vision tower.
+    sees_pictures: bool,
     /// Whether it has aclnnSoftplus.
     pub softplus: bool,
     /// Whether it has aclnnRecurrentGatedDeltaRule, with states of any type.
@@ -105,6 +109,8 @@ const A2: Family = Family {
     add: true,
     scatters: true,
     full_math: true,
+    layer_norm: true,
+    sees_pictures: true,
     softplus: true,
     delta_rule: true,
     full_moe: true,
@@ -154,6 +160,8 @@ const FAMILIES: [Family; 4] = [
         add: false,
         scatters: false,
         full_math: false,
+        layer_norm: false,
+        sees_pictures: true,
         softplus: true,
         delta_rule: false,
         full_moe: false,
@@ -209,6 +217,9 @@ impl Family {
         family.matmuls.expert_groups |= install.release() >= Some(Release(9, 2));
         family.matmuls.fp8_blocks &= install.api.has::<DynamicBlockQuant>();
         family.delta_rule &= install.api.has::<RecurrentGatedDeltaRule>();
+        family.sees_pictures &= has(Feature::Pictures);
+        // The documents of aclnnGeluV2 and aclnnAddLayerNorm list the 310P from 9.0 on.
+        family.sees_pictures &= self.layer_norm || install.release().is_none_or(|release| release >= Release(9, 0));
         // A few hundred bytes for each engine, beside libraries that are never unloaded either.
         Box::leak(Box::new(family))
     }
@@ -233,6 +244,7 @@ impl Family {
             // A piece takes a stream for the main one, for the alternate one, and for each group.
             piece_budget: Some((self.streams - RESERVED_STREAMS) / (2 + groups)),
             chains_steps: true,
+            sees_pictures: self.sees_pictures,
             block_size: 128,
             block_numbers: self.block_numbers,
             step_tokens: self.step_tokens,

@@ -2,8 +2,9 @@
 
 use super::family::Family;
 use super::needs::Usage;
+use super::pictures::Shelf;
 use super::weights::{Form, Piece, pieces};
-use crate::{Encoding, Footprint, Program, Role, State, Store, Weight};
+use crate::{Encoding, Footprint, Program, Role, State, Store, Tower, Weight};
 
 /// The size of an activation, and of any other float that is kept on the device.
 pub const FLOAT_BYTES: usize = 2;
@@ -21,7 +22,7 @@ impl Family {
                 let own = matrices().into_iter().filter(|piece| piece.form != Form::Floats || self.always_tiled);
                 own.chain([plain()]).collect()
             }
-            Role::Head | Role::Linear | Role::Router | Role::Expert => matrices(),
+            Role::Head | Role::Linear | Role::Router | Role::Expert | Role::Vision => matrices(),
         }
     }
 }
@@ -36,7 +37,13 @@ impl Footprint for Family {
     }
 
     fn scratch_bytes(&self, program: &Program) -> usize {
-        super::recurrent::reserved_bytes(program, self) + super::adapters::bytes(program)
+        super::recurrent::reserved_bytes(program, self)
+            + super::adapters::bytes(program)
+            + Shelf::scratch_bytes(program)
+    }
+
+    fn shelf_bytes(&self, tower: &Tower) -> usize {
+        Shelf::token_bytes(tower)
     }
 
     fn store_bytes(&self, store: Store) -> usize {

@@ -36,7 +36,7 @@ pub enum Vector {
     Tokens,
     /// Each row's place among the [`sources`](Inputs::sources).
     Sources,
-    /// Each row's position.
+    /// Each row's position, as the rope counts time.
     Positions,
     /// Each row's slot in the cache.
     Slots,
@@ -167,7 +167,8 @@ impl Inputs {
             )));
         }
         let padding_slots = self.blocks * self.block_size..;
-        put(host, self.vector_start(Vector::Positions), batch.positions());
+        let times = step.coordinates().map(|[time, ..]| time);
+        put(host, self.vector_start(Vector::Positions), times.chain(batch.positions().skip(step.tokens.len())));
         put(host, self.vector_start(Vector::Slots), step.slots(self.block_size).chain(padding_slots).take(rows));
         let outputs = step.spans.iter().flat_map(|span| span.output_rows());
         put(host, self.vector_start(Vector::Outputs), outputs.chain(std::iter::repeat(0)).take(rows));

@@ -25,6 +25,7 @@ mod mover;
 mod needs;
 mod numa;
 mod ops;
+mod pictures;
 mod pooled;
 mod recurrent;
 mod sampling;

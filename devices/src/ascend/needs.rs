@@ -8,7 +8,7 @@ use super::cann::{Install, Operator, Purpose};
 use super::family::{AttentionKind, Family};
 use super::recurrent::Sizes;
 use super::weights::Wide;
-use crate::{Error, Heads, Input, Op, Plan, Program, Result, Weight, WeightId};
+use crate::{Error, Heads, Input, Op, PictureOp, Plan, Program, Result, Weight, WeightId};
 
 /// The head sizes that attention takes on every family.
 const HEAD_DIMS: RangeInclusive<usize> = 64..=256;
@@ -31,6 +31,7 @@ pub enum Feature {
     Hybrid,
     Spread,
     Adapters,
+    Pictures,
 }
 
 macro_rules! symbols {
@@ -54,6 +55,7 @@ impl Feature {
         Self::Hybrid,
         Self::Spread,
         Self::Adapters,
+        Self::Pictures,
     ];
 
     /// Who needs it.
@@ -67,6 +69,7 @@ impl Feature {
             Self::Hybrid => "a hybrid model",
             Self::Spread => "--decode-context-parallel-size",
             Self::Adapters => "--enable-lora",
+            Self::Pictures => "a vision tower",
             Self::ExpertRanges => "expert parallelism",
             Self::Tiles => "the NZ weight layout",
             Self::TiledExperts => "a MoE model in the NZ weight layout",
@@ -112,6 +115,10 @@ impl Feature {
                 [common, softplus, math, put].concat()
             }
             Self::Adapters => symbols![Matmul, SWhere],
+            Self::Pictures => {
+                let norm = if family.layer_norm { symbols![LayerNorm] } else { symbols![AddLayerNorm] };
+                [symbols![GeluV2, Mul, Muls, ReduceSum, SWhere, Softmax, BatchMatMul], norm].concat()
+            }
             Self::Experts if family.full_moe => {
                 symbols![MoeGatingTopKSoftmaxV2, MoeInitRoutingV3, GroupedMatmulV5, MoeTokenUnpermute]
             }
@@ -215,6 +222,7 @@ impl Needs {
             (Feature::Hybrid, needs.hybrid),
             (Feature::Spread, program.spread.ranks > 1),
             (Feature::Adapters, inputs.contains(&Input::Adapters)),
+            (Feature::Pictures, program.tower.is_some()),
         ];
         for (feature, needed) in features {
             if needed {
@@ -263,6 +271,7 @@ impl Needs {
                 self.widen(decay.bias, Wide::Bias);
             }
             Op::Gate { .. } => self.hybrid = true,
+            Op::Picture(PictureOp::Locate { table, .. }) => self.usage[table.index()].table = true,
             Op::Route { logits, .. } => self.experts = self.experts.max(plan.value(logits).width),
             Op::Dispatch { ref held, .. } => {
                 self.experts = self.experts.max(held.end);
@@ -279,6 +288,7 @@ impl Needs {
             | Op::Collective { .. }
             | Op::Send { .. }
             | Op::Receive { .. }
+            | Op::Picture(_)
             | Op::Prefetch { .. } => {}
         }
         Ok(())

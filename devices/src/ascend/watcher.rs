@@ -31,6 +31,8 @@ pub struct Slot {
     pub inputs: Pinned,
     /// Attention's own inputs.
     pub mask: Pinned,
+    /// What the step has of pictures.
+    pub pictures: Pinned,
     /// The rows and slots that the recurrent ops take, if the program has any.
     pub lists: Option<Pinned>,
     /// Each row's adapter, if the program has room for any.

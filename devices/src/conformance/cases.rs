@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::Spec;
+use super::{Spec, pictures};
 use crate::reference::MemoryWeights;
 use crate::{
     Adapter, AdapterRoom, Capabilities, Collective, Element, Encoding, Extent, Fusions, Graph, GraphResult, Group,
-    Heads, Input, InputScale, LogitRows, Node, Norm, Op, Plan, Program, Rank, Role, Rope, Rows, Slab, Spread, Store,
-    StoreId, Tensor, Topology, Value, ValueId, Weight, WeightId,
+    Heads, Input, InputScale, LogitRows, Node, Norm, Op, Plan, Program, Purpose, Rank, Role, Rope, Rows, Slab, Spread,
+    Store, StoreId, Tensor, Topology, Tower, Value, ValueId, Weight, WeightId,
 };
 
 const EXPERTS: usize = 8;
@@ -53,6 +53,7 @@ pub(super) struct Cases {
     pub(super) graph: Graph,
     tolerance: f32,
     spread: Spread,
+    tower: Option<(Tower, Graph)>,
 }
 
 impl Cases {
@@ -60,6 +61,9 @@ impl Cases {
         let pairs = spec.rope_width.unwrap_or(spec.head_dim) / 2;
         let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
         let mut graph = Graph::new(Rope { scale: 1.125, ..Rope::new(frequencies) }, spec.dtype);
+        if spec.tower_head_dim.is_some() {
+            pictures::interleave(&mut graph.rope);
+        }
         let heads = Heads { query: spec.query_heads, kv: spec.kv_heads, width: spec.head_dim };
         graph.stores = vec![Store::Paged(heads); 2];
         let mut cases = Self {
@@ -73,6 +77,7 @@ impl Cases {
             graph,
             tolerance: FLOAT_TOLERANCE,
             spread: topology.spread_of(rank),
+            tower: None,
         };
         cases.rows(fusions);
         cases.attention(fusions, topology.position_group());
@@ -80,6 +85,10 @@ impl Cases {
             cases.gates();
             cases.wide_gains(fusions);
             cases.delta_net(heads);
+        }
+        if let Some(tower) = spec.tower_head_dim.map(pictures::tower) {
+            let graph = cases.pictures(&tower);
+            cases.tower = Some((tower, graph));
         }
         if topology.shards > 1 {
             cases.collectives(Group::Shards, topology.shards);
@@ -119,13 +128,22 @@ impl Cases {
         &self.graph.stores
     }
 
+    pub(super) fn tower(&self) -> Option<&Tower> {
+        self.tower.as_ref().map(|(tower, _)| tower)
+    }
+
     pub(super) fn program(&self, max_extent: Extent, device: &Capabilities) -> Program {
         let plans = self.list.iter().map(|case| Plan::sequential(&case.name, &case.graph, max_extent, device));
+        let tower = self
+            .tower
+            .iter()
+            .map(|(_, graph)| Plan { purpose: Purpose::Tower, ..Plan::sequential("tower", graph, max_extent, device) });
         Program {
             weights: self.weights.clone(),
             spread: self.spread,
             adapters: self.room.clone(),
-            ..Program::new(&self.graph, plans.collect(), max_extent, max_extent.outputs)
+            tower: self.tower().cloned(),
+            ..Program::new(&self.graph, plans.chain(tower).collect(), max_extent, max_extent.outputs)
         }
     }
 
@@ -249,7 +267,7 @@ impl Cases {
         for row in scores.chunks_mut(EXPERTS) {
             self.rng.shuffle(row);
         }
-        self.overwrite(WeightId::new(self.weights.len() - 1), 0, &scores);
+        self.overwrite(self.last_weight(), 0, &scores);
 
         let mut value = |rows, width, element| self.graph.add_value(Value { name: "routing", rows, width, element });
         let [experts, places] = [(); 2].map(|()| value(Rows::TOKENS, CHOSEN, Element::Index));
@@ -334,7 +352,11 @@ impl Cases {
         out
     }
 
-    fn norm(&mut self, width: usize) -> Norm {
+    pub(super) fn last_weight(&self) -> WeightId {
+        WeightId::new(self.weights.len() - 1)
+    }
+
+    pub(super) fn norm(&mut self, width: usize) -> Norm {
         Norm { gain: self.plain(Role::Vector, &[width], 1), epsilon: 0.125 }
     }
 

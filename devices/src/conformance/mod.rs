@@ -8,6 +8,7 @@ mod cases;
 mod generation;
 mod hybrid;
 mod pages;
+mod pictures;
 mod rig;
 mod steps;
 
@@ -44,6 +45,8 @@ pub struct Spec {
     pub delta_heads: Option<DeltaHeads>,
     /// The taps of its convolution.
     pub taps: usize,
+    /// The columns of a head of a vision tower. With them, the ops for pictures are checked too.
+    pub tower_head_dim: Option<usize>,
     /// The type of the model and of its plain weights.
     pub dtype: DType,
     /// Further encodings to check the matmuls with.
@@ -78,6 +81,7 @@ impl Default for Spec {
             rope_width: None,
             delta_heads: None,
             taps: 4,
+            tower_head_dim: None,
             dtype: DType::BF16,
             encodings: Vec::new(),
             block_size: None,
@@ -209,7 +213,14 @@ fn check_rank(
     };
     let mut outcomes = Vec::new();
     for (index, case) in cases.list.iter().enumerate() {
-        let steps = if case.reads(Input::States) {
+        // The first of these cases fills the shelf for them all.
+        let seeing = cases.tower().filter(|_| case.reads(Input::Pictures)).map(|tower| {
+            let span = |position, length| steps::lone(block_size, spec.hidden, position, length);
+            pictures::steps(tower, case.name == pictures::LEVELS[0], span)
+        });
+        let steps = if let Some(seeing) = &seeing {
+            seeing
+        } else if case.reads(Input::States) {
             &stateful
         } else if case.reads(Input::Adapters) {
             &adapted
@@ -267,7 +278,7 @@ mod tests {
     #[derive(Clone, Copy)]
     enum Fault {
         RopeLeavesKeys,
-        Slots(fn(&mut Span)),
+        Spans(fn(&mut Span)),
     }
 
     impl Backend for Crooked {
@@ -302,7 +313,7 @@ mod tests {
             self.0.allocate_cache(size)
         }
         fn submit(&mut self, mut command: Command) -> Result<()> {
-            if let (Command::Begin { step, .. }, Fault::Slots(bend)) = (&mut command, self.1) {
+            if let (Command::Begin { step, .. }, Fault::Spans(bend)) = (&mut command, self.1) {
                 Arc::make_mut(step).spans.iter_mut().for_each(bend);
             }
             self.0.submit(command)
@@ -329,6 +340,18 @@ mod tests {
     }
 
     #[test]
+    fn a_rope_that_does_not_lag_and_a_picture_from_the_wrong_rows_fail_their_cases() {
+        let failures = |bend| {
+            let spec = Spec { hidden: 32, inner: 16, head_dim: 8, tower_head_dim: Some(8), ..Spec::default() };
+            let crooked = Crooked(Reference::new(&Topology::SINGLE), Fault::Spans(bend));
+            check(&crooked, &Topology::SINGLE, &spec).unwrap().iter().filter(|outcome| !outcome.passed()).count()
+        };
+        assert_eq!(failures(|span| span.sight.lag = 0), 1);
+        let shift = |span: &mut Span| span.sight.pictures.iter_mut().for_each(|shown| shown.start += 1);
+        assert_eq!(failures(shift), 1 + pictures::LEVELS.len());
+    }
+
+    #[test]
     fn a_wrong_use_of_slots_fails_the_cases_that_keep_state() {
         let faults: [fn(&mut Span); 3] = [
             |span| span.state.from = None,
@@ -336,7 +359,7 @@ mod tests {
             |span| span.state.saves.extend(span.state.from.map(|slot| crate::Save { rows: span.rows.len(), slot })),
         ];
         for fault in faults {
-            assert_eq!(failures_with(Fault::Slots(fault)), ["convolve", "delta_rule"]);
+            assert_eq!(failures_with(Fault::Spans(fault)), ["convolve", "delta_rule"]);
         }
     }
 

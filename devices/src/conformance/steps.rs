@@ -25,6 +25,13 @@ pub(super) fn plain(block_size: usize, vocab_size: usize) -> Vec<Step> {
     ]
 }
 
+/// One span, with blocks that it does not use.
+pub(super) fn lone(block_size: usize, vocab_size: usize, position: usize, length: usize) -> Step {
+    let mut step = Step::default();
+    push(&mut step, block_size, 0, position, prompt(0, position + length, vocab_size), SpanState::default());
+    step
+}
+
 /// The position of [`long`]. From 1024 tokens on, an NPU splits a context over its cores, with another kernel.
 pub(super) fn long_position(block_size: usize) -> usize {
     1024usize.next_multiple_of(block_size)

@@ -17,6 +17,7 @@ use super::mover::CpuMover;
 use super::ops::{Frame, Inputs, Shortcuts};
 use super::recurrent::Slots;
 use super::schedule::{Schedule, Scheduled};
+use super::shelf::Shelf;
 use super::warm::Warming;
 use super::weights::Weights;
 use super::workers::Pool;
@@ -44,6 +45,7 @@ pub(super) struct Executor {
     block_size: usize,
     cache: Arc<Cache>,
     slots: Arc<Slots>,
+    shelf: Option<Shelf>,
     /// The input of the matmul at hand, in the form that its kernel reads.
     prepared: Mapping,
     /// Used on shard 0 alone, as are the masks.
@@ -64,6 +66,7 @@ impl Executor {
             arena: Arc::new(Mapping::huge(program.arena_bytes())?),
             cache: Cache::new(&program.stores, (crew.level, Cell::F16), block_size, 0)?.into(),
             slots: Slots::new(&program.stores, 0)?.into(),
+            shelf: None,
             prepared: Mapping::new(0)?,
             samplers: Samplers::default(),
             masks: RefCell::new(masks),
@@ -97,6 +100,7 @@ impl Executor {
             Cache::new(&self.program.stores, (level, cell), self.block_size / self.program.spread.ranks, size.blocks)?
                 .into();
         self.slots = Slots::new(&self.program.stores, size.slots)?.into();
+        self.shelf = self.program.tower.as_ref().map(|tower| Shelf::new(tower, level, size.pictures)).transpose()?;
         Ok(())
     }
 
@@ -133,6 +137,7 @@ impl Executor {
                 step.tokens.len()
             )));
         }
+        self.encode(step)?;
         let answers = self.crew.shards.index == 0;
         let logits = self.logits(*shape);
         let samples = logits.is_some();
@@ -159,6 +164,18 @@ impl Executor {
         };
         self.draft(step, &tokens, &mut spans)?;
         Ok(StepOutput { spans, timeline: timeline.finish() })
+    }
+
+    /// Runs a step's passes through the tower.
+    fn encode(&self, step: &Step) -> Result<()> {
+        let no_spans = Step::default();
+        for pass in &self.program.passes(&step.encodes) {
+            let frame =
+                Frame { pass: Some(pass), ..self.frame(&no_spans, Vec::new(), pass.shape().plan, pass.extent()) };
+            // SAFETY: these ops run one at a time, before all others of the step.
+            pass.nodes.clone().try_for_each(|node| unsafe { frame.run(&self.pool, node) })?;
+        }
+        Ok(())
     }
 
     /// What this rank samples from, if anything.
@@ -227,6 +244,8 @@ impl Executor {
             weights: &self.weights,
             cache: &self.cache,
             slots: &self.slots,
+            shelf: self.shelf.as_ref(),
+            pass: None,
             prepared: &self.prepared,
             shortcuts: &self.shortcuts[plan.index()],
             values: Values { arena: &self.arena, plan: self.program.plan(plan), extent },

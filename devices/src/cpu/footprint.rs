@@ -4,7 +4,8 @@ use std::iter::zip;
 
 use super::attention::{Cache, Cell};
 use super::recurrent::Slots;
-use crate::{CacheType, Encoding, Footprint, Store, Tensor, Weight};
+use super::shelf::Shelf;
+use crate::{CacheType, Encoding, Footprint, Store, Tensor, Tower, Weight};
 
 #[derive(Debug)]
 pub(super) struct CpuFootprint(Cell);
@@ -18,6 +19,10 @@ impl CpuFootprint {
 impl Footprint for CpuFootprint {
     fn weight_bytes(&self, weight: &Weight, encodings: &[Encoding]) -> usize {
         zip(&weight.parts, encodings).map(|(part, &encoding)| part.rows.len() * row_bytes(part, encoding)).sum()
+    }
+
+    fn shelf_bytes(&self, tower: &Tower) -> usize {
+        Shelf::token_bytes(tower)
     }
 
     fn store_bytes(&self, store: Store) -> usize {

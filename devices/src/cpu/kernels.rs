@@ -2,12 +2,13 @@
 //!
 //! A row's tail goes through the same vector code as the rest, so no result depends on where a slice starts or ends.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 use std::iter::zip;
 
 use half::f16;
 
-use crate::Activation;
 use crate::simd::{Level, MAX_LANES, Vector, dispatch};
+use crate::{Activation, Curve};
 
 /// Defines `name(level, arguments)`, which runs a function that is generic over a [`Vector`].
 macro_rules! at_level {
@@ -22,6 +23,10 @@ macro_rules! at_level {
 at_level! {
     /// Norms every run of `x` that is as long as `gain`, in place.
     fn rms_norm = rms_norm_with(x: &mut [f32], gain: &[f32], epsilon: f32);
+    /// Centres and norms every run of `x` that is as long as `gain`.
+    fn layer_norm = layer_norm_with(x: &[f32], gain: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]);
+    /// `out = x · Φ(x)`.
+    fn gelu = gelu_with(x: &[f32], curve: Curve, out: &mut [f32]);
     /// `out[i] = Σ terms[_][first + i]`, in the terms' order.
     fn sum = sum_with(terms: &[&[f32]], first: usize, out: &mut [f32]);
     /// `total += factor * x`.
@@ -50,6 +55,52 @@ fn rms_norm_with<V: Vector>(x: &mut [f32], gain: &[f32], epsilon: f32) {
             (V::load_padded(x, 0.0) * scale * V::load_padded(gain, 0.0)).store_clipped(x);
         }
     }
+}
+
+#[inline(always)]
+fn layer_norm_with<V: Vector>(x: &[f32], gain: &[f32], bias: &[f32], epsilon: f32, out: &mut [f32]) {
+    for (run, out) in zip(x.chunks_exact(gain.len()), out.chunks_exact_mut(gain.len())) {
+        let mut total = V::zero();
+        for x in run.chunks(V::LANES) {
+            total = total + V::load_padded(x, 0.0);
+        }
+        let mean = V::splat(total.sum() / gain.len() as f32);
+        for (out, x) in zip(out.chunks_mut(V::LANES), run.chunks(V::LANES)) {
+            (V::load_padded(x, 0.0) - mean).store_clipped(out);
+        }
+        rms_norm_with::<V>(out, gain, epsilon);
+        add_scaled_with::<V>(out, 1.0, bias);
+    }
+}
+
+#[inline(always)]
+fn gelu_with<V: Vector>(x: &[f32], curve: Curve, out: &mut [f32]) {
+    for (out, x) in zip(out.chunks_mut(V::LANES), x.chunks(V::LANES)) {
+        let x = V::load_padded(x, 0.0);
+        match curve {
+            // (1 + tanh(y)) / 2 is sigmoid(2y).
+            Curve::Tanh => {
+                let slope = (x * x).mul_add(V::splat(0.044715), V::splat(1.0)) * V::splat(SQRT_2 * FRAC_2_SQRT_PI);
+                x * (x * slope).sigmoid()
+            }
+            Curve::Erf => {
+                let size = x.max(V::zero() - x);
+                V::zero().max(x) - size * erfc(size * V::splat(FRAC_1_SQRT_2)) * V::splat(0.5)
+            }
+        }
+        .store_clipped(out);
+    }
+}
+
+/// `1 - erf(x)` for `x ≥ 0`, to within 1.5e-7: formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+fn erfc<V: Vector>(x: V) -> V {
+    let t = V::splat(1.0) / x.mul_add(V::splat(0.327_591_1), V::splat(1.0));
+    let mut series = V::zero();
+    for coefficient in [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = (series + V::splat(coefficient)) * t;
+    }
+    series * (V::zero() - x * x).exp()
 }
 
 #[inline(always)]

@@ -23,6 +23,7 @@ mod placement;
 mod post;
 mod recurrent;
 mod schedule;
+mod shelf;
 #[cfg(test)]
 mod tests;
 mod warm;
@@ -136,6 +137,7 @@ pub fn capabilities(cache: CacheType) -> Capabilities {
         fixed_shapes: false,
         piece_budget: None,
         chains_steps: true,
+        sees_pictures: true,
         block_size: 32,
         // Enough for each expert of a large MoE to see some tens of rows for every time that it is read.
         block_numbers: None,

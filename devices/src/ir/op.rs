@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use crate::{Group, StoreId, TokenId, ValueId, WeightId};
+use crate::{Group, PictureOp, StoreId, TokenId, ValueId, WeightId};
 
 /// A root-mean-square norm over every run of columns as long as `gain`: a whole row, or each head.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,6 +99,8 @@ pub enum Op {
     /// A hint that `weight` is needed soon. The Prefetcher decides how much of it to warm, so this op reaches a
     /// device only as [`Command::Prefetch`](crate::Command::Prefetch).
     Prefetch { weight: WeightId },
+    /// An op of a vision tower, or the one that shows its rows.
+    Picture(PictureOp),
 
     /// [`Op::Add`] into `sum`, then [`Op::RmsNorm`] of it.
     AddRmsNorm { a: ValueId, b: ValueId, norm: Norm, sum: ValueId, out: ValueId },
@@ -151,6 +153,8 @@ pub enum Input {
     OutputRows,
     /// Each row's adapter.
     Adapters,
+    /// The pictures that are encoded, and the rows that show them.
+    Pictures,
 }
 
 /// What a matmul of any kind multiplies.
@@ -205,6 +209,7 @@ impl Op {
             Op::Send { .. } => "send",
             Op::Receive { .. } => "receive",
             Op::Prefetch { .. } => "prefetch",
+            Op::Picture(op) => op.name(),
             Op::AddRmsNorm { .. } => "add_rms_norm",
             Op::NormRopeKvWrite { .. } => "norm_rope_kv_write",
             Op::MatmulSwiGlu { .. } => "matmul_swiglu",
@@ -241,6 +246,7 @@ impl Op {
             }
             Op::Combine { x, places, weights, out } => vec![(x, Read), (places, Read), (weights, Read), (out, Write)],
             Op::Prefetch { .. } => Vec::new(),
+            Op::Picture(op) => op.operands_mut(),
             Op::AddRmsNorm { a, b, sum, out, .. } => vec![(a, Read), (b, Read), (sum, Write), (out, Write)],
             Op::NormRopeKvWrite { q, k, v, .. } => vec![(v, Read), (q, Update), (k, Update)],
         }
@@ -260,6 +266,7 @@ impl Op {
             Op::Matmul { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
             Op::DeltaRule { decay, .. } => vec![&mut decay.log_rate, &mut decay.bias],
             Op::NormRopeKvWrite { norms, .. } => norms.iter_mut().flatten().map(|norm| &mut norm.gain).collect(),
+            Op::Picture(op) => op.weights_mut(),
             Op::Add { .. }
             | Op::Join { .. }
             | Op::Rope { .. }
@@ -303,6 +310,7 @@ impl Op {
             | Op::Send { .. }
             | Op::Receive { .. }
             | Op::Prefetch { .. }
+            | Op::Picture(_)
             | Op::AddRmsNorm { .. }
             | Op::MatmulSwiGlu { .. }
             | Op::GroupedMatmulSwiGlu { .. } => None,
@@ -368,6 +376,7 @@ impl Op {
             | Op::Send { .. }
             | Op::Receive { .. }
             | Op::Prefetch { .. }
+            | Op::Picture(_)
             | Op::AddRmsNorm { .. }
             | Op::NormRopeKvWrite { .. } => None,
         }
@@ -379,6 +388,7 @@ impl Op {
             Op::Embed { .. } => Context { inputs: &[Tokens], store: None },
             Op::Adapt { .. } => Context { inputs: &[Adapters], store: None },
             Op::Rope { .. } => Context { inputs: &[Positions], store: None },
+            Op::Picture(_) => Context { inputs: &[Input::Pictures], store: None },
             Op::Select { .. } => Context { inputs: &[OutputRows], store: None },
             Op::KvWrite { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Update)) },
             Op::Attention { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Read)) },

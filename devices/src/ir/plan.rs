@@ -51,7 +51,7 @@ impl Program {
             max_extent,
             max_spans,
             adapters: None,
-            tower: None,
+            tower: graph.tower.clone(),
         }
     }
 

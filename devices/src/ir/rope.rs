@@ -28,6 +28,14 @@ impl Rope {
         Self { frequencies, scale: 1.0, axes: Vec::new() }
     }
 
+    /// A vision tower's, for heads of `width` columns: half of the pairs turn by the row, and half by the column.
+    pub fn axial(theta: f32, width: usize) -> Self {
+        let pairs = width / 4;
+        let frequencies: Vec<f32> = (0..pairs).map(|pair| 1.0 / theta.powf(pair as f32 / pairs as f32)).collect();
+        let axes = [Coordinate::Row, Coordinate::Column].map(|axis| vec![axis; pairs]).concat();
+        Self { axes, ..Self::new(frequencies.repeat(2)) }
+    }
+
     /// How many of a head's first columns it rotates. Any others stay as they are.
     pub fn width(&self) -> usize {
         2 * self.frequencies.len()

@@ -52,7 +52,7 @@ pub struct Shown {
 }
 
 impl Grid {
-    /// Places on the shelf are multiples of this, so that a picture's keys start a strip wherever it stands.
+    /// Places on the shelf are multiples of this, so that kernels can take a picture's patches in whole blocks.
     pub const ALIGNMENT: usize = 16;
 
     /// That of `picture`.

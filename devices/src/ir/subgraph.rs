@@ -39,6 +39,8 @@ pub enum Purpose {
     Draft,
     /// The same only as far as it fills its stores, so that it keeps up with sequences that want no guess.
     Follow,
+    /// The [`Tower`](crate::Tower), over some patches of a picture, which [`Rows::TOKENS`](crate::Rows::TOKENS) counts.
+    Tower,
 }
 
 impl fmt::Display for Purpose {
@@ -47,6 +49,7 @@ impl fmt::Display for Purpose {
             Purpose::Step => "step",
             Purpose::Draft => "draft",
             Purpose::Follow => "follow",
+            Purpose::Tower => "vision tower",
         })
     }
 }

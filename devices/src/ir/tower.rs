@@ -5,7 +5,9 @@
 //! and a part begins when all tokens have passed the one before. So any picture can be cut into steps of any length,
 //! and the arena need only hold one pass. Between parts, each patch keeps its row, its key and its value on the shelf.
 
-use crate::{Grid, Heads};
+use std::ops::Range;
+
+use crate::{Grid, Heads, Node, Op, PictureOp};
 
 /// What the scheduler and the devices must know of a tower.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +61,21 @@ impl Tower {
     /// The numbers of a patch as it enters.
     pub fn patch_numbers(&self) -> usize {
         3 * self.frames * self.patch * self.patch
+    }
+
+    /// For red, green and blue, the number that each byte enters as.
+    pub fn colours(&self) -> [[f32; 256]; 3] {
+        let number = |channel: usize, byte: usize| (byte as f32 / 255.0 - self.mean[channel]) / self.deviation[channel];
+        std::array::from_fn(|channel| std::array::from_fn(|byte| number(channel, byte)))
+    }
+
+    /// Cuts a tower's nodes into its parts. No value lives from one part to the next.
+    pub fn parts(nodes: &[Node]) -> impl Iterator<Item = Range<usize>> {
+        let mut end = 0;
+        nodes.chunk_by(|_, next| !matches!(next.op, Op::Picture(PictureOp::Recall { .. }))).map(move |part| {
+            end += part.len();
+            end - part.len()..end
+        })
     }
 
     /// How many rows of a prompt take as many multiply-adds as a picture of that size.

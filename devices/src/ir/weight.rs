@@ -110,6 +110,8 @@ pub enum Role {
     Router,
     /// A projection of an expert.
     Expert,
+    /// A matrix or a table of a vision tower. Devices always get it as floats.
+    Vision,
 }
 
 /// A rectangle of a checkpoint's tensor, which is `[outputs, inputs]` as PyTorch stores it.

@@ -82,7 +82,7 @@ impl Form {
     }
 }
 
-/// A source of quantised weights in front of any other. Vectors and routers stay floats, and what is already quantised
+/// A source of quantised weights in front of any other. Vectors, routers and towers stay floats, and what is already quantised
 /// passes through.
 pub struct Quantizer {
     source: Arc<dyn WeightSource>,
@@ -125,7 +125,7 @@ impl Quantizer {
     /// What a tensor of floats becomes, unless it stays floats.
     fn form(&self, tensor: &Tensor) -> Option<Form> {
         let usual = match (self.scheme, tensor.role) {
-            (_, Role::Vector | Role::Router) => return None,
+            (_, Role::Vector | Role::Router | Role::Vision) => return None,
             (Scheme::W8A8, _) => Form::EIGHT_BITS,
             (Scheme::W4A8, Role::Linear | Role::Expert) => Form::FOUR_BITS,
             (Scheme::W4A8, Role::Table | Role::TiedTable | Role::Head) => Form::VOCABULARY,

@@ -8,6 +8,7 @@ mod drafts;
 mod exchange;
 mod mover;
 mod ops;
+mod pictures;
 mod recurrent;
 mod weights;
 
@@ -114,6 +115,7 @@ impl ReferenceDevice {
             extent: Extent { rows: shape.rows, outputs: step.outputs() },
             rank: self.rank,
             exchange: &self.exchange,
+            pass: None,
         })
     }
 
@@ -121,6 +123,20 @@ impl ReferenceDevice {
         let mut context = self.context()?;
         let nodes = context.plan.nodes_of(segment);
         nodes.iter().try_for_each(|node| context.run(&node.op))
+    }
+
+    /// Runs the step's passes through the tower.
+    fn encode(&mut self) -> Result<()> {
+        let Context { program, step, state, samplers, rank, exchange, .. } = self.context()?;
+        for pass in &program.passes(&step.encodes) {
+            let plan = program.plan(pass.shape().plan);
+            let extent = pass.extent();
+            let mut context =
+                Context { state, program, plan, step, samplers, extent, rank, exchange, pass: Some(pass) };
+            plan.nodes[pass.nodes.clone()].iter().try_for_each(|node| context.run(&node.op))?;
+            state.clear_arena();
+        }
+        Ok(())
     }
 
     fn results(&mut self) -> Result<StepOutput> {
@@ -177,6 +193,7 @@ impl Device for ReferenceDevice {
                 self.state.clear_arena();
                 self.samplers.begin(&step);
                 self.step = Some((step, shape));
+                self.encode()?;
             }
             Command::Masks(masks) => _ = self.to_inbox.send(masks),
             Command::Run(segment) => match self.recording {

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use super::exchange::Exchange;
 use super::mover::Stores;
+use super::pictures::Shelf;
 use crate::sampling::Samplers;
 use crate::{
-    Activation, Collective, Error, Extent, Heads, Norm, Op, Plan, Program, Purpose, Rank, Result, Spread, Step,
+    Activation, Collective, Error, Extent, Heads, Norm, Op, Pass, Plan, Program, Purpose, Rank, Result, Spread, Step,
     StoreId, ValueId, WeightId,
 };
 
@@ -22,6 +23,7 @@ pub(super) struct State {
     pub(super) weights: Vec<Vec<f32>>,
     pub(super) stores: Stores,
     pub(super) block_size: usize,
+    pub(super) shelf: Shelf,
 }
 
 impl State {
@@ -53,6 +55,8 @@ pub(super) struct Context<'a> {
     pub(super) extent: Extent,
     pub(super) rank: Rank,
     pub(super) exchange: &'a Exchange,
+    /// Given while the tower runs.
+    pub(super) pass: Option<&'a Pass<'a>>,
 }
 
 impl Context<'_> {
@@ -151,6 +155,7 @@ impl Context<'_> {
             Op::Send { x } => self.exchange.send(self.rank, self.rank.downstream(), self.read(x)),
             Op::Receive { out } => self.write(out, self.exchange.receive(self.rank.upstream(), self.rank)?),
             Op::Prefetch { .. } => {}
+            Op::Picture(op) => self.picture_op(op)?,
             Op::AddRmsNorm { a, b, norm, sum, out } => {
                 self.run(&Op::Add { a, b, out: sum })?;
                 self.run(&Op::RmsNorm { x: sum, norm, out })?;
@@ -179,7 +184,7 @@ impl Context<'_> {
     }
 
     /// Rows that are left out are padding or unspecified, and become zeros.
-    fn write(&mut self, id: ValueId, rows: Matrix) {
+    pub(super) fn write(&mut self, id: ValueId, rows: Matrix) {
         assert!(rows.iter().all(|row| row.len() == self.plan.value(id).width), "{:?}", self.plan.value(id));
         let numbers = &mut self.state.arena[place(self.plan, id, self.extent)];
         for (to, from) in zip(numbers, rows.into_iter().flatten().chain(repeat(0.0))) {
@@ -187,7 +192,7 @@ impl Context<'_> {
         }
     }
 
-    fn rows(&self, id: WeightId, matrix: usize) -> impl Iterator<Item = &[f32]> {
+    pub(super) fn rows(&self, id: WeightId, matrix: usize) -> impl Iterator<Item = &[f32]> {
         let weight = &self.program.weights[id.index()];
         self.state.weights[id.index()].chunks(weight.columns()).skip(matrix * weight.rows()).take(weight.rows())
     }
@@ -202,7 +207,7 @@ impl Context<'_> {
         zip(self.read(x), experts).map(|(row, expert)| self.project(&row, weight, expert)).collect()
     }
 
-    fn norm(&self, mut x: Matrix, norm: Norm) -> Matrix {
+    pub(super) fn norm(&self, mut x: Matrix, norm: Norm) -> Matrix {
         let gain = &self.state.weights[norm.gain.index()];
         for run in x.iter_mut().flat_map(|row| row.chunks_mut(gain.len())) {
             let root_mean_square = (dot(run, run) / gain.len() as f32 + norm.epsilon).sqrt();
@@ -217,10 +222,7 @@ impl Context<'_> {
         let rope = &self.plan.rope;
         for (row, coordinates) in zip(&mut x, self.step.coordinates()) {
             for head in row.chunks_mut(head_width) {
-                let (first, second) = head[..rope.width()].split_at_mut(rope.width() / 2);
-                for ((a, b), (cos, sin)) in zip(first, second).zip(rope.at(coordinates)) {
-                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-                }
+                turn(&mut head[..rope.width()], rope.at(coordinates));
             }
         }
         x
@@ -267,6 +269,14 @@ impl Context<'_> {
     }
 }
 
+/// Turns each column of the first half together with its peer in the second.
+pub(super) fn turn(columns: &mut [f32], angles: impl Iterator<Item = (f32, f32)>) {
+    let (first, second) = columns.split_at_mut(columns.len() / 2);
+    for ((a, b), (cos, sin)) in zip(first, second).zip(angles) {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    }
+}
+
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     assert_eq!(a.len(), b.len());
     zip(a, b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
@@ -288,7 +298,7 @@ fn sum(terms: &[Matrix]) -> Matrix {
     total
 }
 
-fn softmax(row: &[f32]) -> Vec<f32> {
+pub(super) fn softmax(row: &[f32]) -> Vec<f32> {
     let largest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let total: f32 = row.iter().map(|x| (x - largest).exp()).sum();
     row.iter().map(|x| (x - largest).exp() / total).collect()

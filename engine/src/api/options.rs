@@ -23,6 +23,8 @@ pub struct LoadOptions {
     pub quantization: Option<String>,
     /// Makes up random weights, to measure speed without a checkpoint.
     pub dummy_weights: bool,
+    /// Leaves the model's vision tower unloaded, so that pictures are refused.
+    pub language_model_only: bool,
     /// A folder, GGUF file or hub id with the tokenizer and chat template to use in place of the checkpoint's.
     pub tokenizer: Option<PathBuf>,
     /// A cache to download into, in place of the hub's usual one.

@@ -8,7 +8,7 @@
 
 use std::collections::BTreeMap;
 
-use jumar_devices::{Access, Collective, Group, Node, Op, RowBase, Rows, ValueId, Weight};
+use jumar_devices::{Access, Collective, Group, Node, Op, PictureOp, RowBase, Rows, ValueId, Weight};
 
 use super::dataflow::{Dataflow, operands};
 use super::shares::Shares;
@@ -34,6 +34,10 @@ pub fn slice_tokens(flow: &mut Dataflow, shares: Shares, weights: &[Weight]) {
                     node.op =
                         Op::Collective { kind: Collective::AllGather, group: topology.column_group(), x: own, out };
                 }
+            }
+            Op::Picture(PictureOp::Show { x, level, out, .. }) if sliced(x) => {
+                node.op = Op::Picture(PictureOp::Show { x, level, slice: shares.rank.within(slicers), out });
+                flow.value_mut(out).rows = slice;
             }
             _ if topology.row_slices > 1 && keeps_to_a_slice(&node, flow, shares, weights) => {
                 for (value, access) in operands(&node.op) {
@@ -68,6 +72,7 @@ pub fn slice_tokens(flow: &mut Dataflow, shares: Shares, weights: &[Weight]) {
             | Op::Send { .. }
             | Op::Receive { .. }
             | Op::Prefetch { .. }
+            | Op::Picture(_)
             | Op::AddRmsNorm { .. }
             | Op::NormRopeKvWrite { .. }
             | Op::MatmulSwiGlu { .. }

@@ -76,6 +76,7 @@ impl<'a> Compiler<'a> {
     ) -> Result<Self> {
         sizes::check(graph, topology)?;
         let stages = Stages::new(graph.layers(), topology.stages, settings.parallel.stage_layers.as_deref())?;
+        stages.check_pictures(&graph.nodes)?;
         // One pass of a drafter is recorded with each step.
         let draft = graph.subgraphs.iter().find(|subgraph| subgraph.purpose == Purpose::Draft);
         let pieces = |draft: &Subgraph| 1 + draft.nodes.iter().filter(|node| node.op.cuts_recordings()).count();
@@ -152,12 +153,11 @@ impl<'a> Compiler<'a> {
     }
 
     fn program(&self, rank: Rank, stage: Option<usize>) -> Result<Program> {
-        let shard::Shard { flows, weights, stores } = shard::shard(self.graph, &self.topology, rank);
+        let shard::Shard { flows, weights, stores, tower } = shard::shard(self.graph, &self.topology, rank);
         let Routing { recipes, max_extent, max_spans, .. } = &self.routing;
         let mut plans = Vec::with_capacity(recipes.len());
         for (part, mut flow) in self.graph.parts().iter().zip(flows) {
-            // The other graphs draft, which follows the sampling on the last stage.
-            if part.purpose != Purpose::Step && stage.is_some_and(|stage| stage + 1 < self.topology.stages) {
+            if stage.is_some_and(|stage| !self.stages.runs(stage, part.purpose)) {
                 continue;
             }
             sums::merge(&mut flow);
@@ -187,7 +187,7 @@ impl<'a> Compiler<'a> {
             max_extent: *max_extent,
             max_spans: *max_spans,
             adapters: self.graph.adapters.clone(),
-            tower: None,
+            tower,
         })
     }
 
@@ -226,6 +226,8 @@ impl<'a> Compiler<'a> {
         } else {
             part.purpose.to_string()
         };
+        let slices = flow.values.iter().map(|value| value.rows.over);
+        let row_multiple = slices.fold(recipe.row_multiple(self.topology.shards), usize::max);
         Plan {
             name,
             purpose: part.purpose,
@@ -238,7 +240,7 @@ impl<'a> Compiler<'a> {
             inputs: flow.inputs,
             results: flow.results,
             arena_bytes: arena.bytes,
-            row_multiple: recipe.row_multiple(self.topology.shards),
+            row_multiple,
         }
     }
 }

@@ -8,12 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
 
 use jumar_devices::{
-    Access, Axis, Collective, Element, Graph, Group, Heads, Node, Op, Purpose, Rank, RowBase, Split, Store, StoreId,
-    TokenId, Topology, ValueId, Weight, WeightId,
+    Access, Axis, Collective, Element, Graph, Group, Heads, Node, Op, PictureOp, Purpose, Rank, RowBase, Split, Store,
+    StoreId, TokenId, Topology, Tower, ValueId, Weight, WeightId,
 };
 
 use super::dataflow::Dataflow;
 use super::shares::Shares;
+use super::sizes;
 
 /// A graph as one rank sees it.
 pub struct Shard {
@@ -21,6 +22,7 @@ pub struct Shard {
     pub flows: Vec<Dataflow>,
     pub weights: Vec<Weight>,
     pub stores: Vec<Store>,
+    pub tower: Option<Tower>,
 }
 
 /// Splits a graph for a topology that has passed [`sizes::check`](super::sizes::check).
@@ -31,14 +33,26 @@ pub fn shard(graph: &Graph, topology: &Topology, rank: Rank) -> Shard {
     let own_shares = Shares { topology: &alone, rank: Rank { replica: 0, ..rank } };
     let other_nodes = graph.subgraphs.iter().flat_map(|subgraph| &subgraph.nodes);
     let own: BTreeSet<WeightId> = other_nodes.filter_map(|node| Some(node.op.factors()?.weight)).collect();
-    let cut = |(index, weight)| if own.contains(&WeightId::new(index)) { own_shares } else { shares }.weight(weight);
+    // A tower is small, so where the shards cannot share it, each runs all of it.
+    let lone_shares = Shares { topology: &Topology::SINGLE, rank: Rank::default() };
+    let tower_shares = if sizes::splits_tower(graph, topology.shards) { own_shares } else { lone_shares };
+    let of_tower = graph.tower_weights();
+    let cut = |(index, weight)| match WeightId::new(index) {
+        id if of_tower.contains(&id) => tower_shares.weight(weight),
+        id if own.contains(&id) => own_shares.weight(weight),
+        _ => shares.weight(weight),
+    };
     let weights: Vec<Weight> = graph.weights.iter().enumerate().map(cut).collect();
 
     let mut flows = Vec::new();
     for part in graph.parts() {
         let mut sharder = Sharder {
             graph,
-            shares: if part.purpose == Purpose::Step { shares } else { own_shares },
+            shares: match part.purpose {
+                Purpose::Step => shares,
+                Purpose::Draft | Purpose::Follow => own_shares,
+                Purpose::Tower => tower_shares,
+            },
             weights: &weights,
             flow: Dataflow::of(graph, &part),
             owed: Vec::new(),
@@ -50,7 +64,8 @@ pub fn shard(graph: &Graph, topology: &Topology, rank: Rank) -> Shard {
         }
         flows.push(sharder.flow);
     }
-    Shard { flows, weights, stores: graph.stores.iter().map(|&store| shares.store(store)).collect() }
+    let tower = graph.tower.clone().map(|tower| Tower { heads: tower_shares.heads(tower.heads), ..tower });
+    Shard { flows, weights, tower, stores: graph.stores.iter().map(|&store| shares.store(store)).collect() }
 }
 
 struct Sharder<'a> {
@@ -102,6 +117,7 @@ impl Sharder<'_> {
             | Op::DeltaRule { qkv: x, out, .. }
             | Op::Gate { x, out, .. }
             | Op::SwiGlu { x, out }
+            | Op::Picture(PictureOp::Gelu { x, out, .. } | PictureOp::Attend { q: x, out })
             | Op::Select { x, out } => self.follow(*x, *out),
             Op::Dispatch { held, counts, .. } => {
                 *held = self.shares.experts(held.len());
@@ -119,7 +135,7 @@ impl Sharder<'_> {
             Op::Join { a, b, out } => {
                 self.flow.value_mut(*out).width = self.flow.value(*a).width + self.flow.value(*b).width
             }
-            Op::Rope { .. } | Op::KvWrite { .. } | Op::Route { .. } | Op::Prefetch { .. } => {}
+            Op::Rope { .. } | Op::KvWrite { .. } | Op::Route { .. } | Op::Prefetch { .. } | Op::Picture(_) => {}
             Op::Collective { .. }
             | Op::Send { .. }
             | Op::Receive { .. }

@@ -25,12 +25,8 @@ impl Shares<'_> {
         match whole {
             // Ranks that share a KV head's positions each attend with the queries of them all.
             Store::Paged(heads) => {
-                let count = |axis| self.along(axis).len() / heads.width;
-                Store::Paged(Heads {
-                    query: count(heads.query_axis()) * self.topology.spread,
-                    kv: count(heads.kv_axis()),
-                    ..heads
-                })
+                let own = self.heads(heads);
+                Store::Paged(Heads { query: own.query * self.topology.spread, ..own })
             }
             Store::PerSequence(State::Convolution { heads, taps }) => {
                 Store::PerSequence(State::Convolution { heads: self.delta_heads(heads), taps })
@@ -47,6 +43,11 @@ impl Shares<'_> {
                 self.along(heads.key_axis()).start / heads.key_width
             }
         }
+    }
+
+    pub fn heads(self, whole: Heads) -> Heads {
+        let count = |axis| self.along(axis).len() / whole.width;
+        Heads { query: count(whole.query_axis()), kv: count(whole.kv_axis()), ..whole }
     }
 
     /// A rank takes whole key heads, each with its value heads.

@@ -1,6 +1,6 @@
 //! Which layouts of ranks a model can be split over.
 
-use jumar_devices::{Axis, Graph, Topology};
+use jumar_devices::{Axis, Graph, Topology, Weight, WeightId};
 
 use crate::{Error, Result};
 
@@ -11,7 +11,9 @@ pub fn check(graph: &Graph, topology: &Topology) -> Result<()> {
         return Err(Error::Startup("the tensor-parallel and data-parallel sizes must be at least 1".into()));
     }
 
-    let axes = axes(graph);
+    let of_tower = graph.tower_weights();
+    let others = graph.weights.iter().enumerate().filter(|(index, _)| !of_tower.contains(&WeightId::new(*index)));
+    let axes = axes(others.map(|(_, weight)| weight));
     if let Some(fault) = fault(&axes, shards) {
         let most = axes.iter().filter_map(|&axis| heads(axis)).map(|(count, _)| count).max().unwrap_or(1);
         let sizes = (1..=most).filter(|&size| self::fault(&axes, size).is_none());
@@ -38,10 +40,15 @@ pub fn check(graph: &Graph, topology: &Topology) -> Result<()> {
     Ok(())
 }
 
-/// The axes that the graph's weights follow, each listed once.
-fn axes(graph: &Graph) -> Vec<Axis> {
+/// Whether so many shards can share the graph's vision tower.
+pub fn splits_tower(graph: &Graph, shards: usize) -> bool {
+    fault(&axes(graph.tower_weights().into_iter().map(|id| graph.weight(id))), shards).is_none()
+}
+
+/// The axes that the weights follow, each listed once.
+fn axes<'a>(weights: impl Iterator<Item = &'a Weight>) -> Vec<Axis> {
     let mut axes = Vec::new();
-    for axis in graph.weights.iter().flat_map(|weight| weight.matrix(0)).filter_map(|part| part.split.axis()) {
+    for axis in weights.flat_map(|weight| weight.matrix(0)).filter_map(|part| part.split.axis()) {
         if !axes.contains(&axis) {
             axes.push(axis);
         }

@@ -50,6 +50,28 @@ impl Stages {
         &self.0
     }
 
+    /// Whether `stage` has plans for `purpose`. Pictures come before the first layer, and drafts after the sampling.
+    pub fn runs(&self, stage: usize, purpose: Purpose) -> bool {
+        match purpose {
+            Purpose::Step => true,
+            Purpose::Tower => stage == 0,
+            Purpose::Draft | Purpose::Follow => stage + 1 == self.0.len(),
+        }
+    }
+
+    /// Refuses a first stage that lacks a layer which takes rows from the vision tower.
+    pub fn check_pictures(&self, nodes: &[Node]) -> Result<()> {
+        let last = nodes.iter().rfind(|node| matches!(node.op, Op::Picture(_))).and_then(|node| node.layer);
+        match last {
+            Some(layer) if !self.0[0].contains(&layer) => Err(Error::Startup(format!(
+                "the vision tower feeds the first {} layers, which must all be on the first stage; lower \
+                 --pipeline-parallel-size, set VLLM_PP_LAYER_PARTITION, or give --language-model-only",
+                layer + 1
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// The most times that any stage's recordings with prefill are [cut](Op::cuts_recordings).
     pub fn most_cuts(&self, nodes: &[Node]) -> usize {
         let mut cuts = vec![0; self.0.len()];
@@ -140,6 +162,8 @@ pub fn drop_other_stages(program: &mut Program) -> Vec<usize> {
             *id = StoreId::new(place(&stores, id.index()));
         }
     }
+    let sees = program.plan_for(Purpose::Tower).is_some();
+    program.tower.take_if(|_| !sees);
     let drafts = program.plan_for(Purpose::Draft).is_some();
     program.drafter.take_if(|_| !drafts);
     if let Some(Drafter { first_weight, .. }) = &mut program.drafter {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jumar_devices::{Capabilities, Memory, Program, Rank};
+use jumar_devices::{Capabilities, Memory, Program, Rank, Tensor};
 use jumar_models::Model;
 
 use crate::runtime::sizing::{self, Pools, StateDemand, bytes};
@@ -78,8 +78,12 @@ impl Fit<'_> {
             lines.push(format!("Converted in {}: {conversion}.", Vec::from_iter(weights).join(", ")));
         }
         let least = all_pools.into_iter().reduce(|least, pools| Ok(least?.common(pools?))).expect("there is a rank");
-        let verdict = least.and_then(|Pools { blocks, slots, .. }| {
+        let verdict = least.and_then(|Pools { blocks, slots, pictures }| {
             let length = sizing::max_model_len(self.settings, block_size, blocks, self.model.context())?;
+            if programs[0].tower.is_some() {
+                let size = bytes(sizing::shelf_bytes(&programs[0], pictures, footprint));
+                lines.push(format!("Pictures: {size} for {pictures} tokens."));
+            }
             lines.extend(states.describe(slots).map(|description| format!("Recurrent state: {description}.")));
             lines.extend(states.shortfalls(slots).into_iter().map(|shortfall| shortfall + "."));
             let tier = sizing::tier_size(self.settings, &self.model.graph().stores, block_size, footprint);
@@ -94,10 +98,27 @@ impl Fit<'_> {
     }
 
     fn pools(&self, program: &Program, weights: usize, block_size: usize) -> Result<Pools> {
-        let total = self.memory;
-        sizing::check_fit(weights, program, Memory { free: total, total }, self.capabilities)?;
-        let taken = weights + program.arena_bytes() + self.capabilities.footprint.scratch_bytes(program);
-        let loaded = Memory { free: total.saturating_sub(taken), total };
-        sizing::pools(self.settings, program, block_size, self.model.context(), loaded, self.capabilities)
+        let empty = Memory { free: self.memory, total: self.memory };
+        sizing::estimate(self.settings, program, (weights, self.model.context()), block_size, empty, self.capabilities)
     }
+}
+
+/// Whether a start would keep the vision tower, if any, on ranks with so much `memory`.
+pub(super) fn affords_tower(
+    model: &Model,
+    settings: &Settings,
+    programs: &[Program],
+    device: &Capabilities,
+    memory: usize,
+) -> Result<bool> {
+    let empty = Memory { free: memory, total: memory };
+    let encoding = model.encodings()?;
+    let encoding = |part: &Tensor| Ok(encoding(&part.stored(0..part.rows.len()))?);
+    for program in programs {
+        let sizes = program.weights.iter().map(|weight| sizing::weight_bytes(weight, device, encoding));
+        if !sizing::affords_tower(settings, program, (sizes.sum::<Result<_>>()?, model.context()), empty, device) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -62,11 +62,17 @@ impl EngineBuilder {
         let mut graph = model.graph();
         adapters::make_room(&mut graph, model, settings)?;
         let topology = runtime::topology_for(&graph, &settings.parallel)?;
-        let compiler = Compiler::new(&graph, capabilities, &topology, settings)?;
+        let text = graph.without_tower();
+        let mut compiler = Compiler::new(&graph, capabilities, &topology, settings)?;
         // Replicas that share nothing are all alike.
         let distinct = if topology.replicas_share_experts() { topology.replicas } else { 1 };
         let ranks: Vec<Rank> = topology.all_ranks().filter(|rank| rank.replica < distinct).collect();
-        let programs = compiler.compile_all(&ranks)?;
+        let mut programs = compiler.compile_all(&ranks)?;
+        let drops_tower = !fit::affords_tower(model, settings, &programs, capabilities, memory)?;
+        if drops_tower {
+            compiler = Compiler::new(&text, capabilities, &topology, settings)?;
+            programs = compiler.compile_all(&ranks)?;
+        }
         let whole = &compiler.whole()?;
         runtime::idle::warn(settings, capabilities, whole);
 
@@ -82,6 +88,7 @@ impl EngineBuilder {
         }
         lines.extend(describe(&programs[0], &compiler.routes()));
         lines.push(String::new());
+        lines.extend(drops_tower.then(|| format!("{}.", sizing::NO_ROOM_FOR_TOWER)));
         lines.extend(Fit { model, whole, settings, capabilities, memory }.describe(&ranks, &programs)?);
         Ok(lines.join("\n") + "\n")
     }

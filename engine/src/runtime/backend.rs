@@ -82,6 +82,7 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
     let staged = Topology { stages: topology.local_stages.len().min(2), ..few.clone() }.on_one_host();
     let check = |spec: &Spec| conformance::check(&*open(&plain, &staged)?, &staged, spec);
     let mut spec = spec_for(graph, weights, &topology, settings)?;
+    spec.tower_head_dim.take_if(|_| !backend.capabilities().sees_pictures);
     let mut outcomes = check(&spec)?;
     if outcomes.iter().any(|outcome| matches!(outcome.error, Err(jumar_devices::Error::Recording(_)))) {
         // The engine copes with that by itself, and warns.
@@ -175,6 +176,7 @@ fn spec_for(graph: &Graph, weights: &dyn WeightSource, topology: &Topology, sett
     Ok(Spec {
         delta_heads: convolution.map(|(heads, _)| DeltaHeads { key: 2, value: 2 * heads.group(), ..heads }),
         taps: convolution.map_or(defaults.taps, |(_, taps)| taps),
+        tower_head_dim: graph.tower.as_ref().map(|tower| tower.heads.width),
         dtype: graph.dtype,
         encodings,
         block_size: settings.cache.block_size,

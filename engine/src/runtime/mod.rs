@@ -24,6 +24,7 @@ mod tests;
 mod trace;
 pub(crate) mod transfer;
 
+use std::iter::zip;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -86,18 +87,30 @@ impl Runtime {
         let topology = topology_for(graph, &settings.parallel)?;
         let capabilities = backend.capabilities();
         check(settings, context)?;
-        let compiler = Compiler::new(graph, capabilities, &topology, settings)?;
-        let ranks = Vec::from_iter(topology.local_ranks());
-        let programs = compiler.compile_all(&ranks)?;
-        let whole = Arc::new(compiler.whole()?);
-        idle::warn(settings, capabilities, &whole);
-        let ranks = ranks.into_iter().zip(programs).map(|(rank, program)| {
-            Assignment::new(rank, program, whole.clone(), compiler.routes(), weights.clone(), context, capabilities)
-        });
-        let mut ranks = ranks.collect::<Result<Vec<_>>>()?;
-        for rank in ranks.iter_mut().filter(|_| settings.moves_pages()) {
-            rank.movable = Some((graph.stores.clone(), compiler.store_parts(rank.rank)?));
-        }
+        let assign = |graph: &Graph| {
+            let compiler = Compiler::new(graph, capabilities, &topology, settings)?;
+            let programs = compiler.compile_all(&Vec::from_iter(topology.local_ranks()))?;
+            let whole = Arc::new(compiler.whole()?);
+            let ranks = topology.local_ranks().zip(programs).map(|(rank, program)| {
+                let routes = compiler.routes();
+                let mut own =
+                    Assignment::new(rank, program, whole.clone(), routes, weights.clone(), context, capabilities)?;
+                if settings.moves_pages() {
+                    own.movable = Some((graph.stores.clone(), compiler.store_parts(rank)?));
+                }
+                Ok(own)
+            });
+            ranks.collect::<Result<Vec<_>>>()
+        };
+        let ranks = match graph.tower {
+            None => assign(graph)?,
+            Some(_) if !capabilities.sees_pictures => {
+                tracing::warn!("The model serves text only, as this CANN lacks operators that its vision tower needs");
+                assign(&graph.without_tower())?
+            }
+            Some(_) => zip(assign(graph)?, assign(&graph.without_tower())?).map(|(all, text)| all.or(text)).collect(),
+        };
+        idle::warn(settings, capabilities, &ranks[0].whole);
         sizing::check_tiers(settings, topology.local_replicas.len())?;
         let model_id = settings.transfer.as_ref().map(|_| transfer::model_id(graph, &*weights)).transpose()?;
 

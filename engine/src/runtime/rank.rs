@@ -12,8 +12,8 @@ use jumar_actors::prefetcher::{self, Budget, Prefetcher};
 use jumar_actors::shell::{self, Address, Mailbox};
 use jumar_actors::stream::{self, StreamActor, StreamJob};
 use jumar_devices::{
-    CacheSize, Capabilities, Command, Completion, Device, Program, Rank, Store, StorePart, Stream, Tensor, WeightId,
-    WeightSource,
+    CacheSize, Capabilities, Command, Completion, Device, Memory, Program, Rank, Store, StorePart, Stream, Tensor,
+    WeightId, WeightSource,
 };
 
 use super::porter::Porter;
@@ -40,6 +40,8 @@ pub(super) struct Assignment {
     source: Arc<dyn WeightSource>,
     /// By weight, in bytes.
     sizes: Vec<usize>,
+    /// The same without the vision tower, in case there is no room for that.
+    text_only: Option<Box<Assignment>>,
 }
 
 /// A rank that can take steps.
@@ -80,7 +82,36 @@ impl Assignment {
         let encoding = |part: &Tensor| Ok(source.encoding(&part.stored(0..part.rows.len()))?);
         let sizes = program.weights.iter().map(|weight| sizing::weight_bytes(weight, device, encoding));
         let sizes = sizes.collect::<Result<_>>()?;
-        Ok(Self { rank, program: Arc::new(program), whole, routes, context, movable: None, source, sizes })
+        Ok(Self {
+            rank,
+            program: Arc::new(program),
+            whole,
+            routes,
+            context,
+            movable: None,
+            source,
+            sizes,
+            text_only: None,
+        })
+    }
+
+    /// With what to run instead if the vision tower does not fit.
+    pub(super) fn or(self, text_only: Self) -> Self {
+        Self { text_only: Some(Box::new(text_only)), ..self }
+    }
+
+    /// What the ranks agree to run, now that each knows its `memory`.
+    fn settle(mut self, board: &Switchboard, memory: Memory) -> Result<Self> {
+        let Some(text_only) = self.text_only.take() else { return Ok(self) };
+        let model = (self.weight_bytes(), self.context);
+        let fits = sizing::affords_tower(&board.settings, &self.program, model, memory, board.backend.capabilities());
+        if !board.gather("the vision tower", self.rank, &fits)?.contains(&false) {
+            return Ok(self);
+        }
+        if board.topology.local_index(self.rank) == 0 {
+            tracing::warn!("The model serves text only. {}", sizing::NO_ROOM_FOR_TOWER);
+        }
+        Ok(*text_only)
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
@@ -88,11 +119,15 @@ impl Assignment {
     }
 
     pub(super) async fn start(self, board: Arc<Switchboard>, progress: ProgressBar) -> Result<Ready> {
+        let device = board.backend.open(self.rank, &*board)?;
+        self.settle(&board, device.memory()?)?.load(board, device, progress).await
+    }
+
+    async fn load(self, board: Arc<Switchboard>, mut device: Box<dyn Device>, progress: ProgressBar) -> Result<Ready> {
         let rank = self.rank;
         let program = self.program.clone();
         let capabilities = board.backend.capabilities();
         let block_size = sizing::block_size(&board.settings, capabilities, &self.whole);
-        let mut device = board.backend.open(rank, &*board)?;
         let weight_bytes = self.weight_bytes();
         sizing::check_fit(weight_bytes, &program, device.memory()?, capabilities)?;
         device.install(program.clone(), block_size, completion(&board, rank, &program))?;

@@ -33,6 +33,11 @@ impl Linear {
         Self { module, outputs, split: Split::Columns(axis), role: Role::Linear, part: None }
     }
 
+    /// Every rank computes all of it.
+    pub fn whole(module: &'static str, outputs: usize) -> Self {
+        Self { module, outputs, split: Split::Whole, role: Role::Linear, part: None }
+    }
+
     /// The named projections that one module holds. Its outputs come in `groups` equal groups, and each group has its
     /// share of one projection after another.
     pub fn parts<const N: usize>(module: &'static str, groups: usize, parts: [(&'static str, Axis); N]) -> [Self; N] {
@@ -48,6 +53,11 @@ impl Linear {
     /// It is narrow and steers much else, so quantising it would save little and cost accuracy.
     pub fn steering(self) -> Self {
         Self { role: Role::Router, ..self }
+    }
+
+    /// It is a vision tower's, and so stays floats.
+    pub fn in_tower(self) -> Self {
+        Self { role: Role::Vision, ..self }
     }
 
     pub(super) fn bias(self) -> Self {

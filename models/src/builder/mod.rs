@@ -6,6 +6,7 @@
 
 mod linear;
 mod ops;
+mod pictures;
 mod weights;
 
 use std::collections::HashSet;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use jumar_devices::{Graph, GraphResult, Node, Op, Tensor, ValueId};
 
 pub(crate) use self::linear::Linear;
+pub(crate) use self::pictures::add_tower;
 use crate::config::{Config, Gains};
 use crate::views::Views;
 

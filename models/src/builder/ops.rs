@@ -179,7 +179,7 @@ impl Builder<'_> {
     }
 
     /// A new value with the rows of `like`.
-    fn floats(&mut self, name: &'static str, like: ValueId, width: usize) -> ValueId {
+    pub(super) fn floats(&mut self, name: &'static str, like: ValueId, width: usize) -> ValueId {
         let graph = self.graph();
         graph.add_value(Value::floats(name, graph.value(like).rows, width))
     }

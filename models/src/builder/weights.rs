@@ -29,6 +29,12 @@ impl Builder<'_> {
         self.weight(module, vec![tensor], 1)
     }
 
+    /// A norm's bias.
+    pub(super) fn shift(&mut self, module: &'static str, width: usize) -> WeightId {
+        let tensor = self.tensor(&format!("{module}.bias"), Role::Vector, [width, 1], Split::Whole);
+        self.weight("bias", vec![tensor], 1)
+    }
+
     /// The modules' weights as one matrix, and their biases as one vector.
     pub(super) fn stack(
         &mut self,

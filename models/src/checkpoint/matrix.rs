@@ -27,16 +27,23 @@ pub(super) struct Matrix {
     /// As it is stored.
     shape: [usize; 2],
     first_row: usize,
+    /// The stored columns that readers see.
+    columns: Range<usize>,
     /// Readers see the stored columns as rows.
     transposed: bool,
 }
 
 impl Matrix {
     pub fn new(stored: Arc<Stored>, shape: [usize; 2], first_row: usize) -> Self {
-        Self { stored, shape, first_row, transposed: false }
+        Self { stored, shape, first_row, columns: 0..shape[1], transposed: false }
     }
 
+    /// So many of the rows that readers see.
     pub fn rows_from(self, first: usize, rows: usize) -> Self {
+        if self.transposed {
+            let first = self.columns.start + first;
+            return Self { columns: first..first + rows, ..self };
+        }
         Self { shape: [rows, self.shape[1]], first_row: self.first_row + first, ..self }
     }
 
@@ -66,9 +73,10 @@ impl Matrix {
     /// The bytes of a rectangle, row by row.
     pub fn read(&self, rows: &Range<usize>, columns: &Range<usize>) -> Result<Vec<u8>> {
         let (down, across) = if self.transposed { (columns, rows) } else { (rows, columns) };
-        if down.end > self.shape[0] || across.end > self.shape[1] {
+        if down.end > self.shape[0] || across.end > self.columns.len() {
             return Err(self.stored.error(format_args!("has no rows {down:?} and columns {across:?}")));
         }
+        let across = &(self.columns.start + across.start..self.columns.start + across.end);
         match self.transposed {
             _ if rows.is_empty() || columns.is_empty() || self.item_bytes() == 0 => Ok(Vec::new()),
             true => self.read_transposed(down, across),
@@ -135,7 +143,8 @@ impl Matrix {
         let mut data = Vec::with_capacity(columns.len() * column_bytes);
         for first in (columns.start / width * width..columns.end).step_by(width) {
             let held = first..self.shape[1].min(first + width);
-            let key = Key { tensor: Arc::as_ptr(&self.stored).addr(), rows: rows.clone(), first_column: first };
+            let stored_rows = self.first_row + rows.start..self.first_row + rows.end;
+            let key = Key { tensor: Arc::as_ptr(&self.stored).addr(), rows: stored_rows, first_column: first };
             let band = self.stored.shard.bands.get(key, held.len() * column_bytes, || {
                 let band = self.read_stored(rows, &held)?;
                 match self.item_bytes() {

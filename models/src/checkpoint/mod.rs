@@ -107,6 +107,11 @@ impl Checkpoint {
         Ok(Self { entries })
     }
 
+    /// Checks that a folder holds these tensors. Files that cannot be read are left for [`Self::open`] to report.
+    pub fn check_part(folder: &Path, tensors: &[Tensor], format: Option<&Format>) -> Result<()> {
+        Store::open(folder).map_or(Ok(()), |store| Self::find(&store, tensors, format).map(drop))
+    }
+
     fn entry(&self, tensor: &Tensor) -> Result<&Entry> {
         let Some(entry) = self.entries.get(&tensor.name) else { bail!("the model has no tensor `{}`", tensor.name) };
         Ok(entry)
@@ -134,13 +139,17 @@ impl WeightSource for Checkpoint {
     fn encoding(&self, tensor: &Tensor) -> jumar_devices::Result<Encoding> {
         Ok(match self.entry(tensor)? {
             Entry::Plain(matrix) => Encoding::Float(matrix.float_type()?),
+            Entry::Quantized(_) if tensor.role == Role::Vision => Encoding::Float(DType::BF16),
             Entry::Quantized(quantized) => quantized.encoding(tensor)?,
             Entry::Derived(_) => Encoding::Float(DType::F32),
         })
     }
 
     fn read(&self, tensor: &Tensor) -> jumar_devices::Result<Slab> {
-        Ok(self.entry(tensor)?.read(tensor)?)
+        match self.entry(tensor)? {
+            Entry::Quantized(quantized) if tensor.role == Role::Vision => Ok(quantized.read_as_floats(tensor)?),
+            entry => Ok(entry.read(tensor)?),
+        }
     }
 
     fn page_in(&self, tensor: &Tensor) {

@@ -26,7 +26,14 @@ pub(super) fn find(store: &Store, tensor: &Tensor) -> Result<Matrix> {
             return fused.matrix(store, tensor.shape);
         }
     }
-    store.get(&tensor.name)?.matrix(tensor.shape)
+    let stored = store.get(&tensor.name)?;
+    match stored.shape[..] {
+        // A convolution whose stride is its size, over three colours, is a matrix.
+        [rows, 3, frames, height, width] if [rows, 3 * frames * height * width] == tensor.shape => {
+            Ok(Matrix::new(stored.clone(), tensor.shape, 0))
+        }
+        _ => stored.matrix(tensor.shape),
+    }
 }
 
 /// Whether the checkpoint holds a head of floats that is no copy of its embedding. Both have `shape`.
@@ -52,8 +59,10 @@ pub(crate) fn has_own_head(folder: &Path, names: Names, shape: [usize; 2]) -> Re
     Ok(false)
 }
 
-/// An expert's projection within a tensor that holds all the layer's experts: `[experts, parts * rows, columns]`.
+/// An expert's projection within a tensor that holds all the layer's experts: `[experts, parts * rows, columns]`, or
+/// in Qwen3-VL `[experts, columns, parts * rows]`.
 struct Fused {
+    experts: String,
     name: String,
     expert: usize,
     part: usize,
@@ -70,11 +79,24 @@ impl Fused {
             "down_proj.weight" => ("down_proj", 0, 1),
             _ => return None,
         };
-        Some(Self { name: format!("{mlp}.experts.{fused}"), expert: expert.parse().ok()?, part, parts })
+        let experts = format!("{mlp}.experts");
+        Some(Self { name: format!("{experts}.{fused}"), experts, expert: expert.parse().ok()?, part, parts })
     }
 
     fn matrix(&self, store: &Store, [rows, columns]: [usize; 2]) -> Result<Matrix> {
-        let stack = store.get(&self.name)?.stacked(self.expert, [self.parts * rows, columns])?;
-        Ok(stack.rows_from(self.part * rows, rows))
+        let stored = store.get(&self.name)?;
+        if self.is_transposed(store, if self.parts == 2 { [rows, columns] } else { [columns, rows] }) {
+            let stack = stored.stacked(self.expert, [columns, self.parts * rows])?;
+            return Ok(stack.transposed().rows_from(self.part * rows, rows));
+        }
+        Ok(stored.stacked(self.expert, [self.parts * rows, columns])?.rows_from(self.part * rows, rows))
+    }
+
+    /// One of the layer's two tensors may be square, but never both.
+    fn is_transposed(&self, store: &Store, [inner, hidden]: [usize; 2]) -> bool {
+        let has = |name: &str, matrix: [usize; 2]| {
+            store.find(&format!("{}.{name}", self.experts)).is_some_and(|stored| stored.shape.ends_with(&matrix))
+        };
+        has("gate_up_proj", [hidden, 2 * inner]) && has("down_proj", [inner, hidden])
     }
 }

@@ -3,7 +3,7 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use jumar_devices::{Encoding, Grouping, InputScale, Slab, Tensor};
+use jumar_devices::{DType, Encoding, Grouping, InputScale, Slab, Tensor};
 use safetensors::Dtype;
 
 use super::codes::Codes;
@@ -155,6 +155,14 @@ impl Quantized {
             zero_points: spread(zero_points, groups.len(), &stored),
             ..Slab::new(encoding, rows.len(), columns.len(), data)
         })
+    }
+
+    /// Any rectangle, even one that cuts a group.
+    pub fn read_as_floats(&self, tensor: &Tensor) -> Result<Slab> {
+        let width = tensor.shape[1];
+        let rows = self.read(&Tensor { columns: 0..width, ..tensor.clone() })?.to_f32();
+        let numbers: Vec<f32> = rows.chunks(width).flat_map(|row| &row[tensor.columns.clone()]).copied().collect();
+        Ok(Slab::from_f32(&numbers, tensor.columns.len(), DType::BF16))
     }
 
     pub fn page_in(&self, tensor: &Tensor) {

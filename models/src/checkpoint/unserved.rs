@@ -1,4 +1,4 @@
-//! The parts of a checkpoint that Jumar does not serve, for a copy of the model to keep.
+//! The parts of a checkpoint beside its text model, for a copy of the model to keep as they are.
 
 use std::collections::HashMap;
 use std::path::Path;

@@ -69,7 +69,10 @@ fn save(name: &str, options: &OpenOptions, draft: &Draft, recipe: Recipe) -> Res
     }
     // The copy must be what the original is, even if the caller would use only a part of it.
     let task = if options.task == Task::Generate { Task::Generate } else { Task::Auto };
-    let model = Model::open(name, &OpenOptions { task, quantization: None, config_only: false, ..options.clone() })?;
+    // A tower stays floats, so it is copied with all else that the graph leaves unread.
+    let text =
+        OpenOptions { task, quantization: None, config_only: false, language_model_only: true, ..options.clone() };
+    let model = Model::open(name, &text)?;
     if let Some(format) = model.format() {
         bail!("{name} is already quantised ({format}); serve it as it is, or quantise the 16-bit original");
     }

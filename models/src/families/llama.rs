@@ -10,7 +10,7 @@ use crate::json::Fields;
 use crate::layers::{Attention, Mlp};
 
 pub(super) const FAMILY: Family =
-    Family { class: "LlamaForCausalLM", headless_class: "LlamaModel", model_type: "llama", read };
+    Family { class: "LlamaForCausalLM", headless_class: "LlamaModel", model_type: "llama", read, tower: None };
 
 const CONVENTIONS: Conventions =
     Conventions { positions: 2048, sliding_window: Window::Leftover, ..Conventions::PLAIN };

@@ -9,6 +9,8 @@ mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
+mod tower;
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use std::sync::Arc;
 use jumar_devices::Graph;
 
 pub(crate) use self::heads::{Eagle3, Head, Mtp, Taps};
+pub(crate) use self::tower::{TowerConventions, VISION, VisionTower};
 use crate::Result;
 use crate::builder::Blueprint;
 use crate::checkpoint::Names;
@@ -24,7 +27,7 @@ use crate::error::bail;
 use crate::json::{Fields, required};
 use crate::layers::Ending;
 
-const FAMILIES: [Family; 9] = [
+const FAMILIES: [Family; 11] = [
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
     qwen3_next::FAMILY,
@@ -32,6 +35,8 @@ const FAMILIES: [Family; 9] = [
     qwen3_5::DENSE_TEXT,
     qwen3_5::MOE,
     qwen3_5::MOE_TEXT,
+    qwen3_vl::DENSE,
+    qwen3_vl::MOE,
     qwen2::FAMILY,
     llama::FAMILY,
 ];
@@ -46,6 +51,8 @@ pub(crate) struct Family {
     model_type: &'static str,
     /// Takes a config in the one spelling that [`with_overrides`](crate::config::with_overrides) leaves.
     pub read: fn(Fields) -> Result<Arc<dyn Network>>,
+    /// Given if its models may have a vision tower.
+    pub tower: Option<TowerConventions>,
 }
 
 /// A model of some family, as its config describes it.

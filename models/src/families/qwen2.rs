@@ -10,7 +10,7 @@ use crate::json::Fields;
 use crate::layers::{Attention, Mlp};
 
 pub(super) const FAMILY: Family =
-    Family { class: "Qwen2ForCausalLM", headless_class: "Qwen2Model", model_type: "qwen2", read };
+    Family { class: "Qwen2ForCausalLM", headless_class: "Qwen2Model", model_type: "qwen2", read, tower: None };
 
 fn read(json: Fields) -> Result<Arc<dyn Network>> {
     let config = Config::read(json, Conventions::PLAIN)?;

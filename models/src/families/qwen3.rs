@@ -10,7 +10,7 @@ use crate::json::Fields;
 use crate::layers::{Attention, Mlp};
 
 pub(super) const FAMILY: Family =
-    Family { class: "Qwen3ForCausalLM", headless_class: "Qwen3Model", model_type: "qwen3", read };
+    Family { class: "Qwen3ForCausalLM", headless_class: "Qwen3Model", model_type: "qwen3", read, tower: None };
 
 const CONVENTIONS: Conventions = Conventions { head_dim: Some(128), ..Conventions::PLAIN };
 

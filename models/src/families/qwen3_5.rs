@@ -1,11 +1,11 @@
 //! Qwen3.5 and the later models that have its classes: hybrids, with an MLP or with experts in every layer.
 //!
-//! Each is published with a vision tower, and may be saved again as its text model alone. Jumar reads the text model.
+//! Each is published with a vision tower, and may be saved again as its text model alone.
 
 use std::sync::Arc;
 
 use super::decoder::{Decoder, FeedForward};
-use super::{Family, Network, hybrid};
+use super::{Family, Network, TowerConventions, hybrid};
 use crate::Result;
 use crate::config::Config;
 use crate::json::Fields;
@@ -16,22 +16,30 @@ pub(super) const DENSE: Family = Family {
     headless_class: "Qwen3_5Model",
     model_type: "qwen3_5",
     read: read_dense,
+    tower: Some(TowerConventions { sections: [11, 11, 10], deepstack: None }),
 };
 
-pub(super) const DENSE_TEXT: Family =
-    Family { class: "Qwen3_5ForCausalLM", headless_class: "Qwen3_5TextModel", model_type: "qwen3_5_text", ..DENSE };
+pub(super) const DENSE_TEXT: Family = Family {
+    class: "Qwen3_5ForCausalLM",
+    headless_class: "Qwen3_5TextModel",
+    model_type: "qwen3_5_text",
+    tower: None,
+    ..DENSE
+};
 
 pub(super) const MOE: Family = Family {
     class: "Qwen3_5MoeForConditionalGeneration",
     headless_class: "Qwen3_5MoeModel",
     model_type: "qwen3_5_moe",
     read: read_moe,
+    ..DENSE
 };
 
 pub(super) const MOE_TEXT: Family = Family {
     class: "Qwen3_5MoeForCausalLM",
     headless_class: "Qwen3_5MoeTextModel",
     model_type: "qwen3_5_moe_text",
+    tower: None,
     ..MOE
 };
 

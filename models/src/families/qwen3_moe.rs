@@ -9,8 +9,13 @@ use crate::config::{Config, Conventions, MAX_LAYERS, Window};
 use crate::json::Fields;
 use crate::layers::{Attention, Experts, Mlp};
 
-pub(super) const FAMILY: Family =
-    Family { class: "Qwen3MoeForCausalLM", headless_class: "Qwen3MoeModel", model_type: "qwen3_moe", read };
+pub(super) const FAMILY: Family = Family {
+    class: "Qwen3MoeForCausalLM",
+    headless_class: "Qwen3MoeModel",
+    model_type: "qwen3_moe",
+    read,
+    tower: None,
+};
 
 const CONVENTIONS: Conventions = Conventions { sliding_window: Window::AllLayers, ..Conventions::PLAIN };
 

@@ -9,8 +9,13 @@ use crate::config::Config;
 use crate::json::Fields;
 use crate::layers::{Experts, Projections};
 
-pub(super) const FAMILY: Family =
-    Family { class: "Qwen3NextForCausalLM", headless_class: "Qwen3NextModel", model_type: "qwen3_next", read };
+pub(super) const FAMILY: Family = Family {
+    class: "Qwen3NextForCausalLM",
+    headless_class: "Qwen3NextModel",
+    model_type: "qwen3_next",
+    read,
+    tower: None,
+};
 
 fn read(json: Fields) -> Result<Arc<dyn Network>> {
     let config = Config::read(json, hybrid::CONVENTIONS)?;

@@ -30,12 +30,15 @@ const QWEN2: Architecture = Architecture {
 const QWEN3_5: Architecture =
     Architecture { name: "qwen35", model_type: "qwen3_5_text", is_hybrid: true, tiles_value_heads: true, ..QWEN2 };
 
-const ARCHITECTURES: [Architecture; 7] = [
+const ARCHITECTURES: [Architecture; 9] = [
     Architecture { name: "qwen3", model_type: "qwen3", ..QWEN2 },
     Architecture { name: "qwen3moe", model_type: "qwen3_moe", has_experts: true, ..QWEN2 },
     Architecture { name: "qwen3next", model_type: "qwen3_next", has_experts: true, is_hybrid: true, ..QWEN2 },
     QWEN3_5,
     Architecture { name: "qwen35moe", model_type: "qwen3_5_moe_text", has_experts: true, ..QWEN3_5 },
+    // Without pictures, the three coordinates of their rope are equal, and they are Qwen3's text models.
+    Architecture { name: "qwen3vl", model_type: "qwen3", ..QWEN2 },
+    Architecture { name: "qwen3vlmoe", model_type: "qwen3_moe", has_experts: true, ..QWEN2 },
     QWEN2,
     Architecture { name: "llama", model_type: "llama", pairs_neighbours: true, ..QWEN2 },
 ];

@@ -72,7 +72,8 @@ const REFUSED: [(&str, &[f64]); 16] = [
     ("rope.scaling.yarn_log_multiplier", &[0.0]),
 ];
 /// Settings that are read elsewhere, that the tensors tell better, or that concern only pictures.
-const PASSED_OVER: [&str; 4] = ["pooling_type", "vocab_size", "rope.dimension_sections", "rope.scaling.finetuned"];
+const PASSED_OVER: [&str; 5] =
+    ["pooling_type", "n_deepstack_layers", "vocab_size", "rope.dimension_sections", "rope.scaling.finetuned"];
 
 impl Gguf {
     /// The layers that it holds, with those of a draft head.

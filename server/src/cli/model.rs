@@ -38,6 +38,9 @@ pub struct ModelArgs {
     /// The same as rope_scaling in --hf-overrides
     #[arg(long, value_name = "JSON", value_parser = object)]
     rope_scaling: Option<Object>,
+    /// Leave the vision tower unloaded, and refuse pictures
+    #[arg(long)]
+    language_model_only: bool,
     /// A folder, GGUF file or hub id with the tokenizer to use in place of the checkpoint's
     #[arg(long, value_name = "MODEL")]
     tokenizer: Option<PathBuf>,
@@ -92,6 +95,7 @@ impl ModelArgs {
             other => notes.push(format!("--load-format {other} has no effect here: the model's files decide")),
         }
         load.quantization = self.quantization.clone().filter(|name| !name.eq_ignore_ascii_case("none"));
+        load.language_model_only = self.language_model_only;
         load.tokenizer.clone_from(&self.tokenizer);
         load.config_overrides = self.hf_overrides.clone().unwrap_or_default();
         if let Some(scaling) = &self.rope_scaling {

@@ -107,7 +107,7 @@ harmless:
     lists: [ignore-patterns]
   - why: the models take text only
     switches: [disable-chunked-mm-input, enable-mm-embeds, enable-shm-tensor-arena, interleave-mm-strings,
-      language-model-only, mm-device-do-normalize, mm-encoder-fp8-scale-save-every-wrap, skip-mm-profiling,
+      mm-device-do-normalize, mm-encoder-fp8-scale-save-every-wrap, skip-mm-profiling,
       trust-request-mm-kwargs]
     values: [allowed-local-media-path, ec-events-config, ec-manager-config, encoder-cache-size, limit-mm-per-prompt,
       media-io-kwargs, mm-encoder-attn-backend, mm-encoder-attn-dtype, mm-encoder-fp8-scale-path,

@@ -61,6 +61,13 @@ impl Version {
         )))
     }
 
+    /// The first that this CANN has and that takes these heads without a block table, if any does.
+    pub fn without_pages(heads: Heads, dtype: DType, install: &Install, family: &Family) -> Option<Self> {
+        let release = install.release().unwrap_or(Release::NEWEST);
+        let serves = |version: &Self| version.is_in(install) && version.block_sizes(heads, dtype, release).is_some();
+        Self::all(family).iter().copied().find(serves)
+    }
+
     /// What it needs of CANN.
     pub fn symbols(self) -> [&'static str; 3] {
         match self {

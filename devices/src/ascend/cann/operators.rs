@@ -55,6 +55,15 @@ operators! {
     IndexSelect { this: Tensor, dim: i64, index: Tensor, out: Tensor }
     RmsNorm { x: Tensor, gamma: Tensor, epsilon: f64, y_out: Tensor, rstd_out: Tensor }
     AddRmsNorm { x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: f64, y_out: Tensor, rstd_out: Tensor, x_out: Tensor }
+    LayerNorm {
+        input: Tensor, normalized_shape: Ints, weight: Option<Tensor>, bias: Option<Tensor>, eps: f64, out: Tensor,
+        mean_out: Option<Tensor>, rstd_out: Option<Tensor>,
+    }
+    AddLayerNorm {
+        x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, bias: Option<Tensor>, epsilon: f64,
+        additional_output: bool, y_out: Tensor, mean_out: Tensor, rstd_out: Tensor, x_out: Tensor,
+    }
+    GeluV2 { x: Tensor, approximate: i64, y: Tensor }
     Add { this: Tensor, other: Tensor, alpha: Scalar, out: Tensor }
     Mul { this: Tensor, other: Tensor, out: Tensor }
     Div { this: Tensor, other: Tensor, out: Tensor }

@@ -13,8 +13,10 @@ use crate::ascend::cann::{self, Communicator, Event, Pinned, Queue, Tensor};
 use crate::ascend::feed::Feed;
 use crate::ascend::guesswork::Guesswork;
 use crate::ascend::inputs::{Inputs, Vector};
+use crate::ascend::math::Math;
 use crate::ascend::model::Model;
 use crate::ascend::ops::Launcher;
+use crate::ascend::pictures::{Shelf, Staged};
 use crate::ascend::pooled::Pooled;
 use crate::ascend::recurrent::{Recurrent, Sizes};
 use crate::ascend::suspects::Suspects;
@@ -32,6 +34,8 @@ pub struct Resources {
     pub recurrent: Option<Recurrent>,
     /// If it has room for adapters.
     pub adapters: Option<Adapters>,
+    /// If the program has a tower.
+    shelf: Option<Shelf>,
     pub suspects: Arc<Suspects>,
     pub inputs: Inputs,
     feed: Feed,
@@ -62,13 +66,17 @@ impl Resources {
         let inputs = Inputs::new(&model, uploader, size, rank)?;
         let angles = Angles::all(&model, uploader, inputs.max_length)?;
         let attention = model.needs.attends.then(|| attention::new(shared, &model, &inputs, uploader)).transpose()?;
-        let resources = Self {
+        let shelf =
+            model.program.tower.as_ref().map(|tower| Shelf::new(shared, &model, tower, uploader, size.pictures));
+        let shelf = shelf.transpose()?;
+        let mut resources = Self {
             groups,
             attention,
             answers: rank.shard == 0,
             cache,
             recurrent: recurrent.transpose()?,
             adapters: Adapters::new(&model, uploader)?,
+            shelf,
             suspects: shared.suspects(rank),
             inputs,
             feed: Feed::new(&model, uploader)?,
@@ -79,6 +87,8 @@ impl Resources {
             updates: cann::Stream::new(context)?,
             queues: [Queue::new(context)?, Queue::new(context)?, Queue::new(context)?],
         };
+        // No recording runs the tower, so nothing else would make the scratch large enough before a step does.
+        resources.queues[Stream::Main as usize].workspace(Shelf::scratch_bytes(&resources.model.program))?;
         resources.main().record(&resources.latest_step)?;
         Ok(resources)
     }
@@ -107,6 +117,7 @@ impl Resources {
         Ok(Slot {
             inputs: Pinned::new(context, self.inputs.bytes())?,
             mask: Pinned::new(context, 0)?,
+            pictures: Pinned::new(context, 0)?,
             lists: self.recurrent.as_ref().map(|states| Pinned::new(context, states.list_bytes())).transpose()?,
             adapters: self.adapters.as_ref().map(|slots| Pinned::new(context, slots.host_bytes())).transpose()?,
             pooled: pooled.map(|largest| Pooled::new(context, largest, self.model.dtype)).transpose()?,
@@ -139,6 +150,7 @@ impl Resources {
             cache: &self.cache,
             recurrent: self.recurrent.as_ref(),
             adapters: self.adapters.as_ref(),
+            shelf: self.shelf.as_ref(),
             inputs: &self.inputs,
             feed: &self.feed,
             angles: Angles::of(&self.angles, self.model.program.plan(batch.shape.plan)),
@@ -167,7 +179,27 @@ impl Resources {
         self.feed.look_up(&self.model, &self.inputs, shards, queue, shape.rows)?;
         let positions = self.inputs.vector(Vector::Positions, shape.rows);
         let angles = Angles::of(&self.angles, self.model.program.plan(shape.plan));
-        angles.map_or(Ok(()), |angles| angles.look_up(queue, positions))
+        let offsets = self.shelf.as_ref().map(|shelf| shelf.sights(shape.rows).offsets);
+        angles.map_or(Ok(()), |angles| angles.look_up(&mut Math::new(queue, self.model.family), positions, offsets))
+    }
+
+    /// Queues the copy of what pictures mean for a step's rows, and its passes through the tower.
+    ///
+    /// # Safety
+    /// `host` must be left alone until the stream has passed this point.
+    pub unsafe fn see(&mut self, step: &Step, shape: Shape, host: &mut Pinned) -> Result<()> {
+        let Some(shelf) = &self.shelf else { return Ok(()) };
+        let program = self.model.program.clone();
+        let passes = program.passes(&step.encodes);
+        shelf.check(step, &passes)?;
+        // SAFETY: the caller's promise.
+        let mut staged = unsafe { Staged::new(host, shape.rows, &passes) }?;
+        shelf.upload_sights(step, shape.rows, &mut staged, self.main())?;
+        for pass in &passes {
+            let batch = Batch::new(&Step::default(), pass.shape());
+            self.launcher(Stream::Main, &batch, pass.extent()).run_pass(pass, &mut staged)?;
+        }
+        Ok(())
     }
 
     /// Queues a command that runs no op.

@@ -45,6 +45,8 @@ impl Stepping {
         unsafe {
             resources.inputs.upload(&resources.model, step, &sources, batch, &mut slot.inputs, resources.main())
         }?;
+        // SAFETY: as above.
+        unsafe { resources.see(step, batch.shape, &mut slot.pictures) }?;
         resources.schedule(step, batch.shape)?;
         if let Some((recurrent, host)) = resources.recurrent.as_ref().zip(slot.lists.as_mut()) {
             // SAFETY: as above.

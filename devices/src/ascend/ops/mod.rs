@@ -6,6 +6,7 @@ mod matmul;
 mod merge;
 mod rope;
 
+pub use self::rope::compose as compose_rope;
 use super::adapters::Adapters;
 use super::angles::Angles;
 use super::attention::{Attend, Attention, Captured, Site};
@@ -16,6 +17,7 @@ use super::cann::{Communicator, DataType, Queue, Scalar, Tensor};
 use super::feed::Feed;
 use super::inputs::{Inputs, Vector};
 use super::model::Model;
+use super::pictures::Shelf;
 use super::recurrent::Recurrent;
 use crate::{Activation, Collective, Error, Extent, Group, Norm, Op, Plan, Resource, Result, StoreId, ValueId};
 
@@ -29,6 +31,8 @@ pub struct Launcher<'a> {
     pub recurrent: Option<&'a Recurrent>,
     /// The adapters' slots, if the program has any.
     pub adapters: Option<&'a Adapters>,
+    /// The pictures, if the program has a tower.
+    pub shelf: Option<&'a Shelf>,
     /// The step's inputs.
     pub inputs: &'a Inputs,
     /// Its tokens, as rows of the embedding tables.
@@ -59,10 +63,14 @@ impl<'a> Launcher<'a> {
             return Ok(());
         }
         self.queue.recycle();
-        self.lower(op).map_err(|error| match error {
+        self.lower(op).map_err(|error| Self::blame(op, error))
+    }
+
+    pub(super) fn blame(op: &Op, error: Error) -> Error {
+        match error {
             Error::Fault(text) => Error::Fault(format!("in the op {}: {text}", op.name())),
             other => other,
-        })
+        }
     }
 
     #[deny(clippy::wildcard_enum_match_arm)]
@@ -125,6 +133,7 @@ impl<'a> Launcher<'a> {
                 self.queue.stream.copy(sent.address, at(out).address, sent.bytes())
             }
             Op::Prefetch { .. } => Ok(()),
+            Op::Picture(op) => self.show(op),
             Op::AddRmsNorm { a, b, norm, sum, out } => {
                 let gain = model.weight(norm.gain)?.plain()?;
                 if gain.dtype == model.float() {
@@ -156,11 +165,11 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    fn plan(&self) -> &'a Plan {
+    pub(super) fn plan(&self) -> &'a Plan {
         self.model.program.plan(self.batch.shape.plan)
     }
 
-    fn value(&self, id: ValueId) -> Tensor {
+    pub(super) fn value(&self, id: ValueId) -> Tensor {
         self.model.value(self.plan(), id, self.extent)
     }
 
@@ -190,7 +199,7 @@ impl<'a> Launcher<'a> {
     }
 
     /// `b` has the shape of `a`, or is one row for all of its rows.
-    fn add(&mut self, a: Tensor, mut b: Tensor, out: Tensor) -> Result<()> {
+    pub(super) fn add(&mut self, a: Tensor, mut b: Tensor, out: Tensor) -> Result<()> {
         let Some(idle_gain) = &self.model.idle_gain else {
             return self.queue.launch(Add { this: a, other: b, alpha: Scalar(1), out });
         };

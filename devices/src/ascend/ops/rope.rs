@@ -34,8 +34,8 @@ fn operator(query_ref: Tensor, key_ref: Tensor, [cos, sin]: [Tensor; 2]) -> Appl
     ApplyRotaryPosEmbV2 { query_ref, key_ref, cos, sin, layout: BATCH_TOKENS_HEADS_COLUMNS, rotary_mode: c"half" }
 }
 
-/// For a width that the operator does not take.
-fn compose(math: &mut Math, x: Tensor, [cos, sin]: [Tensor; 2]) -> Result<()> {
+/// Rotates `[1, rows, heads, width]` in place, for a width that the operator does not take or without a key.
+pub fn compose(math: &mut Math, x: Tensor, [cos, sin]: [Tensor; 2]) -> Result<()> {
     let width = x.size(3);
     let halves = |x: Tensor| [0..width / 2, width / 2..width].map(|columns| x.narrowed(3, columns));
     let turned = math.queue.temporary(x.dtype, &x.shape())?;

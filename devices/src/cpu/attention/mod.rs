@@ -9,6 +9,7 @@ mod cache;
 mod division;
 mod format;
 mod partial;
+mod patches;
 mod strip;
 mod tile;
 
@@ -21,6 +22,7 @@ use self::division::Piece;
 pub(super) use self::format::Cell;
 use self::partial::Partial;
 pub(super) use self::partial::merge_ranks;
+pub(super) use self::patches::PatchKeys;
 use self::strip::{SCALES, STRIP, Strip};
 use self::tile::{Block, OVERREAD_BYTES, ROWS, Strips, TILE, block_rows};
 use super::arena::Values;

@@ -3,7 +3,7 @@
 //! A score is one chain of products over the head's columns, and an output is one chain over the tile's tokens, each
 //! in a lane of its own. So a row's bits do not depend on which rows, or how many, are computed with it.
 
-use super::arithmetic::{Arithmetic, attend_in};
+use super::arithmetic::{Arithmetic, Kernel, run_in};
 use super::format::{Cell, Format, weight_scale};
 use super::partial::Partial;
 use super::strip::{SCALES, STRIP};
@@ -58,7 +58,7 @@ impl Block<'_> {
         assert!(self.queries.len() >= ROWS * self.layout.head_dim && out.len() >= ROWS * self.layout.len());
         assert!(self.visible.len() <= ROWS && self.visible.iter().all(|&tokens| tokens <= TILE));
         // SAFETY: the caller vouches for the strips, and the rest has just been checked.
-        unsafe { attend_in(format, self, out) }
+        unsafe { run_in(format, self, out) }
     }
 
     /// Where the values' half of a strip starts.
@@ -83,6 +83,14 @@ impl Block<'_> {
     }
 }
 
+impl Kernel for Block<'_> {
+    #[inline(always)]
+    unsafe fn run<A: Arithmetic>(&self, out: &mut [f32]) {
+        // SAFETY: the caller has checked and vouched as `Block::attend` does.
+        unsafe { attend::<A>(self, out) }
+    }
+}
+
 #[repr(align(64))]
 struct Scores<const R: usize>([[f32; TILE]; R]);
 
@@ -91,7 +99,7 @@ struct Scores<const R: usize>([[f32; TILE]; R]);
 /// # Safety
 /// As checked and required by [`Block::attend`], here and in the functions below.
 #[inline(always)]
-pub(super) unsafe fn attend<A: Arithmetic>(block: &Block<'_>, out: &mut [f32]) {
+unsafe fn attend<A: Arithmetic>(block: &Block<'_>, out: &mut [f32]) {
     // SAFETY: passed on from the caller.
     unsafe {
         match block.visible.len() {

@@ -1,6 +1,7 @@
 //! The ops of one step, each shared among a rank's workers.
 
 mod experts;
+mod pictures;
 mod products;
 mod rows;
 mod sample;
@@ -11,11 +12,12 @@ use super::attention::{Attention, Cache, Division};
 use super::crew::Crew;
 use super::memory::Mapping;
 use super::recurrent::{Convolution, DeltaRule, Slots};
+use super::shelf::Shelf;
 use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::Samplers;
 use crate::{
-    Access, Error, Heads, Op, Plan, Program, Purpose, Resource, Result, Rope, SpanOutput, Step, TokenId, ValueId,
+    Access, Error, Heads, Op, Pass, Plan, Program, Purpose, Resource, Result, Rope, SpanOutput, Step, TokenId, ValueId,
 };
 
 /// All that the ops of a step work with.
@@ -25,6 +27,10 @@ pub(super) struct Frame<'a> {
     pub(super) weights: &'a Weights,
     pub(super) cache: &'a Cache,
     pub(super) slots: &'a Slots,
+    /// If the program has a tower.
+    pub(super) shelf: Option<&'a Shelf>,
+    /// Given while the tower runs.
+    pub(super) pass: Option<&'a Pass<'a>>,
     pub(super) prepared: &'a Mapping,
     pub(super) shortcuts: &'a Shortcuts,
     pub(super) values: Values<'a>,
@@ -175,6 +181,7 @@ impl Frame<'_> {
                     self.adapted.run((pool, level), values, x, &self.program.weights[weight.index()], outs);
                 }
                 Op::Dispatch { .. } => self.dispatch(pool, node),
+                Op::Picture(op) => self.picture_op(pool, op),
                 Op::Matmul { .. }
                 | Op::MatmulSwiGlu { .. }
                 | Op::GroupedMatmul { .. }

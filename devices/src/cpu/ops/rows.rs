@@ -72,6 +72,7 @@ impl Frame<'_> {
             | Op::Collective { .. }
             | Op::Send { .. }
             | Op::Receive { .. }
+            | Op::Picture(_)
             | Op::Prefetch { .. } => return None,
         };
         Some(RowWork { items, grain: GRAIN.div_ceil(numbers) })
@@ -173,6 +174,7 @@ impl Frame<'_> {
             | Op::Collective { .. }
             | Op::Send { .. }
             | Op::Receive { .. }
+            | Op::Picture(_)
             | Op::Prefetch { .. } => unreachable!("{} does not work row by row", op.name()),
         }
     }

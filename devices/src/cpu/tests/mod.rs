@@ -20,7 +20,7 @@ fn assert_conforms(level: Level, threads: usize, topology: &Topology, spec: &Spe
     for outcome in conformance::check(&cpu(level, threads, topology), topology, spec).unwrap() {
         let rounds_inputs =
             outcome.case.contains("int8") || matches!(level, Level::Avx512Bf16 | Level::NeonBf16 | Level::Portable16);
-        let tolerance = match outcome.case.contains("kv_write") {
+        let tolerance = match outcome.case.contains("kv_write") || outcome.case.contains("write_keys") {
             _ if rounds_inputs => outcome.tolerance,
             true => 2e-3,
             false => 1e-5,
@@ -40,6 +40,7 @@ fn every_level_agrees_with_the_reference() {
         hidden: 128,
         inner: 64,
         delta_heads: Some(DeltaHeads { key: 2, value: 4, key_width: 128, value_width: 128 }),
+        tower_head_dim: Some(64),
         encodings: vec![int8],
         recorded: true,
         ..Spec::default()
@@ -53,6 +54,7 @@ fn every_level_agrees_with_the_reference() {
         rope_width: Some(6),
         delta_heads: Some(DeltaHeads { key: 1, value: 1, key_width: 7, value_width: 35 }),
         taps: 3,
+        tower_head_dim: Some(20),
         dtype: DType::F32,
         block_size: Some(12),
         ..small()

@@ -1,6 +1,7 @@
 //! Shares out a device's memory: what the weights take, and from the rest the KV pool, the slots of recurrent state and
 //! the context.
 
+mod pictures;
 mod states;
 mod tier;
 
@@ -9,6 +10,7 @@ use jumar_actors::blocks::{Slots, TierSize};
 use jumar_devices::{Backend, Capabilities, Encoding, Footprint, Memory, MemoryKind, Program, Tensor, Weight};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::pictures::{NO_ROOM_FOR_TOWER, affords_tower, shelf_bytes};
 pub(crate) use self::states::StateDemand;
 pub(crate) use self::tier::{check_tiers, describe_tier, tier_size};
 use crate::{CacheSettings, Error, ParallelSettings, Result, Settings};
@@ -28,7 +30,7 @@ pub(crate) struct Pools {
 }
 
 impl Pools {
-    /// What two ranks both have room for. A stage without recurrent state sets no bound on the slots.
+    /// What two ranks both have room for. A stage without recurrent state or a shelf sets no bound on them.
     pub(crate) fn common(self, other: Self) -> Self {
         let fewer =
             |a: Slots, b: Slots| Slots { working: a.working.min(b.working), snapshots: a.snapshots.min(b.snapshots) };
@@ -36,7 +38,7 @@ impl Pools {
         Self {
             blocks: self.blocks.min(other.blocks),
             slots: slots.unwrap_or_default(),
-            pictures: self.pictures.min(other.pictures),
+            pictures: [self.pictures, other.pictures].into_iter().filter(|&rows| rows > 0).min().unwrap_or(0),
         }
     }
 }
@@ -121,6 +123,13 @@ impl Capacity {
             bytes(program.arena_bytes()),
             bytes(footprint.cache_bytes(program, blocks * block_size)),
         );
+        if let Some(tower) = &program.tower {
+            let room = self.picture_room;
+            tracing::info!("Pictures{whose}: up to {} for {room} tokens", bytes(shelf_bytes(program, room, footprint)));
+            if room < tower.room.min(self.max_model_len) {
+                tracing::warn!("To fit the memory, a picture has at most {room} tokens, and not {}", tower.room);
+            }
+        }
         if let Some(description) = StateDemand::new(settings, program, footprint).describe(*slots) {
             tracing::info!("Recurrent state{whose}: {description}");
         }
@@ -195,6 +204,20 @@ pub(crate) fn check_fit(weights: usize, program: &Program, memory: Memory, devic
     )))
 }
 
+/// What a rank's pools will have, once `weights` of that size have been loaded into `memory` as it is now.
+pub(crate) fn estimate(
+    settings: &Settings,
+    program: &Program,
+    (weights, context): (usize, usize),
+    block_size: usize,
+    memory: Memory,
+    device: &Capabilities,
+) -> Result<Pools> {
+    check_fit(weights, program, memory, device)?;
+    let taken = weights + program.arena_bytes() + device.footprint.scratch_bytes(program);
+    pools(settings, program, block_size, context, Memory { free: memory.free.saturating_sub(taken), ..memory }, device)
+}
+
 /// What this rank's pools can have, once its weights and its arena are in place.
 pub(crate) fn pools(
     settings: &Settings,
@@ -212,7 +235,7 @@ pub(crate) fn pools(
     let required = required_blocks.saturating_mul(block_bytes);
 
     let share = |share: f64, bytes: usize| (share * bytes as f64) as usize;
-    let budget = match (cache.bytes.filter(|_| cache.blocks.is_none()), device.memory) {
+    let mut budget = match (cache.bytes.filter(|_| cache.blocks.is_none()), device.memory) {
         (Some(bytes), _) => bytes,
         (None, MemoryKind::Dedicated) => {
             share(cache.memory_utilization, memory.total).saturating_sub(memory.total - memory.free)
@@ -223,6 +246,17 @@ pub(crate) fn pools(
         }
     };
     states.check_fit(budget)?;
+    // The shelf comes out of the budget if that is all of a device's memory, and else out of what the budget leaves.
+    let is_all = device.memory == MemoryKind::Dedicated && cache.bytes.is_none_or(|_| cache.blocks.is_some());
+    let spare = if is_all {
+        budget.saturating_sub(required.saturating_add(states.least_bytes()))
+    } else {
+        memory.free.saturating_sub(budget.max(required))
+    };
+    let pictures = pictures::room(program, cache.max_model_len.unwrap_or(context), spare, device);
+    if is_all {
+        budget -= shelf_bytes(program, pictures, device.footprint);
+    }
     let slots = states.slots(budget, required);
     let state_bytes = slots.total() * states.slot_bytes;
     // Blocks take no memory on a stage without attention, so the other stages decide how many there are.
@@ -244,7 +278,7 @@ pub(crate) fn pools(
         blocks = blocks.min(one_sequence.saturating_mul(2 * program.max_spans));
     }
     // Devices number the tokens of the pool in 32 bits, with some to spare for padding rows.
-    Ok(Pools { blocks: blocks.min((1 << 30) / block_size), slots, pictures: 0 })
+    Ok(Pools { blocks: blocks.min((1 << 30) / block_size), slots, pictures })
 }
 
 /// A context length that the user set must fit the pool. Otherwise the model's own shrinks to fit.

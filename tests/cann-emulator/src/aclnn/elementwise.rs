@@ -26,6 +26,10 @@ operators! { call;
 
     aclnnSigmoid, aclnnSigmoidGetWorkspaceSize(x, out) => apply(call, (FLOATS, Float), one(x), out, |[x]| sigmoid(x));
     aclnnSilu, aclnnSiluGetWorkspaceSize(x, out) => apply(call, (FLOATS, Same), one(x), out, |[x]| x * sigmoid(x));
+    aclnnGeluV2, aclnnGeluV2GetWorkspaceSize(x, approximate: i64, out) => {
+        check!(matches!(approximate, 0 | 1), "approximate is {approximate}; it must be 0 or 1");
+        apply(call, (FLOATS, Same), one(x), out, if approximate == 0 { gelu } else { gelu_by_tanh })
+    };
     aclnnLogSigmoid, aclnnLogSigmoidGetWorkspaceSize(x, out) =>
         apply(call, (FLOATS, Same), one(x), out, |[x]| x.min(0.0) - (-x.abs()).exp().ln_1p());
     aclnnSoftplus, aclnnSoftplusGetWorkspaceSize(x, beta, threshold, out) => {
@@ -131,6 +135,17 @@ fn bit(truth: bool) -> f64 {
 
 fn sigmoid(x: f64) -> f64 {
     (1.0 + (-x).exp()).recip()
+}
+
+fn gelu([x]: [f64; 1]) -> f64 {
+    unsafe extern "C" {
+        safe fn erfc(x: f64) -> f64;
+    }
+    x * erfc(-x / std::f64::consts::SQRT_2) / 2.0
+}
+
+fn gelu_by_tanh([x]: [f64; 1]) -> f64 {
+    x * sigmoid((8.0 / std::f64::consts::PI).sqrt() * x * (1.0 + 0.044715 * x * x))
 }
 
 fn softplus([x, beta, threshold]: [f64; 3]) -> f64 {

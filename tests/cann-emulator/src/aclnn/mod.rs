@@ -50,6 +50,7 @@ mod formula;
 pub mod grouped;
 pub mod kv_cache;
 pub mod layer;
+pub mod layer_norm;
 pub mod matmul;
 pub mod moe;
 mod operand;

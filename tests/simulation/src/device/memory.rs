@@ -219,6 +219,7 @@ impl<'a> Memory<'a> {
             | Op::Gate { .. }
             | Op::Join { .. }
             | Op::SwiGlu { .. }
+            | Op::Picture(_)
             | Op::Route { .. }
             | Op::Dispatch { .. }
             | Op::GroupedMatmul { .. }

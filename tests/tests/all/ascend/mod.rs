@@ -13,6 +13,7 @@ mod serving;
 mod stages;
 mod start;
 mod transfers;
+mod vision;
 mod weights;
 
 use jumar::{Engine, LoadOptions, Request, Result, Settings, TokenId};

@@ -12,6 +12,7 @@ mod rerankers;
 mod served;
 mod tensors;
 mod tokenizers;
+mod vision;
 
 use std::path::Path;
 use std::time::Duration;

@@ -9,7 +9,6 @@ use std::marker::PhantomData;
 use half::f16;
 
 use super::format::{Cell, Format};
-use super::tile::{Block, attend};
 use crate::simd::{Vector, dispatch};
 
 /// The products of a kernel. Its vectors hold whatever bits it likes, and zeros are a sum of nothing.
@@ -32,6 +31,12 @@ pub(super) trait Arithmetic {
         numbers
     }
 
+    /// Turns the first [`Self::DEPTH`] numbers of each lane into one factor.
+    #[inline(always)]
+    fn word([first, _]: [Self::Vector; 2]) -> Self::Vector {
+        first
+    }
+
     #[inline(always)]
     fn add(sum: Self::Vector, cells: Self::Vector, factor: Self::Vector) -> Self::Vector {
         factor.mul_add(cells, sum)
@@ -42,6 +47,13 @@ pub(super) trait Arithmetic {
     fn finish(sum: Self::Vector) -> Self::Vector {
         sum
     }
+}
+
+/// Work that is compiled for each arithmetic.
+pub(super) trait Kernel {
+    /// # Safety
+    /// As the implementation says.
+    unsafe fn run<A: Arithmetic>(&self, out: &mut [f32]);
 }
 
 /// A type of [`Cell`].
@@ -94,20 +106,20 @@ impl<V: Vector, T: Number> Arithmetic for Floats<V, T> {
     }
 }
 
-/// Runs [`attend`] with the arithmetic of `format`.
+/// Runs a kernel with the arithmetic of `format`.
 ///
 /// # Safety
-/// As for [`attend`].
-pub(super) unsafe fn attend_in(format: Format, block: &Block<'_>, out: &mut [f32]) {
+/// As for [`Kernel::run`].
+pub(super) unsafe fn run_in(format: Format, kernel: &impl Kernel, out: &mut [f32]) {
     #[inline(always)]
-    unsafe fn widening<V: Vector>(cell: Cell, block: &Block<'_>, out: &mut [f32]) {
+    unsafe fn widening<V: Vector>(cell: Cell, kernel: &impl Kernel, out: &mut [f32]) {
         // SAFETY: passed on from the caller.
         unsafe {
             match cell {
-                Cell::I16 if const { V::LANES == 4 } => attend::<Floats<V, i16>>(block, out),
-                Cell::I8 if const { V::LANES == 4 } => attend::<Floats<V, i8>>(block, out),
+                Cell::I16 if const { V::LANES == 4 } => kernel.run::<Floats<V, i16>>(out),
+                Cell::I8 if const { V::LANES == 4 } => kernel.run::<Floats<V, i8>>(out),
                 Cell::I16 | Cell::I8 => unreachable!("wider levels multiply pairs"),
-                Cell::F16 => attend::<Floats<V, f16>>(block, out),
+                Cell::F16 => kernel.run::<Floats<V, f16>>(out),
             }
         }
     }
@@ -115,8 +127,8 @@ pub(super) unsafe fn attend_in(format: Format, block: &Block<'_>, out: &mut [f32
     unsafe {
         #[cfg(any(test, target_arch = "x86_64"))]
         if format.depth() == 2 {
-            return pairs::attend_in(format, block, out);
+            return pairs::run_in(format, kernel, out);
         }
-        dispatch!(format.level, widening(format.cell, block, out));
+        dispatch!(format.level, widening(format.cell, kernel, out));
     }
 }

@@ -3,8 +3,7 @@
 use std::marker::PhantomData;
 
 use super::super::format::{Cell, Format};
-use super::super::tile::{Block, attend};
-use super::{Arithmetic, Number};
+use super::{Arithmetic, Kernel, Number};
 use crate::simd::{Level, Vector};
 
 /// A vector whose lanes are read as two `i16` or as an `i32`.
@@ -15,6 +14,9 @@ trait Words: Vector {
 
     /// Rounds floats, and puts each two into the lane of the first.
     fn pack(self) -> Self;
+
+    /// Rounds floats that are not negative, and puts each lane's two together.
+    fn pack_with(self, second: Self) -> Self;
 
     /// Adds each lane's two products to `self`, in one instruction if the level has `VNNI`.
     fn dot<const VNNI: bool>(self, a: Self, b: Self) -> Self;
@@ -42,6 +44,11 @@ impl<V: Words, T: Number, const VNNI: bool> Arithmetic for Pairs<V, T, VNNI> {
     }
 
     #[inline(always)]
+    fn word([first, second]: [V; 2]) -> V {
+        first.pack_with(second)
+    }
+
+    #[inline(always)]
     fn add(sum: V, cells: V, factor: V) -> V {
         sum.dot::<VNNI>(cells, factor)
     }
@@ -53,23 +60,23 @@ impl<V: Words, T: Number, const VNNI: bool> Arithmetic for Pairs<V, T, VNNI> {
 }
 
 /// # Safety
-/// As for [`attend`].
-pub(super) unsafe fn attend_in(format: Format, block: &Block<'_>, out: &mut [f32]) {
+/// As for [`Kernel::run`].
+pub(super) unsafe fn run_in<K: Kernel>(format: Format, kernel: &K, out: &mut [f32]) {
     macro_rules! compiled {
         ($vector:ty, $vnni:literal $(, $features:literal)?) => {{
             $(#[target_feature(enable = $features)])?
-            unsafe fn compiled<T: Number>(block: &Block<'_>, out: &mut [f32]) {
+            unsafe fn compiled<T: Number, K: Kernel>(kernel: &K, out: &mut [f32]) {
                 // SAFETY: passed on from the caller.
-                unsafe { attend::<Pairs<$vector, T, $vnni>>(block, out) }
+                unsafe { kernel.run::<Pairs<$vector, T, $vnni>>(out) }
             }
-            if format.cell == Cell::I8 { compiled::<i8> } else { compiled::<i16> }
+            if format.cell == Cell::I8 { compiled::<i8, K> } else { compiled::<i16, K> }
         }};
     }
     #[cfg(target_arch = "x86_64")]
     use crate::simd::x86::{Avx2, Avx512};
 
     assert!(format.level.is_available());
-    let kernel: unsafe fn(&Block<'_>, &mut [f32]) = match format.level {
+    let run: unsafe fn(&K, &mut [f32]) = match format.level {
         #[cfg(target_arch = "x86_64")]
         Level::Avx2 => compiled!(Avx2, false, "avx2,fma"),
         #[cfg(target_arch = "x86_64")]
@@ -83,7 +90,7 @@ pub(super) unsafe fn attend_in(format: Format, block: &Block<'_>, out: &mut [f32
         level => unreachable!("{level} does not multiply pairs"),
     };
     // SAFETY: the CPU has the level, and the rest is passed on from the caller.
-    unsafe { kernel(block, out) }
+    unsafe { run(kernel, out) }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -102,6 +109,10 @@ mod x86 {
             fn pack(self) -> Self {
                 let rounded = _mm256_cvtps_epi32(self.0);
                 Self(_mm256_castsi256_ps(_mm256_blend_epi16::<0b0010_0010>(rounded, _mm256_srli_epi64::<16>(rounded))))
+            }
+            fn pack_with(self, second: Self) -> Self {
+                let high = _mm256_slli_epi32::<16>(_mm256_cvtps_epi32(second.0));
+                Self(_mm256_castsi256_ps(_mm256_or_si256(_mm256_cvtps_epi32(self.0), high)))
             }
             fn to_floats(self) -> Self { Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0))) }
         }
@@ -131,6 +142,10 @@ mod x86 {
             fn pack(self) -> Self {
                 let rounded = _mm512_cvtps_epi32(self.0);
                 Self(_mm512_castsi512_ps(_mm512_mask_blend_epi16(0x2222_2222, rounded, _mm512_srli_epi64::<16>(rounded))))
+            }
+            fn pack_with(self, second: Self) -> Self {
+                let high = _mm512_slli_epi32::<16>(_mm512_cvtps_epi32(second.0));
+                Self(_mm512_castsi512_ps(_mm512_or_si512(_mm512_cvtps_epi32(self.0), high)))
             }
             fn to_floats(self) -> Self { Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0))) }
         }
@@ -169,6 +184,11 @@ mod stand_in {
         #[inline(never)]
         fn pack(self) -> Self {
             Self(from_fn(|lane| pack_pair([self.0[lane], self.0[lane | 1]])))
+        }
+
+        #[inline(never)]
+        fn pack_with(self, second: Self) -> Self {
+            Self(from_fn(|lane| pack_pair([self.0[lane], second.0[lane]])))
         }
 
         #[inline(never)]
