@@ -163,7 +163,7 @@ impl<'a> Compiler<'a> {
             sums::merge(&mut flow);
             let recipes = if part.purpose == Purpose::Step { recipes } else { &[self.subgraph_recipe][..] };
             for recipe in recipes {
-                let plan = self.plan(part, flow.clone(), &weights, recipe, stage);
+                let plan = self.plan(part, flow.clone(), &weights, recipe, rank, stage);
                 let verdict = check::check(&plan, &self.capabilities, *max_extent, !recipe.decode);
                 verdict
                     .and_then(|()| check::check_carries(&plan, &self.capabilities, *max_extent, &self.carries))
@@ -197,6 +197,7 @@ impl<'a> Compiler<'a> {
         mut flow: Dataflow,
         weights: &[Weight],
         recipe: &Recipe,
+        rank: Rank,
         stage: Option<usize>,
     ) -> Plan {
         streams::choose(&mut flow, recipe.fork, recipe.prefetch);
@@ -204,7 +205,7 @@ impl<'a> Compiler<'a> {
             sink::sink_select(&mut flow);
         }
         if recipe.flashcomm {
-            flashcomm::slice_tokens(&mut flow, Shares { topology: &self.topology, rank: Rank::default() }, weights);
+            flashcomm::slice_tokens(&mut flow, Shares { topology: &self.topology, rank }, weights);
         }
         if let Some(stage) = stage.filter(|_| part.purpose == Purpose::Step) {
             self.stages.cut(&mut flow, stage);
