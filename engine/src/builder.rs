@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::{Engine, GenerationConfig, Limits, LoadOptions, ReasoningParser, Result, Settings, ToolParser};
+use crate::{
+    Engine, GenerationConfig, Limits, LoadOptions, MediaOptions, ReasoningParser, Result, Settings, ToolParser,
+};
 
 /// Describes an [`Engine`]. Start with [`Engine::builder`]; everything but the model has a default.
 #[derive(Clone, Debug)]
@@ -22,6 +24,7 @@ pub struct EngineBuilder {
     pub(crate) reasoning_parser: ReasoningParser,
     pub(crate) tool_parser: ToolParser,
     pub(crate) limits: Limits,
+    pub(crate) media: MediaOptions,
     pub(crate) seed: Option<u64>,
 }
 
@@ -39,6 +42,7 @@ impl EngineBuilder {
             reasoning_parser: ReasoningParser::default(),
             tool_parser: ToolParser::default(),
             limits: Limits::default(),
+            media: MediaOptions::default(),
             seed: None,
         }
     }
@@ -100,6 +104,11 @@ impl EngineBuilder {
     /// Sets the most that one request may ask for.
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
+    }
+
+    /// Says where pictures may come from, and how they are read.
+    pub fn media(self, media: MediaOptions) -> Self {
+        Self { media, ..self }
     }
 
     /// Seeds the requests that have no seed, in the order in which they are prepared.

@@ -40,6 +40,8 @@ pub struct EngineInfo {
     pub task: Task,
     /// The numbers in a vector, if the engine embeds.
     pub embedding_width: Option<usize>,
+    /// Whether chats may have pictures and videos.
+    pub sees_pictures: bool,
     /// Tokens in a block of the KV cache.
     pub block_size: usize,
     /// Blocks in each replica's pool.
@@ -80,12 +82,12 @@ impl Engine {
         self.submit([self.prepare(request)?])
     }
 
-    /// Checks a request, renders and tokenises its prompt, and compiles its grammar. It blocks, for a time that grows
-    /// with the prompt and the grammar.
+    /// Checks a request, renders and tokenises its prompt, reads and decodes its pictures, and compiles its grammar. It
+    /// blocks, for a time that grows with each of those.
     ///
     /// # Errors
     /// [`Error::InvalidRequest`] names the field at fault. [`Error::Overloaded`] means that too many other large
-    /// grammars are being compiled.
+    /// grammars or pictures are being worked on.
     pub fn prepare(&self, request: impl Into<Request>) -> Result<Prepared> {
         let mut request = request.into();
         let prompt = request.take_prompt();

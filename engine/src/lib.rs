@@ -34,6 +34,7 @@ mod grammar;
 pub mod internals;
 mod load;
 mod offline;
+mod pictures;
 mod prepare;
 mod reply;
 mod rescale;
@@ -45,9 +46,10 @@ mod text;
 
 pub use api::{AdapterInfo, AdapterSettings, PoolingOptions, ScoreRequest, Scores};
 pub use api::{
-    Cancellation, Chat, ChatEnding, Choice, Delta, EmbedRequest, Embeddings, Event, Finish, Format, GenerationConfig,
-    Hub, Limits, LoadOptions, Logprobs, Message, Prompt, ReasoningParser, Request, Response, Sampling, Secret, Stats,
-    Stopping, Task, Token, TokenId, Tool, ToolCall, ToolCallDelta, ToolChoice, ToolParser, Truncation, Usage,
+    Attachment, Cancellation, Chat, ChatEnding, Choice, Delta, EmbedRequest, Embeddings, Event, Finish, Format,
+    GenerationConfig, Hub, Limits, LoadOptions, Logprobs, Media, MediaOptions, Message, Picture, Prompt,
+    ReasoningParser, Request, Response, Sampling, Secret, Stats, Stopping, Task, Token, TokenId, Tool, ToolCall,
+    ToolCallDelta, ToolChoice, ToolParser, Truncation, Usage, Video,
 };
 pub use api::{Handover, Transfer, TransferSettings};
 pub use builder::EngineBuilder;

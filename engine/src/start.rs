@@ -10,6 +10,7 @@ use jumar_models::{Location, Model};
 use crate::adapters::Adapters;
 use crate::grammar::Grammars;
 use crate::load::{name_of, with_drafts};
+use crate::pictures::{Supply, Viewer};
 use crate::prepare::{Defaults, Pooler, Preparer};
 use crate::runtime::{ClusterText, Runtime, cluster, transfer};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
@@ -32,6 +33,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let model = Model::open(name_of(&builder.model)?, &load.for_model())?;
     combinations::check(&model, settings)?;
     let model = with_drafts(model, settings.scheduling.drafts.as_ref(), &load.for_model())?;
+    let supply = Supply::for_model(&model, &builder)?;
     let defaults = Defaults::read(&model, &builder.generation_config, &builder.generation_overrides)?;
     let (files, templates) = read_text_files(&builder, &model)?;
 
@@ -52,6 +54,8 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
     let task = pooling.as_ref().map_or(Task::Generate, Pooler::task);
 
     let capacity = runtime.capacity();
+    let viewer =
+        supply.and_then(|supply| Viewer::new(supply, &model, &tokenizer, capacity.picture_room, limits.clone()));
     let info = EngineInfo {
         model: builder.model.display().to_string(),
         device: capacity.device.clone(),
@@ -59,6 +63,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
         vocabulary: model.vocab_size(),
         task,
         embedding_width: (task == Task::Embed).then(|| model.hidden_size()),
+        sees_pictures: viewer.is_ok(),
         block_size: capacity.block_size,
         blocks: capacity.blocks,
         replicas: capacity.replicas,
@@ -72,6 +77,7 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
         adapters,
         tokenizer,
         templates,
+        viewer,
         grammars,
         defaults,
         end_tokens,

@@ -35,7 +35,7 @@ pub use companions::named_templates;
 pub use error::{Error, Result};
 pub use export::{quantize, quantize_calibrated};
 pub use gguf::{Gguf, TokenKind, Vocabulary};
-pub use hub::locate;
+pub use hub::{http_config, locate};
 pub use json::read_json;
 pub use location::Location;
 pub use model::{DraftSource, Model, OpenOptions, Task};

@@ -1,9 +1,11 @@
 //! Reads request bodies without a socket, for the fuzzer. It is no part of any API.
 
+use std::cell::Cell;
+
 use hyper::HeaderMap;
 use jumar::{Cancellation, Engine, Settings};
 
-use crate::api::{Endpoint, Held, Service};
+use crate::api::{Endpoint, Held, Lane, Service};
 use crate::cli::{self, Command};
 
 /// The routes that take a body, up to the point where they would generate.
@@ -27,7 +29,8 @@ impl RequestReader {
     pub fn status(&self, path: &str, body: &[u8]) -> u16 {
         let endpoint = Endpoint::at(path).expect("the path is one of `paths`");
         let body = Held { bytes: body.to_vec(), hold: self.0.budget.hold() };
-        let understood = self.0.understand(endpoint, &HeaderMap::new(), body, &Cancellation::default());
+        let understood =
+            self.0.understand(endpoint, &HeaderMap::new(), &body, &Cell::new(Lane::Pictures), &Cancellation::default());
         understood.map_or_else(|error| error.status().as_u16(), |_| 200)
     }
 }

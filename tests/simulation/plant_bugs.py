@@ -151,7 +151,9 @@ BUGS = [
     Bug("draft: kept guesses are taken for named ones", GUESSING, "is_kept: true", "is_kept: self.backlog() > 9"),
     Bug("draft: the guesses have no blocks", BATCH, "(end + guesses).div_ceil(", "end.div_ceil("),
     Bug("draft: a head is not told of a prompt's next token", GUESSING, "next, skipped,", "next: None, skipped,"),
-    Bug("draft: a chained row never gets its mask", QUEUES, " || is_in_the_next_step", " || is_in_the_next_step & false"),
+    Bug(
+        "draft: a chained row never gets its mask", QUEUES, " || is_in_the_next_step", " || is_in_the_next_step & false"
+    ),
     Bug(
         "a sampler is not told of a sequence that comes back",
         QUEUES,
@@ -175,7 +177,12 @@ BUGS = [
     ),
     Bug("a mask that fails is not reported", SCHEDULER, "self.queues.fail(sequence, Failure::Grammar(problem));", ""),
     Bug("picture: its content is no part of the prefix key", KEY, "placed.picture.digest))", "Digest([0; 32])))"),
-    Bug("picture: it is shown before it is encoded", BATCH, " || shelf.lacks(item) > 0", " || shelf.place(item).is_none()"),
+    Bug(
+        "picture: it is shown before it is encoded",
+        BATCH,
+        " || shelf.lacks(item) > 0",
+        " || shelf.place(item).is_none()",
+    ),
     Bug("picture: the tower's work is free", BATCH, "Prefill::encoding(effort), 0", "Prefill::encoding(0), 0"),
     Bug("picture: its place passes on within a step", SHELF, "need(needed) > overrides", "need(needed) > Need::Used"),
     Bug("picture: the oldest prompt waits for a place", BATCH, "take(half, Need::Claimed,", "take(half, Need::None,"),
@@ -191,7 +198,12 @@ BUGS = [
     Bug("many choices keep their seats", ADMISSION, "other.siblings > running;", "other.siblings > running + 99;"),
     Bug("priority never preempts", ADMISSION, "config.priorities == Priorities::Preemptive", "false"),
     Bug("a short prompt waits for a long one", ADMISSION, "work(&self.shelf) / 2", "work(&self.shelf) / 999"),
-    Bug("short prompts starve a long one", BATCH, "oldest.take(half, Need::Claimed, shelf, occasion)", "Budget::of(Prefill::default(), 0, occasion)"),
+    Bug(
+        "short prompts starve a long one",
+        BATCH,
+        "oldest.take(half, Need::Claimed, shelf, occasion)",
+        "Budget::of(Prefill::default(), 0, occasion)",
+    ),
     Bug(
         "the latest submission goes first",
         "actors/src/scheduler/line.rs",

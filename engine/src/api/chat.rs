@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use crate::{Attachment, Media};
+
 /// A conversation, which the checkpoint's chat template turns into a prompt.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -22,6 +24,8 @@ pub struct Chat {
     pub separate_reasoning: bool,
     /// Variables for the template, such as `enable_thinking`. They win over the engine's.
     pub template_arguments: Map<String, Value>,
+    /// Changes to the sizes of its pictures, over the engine's [own](crate::LoadOptions::processor_overrides).
+    pub processor_overrides: Map<String, Value>,
     /// How the prompt ends.
     pub ending: ChatEnding,
     /// A Jinja template to use in place of the engine's. Take it only from someone you trust.
@@ -74,6 +78,8 @@ pub struct Message {
     pub role: String,
     /// What is said.
     pub content: String,
+    /// The pictures and videos in it, in order.
+    pub attachments: Vec<Attachment>,
     /// The thoughts before an assistant's turn.
     pub reasoning: Option<String>,
     /// The calls in an assistant's turn.
@@ -89,7 +95,15 @@ impl Message {
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         let role = role.into();
         let content = content.into();
-        Self { role, content, reasoning: None, tool_calls: Vec::new(), tool_call_id: None, name: None }
+        Self {
+            role,
+            content,
+            attachments: Vec::new(),
+            reasoning: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+            name: None,
+        }
     }
 
     /// Instructions for the whole conversation.
@@ -110,6 +124,35 @@ impl Message {
     /// The result of a call.
     pub fn tool(content: impl Into<String>) -> Self {
         Self::new("tool", content)
+    }
+
+    /// Adds a [`Picture`](crate::Picture) or a [`Video`](crate::Video) after the text so far.
+    ///
+    /// ```
+    /// use jumar::{Message, Picture};
+    ///
+    /// let picture = Picture::from_url("https://example.com/receipt.jpg");
+    /// let question = Message::user("Here is a receipt: ").attach(picture).text("What is the total?");
+    /// ```
+    #[must_use]
+    pub fn attach(mut self, media: impl Into<Media>) -> Self {
+        self.attachments.push(Attachment { offset: self.content.len(), media: media.into() });
+        self
+    }
+
+    /// Adds text after all that it has so far.
+    #[must_use]
+    pub fn text(mut self, text: &str) -> Self {
+        self.content += text;
+        self
+    }
+
+    /// Adds the text and the attachments of another message after all that it has so far.
+    pub fn append(&mut self, other: &Message) {
+        let moved =
+            |Attachment { offset, media }| Attachment { offset: self.content.len().saturating_add(offset), media };
+        self.attachments.extend(other.attachments.iter().cloned().map(moved));
+        self.content += &other.content;
     }
 }
 

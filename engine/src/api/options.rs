@@ -158,6 +158,20 @@ pub struct Limits {
     pub grammar_bytes: usize,
     /// The time to compile one, and likewise to check a reply against a schema.
     pub grammar_time: Duration,
+    /// Pictures in a chat.
+    pub pictures: usize,
+    /// Videos in a chat.
+    pub videos: usize,
+    /// The frames of all those videos.
+    pub frames: usize,
+    /// Pixels of one picture or frame, before it is resized.
+    pub picture_pixels: usize,
+    /// Those of all in a chat.
+    pub media_pixels: usize,
+    /// Bytes of all their files.
+    pub media_bytes: usize,
+    /// The time to download them.
+    pub fetch_time: Duration,
 }
 
 impl Default for Limits {
@@ -173,6 +187,13 @@ impl Default for Limits {
             template_bytes: 16 << 20,
             grammar_bytes: 1 << 20,
             grammar_time: Duration::from_secs(10),
+            pictures: 999,
+            videos: 999,
+            frames: 768,
+            picture_pixels: 64 << 20,
+            media_pixels: 2 << 30,
+            media_bytes: 64 << 20,
+            fetch_time: Duration::from_secs(30),
         }
     }
 }

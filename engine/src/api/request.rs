@@ -7,6 +7,7 @@ use crate::{Cancellation, Chat, Message, TokenId};
 /// What the model continues.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "to box the chat would break callers, and a request has few prompts")]
 pub enum Prompt {
     /// Plain text.
     Text(String),

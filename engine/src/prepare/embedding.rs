@@ -95,7 +95,7 @@ impl Preparer {
             if let Some(truncation) = options.truncation {
                 prompt = Prompt::Tokens(self.truncated(Request { prompt, ..uncut.clone() }, truncation)?);
             }
-            let (tokens, _) = self.tokens(&uncut, &mut prompt)?;
+            let tokens = self.tokens(&uncut, &mut prompt)?.tokens;
             let mut request = jumar_actors::Request::plain(tokens, Params::default(), 1);
             request.terms.priority = priority;
             request.terms.cache_salt = cache_salt;

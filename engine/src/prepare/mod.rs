@@ -12,15 +12,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use jumar_actors::{Salt, Terms};
-use jumar_devices::Adapter;
 use jumar_devices::sampling::Params;
+use jumar_devices::{Adapter, Placed};
 
 pub(crate) use self::defaults::Defaults;
 pub(crate) use self::embedding::Pooler;
 use self::form::Form;
+use self::prompt::Tokenized;
 use crate::Transfer;
 use crate::adapters::Adapters;
 use crate::grammar::{Grammar, Grammars};
+use crate::pictures::{self, Viewer};
 use crate::reply::{Reading, Stops};
 use crate::text::ChatTemplates;
 use crate::{
@@ -42,6 +44,7 @@ pub struct Prepared {
     pub(crate) params: Params,
     /// Tells which engine it is for.
     pub(crate) tokenizer: Arc<Tokenizer>,
+    pictures: Arc<[Placed]>,
     memory: usize,
     terms: Terms,
     grammar: Option<Arc<Grammar>>,
@@ -77,7 +80,7 @@ impl Prepared {
     pub(crate) fn for_scheduler(&self) -> jumar_actors::Request {
         jumar_actors::Request {
             prompt: self.prompt.clone(),
-            pictures: Arc::default(),
+            pictures: self.pictures.clone(),
             choices: self.choices,
             params: self.params.clone(),
             grammar: self.grammar.clone().map(|grammar| grammar as _),
@@ -106,6 +109,8 @@ pub(crate) struct Preparer {
     pub adapters: Option<Adapters>,
     pub tokenizer: Arc<Tokenizer>,
     pub templates: ChatTemplates,
+    /// Or why the engine sees no pictures.
+    pub viewer: Result<Viewer, String>,
     pub grammars: Arc<Grammars>,
     pub defaults: Defaults,
     /// The tokenizer's own comes first.
@@ -198,10 +203,11 @@ impl Preparer {
 
     fn prepare_prompt(&self, request: &Request, shared: &Shared, mut prompt: Prompt) -> Result<Prepared> {
         request.cancellation.check()?;
-        let (tokens, rendered) = self.tokens(request, &mut prompt)?;
+        let Tokenized { tokens, rendered, pictures } = self.tokens(request, &mut prompt)?;
         let most = if request.transfer == Some(Transfer::HandOver) { 1 } else { usize::MAX };
         let max_tokens = self.max_tokens(request, tokens.len())?.min(most);
-        let mut memory = size_of::<Prepared>() + size_of_val(&*tokens);
+        let pixels: usize = pictures.iter().map(|placed| pictures::bytes_of(&placed.picture)).sum();
+        let mut memory = size_of::<Prepared>() + size_of_val(&*tokens) + pixels;
         let Form { syntax, grammar, check } = match (&prompt, &rendered) {
             (Prompt::Chat(chat), Some(rendered)) => {
                 self.chat_form(request, chat, rendered).inspect(|form| memory += form.size())?
@@ -227,6 +233,7 @@ impl Preparer {
             terms: Terms { max_tokens: max_tokens.max(1), ..shared.terms.clone() },
             params: Params { seed, ..shared.params.clone() },
             prompt: tokens.into(),
+            pictures,
             choices,
             max_tokens,
             memory,

@@ -1,8 +1,12 @@
 //! A request's prompt as tokens, and the room that it leaves for a reply.
 
 use std::fmt::Display;
+use std::sync::Arc;
+
+use jumar_devices::Placed;
 
 use super::Preparer;
+use crate::pictures::{Album, Spot};
 use crate::text::Rendered;
 use crate::{Error, Prompt, Request, Result, Stopping, TokenId, Truncation};
 
@@ -11,16 +15,25 @@ use crate::{Error, Prompt, Request, Result, Stopping, TokenId, Truncation};
 const MIN_LONGEST_WORD: usize = 512 << 10;
 const BYTES_PER_TOKEN: usize = 4;
 
+/// A prompt that has been checked and cut.
+pub(super) struct Tokenized {
+    pub tokens: Vec<TokenId>,
+    /// Its text, if it is a chat.
+    pub rendered: Option<Rendered>,
+    pub pictures: Arc<[Placed]>,
+}
+
 impl Preparer {
     /// The prompt's tokens, whether or not they fit the context.
     pub fn tokenize(&self, mut request: Request) -> Result<Vec<TokenId>> {
         let mut prompt = request.take_prompt();
         let rendered = self.render(&prompt)?;
-        self.encode(&request, &mut prompt, rendered.as_ref())
+        let album = self.album(&request, &prompt, rendered.as_ref())?;
+        Ok(self.encode_with_pictures(&request, &mut prompt, rendered.as_ref(), album.as_ref())?.0)
     }
 
-    /// A prompt's tokens, checked and cut, and its text if it is a chat. Token ids are moved out of it.
-    pub(super) fn tokens(&self, request: &Request, prompt: &mut Prompt) -> Result<(Vec<TokenId>, Option<Rendered>)> {
+    /// Token ids are moved out of `prompt`.
+    pub(super) fn tokens(&self, request: &Request, prompt: &mut Prompt) -> Result<Tokenized> {
         let field = field(prompt);
         let kept = request.truncation.map(|truncation| self.kept_tokens(request, truncation)).transpose()?;
         let rendered = self.render(prompt)?;
@@ -28,10 +41,15 @@ impl Preparer {
         if kept.is_none() && fewest > self.info.max_model_len {
             return Err(self.too_long(field, format_args!("at least {fewest}"), "which is too many"));
         }
-        let mut tokens = self.encode(request, prompt, rendered.as_ref())?;
+        let album = self.album(request, prompt, rendered.as_ref())?;
+        let picture_tokens = album.as_ref().map_or(0, Album::tokens);
+        if kept.is_none() && picture_tokens > self.info.max_model_len {
+            return Err(self.too_long(field, format_args!("over {picture_tokens}"), "for its pictures alone"));
+        }
+        let (mut tokens, mut spots) = self.encode_with_pictures(request, prompt, rendered.as_ref(), album.as_ref())?;
         match (request.truncation, kept) {
-            (Some(Truncation::KeepFirst(_)), Some(kept)) => tokens.truncate(kept),
-            (_, Some(kept)) => drop(tokens.drain(..tokens.len().saturating_sub(kept))),
+            (Some(Truncation::KeepFirst(_)), Some(kept)) => keep_first(kept, &mut tokens, &mut spots),
+            (_, Some(kept)) => keep_last(kept, &mut tokens, &mut spots),
             (_, None) => {}
         }
         if tokens.is_empty() || matches!(prompt, Prompt::Text(text) if text.is_empty()) {
@@ -44,7 +62,14 @@ impl Preparer {
             return Err(self.too_long(field, tokens.len(), "which leaves no room for a reply"));
         }
         self.check_ids(field, &tokens)?;
-        Ok((tokens, rendered))
+        if spots.last().is_some_and(|spot| spot.positions.end == tokens.len()) {
+            return Err(Error::invalid(
+                field,
+                "must not end within a picture, but the chat template writes nothing after it",
+            ));
+        }
+        let pictures = album.map(|album| album.decode(&spots)).transpose()?.unwrap_or_default();
+        Ok(Tokenized { tokens, rendered, pictures })
     }
 
     /// The most tokens of a reply to a prompt of this length.
@@ -74,7 +99,44 @@ impl Preparer {
 
     fn render(&self, prompt: &Prompt) -> Result<Option<Rendered>> {
         let Prompt::Chat(chat) = prompt else { return Ok(None) };
-        self.templates.render(chat).map(Some)
+        let mut media = chat.messages.iter().flat_map(|message| &message.attachments).map(|it| &it.media).peekable();
+        if media.peek().is_none() {
+            return self.templates.render(chat).map(Some);
+        }
+        let viewer = self
+            .viewer
+            .as_ref()
+            .map_err(|reason| Error::invalid("messages", format_args!("has a picture, but {reason}")))?;
+        viewer.check(media)?;
+        self.templates.render_pictures(chat, &viewer.markup).map(Some)
+    }
+
+    /// Reads a chat's pictures, if it has any.
+    fn album<'a>(
+        &'a self,
+        request: &'a Request,
+        prompt: &Prompt,
+        rendered: Option<&Rendered>,
+    ) -> Result<Option<Album<'a>>> {
+        match (prompt, rendered, &self.viewer) {
+            (Prompt::Chat(chat), Some(rendered), Ok(viewer)) if !rendered.media.is_empty() => {
+                Album::open(viewer, request, rendered, &chat.processor_overrides).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn encode_with_pictures(
+        &self,
+        request: &Request,
+        prompt: &mut Prompt,
+        rendered: Option<&Rendered>,
+        album: Option<&Album>,
+    ) -> Result<(Vec<TokenId>, Vec<Spot>)> {
+        let _turn = album.map(Album::turn).transpose()?;
+        let mut tokens = self.encode(request, prompt, rendered)?;
+        let spots = album.map(|album| album.expand(text(prompt, rendered), &mut tokens)).transpose()?;
+        Ok((tokens, spots.unwrap_or_default()))
     }
 
     fn encode(&self, request: &Request, prompt: &mut Prompt, rendered: Option<&Rendered>) -> Result<Vec<TokenId>> {
@@ -105,6 +167,26 @@ impl Preparer {
             "this model's maximum context length is {context} tokens, but the prompt has {prompt} tokens, {problem}"
         );
         Error::InvalidRequest { field, message }
+    }
+}
+
+/// A picture that would be cut, or end the prompt, is dropped whole.
+fn keep_first(kept: usize, tokens: &mut Vec<TokenId>, spots: &mut Vec<Spot>) {
+    let mut end = kept;
+    while let Some(spot) = spots.pop_if(|spot| spot.positions.end >= end) {
+        end = end.min(spot.positions.start);
+    }
+    tokens.truncate(end);
+}
+
+/// A picture that would be cut is dropped whole.
+fn keep_last(kept: usize, tokens: &mut Vec<TokenId>, spots: &mut Vec<Spot>) {
+    let cut = tokens.len().saturating_sub(kept);
+    let dropped = spots.partition_point(|spot| spot.positions.start < cut);
+    let start = spots.drain(..dropped).map(|spot| spot.positions.end).fold(cut, usize::max);
+    tokens.drain(..start);
+    for spot in spots {
+        spot.positions = spot.positions.start - start..spot.positions.end - start;
     }
 }
 

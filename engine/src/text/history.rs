@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use minijinja::Value;
 use serde_json::Map;
 
+use super::marks::Marks;
 use super::python::from_json;
 use crate::{Chat, ChatEnding, Message, Tool, ToolCall};
 
@@ -46,8 +47,13 @@ impl Probes {
     }
 }
 
-/// Writes the variables, with or without probes.
-struct Writer<'a>(Option<&'a mut Probes>);
+/// What one rendering puts into the variables, to learn what the template makes of them.
+#[derive(Default)]
+pub(super) struct Writer<'a> {
+    pub probes: Option<Probes>,
+    /// Without them, pictures are left out.
+    pub marks: Option<Marks<'a>>,
+}
 
 impl History<'_> {
     /// Whether merging the instructions would change anything.
@@ -57,9 +63,8 @@ impl History<'_> {
     }
 
     /// The chat's own variables win over the `defaults`.
-    pub fn variables(&self, defaults: &Map<String, serde_json::Value>, probes: Option<&mut Probes>) -> Value {
+    pub fn variables(&self, defaults: &Map<String, serde_json::Value>, writer: &mut Writer) -> Value {
         let chat = self.chat;
-        let mut writer = Writer(probes);
         let tools: Vec<Value> = chat.tools.iter().map(|tool| writer.tool(tool)).collect();
         let usual = [
             ("tools", if tools.is_empty() { Value::from(()) } else { tools.into() }),
@@ -68,14 +73,19 @@ impl History<'_> {
         ];
         let given =
             defaults.iter().chain(&chat.template_arguments).map(|(name, value)| (name.as_str(), from_json(value)));
-        Value::from_pairs(usual.into_iter().chain(given).chain([("messages", self.messages(&mut writer))]))
+        Value::from_pairs(usual.into_iter().chain(given).chain([("messages", self.messages(writer))]))
     }
 
     fn messages(&self, writer: &mut Writer) -> Value {
         let (instructions, mut turns): (Vec<&Message>, Vec<&Message>) =
             self.chat.messages.iter().partition(|message| self.merges_instructions && is_instruction(message));
-        let texts = instructions.iter().map(|message| message.content.as_str()).filter(|text| !text.is_empty());
-        let merged = Message::system(texts.collect::<Vec<_>>().join("\n\n"));
+        let mut merged = Message::system("");
+        for message in &instructions {
+            if !merged.content.is_empty() && !message.content.is_empty() {
+                merged.content += "\n\n";
+            }
+            merged.append(message);
+        }
         if !instructions.is_empty() {
             turns.insert(0, &merged);
         }
@@ -94,18 +104,22 @@ fn is_instruction(message: &Message) -> bool {
 
 impl Writer<'_> {
     fn probed<'t>(&mut self, text: &'t str, part: ToolPart) -> Cow<'t, str> {
-        let Some(Probes(parts)) = &mut self.0 else { return text.into() };
+        let Some(Probes(parts)) = &mut self.probes else { return text.into() };
         parts.push(part);
         format!("{text}{PROBE}{}_", parts.len() - 1).into()
     }
 
     fn message(&mut self, message: &Message, is_continued: bool) -> Value {
-        let Message { role, content, reasoning, tool_calls, tool_call_id, name } = message;
+        let Message { role, content, attachments, reasoning, tool_calls, tool_call_id, name } = message;
         let mut content = if role == "tool" { self.probed(content, ToolPart::Result) } else { content.into() };
         if is_continued {
             *content.to_mut() += END_MARK;
         }
-        let mut members = vec![("role", Value::from(role)), ("content", Value::from(&*content))];
+        let content = match &mut self.marks {
+            Some(marks) if !attachments.is_empty() => marks.content(&content, attachments),
+            _ => Value::from(&*content),
+        };
+        let mut members = vec![("role", Value::from(role)), ("content", content)];
         let details = [
             ("reasoning", reasoning),
             ("reasoning_content", reasoning),

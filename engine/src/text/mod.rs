@@ -6,6 +6,7 @@ mod detokenizer;
 mod files;
 mod gguf;
 mod history;
+mod marks;
 mod python;
 mod special_tokens;
 mod template;
@@ -14,6 +15,7 @@ mod vocabulary;
 
 pub(crate) use detokenizer::Detokenizer;
 pub(crate) use files::TokenizerFiles;
+pub(crate) use marks::{Markup, Pad};
 pub(crate) use template::{ChatTemplates, Rendered};
 pub use tokenizer::Tokenizer;
 

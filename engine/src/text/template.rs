@@ -6,10 +6,11 @@ use std::io;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value};
 
-use super::history::{END_MARK, History, Probes, ToolPart};
+use super::history::{END_MARK, History, Probes, ToolPart, Writer};
+use super::marks::{Manner, Marks, Markup, Pad};
 use super::python;
 use crate::reply::CallStyle;
-use crate::{Chat, ChatEnding, Error, Limits, Message, Result, ToolChoice};
+use crate::{Chat, ChatEnding, Error, Limits, Media, Message, Result, ToolChoice};
 
 /// A checkpoint's chat templates, and the variables that every chat starts with.
 pub(crate) struct ChatTemplates {
@@ -25,6 +26,10 @@ pub(crate) struct Rendered {
     pub text: String,
     pub knows_thoughts: bool,
     pub call_style: CallStyle,
+    /// Its pictures and videos.
+    pub media: Vec<Media>,
+    /// Where they stand in the text, in order.
+    pub pads: Vec<Pad>,
 }
 
 impl ChatTemplates {
@@ -44,7 +49,22 @@ impl ChatTemplates {
     }
 
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
-        self.with_template(chat, |template| self.render_with(template, chat))
+        self.with_template(chat, |template| Ok(self.render_with(template, chat, &Writer::default)?.0))
+    }
+
+    /// The same for a chat with pictures, all of which the template must show.
+    pub fn render_pictures(&self, chat: &Chat, markup: &Markup) -> Result<Rendered> {
+        self.with_template(chat, |template| {
+            let attempt = |manner| {
+                let writer = || Writer { marks: Some(Marks::new(markup, manner)), probes: None };
+                let (rendered, Writer { marks, .. }) = self.render_with(template, chat, &writer)?;
+                let dropped =
+                    || Error::invalid("messages", "has a picture that the chat template would not show to the model");
+                let (text, media, pads) = marks.and_then(|marks| marks.resolve(&rendered.text)).ok_or_else(dropped)?;
+                Ok(Rendered { text, media, pads, ..rendered })
+            };
+            attempt(Manner::Parts).or_else(|_: Error| attempt(Manner::Text))
+        })
     }
 
     /// Refuses a chat whose tools, calls or results the template would keep from the model, which would then make up
@@ -55,7 +75,10 @@ impl ChatTemplates {
             return Ok(());
         }
         // A template that takes only names which it knows fails on the probes, and does show those.
-        let Ok((text, probes)) = self.with_template(chat, |template| self.run(template, chat, true)) else {
+        let writer = || Writer { probes: Some(Probes::default()), marks: None };
+        let Ok((text, Writer { probes: Some(probes), .. })) =
+            self.with_template(chat, |template| self.run(template, chat, &writer))
+        else {
             return Ok(());
         };
         let dropped = probes.missing(&text).find_map(|part| match (part, &chat.tool_choice) {
@@ -80,17 +103,23 @@ impl ChatTemplates {
         work(template.map_err(|problem| Error::invalid("chat_template", format_args!("is unusable: {problem}")))?)
     }
 
-    fn render_with(&self, template: &Template, chat: &Chat) -> Result<Rendered> {
+    fn render_with<'a>(
+        &self,
+        template: &Template,
+        chat: &Chat,
+        writer: &dyn Fn() -> Writer<'a>,
+    ) -> Result<(Rendered, Writer<'a>)> {
         if chat.messages.is_empty() {
             return Err(Error::invalid("messages", "must not be empty"));
         }
-        let (mut text, _) = self.run(template, chat, false)?;
+        let (mut text, writer) = self.run(template, chat, writer)?;
         if chat.ending == ChatEnding::Continue {
             let dropped = || Error::invalid("continue_final_message", "is set, but the template drops that message");
             let end = text.rfind(END_MARK.trim_end()).ok_or_else(dropped)?;
             text.truncate(if text[end..].starts_with(END_MARK) { end } else { text[..end].trim_end().len() });
         }
-        Ok(Rendered { text, knows_thoughts: template.knows_thoughts, call_style: template.call_style })
+        let Template { knows_thoughts, call_style, .. } = *template;
+        Ok((Rendered { text, knows_thoughts, call_style, media: Vec::new(), pads: Vec::new() }, writer))
     }
 
     /// The checkpoint's template that `chat` names or needs. Nothing if the chat brings the source of its own.
@@ -104,11 +133,16 @@ impl ChatTemplates {
 
     /// Instructions are merged where the template does not know `developer`, as in vLLM, and where it refuses them
     /// as they stand.
-    fn run(&self, template: &Template, chat: &Chat, probed: bool) -> Result<(String, Probes)> {
+    fn run<'a>(
+        &self,
+        template: &Template,
+        chat: &Chat,
+        writer: &dyn Fn() -> Writer<'a>,
+    ) -> Result<(String, Writer<'a>)> {
         let attempt = |history: History| {
-            let mut probes = Probes::default();
-            let variables = history.variables(&self.variables, probed.then_some(&mut probes));
-            Ok((template.render(variables, &self.limits)?, probes))
+            let mut writer = writer();
+            let variables = history.variables(&self.variables, &mut writer);
+            Ok((template.render(variables, &self.limits)?, writer))
         };
         let has_developer = chat.messages.iter().any(|message| message.role == "developer");
         let history = History { chat, merges_instructions: has_developer && !template.knows_developer };

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
+use ureq::config::ConfigBuilder;
 use ureq::http::{HeaderValue, Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 use ureq::{Agent, Body, Timeout};
 use url::Url;
 
@@ -23,6 +25,15 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT_SECONDS: u32 = 30;
 /// All but the characters that mean nothing in a URL.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// What every HTTP client of Jumar's starts from: its name, and TLS that trusts what the system trusts.
+pub fn http_config() -> ConfigBuilder<AgentScope> {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds without CMake")]
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    Agent::config_builder().tls_config(tls.build()).user_agent(concat!("jumar/", env!("CARGO_PKG_VERSION")))
+}
 
 /// The variables to point a user to when a hub fails.
 pub(super) struct Advice {
@@ -56,13 +67,7 @@ impl<'a> Client<'a> {
             bail!("the access token holds characters that no token has; check {}", advice.token_variable);
         };
         let seconds = variables.get(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|seconds| seconds.parse().ok());
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds without CMake")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("jumar/", env!("CARGO_PKG_VERSION")))
+        let config = http_config()
             .http_status_as_error(false)
             .max_redirects(0)
             .timeout_resolve(Some(CONNECT_TIMEOUT))

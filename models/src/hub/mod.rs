@@ -25,6 +25,7 @@ use crate::error::bail;
 use crate::gguf::files;
 use crate::{Location, OpenOptions, Result};
 pub(crate) use adapter::locate_adapter;
+pub use http::http_config;
 use hugging_face::HuggingFace;
 use modelscope::ModelScope;
 use retry::Retries;

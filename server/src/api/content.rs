@@ -1,11 +1,11 @@
 //! The parts of a message or of a tool's result. Clients carry histories from one API to another, so every dialect
 //! takes the parts of all.
 
-use jumar::{Message, ToolCall};
+use jumar::{Media, Message, ToolCall};
 
-use super::Result;
 use super::error::excerpt;
 use super::fields::{Fields, FromJson, Json, Kind, Name, Prose};
+use super::{Result, media};
 
 /// Gives a message the content in `member`, which is a text or a list of parts.
 pub fn read(fields: &Fields, member: &str, message: &mut Message) -> Result<()> {
@@ -40,6 +40,8 @@ fn is_data(content: Json) -> bool {
 pub enum Content {
     /// Some of what is said.
     Text(String),
+    /// A picture or a video.
+    Media(Media),
     /// Some of the thoughts before that.
     Thoughts(String),
     /// A call, which the message usually also has among its `tool_calls`.
@@ -61,6 +63,10 @@ impl Content {
     /// Reads a part that is an object.
     pub fn read(part: &Fields) -> Result<Self> {
         Ok(match part.take::<String>("type")?.as_deref() {
+            Some("image_url" | "input_image" | "image") => Self::Media(media::picture(part)?),
+            Some("video_url" | "video") => Self::Media(media::video(part)?),
+            None if part.peek("image_url").or(part.peek("image")).is_some() => Self::Media(media::picture(part)?),
+            None if part.peek("video_url").or(part.peek("video")).is_some() => Self::Media(media::video(part)?),
             None | Some("text" | "input_text" | "output_text" | "summary_text" | "reasoning_text") => {
                 Self::Text(prose(part, "text")?)
             }
@@ -73,9 +79,8 @@ impl Content {
             Some("redacted_thinking") => Self::Nothing,
             Some("tool_use") => Self::Call(call(part, "input")?),
             Some(other) => {
-                return Err(
-                    part.invalid("type", format!("{:?} is not supported: the model reads text", excerpt(other)))
-                );
+                return Err(part
+                    .invalid("type", format!("{:?} is not supported: send text, pictures or frames", excerpt(other))));
             }
         })
     }
@@ -92,18 +97,23 @@ pub fn thoughts(part: &Fields, member: &str) -> Result<String> {
 
 /// Gives a message the content that its parts add up to.
 pub fn add_parts(parts: Vec<Content>, message: &mut Message) {
-    let mut texts = Vec::new();
+    // Beside pictures, parts follow one another as the chat templates of models that see would write them.
+    let separator = if parts.iter().any(|part| matches!(part, Content::Media(_))) { "" } else { "\n" };
+    let mut said = Message::user("");
+    let mut before_text = "";
     let mut thoughts = Vec::new();
     let has_calls = !message.tool_calls.is_empty();
     for part in parts {
         match part {
-            Content::Text(text) => texts.push(text),
+            Content::Text(text) => said = said.text(std::mem::replace(&mut before_text, separator)).text(&text),
+            Content::Media(media) => said = said.attach(media),
             Content::Thoughts(text) => thoughts.push(text),
             Content::Call(call) if !has_calls => message.tool_calls.push(call),
             Content::Call(_) | Content::Nothing => {}
         }
     }
-    message.content = texts.join("\n");
+    message.content = said.content;
+    message.attachments = said.attachments;
     if message.reasoning.is_none() && !thoughts.is_empty() {
         message.reasoning = Some(thoughts.join("\n"));
     }

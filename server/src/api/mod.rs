@@ -18,6 +18,7 @@ mod format;
 mod job;
 mod lazy;
 mod logprobs;
+mod media;
 mod messages;
 mod options;
 mod part;
@@ -46,7 +47,9 @@ pub use budget::{Budget, Held, Hold};
 pub use dialect::random_id;
 pub use error::ApiError;
 use service::Incoming;
-pub use service::{Endpoint, Service};
+#[cfg(feature = "internals")]
+pub use service::Lane;
+pub use service::{Endpoint, PICTURE_THREADS, Service};
 
 /// An answer, whole or streamed.
 pub type Response = hyper::Response<Either<Full<Bytes>, stream::EventStream>>;

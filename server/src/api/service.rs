@@ -1,5 +1,7 @@
 //! What the routes share, and the way of a body from its bytes to its answer.
 
+use std::cell::Cell;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -27,6 +29,18 @@ const LARGE_BODY: usize = 256 << 10;
 const LARGE_BODIES_AT_ONCE: usize = 2;
 /// While a body is understood, its text is also held as strings, as a template's variables and output, and as tokens.
 pub(super) const BODY_COPIES: usize = 6;
+
+/// So many requests with pictures are worked on at once. They have that many threads beside those for text.
+pub const PICTURE_THREADS: usize = 16;
+
+/// Whose turns a body takes. Pictures take long to fetch and to decode, and text must not wait for that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    /// Every body starts here.
+    Text,
+    /// One that turns out to have pictures is read again here.
+    Pictures,
+}
 
 /// A route that takes a JSON body.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +120,7 @@ pub struct Service {
     pub responses: Arc<Store>,
     started: u64,
     large_bodies: Arc<Semaphore>,
+    picture_bodies: Arc<Semaphore>,
 }
 
 /// What a request brings beside its body.
@@ -119,6 +134,7 @@ pub(super) struct Incoming<'a> {
     /// Thrown when the client leaves.
     pub cancellation: &'a Cancellation,
     pub hold: &'a Hold,
+    pub lane: &'a Cell<Lane>,
 }
 
 /// What is left to do when a body has been understood.
@@ -149,6 +165,7 @@ impl Service {
             metrics,
             started: unix_time(),
             large_bodies: Arc::new(Semaphore::new(LARGE_BODIES_AT_ONCE)),
+            picture_bodies: Arc::new(Semaphore::new(PICTURE_THREADS)),
         }
     }
 
@@ -170,10 +187,11 @@ impl Service {
     /// One for each name of the model, and then one for each adapter.
     fn cards(&self) -> Vec<Value> {
         let info = self.engine.info();
+        let modalities: &[&str] = if info.sees_pictures { &["text", "image", "video"] } else { &["text"] };
         let card = |name: &str, root: &str, parent: Option<&str>| {
             json!({
                 "id": name, "object": "model", "created": self.started, "owned_by": "vllm", "root": root,
-                "parent": parent, "max_model_len": info.max_model_len, "permission": [],
+                "parent": parent, "max_model_len": info.max_model_len, "permission": [], "input_modalities": modalities,
             })
         };
         let own = self.args.served_model_name.iter().map(|name| card(name, &info.model, None));
@@ -198,16 +216,7 @@ impl Service {
     /// Answers a request with a body. Dropping the future, or the answer, cancels the request.
     pub async fn post(self: &Arc<Self>, endpoint: Endpoint, headers: HeaderMap, body: Held) -> Result<Response> {
         let arrived = Instant::now();
-        let mut turn = None;
-        if body.bytes.len() >= LARGE_BODY {
-            turn = Arc::clone(&self.large_bodies).acquire_owned().await.ok();
-        }
-        let service = Arc::clone(self);
-        let understood = off_thread(move |cancellation| {
-            let _turn = turn;
-            service.understand(endpoint, &headers, body, cancellation)
-        });
-        let answer = match understood.await.flatten() {
+        let answer = match self.understand_in_turn(endpoint, headers, body).await {
             Ok(Understood::Answer(response)) => Ok(response),
             Ok(Understood::Generate(job, hold)) => job.run(self, hold, arrived).await,
             Ok(Understood::Pool(pooling, hold)) => pooling.run(self, hold, arrived).await,
@@ -221,22 +230,61 @@ impl Service {
         answer
     }
 
-    /// Parses, checks and tokenises a body. It blocks.
+    async fn understand_in_turn(
+        self: &Arc<Self>,
+        endpoint: Endpoint,
+        headers: HeaderMap,
+        body: Held,
+    ) -> Result<Understood> {
+        let mut request = (headers, body);
+        let mut lane = Lane::Text;
+        loop {
+            let turns = match lane {
+                Lane::Text => (request.1.bytes.len() >= LARGE_BODY).then_some(&self.large_bodies),
+                Lane::Pictures => Some(&self.picture_bodies),
+            };
+            let mut turn = None;
+            if let Some(turns) = turns {
+                turn = Arc::clone(turns).acquire_owned().await.ok();
+            }
+            let service = Arc::clone(self);
+            let attempt = off_thread(move |cancellation| {
+                let _turn = turn;
+                let (headers, body) = request;
+                let needed = Cell::new(lane);
+                let understood = service.understand(endpoint, &headers, &body, &needed, cancellation);
+                if needed.get() == lane {
+                    return ControlFlow::Break(understood);
+                }
+                body.hold.set(body.bytes.len()).expect("it held more");
+                ControlFlow::Continue((headers, body))
+            });
+            match attempt.await? {
+                ControlFlow::Break(understood) => return understood,
+                ControlFlow::Continue(again) => request = again,
+            }
+            lane = Lane::Pictures;
+        }
+    }
+
+    /// Parses, checks and tokenises a body. It blocks. If it changes `lane`, it must be called again in that one.
     pub fn understand(
         &self,
         endpoint: Endpoint,
         headers: &HeaderMap,
-        body: Held,
+        body: &Held,
+        lane: &Cell<Lane>,
         cancellation: &Cancellation,
     ) -> Result<Understood> {
-        let Held { bytes, hold } = &body;
+        let Held { bytes, hold } = body;
         let limits = &self.args.limits;
         hold.set(bytes.len() * BODY_COPIES)?;
         let allowance = Allowance::new(limits.max_json_values, hold);
         let fields = Fields::parse(bytes, limits.max_json_depth.into(), &allowance)?;
         let adapter = self.adapter(&fields)?;
         let model = adapter.as_deref().unwrap_or(self.name());
-        let incoming = Incoming { service: self, headers, model, adapter: adapter.as_deref(), cancellation, hold };
+        let incoming =
+            Incoming { service: self, headers, model, adapter: adapter.as_deref(), cancellation, hold, lane };
         Ok(match endpoint {
             Endpoint::Chat => Understood::Generate(ChatCompletions::read(&incoming, &fields)?, hold.take()),
             Endpoint::Completions => Understood::Generate(Completions::read(&incoming, &fields)?, hold.take()),

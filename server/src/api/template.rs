@@ -3,12 +3,13 @@
 use jumar::{Chat, ChatEnding};
 
 use super::fields::Fields;
-use super::{Result, Service};
+use super::{Incoming, Result, media};
 
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
-/// Reads the template's variables and source, and how the prompt ends.
-pub fn read(service: &Service, fields: &Fields, chat: &mut Chat) -> Result<()> {
+/// Reads the template's variables and source, how the prompt ends, and how the messages' pictures are prepared.
+pub fn read(incoming: &Incoming, fields: &Fields, chat: &mut Chat) -> Result<()> {
+    media::read(incoming, fields, chat)?;
     chat.template_arguments = fields.take_or_default("chat_template_kwargs")?;
     chat.template_arguments.retain(|_, value| !value.is_null());
     if let Some(documents) = fields.take("documents")? {
@@ -25,7 +26,7 @@ pub fn read(service: &Service, fields: &Fields, chat: &mut Chat) -> Result<()> {
         _ => ChatEnding::NewTurn,
     };
     chat.template = fields.take("chat_template")?;
-    if !service.args.trust_request_chat_template
+    if !incoming.service.args.trust_request_chat_template
         && (chat.template.is_some() || chat.template_arguments.contains_key("chat_template"))
     {
         return Err(fields.invalid("chat_template", "needs a server started with --trust-request-chat-template"));

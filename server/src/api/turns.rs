@@ -15,9 +15,12 @@ impl Turns {
             self.0.push(next);
             return;
         };
-        add_line(&mut turn.content, &next.content);
+        end_line(&mut turn.content, &next.content);
+        turn.append(&next);
         if let Some(thoughts) = &next.reasoning {
-            add_line(turn.reasoning.get_or_insert_default(), thoughts);
+            let earlier = turn.reasoning.get_or_insert_default();
+            end_line(earlier, thoughts);
+            *earlier += thoughts;
         }
         turn.tool_calls.extend(next.tool_calls);
     }
@@ -35,9 +38,9 @@ impl Turns {
     }
 }
 
-fn add_line(text: &mut String, line: &str) {
-    if !text.is_empty() && !line.is_empty() {
+/// Sets `text` apart from what is to follow it.
+fn end_line(text: &mut String, next: &str) {
+    if !text.is_empty() && !next.is_empty() {
         text.push('\n');
     }
-    *text += line;
 }

@@ -7,6 +7,7 @@ use super::Environment;
 use super::adapters::AdapterArgs;
 use super::foreign::ForeignArgs;
 use super::limits::LimitArgs;
+use super::media::MediaArgs;
 use super::model::ModelArgs;
 use super::notes::Notes;
 use super::settings::SettingsArgs;
@@ -30,6 +31,8 @@ pub struct EngineArgs {
     transfer: TransferArgs,
     #[command(flatten)]
     limits: LimitArgs,
+    #[command(flatten)]
+    media: MediaArgs,
     #[command(flatten)]
     vllm: VllmArgs,
     #[command(flatten)]
@@ -65,12 +68,16 @@ impl EngineArgs {
         self.settings.apply(&mut settings, cluster_key.map(Into::into), &mut notes.warnings)?;
         self.transfer.apply(&mut settings, environment, self.settings.router_rank(), &mut notes)?;
         self.adapters.apply(&mut settings, &mut notes.warnings);
+        let mut load = self.model.load_options(environment, &mut notes.warnings)?;
+        let mut limits = self.limits.limits();
+        let media = self.media.apply(&mut limits, &mut load, &mut notes.warnings)?;
         let builder = self
             .adapters
             .load(Engine::builder(model))
             .settings(settings.clone())
-            .load_options(self.model.load_options(environment, &mut notes.warnings)?)
-            .limits(self.limits.limits());
+            .load_options(load)
+            .limits(limits)
+            .media(media);
         Ok(LaunchLine { model: model.to_owned(), settings, builder: self.text.apply(builder)?, notes })
     }
 }

@@ -9,6 +9,7 @@ mod foreign;
 mod hosts;
 mod launch;
 mod limits;
+mod media;
 mod model;
 mod notes;
 mod parallel;
@@ -30,7 +31,7 @@ mod vllm;
 mod vocabulary;
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -107,6 +108,9 @@ pub struct ChatArgs {
     /// Answer this one message, and exit
     #[arg(long, value_name = "TEXT")]
     pub quick: Option<String>,
+    /// A picture to show with the first message; give it again for more
+    #[arg(long, value_name = "FILE")]
+    pub picture: Vec<PathBuf>,
     /// From 0, which is greedy, to 2 [default: the checkpoint's]
     #[arg(long)]
     pub temperature: Option<f32>,

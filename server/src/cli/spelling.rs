@@ -43,6 +43,7 @@ const OPTIONAL: &[&str] = &[
     "gpu-memory-utilization",
     "kv-cache-memory-bytes",
     "max-num-queued-reqs",
+    "mm-processor-kwargs",
     "num-gpu-blocks-override",
     "quantization",
     "reasoning-parser",

@@ -4,20 +4,21 @@
 # A `former` group holds flags that vLLM has dropped and that launch lines still have.
 
 # Each is declared with the setting that it controls.
-ours: [additional-config, allow-credentials, allowed-headers, allowed-methods, allowed-origins, api-key,
-  async-scheduling, block-size, chat-template, compilation-config, config, convert, cudagraph-capture-sizes,
-  data-parallel-address, data-parallel-rank, data-parallel-rpc-port, data-parallel-size, data-parallel-size-local,
-  data-parallel-start-rank, default-chat-template-kwargs, device-memory-utilization, disable-log-stats, download-dir,
-  dtype, enable-expert-parallel, enable-force-include-usage, enable-log-requests, enable-lora, enable-prefix-caching,
-  enable-prompt-tokens-details, enable-ssl-refresh, enforce-eager, generation-config, gpu-memory-utilization, headless,
-  hf-overrides, hf-token, host, kv-cache-memory-bytes, kv-offloading-size, kv-transfer-config, load-format, log-level,
-  long-prefill-token-threshold, lora-dtype, lora-modules, lora-target-modules, master-addr, master-port, max-cpu-loras,
-  max-logprobs, max-lora-rank, max-loras, max-model-len, max-num-batched-tokens, max-num-queued-reqs, max-num-seqs,
-  model, nnodes, node-rank, num-gpu-blocks-override, override-generation-config, pipeline-parallel-size, pooler-config,
-  port, quantization, reasoning-parser, return-tokens-as-token-ids, revision, runner, scheduling-policy, seed,
-  served-model-name, shutdown-timeout, spec-method, spec-model, spec-tokens, speculative-config, ssl-ca-certs,
-  ssl-cert-reqs, ssl-certfile, ssl-ciphers, ssl-keyfile, tensor-parallel-size, tokenizer, tool-call-parser,
-  trust-request-chat-template]
+ours: [additional-config, allow-credentials, allowed-headers, allowed-local-media-path, allowed-media-domains,
+  allowed-methods, allowed-origins, api-key, async-scheduling, block-size, chat-template, compilation-config, config,
+  convert, cudagraph-capture-sizes, data-parallel-address, data-parallel-rank, data-parallel-rpc-port,
+  data-parallel-size, data-parallel-size-local, data-parallel-start-rank, default-chat-template-kwargs,
+  device-memory-utilization, disable-log-stats, download-dir, dtype, enable-expert-parallel, enable-force-include-usage,
+  enable-log-requests, enable-lora, enable-prefix-caching, enable-prompt-tokens-details, enable-ssl-refresh,
+  enforce-eager, generation-config, gpu-memory-utilization, headless, hf-overrides, hf-token, host,
+  kv-cache-memory-bytes, kv-offloading-size, kv-transfer-config, language-model-only, limit-mm-per-prompt, load-format,
+  log-level, long-prefill-token-threshold, lora-dtype, lora-modules, lora-target-modules, master-addr, master-port,
+  max-cpu-loras, max-logprobs, max-lora-rank, max-loras, max-model-len, max-num-batched-tokens, max-num-queued-reqs,
+  max-num-seqs, media-io-kwargs, mm-processor-cache-gb, mm-processor-kwargs, model, nnodes, node-rank,
+  num-gpu-blocks-override, override-generation-config, pipeline-parallel-size, pooler-config, port, quantization,
+  reasoning-parser, return-tokens-as-token-ids, revision, runner, scheduling-policy, seed, served-model-name,
+  shutdown-timeout, spec-method, spec-model, spec-tokens, speculative-config, ssl-ca-certs, ssl-cert-reqs, ssl-certfile,
+  ssl-ciphers, ssl-keyfile, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template]
 
 # Ignoring one of these would change a result or open a door, so it ends the start. It is taken if it is neutral: a
 # switch that is off, or a value that is empty, None, or one of `unless`. Where a group has `members`, only these
@@ -105,17 +106,23 @@ harmless:
     values: [max-parallel-loading-workers, model-loader-extra-config, model-share-config, pt-load-map-location,
       safetensors-load-strategy, safetensors-prefetch-block-size, safetensors-prefetch-num-threads]
     lists: [ignore-patterns]
-  - why: the models take text only
-    switches: [disable-chunked-mm-input, enable-mm-embeds, enable-shm-tensor-arena, interleave-mm-strings,
-      mm-device-do-normalize, mm-encoder-fp8-scale-save-every-wrap, skip-mm-profiling,
-      trust-request-mm-kwargs]
-    values: [allowed-local-media-path, ec-events-config, ec-manager-config, encoder-cache-size, limit-mm-per-prompt,
-      media-io-kwargs, mm-encoder-attn-backend, mm-encoder-attn-dtype, mm-encoder-fp8-scale-path,
-      mm-encoder-fp8-scale-save-margin, mm-encoder-fp8-scale-save-path, mm-encoder-tp-mode, mm-hasher-algorithm,
-      mm-ipc-gpu-memory-gb, mm-processor-cache-gb, mm-processor-cache-type, mm-processor-device, mm-processor-kwargs,
-      mm-shm-cache-buffer-name, mm-shm-cache-max-object-size-mb, mm-tensor-ipc, mm-tensor-refs-config,
-      video-pruning-method, video-pruning-rate]
-    lists: [allowed-media-domains]
+  - why: a picture is always cut into chunks where that helps, and stands where its message has it
+    switches: [disable-chunked-mm-input, interleave-mm-strings]
+  - why: a request may always set mm_processor_kwargs and media_io_kwargs, within the server's limits
+    switches: [trust-request-mm-kwargs]
+  - why: pictures are taken only as files, and encoded by the server that answers
+    switches: [enable-mm-embeds]
+    values: [ec-events-config, ec-manager-config]
+  - why: the vision tower runs on the model's own devices, with the room that the largest picture needs
+    switches: [mm-device-do-normalize, mm-encoder-fp8-scale-save-every-wrap, skip-mm-profiling]
+    values: [encoder-cache-size, mm-encoder-attn-backend, mm-encoder-attn-dtype, mm-encoder-fp8-scale-path,
+      mm-encoder-fp8-scale-save-margin, mm-encoder-fp8-scale-save-path, mm-encoder-tp-mode]
+  - why: one process decodes pictures on the CPU, and names them by SHA-256
+    switches: [enable-shm-tensor-arena]
+    values: [mm-hasher-algorithm, mm-ipc-gpu-memory-gb, mm-processor-cache-type, mm-processor-device,
+      mm-shm-cache-buffer-name, mm-shm-cache-max-object-size-mb, mm-tensor-ipc, mm-tensor-refs-config]
+  - why: the model sees all the tokens of a video
+    values: [video-pruning-method, video-pruning-rate]
   - why: it concerns a kind of model that is not served
     switches: [cohere-is-reasoning-model, enable-flash-late-interaction, enable-hc-sp, kv-sharing-fast-prefill,
       swa-bounded-replay]

@@ -1,9 +1,12 @@
 //! `jumar chat`: a conversation in the terminal. Replies go to standard output, and all else to standard error.
 
 use std::io::{BufRead, BufReader, IsTerminal, stderr, stdin};
+use std::path::Path;
 use std::time::Instant;
 
-use jumar::{Chat, Engine, Error, Event, Finish, Message};
+use base64::Engine as _;
+use base64::prelude::BASE64_STANDARD;
+use jumar::{Chat, Engine, Error, Event, Finish, Message, Picture};
 use serde_json::{Value, json};
 
 use super::{Outcome, remark, write_out};
@@ -35,18 +38,53 @@ impl Partner {
     }
 }
 
+/// A message, in a form that suits either partner.
+#[derive(Clone)]
+struct Turn {
+    role: &'static str,
+    /// As `data:` URLs. They stand before the text.
+    pictures: Vec<String>,
+    text: String,
+}
+
+impl Turn {
+    fn new(role: &'static str, text: impl Into<String>) -> Self {
+        Self { role, pictures: Vec::new(), text: text.into() }
+    }
+
+    fn message(&self) -> Message {
+        let pictures = self.pictures.iter().map(|url| Picture::from_url(url.as_str()));
+        pictures.fold(Message::new(self.role, ""), Message::attach).text(&self.text)
+    }
+
+    fn json(&self) -> Value {
+        let pictures = self.pictures.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
+        let parts = pictures.chain([json!({"type": "text", "text": self.text})]);
+        let content: Value = if self.pictures.is_empty() { self.text.as_str().into() } else { parts.collect() };
+        json!({"role": self.role, "content": content})
+    }
+}
+
+fn data_url(path: &Path) -> Outcome<String> {
+    let file = std::fs::read(path).map_err(|error| format!("the picture {path:?} cannot be read: {error}"))?;
+    Ok(format!("data:application/octet-stream;base64,{}", BASE64_STANDARD.encode(file)))
+}
+
 /// Answers each line of standard input, until it ends.
 pub fn run(partner: &Partner, args: &ChatArgs) -> Outcome {
-    let opening: Vec<Message> = args.system_prompt.iter().map(Message::system).collect();
+    let opening: Vec<Turn> = args.system_prompt.iter().map(|text| Turn::new("system", text)).collect();
+    let mut pictures = args.picture.iter().map(|path| data_url(path)).collect::<Outcome<Vec<_>>>()?;
     let mut messages = opening.clone();
     if let Some(message) = &args.quick {
-        messages.push(Message::user(message));
+        messages.push(Turn { pictures, ..Turn::new("user", message) });
         return reply(partner, &messages, args).map(drop);
     }
     let interactive = stdin().is_terminal();
     if interactive {
         let model = printable(&partner.model);
-        remark(format_args!("Chatting with {model}. /clear starts anew; /exit or Ctrl-D leaves.\n"));
+        remark(format_args!(
+            "Chatting with {model}. /picture FILE shows one; /clear starts anew; /exit or Ctrl-D leaves.\n"
+        ));
     }
     // A server that refuses one turn, or is being restarted, may well take the next.
     let is_remote = matches!(partner.place, Place::Server(_));
@@ -59,9 +97,21 @@ pub fn run(partner: &Partner, args: &ChatArgs) -> Outcome {
         match String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim() {
             "" => {}
             "/exit" | "/quit" => return Ok(()),
-            "/clear" => messages.clone_from(&opening),
+            "/clear" => {
+                messages.clone_from(&opening);
+                pictures.clear();
+            }
+            command if command.split(' ').next() == Some("/picture") => {
+                // A terminal puts quotes around the name of a file that is dropped on it.
+                let path = command["/picture".len()..].trim_matches([' ', '\'', '"']);
+                match data_url(Path::new(path)) {
+                    Ok(url) => pictures.push(url),
+                    Err(error) if interactive => remark(format_args!("{error}\n")),
+                    Err(error) => return Err(error),
+                }
+            }
             text => {
-                messages.push(Message::user(text));
+                messages.push(Turn { pictures: std::mem::take(&mut pictures), ..Turn::new("user", text) });
                 match reply(partner, &messages, args) {
                     Ok(answer) => messages.push(answer),
                     Err(error) => {
@@ -101,7 +151,7 @@ impl Shown {
 }
 
 /// Prints the assistant's next turn as it comes, and returns it.
-fn reply(partner: &Partner, messages: &[Message], args: &ChatArgs) -> Outcome<Message> {
+fn reply(partner: &Partner, messages: &[Turn], args: &ChatArgs) -> Outcome<Turn> {
     let Shown { text, tokens, first, is_cut } = match &partner.place {
         Place::Here(engine) => generate(engine, messages, args)?,
         Place::Server(server) => ask(server, &partner.model, messages, args)?,
@@ -113,11 +163,11 @@ fn reply(partner: &Partner, messages: &[Message], args: &ChatArgs) -> Outcome<Me
         let cut = if is_cut { ", cut at the limit" } else { "" };
         remark_dimly(&format!("{tokens} tokens, {rate:.1} a second{cut}\n"));
     }
-    Ok(Message::assistant(text))
+    Ok(Turn::new("assistant", text))
 }
 
-fn generate(engine: &Engine, messages: &[Message], args: &ChatArgs) -> Outcome<Shown> {
-    let mut request = engine.request(Chat::new(messages.to_vec()));
+fn generate(engine: &Engine, messages: &[Turn], args: &ChatArgs) -> Outcome<Shown> {
+    let mut request = engine.request(Chat::new(messages.iter().map(Turn::message)));
     request.sampling.temperature = args.temperature;
     request.stopping.max_tokens = args.max_tokens;
     let mut shown = Shown::default();
@@ -130,8 +180,8 @@ fn generate(engine: &Engine, messages: &[Message], args: &ChatArgs) -> Outcome<S
     Ok(shown)
 }
 
-fn ask(server: &Remote, model: &str, messages: &[Message], args: &ChatArgs) -> Outcome<Shown> {
-    let messages: Value = messages.iter().map(|turn| json!({"role": turn.role, "content": turn.content})).collect();
+fn ask(server: &Remote, model: &str, messages: &[Turn], args: &ChatArgs) -> Outcome<Shown> {
+    let messages: Value = messages.iter().map(Turn::json).collect();
     let request = json!({
         "model": model, "messages": messages, "temperature": args.temperature, "max_tokens": args.max_tokens,
         "separate_reasoning": true, "stream": true, "stream_options": {"include_usage": true},

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::Outcome;
-use crate::api::Service;
+use crate::api::{PICTURE_THREADS, Service};
 use crate::cli::{LaunchLine, ServerArgs};
 use crate::http::{self, Socket, Tls};
 use crate::metrics;
@@ -35,7 +35,7 @@ pub fn on_runtime(args: &ServerArgs, work: impl Future<Output = Outcome>) -> Out
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(args.io_threads.map_or((1 + cores / 16).min(4), usize::from))
-        .max_blocking_threads(TEXT_THREADS)
+        .max_blocking_threads(TEXT_THREADS + PICTURE_THREADS)
         .thread_name("http")
         .enable_all()
         .build()?;

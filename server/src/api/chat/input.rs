@@ -12,7 +12,7 @@ pub fn chat(incoming: &Incoming, fields: &Fields) -> Result<Chat> {
     chat.tools = fields.take_or_default("tools")?;
     chat.tool_choice = tool_choice(fields)?;
     chat.single_tool_call = fields.take("parallel_tool_calls")? == Some(false);
-    template::read(incoming.service, fields, &mut chat)?;
+    template::read(incoming, fields, &mut chat)?;
     Ok(chat)
 }
 

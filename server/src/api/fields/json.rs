@@ -124,7 +124,7 @@ impl<'a> Json<'a> {
     }
 
     /// Counts values of the body that are kept.
-    pub(super) fn count(self, values: usize, name: Name) -> Result<()> {
+    pub fn count(self, values: usize, name: Name) -> Result<()> {
         let Allowance { limit, used, hold } = self.allowance;
         used.set(used.get() + values);
         if used.get() > *limit {

@@ -49,7 +49,7 @@ pub fn chat(incoming: &Incoming, fields: &Fields) -> Result<Chat> {
         chat.ending = ChatEnding::Continue;
     }
     read_tool_choice(fields, &mut chat)?;
-    template::read(incoming.service, fields, &mut chat)?;
+    template::read(incoming, fields, &mut chat)?;
     read_thinking(fields, &mut chat)?;
     Ok(chat)
 }

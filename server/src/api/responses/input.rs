@@ -64,7 +64,7 @@ pub(super) fn conversation(incoming: &Incoming, fields: &Fields) -> Result<Conve
         chat.ending = ChatEnding::Continue;
     }
     toolbox.offer(fields, &mut chat)?;
-    template::read(incoming.service, fields, &mut chat)?;
+    template::read(incoming, fields, &mut chat)?;
     if let Some(reasoning) = fields.take("reasoning")? {
         template::read_effort(&reasoning, "effort", &mut chat)?;
     }
