@@ -1,5 +1,6 @@
 // The page's entry: what sending, stopping, regenerating, editing and clearing do.
 
+import * as attachments from "./attachments.js";
 import * as composer from "./composer.js";
 import * as conversation from "./conversation.js";
 import { byId } from "./dom.js";
@@ -18,16 +19,20 @@ let running = null;
 let settled = Promise.resolve();
 
 function send() {
+  if (attachments.reading) {
+    attachments.reading.then(send);
+    return;
+  }
   if (composer.isEmpty() || !canAsk()) return;
   const replacing = composer.isEditing();
-  const question = composer.take();
-  const takeBack = () => (replacing ? composer.edit(question) : composer.giveBack(question));
-  settled = ask(question, { replacing, takeBack, retry: send });
+  const message = composer.take();
+  const takeBack = () => (replacing ? composer.edit(message) : composer.giveBack(message));
+  settled = ask(message, { replacing, takeBack, retry: send });
 }
 
 function regenerate() {
   if (!canAsk()) return;
-  settled = ask(exchanges.at(-1).question, { replacing: true, retry: regenerate });
+  settled = ask(exchanges.at(-1), { replacing: true, retry: regenerate });
 }
 
 function canAsk() {
@@ -38,9 +43,9 @@ function canAsk() {
  * Asks the model, after the last exchange or in its place. If that yields nothing worth keeping, the conversation is
  * put back as it was, `takeBack` is called, and the user is offered `retry`.
  */
-async function ask(question, { replacing, takeBack, retry }) {
+async function ask(message, { replacing, takeBack, retry }) {
   const before = exchanges;
-  const exchange = conversation.newExchange(question);
+  const exchange = conversation.newExchange(message);
   const replaced = replacing ? before.at(-1) : null;
 
   running = new AbortController();
@@ -125,7 +130,7 @@ function setExchanges(list) {
 
 function draw() {
   const busy = running !== null;
-  const onEdit = () => composer.edit(exchanges.at(-1).question);
+  const onEdit = () => composer.edit(exchanges.at(-1));
   transcript.show(exchanges, { busy, onEdit, onRegenerate: regenerate });
   composer.setBusy(busy);
 }

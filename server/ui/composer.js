@@ -1,5 +1,6 @@
-// The box that messages are written in, and its buttons.
+// The box that messages are written in, and its buttons. A message is a `question` with its `pictures`.
 
+import * as attachments from "./attachments.js";
 import { byId } from "./dom.js";
 import * as store from "./store.js";
 
@@ -12,27 +13,31 @@ const box = byId("message");
 let setAside = null;
 
 export function isEmpty() {
-  return box.value.trim() === "";
+  return box.value.trim() === "" && attachments.isEmpty();
 }
 
 export function isEditing() {
   return setAside !== null;
 }
 
-/** Takes the text out of the box, and ends an edit. */
+/** Takes the message out of the box, and ends an edit. */
 export function take() {
-  const text = box.value;
+  const question = box.value;
   show(setAside ?? "", null);
-  return text;
+  return { question, pictures: attachments.take() };
 }
 
 /** Puts a message back, ahead of whatever has been typed since. */
-export function giveBack(text) {
-  show(isEmpty() ? text : `${text}\n\n${box.value}`, setAside);
+export function giveBack({ question, pictures }) {
+  show([question, box.value].filter((text) => text.trim() !== "").join("\n\n"), setAside);
+  attachments.giveBack(pictures);
 }
 
-export function edit(text) {
-  if (!isEditing()) show(text, box.value);
+export function edit({ question, pictures }) {
+  if (!isEditing()) {
+    show(question, box.value);
+    attachments.edit(pictures);
+  }
   focus();
 }
 

@@ -1,16 +1,18 @@
-// The conversation as data: a list of exchanges, each a question and the model's reply to it.
+// The conversation as data: a list of exchanges, each a question with its pictures and the model's reply to it.
 // The server alone tells thoughts from the answer. Nothing here looks inside either.
 
 import * as api from "./api.js";
+import * as attachments from "./attachments.js";
 import * as settings from "./settings.js";
 import * as store from "./store.js";
 
 /** Chunks that arrive in one burst say nothing of the rate. */
 const SHORTEST_TIMED_SECONDS = 0.2;
 
-export function newExchange(question) {
+export function newExchange({ question, pictures }) {
   return {
     question,
+    pictures,
     reasoning: "",
     answer: "",
     tokens: 0,
@@ -32,7 +34,8 @@ export function hasThoughts(exchange) {
 export function load() {
   const saved = store.load("chat");
   const isExchange = (item) => [item?.question, item?.reasoning, item?.answer].every((text) => typeof text === "string");
-  return Array.isArray(saved) ? saved.filter(isExchange) : [];
+  const withPictures = (exchange) => ({ ...exchange, pictures: attachments.among(exchange.pictures) });
+  return Array.isArray(saved) ? saved.filter(isExchange).map(withPictures) : [];
 }
 
 export function save(exchanges) {
@@ -81,13 +84,22 @@ function request(exchanges) {
 function messages(exchanges) {
   const list = [];
   if (settings.systemPrompt().trim()) list.push({ role: "system", content: settings.systemPrompt() });
+  let unanswered = [];
   for (const exchange of exchanges) {
     // A question that got no answer joins the next one, as some templates insist that the roles alternate.
-    if (list.at(-1)?.role === "user") list.at(-1).content += `\n\n${exchange.question}`;
-    else list.push({ role: "user", content: exchange.question });
-
+    unanswered.push(exchange);
+    if (!hasAnswer(exchange)) continue;
+    list.push(userMessage(unanswered));
+    unanswered = [];
     // Without `reasoning`, even an empty one, Qwen3's template cuts the answer at a `</think>` in it.
-    if (hasAnswer(exchange)) list.push({ role: "assistant", content: exchange.answer, reasoning: exchange.reasoning });
+    list.push({ role: "assistant", content: exchange.answer, reasoning: exchange.reasoning });
   }
-  return list;
+  return [...list, userMessage(unanswered)];
+}
+
+function userMessage(exchanges) {
+  const text = exchanges.map(({ question }) => question).join("\n\n");
+  const urls = exchanges.flatMap(({ pictures }) => pictures);
+  const pictures = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: pictures.length > 0 ? [...pictures, { type: "text", text }] : text };
 }

@@ -1,6 +1,7 @@
 // Asks the server once a second how it is, which model it serves and what its figures are.
 
 import * as api from "./api.js";
+import { setModelSees } from "./attachments.js";
 import { byId, setText } from "./dom.js";
 import * as live from "./live.js";
 import * as settings from "./settings.js";
@@ -59,13 +60,15 @@ async function readState() {
     const models = JSON.parse(await api.get("v1/models"));
     // A proxy may pass on nothing but the API, so only the server's own word counts against its health.
     if ((await health).kind === "unavailable") return { problem: await health };
-    return { model: models.data[0].id };
+    const [{ id, input_modalities }] = models.data;
+    return { model: id, sees: input_modalities?.includes("image") ?? false };
   } catch (problem) {
     return { problem };
   }
 }
 
-function show({ model, problem }) {
+function show({ model, sees, problem }) {
+  if (!problem) setModelSees(sees);
   setText(byId("health"), problem ? (LABELS[problem.kind] ?? "Error") : "Ready");
   byId("health").className = problem ? "down" : "up";
   setText(byId("model"), problem?.message ?? model);

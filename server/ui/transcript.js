@@ -1,5 +1,6 @@
 // Draws the conversation. A turn's nodes are made once, and then only grow.
 
+import { thumbnail } from "./attachments.js";
 import { copyButton } from "./clipboard.js";
 import { hasAnswer, hasThoughts } from "./conversation.js";
 import { button, byId, element, setText } from "./dom.js";
@@ -51,6 +52,9 @@ class ExchangeView {
     const footer = element("footer", [this.copy, this.regenerate, this.figures]);
     this.reply = element("article", [this.fold, this.answer.node, footer], { className: "assistant" });
     this.node = element("div", [question, this.reply]);
+    if (exchange.pictures.length > 0) {
+      question.before(element("div", exchange.pictures.map(thumbnail), { className: "user pictures" }));
+    }
   }
 
   setState({ busy, changeable }) {

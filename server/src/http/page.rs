@@ -26,6 +26,7 @@ impl File {
             "/ui/page.css" => (STYLE, include_str!("../../ui/page.css")),
             "/ui/transcript.css" => (STYLE, include_str!("../../ui/transcript.css")),
             "/ui/api.js" => (SCRIPT, include_str!("../../ui/api.js")),
+            "/ui/attachments.js" => (SCRIPT, include_str!("../../ui/attachments.js")),
             "/ui/chat.js" => (SCRIPT, include_str!("../../ui/chat.js")),
             "/ui/clipboard.js" => (SCRIPT, include_str!("../../ui/clipboard.js")),
             "/ui/composer.js" => (SCRIPT, include_str!("../../ui/composer.js")),
