@@ -89,13 +89,17 @@ fn a_sharded_moe_model_keeps_its_numbers_under_load(soc: &str) {
     assert_numbers_under_load("qwen3-moe", settings);
 }
 
-/// Prompts and replies are made of the same two tokens, so that drafts are both accepted and refuted.
 fn a_grammar_holds_beside_a_free_stream_and_under_drafts(soc: &str) {
     let mut settings = emulator::settings();
-    settings.scheduling.prompt_lookup = Some(PromptLookup::default());
     if soc == SOCS[1] {
         settings.parallel.tensor_parallel = 2;
     }
+    assert_a_grammar_holds_under_drafts(settings);
+}
+
+/// Prompts and replies are made of the same two tokens, so that drafts are both accepted and refuted.
+pub(super) fn assert_a_grammar_holds_under_drafts(mut settings: Settings) {
+    settings.scheduling.prompt_lookup = Some(PromptLookup::default());
     let engine = start("qwen3", settings).unwrap();
 
     let free = engine.generate(greedy(&[5, 9], 12)).unwrap();

@@ -1,10 +1,10 @@
 //! Pipeline stages.
 
-use jumar::{ExecutionMode, Format, PromptLookup, Request, Settings, Switch};
+use jumar::{ExecutionMode, Settings, Switch};
 use jumar_tests::emulator::{self, SOCS};
 
-use super::serving::assert_numbers_under_load;
-use super::{greedy, on, on_every_family, start};
+use super::serving::{assert_a_grammar_holds_under_drafts, assert_numbers_under_load};
+use super::{on, on_every_family};
 
 on_every_family!(stages_keep_the_numbers_under_load);
 
@@ -35,14 +35,5 @@ fn a_hybrid_runs_on_stages_that_have_only_attention_or_only_state() {
 
 #[test]
 fn masks_and_drafts_reach_the_last_stage() {
-    on(SOCS[3], || {
-        let mut settings = staged(2);
-        settings.scheduling.prompt_lookup = Some(PromptLookup::default());
-        let engine = start("qwen3", settings).unwrap();
-        let free = engine.generate(greedy(&[5, 9], 12)).unwrap();
-        let held = Request::new("1").temperature(0.0).max_tokens(40).format(Format::Regex("(12){8}".into()));
-        assert_eq!(engine.generate(held).unwrap().wait().unwrap().choices[0].text, "12".repeat(8));
-        assert_eq!(free.wait().unwrap().usage.completion_tokens, 12);
-        assert!(engine.stats()[0].accepted_tokens > 0);
-    });
+    on(SOCS[3], || assert_a_grammar_holds_under_drafts(staged(2)));
 }
