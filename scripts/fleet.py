@@ -16,7 +16,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from harness import Server, arguments, check, free_port, running, serve, wait_for
 
@@ -38,6 +37,10 @@ def topic(number: int, length: int = 160) -> str:
     return "".join(random.Random(number).choices("abcdefghijklmnopqrstuvwxyz ", k=length))
 
 
+def fetched(server: Server) -> float:
+    return server.metric("external_prefix_cache_hits_total")
+
+
 def served(server: Server) -> float:
     return server.metric("request_success_total")
 
@@ -45,8 +48,8 @@ def served(server: Server) -> float:
 @contextmanager
 def route(args: argparse.Namespace, *flags: str) -> Iterator[Server]:
     port = free_port()
-    ports = ["--host", "127.0.0.1", "--port", str(port), "--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
-    with running([args.router, *ports, *ROUTER_FLAGS.split(), *flags], port) as router:
+    ports = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
+    with running([args.router, *ports.split(), *ROUTER_FLAGS.split(), *flags], port) as router:
         yield router
 
 
@@ -85,10 +88,12 @@ def kill_while_busy(server: Server) -> float:
 
 def whole_servers(args: argparse.Namespace, stack: ExitStack) -> None:
     servers = [stack.enter_context(serve(args, *SERVER_FLAGS.split())) for _ in range(3)]
-    router = stack.enter_context(route(args, "--policy", "cache_aware", "--worker-urls", *(server.url for server in servers)))
+    urls = [server.url for server in servers]
+    router = stack.enter_context(route(args, "--policy", "cache_aware", "--worker-urls", *urls))
 
     def ask(client: int, count: int) -> None:
-        body = {"model": "m", "prompt": topic(1000 * client + count // 4) + str(count), "max_tokens": 8, "ignore_eos": True}
+        prompt = topic(1000 * client + count // 4) + str(count)
+        body = {"model": "m", "prompt": prompt, "max_tokens": 8, "ignore_eos": True}
         if router.post("/v1/completions", body)["usage"]["completion_tokens"] != 8:
             raise ValueError("a reply is short")
 
@@ -101,8 +106,8 @@ def whole_servers(args: argparse.Namespace, stack: ExitStack) -> None:
         check(wait_for(lambda: min(map(served, servers)) >= args.requests / 15, 60), "under load all three serve")
         victim, survivors = servers[0], servers[1:]
         killed = kill_while_busy(victim)
-        before = sum(map(served, survivors))
-        check(wait_for(lambda: sum(map(served, survivors)) >= before + args.requests, 120), "with one killed, the other two go on")
+        goal = sum(map(served, survivors)) + args.requests
+        check(wait_for(lambda: sum(map(served, survivors)) >= goal, 120), "with one killed, the other two go on")
         revived = stack.enter_context(serve(args, *SERVER_FLAGS.split(), port=victim.port))
         check(wait_for(lambda: served(revived), 60), "restarted, it gets requests again")
     later = [succeeded for sent, succeeded in outcomes if sent > killed]
@@ -113,7 +118,7 @@ def whole_servers(args: argparse.Namespace, stack: ExitStack) -> None:
 def tokens(server: Server, number: int) -> list[int]:
     """The greedy reply to one of a few prompts. Every other one is a chat."""
     text = topic(number, 30 + 5 * number)
-    body: dict[str, Any] = {"model": "m", "max_tokens": 6, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    body = {"model": "m", "max_tokens": 6, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
     if number % 2:
         reply = server.post("/v1/chat/completions", {**body, "messages": [{"role": "user", "content": text}]})
     else:
@@ -142,21 +147,21 @@ def split_servers(args: argparse.Namespace, stack: ExitStack) -> None:
         if tokens(router, number) != wanted[number]:
             wrong.append(number)
 
-    def fetched() -> float:
-        return consumers[1].metric("external_prefix_cache_hits_total")
-
     with load(ask) as outcomes:
-        check(wait_for(lambda: min(map(served, producers + consumers)) >= args.requests / 15, 60), "under load all four serve")
-        check(all(server.metric("external_prefix_cache_hits_total") for server in consumers), "both consumers fetch their prompts")
-        killed = max(kill_while_busy(servers[0]) for servers in (producers, consumers))
+        servers = producers + consumers
+        check(wait_for(lambda: min(map(served, servers)) >= args.requests / 15, 60), "under load all four serve")
+        check(all(map(fetched, consumers)), "both consumers fetch their prompts")
+        killed = max(kill_while_busy(victim) for victim in (producers[0], consumers[0]))
         goal = served(consumers[1]) + args.requests
         check(wait_for(lambda: served(consumers[1]) >= goal, 120), "with one of each killed, the other two go on")
-        before = fetched()
-        check(wait_for(lambda: fetched() > before and time.monotonic() > killed + NOTICED + 1, 60), "and prompts are still transferred")
+        noticed = killed + NOTICED
+        time.sleep(max(0, noticed + 1 - time.monotonic()))
+        before = fetched(consumers[1])
+        check(wait_for(lambda: fetched(consumers[1]) > before, 60), "and prompts are still transferred")
     answered = sum(succeeded for _, succeeded in outcomes)
     check(not wrong, f"{answered - len(wrong)} of the {answered} replies were those of a lone server")
-    later = [succeeded for sent, succeeded in outcomes if sent > killed + NOTICED]
-    check(later and all(later), f"{sum(later)} of the {len(later)} requests sent over {NOTICED} s after the kills succeeded")
+    later = [succeeded for sent, succeeded in outcomes if sent > noticed]
+    check(later and all(later), f"{sum(later)} of the {len(later)} requests sent after {NOTICED} s succeeded")
     print(f"{len(outcomes) - answered} sent before that got an error")
 
 
