@@ -58,7 +58,7 @@ fn adapters_take_turns_in_their_slots(_soc: &str) {
 fn a_hybrid_with_a_shared_expert_takes_an_adapter_over_shards_and_stages() {
     on(SOCS[0], || {
         let mut settings = emulator::settings();
-        // In bfloat16, rounding changes the experts of some of this prompt's tokens.
+        // The prompt is too short to average out a token that bfloat16's rounding sends to other experts.
         settings.device.activation_type = ActivationType::Float16;
         settings.parallel.tensor_parallel = 2;
         settings.parallel.pipeline_parallel = 2;
