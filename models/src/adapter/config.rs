@@ -34,7 +34,7 @@ const UNDERSTOOD: [&str; 8] = [
 ];
 
 /// The ways to start training that leave the base model as it is.
-const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "lora_ga"];
+const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
 /// What decides each module's rank and scale.
 pub(super) struct Config {
@@ -154,6 +154,7 @@ mod tests {
             ("trainable_token_indices", json!([5])),
             ("peft_type", json!("IA3")),
             ("init_lora_weights", json!("pissa_niter_4")),
+            ("init_lora_weights", json!("lora_ga")),
             ("tomorrow_config", json!({"a": 1})),
             ("alpha_pattern", json!({"(": 1})),
         ] {
