@@ -48,7 +48,9 @@ pub async fn answer(service: Arc<Service>, Line { number, custom_id, request }: 
         r#"{OPENING}{id}","custom_id":{custom_id},"response":{{"status_code":{code},"request_id":"{id}","body":"#
     );
     let tail = format!("}},\"error\":{error}}}\n");
-    Answer { number, status, text: [head.as_bytes(), &body, tail.as_bytes()].concat() }
+    // A message has a call's arguments as the model laid them out. In JSON a raw line break is only ever layout.
+    let body = body.iter().copied().filter(|byte| !matches!(byte, b'\n' | b'\r'));
+    Answer { number, status, text: head.bytes().chain(body).chain(tail.bytes()).collect() }
 }
 
 /// A full queue or budget is no fault of the request's, and empties as the others end.

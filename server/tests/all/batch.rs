@@ -8,6 +8,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::parrot;
 use crate::support::{CHAT, COMPLETIONS, Process, Server, jumar, refusal, wait_for, with};
 
 /// A folder with `in.jsonl`, and soon `out.jsonl`.
@@ -89,6 +90,18 @@ fn texts_are_embedded_scored_and_reranked_as_by_the_server() {
     for (place, (url, member)) in asked.into_iter().enumerate() {
         assert_eq!(results[place]["response"]["body"][member], server.post(url, body.clone()).json()[member]);
     }
+}
+
+#[test]
+fn a_call_that_the_model_spreads_over_lines_leaves_its_result_on_one() {
+    let call = "\n{\"name\": \"f\", \"arguments\": {\n  \"a\": \"b\\nc\"\n}}\n</tool_call>";
+    let model = parrot::reciting(&["<tool_call>", call]);
+    let messages = json!([{"role": "user", "content": "a"}]);
+    let tools = json!([{"name": "f", "input_schema": {"type": "object"}}]);
+    let body = json!({"messages": messages, "tools": tools, "max_tokens": 9, "temperature": 0});
+    let batch = Batch::new(line("a", "/v1/messages", body));
+    assert!(Process::spawn(batch.command("--model").arg(model.path())).wait().success());
+    assert_eq!(batch.results()[0]["response"]["body"]["content"][0]["input"], json!({"a": "b\nc"}));
 }
 
 #[test]
