@@ -64,6 +64,8 @@ pub(crate) fn check(settings: &TransferSettings) -> Result<()> {
 
 /// The same text for engines that compute the same stores from the same prompt, however they split the model.
 pub(super) fn model_id(graph: &Graph, weights: &dyn WeightSource) -> Result<String> {
+    // The room for adapters changes no store, and a bundle's key names its own adapter.
+    let graph = &Graph { adapters: None, ..graph.clone() };
     Ok(format!("{} {graph:?} {}", env!("CARGO_PKG_VERSION"), cluster::weights_fingerprint(graph, weights)?))
 }
 

@@ -6,8 +6,8 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use jumar::{
-    CacheType, Choice, Engine, Error, Format, Handover, ParallelSettings, Request, Settings, Stats, Transfer,
-    TransferSettings,
+    AdapterSettings, CacheType, Choice, Engine, Error, Format, Handover, ParallelSettings, Request, Settings, Stats,
+    Transfer, TransferSettings,
 };
 use jumar_tests::fixtures::{self, Expected};
 
@@ -96,6 +96,15 @@ fn a_transfer_changes_no_bit_and_leaves_the_taker_one_token_of_the_prompt() {
         assert!(take_over(&taker, &several, hand_over(&giver, &several)) == replies(&giver, several));
         wait_for(&taker, |stats| stats.peer_hits == 90 + 26);
     }
+}
+
+#[test]
+fn a_prompt_passes_between_engines_that_differ_in_their_room_for_adapters() {
+    let giver = start(DENSE, |settings| settings.adapters = Some(AdapterSettings::default()));
+    let taker = start(DENSE, |_| {});
+    let request = request(DENSE, 0..20);
+    assert!(take_over(&taker, &request, hand_over(&giver, &request)) == replies(&giver, request));
+    wait_for(&taker, |stats| stats.peer_hits == 19);
 }
 
 #[test]
