@@ -48,9 +48,7 @@ impl Drafter {
         let plan = |purpose| program.plan_for(purpose).ok_or_else(|| lacks("plan"));
         let draft = plan(Purpose::Draft)?;
         let logits = program.plan(draft).logits().ok_or_else(|| lacks("logits"))?;
-        let (_, vocabulary) = model.logits().ok_or_else(|| lacks("model to draft for"))?;
-        // A draft model's vocabulary may be padded further than the model's.
-        let token = |column: usize| drafter.token(column as TokenId).min(vocabulary as TokenId - 1);
+        let token = |column: usize| drafter.token(column as TokenId);
         let tokens: Vec<u8> = (0..logits.vocabulary).flat_map(|column| token(column).to_le_bytes()).collect();
         let context = &uploader.context();
         Ok(Some(Self {
