@@ -41,8 +41,7 @@ pub(super) fn decode(
         decoder.read_image(&mut stored).map_err(problem)?;
         let upright = layout.upright(&stored, background);
         drop(stored);
-        // Each pass rounds to bytes, so their order shows. This is torch's, and the library would take the other.
-        let resized = resize(resize(upright, [wanted[0], size[1]]), wanted);
+        let resized = resize(resize(upright, halfway(size, wanted)), wanted);
         Ok(resized.buffer().as_chunks().0.iter().flat_map(|&[red, green, blue, _]| [red, green, blue]).collect())
     })
 }
@@ -139,6 +138,16 @@ impl Layout {
     }
 }
 
+/// The size between the two passes of a resizing. Each rounds to bytes, so their order shows: torch changes the width
+/// first, and the library would not.
+///
+/// A video's frames all take the shape of the first. A tall one that is made wide would have both long sides at once,
+/// and so its height goes first.
+fn halfway([width, height]: [usize; 2], [new_width, new_height]: [usize; 2]) -> [usize; 2] {
+    let swells = new_width > 2 * width && height > 2 * new_height;
+    if swells { [width, new_height] } else { [new_width, height] }
+}
+
 fn resize(image: Image<'static>, [width, height]: [usize; 2]) -> Image<'static> {
     if [image.width(), image.height()] == [width as u32, height as u32] {
         return image;
@@ -148,4 +157,18 @@ fn resize(image: Image<'static>, [width, height]: [usize; 2]) -> Image<'static> 
     let mut resized = Image::new(width as u32, height as u32, PixelType::U8x4);
     Resizer::new().resize(&image, &mut resized, &options).expect("both have the same type of pixel");
     resized
+}
+
+#[cfg(test)]
+mod tests {
+    use super::halfway;
+
+    #[test]
+    fn a_frame_of_another_shape_does_not_swell_while_it_is_resized() {
+        let tall = [570, 114_000];
+        let wide = [49_920, 256];
+        assert_eq!(halfway(tall, wide), [570, 256]);
+        assert_eq!(halfway(wide, tall), [570, 256]);
+        assert_eq!(halfway([1000, 700], [992, 704]), [992, 700]);
+    }
 }
