@@ -65,8 +65,12 @@ pub(crate) fn check(settings: &TransferSettings) -> Result<()> {
 /// The same text for engines that compute the same stores from the same prompt, however they split the model.
 pub(super) fn model_id(graph: &Graph, weights: &dyn WeightSource) -> Result<String> {
     // The room for adapters changes no store, and a bundle's key names its own adapter.
-    let graph = &Graph { adapters: None, ..graph.clone() };
-    Ok(format!("{} {graph:?} {}", env!("CARGO_PKG_VERSION"), cluster::weights_fingerprint(graph, weights)?))
+    let mut graph = Graph { adapters: None, ..graph.clone() };
+    // Nor does the bound on a picture's size: the key names the pixels as they were resized.
+    if let Some(tower) = &mut graph.tower {
+        tower.room = 0;
+    }
+    Ok(format!("{} {graph:?} {}", env!("CARGO_PKG_VERSION"), cluster::weights_fingerprint(&graph, weights)?))
 }
 
 /// Has every rank say where its bundles wait and what they are made of, if the engine has transfers.
