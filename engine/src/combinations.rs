@@ -1,4 +1,4 @@
-//! Which features cannot be used together. Every pair that is not listed here works.
+//! Which features cannot be used together on any device. A back end refuses by itself what only it cannot do.
 
 use jumar_models::Model;
 

@@ -7,7 +7,7 @@ use clap::Args;
 use jumar::{Limits, LoadOptions, MediaOptions};
 use serde_json::Value;
 
-use super::values::{Object, count, object, set, timeout};
+use super::values::{Object, count, gibibytes, object, set, timeout};
 
 /// Where pictures may come from, how they are read, and how many a request may have.
 #[derive(Args, Debug)]
@@ -55,11 +55,6 @@ fn counts(text: &str) -> Result<Object, String> {
         Some((kind.trim().to_owned(), count.trim().parse::<usize>().ok()?.into()))
     };
     text.split(',').map(pair).collect::<Option<Object>>().map_or_else(|| object(text), Ok)
-}
-
-fn gibibytes(text: &str) -> Result<usize, String> {
-    let number = text.parse().ok().filter(|number: &f64| *number >= 0.0);
-    number.map(|number| (number * f64::from(1 << 30)) as usize).ok_or_else(|| "expected a number from 0".to_owned())
 }
 
 impl MediaArgs {

@@ -24,7 +24,7 @@ const LIFETIME_VARIABLES: &[&str] = &["VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT", "VL
 #[command(next_help_heading = "The cache beyond the device")]
 pub struct TransferArgs {
     /// Keep a second tier of the prefix cache in so much host memory, for each replica [default: 0, which keeps none]
-    #[arg(long, value_name = "GIB", value_parser = gibibytes)]
+    #[arg(long, value_name = "GIB", value_parser = tier_bytes)]
     kv_offloading_size: Option<usize>,
     /// Split prefill from decode: '{"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer"}', or kv_consumer or kv_both, with kv_ip, kv_port and kv_buffer_size
     #[arg(long, value_name = "JSON", value_parser = config)]
@@ -131,9 +131,6 @@ fn config(text: &str) -> Result<Object, String> {
     if is_unset(text) { Ok(Object::new()) } else { values::object(text) }
 }
 
-fn gibibytes(text: &str) -> Result<usize, String> {
-    if is_unset(text) {
-        return Ok(0);
-    }
-    values::size(&format!("{text}G")).map_err(|_| "expected a number of GiB, such as 64 or 0.5".to_owned())
+fn tier_bytes(text: &str) -> Result<usize, String> {
+    if is_unset(text) { Ok(0) } else { values::gibibytes(text) }
 }

@@ -39,6 +39,11 @@ pub fn count(text: &str) -> Result<usize, String> {
     size(text).and_then(|count| if count == 0 { Err("must be at least 1".to_owned()) } else { Ok(count) })
 }
 
+/// The bytes in so many GiB.
+pub fn gibibytes(text: &str) -> Result<usize, String> {
+    size(&format!("{text}G")).map_err(|_| "expected a number of GiB, such as 64 or 0.5".to_owned())
+}
+
 /// A [`count`], or none where the engine is to choose.
 #[derive(Clone, Copy, Debug)]
 pub struct CountOrAuto(pub Option<usize>);

@@ -57,9 +57,9 @@ pub(crate) struct Capacity {
     pub(crate) slots: Slots,
     /// The rows of each replica's shelf; zero if it sees no pictures.
     pub(crate) picture_room: usize,
-    /// Those to which this host's requests can go.
     /// Of each replica, if the prefix cache has a second one.
     pub(crate) tier: Option<TierSize>,
+    /// Those to which this host's requests can go.
     pub(crate) replicas: usize,
     /// The model's own limit.
     context: usize,
