@@ -74,6 +74,14 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
         let options = cpu::Options { cache: cpu::automatic_cache(graph, weights)?, ..cpu_options(settings) };
         return Ok(Arc::new(Cpu::new(options, &topology)?));
     }
+    // The device would refuse this too, but only once the weights are loaded.
+    if graph.drafter.is_some() && settings.moves_pages() {
+        return Err(Error::Startup(
+            "on NPUs, drafts from a head or a draft model cannot be combined with --kv-offloading-size or \
+             --kv-transfer-config; remove --speculative-config, or use n-gram drafts"
+                .to_owned(),
+        ));
+    }
     // Two ranks show a collective's arguments as well as eight do.
     let few = Topology { shards: topology.shards.min(2), spread: topology.spread.min(2), ..Topology::SINGLE };
     let mut plain = settings.clone();
