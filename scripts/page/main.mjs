@@ -8,6 +8,7 @@ import { parseArgs } from "node:util";
 import * as actions from "./cases/actions.mjs";
 import * as failures from "./cases/failures.mjs";
 import * as keeping from "./cases/keeping.mjs";
+import * as pictures from "./cases/pictures.mjs";
 import * as reading from "./cases/reading.mjs";
 import * as rendering from "./cases/rendering.mjs";
 import * as thoughts from "./cases/thoughts.mjs";
@@ -49,7 +50,8 @@ async function failAtDeadline() {
 }
 
 async function runCases(browser) {
-  const all = [keeping, thoughts, rendering, reading, failures, actions].flatMap((file) => Object.entries(file.cases));
+  const files = [keeping, thoughts, rendering, reading, failures, actions, pictures];
+  const all = files.flatMap((file) => Object.entries(file.cases));
   const chosen = all.filter(([name]) => name.includes(values.only ?? ""));
   assert.notEqual(chosen.length, 0, `no case has "${values.only}" in its name`);
   for (const [name, body] of chosen) {

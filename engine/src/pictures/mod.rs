@@ -9,6 +9,8 @@ mod cache;
 mod pixels;
 mod remote;
 mod source;
+#[cfg(test)]
+mod tests;
 mod workload;
 
 use std::num::NonZero;

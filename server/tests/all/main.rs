@@ -17,6 +17,7 @@ mod memory;
 mod metrics;
 mod numbers;
 mod parrot;
+mod pictures;
 mod retrieval;
 mod support;
 mod tls;

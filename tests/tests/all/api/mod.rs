@@ -6,6 +6,7 @@ mod chats;
 mod embeddings;
 mod exactness;
 mod lifecycle;
+mod pictures;
 mod replies;
 mod scores;
 pub(crate) mod transfers;
