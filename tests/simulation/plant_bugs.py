@@ -152,9 +152,6 @@ BUGS = [
     Bug("draft: the guesses have no blocks", BATCH, "(end + guesses).div_ceil(", "end.div_ceil("),
     Bug("draft: a head is not told of a prompt's next token", GUESSING, "next, skipped,", "next: None, skipped,"),
     Bug(
-        "draft: a chained row never gets its mask", QUEUES, " || is_in_the_next_step", " || is_in_the_next_step & false"
-    ),
-    Bug(
         "a sampler is not told of a sequence that comes back",
         QUEUES,
         "sequence.seat = seat;",

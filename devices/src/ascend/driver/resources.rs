@@ -22,7 +22,7 @@ use crate::ascend::recurrent::{Recurrent, Sizes};
 use crate::ascend::suspects::Suspects;
 use crate::ascend::watcher::Slot;
 use crate::ascend::weights::Uploader;
-use crate::{CacheSize, Command, Error, Extent, Group, Plan, Rank, Result, Shape, Step, Stream, WeightId};
+use crate::{CacheSize, Command, Error, Extent, Group, Plan, Purpose, Rank, Result, Shape, Step, Stream, WeightId};
 
 pub struct Resources {
     groups: Vec<(Group, Communicator)>,
@@ -178,8 +178,11 @@ impl Resources {
         let shards = self.groups.iter().find(|(group, _)| *group == Group::Shards).map(|(_, ranks)| ranks);
         self.feed.look_up(&self.model, &self.inputs, shards, queue, shape.rows)?;
         let positions = self.inputs.vector(Vector::Positions, shape.rows);
-        let angles = Angles::of(&self.angles, self.model.program.plan(shape.plan));
-        let offsets = self.shelf.as_ref().map(|shelf| shelf.sights(shape.rows).offsets);
+        let plan = self.model.program.plan(shape.plan);
+        let angles = Angles::of(&self.angles, plan);
+        // The offsets belong to a step's own rows. A drafter sees no pictures, and goes by the positions in the cache.
+        let shelf = self.shelf.as_ref().filter(|_| !matches!(plan.purpose, Purpose::Draft | Purpose::Follow));
+        let offsets = shelf.map(|shelf| shelf.sights(shape.rows).offsets);
         angles.map_or(Ok(()), |angles| angles.look_up(&mut Math::new(queue, self.model.family), positions, offsets))
     }
 
