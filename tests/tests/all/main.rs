@@ -3,4 +3,5 @@
 mod api;
 mod ascend;
 mod drafts;
+mod matrix;
 mod models;
