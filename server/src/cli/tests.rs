@@ -378,8 +378,10 @@ fn the_defaults_in_the_help_are_the_engines() {
         let help = arg.get_help().unwrap().to_string();
         let Some((_, default)) = help.trim_end_matches(']').split_once("[default: ") else { continue };
         if default.starts_with(|c: char| c.is_ascii_digit()) && !default.contains(' ') {
-            let flag = format!("m --{} {default}", arg.get_long().unwrap());
-            assert_eq!(engine(&flag), engine("m"), "{flag}");
+            let name = arg.get_long().unwrap();
+            let transfers = r#"m --kv-transfer-config '{"kv_connector":"MooncakeConnectorV1","kv_role":"kv_both"}'"#;
+            let line = if name.starts_with("kv-transfer-") { transfers } else { "m" };
+            assert_eq!(engine(&format!("{line} --{name} {default}")), engine(line), "{name}");
             checked += 1;
         }
     }

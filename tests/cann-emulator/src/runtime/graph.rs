@@ -86,7 +86,9 @@ impl Update {
 
 /// Makes a kernel read its slot as if that were memory, so that the order check also covers updates.
 pub(super) fn in_slot(mut kernel: Kernel, slot: *const Slot) -> Arc<Kernel> {
-    kernel.regions.push(Region::solid(slot as usize, 1, Access::Read));
+    let region = Region::solid(slot as usize, 1, Access::Read);
+    kernel.regions.push(region);
+    kernel.narrow = kernel.narrow.map(|narrow| Box::new(move || [narrow(), vec![region]].concat()) as _);
     Arc::new(kernel)
 }
 
