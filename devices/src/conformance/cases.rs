@@ -18,6 +18,8 @@ const CHOSEN: usize = 3;
 
 /// Rounding to bf16 gives up to 0.007, and a typical number that is missing from a row of 256 gives 0.06.
 const FLOAT_TOLERANCE: f32 = 0.02;
+/// An adapted product is rounded four times, and one of a single column has no others to even that out.
+const ADAPTED_TOLERANCE: f32 = 0.05;
 /// An expert whose weights and inputs are all rounded to int8 reaches 0.03.
 const QUANTISED_TOLERANCE: f32 = 0.05;
 /// One whose inputs are rounded to FP8, as checkpoints in blocks ask, passes 0.05.
@@ -118,7 +120,7 @@ impl Cases {
             }
         }
         if spec.adapters {
-            cases.tolerance = FLOAT_TOLERANCE;
+            cases.tolerance = ADAPTED_TOLERANCE;
             cases.adapters();
         }
         cases

@@ -200,8 +200,8 @@ fn with_attention(spec: Spec, heads: Heads, rope: &Rope, topology: &Topology) ->
     let own_kv_heads = heads.kv.div_ceil(topology.shards);
     let kv_heads = own_kv_heads.min(2);
     // Whether a rank's heads are grouped decides which operator attends.
-    let query_heads =
-        if heads.query * topology.spread / topology.shards > own_kv_heads { 2 * kv_heads } else { kv_heads };
+    let is_grouped = heads.query / topology.shards > own_kv_heads || topology.spread > 1;
+    let query_heads = if is_grouped { 2 * kv_heads } else { kv_heads };
     Spec { query_heads, kv_heads, head_dim: heads.width, rope_width: Some(rope.width()), ..spec }
 }
 

@@ -3,8 +3,8 @@
 //! CANN frees at once, without waiting for queued work. So an owner first waits for its streams and then drops what
 //! they used, or else it [abandons](Context::abandon) the device and nothing is freed.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::api::*;
@@ -400,6 +400,9 @@ impl Stream {
     /// # Safety
     /// The group's graph must be alive.
     pub unsafe fn update_group(&self, group: Handle, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        // A device has one open update at a time, and two engines of a process may share it.
+        static UPDATES: [Mutex<()>; 16] = [const { Mutex::new(()) }; _];
+        let _turn = UPDATES[self.context().device() % UPDATES.len()].lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the stream is alive, and so is the group, by the caller's promise.
         unsafe { self.api().aclmdlRICaptureTaskUpdateBegin(self.raw(), group) }?;
         let launched = launch();

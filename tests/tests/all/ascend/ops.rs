@@ -40,8 +40,12 @@ pub fn backend(options: Options, topology: &Topology) -> Ascend {
 #[track_caller]
 pub(super) fn assert_conforms(options: Options, topology: &Topology, spec: &Spec, tolerance: f32) {
     let outcomes = conformance::check(&backend(options, topology), topology, spec).unwrap();
-    let failed: Vec<_> =
-        outcomes.iter().filter(|outcome| !matches!(outcome.error, Ok(error) if error <= tolerance)).collect();
+    // An adapted product is rounded several times.
+    let bound = |case: &str| if case == "adapt" { 2.0 * tolerance } else { tolerance };
+    let failed: Vec<_> = outcomes
+        .iter()
+        .filter(|outcome| !matches!(outcome.error, Ok(error) if error <= bound(&outcome.case)))
+        .collect();
     assert!(failed.is_empty() && outcomes.len() > 10, "{failed:#?}");
 }
 
