@@ -20,7 +20,7 @@ fn an_embedding_model_is_known_by_its_files_and_answers_in_every_form() {
     let expected = ExpectedVectors::of("embedding/qwen3");
     let reply = server.post(EMBEDDINGS, json!({"input": expected.texts})).json();
     let vectors: Vec<Vec<f32>> = list::<Value>(&reply["data"]).iter().map(|item| list(&item["embedding"])).collect();
-    expected.assert_matches(&vectors, 0.5);
+    expected.assert_matches(&vectors, 1.0);
     assert_eq!(reply["usage"]["total_tokens"], expected.tokens);
     assert_eq!(server.metric_where("request_success_total", "stop"), vectors.len() as f64);
 

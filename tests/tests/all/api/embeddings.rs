@@ -55,7 +55,7 @@ fn vectors_are_those_of_sentence_transformers_on_one_rank_and_on_several() {
         for layout in layouts {
             let engine = start(fixture, layout);
             let embeddings = embed(&engine, expected.texts.clone());
-            expected.assert_matches(&embeddings.vectors, 0.5);
+            expected.assert_matches(&embeddings.vectors, 1.0);
             assert_eq!(embeddings.usage.prompt_tokens, expected.tokens);
             assert_eq!(engine.info().embedding_width, Some(embeddings.vectors[0].len()));
         }

@@ -31,7 +31,7 @@ fn requests(prompts: &[Vec<TokenId>], plain: &Engine) -> Vec<Request> {
         }
         request
     };
-    (0..6).map(request).collect()
+    (0..prompts.len().max(6)).map(request).collect()
 }
 
 fn together(engine: &Engine, requests: &[Request]) -> Vec<Choice> {
@@ -138,6 +138,14 @@ fn a_head_is_as_often_right_when_its_taps_lie_in_other_stages() {
 #[test]
 fn a_head_may_be_quantised_in_its_checkpoint_or_left_in_floats_there() {
     let headed = Headed::of("drafts/mtp-next");
+    // Rounding soon takes a quantised model off a reply that the head knows, so it is put back on at many places.
+    let in_floats = builder(headed.model.path(), None, |_| {}).build().unwrap();
+    let mut prompts = Vec::new();
+    for lesson in &headed.lessons {
+        let reply = together(&in_floats, &[likeliest(lesson)]).remove(0).tokens;
+        let known = Vec::from_iter(lesson.iter().copied().chain(reply.iter().map(|token| token.id)));
+        prompts.extend((lesson.len()..known.len()).step_by(4).map(|end| known[..end].to_vec()));
+    }
     for file in ["mtp-int8.safetensors", "mtp.safetensors"] {
         let quantized = tempfile::tempdir().unwrap();
         let mut load = LoadOptions::default();
@@ -145,7 +153,7 @@ fn a_head_may_be_quantised_in_its_checkpoint_or_left_in_floats_there() {
         let model = fixtures::copy("hybrid/qwen3-next-mixed-odd");
         Engine::builder(model.path()).load_options(load).quantize(quantized.path()).unwrap();
         add_head(quantized.path(), &headed.head.join(file));
-        check(quantized.path(), &headed.drafts(), &headed.lessons, |_| {}, USUAL);
+        check(quantized.path(), &headed.drafts(), &prompts, |_| {}, USUAL);
     }
 }
 

@@ -10,6 +10,7 @@ use jumar_devices::conformance::Rig;
 use jumar_devices::cpu::{self, Cpu};
 use jumar_devices::reference::Reference;
 use jumar_devices::sampling::{Params, Sampling};
+use jumar_devices::simd::Level;
 use jumar_devices::{Answer, Backend, BlockId, Drafting, Guesses, Notices, Save, SlotId, Span, SpanState, Step};
 use jumar_devices::{TokenId, Topology};
 use jumar_models::{DraftSource, Model, OpenOptions};
@@ -119,7 +120,10 @@ fn the_small_heads_guess_as_transformers_on_the_reference() {
 #[test]
 fn every_head_guesses_as_transformers_on_the_cpu() {
     let options = |topology: &Topology| cpu::Options { threads: Some(topology.shards), ..cpu::Options::default() };
-    check_every_head(|topology| Box::new(Cpu::new(options(topology), topology).unwrap()), |_| true);
+    // The cases' guesses lead by less than rounding the activations to bf16 can move them.
+    let rounds = |level: &Level| matches!(level, Level::Avx512Bf16 | Level::NeonBf16);
+    let level = Level::available().into_iter().rfind(|level| !rounds(level)).unwrap();
+    check_every_head(|topology| Box::new(Cpu::at_level(level, options(topology), topology).unwrap()), |_| true);
 }
 
 #[test]

@@ -77,6 +77,10 @@ type Replies = Vec<[Vec<Token>; 3]>;
 fn in_company(engine: &Engine, giver: Option<&Engine>, requests: &[Request]) -> Replies {
     let cold =
         giver.map_or_else(|| together(engine, requests.iter().cloned()), |giver| taken_over(engine, giver, requests));
+    if giver.is_some() {
+        // What a peer sent without a proof serves no other request, so the cache is still cold.
+        together(engine, requests.iter().cloned());
+    }
     let warm = together(engine, requests.iter().cloned());
     let scored = together(engine, requests.iter().map(scoring));
     zip(zip(cold, warm), scored).map(|((a, b), c)| [a.tokens, b.tokens, c.scored_prompt.unwrap()]).collect()
