@@ -2,22 +2,27 @@
 
 use std::sync::Arc;
 
-use crate::{BlockId, Step};
+use crate::{BlockId, Spread, Step};
 
 /// How each block of the pool is cut. Its parts lie end to end, and are the only blocks that the back end knows.
 #[derive(Clone, Copy)]
 pub struct Cut {
+    /// How many parts make one of the scheduler's blocks.
     pub parts: usize,
-    /// The tokens of one part.
+    /// The positions that one part covers, on all the ranks that share them.
     pub block_size: usize,
+    /// The tokens that this rank holds of one part.
+    pub own_size: usize,
 }
 
 impl Cut {
-    /// Into the largest of `sizes` that divides `block_size` and is `accepted`. If there is none, nothing is cut.
-    pub fn new(block_size: usize, sizes: &[usize], accepted: impl Fn(usize) -> bool) -> Self {
-        let fitting = sizes.iter().copied().rfind(|&size| block_size.is_multiple_of(size) && accepted(size));
-        let size = fitting.unwrap_or(block_size);
-        Self { parts: block_size / size, block_size: size }
+    /// Gives the rank's share of a part the largest of `sizes` that divides its share of a block and is `accepted`. If
+    /// there is none, nothing is cut.
+    pub fn new(block_size: usize, spread: Spread, sizes: &[usize], accepted: impl Fn(usize) -> bool) -> Self {
+        let share = block_size / spread.ranks;
+        let fitting = sizes.iter().copied().rfind(|&size| share.is_multiple_of(size) && accepted(size));
+        let own_size = fitting.unwrap_or(share);
+        Self { parts: share / own_size, block_size: own_size * spread.ranks, own_size }
     }
 
     /// The same step, with tables of the parts that its spans reach.

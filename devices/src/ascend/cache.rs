@@ -16,13 +16,13 @@ pub struct Cache(Vec<Option<[Constant; 2]>>);
 impl Cache {
     /// Blocks that padding needs, as a step may be all padding.
     pub fn padding_blocks(model: &Model) -> usize {
-        model.program.max_extent.rows.div_ceil(model.own_block_size())
+        model.program.max_extent.rows.div_ceil(model.cut.own_size)
     }
 
     /// Allocates a pool of `blocks`.
     pub fn new(model: &Model, uploader: &mut Uploader, blocks: usize) -> Result<Self> {
         let all_blocks = blocks + Self::padding_blocks(model);
-        if all_blocks.saturating_mul(model.block_size) > i32::MAX as usize {
+        if all_blocks.saturating_mul(model.cut.block_size) > i32::MAX as usize {
             return Err(Error::Unsupported(format!(
                 "an NPU cannot address {blocks} blocks: ask for a smaller KV cache"
             )));
@@ -33,7 +33,7 @@ impl Cache {
                 stores.push(None);
                 continue;
             };
-            let dims = [all_blocks, model.own_block_size(), heads.kv * heads.width];
+            let dims = [all_blocks, model.cut.own_size, heads.kv * heads.width];
             // Kernels load whole blocks and mask afterwards, which would not stop a NaN that was left in memory.
             let zeroed = || uploader.zeros(model.float(), &dims, "the KV cache");
             stores.push(Some([zeroed()?, zeroed()?]));

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::blocks::Cut;
 use super::cache::Cache;
 use super::cann::{Communicator, Context, Pinned};
 use super::driver::{Driver, Loading};
@@ -58,7 +57,7 @@ impl Device for Npu {
         let mut memory = self.context.memory()?;
         if let Stage::Loading(loading) = &self.stage {
             let model = &loading.model;
-            let padding_tokens = Cache::padding_blocks(model) * model.block_size;
+            let padding_tokens = Cache::padding_blocks(model) * model.cut.block_size;
             let padding = model.family.cache_bytes(&model.program, padding_tokens);
             let sampling = if self.rank.shard == 0 { Sampling::bytes(&self.shared, model) } else { 0 };
             let scratch = model.family.scratch_bytes(&model.program);
@@ -93,7 +92,7 @@ impl Device for Npu {
         if let Some(report) = loading.cost.report(self.shared.family.name).filter(|_| self.context.device() == 0) {
             tracing::warn!("{report}");
         }
-        let size = CacheSize { blocks: size.blocks.saturating_mul(loading.model.block_parts), ..size };
+        let size = CacheSize { blocks: size.blocks.saturating_mul(loading.model.cut.parts), ..size };
         let driver = Driver::new(&self.shared, *loading, self.rank, size)?;
         self.stage = Stage::Serving(Box::new(driver));
         Ok(())
@@ -106,7 +105,7 @@ impl Device for Npu {
 
     fn submit(&mut self, command: Command) -> Result<()> {
         let Stage::Serving(driver) = &mut self.stage else { return Err(out_of_order("submit")) };
-        let cut = Cut { parts: driver.model().block_parts, block_size: driver.model().block_size };
+        let cut = driver.model().cut;
         match command {
             Command::Begin { step, shape } => driver.submit(Command::Begin { step: cut.apply(step), shape }),
             other => driver.submit(other),

@@ -66,7 +66,7 @@ impl Inputs {
     /// Allocates for pools of that size.
     pub fn new(model: &Model, uploader: &Uploader, size: CacheSize, rank: Rank) -> Result<Self> {
         let rows = model.program.max_extent.rows;
-        let block_size = model.block_size;
+        let block_size = model.cut.block_size;
         let max_length = size.max_length.max(rows);
         let vector_bytes = (rows * size_of::<i32>() + GUARD_BYTES).next_multiple_of(ALIGNMENT);
         let sequences = rows.min(model.family.max_sequences);

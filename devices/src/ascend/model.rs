@@ -21,10 +21,8 @@ pub struct Model {
     pub needs: Needs,
     /// The type of the activations.
     pub dtype: DType,
-    /// Tokens in a KV block.
-    pub block_size: usize,
-    /// How many such blocks make one of the scheduler's.
-    pub block_parts: usize,
+    /// The blocks of its paged stores.
+    pub cut: Cut,
     /// Its fused attention, if it has any.
     pub attention: Option<Version>,
     /// A step's tokens may be those that the step before leaves on the device.
@@ -55,11 +53,10 @@ impl Model {
         let dtype = shared.options.dtype.unwrap_or(family.activations(program.dtype));
         let needs = |size| Needs::of(&program, size, shared.install, family);
         let attention = |size| Version::choose(&program.stores, size, dtype, shared.install, family);
-        let ranks = program.spread.ranks;
-        let cut =
-            Cut::new(block_size / ranks, family.block_sizes, |size| attention(size).is_ok() && needs(size).is_ok());
-        let needs = needs(cut.block_size)?;
-        let attention = attention(cut.block_size)?;
+        let is_accepted = |size| attention(size).is_ok() && needs(size).is_ok();
+        let cut = Cut::new(block_size, program.spread, family.block_sizes, is_accepted);
+        let needs = needs(cut.own_size)?;
+        let attention = attention(cut.own_size)?;
         let zeros = || uploader.zeros(dtype.into(), &[2 * needs.width], "a constant");
         let idle_gain = (!family.add).then(zeros).transpose()?;
         let zero_row = needs.some_experts.then(zeros).transpose()?;
@@ -68,26 +65,7 @@ impl Model {
         // The last of several stages is given steps before it has sampled the ones before, as if they were chained.
         let runs_ahead = shared.options.chained || shared.topology.stages > 1;
         let chained = runs_ahead && program.plans[0].logits().is_some();
-        let Cut { parts: block_parts, block_size } = cut;
-        Ok(Self {
-            program,
-            family,
-            needs,
-            dtype,
-            block_size: block_size * ranks,
-            block_parts,
-            attention,
-            chained,
-            weights,
-            idle_gain,
-            zero_row,
-            arena,
-        })
-    }
-
-    /// The tokens that this rank holds of a block.
-    pub fn own_block_size(&self) -> usize {
-        self.block_size / self.program.spread.ranks
+        Ok(Self { program, family, needs, dtype, cut, attention, chained, weights, idle_gain, zero_row, arena })
     }
 
     /// Whether some rows take their tokens from the device.

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::PATIENCE;
+use super::blocks::Cut;
 use super::cann::{Address, Context, Pinned, Stream};
 use super::family::AttentionKind;
 use super::model::Model;
@@ -47,11 +48,10 @@ impl NpuMover {
         (pools, layers): (Vec<Constant>, usize),
         suspects: Arc<Suspects>,
     ) -> Result<Self> {
-        let block_bytes = model.block_parts * halves.iter().map(row_bytes).sum::<usize>();
+        let block_bytes = model.cut.parts * halves.iter().map(row_bytes).sum::<usize>();
         let slot_bytes = layers * pools.iter().map(row_bytes).sum::<usize>();
-        let Model { block_parts, family, .. } = *model;
-        let block_size = model.own_block_size();
-        let tiled = family.attention == AttentionKind::Atb;
+        let Cut { parts: block_parts, own_size: block_size, .. } = model.cut;
+        let tiled = model.family.attention == AttentionKind::Atb;
         Ok(Self {
             stores: Stores { halves, pools, layers, block_size, block_parts, tiled },
             types: StoreTypes::plain(model.dtype),

@@ -104,7 +104,7 @@ impl Watcher {
             waiter: Waiter { shared: shared.clone(), closing: closing.clone(), idle: Stream::new(context)? },
             mask_inbox,
             suspects: shared.suspects(rank),
-            block_size: model.block_size,
+            block_size: model.cut.block_size,
             hand_back,
             completion,
         };

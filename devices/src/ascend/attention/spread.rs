@@ -7,6 +7,7 @@
 use super::fused::{Call, Fused, Update};
 use super::{Attend, Attention, Site};
 use crate::ascend::batch::Batch;
+use crate::ascend::blocks::Cut;
 use crate::ascend::cann::{ALIGNMENT, DataType, GUARD_BYTES, Pinned, Stream, Tensor};
 use crate::ascend::family::Family;
 use crate::ascend::inputs::Inputs;
@@ -38,8 +39,7 @@ pub struct Stranded {
     fused: Fused,
     family: &'static Family,
     spread: Spread,
-    /// The positions that a block covers, on all ranks together.
-    block_size: usize,
+    cut: Cut,
     /// The first block of padding.
     padding: usize,
     lists: Constant,
@@ -77,12 +77,13 @@ impl Stranded {
             )));
         }
         let stride = (4 * rows + GUARD_BYTES).next_multiple_of(ALIGNMENT) / 4;
-        let table_width = inputs.max_length.max(rows * spread.ranks).div_ceil(model.block_size).next_multiple_of(16);
+        let table_width =
+            inputs.max_length.max(rows * spread.ranks).div_ceil(model.cut.block_size).next_multiple_of(16);
         Ok(Self {
             fused,
             family: model.family,
             spread,
-            block_size: model.block_size,
+            cut: model.cut,
             padding: inputs.blocks,
             lists: uploader.zeros(DataType::I32, &[LISTS * stride + strands * table_width], "the block tables")?,
             stride,
@@ -119,12 +120,12 @@ impl Stranded {
 
     /// The lists and the tables, end to end.
     fn numbers(&self, step: &Step, strands: &[Strand]) -> Vec<u32> {
-        let own_size = self.block_size / self.spread.ranks;
+        let Cut { block_size, own_size, .. } = self.cut;
         let mut numbers = vec![0; LISTS * self.stride + strands.len() * self.table_width];
         let (lists, tables) = numbers.split_at_mut(LISTS * self.stride);
         let mut put = |list: List, index: usize, number: u32| lists[list as usize * self.stride + index] = number;
 
-        let mut slots = self.spread.slots(step, self.block_size);
+        let mut slots = self.spread.slots(step, block_size);
         for (place, &row) in strands.iter().flat_map(|strand| &strand.rows).enumerate() {
             put(List::Order, place, row as u32);
             put(List::Places, row, place as u32);

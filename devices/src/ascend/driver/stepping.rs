@@ -34,7 +34,7 @@ impl Stepping {
     /// Queues what comes before the plan: the drafter's opening passes, and the copies of the step's inputs.
     pub fn upload(&mut self, resources: &mut Resources, drafter: Option<&mut Drafter>) -> Result<()> {
         let Self { step, batch, slot, .. } = self;
-        for block in resources.suspects.taken_over(step, resources.model.block_size) {
+        for block in resources.suspects.taken_over(step, resources.model.cut.block_size) {
             resources.cache.zero(block, resources.main())?;
         }
         let sources = match drafter.zip(slot.guesswork.as_mut()) {
