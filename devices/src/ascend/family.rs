@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::cann::operators::{DynamicBlockQuant, RecurrentGatedDeltaRule};
 use super::cann::{ALIGNMENT, GUARD_BYTES, Install, Release};
+use super::features::Feature;
 use super::footprint::FLOAT_BYTES;
-use super::needs::Feature;
 use crate::{Capabilities, DType, Error, Fusions, MemoryKind, Processor, Result};
 
 /// Which operators store keys and values and attend to them.

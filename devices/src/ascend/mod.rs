@@ -15,6 +15,7 @@ mod cann;
 mod device;
 mod driver;
 mod family;
+mod features;
 mod feed;
 mod footprint;
 mod guesswork;
@@ -45,7 +46,7 @@ use self::atb::Shim;
 use self::cann::{Claims, Install};
 use self::device::Npu;
 use self::family::{AttentionKind, Family};
-use self::needs::Feature;
+use self::features::Feature;
 use self::suspects::Suspects;
 use crate::{Backend, Capabilities, DType, Device, Error, Rank, Rendezvous, Result, Topology};
 

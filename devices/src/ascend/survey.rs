@@ -5,7 +5,7 @@ use std::fmt;
 use super::atb::Shim;
 use super::cann::{Claims, Install, Release};
 use super::family::{AttentionKind, Family};
-use super::needs::Feature;
+use super::features::Feature;
 use super::{Options, numa, visible_devices};
 use crate::Result;
 

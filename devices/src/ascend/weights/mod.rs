@@ -21,7 +21,8 @@ use self::pack::Packing;
 use super::Shared;
 use super::cann::operators::NpuFormatCast;
 use super::cann::{Address, DataType, Tensor};
-use super::needs::{Feature, Usage};
+use super::features::Feature;
+use super::needs::Usage;
 use crate::{DType, Error, Result, Weight, WeightSource};
 
 /// Threads that convert experts side by side.
