@@ -6,25 +6,46 @@ use super::cann::{Install, Operator, Purpose};
 use super::family::{AttentionKind, Family};
 use crate::Result;
 
-/// A set of symbols that is needed together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Feature {
-    Dense,
-    Collectives,
-    VectorCollectives,
-    Sampling,
-    Experts,
-    ExpertRanges,
-    Tiles,
-    TiledExperts,
-    Int8,
-    Int8Experts,
-    WeightOnly,
-    Fp8Blocks,
-    Hybrid,
-    Spread,
-    Adapters,
-    Pictures,
+/// Declares the features from one list, so that none can be left out of [`Feature::ALL`].
+macro_rules! features {
+    ($($name:ident: $user:literal,)*) => {
+        /// A set of symbols that is needed together.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Feature {
+            $($name,)*
+        }
+
+        impl Feature {
+            /// All of them.
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            /// Who needs it.
+            pub fn user(self) -> &'static str {
+                match self {
+                    $(Self::$name => $user,)*
+                }
+            }
+        }
+    };
+}
+
+features! {
+    Dense: "every model",
+    Collectives: "a model on several NPUs",
+    VectorCollectives: "--hccl-aiv",
+    Sampling: "--device-sampling",
+    Experts: "a MoE model",
+    ExpertRanges: "expert parallelism",
+    Tiles: "the NZ weight layout",
+    TiledExperts: "a MoE model in the NZ weight layout",
+    Int8: "a quantised model",
+    Int8Experts: "experts in int8",
+    WeightOnly: "keeping 4 bits, groups and zero points",
+    Fp8Blocks: "keeping FP8 in blocks",
+    Hybrid: "a hybrid model",
+    Spread: "--decode-context-parallel-size",
+    Adapters: "--enable-lora",
+    Pictures: "a vision tower",
 }
 
 macro_rules! symbols {
@@ -32,47 +53,6 @@ macro_rules! symbols {
 }
 
 impl Feature {
-    /// All of them.
-    pub const ALL: &[Self] = &[
-        Self::Dense,
-        Self::Collectives,
-        Self::VectorCollectives,
-        Self::Experts,
-        Self::ExpertRanges,
-        Self::Tiles,
-        Self::TiledExperts,
-        Self::Int8,
-        Self::Int8Experts,
-        Self::WeightOnly,
-        Self::Fp8Blocks,
-        Self::Hybrid,
-        Self::Spread,
-        Self::Adapters,
-        Self::Pictures,
-    ];
-
-    /// Who needs it.
-    pub fn user(self) -> &'static str {
-        match self {
-            Self::Dense => "every model",
-            Self::Collectives => "a model on several NPUs",
-            Self::VectorCollectives => "--hccl-aiv",
-            Self::Sampling => "--device-sampling",
-            Self::Experts => "a MoE model",
-            Self::Hybrid => "a hybrid model",
-            Self::Spread => "--decode-context-parallel-size",
-            Self::Adapters => "--enable-lora",
-            Self::Pictures => "a vision tower",
-            Self::ExpertRanges => "expert parallelism",
-            Self::Tiles => "the NZ weight layout",
-            Self::TiledExperts => "a MoE model in the NZ weight layout",
-            Self::Int8 => "a quantised model",
-            Self::Int8Experts => "experts in int8",
-            Self::WeightOnly => "keeping 4 bits, groups and zero points",
-            Self::Fp8Blocks => "keeping FP8 in blocks",
-        }
-    }
-
     fn operators(self, install: &Install, family: &Family) -> Vec<&'static str> {
         match self {
             Self::Dense => {
@@ -149,5 +129,15 @@ impl Feature {
     /// Fails with the names of the missing symbols.
     pub fn require(self, install: &Install, family: &Family) -> Result<()> {
         install.require(self.user(), &self.missing(install, family))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_survey_asks_for_the_symbols_of_sampling_too() {
+        assert!(Feature::ALL.contains(&Feature::Sampling));
     }
 }
