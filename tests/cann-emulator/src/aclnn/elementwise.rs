@@ -1,13 +1,12 @@
 //! Operators that treat each element by itself, one to a row of the table.
 
-use super::descriptor::{dtype, scalar};
+use super::descriptor::dtype;
 use super::formula::Term::{self, Bound, Factor, Mask, Scalar, Tensor};
 use super::formula::Yields::{self, Float, Promoted, Same, Truth};
 use super::formula::apply;
 use super::prelude::*;
 
 const BITS: &[DType] = &[Bool, U8, I8, I16, I32, I64];
-const SIGNED: &[DType] = &[F16, BF16, F32, I8, I32, I64];
 
 const ARITHMETIC: (&[DType], Yields) = (REALS, Promoted);
 const REAL: (&[DType], Yields) = (REALS, Float);
@@ -16,13 +15,8 @@ const TEST: (&[DType], Yields) = (REALS, Truth);
 
 operators! { call;
     aclnnAbs, aclnnAbsGetWorkspaceSize(x, out) => apply(call, (NUMBERS, Same), one(x), out, |[x]| x.abs());
-    aclnnNeg, aclnnNegGetWorkspaceSize(x, out) => apply(call, (SIGNED, Promoted), one(x), out, |[x]| -x);
     aclnnExp, aclnnExpGetWorkspaceSize(x, out) => apply(call, EXPONENTIAL, one(x), out, |[x]| x.exp());
     aclnnExpm1, aclnnExpm1GetWorkspaceSize(x, out) => apply(call, EXPONENTIAL, one(x), out, |[x]| x.exp_m1());
-    aclnnLog, aclnnLogGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.ln());
-    aclnnSqrt, aclnnSqrtGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.sqrt());
-    aclnnRsqrt, aclnnRsqrtGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.sqrt().recip());
-    aclnnReciprocal, aclnnReciprocalGetWorkspaceSize(x, out) => apply(call, REAL, one(x), out, |[x]| x.recip());
 
     aclnnSigmoid, aclnnSigmoidGetWorkspaceSize(x, out) => apply(call, (FLOATS, Float), one(x), out, |[x]| sigmoid(x));
     aclnnSilu, aclnnSiluGetWorkspaceSize(x, out) => apply(call, (FLOATS, Same), one(x), out, |[x]| x * sigmoid(x));
@@ -39,14 +33,10 @@ operators! { call;
 
     aclnnAdd, aclnnAddGetWorkspaceSize(x, y, alpha, out) =>
         apply(call, ARITHMETIC, scaled(two(x, y), alpha), out, |[x, y, alpha]| x + alpha * y);
-    aclnnSub, aclnnSubGetWorkspaceSize(x, y, alpha, out) =>
-        apply(call, ARITHMETIC, scaled(two(x, y), alpha), out, |[x, y, alpha]| x - alpha * y);
     aclnnMul, aclnnMulGetWorkspaceSize(x, y, out) => apply(call, ARITHMETIC, two(x, y), out, |[x, y]| x * y);
     aclnnDiv, aclnnDivGetWorkspaceSize(x, y, out) => apply(call, REAL, two(x, y), out, |[x, y]| x / y);
     aclnnMaximum, aclnnMaximumGetWorkspaceSize(x, y, out) =>
         apply(call, ARITHMETIC, two(x, y), out, |[x, y]| if x > y || x.is_nan() { x } else { y });
-    aclnnMinimum, aclnnMinimumGetWorkspaceSize(x, y, out) =>
-        apply(call, (NUMBERS, Promoted), two(x, y), out, |[x, y]| if x < y || x.is_nan() { x } else { y });
     aclnnAddcmul, aclnnAddcmulGetWorkspaceSize(x, y, z, value, out) => {
         let terms = [Tensor("self", x), Tensor("tensor1", y), Tensor("tensor2", z), Factor("value", value)];
         apply(call, (&[F16, BF16, F32, U8, I8, I32, I64], Promoted), terms, out, |[x, y, z, value]| x + value * y * z)
@@ -60,46 +50,23 @@ operators! { call;
         apply(call, ARITHMETIC, scaled(with(x, y), alpha), out, |[x, y, alpha]| x + F32.round(alpha * y));
     aclnnMuls, aclnnMulsGetWorkspaceSize(x, y, out) =>
         apply(call, (REALS, Same), with(x, y), out, |[x, y]| F32.round(F32.round(x) * y));
-    aclnnDivs, aclnnDivsGetWorkspaceSize(x, y, out) => apply(call, REAL, with(x, y), out, |[x, y]| x / y);
 
-    aclnnEqTensor, aclnnEqTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x == y));
-    aclnnNeTensor, aclnnNeTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x != y));
     aclnnGeTensor, aclnnGeTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x >= y));
     aclnnGtTensor, aclnnGtTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x > y));
-    aclnnLeTensor, aclnnLeTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x <= y));
-    aclnnLtTensor, aclnnLtTensorGetWorkspaceSize(x, y, out) => apply(call, TEST, two(x, y), out, |[x, y]| bit(x < y));
-    aclnnEqScalar, aclnnEqScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x == y));
-    aclnnNeScalar, aclnnNeScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x != y));
     aclnnGeScalar, aclnnGeScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x >= y));
-    aclnnGtScalar, aclnnGtScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x > y));
-    aclnnLeScalar, aclnnLeScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x <= y));
-    aclnnLtScalar, aclnnLtScalarGetWorkspaceSize(x, y, out) => apply(call, TEST, with(x, y), out, |[x, y]| bit(x < y));
 
-    aclnnLogicalNot, aclnnLogicalNotGetWorkspaceSize(x, out) => apply(call, TEST, one(x), out, |[x]| bit(x == 0.0));
-    aclnnLogicalAnd, aclnnLogicalAndGetWorkspaceSize(x, y, out) =>
-        apply(call, TEST, two(x, y), out, |[x, y]| bit(x != 0.0 && y != 0.0));
-    aclnnLogicalOr, aclnnLogicalOrGetWorkspaceSize(x, y, out) =>
-        apply(call, TEST, two(x, y), out, |[x, y]| bit(x != 0.0 || y != 0.0));
     aclnnBitwiseAndTensor, aclnnBitwiseAndTensorGetWorkspaceSize(x, y, out) =>
         apply(call, (BITS, Promoted), two(x, y), out, bitwise_and);
-    aclnnBitwiseAndScalar, aclnnBitwiseAndScalarGetWorkspaceSize(x, y, out) =>
-        apply(call, (BITS, Promoted), with(x, y), out, bitwise_and);
 
-    aclnnClamp, aclnnClampGetWorkspaceSize(x, min, max, out) => clamp(call, x, [min, max], out);
-    aclnnClampMin, aclnnClampMinGetWorkspaceSize(x, min, out) => clamp(call, x, [min, Handle::NULL], out);
-    aclnnClampMax, aclnnClampMaxGetWorkspaceSize(x, max, out) => clamp(call, x, [Handle::NULL, max], out);
+    aclnnClampMin, aclnnClampMinGetWorkspaceSize(x, min, out) => {
+        let terms = [Tensor("self", x), Bound("clipValueMin", min)];
+        apply(call, (NUMBERS, Promoted), terms, out, |[x, min]| if x.is_nan() { x } else { x.max(min) })
+    };
     aclnnSWhere, aclnnSWhereGetWorkspaceSize(condition, x, y, out) => {
         let terms = [Mask("condition", condition, &[Bool, U8]), Tensor("self", x), Tensor("other", y)];
         apply(call, ARITHMETIC, terms, out, choose)
     };
-    aclnnInplaceMaskedFillScalar, aclnnInplaceMaskedFillScalarGetWorkspaceSize(x, mask, value) => {
-        let terms = [Mask("mask", mask, &[Bool]), Tensor("selfRef", x), Factor("value", value)];
-        let dtypes = &[F16, BF16, F32, Bool, I8, I32, I64];
-        apply(call, (dtypes, Same), terms, x, |[mask, x, value]| choose([mask, value, x]))
-    };
 
-    aclnnInplaceZero, aclnnInplaceZeroGetWorkspaceSize(x) => fill(call, x, None);
-    aclnnInplaceFillScalar, aclnnInplaceFillScalarGetWorkspaceSize(x, value) => fill(call, x, Some(value));
     aclnnInplaceCopy, aclnnInplaceCopyGetWorkspaceSize(to, from) => {
         let to = call.output("selfRef", to, ANY)?;
         let from = call.input("src", from, ANY)?.broadcast(&to.dims)?;
@@ -158,23 +125,6 @@ fn bitwise_and([x, y]: [f64; 2]) -> f64 {
 
 fn choose([condition, x, y]: [f64; 3]) -> f64 {
     if condition != 0.0 { x } else { y }
-}
-
-fn clamp(call: &mut Call, x: Handle, [min, max]: [Handle; 2], out: Handle) -> Result<Planned> {
-    require!([min, max] != [Handle::NULL; 2], NULL_ARGUMENT, "there is no bound");
-    let bounds = [Bound("clipValueMin", min, f64::NEG_INFINITY), Bound("clipValueMax", max, f64::INFINITY)];
-    let terms = [Tensor("self", x), bounds[0], bounds[1]];
-    apply(call, (NUMBERS, Promoted), terms, out, |[x, min, max]| if x.is_nan() { x } else { x.max(min).min(max) })
-}
-
-fn fill(call: &mut Call, x: Handle, value: Option<Handle>) -> Result<Planned> {
-    let x = call.output("selfRef", x, REALS)?;
-    let value = value.map_or(Ok(0.0), |value| scalar("value", value)?.converted("value", x.dtype))?;
-    let element = x.dtype.encode_numbers(&[value]);
-    call.kernel(move |memory| {
-        memory.put_bytes(&x, &element.repeat(x.count()));
-        Ok(())
-    })
 }
 
 fn convert(call: &mut Call, from: Operand, to: Operand) -> Result<Planned> {

@@ -13,8 +13,8 @@ pub(super) enum Term {
     Scalar(&'static str, Handle),
     /// A scalar that must convert to the dtype of the formula.
     Factor(&'static str, Handle),
-    /// A scalar of any dtype, or this value for NULL.
-    Bound(&'static str, Handle, f64),
+    /// A scalar of any dtype.
+    Bound(&'static str, Handle),
 }
 
 /// How the result's dtype follows from the one to which the arguments are promoted.
@@ -76,8 +76,7 @@ pub(super) fn apply<const N: usize>(
                 Source::Constant(if yields == Yields::Truth { promoted.round(value) } else { value })
             }
             Term::Factor(name, handle) => Source::Constant(scalar(name, handle)?.converted(name, promoted)?),
-            Term::Bound(_, Handle::NULL, default) => Source::Constant(default),
-            Term::Bound(name, handle, _) => Source::Constant(scalar(name, handle)?.value),
+            Term::Bound(name, handle) => Source::Constant(scalar(name, handle)?.value),
         });
     }
     let result = match yields {

@@ -57,7 +57,6 @@ mod operand;
 pub mod quant;
 pub mod rank;
 pub mod reduce;
-pub mod sample;
 pub mod select;
 mod tensor;
 pub mod weight;

@@ -22,18 +22,6 @@ operators! { call;
         let out = call.output("out", out, &[x.dtype])?.shaped(&x.dims_with(axis, Some(count)))?;
         pick(call, x, axis, index, out)
     };
-    aclnnGather, aclnnGatherGetWorkspaceSize(x, dim: i64, index, out) => gather(call, [x, index, out], dim);
-    aclnnScatterAdd, aclnnScatterAddGetWorkspaceSize(x, dim: i64, index, source, out) => {
-        let source = call.input("src", source, REALS)?.contiguous()?;
-        let out = call.output("out", out, REALS)?.contiguous()?;
-        scatter(call, [x, index], dim, source, out, true)
-    };
-    aclnnScatter, aclnnScatterGetWorkspaceSize(x, dim: i64, index, source, reduce: i64, out) => {
-        check!(matches!(reduce, 0 | 1), "reduce is {reduce}; only replacing (0) and adding (1) are emulated");
-        let source = call.input("src", source, REALS)?;
-        let out = call.output("out", out, REALS)?;
-        scatter(call, [x, index], dim, source, out, reduce == 1)
-    };
     aclnnInplaceIndexCopy, aclnnInplaceIndexCopyGetWorkspaceSize(x, dim: i64, index, source) =>
         index_copy(call, [x, index, source], dim);
     aclnnIndexPutImpl, aclnnIndexPutImplGetWorkspaceSize(x, indices, values, accumulate: bool, _checked: bool) =>
@@ -59,42 +47,6 @@ fn pick(call: &Call, table: Operand, axis: usize, index: Operand, out: Operand) 
     planned?.within_rows(&pool, move |memory| memory.integers(&named))
 }
 
-/// Takes an index that names one element of `x` for each of its own, by replacing the coordinate along `axis`.
-fn element_index(call: &mut Call, index: Handle, x: &Operand, axis: usize) -> Result<Operand> {
-    let index = call.input("index", index, INDICES)?;
-    let fits =
-        index.dims.len() == x.dims.len() && (0..x.dims.len()).all(|at| at == axis || index.dims[at] <= x.dims[at]);
-    check!(fits, "index {:?} does not fit {} {:?}", index.dims, x.name, x.dims);
-    Ok(index)
-}
-
-/// The byte offsets in `x` of the elements that `values`, read from such an index, name.
-fn element_offsets(x: &Operand, axis: usize, index: &Operand, values: Vec<i64>) -> Result<Vec<usize>> {
-    let mut others = Tensor { dims: index.dims.clone(), ..x.tensor.clone() };
-    others.strides[axis] = 0;
-    let size = x.dtype.size();
-    let mut offsets = Vec::with_capacity(values.len());
-    others.for_each_run(|offset, len| offsets.extend((offset..offset + len).step_by(size)));
-    for (offset, value) in offsets.iter_mut().zip(values) {
-        *offset += index.index_below(value, x.dims[axis])? * x.strides[axis] * size;
-    }
-    Ok(offsets)
-}
-
-fn gather(call: &mut Call, [x, index, out]: [Handle; 3], dim: i64) -> Result<Planned> {
-    let x = call.input("self", x, ANY)?;
-    let axis = x.axis(dim)?;
-    let index = element_index(call, index, &x, axis)?;
-    let out = call.output("out", out, &[x.dtype])?.shaped(&index.dims)?;
-    call.kernel(move |memory| {
-        let from_end = |value: i64| if value < 0 { value + x.dims[axis] as i64 } else { value };
-        let offsets = element_offsets(&x, axis, &index, memory.integers(&index).into_iter().map(from_end).collect())?;
-        let elements = offsets.into_iter().flat_map(|offset| &memory.raw(&x)[offset..][..x.dtype.size()]);
-        memory.put_bytes(&out, &elements.copied().collect::<Vec<_>>());
-        Ok(())
-    })
-}
-
 /// Writes or adds one `slice` of `bytes` at each byte offset. No order is promised among equal offsets, so it shuffles.
 fn place(memory: &Memory, target: &Operand, slice: &Tensor, offsets: &[usize], bytes: &[u8], add: bool) {
     let dtype = target.dtype;
@@ -113,33 +65,6 @@ fn place(memory: &Memory, target: &Operand, slice: &Tensor, offsets: &[usize], b
             }
         });
     }
-}
-
-fn scatter(
-    call: &mut Call,
-    [x, index]: [Handle; 2],
-    dim: i64,
-    mut source: Operand,
-    out: Operand,
-    add: bool,
-) -> Result<Planned> {
-    let x = call.input("self", x, &[out.dtype])?.shaped(&out.dims)?;
-    check!(source.dtype == x.dtype, "src is {:?}, and self is {:?}", source.dtype, x.dtype);
-    let axis = x.axis(dim)?;
-    let index = element_index(call, index, &x, axis)?;
-    let covers = source.dims.len() == index.dims.len() && source.dims.iter().zip(&index.dims).all(|(a, b)| a >= b);
-    check!(covers, "src {:?} does not cover index {:?}", source.dims, index.dims);
-    source.tensor.dims = index.dims.clone();
-    call.allow_in_place();
-    call.kernel(move |memory| {
-        let offsets = element_offsets(&out, axis, &index, memory.integers(&index))?;
-        let values = Vec::from(memory.bytes(&source));
-        if memory.raw(&x).as_ptr() != memory.raw(&out).as_ptr() {
-            memory.put_bytes(&out, &memory.bytes(&x));
-        }
-        place(memory, &out, &Tensor::packed(out.dtype, Vec::new(), 0), &offsets, &values, add);
-        Ok(())
-    })
 }
 
 fn index_copy(call: &mut Call, [x, index, source]: [Handle; 3], dim: i64) -> Result<Planned> {

@@ -25,27 +25,19 @@ fn functions_of_one_value() {
     let x = Buffer::new(F32, &[2], &[4.0, 0.25]);
     let x = || x.tensor();
     cases! { rig, Buffer::empty(F32, &[2]);
-        aclnnNeg, aclnnNegGetWorkspaceSize(x()) => [-4.0, -0.25];
         aclnnExp, aclnnExpGetWorkspaceSize(x()) => [54.598, 1.284];
         aclnnExpm1, aclnnExpm1GetWorkspaceSize(x()) => [53.598, 0.284];
         aclnnAddcmul, aclnnAddcmulGetWorkspaceSize(x(), x(), x(), scalar(2.0)) => [36.0, 0.375];
         aclnnLerp, aclnnLerpGetWorkspaceSize(x(), Buffer::new(F32, &[1], &[2.0]).tensor(), x()) => [-4.0, 0.6875];
         aclnnCumsumV2, aclnnCumsumV2GetWorkspaceSize(x(), 0, false, true) => [4.25, 0.25];
         aclnnCumsumV2, aclnnCumsumV2GetWorkspaceSize(x(), 0, true, false) => [0.0, 4.0];
-        aclnnLog, aclnnLogGetWorkspaceSize(x()) => [1.386, -1.386];
-        aclnnSqrt, aclnnSqrtGetWorkspaceSize(x()) => [2.0, 0.5];
-        aclnnRsqrt, aclnnRsqrtGetWorkspaceSize(x()) => [0.5, 2.0];
-        aclnnReciprocal, aclnnReciprocalGetWorkspaceSize(x()) => [0.25, 4.0];
         aclnnSigmoid, aclnnSigmoidGetWorkspaceSize(x()) => [0.982, 0.562];
         aclnnSilu, aclnnSiluGetWorkspaceSize(x()) => [3.928, 0.141];
         aclnnLogSigmoid, aclnnLogSigmoidGetWorkspaceSize(x()) => [-0.018, -0.576];
         aclnnSoftplus, aclnnSoftplusGetWorkspaceSize(x(), scalar(0.5), scalar(1.0)) => [4.0, 1.515];
-        aclnnLogicalNot, aclnnLogicalNotGetWorkspaceSize(x()) => [0.0, 0.0];
         aclnnAdds, aclnnAddsGetWorkspaceSize(x(), scalar(3.0), scalar(2.0)) => [10.0, 6.25];
         aclnnMuls, aclnnMulsGetWorkspaceSize(x(), scalar(3.0)) => [12.0, 0.75];
-        aclnnDivs, aclnnDivsGetWorkspaceSize(x(), scalar(2.0)) => [2.0, 0.125];
-        aclnnClamp, aclnnClampGetWorkspaceSize(x(), scalar(1.0), scalar(3.0)) => [3.0, 1.0];
-        aclnnClampMax, aclnnClampMaxGetWorkspaceSize(x(), scalar(3.0)) => [3.0, 0.25];
+        aclnnClampMin, aclnnClampMinGetWorkspaceSize(x(), scalar(1.0)) => [4.0, 1.0];
     }
 }
 
@@ -54,30 +46,18 @@ fn functions_of_two_values_broadcast_and_mix_dtypes() {
     let rig = Rig::new();
     let (x, y) = (Buffer::new(I32, &[3], &[0.0, 3.0, 6.0]), Buffer::new(BF16, &[1], &[3.0]));
     let (bits, mask) = (Buffer::new(I64, &[1], &[5.0]), Buffer::new(Bool, &[3], &[1.0, 0.0, 1.0]));
-    let (x, y, three) = (|| x.tensor(), || y.tensor(), || scalar(3.0));
+    let (x, y) = (|| x.tensor(), || y.tensor());
     cases! { rig, Buffer::empty(F32, &[3]);
-        aclnnSub, aclnnSubGetWorkspaceSize(x(), y(), scalar(2.0)) => [-6.0, -3.0, 0.0];
+        aclnnAdd, aclnnAddGetWorkspaceSize(x(), y(), scalar(2.0)) => [6.0, 9.0, 12.0];
         aclnnDiv, aclnnDivGetWorkspaceSize(x(), bits.tensor()) => [0.0, 0.6, 1.2];
         aclnnMaximum, aclnnMaximumGetWorkspaceSize(x(), y()) => [3.0, 3.0, 6.0];
-        aclnnMinimum, aclnnMinimumGetWorkspaceSize(x(), y()) => [0.0, 3.0, 3.0];
         aclnnBitwiseAndTensor, aclnnBitwiseAndTensorGetWorkspaceSize(x(), bits.tensor()) => [0.0, 1.0, 4.0];
-        aclnnBitwiseAndScalar, aclnnBitwiseAndScalarGetWorkspaceSize(x(), typed_scalar(I32, 2.0)) => [0.0, 2.0, 2.0];
         aclnnSWhere, aclnnSWhereGetWorkspaceSize(mask.tensor(), y(), bits.tensor()) => [3.0, 5.0, 3.0];
     }
     cases! { rig, Buffer::empty(Bool, &[3]);
-        aclnnEqTensor, aclnnEqTensorGetWorkspaceSize(x(), y()) => [0.0, 1.0, 0.0];
-        aclnnNeTensor, aclnnNeTensorGetWorkspaceSize(x(), y()) => [1.0, 0.0, 1.0];
         aclnnGeTensor, aclnnGeTensorGetWorkspaceSize(x(), y()) => [0.0, 1.0, 1.0];
         aclnnGtTensor, aclnnGtTensorGetWorkspaceSize(x(), y()) => [0.0, 0.0, 1.0];
-        aclnnLeTensor, aclnnLeTensorGetWorkspaceSize(x(), y()) => [1.0, 1.0, 0.0];
-        aclnnLtTensor, aclnnLtTensorGetWorkspaceSize(x(), y()) => [1.0, 0.0, 0.0];
-        aclnnEqScalar, aclnnEqScalarGetWorkspaceSize(x(), three()) => [0.0, 1.0, 0.0];
-        aclnnNeScalar, aclnnNeScalarGetWorkspaceSize(x(), three()) => [1.0, 0.0, 1.0];
-        aclnnGtScalar, aclnnGtScalarGetWorkspaceSize(x(), three()) => [0.0, 0.0, 1.0];
-        aclnnLeScalar, aclnnLeScalarGetWorkspaceSize(x(), three()) => [1.0, 1.0, 0.0];
-        aclnnLtScalar, aclnnLtScalarGetWorkspaceSize(x(), three()) => [1.0, 0.0, 0.0];
-        aclnnLogicalAnd, aclnnLogicalAndGetWorkspaceSize(x(), mask.tensor()) => [0.0, 0.0, 1.0];
-        aclnnLogicalOr, aclnnLogicalOrGetWorkspaceSize(x(), mask.tensor()) => [1.0, 1.0, 1.0];
+        aclnnGeScalar, aclnnGeScalarGetWorkspaceSize(x(), typed_scalar(I32, 3.0)) => [0.0, 1.0, 1.0];
     }
 }
 
@@ -96,17 +76,14 @@ fn a_result_has_the_promoted_dtype_and_the_broadcast_shape() {
 }
 
 #[test]
-fn fills_touch_only_their_view() {
+fn a_copy_touches_only_its_view() {
     let rig = Rig::new();
     let x = Buffer::new(F16, &[2, 3], &[1.0; 6]);
-    let mask = Buffer::new(Bool, &[2, 1], &[0.0, 1.0]);
-    let column = |at| x.view(&[2, 1], &[3, 1], at);
-    ok(launch!(rig, aclnnInplaceZeroGetWorkspaceSize, aclnnInplaceZero, column(0)));
-    ok(launch!(rig, aclnnInplaceFillScalarGetWorkspaceSize, aclnnInplaceFillScalar, column(1), scalar(7.0)));
-    let (first, second) = (aclnnInplaceMaskedFillScalarGetWorkspaceSize, aclnnInplaceMaskedFillScalar);
-    ok(launch!(rig, first, second, column(2), mask.tensor(), scalar(f32::NEG_INFINITY)));
-    assert_eq!(rig.read(&x), [0.0, 7.0, 1.0, 0.0, 7.0, f32::NEG_INFINITY]);
-    refused(launch!(rig, aclnnInplaceZeroGetWorkspaceSize, aclnnInplaceZero, x.view(&[2], &[0], 0)), BAD, "itself");
+    let seven = Buffer::new(F16, &[1], &[7.0]);
+    let fill = |view| launch!(rig, aclnnInplaceCopyGetWorkspaceSize, aclnnInplaceCopy, view, seven.tensor());
+    ok(fill(x.view(&[2, 1], &[3, 1], 1)));
+    assert_eq!(rig.read(&x), [1.0, 7.0, 1.0, 1.0, 7.0, 1.0]);
+    refused(fill(x.view(&[2], &[0], 0)), BAD, "itself");
 }
 
 #[test]
@@ -127,23 +104,6 @@ fn reductions_take_any_dimensions() {
 }
 
 #[test]
-fn elements_are_gathered_and_scattered() {
-    let rig = Rig::new();
-    let x = Buffer::new(F32, &[2, 2], &[1.0, 2.0, 3.0, 4.0]);
-    let x = || x.tensor();
-    let index = |values: [f32; 4]| Buffer::new(I64, &[2, 2], &values).tensor();
-    cases! { rig, Buffer::empty(F32, &[2, 2]);
-        aclnnGather, aclnnGatherGetWorkspaceSize(x(), 1, index([1.0, -2.0, 1.0, 1.0])) => [2.0, 1.0, 4.0, 4.0];
-        aclnnScatterAdd, aclnnScatterAddGetWorkspaceSize(x(), 1, index([0.0, 0.0, 1.0, 0.0]), x()) =>
-            [4.0, 2.0, 7.0, 7.0];
-        aclnnScatter, aclnnScatterGetWorkspaceSize(x(), 0, index([1.0, 0.0, 0.0, 1.0]), x(), 0) => [3.0, 2.0, 1.0, 4.0];
-    }
-    let out = Buffer::empty(F32, &[2, 2]).tensor();
-    ok(launch!(rig, aclnnScatterAddGetWorkspaceSize, aclnnScatterAdd, x(), 1, index([-1.0; 4]), x(), out));
-    refused(rig.sync(), 507_015, "index holds -1");
-}
-
-#[test]
 fn slices_are_written_at_indices() {
     let rig = Rig::new();
     let x = Buffer::new(F32, &[2, 3], &[0.0; 6]);
@@ -158,6 +118,9 @@ fn slices_are_written_at_indices() {
     let (first, second) = (aclnnIndexPutImplGetWorkspaceSize, aclnnIndexPutImpl);
     ok(launch!(rig, first, second, x.tensor(), pairs, source.view(&[2], &[], 2), true, false));
     assert_eq!(rig.read(&x), [2.0, 0.0, 1.0, 4.0, 0.0, 10.0]);
+    let (first, second) = (aclnnInplaceIndexCopyGetWorkspaceSize, aclnnInplaceIndexCopy);
+    ok(launch!(rig, first, second, x.tensor(), 1, index([-1.0, 0.0]), source.tensor()));
+    refused(rig.sync(), 507_015, "index holds -1");
 }
 
 #[test]

@@ -20,7 +20,7 @@ mod general;
 mod graphs;
 mod narrow;
 mod operators;
+mod ranking;
 mod releases;
 mod rig;
-mod sampling;
 mod streams;

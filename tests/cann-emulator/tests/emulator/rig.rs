@@ -29,7 +29,6 @@ pub enum Type {
     I8 = 2,
     I32 = 3,
     I64 = 9,
-    U64 = 10,
     Bool = 12,
     BF16 = 27,
     /// As its bits, which a test writes and reads as signed bytes.
@@ -44,7 +43,7 @@ impl Type {
             Self::BF16 => bf16::from_f32(value).to_le_bytes().into(),
             Self::I8 | Self::Bool | Self::F8 => (value as i8).to_le_bytes().into(),
             Self::I32 => (value as i32).to_le_bytes().into(),
-            Self::I64 | Self::U64 => (value as i64).to_le_bytes().into(),
+            Self::I64 => (value as i64).to_le_bytes().into(),
         }
     }
 
@@ -55,7 +54,7 @@ impl Type {
             Self::BF16 => bf16::from_le_bytes(bytes.try_into().unwrap()).into(),
             Self::I8 | Self::Bool | Self::F8 => f32::from(bytes[0] as i8),
             Self::I32 => i32::from_le_bytes(bytes.try_into().unwrap()) as f32,
-            Self::I64 | Self::U64 => i64::from_le_bytes(bytes.try_into().unwrap()) as f32,
+            Self::I64 => i64::from_le_bytes(bytes.try_into().unwrap()) as f32,
         }
     }
 
