@@ -34,7 +34,6 @@ pub(crate) mod code {
     pub const STREAM_TIMEOUT: i32 = 507_046;
     pub const EVENT_TIMEOUT: i32 = 507_047;
     pub const CAPTURE_INVALIDATED: i32 = 507_903;
-    pub const UNREPEATABLE: i32 = 561_000;
     pub const TILING: i32 = 561_002;
     pub const NO_KERNEL: i32 = 561_003;
     /// What a synchronise reports for a collective that failed.

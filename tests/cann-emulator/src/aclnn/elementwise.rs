@@ -129,9 +129,6 @@ fn choose([condition, x, y]: [f64; 3]) -> f64 {
 
 fn convert(call: &mut Call, from: Operand, to: Operand) -> Result<Planned> {
     call.allow_in_place();
-    if from.dtype == to.dtype && from.data == to.data && from.is_contiguous() && to.is_contiguous() {
-        call.forbid_repeating("it copies within one address");
-    }
     call.kernel(move |memory| {
         if from.dtype == to.dtype {
             memory.put_bytes(&to, &Vec::from(memory.bytes(&from)));

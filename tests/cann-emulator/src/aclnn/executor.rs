@@ -1,12 +1,11 @@
 //! The two phases that every operator goes through, and the executor between them.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::sync::{Arc, Mutex};
 
 use super::{Memory, Operand, Tensor, descriptor};
 use crate::abi::{Handle, Out, Status, entry, lock};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::math::dtype::DType;
 use crate::release::Release;
 use crate::runtime::{Access, Current, Kernel, Kind, POISON, Region};
@@ -16,7 +15,6 @@ use crate::settings::{Family, Settings};
 const SCRATCH: usize = 4096;
 
 /// An operator's arithmetic.
-#[derive(Clone)]
 pub(crate) struct Planned {
     compute: Arc<Compute>,
     /// The operands into which it goes by indices, and the rows that those name.
@@ -55,7 +53,6 @@ fn narrowed(regions: &[(&str, Region)], pools: &[Operand], mut rows: Vec<i64>) -
     narrowed
 }
 
-#[derive(Clone)]
 struct Binding {
     /// NULL for a tensor that has no descriptor.
     descriptor: Handle,
@@ -64,7 +61,6 @@ struct Binding {
 }
 
 /// One call of an operator, which collects its operands as they are checked.
-#[derive(Clone)]
 pub(crate) struct Call {
     name: &'static str,
     pub family: Family,
@@ -75,8 +71,6 @@ pub(crate) struct Call {
     in_place: bool,
     /// Whether its first phase is known to leave its descriptors as they were.
     leaves_descriptors: bool,
-    /// Why its executor cannot be kept.
-    unrepeatable: Option<&'static str>,
 }
 
 impl Call {
@@ -89,7 +83,6 @@ impl Call {
             bindings: Vec::new(),
             workspace: 0,
             in_place: false,
-            unrepeatable: None,
         }
     }
 
@@ -134,10 +127,6 @@ impl Call {
         let operand = self.row_major(name, handle, dtypes, Access::Write)?;
         let repeats = operand.dims.iter().zip(&operand.strides).any(|(&dim, &stride)| dim > 1 && stride == 0);
         check!(!repeats || operand.count() == 0, "{name} has strides {:?}, so it overlaps itself", operand.strides);
-        let short = operand.offset + operand.count() < operand.storage.iter().product();
-        if self.family.is_310p() && operand.is_contiguous() && short {
-            self.forbid_repeating("on 310P an output that ends before its storage is copied from device to device");
-        }
         Ok(operand)
     }
 
@@ -174,10 +163,6 @@ impl Call {
 
     pub fn leave_descriptors(&mut self) {
         self.leaves_descriptors = true;
-    }
-
-    pub fn forbid_repeating(&mut self, reason: &'static str) {
-        self.unrepeatable = Some(reason);
     }
 
     pub fn needs_scratch(&mut self, bytes: usize) {
@@ -241,11 +226,9 @@ impl Call {
     }
 }
 
-#[derive(Clone)]
 struct Executor {
     call: Call,
     planned: Planned,
-    kept: bool,
 }
 
 static EXECUTORS: Mutex<BTreeMap<Handle, Executor>> = Mutex::new(BTreeMap::new());
@@ -270,47 +253,20 @@ pub(super) fn plan(
         }
         *size = call.workspace();
         *executor = Handle::fresh();
-        lock(&EXECUTORS).insert(*executor, Executor { call, planned, kept: false });
+        lock(&EXECUTORS).insert(*executor, Executor { call, planned });
         Ok(())
     })
-}
-
-fn spent() -> Error {
-    error!(BAD_ARGUMENT, "the executor has already run or was destroyed; call the first phase again")
 }
 
 pub(super) fn launch(symbol: &'static str, workspace: usize, size: u64, handle: Handle, stream: Handle) -> Status {
     entry(symbol, || {
         require!(handle != Handle::NULL, NULL_ARGUMENT, "the executor is NULL");
-        let Executor { call, planned, .. } = match lock(&EXECUTORS).entry(handle) {
-            Entry::Occupied(executor) if executor.get().kept => executor.get().clone(),
-            Entry::Occupied(executor) => executor.remove(),
-            Entry::Vacant(_) => return Err(spent()),
-        };
+        let spent = || error!(BAD_ARGUMENT, "the executor has already run; call the first phase again");
+        let Executor { call, planned } = lock(&EXECUTORS).remove(&handle).ok_or_else(spent)?;
         check!(call.name == symbol, "the executor is from {}", call.name);
         for Binding { descriptor, operand, .. } in &call.bindings {
             check!(descriptor::is_live(*descriptor), "{} was destroyed before the second phase", operand.name);
         }
         call.submit(planned, workspace, size, stream)
     })
-}
-
-/// Keeps an executor for any number of second phases. Its descriptors must live as long.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclSetAclOpExecutorRepeatable(handle: Handle) -> Status {
-    entry("aclSetAclOpExecutorRepeatable", || {
-        let mut executors = lock(&EXECUTORS);
-        let executor = executors.get_mut(&handle).ok_or_else(spent)?;
-        if let Some(reason) = executor.call.unrepeatable {
-            return Err(error!(UNREPEATABLE, "{} cannot be repeated: {reason}", executor.call.name));
-        }
-        executor.kept = true;
-        Ok(())
-    })
-}
-
-/// Destroys an executor that was kept, or has not run.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclDestroyAclOpExecutor(handle: Handle) -> Status {
-    entry("aclDestroyAclOpExecutor", || lock(&EXECUTORS).remove(&handle).map(drop).ok_or_else(spent))
 }

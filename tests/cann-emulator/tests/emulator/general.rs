@@ -1,8 +1,7 @@
 //! The general operators from which sampling and recurrent layers are composed.
 
-use cann_emulator::aclnn::descriptor::{aclCreateTensorList, aclDestroyTensor};
+use cann_emulator::aclnn::descriptor::aclCreateTensorList;
 use cann_emulator::aclnn::elementwise::*;
-use cann_emulator::aclnn::executor::{aclDestroyAclOpExecutor, aclSetAclOpExecutorRepeatable};
 use cann_emulator::aclnn::matmul::*;
 use cann_emulator::aclnn::reduce::*;
 use cann_emulator::aclnn::select::*;
@@ -138,23 +137,4 @@ fn a_batched_product_keeps_f32_only_where_the_cube_can() {
         assert_eq!(rig.read(&out), [1.0, 7.0, 0.0, last]);
         assert_eq!(multiply(0) == BAD, soc.contains("310P"));
     }
-}
-
-#[test]
-fn a_kept_executor_runs_until_it_or_a_descriptor_is_destroyed() {
-    let rig = Rig::new();
-    let x = Buffer::new(F32, &[1], &[1.0]);
-    let input = x.tensor();
-    let executor = made(|executor| aclnnMulsGetWorkspaceSize(input, scalar(2.0), x.tensor(), Some(&mut 0), executor));
-    ok(aclSetAclOpExecutorRepeatable(executor));
-    let run = || aclnnMuls(0, 0, executor, rig.stream);
-    (0..3).for_each(|_| ok(run()));
-    assert_eq!(rig.read(&x), [8.0]);
-    ok(aclDestroyTensor(input));
-    refused(run(), BAD, "self was destroyed");
-    ok(aclDestroyAclOpExecutor(executor));
-    refused(run(), BAD, "first phase again");
-
-    let copy = made(|executor| aclnnInplaceCopyGetWorkspaceSize(x.tensor(), x.tensor(), Some(&mut 0), executor));
-    refused(aclSetAclOpExecutorRepeatable(copy), 561_000, "one address");
 }
