@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::exchange::Seat;
+use super::exchange::{Meeting, Seat};
 use super::placement;
 use super::post::Postbox;
 use super::warm::Warmer;
@@ -12,10 +12,10 @@ use crate::simd::Level;
 
 pub(super) struct Crew {
     pub(super) level: Level,
-    pub(super) shards: Seat,
-    pub(super) replicas: Seat,
-    /// In the groups that have only some of the shards.
-    parts: Vec<(Group, Seat)>,
+    /// In each of its groups that has other ranks.
+    seats: Vec<(Group, Seat)>,
+    /// In any other group.
+    alone: Seat,
     pub(super) postbox: Postbox,
     /// The CPUs of each worker.
     pub(super) places: Vec<Vec<usize>>,
@@ -23,24 +23,19 @@ pub(super) struct Crew {
 }
 
 impl Crew {
-    pub(super) fn new(
-        level: Level,
-        places: Vec<Vec<usize>>,
-        shards: Seat,
-        replicas: Seat,
-        parts: Vec<(Group, Seat)>,
-        postbox: Postbox,
-    ) -> Arc<Self> {
-        Arc::new(Self { level, shards, replicas, parts, postbox, places, warmer: Warmer::new() })
+    pub(super) fn new(level: Level, places: Vec<Vec<usize>>, seats: Vec<(Group, Seat)>, postbox: Postbox) -> Arc<Self> {
+        let alone = Seat { meeting: Meeting::new(1), index: 0 };
+        Arc::new(Self { level, seats, alone, postbox, places, warmer: Warmer::new() })
     }
 
     /// Where the rank meets the others of a group on this host.
     pub(super) fn seat(&self, group: Group) -> &Seat {
-        match self.parts.iter().find(|(part, _)| *part == group) {
-            Some((_, seat)) => seat,
-            None if group == Group::Shards => &self.shards,
-            None => &self.replicas,
-        }
+        self.seats.iter().find(|(own, _)| *own == group).map_or(&self.alone, |(_, seat)| seat)
+    }
+
+    /// Where it meets the other shards of its stage.
+    pub(super) fn shards(&self) -> &Seat {
+        self.seat(Group::Shards)
     }
 
     /// Keeps the calling thread to the CPUs of the rank's workers.
@@ -50,9 +45,7 @@ impl Crew {
 
     /// Tells the other ranks not to wait for this one any more.
     pub(super) fn leave(&self) {
-        self.shards.meeting.abandon();
-        self.replicas.meeting.abandon();
-        for (_, seat) in &self.parts {
+        for (_, seat) in &self.seats {
             seat.meeting.abandon();
         }
         self.postbox.leave();

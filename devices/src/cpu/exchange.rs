@@ -45,10 +45,7 @@ impl Meeting {
 
     /// Makes every rank that waits here, now or later, fail.
     pub(super) fn abandon(&self) {
-        // A rank on its own never waits, and may be opened again.
-        if self.offers.len() > 1 {
-            self.barrier.abandon();
-        }
+        self.barrier.abandon();
     }
 }
 

@@ -138,11 +138,11 @@ impl Executor {
             )));
         }
         self.encode(step)?;
-        let answers = self.crew.shards.index == 0;
+        let answers = self.crew.shards().index == 0;
         let logits = self.logits(*shape);
         let samples = logits.is_some();
         let tokens = if step.spans.iter().any(|span| span.pending) {
-            self.crew.shards.broadcast(|| self.samplers.tokens(step))?
+            self.crew.shards().broadcast(|| self.samplers.tokens(step))?
         } else {
             step.tokens.clone()
         };
@@ -180,7 +180,7 @@ impl Executor {
 
     /// What this rank samples from, if anything.
     fn logits(&self, shape: Shape) -> Option<LogitRows> {
-        self.program.plan(shape.plan).logits().filter(|_| self.crew.shards.index == 0)
+        self.program.plan(shape.plan).logits().filter(|_| self.crew.shards().index == 0)
     }
 
     pub(super) fn read(&mut self, plan: PlanId, value: ValueId, extent: Extent) -> Result<Vec<f32>> {

@@ -72,12 +72,8 @@ pub struct Cpu {
     capabilities: Capabilities,
     /// For each local rank, the CPUs of each of its workers. None stands for any.
     places: Vec<Vec<Vec<usize>>>,
-    /// For each local stage of each replica, where its shards meet.
-    shards: Vec<Arc<Meeting>>,
-    /// For each rank of a replica, where it meets the other replicas. Empty unless they share experts.
-    replicas: Vec<Arc<Meeting>>,
-    /// Where only some shards of a stage meet, by their group and the first of them.
-    parts: BTreeMap<(Group, Rank), Arc<Meeting>>,
+    /// Where the ranks of each group meet, by the group and the first of them.
+    meetings: BTreeMap<(Group, Rank), Arc<Meeting>>,
     post: Arc<Post>,
 }
 
@@ -96,27 +92,23 @@ impl Cpu {
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::Unsupported(format!("--threads is {threads}, and must be from 1 to {MAX_THREADS}")));
         }
-        let sharing = if topology.replicas_share_experts() { topology.ranks_per_replica() } else { 0 };
-        let stages = topology.local_replicas.len() * topology.local_stages.len();
-        let parts = topology.local_ranks().flat_map(|rank| parts_of(topology, rank));
+        let groups = topology.local_ranks().flat_map(|rank| groups_of(topology, rank));
         Ok(Self {
             level,
             cache: options.cache,
             topology: topology.clone(),
             capabilities: capabilities(options.cache),
             places: placement::place(&cpus::nodes(), topology.local_ranks().count(), threads, options.bind),
-            shards: (0..stages).map(|_| Meeting::new(topology.shards)).collect(),
-            replicas: (0..sharing).map(|_| Meeting::new(topology.replicas)).collect(),
-            parts: parts.map(|part| (part, Meeting::new(topology.size(part.0)))).collect(),
+            meetings: groups.map(|(group, first)| ((group, first), Meeting::new(topology.size(group)))).collect(),
             post: Arc::default(),
         })
     }
 }
 
-/// Those groups of `rank` that have only some of the shards, each with its first member.
-fn parts_of(topology: &Topology, rank: Rank) -> impl Iterator<Item = (Group, Rank)> {
-    let parts = topology.groups(rank).filter(|group| matches!(group, Group::Among { .. }));
-    parts.filter_map(move |group| Some((group, topology.members(rank, group).next()?)))
+/// The groups in which `rank` runs collectives, each with its first member. Stages hand over by the [`Post`].
+fn groups_of(topology: &Topology, rank: Rank) -> impl Iterator<Item = (Group, Rank)> {
+    let groups = topology.groups(rank).filter(|group| !matches!(group, Group::Upstream | Group::Downstream));
+    groups.filter_map(move |group| Some((group, topology.members(rank, group).next()?)))
 }
 
 /// What any CPU back end on this host can do.
@@ -139,8 +131,8 @@ pub fn capabilities(cache: CacheType) -> Capabilities {
         chains_steps: true,
         sees_pictures: true,
         block_size: 32,
-        // Enough for each expert of a large MoE to see some tens of rows for every time that it is read.
         block_numbers: None,
+        // Enough for each expert of a large MoE to see some tens of rows for every time that it is read.
         step_tokens: 1024,
     }
 }
@@ -172,16 +164,12 @@ impl Backend for Cpu {
 
     fn open(&self, rank: Rank, rendezvous: &dyn Rendezvous) -> Result<Box<dyn Device>> {
         let index = self.topology.local_index(rank);
-        let shards = Seat { meeting: self.shards[index / self.topology.shards].clone(), index: rank.shard };
-        let replicas = match self.replicas.get(self.topology.place(rank)) {
-            Some(meeting) => Seat { meeting: meeting.clone(), index: rank.replica },
-            None => Seat { meeting: Meeting::new(1), index: 0 },
-        };
         let postbox = Postbox::new(self.post.clone(), &self.topology, rank, rendezvous)?;
-        let seat =
-            |(group, first)| (group, Seat { meeting: self.parts[&(group, first)].clone(), index: rank.within(group) });
-        let parts = parts_of(&self.topology, rank).map(seat).collect();
-        let crew = Crew::new(self.level, self.places[index].clone(), shards, replicas, parts, postbox);
+        let seat = |(group, first)| {
+            (group, Seat { meeting: self.meetings[&(group, first)].clone(), index: rank.within(group) })
+        };
+        let seats = groups_of(&self.topology, rank).map(seat).collect();
+        let crew = Crew::new(self.level, self.places[index].clone(), seats, postbox);
         Ok(Box::new(CpuDevice::new(crew, self.places.len(), self.cache)))
     }
 
@@ -193,7 +181,7 @@ impl Backend for Cpu {
         for rank in self.topology.local_ranks() {
             self.post.dismiss(rank);
         }
-        for meeting in self.shards.iter().chain(&self.replicas).chain(self.parts.values()) {
+        for meeting in self.meetings.values() {
             meeting.abandon();
         }
     }

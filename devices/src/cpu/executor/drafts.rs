@@ -11,7 +11,7 @@ impl Executor {
         if self.program.drafter.is_none() {
             return Ok(());
         }
-        let following = &self.crew.shards.broadcast(|| self.samplers.following(step))?;
+        let following = &self.crew.shards().broadcast(|| self.samplers.following(step))?;
         let run = &mut |plan, pass: &Step| self.run_pass(plan, pass);
         drafting::draft(&self.program, Settled { step, tokens, following }, answers, run)
     }
