@@ -285,13 +285,13 @@ impl Op {
     }
 
     /// The store that it names, if any, likewise.
-    pub fn store_mut(&mut self) -> Option<&mut StoreId> {
+    pub fn store_mut(&mut self) -> Option<(&mut StoreId, Access)> {
         match self {
+            Op::Attention { store, .. } => Some((store, Access::Read)),
             Op::KvWrite { store, .. }
-            | Op::Attention { store, .. }
             | Op::Convolve { store, .. }
             | Op::DeltaRule { store, .. }
-            | Op::NormRopeKvWrite { store, .. } => Some(store),
+            | Op::NormRopeKvWrite { store, .. } => Some((store, Access::Update)),
             Op::Embed { .. }
             | Op::RmsNorm { .. }
             | Op::Add { .. }
@@ -331,14 +331,40 @@ impl Op {
     /// Everything that the op touches but its weights and its [`Self::inputs`], which no op changes.
     pub fn accesses(&self) -> Vec<(Resource, Access)> {
         let mut op = self.clone();
+        let store = op.store_mut().map(|(store, access)| (Resource::Store(*store), access));
         let values = op.operands_mut().into_iter().map(|(value, access)| (Resource::Value(*value), access));
-        let store = self.context().store.map(|(store, access)| (Resource::Store(store), access));
         values.chain(store).collect()
     }
 
     /// What it reads of the step. An op that reads nothing of it gives a row the same result wherever the row stands.
     pub fn inputs(&self) -> &'static [Input] {
-        self.context().inputs
+        match self {
+            Op::Embed { .. } => &[Input::Tokens],
+            Op::Adapt { .. } => &[Input::Adapters],
+            Op::Rope { .. } => &[Input::Positions],
+            Op::Picture(_) => &[Input::Pictures],
+            Op::Select { .. } => &[Input::OutputRows],
+            Op::KvWrite { .. } | Op::Attention { .. } => &[Input::BlockTables],
+            Op::Convolve { .. } | Op::DeltaRule { .. } => &[Input::States],
+            Op::NormRopeKvWrite { .. } => &[Input::Positions, Input::BlockTables],
+            Op::RmsNorm { .. }
+            | Op::Add { .. }
+            | Op::Join { .. }
+            | Op::Matmul { .. }
+            | Op::Gate { .. }
+            | Op::SwiGlu { .. }
+            | Op::Route { .. }
+            | Op::Dispatch { .. }
+            | Op::GroupedMatmul { .. }
+            | Op::Combine { .. }
+            | Op::Collective { .. }
+            | Op::Send { .. }
+            | Op::Receive { .. }
+            | Op::Prefetch { .. }
+            | Op::AddRmsNorm { .. }
+            | Op::MatmulSwiGlu { .. }
+            | Op::GroupedMatmulSwiGlu { .. } => &[],
+        }
     }
 
     /// Whether the lengths of a step's spans decide which kernels compute it. A device with fixed shapes cannot record
@@ -381,46 +407,4 @@ impl Op {
             | Op::NormRopeKvWrite { .. } => None,
         }
     }
-
-    fn context(&self) -> Context {
-        use Input::{Adapters, BlockTables, OutputRows, Positions, States, Tokens};
-        match *self {
-            Op::Embed { .. } => Context { inputs: &[Tokens], store: None },
-            Op::Adapt { .. } => Context { inputs: &[Adapters], store: None },
-            Op::Rope { .. } => Context { inputs: &[Positions], store: None },
-            Op::Picture(_) => Context { inputs: &[Input::Pictures], store: None },
-            Op::Select { .. } => Context { inputs: &[OutputRows], store: None },
-            Op::KvWrite { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Update)) },
-            Op::Attention { store, .. } => Context { inputs: &[BlockTables], store: Some((store, Access::Read)) },
-            Op::Convolve { store, .. } | Op::DeltaRule { store, .. } => {
-                Context { inputs: &[States], store: Some((store, Access::Update)) }
-            }
-            Op::NormRopeKvWrite { store, .. } => {
-                Context { inputs: &[Positions, BlockTables], store: Some((store, Access::Update)) }
-            }
-            Op::RmsNorm { .. }
-            | Op::Add { .. }
-            | Op::Join { .. }
-            | Op::Matmul { .. }
-            | Op::Gate { .. }
-            | Op::SwiGlu { .. }
-            | Op::Route { .. }
-            | Op::Dispatch { .. }
-            | Op::GroupedMatmul { .. }
-            | Op::Combine { .. }
-            | Op::Collective { .. }
-            | Op::Send { .. }
-            | Op::Receive { .. }
-            | Op::Prefetch { .. }
-            | Op::AddRmsNorm { .. }
-            | Op::MatmulSwiGlu { .. }
-            | Op::GroupedMatmulSwiGlu { .. } => Context { inputs: &[], store: None },
-        }
-    }
-}
-
-/// What an op touches beside values and weights.
-struct Context {
-    inputs: &'static [Input],
-    store: Option<(StoreId, Access)>,
 }

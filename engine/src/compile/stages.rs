@@ -149,7 +149,7 @@ pub fn drop_other_stages(program: &mut Program) -> Vec<usize> {
     let mut stores = BTreeSet::new();
     for node in program.plans.iter_mut().flat_map(|plan| &mut plan.nodes) {
         weights.extend(node.op.weights_mut().into_iter().map(|id| id.index()));
-        stores.extend(node.op.store_mut().map(|id| id.index()));
+        stores.extend(node.op.store_mut().map(|(id, _)| id.index()));
     }
     let weights = Vec::from_iter(weights);
     let stores = Vec::from_iter(stores);
@@ -158,7 +158,7 @@ pub fn drop_other_stages(program: &mut Program) -> Vec<usize> {
         for id in node.op.weights_mut() {
             *id = WeightId::new(place(&weights, id.index()));
         }
-        if let Some(id) = node.op.store_mut() {
+        if let Some((id, _)) = node.op.store_mut() {
             *id = StoreId::new(place(&stores, id.index()));
         }
     }
