@@ -1,9 +1,9 @@
 //! The decoder that every family is: pre-norm layers, each of which mixes tokens and then transforms each by itself.
 
-use jumar_devices::Graph;
+use jumar_devices::{Graph, ValueId};
 
 use super::{Mtp, Network};
-use crate::builder::{Blueprint, build_over};
+use crate::builder::{Blueprint, Builder, build_over};
 use crate::checkpoint::Names;
 use crate::config::Config;
 use crate::layers::{Attention, DeltaNet, Ending, Experts, Mlp, Vocabulary};
@@ -65,20 +65,7 @@ impl Network for Decoder {
             let mut hidden = model.embed(vocabulary.table);
 
             for (index, (mixer, feed_forward)) in self.mixers.iter().zip(&self.feed_forwards).enumerate() {
-                let mut layer = model.layer("layers", index);
-                let x = layer.norm("input_layernorm", hidden);
-                let mixed = match mixer {
-                    Mixer::Attention(attention) => attention.build(layer.at("self_attn"), x),
-                    Mixer::DeltaNet(delta_net) => delta_net.build(layer.at("linear_attn"), x),
-                };
-                hidden = layer.add(hidden, mixed);
-
-                let x = layer.norm("post_attention_layernorm", hidden);
-                let transformed = match feed_forward {
-                    FeedForward::Dense(mlp) => mlp.build(layer.at("mlp"), x),
-                    FeedForward::Sparse(experts) => experts.build(layer.at("mlp"), x),
-                };
-                hidden = layer.add(hidden, transformed);
+                hidden = layer(model.layer("layers", index), *mixer, *feed_forward, hidden);
             }
 
             let wanted = model.select(hidden);
@@ -86,4 +73,21 @@ impl Network for Decoder {
             vec![vocabulary.logits_or_rows(&mut net, "lm_head", x)]
         })
     }
+}
+
+/// One layer, from the residual stream that enters it to the one that leaves.
+pub(super) fn layer(mut net: Builder, mixer: Mixer, feed_forward: FeedForward, hidden: ValueId) -> ValueId {
+    let x = net.norm("input_layernorm", hidden);
+    let mixed = match mixer {
+        Mixer::Attention(attention) => attention.build(net.at("self_attn"), x),
+        Mixer::DeltaNet(delta_net) => delta_net.build(net.at("linear_attn"), x),
+    };
+    let hidden = net.add(hidden, mixed);
+
+    let x = net.norm("post_attention_layernorm", hidden);
+    let transformed = match feed_forward {
+        FeedForward::Dense(mlp) => mlp.build(net.at("mlp"), x),
+        FeedForward::Sparse(experts) => experts.build(net.at("mlp"), x),
+    };
+    net.add(hidden, transformed)
 }

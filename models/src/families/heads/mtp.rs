@@ -6,7 +6,7 @@ use jumar_devices::{Role, Split, ValueId};
 use super::{Guess, Head, Taps};
 use crate::builder::Builder;
 use crate::config::Config;
-use crate::families::decoder::{Decoder, FeedForward, Mixer};
+use crate::families::decoder::{Decoder, FeedForward, Mixer, layer};
 use crate::layers::Attention;
 
 #[derive(Debug)]
@@ -52,19 +52,9 @@ impl Head for Mtp {
         let hidden = net.norm("pre_fc_norm_hidden", hidden);
         let both = net.join(token, hidden);
         let fc = net.matrix("fc", Role::Linear, [width, 2 * width], Split::Whole);
-        let mut hidden = net.matmul("hidden", both, fc, None);
+        let hidden = net.matmul("hidden", both, fc, None);
 
-        let mut layer = net.layer("layers", 0);
-        let x = layer.norm("input_layernorm", hidden);
-        let mixed = self.attention.build(layer.at("self_attn"), x);
-        hidden = layer.add(hidden, mixed);
-        let x = layer.norm("post_attention_layernorm", hidden);
-        let transformed = match self.feed_forward {
-            FeedForward::Dense(mlp) => mlp.build(layer.at("mlp"), x),
-            FeedForward::Sparse(experts) => experts.build(layer.at("mlp"), x),
-        };
-        hidden = layer.add(hidden, transformed);
-
+        let hidden = layer(net.layer("layers", 0), Mixer::Attention(self.attention), self.feed_forward, hidden);
         let wanted = net.select(hidden);
         let feedback = net.norm("norm", wanted);
         Guess { logits: model.logits(&mut net, feedback), feedback }
