@@ -167,16 +167,9 @@ impl Sharder<'_> {
                 self.flow.value_mut(*out).width = weight.rows();
             }
             (Split::Rows(_), outs) => {
-                let mut parts = zip(&self.graph.weight(id).parts, &weight.parts);
-                for &mut out in outs {
-                    let mut unfilled = self.graph.value(out).width;
-                    let mut width = 0;
-                    while unfilled > 0 {
-                        let (whole, own) = parts.next().expect("a matmul's parts fill its outputs");
-                        unfilled -= whole.rows.len();
-                        width += own.rows.len();
-                    }
-                    self.flow.value_mut(out).width = width;
+                let widths = outs.iter().map(|&out| self.graph.value(out).width);
+                for (&out, parts) in zip(&*outs, self.graph.weight(id).deal(widths)) {
+                    self.flow.value_mut(out).width = weight.parts[parts].iter().map(|part| part.rows.len()).sum();
                 }
             }
         }
