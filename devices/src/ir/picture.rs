@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Grid;
+
 /// A SHA-256 digest, which stands for something too large to compare.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest(pub [u8; 32]);
@@ -35,14 +37,9 @@ pub struct Placed {
 }
 
 impl Picture {
-    /// Its rows and its columns of tokens.
-    pub fn grid(&self) -> [usize; 2] {
-        [self.height / self.tile, self.width / self.tile]
-    }
-
     /// How many tokens of a prompt it takes.
     pub fn tokens(&self) -> usize {
-        self.grid().iter().product()
+        Grid::of(self).tokens()
     }
 }
 

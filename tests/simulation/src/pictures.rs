@@ -37,7 +37,7 @@ pub fn tower(rng: &mut Rng) -> Tower {
     }
 }
 
-fn picture(rng: &mut Rng, [rows, columns]: [usize; 2]) -> Arc<Picture> {
+fn picture(rng: &mut Rng, Grid { rows, columns }: Grid) -> Arc<Picture> {
     let mut digest = [0; 32];
     digest[..3].copy_from_slice(&[rng.u8(..MOTIFS), rows as u8, columns as u8]);
     let digest = jumar_devices::Digest(digest);
@@ -51,14 +51,14 @@ pub fn scatter(rng: &mut Rng, length: usize, copied: usize, earlier: &[Placed]) 
     for placed in earlier.iter().filter(|placed| placed.positions().end <= copied.min(length - 1)) {
         match rng.u8(..8) {
             0 => {}
-            1 | 2 => pictures.push(Placed { picture: picture(rng, placed.picture.grid()), ..*placed }),
+            1 | 2 => pictures.push(Placed { picture: picture(rng, Grid::of(&placed.picture)), ..*placed }),
             _ => pictures.push(placed.clone()),
         }
     }
     let mut position = if copied == 1 && pictures.is_empty() { 0 } else { copied };
     while position < length {
-        let grid = pick(rng, GRIDS);
-        let placed = Placed { position, picture: picture(rng, grid) };
+        let [rows, columns] = pick(rng, GRIDS);
+        let placed = Placed { position, picture: picture(rng, Grid { rows, columns }) };
         if placed.positions().end < length && rng.bool() {
             position = placed.positions().end;
             pictures.push(placed);
@@ -84,7 +84,7 @@ pub fn row_alone(pictures: &[Placed], position: usize, token: TokenId) -> Digest
     let mut text_start = 0;
     for placed in pictures.iter().filter(|placed| placed.position <= position) {
         time += placed.position - text_start;
-        let [rows, columns] = placed.picture.grid();
+        let Grid { rows, columns } = Grid::of(&placed.picture);
         let index = position - placed.position;
         if index < rows * columns {
             let coordinates = [time, time + index / columns, time + index % columns];
