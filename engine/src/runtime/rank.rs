@@ -1,30 +1,23 @@
 //! Brings one rank up on its arbiter: the device, its stream actors and Prefetcher, the weights, the KV pool and the
 //! recordings. At each stage where ranks must agree, they all wait for one another, on every host.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+mod wiring;
+
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 
 use indicatif::ProgressBar;
-use jumar_actors::Routes;
-use jumar_actors::prefetcher::{self, Budget, Prefetcher};
-use jumar_actors::shell::{self, Address, Mailbox};
-use jumar_actors::stream::{self, StreamActor, StreamJob};
+use jumar_actors::stream::{self, StreamJob};
+use jumar_actors::{Routes, prefetcher};
 use jumar_devices::{
-    CacheSize, Capabilities, Command, Completion, Device, Memory, Program, Rank, Store, StorePart, Stream, Tensor,
-    WeightId, WeightSource,
+    CacheSize, Capabilities, Device, Memory, Program, Rank, Store, StorePart, Stream, Tensor, WeightSource,
 };
 
+use self::wiring::{Wiring, completion};
 use super::porter::Porter;
 use super::sizing::{self, Capacity, Pools};
 use super::switchboard::Switchboard;
-use super::trace::Track;
 use super::transfer;
-use crate::{Error, Result};
-
-/// Enough to keep a fast disk busy while the device repacks, and little enough to stay in a small page cache.
-const READ_AHEAD_BYTES: usize = 512 << 20;
+use crate::Result;
 
 /// What one rank is to run.
 pub(super) struct Assignment {
@@ -54,18 +47,6 @@ pub(super) struct Ready {
     pub(super) routes: Routes,
     pub(super) capacity: Capacity,
     pub(super) porter: Option<Arc<Porter>>,
-}
-
-/// What the actors of one rank share. They all run on one thread.
-struct Wiring {
-    rank: Rank,
-    board: Arc<Switchboard>,
-    device: RefCell<Box<dyn Device>>,
-    /// By [`Stream`].
-    streams: [Address<StreamActor>; 3],
-    prefetcher: Address<Prefetcher>,
-    /// Tells the start that the weights are loaded, or how a recording went.
-    done: flume::Sender<jumar_devices::Result<()>>,
 }
 
 impl Assignment {
@@ -133,7 +114,7 @@ impl Assignment {
         device.install(program.clone(), block_size, completion(&board, rank, &program))?;
 
         let (done, next_done) = flume::unbounded();
-        let wiring = self.start_actors(&board, device, done, progress)?;
+        let wiring = Wiring::start(&self, &board, device, done, progress)?;
         let main_stream = wiring.streams[Stream::Main as usize].clone();
         board.enrol(rank, main_stream.clone());
         let next_done = || async { next_done.recv_async().await.expect("the wiring holds the sender") };
@@ -179,124 +160,4 @@ impl Assignment {
         }
         Ok(Ready { rank, program, whole: self.whole, weight_bytes, routes, capacity, porter })
     }
-
-    fn start_actors(
-        &self,
-        board: &Arc<Switchboard>,
-        device: Box<dyn Device>,
-        done: flume::Sender<jumar_devices::Result<()>>,
-        progress: ProgressBar,
-    ) -> Result<Rc<Wiring>> {
-        let streams = Stream::ALL.map(|_| shell::address());
-        let (prefetcher, prefetcher_mailbox) = shell::address();
-        let wiring = Rc::new(Wiring {
-            rank: self.rank,
-            board: board.clone(),
-            device: RefCell::new(device),
-            streams: streams.each_ref().map(|(address, _)| address.clone()),
-            prefetcher,
-            done,
-        });
-        for (stream, (_, mailbox)) in Stream::ALL.into_iter().zip(streams) {
-            let actor = StreamActor::new(stream, self.program.clone());
-            let wiring = wiring.clone();
-            mailbox.start(actor, board.host(self.rank, Track::StreamActor(stream)), move |effect| match effect {
-                stream::Effect::Submit(command) => wiring.submit(command),
-                stream::Effect::Tell(peer, message) => wiring.streams[peer as usize].send(message),
-                stream::Effect::Announce(walk) => wiring.prefetcher.send(prefetcher::Message::Walk(walk)),
-            });
-        }
-        self.start_prefetcher(wiring.clone(), prefetcher_mailbox, progress)?;
-        Ok(wiring)
-    }
-
-    fn start_prefetcher(&self, wiring: Rc<Wiring>, mailbox: Mailbox<Prefetcher>, progress: ProgressBar) -> Result<()> {
-        let execution = &wiring.board.settings.execution;
-        let capabilities = wiring.board.backend.capabilities();
-        let budget = Budget {
-            // The rest of the cache is left to the activations and the KV blocks that the step is reading meanwhile.
-            cache_bytes: execution.prefetch_bytes.unwrap_or(capabilities.cache_bytes / 8),
-            max_rows: execution.prefetch_max_tokens,
-            read_ahead_bytes: READ_AHEAD_BYTES,
-        };
-        let actor = Prefetcher::new(&self.program, self.sizes.clone(), budget);
-        let mut loading = Some((self.start_reader(wiring.prefetcher.clone())?, self.source.clone()));
-        mailbox.start(actor, wiring.board.host(self.rank, Track::Prefetcher), move |effect| match (effect, &loading) {
-            (prefetcher::Effect::Warm(walk, warming), _) => {
-                wiring.streams[Stream::Prefetch as usize].send(stream::Message::Warm(walk, warming));
-            }
-            (prefetcher::Effect::PageIn(weight), Some((reader, _))) => _ = reader.send(weight),
-            (prefetcher::Effect::Repack(weight), Some((_, source))) => wiring.repack(weight, &**source),
-            (prefetcher::Effect::Progress(bytes), _) => progress.inc(bytes as u64),
-            (prefetcher::Effect::Loaded, _) => {
-                // This ends the reader's thread and closes the checkpoint's files.
-                loading = None;
-                _ = wiring.done.send(Ok(()));
-            }
-            (effect, None) => unreachable!("{effect:?} after the model was loaded"),
-        });
-        Ok(())
-    }
-
-    /// The thread that may wait for the disk.
-    fn start_reader(&self, prefetcher: Address<Prefetcher>) -> Result<flume::Sender<WeightId>> {
-        let program = self.program.clone();
-        let source = self.source.clone();
-        let (sender, wanted) = flume::unbounded();
-        let read = move || {
-            for weight in wanted {
-                let parts = &program.weights[WeightId::index(weight)].parts;
-                for part in parts {
-                    source.page_in(&part.stored(0..part.rows.len()));
-                }
-                prefetcher.send(prefetcher::Message::PagedIn(weight));
-            }
-        };
-        let thread = std::thread::Builder::new().name("jumar-reader".to_owned()).spawn(read);
-        thread.map_err(|error| Error::Startup(format!("cannot start a thread to read the checkpoint: {error}")))?;
-        Ok(sender)
-    }
-}
-
-impl Wiring {
-    fn submit(&self, command: Command) {
-        let ends_recording = matches!(command, Command::EndRecording);
-        let submit = |command| self.device.borrow_mut().submit(command);
-        let result = match &self.board.trace {
-            Some(trace) => trace.submit(self.rank, command, submit),
-            None => submit(command),
-        };
-        match result {
-            Ok(()) | Err(jumar_devices::Error::Recording(_)) if ends_recording => _ = self.done.send(result),
-            Ok(()) => {}
-            Err(error) => self.board.fail(self.rank, error),
-        }
-    }
-
-    fn repack(&self, weight: WeightId, source: &dyn WeightSource) {
-        if self.board.stop_reason().is_none() {
-            match self.device.borrow_mut().load_weight(weight, source) {
-                Ok(()) => self.prefetcher.send(prefetcher::Message::Repacked(weight)),
-                Err(error) => self.board.fail(self.rank, error),
-            }
-        }
-    }
-}
-
-/// Posts a step's end straight to the scheduler, from the device's thread.
-fn completion(board: &Arc<Switchboard>, rank: Rank, program: &Arc<Program>) -> Completion {
-    let board = board.clone();
-    let program = program.clone();
-    Box::new(move |result| {
-        match result {
-            Ok(output) => {
-                board.complete(rank, output.spans);
-                if let Some(trace) = &board.trace {
-                    trace.step(rank, &program, &output.timeline);
-                }
-            }
-            Err(error) => board.fail(rank, error),
-        }
-        board.steps_in_flight.fetch_sub(1, Release);
-    })
 }
