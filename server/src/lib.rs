@@ -16,6 +16,7 @@ mod http;
 pub mod internals;
 mod metrics;
 mod pem;
+mod process;
 mod remote;
 mod text_file;
 

@@ -21,7 +21,7 @@ use self::progress::Progress;
 use crate::api::Service;
 use crate::cli::{BatchArgs, LaunchLine};
 use crate::commands::Outcome;
-use crate::commands::serve::{Signals, on_runtime, shut_down};
+use crate::process::{Signals, on_runtime, shut_down};
 
 /// Enough to keep a replica's queue from running dry.
 const INFLIGHT_PER_REPLICA: usize = 1024;

@@ -2,7 +2,7 @@
 
 mod chat;
 mod doctor;
-pub mod serve;
+mod serve;
 
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
