@@ -1,30 +1,28 @@
-//! A model: its config, its generation defaults and the way to its weights.
+//! A model: its config, its generation defaults and its graph.
 
 mod drafts;
 mod grafting;
 mod sight;
+mod weights;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use jumar_devices::quantize::Scheme;
-use jumar_devices::{Encoding, Graph, Role, Tensor, TokenId, WeightSource};
+use jumar_devices::{Graph, TokenId};
 use serde_json::{Map, Value};
 
 pub use self::drafts::DraftSource;
 use self::drafts::Drafts;
-use self::grafting::JointWeights;
+use self::weights::{scheme, scheme_for_gguf};
 use crate::builder::Blueprint;
-use crate::checkpoint::{self, Checkpoint, Format, HEADLESS, Names};
+use crate::checkpoint::{self, Format, HEADLESS, Names};
 use crate::config::{self, TIED};
-use crate::dummy::Dummy;
-use crate::error::{At, bail};
+use crate::error::At;
 use crate::families::{Family, Network};
 use crate::json::{Fields, Object};
 use crate::layers::Ending;
-use crate::quantizing::quantizer;
-use crate::views::Views;
-use crate::{Classifier, Error, Gguf, Location, Pooling, Preprocessor, Result, gguf, hub};
+use crate::{Classifier, Error, Location, Pooling, Preprocessor, Result, hub};
 
 /// What a model is opened for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -288,118 +286,8 @@ impl Model {
         self.network.names()
     }
 
-    /// Opens the checkpoint, and checks that it holds the tensors of [`Self::graph`] in the right shapes.
-    pub fn weights(&self) -> Result<Arc<dyn WeightSource>> {
-        let model = self.own_weights()?;
-        let Some(drafts) = &self.drafts else { return Ok(model) };
-        Ok(Arc::new(JointWeights { model, drafter: drafts.weights(self)? }))
-    }
-
-    /// Those without a drafter's.
-    fn own_weights(&self) -> Result<Arc<dyn WeightSource>> {
-        if !self.dummy_weights
-            && let Some(weights) = self.listed_weights()?
-        {
-            return Ok(weights);
-        }
-        let blueprint = self.blueprint();
-        let stored = self.stored_weights(&blueprint)?;
-        Ok(blueprint.views.over(stored))
-    }
-
-    /// The weights of a GGUF model. Its header lists their encodings, even if they have not been downloaded.
-    fn listed_weights(&self) -> Result<Option<Arc<dyn WeightSource>>> {
-        let Location::Gguf(gguf) = &self.location else { return Ok(None) };
-        let graph = self.blueprint().graph;
-        let source = Arc::new(gguf::Weights::open(gguf, &graph, self.network.config().heads)?);
-        Ok(Some(if gguf.quantized_bits().is_some() {
-            source
-        } else {
-            self.quantizing(source, &graph, &Views::default())
-        }))
-    }
-
-    /// The tensors as a folder has them, without the graph's views.
-    pub(crate) fn stored_weights(&self, blueprint: &Blueprint) -> Result<Arc<dyn WeightSource>> {
-        let source: Arc<dyn WeightSource> = if self.dummy_weights {
-            Arc::new(Dummy::new(self.network.config().dtype, blueprint.views.clone()))
-        } else {
-            let folder = self.location.path();
-            Arc::new(Checkpoint::open(folder, blueprint, self.names(), self.format.as_ref(), self.own_layers)?)
-        };
-        Ok(self.quantizing(source, &blueprint.graph, &blueprint.views))
-    }
-
-    /// Tells how each tensor of [`Self::graph`] will be encoded, without reading weights. A quantised checkpoint is
-    /// asked if its files are at hand. Otherwise its settings count, for every projection of the layers.
-    pub fn encodings(&self) -> Result<impl Fn(&Tensor) -> Result<Encoding> + '_> {
-        let real = Self { dummy_weights: false, scheme: None, ..self.clone() };
-        let source = match self.format {
-            Some(_) => real.own_weights().ok(),
-            None if matches!(self.location, Location::Gguf(_)) => self.listed_weights()?,
-            None => Some(Self { dummy_weights: true, ..self.clone() }.own_weights()?),
-        };
-        let drafter = self.drafts.as_ref().map(|drafts| drafts.weights(self)).transpose()?;
-        Ok(move |tensor: &Tensor| {
-            if let Some((drafter, tensor)) = drafter.as_ref().zip(grafting::of_drafter(tensor)) {
-                return Ok(drafter.encoding(&tensor)?);
-            }
-            if let Some(source) = &source {
-                return Ok(source.encoding(tensor)?);
-            }
-            let format = self.format.as_ref().filter(|_| matches!(tensor.role, Role::Linear | Role::Expert));
-            let expected = format.map(|format| format.expected_encoding(tensor)).transpose()?.flatten();
-            Ok(expected.unwrap_or(Encoding::Float(self.network.config().dtype)))
-        })
-    }
-
-    fn quantizing(&self, source: Arc<dyn WeightSource>, graph: &Graph, views: &Views) -> Arc<dyn WeightSource> {
-        match self.scheme {
-            Some(scheme) => Arc::new(quantizer(source, scheme, graph, views)),
-            None => source,
-        }
-    }
-
     /// The name of a folder's quantised format, as `--quantization` would give it.
     pub fn format(&self) -> Option<&'static str> {
         self.format.as_ref().map(Format::name)
-    }
-}
-
-/// What `--quantization` asks of a checkpoint in `format`. Dummy weights get the width that the real ones would have.
-fn scheme(options: &OpenOptions, format: Option<&Format>) -> Result<Option<Scheme>> {
-    let name = options.quantization.as_deref().map(str::to_lowercase).filter(|name| name != "none");
-    let asked = match name.as_deref() {
-        Some("w8a8") => Some(Scheme::W8A8),
-        Some("w4a8") => Some(Scheme::W4A8),
-        Some("ascend") if options.dummy_weights && format.is_none() => Some(Scheme::W8A8),
-        Some(name) => Format::check_name(format, name).map(|()| None)?,
-        None => None,
-    };
-    let Some(format) = format else { return Ok(asked) };
-    let alike = [Scheme::W8A8, Scheme::W4A8].into_iter().find(|scheme| scheme.bits() == format.bits());
-    if options.dummy_weights {
-        return Ok(asked.or(alike));
-    } else if asked.is_some() && asked != alike {
-        let name = name.unwrap_or_default();
-        let bits = format.bits();
-        bail!(
-            "--quantization is {name}, but the checkpoint is already {} with {bits} bits; drop the flag",
-            format.name()
-        );
-    }
-    Ok(None)
-}
-
-/// The same for a GGUF model, which can be quantised while it loads only if it is all floats.
-fn scheme_for_gguf(options: &OpenOptions, gguf: &Gguf) -> Result<Option<Scheme>> {
-    let name = options.quantization.as_deref().map(str::to_lowercase);
-    match (name.filter(|name| name != "none" && name != gguf::NAME), gguf.quantized_bits()) {
-        (None, None) => Ok(None),
-        (Some(_), None) => scheme(options, None),
-        (None, Some(bits)) => Ok(options.dummy_weights.then_some(if bits < 6 { Scheme::W4A8 } else { Scheme::W8A8 })),
-        (Some(name), Some(_)) => {
-            bail!("--quantization is {name}, but the GGUF file is already quantised; drop the flag")
-        }
     }
 }

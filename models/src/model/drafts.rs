@@ -7,7 +7,8 @@ use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::{Graph, TokenId, WeightSource};
 
 use super::grafting::{HeadGraph, graft};
-use super::{Model, OpenOptions, Task, scheme};
+use super::weights::scheme;
+use super::{Model, OpenOptions, Task};
 use crate::checkpoint::{Format, HeadFiles};
 use crate::dummy::Dummy;
 use crate::error::{At, bail};
