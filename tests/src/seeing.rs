@@ -10,8 +10,8 @@ use jumar_actors::{Demand, Routes};
 use jumar_devices::conformance::Rig;
 use jumar_devices::sampling::{Params, Sampling};
 use jumar_devices::{
-    Backend, BlockId, Digest, Drafting, Encode, Extent, Grid, Notices, Picture, Placed, Save, Sight, SlotId, Span,
-    SpanState, Step, TokenId, Topology, Tower,
+    Backend, BlockId, Digest, Encode, Extent, Grid, Notices, Picture, Placed, Save, Sight, SlotId, Span, SpanState,
+    Step, TokenId, Topology, Tower,
 };
 use jumar_models::{Model, OpenOptions};
 use serde_json::Value;
@@ -119,17 +119,13 @@ fn steps(prompt: &[TokenId], pictures: &[Placed], tower: &Tower, cuts: Cuts) -> 
         let rows = positions.len();
         let blocks: Vec<BlockId> = (0..positions.end.div_ceil(BLOCK_SIZE)).map(BlockId::new).collect();
         let saves = vec![Save { rows, slot: SlotId(0) }];
+        let sampling = Sampling::start(0, prompt, Params::default());
+        let plain = Span::plain(0..rows, positions.start, 0..blocks.len(), sampling);
         let span = Span {
-            rows: 0..rows,
-            position: positions.start,
-            blocks: 0..blocks.len(),
             state: SpanState { from: (positions.start > 0).then_some(SlotId(0)), saves },
             sight: Sight::of(pictures, positions.clone(), place),
             outputs: rows,
-            drafting: Drafting::default(),
-            adapter: None,
-            pending: false,
-            sampling: Sampling::start(0, prompt, Params::default()),
+            ..plain
         };
         steps.push(Step { tokens: prompt[positions].to_vec(), spans: vec![span], blocks, ..Step::default() });
     }

@@ -13,8 +13,8 @@ use crate::reference::MemoryWeights;
 use crate::sampling::{Logits, Mask, Params, Sampled, Sampler, Sampling, SpanMasks, Tokens};
 use crate::{
     Backend, BlockId, Capabilities, Collective, Encoding, Error, Extent, Graph, GraphResult, Group, Heads, LogitRows,
-    Node, Notices, Op, Plan, PlanId, Program, Rank, Result, Role, Rope, Rows, Shape, Sight, Span, SpanOutput,
-    SpanState, Step, Store, StoreId, Tensor, TokenId, Topology, Value, Weight,
+    Node, Notices, Op, Plan, PlanId, Program, Rank, Result, Role, Rope, Rows, Shape, Span, SpanOutput, Step, Store,
+    StoreId, Tensor, TokenId, Topology, Value, Weight,
 };
 
 const STEPS: usize = 3;
@@ -141,23 +141,10 @@ impl Sequences {
             let first_block = step.blocks.len();
             step.tokens.push(token.unwrap_or(0));
             step.blocks.extend((0..=position / self.block_size).map(|block| BlockId::new(index * STEPS + block)));
-            step.spans.push(Span {
-                rows: index..index + 1,
-                position,
-                blocks: first_block..step.blocks.len(),
-                state: SpanState::default(),
-                sight: Sight::default(),
-                adapter: None,
-                outputs: 1,
-                pending: token.is_none(),
-                drafting: Default::default(),
-                sampling: Sampling {
-                    sampler: crate::SamplerId::new(index),
-                    params: params.clone(),
-                    history,
-                    masked: index == 0,
-                },
-            });
+            let sampling =
+                Sampling { sampler: crate::SamplerId::new(index), params: params.clone(), history, masked: index == 0 };
+            let plain = Span::plain(index..index + 1, position, first_block..step.blocks.len(), sampling);
+            step.spans.push(Span { pending: token.is_none(), ..plain });
         }
         step
     }

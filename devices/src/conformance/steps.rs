@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::sampling::{Params, Sampling};
-use crate::{BlockId, Save, Sight, SlotId, Span, SpanState, Step, TokenId};
+use crate::{BlockId, Save, SlotId, Span, SpanState, Step, TokenId};
 
 /// The size of the pool.
 pub(super) const BLOCKS: usize = 8;
@@ -119,16 +119,7 @@ pub(super) fn push(
     let table = TABLES.into_iter().cycle().skip(2 * sequence).take(prompt.len().div_ceil(block_size));
     step.tokens.extend(&prompt[position..]);
     step.blocks.extend(table.map(BlockId));
-    step.spans.push(Span {
-        rows: first_row..step.tokens.len(),
-        position,
-        blocks: first_block..step.blocks.len(),
-        state,
-        sight: Sight::default(),
-        adapter: None,
-        outputs: 1,
-        pending: false,
-        drafting: Default::default(),
-        sampling: Sampling::start(sequence, prompt, Params::default()),
-    });
+    let sampling = Sampling::start(sequence, prompt, Params::default());
+    let plain = Span::plain(first_row..step.tokens.len(), position, first_block..step.blocks.len(), sampling);
+    step.spans.push(Span { state, ..plain });
 }

@@ -84,6 +84,22 @@ pub struct Save {
 }
 
 impl Span {
+    /// One whose last row needs a result, and that has no state, picture, adapter, pending token or draft.
+    pub fn plain(rows: Range<usize>, position: usize, blocks: Range<usize>, sampling: Sampling) -> Self {
+        Self {
+            rows,
+            position,
+            blocks,
+            state: SpanState::default(),
+            sight: Sight::default(),
+            adapter: None,
+            outputs: 1,
+            pending: false,
+            drafting: Drafting::default(),
+            sampling,
+        }
+    }
+
     /// The sequence's length once this step has run.
     pub fn end(&self) -> usize {
         self.position + self.rows.len()

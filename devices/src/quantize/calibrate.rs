@@ -14,8 +14,7 @@ use crate::cpu::{Cpu, Options};
 use crate::sampling::{Params, Sampling};
 use crate::{
     Access, Backend, BlockId, DType, Encoding, Error, Extent, Factors, Graph, Node, Notices, Op, Plan, PlanId, Program,
-    Resource, Result, Role, Rows, Shape, Sight, Slab, Span, SpanState, Step, Tensor, TokenId, Topology, ValueId,
-    Weight, WeightSource,
+    Resource, Result, Role, Rows, Shape, Slab, Span, Step, Tensor, TokenId, Topology, ValueId, Weight, WeightSource,
 };
 
 /// For matrices by name, the input of each column.
@@ -119,18 +118,8 @@ fn load(cpu: &Cpu, graph: &Graph, stage: &[Node], carried: &Carried, windows: &[
 fn step(first: usize, rows: usize, block_size: usize) -> Step {
     let tokens: Vec<TokenId> = (first..first + rows).map(|row| row as TokenId).collect();
     let blocks: Vec<BlockId> = (0..rows.div_ceil(block_size)).map(BlockId::new).collect();
-    let span = Span {
-        rows: 0..rows,
-        position: 0,
-        blocks: 0..blocks.len(),
-        state: SpanState::default(),
-        sight: Sight::default(),
-        adapter: None,
-        outputs: rows,
-        pending: false,
-        drafting: Default::default(),
-        sampling: Sampling::start(0, tokens.clone(), Params::default()),
-    };
+    let sampling = Sampling::start(0, tokens.clone(), Params::default());
+    let span = Span { outputs: rows, ..Span::plain(0..rows, 0, 0..blocks.len(), sampling) };
     Step { tokens, spans: vec![span], blocks, ..Step::default() }
 }
 

@@ -159,18 +159,7 @@ fn a_logit_that_is_not_finite_is_an_error_on_every_path() {
         assert_eq!(first(&Params::default(), Logits::Top(&[(1, bad), (2, 0.0)]), None), Err(not_finite()));
 
         let sampling = Sampling { masked: true, ..Sampling::start(0, [0], Params::default()) };
-        let span = crate::Span {
-            rows: 0..1,
-            position: 0,
-            blocks: 0..0,
-            state: crate::SpanState::default(),
-            sight: crate::Sight::default(),
-            adapter: None,
-            outputs: 1,
-            pending: false,
-            drafting: Default::default(),
-            sampling,
-        };
+        let span = crate::Span::plain(0..1, 0, 0..0, sampling);
         let unmasked = crate::Step { tokens: vec![0], spans: vec![span], ..Default::default() };
         let mut samplers = Samplers::default();
         samplers.begin(&unmasked);
@@ -183,18 +172,8 @@ fn a_logit_that_is_not_finite_is_an_error_on_every_path() {
 fn a_drafted_row_in_which_nothing_is_allowed_fails_only_once_it_comes_first() {
     let params = Params { bad_words: Arc::new([vec![1, 0], vec![1, 1]]), ..Params::default() };
     let step = |position, tokens: Vec<TokenId>, sampling| {
-        let span = crate::Span {
-            rows: 0..tokens.len(),
-            position,
-            blocks: 0..0,
-            state: crate::SpanState::default(),
-            sight: Default::default(),
-            adapter: None,
-            outputs: tokens.len(),
-            pending: false,
-            drafting: Default::default(),
-            sampling,
-        };
+        let span =
+            crate::Span { outputs: tokens.len(), ..crate::Span::plain(0..tokens.len(), position, 0..0, sampling) };
         crate::Step { tokens, spans: vec![span], ..Default::default() }
     };
     let mut samplers = Samplers::default();

@@ -124,18 +124,7 @@ mod tests {
     fn one_long_sequence_gives_every_worker_several_tasks() {
         let heads = Heads { query: 8, kv: 1, width: 2 };
         let sampling = Sampling::start(0, [0], Params::default());
-        let span = Span {
-            rows: 0..1,
-            position: 128 * TILE - 1,
-            blocks: 0..0,
-            state: crate::SpanState::default(),
-            sight: crate::Sight::default(),
-            adapter: None,
-            outputs: 1,
-            pending: false,
-            drafting: Default::default(),
-            sampling,
-        };
+        let span = Span::plain(0..1, 128 * TILE - 1, 0..0, sampling);
         let division =
             Division::new(&Step { tokens: vec![0], spans: vec![span], ..Step::default() }, heads, Spread::NONE, 16);
         assert_eq!(division.pieces.len(), 16 * TASKS_PER_WORKER);

@@ -85,18 +85,11 @@ impl Sequence {
         step.tokens.extend(positions.clone().map(|at| self.prompt.get(at).copied().unwrap_or(0)));
         step.blocks.extend(&self.table);
         let pending = positions.start >= self.prompt.len();
-        step.spans.push(Span {
-            rows: first_row..step.tokens.len(),
-            position: positions.start,
-            blocks: first_block..step.blocks.len(),
-            state: SpanState::default(),
-            sight: Sight::default(),
-            adapter: None,
-            outputs: positions.len(),
-            pending,
-            drafting: Default::default(),
-            sampling: Sampling { history: self.sampling.history.clone().filter(|_| !pending), ..self.sampling.clone() },
-        });
+        let sampling =
+            Sampling { history: self.sampling.history.clone().filter(|_| !pending), ..self.sampling.clone() };
+        let plain =
+            Span::plain(first_row..step.tokens.len(), positions.start, first_block..step.blocks.len(), sampling);
+        step.spans.push(Span { outputs: positions.len(), pending, ..plain });
     }
 
     pub(super) fn step(&self, positions: Range<usize>) -> Step {

@@ -6,8 +6,8 @@ use jumar_devices::conformance::Rig;
 use jumar_devices::reference::MemoryWeights;
 use jumar_devices::sampling::{Params, Sampling};
 use jumar_devices::{
-    BlockId, DType, Extent, LogitRows, Notices, Plan, PlanId, Save, SegmentId, Shape, Sight, SlotId, Span, SpanState,
-    Step, Stream,
+    BlockId, DType, Extent, LogitRows, Notices, Plan, PlanId, Save, SegmentId, Shape, SlotId, Span, SpanState, Step,
+    Stream,
 };
 
 use super::*;
@@ -38,18 +38,7 @@ fn steps(replica: usize) -> Vec<Step> {
             let rows = row..row + rows;
             let blocks = block..block + 1;
             positions[sequence] += rows.len();
-            step.spans.push(Span {
-                rows,
-                position,
-                blocks,
-                state,
-                sight: Sight::default(),
-                adapter: None,
-                outputs,
-                pending: false,
-                drafting: Default::default(),
-                sampling,
-            });
+            step.spans.push(Span { state, outputs, ..Span::plain(rows, position, blocks, sampling) });
         }
         step
     };

@@ -102,18 +102,7 @@ fn push(step: &mut Step, tokens: Vec<TokenId>, state: SpanState) {
     // Nothing here has positions or blocks.
     step.blocks.resize(64, BlockId(0));
     let sampling = Sampling::start(step.spans.len(), tokens, Params::default());
-    step.spans.push(Span {
-        rows,
-        position: 0,
-        blocks: 0..64,
-        state,
-        sight: Sight::default(),
-        adapter: None,
-        outputs: 1,
-        pending: false,
-        drafting: Default::default(),
-        sampling,
-    });
+    step.spans.push(Span { state, ..Span::plain(rows, 0, 0..64, sampling) });
 }
 
 /// `written` lists the slots that hold a state, and learns of the step's saves.

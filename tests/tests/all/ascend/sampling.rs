@@ -73,18 +73,7 @@ fn push(step: &mut Step, tokens: &[TokenId], position: usize, sampling: Sampling
     step.tokens.extend(tokens);
     step.blocks = vec![BlockId(0)];
     let state = SpanState::default();
-    step.spans.push(Span {
-        rows,
-        position,
-        blocks: 0..1,
-        state,
-        sight: Sight::default(),
-        adapter: None,
-        outputs: tokens.len(),
-        pending: false,
-        drafting: Default::default(),
-        sampling,
-    });
+    step.spans.push(Span { state, outputs: tokens.len(), ..Span::plain(rows, position, 0..1, sampling) });
 }
 
 fn token(output: &SpanOutput) -> TokenId {

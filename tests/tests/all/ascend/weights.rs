@@ -95,18 +95,8 @@ fn product_error(encoding: Encoding, outputs: usize, scale: f32) -> f32 {
     let plans = vec![Plan::sequential("product", &graph, extent, ascend.capabilities())];
     let device = ascend.open(Rank::default(), &Notices::new(std::time::Duration::ZERO)).unwrap();
     let mut rig = Rig::new(device, Program::new(&graph, plans, extent, 1), &source, 64, 1).unwrap();
-    let span = Span {
-        rows: 0..1,
-        position: 0,
-        blocks: 0..1,
-        state: SpanState::default(),
-        sight: Sight::default(),
-        adapter: None,
-        outputs: 1,
-        pending: false,
-        drafting: Default::default(),
-        sampling: Sampling::start(0, [0], Params::default()),
-    };
+    let sampling = Sampling::start(0, [0], Params::default());
+    let span = Span::plain(0..1, 0, 0..1, sampling);
     let step = Step { tokens: vec![0], spans: vec![span], blocks: vec![BlockId(0)], ..Step::default() };
     rig.run(step, Shape { plan: PlanId(0), rows: 1, decode: true }, None).unwrap();
     let found = rig.rows(PlanId(0), out, extent).unwrap().remove(0);

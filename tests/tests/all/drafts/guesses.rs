@@ -34,18 +34,10 @@ fn step(parts: &[Part]) -> Step {
         step.tokens.extend(&tokens[from..tokens.len() - 1]);
         step.blocks.push(BlockId::new(index));
         let slot = SlotId::new(index);
-        step.spans.push(Span {
-            state: SpanState { from: (from > 0).then_some(slot), saves: vec![Save { rows: rows.len(), slot }] },
-            rows,
-            position: from,
-            blocks: index..index + 1,
-            outputs: 1,
-            pending: false,
-            sight: Default::default(),
-            adapter: None,
-            sampling: Sampling::start(index, tokens, Params::default()),
-            drafting: Drafting { guesses, ..Drafting::default() },
-        });
+        let sampling = Sampling::start(index, tokens, Params::default());
+        let state = SpanState { from: (from > 0).then_some(slot), saves: vec![Save { rows: rows.len(), slot }] };
+        let plain = Span::plain(rows, from, index..index + 1, sampling);
+        step.spans.push(Span { state, drafting: Drafting { guesses, ..Drafting::default() }, ..plain });
     }
     step
 }

@@ -20,9 +20,7 @@ use std::time::Duration;
 use jumar_devices::conformance::Rig;
 use jumar_devices::reference::Reference;
 use jumar_devices::sampling::{Params, Sampling};
-use jumar_devices::{
-    Backend, BlockId, Extent, Notices, Plan, PlanId, Program, Shape, Sight, Span, SpanState, Step, Topology,
-};
+use jumar_devices::{Backend, BlockId, Extent, Notices, Plan, PlanId, Program, Shape, Span, Step, Topology};
 use jumar_models::{Model, OpenOptions};
 use serde_json::Value;
 
@@ -52,18 +50,7 @@ fn reference_rows(model: &Model, prompt: &[u32], name: &str) -> Vec<Vec<f32>> {
     let mut rig = Rig::new(device, program, &*model.weights().unwrap(), rows, 1).unwrap();
 
     let sampling = Sampling::start(0, prompt, Params::default());
-    let span = Span {
-        rows: 0..rows,
-        position: 0,
-        blocks: 0..1,
-        state: SpanState::default(),
-        sight: Sight::default(),
-        adapter: None,
-        outputs: rows,
-        pending: false,
-        drafting: Default::default(),
-        sampling,
-    };
+    let span = Span { outputs: rows, ..Span::plain(0..rows, 0, 0..1, sampling) };
     let step = Step { tokens: prompt.to_vec(), spans: vec![span], blocks: vec![BlockId(0)], ..Step::default() };
     rig.run(step, Shape { plan: PlanId(0), rows, decode: false }, None).unwrap();
     rig.rows(PlanId(0), value, extent).unwrap()
