@@ -52,13 +52,7 @@ impl Errands {
                 }
                 self.fetches.remove(&sequence).inspect(AbortHandle::abort);
             }
-            Errand::Alarm(time) => {
-                let wait = time.saturating_sub(self.board.epoch.elapsed());
-                actix::spawn(async move {
-                    tokio::time::sleep(wait).await;
-                    manager.send(Message::Alarm);
-                });
-            }
+            Errand::Alarm(time) => self.board.set_alarm(time, move || manager.send(Message::Alarm)),
         }
     }
 }

@@ -83,11 +83,8 @@ pub(super) fn start(
             Effect::Masks(masks) => board.send_masks(replica, masks),
             Effect::Announce(intent) => board.announce(intent, None),
             Effect::Alarm(time) => {
-                let board = board.clone();
-                actix::spawn(async move {
-                    tokio::time::sleep(time.saturating_sub(board.epoch.elapsed())).await;
-                    board.tell(replica, Message::Alarm);
-                });
+                let scheduler = board.scheduler(replica).expect("the replica is on this host").clone();
+                board.set_alarm(time, move || scheduler.send(Message::Alarm));
             }
             Effect::Report(mut figures) => board.report(replica, |stats| {
                 figures.used_blocks = stats.used_blocks;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use jumar_actors::scheduler::{Intent, Message, Scheduler};
 use jumar_actors::shell::{self, Address, Mailbox};
 use jumar_actors::stream::StreamActor;
-use jumar_actors::{Failure, SequenceId, Stats, Submission, SubmissionId, Update};
+use jumar_actors::{Failure, SequenceId, Stats, Submission, SubmissionId, Time, Update};
 use jumar_devices::{Backend, Notices, Rank, Topology};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -197,6 +197,15 @@ impl Switchboard {
                 stragglers.push(straggler);
             }
         }
+    }
+
+    /// Calls `ring` on this arbiter once `time` has come.
+    pub(super) fn set_alarm(&self, time: Time, ring: impl FnOnce() + 'static) {
+        let epoch = self.epoch;
+        actix::spawn(async move {
+            tokio::time::sleep(time.saturating_sub(epoch.elapsed())).await;
+            ring();
+        });
     }
 
     /// Sees to what only the clock can settle, now that `passed` has gone by since the last call.
