@@ -8,6 +8,7 @@ import argparse
 import json
 import random
 import struct
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from launch import JUMAR, Server, serve
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+from harness import JUMAR, Server, launch
 
 ADAPTERS = 4
 RANK = 16
@@ -62,7 +65,8 @@ def generate(server: Server, models: list[str], length: int, reply: int) -> floa
     """The seconds in which one request for each of `models` is answered, when all are sent at once."""
 
     def ask(model: str, prompt: list[int]) -> None:
-        server.post("/v1/completions", model=model, prompt=prompt, max_tokens=reply, ignore_eos=True, temperature=0)
+        body = {"model": model, "prompt": prompt, "max_tokens": reply, "ignore_eos": True, "temperature": 0}
+        server.post("/v1/completions", body)
 
     start = time.monotonic()
     with ThreadPoolExecutor(len(models)) as pool:
@@ -72,7 +76,7 @@ def generate(server: Server, models: list[str], length: int, reply: int) -> floa
 
 def timed(server: Server, route: str, **body: object) -> float:
     start = time.monotonic()
-    server.post(route, **body)
+    server.post(route, body)
     return time.monotonic() - start
 
 
@@ -115,13 +119,13 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     command = [args.jumar, "serve", args.model, "--served-model-name", "base", "--load-format", "dummy", *flags]
     command += ["--no-enable-prefix-caching", "--max-model-len", 1024]
-    with tempfile.TemporaryDirectory() as scratch, serve(command) as plain:
+    with tempfile.TemporaryDirectory() as scratch, launch(command) as plain:
         for index in range(ADAPTERS):
             write_adapter(Path(scratch, f"a{index}"), args.model, index)
         modules = [f"a{index}={scratch}/a{index}" for index in range(ADAPTERS)]
-        with serve([*command, "--enable-lora", "--max-loras", ADAPTERS, "--lora-modules", *modules]) as adapted:
+        with launch([*command, "--enable-lora", "--max-loras", ADAPTERS, "--lora-modules", *modules]) as adapted:
             measure_adapters(plain, adapted, args.rounds)
-        with serve([*command, "--runner", "pooling"]) as embedding:
+        with launch([*command, "--runner", "pooling"]) as embedding:
             measure_embedding(plain, embedding, args.rounds)
 
 

@@ -7,6 +7,7 @@ answer counts. The total is the prompts' tokens and the streams' together, over 
 import argparse
 import random
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -15,9 +16,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from launch import JUMAR, QUANTIZATION, Server, serve
 from race import GGUF_TYPES, jumar_command, llama_cpp_command
-from workloads import Workload
+from workloads import QUANTIZATION, Workload
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+from harness import JUMAR, Server, launch
 
 ROUTE = "/v1/completions"
 STREAMS = 4
@@ -41,8 +44,8 @@ def random_prompt(seed: int, tokens: int) -> list[int]:
 
 def read_stream(server: Server, seed: int, times: list[float], done: threading.Event) -> None:
     """Notes when each token arrives, up to the first one after `done`."""
-    prompt = random_prompt(seed, 32)
-    for _ in server.events(ROUTE, prompt=prompt, max_tokens=PROMPT_TOKENS, ignore_eos=True, seed=seed, **SAMPLING):
+    body = {"prompt": random_prompt(seed, 32), "max_tokens": PROMPT_TOKENS, "ignore_eos": True, "seed": seed}
+    for _ in server.events(ROUTE, body | SAMPLING):
         times.append(time.monotonic())
         if done.is_set():
             return
@@ -61,7 +64,7 @@ def measure(command: Sequence[object], prompts: int) -> Run:
     streams: list[list[float]] = [[] for _ in range(STREAMS)]
     done = threading.Event()
     waits = []
-    with serve(command) as server, ThreadPoolExecutor(STREAMS) as pool:
+    with launch(command) as server, ThreadPoolExecutor(STREAMS) as pool:
         readers = [pool.submit(read_stream, server, seed, times, done) for seed, times in enumerate(streams)]
         try:
             await_warm_up(streams, readers)
@@ -70,7 +73,7 @@ def measure(command: Sequence[object], prompts: int) -> Run:
                 if number:
                     time.sleep(PAUSE_SECONDS)
                 sent = time.monotonic()
-                server.post(ROUTE, prompt=random_prompt(STREAMS + number, PROMPT_TOKENS), max_tokens=1, **SAMPLING)
+                server.post(ROUTE, {"prompt": random_prompt(STREAMS + number, PROMPT_TOKENS), "max_tokens": 1, **SAMPLING})
                 waits.append(time.monotonic() - sent)
             end = time.monotonic()
         finally:

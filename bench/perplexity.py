@@ -5,11 +5,15 @@ import json
 import math
 import statistics
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from launch import JUMAR, QUANTIZATION, Server, serve
+from workloads import QUANTIZATION
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+from harness import JUMAR, Server, launch
 
 WINDOWS, WINDOW = 8, 512
 MANUAL = Path(__file__).resolve().parents[1] / "docs"
@@ -17,12 +21,11 @@ MANUAL = Path(__file__).resolve().parents[1] / "docs"
 
 def perplexity(server: Server) -> float:
     text = "\n".join(topics.values())[: 10 * WINDOWS * WINDOW]
-    tokens = server.post("/tokenize", prompt=text, add_special_tokens=False)["tokens"]
+    tokens = server.post("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
     logprobs = []
     for start in range(0, WINDOWS * WINDOW, WINDOW):
-        reply = server.post(
-            "/v1/completions", prompt=tokens[start : start + WINDOW], max_tokens=0, echo=True, logprobs=0
-        )
+        body = {"prompt": tokens[start : start + WINDOW], "max_tokens": 0, "echo": True, "logprobs": 0}
+        reply = server.post("/v1/completions", body)
         # Nothing predicts a window's first token.
         logprobs += reply["choices"][0]["logprobs"]["token_logprobs"][1:]
     return math.exp(-statistics.fmean(logprobs))
@@ -57,7 +60,7 @@ def main() -> None:
     options = parser.parse_args()
 
     def score(*arguments: object) -> float:
-        with serve([options.jumar, "serve", *arguments]) as server:
+        with launch([options.jumar, "serve", *arguments]) as server:
             return perplexity(server)
 
     exact = score(options.model)

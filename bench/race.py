@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -16,8 +17,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from launch import JUMAR, QUANTIZATION, peak_gigabytes, serve
-from workloads import WORKLOADS, Machine, Workload, ceiling
+from workloads import QUANTIZATION, WORKLOADS, Machine, Workload, ceiling
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+from harness import JUMAR, launch, peak_gigabytes
 
 # OpenVINO reads the last of each.
 GGUF_TYPES = {16: ["BF16", "F16"], 8: ["Q8_0"], 4: ["Q4_0"]}
@@ -30,8 +33,8 @@ class Run(NamedTuple):
 
 
 def time_server(options: argparse.Namespace, command: Sequence[object], workload: Workload) -> Run:
-    with serve(command) as server, tempfile.TemporaryDirectory() as scratch:
-        server.post("/v1/completions", prompt=list(range(40)), max_tokens=4)
+    with launch(command) as server, tempfile.TemporaryDirectory() as scratch:
+        server.post("/v1/completions", {"prompt": list(range(40)), "max_tokens": 4})
         table = Path(scratch, "table.csv")
         load = [options.jumar, "bench", "--base-url", server.url, "--tokenizer", options.tokenizer or options.model]
         load += ["--endpoint", "completions", "--concurrency", workload.clients, "--num-prompts", workload.requests]
@@ -43,7 +46,7 @@ def time_server(options: argparse.Namespace, command: Sequence[object], workload
         (row,) = csv.DictReader(table.read_text().splitlines())
         first, following = (float(row[name]) / 1000 for name in ("ttft_mean_ms", "tpot_mean_ms"))
         score = workload.score(first, following, float(row["output_tokens_per_s"]))
-        return Run(score, server.start_seconds, server.peak_gigabytes())
+        return Run(score, server.start_seconds, peak_gigabytes(server.process.pid))
 
 
 def jumar_command(options: argparse.Namespace, bits: int, workload: Workload) -> list[object]:

@@ -12,6 +12,7 @@ import io
 import json
 import random
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,9 +20,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from launch import JUMAR, Server, serve
 from PIL import Image
 from transformers import AutoConfig, AutoModel
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+from harness import JUMAR, Server, launch, peak_gigabytes
 
 CONFIG = Path(__file__).resolve().parent / "models" / "vision"
 TOKENIZER = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "qwen3" / "tokenizer.json"
@@ -52,8 +55,8 @@ def jumar_seconds(server: Server, side: int) -> float:
     url = "data:image/bmp;base64," + base64.b64encode(file.getvalue()).decode()
     messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
     text = random.choices(range(256), k=(side // TILE) ** 2 + 2)
-    with_picture = seconds(lambda: server.post("/v1/chat/completions", messages=messages, max_tokens=1))
-    return with_picture - seconds(lambda: server.post("/v1/completions", prompt=text, max_tokens=1))
+    with_picture = seconds(lambda: server.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1}))
+    return with_picture - seconds(lambda: server.post("/v1/completions", {"prompt": text, "max_tokens": 1}))
 
 
 def transformers_seconds(side: int, dtype: torch.dtype, repeats: int) -> float:
@@ -77,11 +80,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
         flags = ["--load-format", "dummy", "--device", "cpu", "--threads", options.threads]
-        with serve([options.jumar, "serve", folder, *flags]) as server:
-            loaded = server.peak_gigabytes()
+        with launch([options.jumar, "serve", folder, *flags]) as server:
+            loaded = peak_gigabytes(server.process.pid)
             for side in options.sides:
                 ours = min(jumar_seconds(server, side) for _ in range(options.repeats))
-                grown = server.peak_gigabytes() - loaded
+                grown = peak_gigabytes(server.process.pid) - loaded
                 print(f"{side} x {side}: Jumar {ours:.2f} s, and {grown:.2f} GB more than when loaded", flush=True)
                 for dtype in options.dtypes:
                     theirs = transformers_seconds(side, getattr(torch, dtype), options.repeats)

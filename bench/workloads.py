@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+# Jumar's flags for weights of so many bits.
+QUANTIZATION = {16: [], 8: ["--quantization", "w8a8"], 4: ["--quantization", "w4a8"]}
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -8,22 +8,25 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+JUMAR = ROOT / "target/release/jumar"
 FIXTURE = ROOT / "tests/fixtures/qwen3"
 GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
 PATIENCE = 300
+# For a model of real size, which may be quantised as it loads.
+LONG_PATIENCE = 1200
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def arguments(description: str | None, model: str | Path = FIXTURE) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--jumar", default=str(ROOT / "target/release/jumar"), help="the binary (%(default)s)")
+    parser.add_argument("--jumar", default=str(JUMAR), help="the binary (%(default)s)")
     parser.add_argument("--model", default=str(model), help="a folder or hub id (%(default)s)")
     return parser
 
@@ -41,32 +44,48 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def wait_for(condition: Callable[[], object], seconds: float = PATIENCE) -> bool:
+def wait_for(condition: Callable[[], object], seconds: float = PATIENCE, pause: float = 0.1) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.1)
+        time.sleep(pause)
     return True
+
+
+def peak_gigabytes(pid: int) -> float:
+    """The most memory that a process has had resident."""
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(fields["VmHWM"].split()[0]) * 1024 / 1e9
 
 
 @dataclass
 class Server:
     port: int
     process: subprocess.Popen[bytes]
+    patience: float = PATIENCE
+    start_seconds: float = 0.0
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
     def get(self, path: str) -> str:
-        with DIRECT.open(self.url + path, timeout=PATIENCE) as answer:
+        with DIRECT.open(self.url + path, timeout=self.patience) as answer:
             return answer.read().decode()
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        with DIRECT.open(request, timeout=PATIENCE) as answer:
+        with self._send(path, body) as answer:
             return json.load(answer)
+
+    def events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """The events of a streamed reply, as they arrive."""
+        with self._send(path, {**body, "stream": True}) as answer:
+            yield from (json.loads(line.removeprefix(b"data: ")) for line in answer if line.startswith(b"data: {"))
+
+    def _send(self, path: str, body: dict[str, Any]) -> Any:
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        return DIRECT.open(request, timeout=self.patience)
 
     def metric(self, name: str) -> float:
         lines = self.get("/metrics").splitlines()
@@ -86,13 +105,18 @@ class Server:
 
 
 @contextmanager
-def running(command: list[str], port: int, health: str = "/health") -> Iterator[Server]:
+def running(command: list[str], port: int, health: str = "/health", patience: float = PATIENCE) -> Iterator[Server]:
     """Runs a server until the block ends. If the block fails, the end of the server's log is printed."""
     with tempfile.TemporaryFile() as log:
-        server = Server(port, subprocess.Popen(command, stdout=log, stderr=log))
+        start = time.monotonic()
         try:
-            if not wait_for(lambda: server.answers(health)):
+            server = Server(port, subprocess.Popen(command, stdout=log, stderr=log), patience)
+        except OSError as error:
+            sys.exit(f"cannot run {command[0]}: {error.strerror}. Build it first")
+        try:
+            if not wait_for(lambda: server.answers(health), patience, pause=0.02):
                 raise TimeoutError(f"{command[0]} never answered {health}")
+            server.start_seconds = time.monotonic() - start
             yield server
         except BaseException:
             log.seek(0)
@@ -108,4 +132,12 @@ def serve(args: argparse.Namespace, *flags: str, port: int | None = None) -> Ite
     """Runs `jumar serve` with the model under the name `m`."""
     port = port or free_port()
     with running([args.jumar, "serve", args.model, "--served-model-name", "m", "--port", str(port), *flags], port) as server:
+        yield server
+
+
+@contextmanager
+def launch(command: Sequence[object]) -> Iterator[Server]:
+    """Runs any server that takes `--port`, with a model of real size."""
+    port = free_port()
+    with running([*map(str, command), "--port", str(port)], port, patience=LONG_PATIENCE) as server:
         yield server
