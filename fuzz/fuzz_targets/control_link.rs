@@ -14,7 +14,7 @@ static FRAMES: LazyLock<[Value; 6]> = LazyLock::new(|| {
         "min_tokens": 1, "stop_tokens": [1], "logprobs": 1, "prompt_logprobs": null,
     });
     let terms = json!({"max_tokens": 2, "stop_tokens": [1], "priority": 0, "cache_salt": vec![7; 32]});
-    let prompt = json!({"first": 7, "tokens": [1], "choices": 1, "seed": 1, "max_tokens": 2});
+    let prompt = json!({"first": 7, "tokens": [1], "positions": [], "choices": 1, "seed": 1, "max_tokens": 2});
     let sampled = json!({"token": 1, "logprobs": {"chosen": -1, "rank": 1, "top": [[1, -1]]}});
     let frames = [
         json!({"Notice": ["key", [1, 2]]}),
@@ -35,7 +35,7 @@ static FRAMES: LazyLock<[Value; 6]> = LazyLock::new(|| {
 });
 
 fn framed(body: &[u8]) -> Vec<u8> {
-    [&(body.len() as u32).to_be_bytes(), body].concat()
+    [&(body.len() as u64).to_be_bytes(), body].concat()
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -17,7 +17,7 @@ use super::wire;
 
 /// A stranger can hold the leader up for no longer, and make it read no more.
 const LEADER_PATIENCE: Duration = Duration::from_secs(2);
-const MESSAGE_BYTES: u32 = 1 << 16;
+const MESSAGE_BYTES: u64 = 1 << 16;
 /// The leader takes its callers one at a time.
 const FOLLOWER_PATIENCE: Duration = Duration::from_secs(60);
 

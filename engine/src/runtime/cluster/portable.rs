@@ -1,10 +1,9 @@
 //! A submission as it crosses a link. What its requests share on the leader travels once, and is shared on arrival.
 
 use std::io;
+use std::iter::zip;
 use std::sync::{Arc, OnceLock};
 
-use base64::Engine as _;
-use base64::prelude::BASE64_STANDARD;
 use jumar_actors::grammar::{Constraint, Grammar};
 use jumar_actors::{Request, SequenceId, Submission, SubmissionId, Terms};
 use jumar_devices::sampling::Params;
@@ -18,6 +17,9 @@ use crate::runtime::GrammarCompiler;
 pub(crate) struct Portable {
     id: SubmissionId,
     runs: Vec<Run>,
+    /// Those of all its prompts, in order. They follow its frame.
+    #[serde(skip)]
+    pub(super) pictures: Vec<Arc<Picture>>,
 }
 
 /// Consecutive requests that differ only in what a [`Prompt`] holds.
@@ -36,54 +38,12 @@ struct Run {
 struct Prompt {
     first: SequenceId,
     tokens: Arc<[TokenId]>,
+    /// Where each of its pictures starts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pictures: Vec<PlacedPicture>,
+    positions: Vec<usize>,
     choices: usize,
     seed: u64,
     max_tokens: usize,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-struct PlacedPicture {
-    position: usize,
-    digest: Digest,
-    width: usize,
-    height: usize,
-    tile: usize,
-    frames: Vec<Pixels>,
-}
-
-/// They travel in base64. As a list of numbers they would take three times the bytes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-struct Pixels(Box<[u8]>);
-
-impl From<Pixels> for String {
-    fn from(pixels: Pixels) -> Self {
-        BASE64_STANDARD.encode(pixels.0)
-    }
-}
-
-impl TryFrom<String> for Pixels {
-    type Error = base64::DecodeError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        BASE64_STANDARD.decode(text).map(|bytes| Self(bytes.into()))
-    }
-}
-
-impl PlacedPicture {
-    fn new(placed: &Placed) -> Self {
-        let Picture { digest, width, height, tile, ref frames } = *placed.picture;
-        let frames = frames.iter().cloned().map(Pixels).collect();
-        Self { position: placed.position, digest, width, height, tile, frames }
-    }
-
-    fn restore(self) -> Placed {
-        let Self { position, digest, width, height, tile, frames } = self;
-        let frames = frames.into_iter().map(|pixels| pixels.0).collect();
-        Placed { position, picture: Arc::new(Picture { digest, width, height, tile, frames }) }
-    }
 }
 
 impl Portable {
@@ -91,7 +51,7 @@ impl Portable {
         let prompt = |(first, request): &(SequenceId, Request)| Prompt {
             first: *first,
             tokens: request.prompt.clone(),
-            pictures: request.pictures.iter().map(PlacedPicture::new).collect(),
+            positions: request.pictures.iter().map(|placed| placed.position).collect(),
             choices: request.choices,
             seed: request.params.seed,
             max_tokens: request.terms.max_tokens,
@@ -107,7 +67,14 @@ impl Portable {
                 prompts: requests.iter().map(prompt).collect(),
             }
         };
-        Self { id, runs: requests.chunk_by(|(_, a), (_, b)| are_alike(a, b)).map(run).collect() }
+        let runs = requests.chunk_by(|(_, a), (_, b)| are_alike(a, b)).map(run).collect();
+        let placed = requests.iter().flat_map(|(_, request)| request.pictures.iter());
+        Self { id, runs, pictures: placed.map(|placed| placed.picture.clone()).collect() }
+    }
+
+    /// How many pictures its prompts have a place for.
+    pub(super) fn placed_pictures(&self) -> usize {
+        self.runs.iter().flat_map(|run| &run.prompts).map(|prompt| prompt.positions.len()).sum()
     }
 
     pub(super) fn adapters(&self) -> impl Iterator<Item = &Arc<Adapter>> {
@@ -116,14 +83,16 @@ impl Portable {
 
     pub(super) fn restore(self, compiler: &GrammarCompiler, adapters: &Received) -> io::Result<Submission> {
         let mut requests = Vec::new();
+        let mut arrived = self.pictures.into_iter();
         for Run { params, terms, adapter, grammar, prompts } in self.runs {
             let terms = Terms { adapter: adapters.get(adapter)?, ..terms };
             let grammar = grammar.map(|source| {
                 Arc::new(Uncompiled { source, compiler: compiler.clone(), compiled: OnceLock::new() })
                     as Arc<dyn Grammar>
             });
-            for Prompt { first, tokens, pictures, choices, seed, max_tokens } in prompts {
-                let pictures = pictures.into_iter().map(PlacedPicture::restore).collect();
+            for Prompt { first, tokens, positions, choices, seed, max_tokens } in prompts {
+                let pictures =
+                    zip(positions, &mut arrived).map(|(position, picture)| Placed { position, picture }).collect();
                 let params = Params { seed, ..params.clone() };
                 let terms = Terms { max_tokens, ..terms.clone() };
                 let grammar = grammar.clone();
@@ -191,14 +160,17 @@ mod tests {
     use jumar_actors::Salt;
 
     use super::*;
+    use crate::runtime::cluster::wire::{Frame, read_frame, write_frame};
 
     /// The requests as they arrive, and the bytes that they took.
     fn cross(requests: &[Request]) -> (Vec<Request>, usize) {
         let requests = (0..).map(SequenceId).zip(requests.iter().cloned()).collect();
-        let bytes = serde_json::to_vec(&Portable::new(Submission { id: SubmissionId(0), requests })).unwrap();
+        let mut bytes = Vec::new();
+        write_frame(&mut bytes, &Frame::Submit(0, Portable::new(Submission { id: SubmissionId(0), requests })))
+            .unwrap();
         let compiler: GrammarCompiler = Arc::new(|_| unreachable!());
-        let arrived =
-            serde_json::from_slice::<Portable>(&bytes).unwrap().restore(&compiler, &Received::default()).unwrap();
+        let Frame::Submit(_, arrived) = read_frame(&mut &bytes[..]).unwrap() else { panic!("another frame came") };
+        let arrived = arrived.restore(&compiler, &Received::default()).unwrap();
         (arrived.requests.into_iter().map(|(_, request)| request).collect(), bytes.len())
     }
 
@@ -224,14 +196,21 @@ mod tests {
     }
 
     #[test]
-    fn a_picture_crosses_with_its_pixels() {
-        let frames = vec![[0, 1, 255].into(), [3, 4, 5].into()];
-        let picture = Picture { digest: Digest([9; 32]), width: 1, height: 1, tile: 1, frames: frames.clone() };
-        let pictures = [Placed { position: 1, picture: picture.into() }].into();
-        let request = Request { pictures, ..Request::plain([5, 6, 7], Params::default(), 1) };
-        let (arrived, _) = cross(std::slice::from_ref(&request));
-        assert_eq!(format!("{:?}", arrived[0]), format!("{request:?}"));
-        assert_eq!(arrived[0].pictures[0].picture.frames, frames);
+    fn each_prompt_gets_its_own_pictures_with_their_pixels() {
+        let frames = |shade: u8| vec![[shade, 1, 255].into(), [3, 4, 5].into()];
+        let showing = |shades: &[u8]| {
+            let placed = |(position, &shade)| {
+                let digest = Digest([shade; 32]);
+                let picture = Picture { digest, width: 1, height: 1, tile: 1, frames: frames(shade) };
+                Placed { position, picture: picture.into() }
+            };
+            let pictures = shades.iter().enumerate().map(placed).collect();
+            Request { pictures, ..Request::plain([5, 6, 7], Params::default(), 1) }
+        };
+        let requests = [showing(&[1, 2]), showing(&[]), showing(&[3])];
+        let (arrived, _) = cross(&requests);
+        assert_eq!(format!("{arrived:?}"), format!("{requests:?}"));
+        assert_eq!(arrived[2].pictures[0].picture.frames, frames(3));
     }
 
     #[test]

@@ -1,5 +1,5 @@
-//! What goes over a control link: JSON values, each after its length in four big-endian bytes. Activations follow
-//! their frame as little-endian floats, after their own length.
+//! What goes over a control link: JSON values, each after its length in eight big-endian bytes, so that nothing is too
+//! large to send. Activations follow their frame as little-endian floats, and pixels as they are, after their own length.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jumar_actors::scheduler::Intent;
 use jumar_actors::{SequenceId, Stats, Update};
 use jumar_devices::sampling::SpanMasks;
-use jumar_devices::{Adapter, Parcel, Rank, SpanOutput};
+use jumar_devices::{Adapter, Digest, Parcel, Picture, Rank, SpanOutput};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -56,50 +56,90 @@ impl Frame {
     }
 }
 
+/// What goes before the frames of a [`Picture`].
+#[derive(Serialize, Deserialize)]
+struct PictureHead {
+    digest: Digest,
+    width: usize,
+    height: usize,
+    tile: usize,
+    frames: usize,
+}
+
 pub(super) fn write(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {
     write_counted(stream, |bytes| Ok(serde_json::to_writer(bytes, message)?))
 }
 
 pub(super) fn write_frame(stream: &mut impl Write, frame: &Frame) -> io::Result<()> {
     write(stream, frame)?;
-    let Frame::Rows(parcel) = frame else { return Ok(()) };
-    write_counted(stream, |bytes| {
-        bytes.extend(parcel.numbers.iter().flat_map(|number| number.to_le_bytes()));
-        Ok(())
-    })
+    match frame {
+        Frame::Rows(parcel) => write_counted(stream, |bytes| {
+            bytes.extend(parcel.numbers.iter().flat_map(|number| number.to_le_bytes()));
+            Ok(())
+        }),
+        Frame::Submit(_, submission) => {
+            submission.pictures.iter().try_for_each(|picture| write_picture(stream, picture))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A request may have gigabytes of pixels. To encode or copy them first would leave the link silent for too long.
+fn write_picture(stream: &mut impl Write, picture: &Picture) -> io::Result<()> {
+    let Picture { digest, width, height, tile, ref frames } = *picture;
+    write(stream, &PictureHead { digest, width, height, tile, frames: frames.len() })?;
+    for pixels in frames {
+        stream.write_all(&(pixels.len() as u64).to_be_bytes())?;
+        stream.write_all(pixels)?;
+    }
+    Ok(())
 }
 
 fn write_counted(stream: &mut impl Write, fill: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> io::Result<()> {
-    let mut bytes = vec![0; size_of::<u32>()];
+    let mut bytes = vec![0; size_of::<u64>()];
     fill(&mut bytes)?;
-    let length = u32::try_from(bytes.len() - size_of::<u32>()).map_err(io::Error::other)?;
-    bytes[..size_of::<u32>()].copy_from_slice(&length.to_be_bytes());
+    let (length, content) = bytes.split_at_mut(size_of::<u64>());
+    length.copy_from_slice(&(content.len() as u64).to_be_bytes());
     stream.write_all(&bytes)
 }
 
-pub(super) fn read<T: DeserializeOwned>(stream: &mut impl Read, most_bytes: u32) -> io::Result<T> {
+pub(super) fn read<T: DeserializeOwned>(stream: &mut impl Read, most_bytes: u64) -> io::Result<T> {
     Ok(serde_json::from_slice(&read_counted(stream, most_bytes)?)?)
 }
 
 /// Only a host that has passed the handshake sends frames, so any size goes. Memory is taken as the bytes arrive.
 pub(crate) fn read_frame(stream: &mut impl Read) -> io::Result<Frame> {
-    let mut frame = read(stream, u32::MAX)?;
-    if let Frame::Rows(parcel) = &mut frame {
-        let bytes = read_counted(stream, u32::MAX)?;
-        parcel.numbers = bytes.as_chunks().0.iter().map(|&number| f32::from_le_bytes(number)).collect();
+    let mut frame = read(stream, u64::MAX)?;
+    match &mut frame {
+        Frame::Rows(parcel) => {
+            let bytes = read_counted(stream, u64::MAX)?;
+            parcel.numbers = bytes.as_chunks().0.iter().map(|&number| f32::from_le_bytes(number)).collect();
+        }
+        Frame::Submit(_, submission) => {
+            for _ in 0..submission.placed_pictures() {
+                submission.pictures.push(Arc::new(read_picture(stream)?));
+            }
+        }
+        _ => {}
     }
     Ok(frame)
 }
 
-fn read_counted(stream: &mut impl Read, most_bytes: u32) -> io::Result<Vec<u8>> {
-    let mut length = [0; size_of::<u32>()];
+fn read_picture(stream: &mut impl Read) -> io::Result<Picture> {
+    let PictureHead { digest, width, height, tile, frames } = read(stream, u64::MAX)?;
+    let frames = (0..frames).map(|_| read_counted(stream, u64::MAX).map(Vec::into_boxed_slice));
+    Ok(Picture { digest, width, height, tile, frames: frames.collect::<io::Result<_>>()? })
+}
+
+fn read_counted(stream: &mut impl Read, most_bytes: u64) -> io::Result<Vec<u8>> {
+    let mut length = [0; size_of::<u64>()];
     stream.read_exact(&mut length)?;
-    let length = u32::from_be_bytes(length);
+    let length = u64::from_be_bytes(length);
     if length > most_bytes {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "it does not speak Jumar's control protocol"));
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it does not speak this Jumar's control protocol"));
     }
     let mut bytes = Vec::new();
-    if stream.take(length.into()).read_to_end(&mut bytes)? < length as usize {
+    if (stream.take(length).read_to_end(&mut bytes)? as u64) < length {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     Ok(bytes)
@@ -107,16 +147,52 @@ fn read_counted(stream: &mut impl Read, most_bytes: u32) -> io::Result<Vec<u8>> 
 
 #[cfg(test)]
 mod tests {
+    use jumar_actors::{Request, Submission, SubmissionId};
+    use jumar_devices::Placed;
+    use jumar_devices::sampling::Params;
+
     use super::*;
+
+    /// A prompt that shows a picture of one frame so many `times`.
+    fn showing(pixels: Vec<u8>, times: usize) -> Frame {
+        let picture = Picture { digest: Digest([9; 32]), width: 1, height: 1, tile: 1, frames: vec![pixels.into()] };
+        let picture = Arc::new(picture);
+        let pictures = (0..times).map(|position| Placed { position, picture: picture.clone() }).collect();
+        let request = Request { pictures, ..Request::plain(vec![5; times + 1], Params::default(), 1) };
+        Frame::Submit(1, Portable::new(Submission { id: SubmissionId(0), requests: vec![(SequenceId(0), request)] }))
+    }
 
     #[test]
     fn a_cut_frame_is_never_taken_for_a_whole_one() {
         let parcel = Parcel { from: Rank::default(), to: Rank::default(), numbers: vec![0.1, f32::NAN, -0.0] };
-        for frame in [Frame::Notice("key".into(), vec![1, 2, 3]), Frame::Rows(parcel)] {
+        for frame in [Frame::Notice("key".into(), vec![1, 2, 3]), Frame::Rows(parcel), showing(vec![1, 2, 3], 2)] {
             let mut bytes = Vec::new();
             write_frame(&mut bytes, &frame).unwrap();
             assert_eq!(format!("{:?}", read_frame(&mut &bytes[..]).unwrap()), format!("{frame:?}"));
             assert!((0..bytes.len()).all(|cut| read_frame(&mut &bytes[..cut]).is_err()));
         }
+    }
+
+    /// Keeps only the size of each write.
+    struct Sizes(Vec<usize>);
+
+    impl Write for Sizes {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0.push(bytes.len());
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn five_gibibytes_of_pixels_go_a_frame_at_a_time() {
+        const FRAME: usize = 16 << 20;
+        let mut sizes = Sizes(Vec::new());
+        write_frame(&mut sizes, &showing(vec![0; FRAME], 320)).unwrap();
+        assert!(sizes.0.iter().sum::<usize>() > 5 << 30);
+        assert_eq!(sizes.0.iter().max(), Some(&FRAME));
     }
 }
