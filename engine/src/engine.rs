@@ -213,12 +213,21 @@ impl Engine {
         self.0.preparer.adapters.as_ref().ok_or_else(refusal)
     }
 
-    /// The tokens of a request's prompt, uncut, whether or not they fit the context. It blocks.
+    /// The tokens of a request's prompt, uncut, whether or not its text fits the context. It blocks.
+    ///
+    /// # Errors
+    /// [`Error::InvalidRequest`] if the prompt cannot be rendered or tokenised, or if its pictures alone have more
+    /// tokens than the context.
+    pub fn tokenize(&self, request: impl Into<Request>) -> Result<Vec<TokenId>> {
+        self.0.preparer.tokenize(request.into())
+    }
+
+    /// How many tokens a request's prompt has, uncut, however many its pictures take. It blocks.
     ///
     /// # Errors
     /// [`Error::InvalidRequest`] if the prompt cannot be rendered or tokenised.
-    pub fn tokenize(&self, request: impl Into<Request>) -> Result<Vec<TokenId>> {
-        self.0.preparer.tokenize(request.into())
+    pub fn count_tokens(&self, request: impl Into<Request>) -> Result<usize> {
+        self.0.preparer.count_tokens(request.into())
     }
 
     /// The model's tokenizer.

@@ -127,15 +127,10 @@ impl<'a> Album<'a> {
         self.ticket.turn()
     }
 
-    /// Those of all its pictures.
-    pub fn tokens(&self) -> usize {
-        self.pads.iter().map(|pad| self.grid(pad.media).tokens()).sum()
-    }
-
     /// Refuses a picture that is too large for the devices.
-    fn check_room(&self) -> Result<()> {
+    fn check_room(&self, spots: &[Spot]) -> Result<()> {
         let room = self.viewer.room / Grid::ALIGNMENT * Grid::ALIGNMENT;
-        let Some(entry) = (0..self.entries.len()).find(|&entry| self.grid(entry).tokens() > room) else {
+        let Some(entry) = spots.iter().map(|spot| spot.entry).find(|&entry| self.grid(entry).tokens() > room) else {
             return Ok(());
         };
         let complaint = format!(
@@ -147,10 +142,9 @@ impl<'a> Album<'a> {
         Err(refusal(&self.entries[entry].frames[0].name, Problem::Other(complaint), &self.viewer.limits))
     }
 
-    /// Repeats each picture's pad among the `tokens` of the prompt's `text`, for all its tokens. A pad that was only
-    /// spelled in a message stays the single token that it is.
-    pub fn expand(&self, text: &str, tokens: &mut Vec<TokenId>) -> Result<Vec<Spot>> {
-        self.check_room()?;
+    /// Where the pictures stand once each one's pad among the `tokens` of the prompt's `text` is repeated for all its
+    /// tokens. A pad that was only spelled in a message stays the single token that it is.
+    pub fn locate(&self, text: &str, tokens: &[TokenId]) -> Result<Vec<Spot>> {
         let Viewer { markup, pads, .. } = self.viewer;
         let spelled = [&markup.picture, &markup.video].map(|pad| text.match_indices(pad.as_str()));
         let mut offsets: Vec<usize> = spelled.into_iter().flatten().map(|(offset, _)| offset).collect();
@@ -164,14 +158,15 @@ impl<'a> Album<'a> {
         let mut offsets = offsets.into_iter();
         let mut real = self.pads.iter().peekable();
         let mut spots = Vec::with_capacity(self.pads.len());
-        for token in std::mem::take(tokens) {
-            let offset = pads.contains(&token).then(|| offsets.next()).flatten();
+        let mut position = 0;
+        for token in tokens {
+            let offset = pads.contains(token).then(|| offsets.next()).flatten();
             let Some(pad) = real.next_if(|pad| Some(pad.offset) == offset) else {
-                tokens.push(token);
+                position += 1;
                 continue;
             };
-            let positions = tokens.len()..tokens.len() + self.grid(pad.media).tokens();
-            tokens.resize(positions.end, token);
+            let positions = position..position + self.grid(pad.media).tokens();
+            position = positions.end;
             spots.push(Spot { positions, entry: pad.media, frames: pad.frames.clone() });
         }
         Ok(spots)
@@ -179,6 +174,7 @@ impl<'a> Album<'a> {
 
     /// Decodes and resizes what `spots` show.
     pub fn decode(mut self, spots: &[Spot]) -> Result<Arc<[Placed]>> {
+        self.check_room(spots)?;
         let bytes = |spot: &Spot| 3 * spot.frames.len() * self.entries[spot.entry].size.iter().product::<usize>();
         let bytes = spots.iter().map(bytes).sum();
         self.ticket.hold(bytes)?;

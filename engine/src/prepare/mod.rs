@@ -3,6 +3,7 @@
 mod defaults;
 mod embedding;
 mod form;
+mod outline;
 mod pairs;
 mod prompt;
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use jumar_devices::Placed;
 
 use super::Preparer;
-use crate::pictures::{Album, Spot};
+use super::outline::Outline;
+use crate::pictures::Album;
 use crate::text::Rendered;
 use crate::{Error, Prompt, Request, Result, Stopping, TokenId, Truncation};
 
@@ -24,12 +25,25 @@ pub(super) struct Tokenized {
 }
 
 impl Preparer {
-    /// The prompt's tokens, whether or not they fit the context.
-    pub fn tokenize(&self, mut request: Request) -> Result<Vec<TokenId>> {
+    /// The prompt's tokens, whether or not its text fits the context.
+    pub fn tokenize(&self, request: Request) -> Result<Vec<TokenId>> {
+        let outline = self.uncut(request)?;
+        if outline.picture_tokens() > self.info.max_model_len {
+            return Err(self.too_long("messages", outline.length(), "and its pictures alone do not fit"));
+        }
+        Ok(outline.write_out().0)
+    }
+
+    /// How many tokens the prompt has, whether or not they fit the context.
+    pub fn count_tokens(&self, request: Request) -> Result<usize> {
+        Ok(self.uncut(request)?.length())
+    }
+
+    fn uncut(&self, mut request: Request) -> Result<Outline> {
         let mut prompt = request.take_prompt();
         let rendered = self.render(&prompt)?;
         let album = self.album(&request, &prompt, rendered.as_ref())?;
-        Ok(self.encode_with_pictures(&request, &mut prompt, rendered.as_ref(), album.as_ref())?.0)
+        self.outline(&request, &mut prompt, rendered.as_ref(), album.as_ref())
     }
 
     /// Token ids are moved out of `prompt`.
@@ -42,32 +56,30 @@ impl Preparer {
             return Err(self.too_long(field, format_args!("at least {fewest}"), "which is too many"));
         }
         let album = self.album(request, prompt, rendered.as_ref())?;
-        let picture_tokens = album.as_ref().map_or(0, Album::tokens);
-        if kept.is_none() && picture_tokens > self.info.max_model_len {
-            return Err(self.too_long(field, format_args!("over {picture_tokens}"), "for its pictures alone"));
-        }
-        let (mut tokens, mut spots) = self.encode_with_pictures(request, prompt, rendered.as_ref(), album.as_ref())?;
+        let mut outline = self.outline(request, prompt, rendered.as_ref(), album.as_ref())?;
         match (request.truncation, kept) {
-            (Some(Truncation::KeepFirst(_)), Some(kept)) => keep_first(kept, &mut tokens, &mut spots),
-            (_, Some(kept)) => keep_last(kept, &mut tokens, &mut spots),
+            (Some(Truncation::KeepFirst(_)), Some(kept)) => outline.keep_first(kept),
+            (_, Some(kept)) => outline.keep_last(kept),
             (_, None) => {}
         }
-        if tokens.is_empty() || matches!(prompt, Prompt::Text(text) if text.is_empty()) {
+        let length = outline.length();
+        if length == 0 || matches!(prompt, Prompt::Text(text) if text.is_empty()) {
             return Err(Error::invalid(field, "must not be empty"));
         }
-        if self.pooling.is_some() && tokens.len() > self.info.max_model_len {
-            return Err(self.too_long(field, tokens.len(), "which is too many"));
+        if self.pooling.is_some() && length > self.info.max_model_len {
+            return Err(self.too_long(field, length, "which is too many"));
         }
-        if self.pooling.is_none() && tokens.len() >= self.info.max_model_len {
-            return Err(self.too_long(field, tokens.len(), "which leaves no room for a reply"));
+        if self.pooling.is_none() && length >= self.info.max_model_len {
+            return Err(self.too_long(field, length, "which leaves no room for a reply"));
         }
-        self.check_ids(field, &tokens)?;
-        if spots.last().is_some_and(|spot| spot.positions.end == tokens.len()) {
+        self.check_ids(field, &outline.tokens)?;
+        if outline.spots.last().is_some_and(|spot| spot.positions.end == length) {
             return Err(Error::invalid(
                 field,
                 "must not end within a picture, but the chat template writes nothing after it",
             ));
         }
+        let (tokens, spots) = outline.write_out();
         let pictures = album.map(|album| album.decode(&spots)).transpose()?.unwrap_or_default();
         Ok(Tokenized { tokens, rendered, pictures })
     }
@@ -126,17 +138,17 @@ impl Preparer {
         }
     }
 
-    fn encode_with_pictures(
+    fn outline(
         &self,
         request: &Request,
         prompt: &mut Prompt,
         rendered: Option<&Rendered>,
         album: Option<&Album>,
-    ) -> Result<(Vec<TokenId>, Vec<Spot>)> {
+    ) -> Result<Outline> {
         let _turn = album.map(Album::turn).transpose()?;
-        let mut tokens = self.encode(request, prompt, rendered)?;
-        let spots = album.map(|album| album.expand(text(prompt, rendered), &mut tokens)).transpose()?;
-        Ok((tokens, spots.unwrap_or_default()))
+        let tokens = self.encode(request, prompt, rendered)?;
+        let spots = album.map(|album| album.locate(text(prompt, rendered), &tokens)).transpose()?;
+        Ok(Outline { tokens, spots: spots.unwrap_or_default() })
     }
 
     fn encode(&self, request: &Request, prompt: &mut Prompt, rendered: Option<&Rendered>) -> Result<Vec<TokenId>> {
@@ -167,26 +179,6 @@ impl Preparer {
             "this model's maximum context length is {context} tokens, but the prompt has {prompt} tokens, {problem}"
         );
         Error::InvalidRequest { field, message }
-    }
-}
-
-/// A picture that would be cut, or end the prompt, is dropped whole.
-fn keep_first(kept: usize, tokens: &mut Vec<TokenId>, spots: &mut Vec<Spot>) {
-    let mut end = kept;
-    while let Some(spot) = spots.pop_if(|spot| spot.positions.end >= end) {
-        end = end.min(spot.positions.start);
-    }
-    tokens.truncate(end);
-}
-
-/// A picture that would be cut is dropped whole.
-fn keep_last(kept: usize, tokens: &mut Vec<TokenId>, spots: &mut Vec<Spot>) {
-    let cut = tokens.len().saturating_sub(kept);
-    let dropped = spots.partition_point(|spot| spot.positions.start < cut);
-    let start = spots.drain(..dropped).map(|spot| spot.positions.end).fold(cut, usize::max);
-    tokens.drain(..start);
-    for spot in spots {
-        spot.positions = spot.positions.start - start..spot.positions.end - start;
     }
 }
 

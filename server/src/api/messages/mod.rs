@@ -103,6 +103,6 @@ fn output_format(fields: &Fields) -> Result<Option<Format>> {
 pub(super) fn count_tokens(incoming: &Incoming, fields: &Fields) -> Result<Response> {
     let mut request = Request::new(input::chat(incoming, fields)?);
     request.cancellation = incoming.cancellation.clone();
-    let tokens = incoming.service.engine.tokenize(request)?;
-    held_json(&json!({"input_tokens": tokens.len()}), incoming.hold.take())
+    let tokens = incoming.service.engine.count_tokens(request)?;
+    held_json(&json!({"input_tokens": tokens}), incoming.hold.take())
 }

@@ -121,6 +121,28 @@ fn truncation_keeps_a_picture_whole_or_not_at_all() {
 }
 
 #[test]
+fn pictures_far_beyond_the_context_are_counted_and_dropped_without_being_written_out() {
+    let message = (0..900).fold(Message::user(""), |message, _| message.attach(picture("wide.png")));
+    let mut chat = Chat::new([message.text("What is it?")]);
+    let usual = dense().count_tokens(chat.clone()).unwrap();
+    assert!(usual > 900 * WIDE_TOKENS);
+    // Written out, they would take over 100 GB.
+    chat.processor_overrides = from_value(json!({"min_pixels": 1u32 << 31})).unwrap();
+    assert!(dense().count_tokens(chat.clone()).unwrap() >= 900 << 25);
+    assert!(dense().tokenize(chat.clone()).unwrap_err().to_string().contains("maximum context length"));
+    assert!(refusal(dense(), chat.clone()).contains("maximum context length"));
+
+    let one = dense().tokenize(about("wide.png", "What is it?")).unwrap();
+    let start = one.iter().position(|&token| token == IMAGE_PAD).unwrap();
+    for (truncation, kept) in
+        [(Truncation::KeepFirst(999), &one[..start]), (Truncation::KeepLast(999), &one[start + WIDE_TOKENS..])]
+    {
+        let request = with(endless(chat.clone(), 1), |request| request.truncation = Some(truncation));
+        assert_eq!(dense().prepare(request).unwrap().prompt_tokens(), kept);
+    }
+}
+
+#[test]
 fn what_passes_a_limit_is_refused_by_its_header_and_named() {
     let mut limits = Limits::default();
     limits.pictures = 3;
