@@ -16,6 +16,11 @@ pub(crate) enum Source {
     Url(Arc<str>),
 }
 
+/// Whether a URL holds its own content.
+pub(crate) fn is_data_url(url: &str) -> bool {
+    url.trim_start().get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:"))
+}
+
 impl Picture {
     /// The content of a picture's file.
     pub fn from_bytes(bytes: impl Into<Arc<[u8]>>) -> Self {
@@ -70,6 +75,15 @@ pub enum Media {
 }
 
 impl Media {
+    /// Whether it holds all its files, as bytes or as `data:` URLs. If not, its request waits for them while it is
+    /// prepared, so a caller with few threads may want to give it one of its own.
+    pub fn is_at_hand(&self) -> bool {
+        self.frames().iter().all(|Picture(source)| match source {
+            Source::Bytes(_) => true,
+            Source::Url(url) => is_data_url(url),
+        })
+    }
+
     pub(crate) fn frames(&self) -> &[Picture] {
         match self {
             Media::Picture(picture) => std::slice::from_ref(picture),

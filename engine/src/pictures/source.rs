@@ -14,7 +14,7 @@ use url::Url;
 
 use super::address::Domains;
 use super::remote::{self, Remote};
-use crate::api::Source;
+use crate::api::{Source, is_data_url};
 use crate::{Error, MediaOptions, Picture};
 
 /// A file is read in pieces of this size, between which its request may be refused or cancelled.
@@ -99,7 +99,7 @@ impl Sources {
     }
 
     fn open(&self, url: &str, time: Duration) -> Result<Opened, Problem> {
-        if url.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:")) {
+        if is_data_url(url) {
             return Ok(Opened { length: None, reader: Box::new(io::Cursor::new(data(url)?)) });
         }
         match Url::parse(url) {

@@ -4,7 +4,7 @@ use jumar::{Chat, Media, Picture, Video};
 use serde_json::{Map, Value};
 
 use super::fields::{Fields, Json, Kind};
-use super::service::Lane;
+use super::lane::Lane;
 use super::{ApiError, Incoming, Result};
 
 const IO_FIELD: &str = "media_io_kwargs";
@@ -61,10 +61,12 @@ fn from_base64(data: &str) -> Picture {
 
 /// Reads the request's fields about the pictures of `chat`, if it has any, and moves it to their lane.
 pub fn read(incoming: &Incoming, fields: &Fields, chat: &mut Chat) -> Result<()> {
-    if chat.messages.iter().all(|message| message.attachments.is_empty()) {
+    let lane = Lane::of(chat);
+    if lane == Lane::Text {
         return Ok(());
     }
-    if incoming.lane.replace(Lane::Pictures) == Lane::Text {
+    if incoming.lane.get() == Lane::Text {
+        incoming.lane.set(lane);
         return Err(ApiError::invalid("messages", "has pictures, and is read again in their lane"));
     }
     chat.processor_overrides = fields.take_or_default("mm_processor_kwargs")?;

@@ -16,6 +16,7 @@ mod error;
 mod fields;
 mod format;
 mod job;
+mod lane;
 mod lazy;
 mod logprobs;
 mod media;
@@ -41,37 +42,61 @@ use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use jumar::Cancellation;
 use serde::Serialize;
+use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
 pub use budget::{Budget, Held, Hold};
 pub use dialect::random_id;
 pub use error::ApiError;
-use service::Incoming;
 #[cfg(feature = "internals")]
-pub use service::Lane;
-pub use service::{Endpoint, PICTURE_THREADS, Service};
+pub use lane::Lane;
+pub use lane::PICTURE_THREADS;
+use service::Incoming;
+pub use service::{Endpoint, Service};
 
 /// An answer, whole or streamed.
 pub type Response = hyper::Response<Either<Full<Bytes>, stream::EventStream>>;
 
 type Result<T> = std::result::Result<T, ApiError>;
 
-/// Runs `work` where it holds up no stream. If the client leaves, work that has not begun never does, and work that
-/// has is told to end.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce(&Cancellation) -> T + Send + 'static) -> Result<T> {
-    struct Wanted(AbortHandle, Cancellation);
-    impl Drop for Wanted {
-        fn drop(&mut self) {
-            self.0.abort();
-            self.1.cancel();
+/// Work that a client waits for. If the client leaves, work that has not begun never does, and work that has is told to
+/// end.
+#[derive(Default)]
+struct Wanted {
+    cancellation: Cancellation,
+    task: Option<AbortHandle>,
+}
+
+impl Drop for Wanted {
+    fn drop(&mut self) {
+        if let Some(task) = &self.task {
+            task.abort();
         }
+        self.cancellation.cancel();
     }
-    let cancellation = Cancellation::default();
-    let told = cancellation.clone();
+}
+
+/// Runs `work` where it holds up no stream.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce(&Cancellation) -> T + Send + 'static) -> Result<T> {
+    let mut wanted = Wanted::default();
+    let told = wanted.cancellation.clone();
     let task = tokio::task::spawn_blocking(move || work(&told));
-    let _wanted = Wanted(task.abort_handle(), cancellation);
-    let outcome = task.await;
-    outcome.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed; its log has the cause"))
+    wanted.task = Some(task.abort_handle());
+    task.await.map_err(|_| panicked())
+}
+
+/// The same for work that waits on another host, which must take none of the threads that all requests share.
+async fn on_own_thread<T: Send + 'static>(work: impl FnOnce(&Cancellation) -> T + Send + 'static) -> Result<T> {
+    let wanted = Wanted::default();
+    let told = wanted.cancellation.clone();
+    let (sender, outcome) = oneshot::channel();
+    let thread = std::thread::Builder::new().name("http-fetch".into()).spawn(move || drop(sender.send(work(&told))));
+    thread.map_err(|error| ApiError::unavailable(format!("no thread could be started: {error}")))?;
+    outcome.await.map_err(|_| panicked())
+}
+
+fn panicked() -> ApiError {
+    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed; its log has the cause")
 }
 
 fn unix_time() -> u64 {

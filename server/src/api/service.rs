@@ -8,7 +8,6 @@ use std::time::Instant;
 use hyper::{HeaderMap, StatusCode};
 use jumar::{Cancellation, Engine, Settings};
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 
 use super::chat::ChatCompletions;
 use super::completions::Completions;
@@ -16,31 +15,16 @@ use super::dialect::Dialect;
 use super::error::excerpt;
 use super::fields::{Allowance, Fields};
 use super::job::Job;
+use super::lane::{Lane, Lanes};
 use super::messages::{self, Messages};
 use super::responses::{Responses, Store};
 use super::retrieval::{self, Pooling};
-use super::{ApiError, Budget, Held, Hold, Response, Result, adapters, off_thread, tokenize, unix_time};
+use super::{ApiError, Budget, Held, Hold, Response, Result, adapters, tokenize, unix_time};
 use crate::cli::ServerArgs;
 use crate::metrics::Metrics;
 
-/// A body of this size takes tens of milliseconds to tokenise, and far more memory than its own.
-const LARGE_BODY: usize = 256 << 10;
-/// So few of those are worked on at once that they leave threads and memory for the others.
-const LARGE_BODIES_AT_ONCE: usize = 2;
 /// While a body is understood, its text is also held as strings, as a template's variables and output, and as tokens.
 pub(super) const BODY_COPIES: usize = 6;
-
-/// So many requests with pictures are worked on at once. They have that many threads beside those for text.
-pub const PICTURE_THREADS: usize = 16;
-
-/// Whose turns a body takes. Pictures take long to fetch and to decode, and text must not wait for that.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lane {
-    /// Every body starts here.
-    Text,
-    /// One that turns out to have pictures is read again here.
-    Pictures,
-}
 
 /// A route that takes a JSON body.
 #[derive(Clone, Copy, Debug)]
@@ -119,8 +103,7 @@ pub struct Service {
     /// The responses that can be retrieved and continued.
     pub responses: Arc<Store>,
     started: u64,
-    large_bodies: Arc<Semaphore>,
-    picture_bodies: Arc<Semaphore>,
+    lanes: Lanes,
 }
 
 /// What a request brings beside its body.
@@ -164,8 +147,7 @@ impl Service {
             args,
             metrics,
             started: unix_time(),
-            large_bodies: Arc::new(Semaphore::new(LARGE_BODIES_AT_ONCE)),
-            picture_bodies: Arc::new(Semaphore::new(PICTURE_THREADS)),
+            lanes: Lanes::new(),
         }
     }
 
@@ -237,33 +219,23 @@ impl Service {
         body: Held,
     ) -> Result<Understood> {
         let mut request = (headers, body);
-        let mut lane = Lane::Text;
+        let mut lane = if matches!(endpoint, Endpoint::LoadAdapter) { Lane::Adapters } else { Lane::Text };
         loop {
-            let turns = match lane {
-                Lane::Text => (request.1.bytes.len() >= LARGE_BODY).then_some(&self.large_bodies),
-                Lane::Pictures => Some(&self.picture_bodies),
-            };
-            let mut turn = None;
-            if let Some(turns) = turns {
-                turn = Arc::clone(turns).acquire_owned().await.ok();
-            }
             let service = Arc::clone(self);
-            let attempt = off_thread(move |cancellation| {
-                let _turn = turn;
-                let (headers, body) = request;
+            let (headers, body) = request;
+            let attempt = self.lanes.run(lane, body.bytes.len(), move |cancellation| {
                 let needed = Cell::new(lane);
                 let understood = service.understand(endpoint, &headers, &body, &needed, cancellation);
                 if needed.get() == lane {
                     return ControlFlow::Break(understood);
                 }
                 body.hold.set(body.bytes.len()).expect("it held more");
-                ControlFlow::Continue((headers, body))
+                ControlFlow::Continue(((headers, body), needed.get()))
             });
             match attempt.await? {
                 ControlFlow::Break(understood) => return understood,
-                ControlFlow::Continue(again) => request = again,
+                ControlFlow::Continue(again) => (request, lane) = again,
             }
-            lane = Lane::Pictures;
         }
     }
 

@@ -1,9 +1,11 @@
 //! Adapters as models of the server.
 
+use std::net::TcpListener;
+
 use jumar_tests::fixtures;
 use serde_json::{Value, json};
 
-use crate::support::{COMPLETIONS, Server, refusal, serve};
+use crate::support::{COMPLETIONS, Server, refusal, serve, wait_for};
 
 pub const LOAD: &str = "/v1/load_lora_adapter";
 const UNLOAD: &str = "/v1/unload_lora_adapter";
@@ -53,4 +55,19 @@ fn adapters_come_and_go_when_that_is_switched_on() {
     assert_eq!(reply("all"), reply("b"));
     assert_eq!([(); 2].map(|()| server.post(UNLOAD, json!({"lora_name": "b"})).status), [200, 404]);
     server.post(COMPLETIONS, question("b")).error(404);
+}
+
+#[test]
+fn requests_are_served_while_more_loads_than_there_are_threads_wait_for_a_silent_hub() {
+    let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+    hub.set_nonblocking(true).unwrap();
+    let cache = tempfile::tempdir().unwrap();
+    let mut command = serve(fixtures::path("qwen3"), &modules());
+    command.env("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1").env("HF_HUB_OFFLINE", "0").env("no_proxy", "127.0.0.1");
+    command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap())).env("HF_HOME", cache.path());
+    let server = Server::start(&mut command);
+    let body = json!({"lora_name": "b", "lora_path": "owner/adapter"});
+    let _loads: Vec<_> = (0..40).map(|_| server.raw_post(LOAD, &body)).collect();
+    let _download = wait_for("a download", || hub.accept().ok());
+    assert_eq!(server.post(COMPLETIONS, question("all")).json()["model"], "all");
 }

@@ -131,7 +131,7 @@ fn a_video_is_a_list_of_frames_with_their_times() {
 }
 
 #[test]
-fn text_is_served_while_more_pictures_than_there_are_threads_wait_for_their_downloads() {
+fn others_are_served_while_more_requests_than_there_are_threads_wait_for_their_downloads() {
     const WAITING: usize = 40;
     let server = seeing("--allowed-media-domains 127.0.0.1 --media-timeout 120");
     let mock = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -140,10 +140,10 @@ fn text_is_served_while_more_pictures_than_there_are_threads_wait_for_their_down
     let body = with(at(format!("http://{}/a.png", mock.local_addr().unwrap())), json!({"user": "u".repeat(300_000)}));
     std::thread::scope(|scope| {
         let clients: Vec<_> = (0..WAITING).map(|_| scope.spawn(|| server.post(CHAT, body.clone()).status)).collect();
-        let downloads = || std::iter::repeat_with(|| wait_for("a download", || mock.accept().ok()).0);
-        let stalled: Vec<_> = downloads().take(16).collect();
+        let stalled: Vec<_> = (0..WAITING).map(|_| wait_for("a download", || mock.accept().ok()).0).collect();
+        server.post(CHAT, at(data_url("wide.png"))).json();
         server.post(COMPLETIONS, json!({"prompt": "a", "max_tokens": 1, "user": "u".repeat(300_000)})).json();
-        for mut stream in stalled.into_iter().chain(downloads()).take(WAITING) {
+        for mut stream in stalled {
             assert_ne!(stream.read(&mut [0; 4096]).unwrap(), 0);
             stream.write_all(&[b"HTTP/1.1 200 OK\r\n\r\n".to_vec(), file("rgb.png")].concat()).unwrap();
         }
