@@ -1,5 +1,7 @@
 //! What sets one API for generating apart from another. All else is the [job](super::job)'s, and exists once.
 
+use std::time::Duration;
+
 use hyper::StatusCode;
 use jumar::{Delta, Handover, Usage};
 use serde::Serialize;
@@ -8,10 +10,13 @@ use serde_json::Value;
 use super::fields::Fields;
 use super::job::Job;
 use super::part::Part;
+use super::stream::write_comment;
 use super::{ApiError, Hold, Incoming, Response, Result, held_json, transfer, unix_time};
 
 /// The most bytes of an id that a client chooses.
 const MAX_ID: usize = 256;
+/// How often an agent hears of a stream that has nothing to say. Its first prompt can take minutes, and it would give up.
+pub(super) const AGENTS_KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// An API for generating. A value is the writer of one reply.
 pub(super) trait Dialect: Send + 'static {
@@ -53,6 +58,17 @@ pub(super) trait Dialect: Send + 'static {
 
     /// Writes the events for what a choice has gained, which may be none.
     fn write_events(&mut self, choice: usize, part: &Part, usage: Usage, out: &mut Vec<u8>);
+
+    /// How long its stream may be silent, unless a flag says. Zero is for ever, which is the default because vLLM's
+    /// benchmark client loses every event after a comment.
+    fn keep_alive(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Breaks a silence, with something that changes nothing for the client.
+    fn write_keep_alive(&mut self, out: &mut Vec<u8>) {
+        write_comment(out);
+    }
 
     /// Writes the events that end a stream, whether its choices have ended or it has failed.
     fn write_end(&mut self, outcome: Result<Usage>, out: &mut Vec<u8>);

@@ -50,6 +50,7 @@ impl Job {
         hold.set(bytes)?;
         let heading = dialect.heading();
         let is_streamed = heading.stream;
+        let keep_alive = service.args.sse_keep_alive_interval.unwrap_or(dialect.keep_alive());
         let header = HeaderValue::from_str(&heading.request_id).ok();
         let sizes = prepared.iter().map(|one| (one.prompt_tokens().len(), one.max_tokens())).collect();
         let parts = vec![Part::default(); prepared.len() * choices];
@@ -60,7 +61,8 @@ impl Job {
         let log_as = (!service.args.disable_log_requests).then(|| heading.id.clone());
         let tracker = service.metrics.track(log_as, arrived, sizes, choices);
         let reply = Reply { dialect, generation, tracker, choices, parts, scores, hold };
-        let mut response = if is_streamed { EventStream::response(reply) } else { reply.into_whole().await? };
+        let mut response =
+            if is_streamed { EventStream::response(reply, keep_alive) } else { reply.into_whole().await? };
         response.headers_mut().extend(header.map(|id| (HeaderName::from_static("x-request-id"), id)));
         Ok(response)
     }
@@ -125,6 +127,11 @@ impl Reply {
         let part = std::mem::take(&mut self.parts[choice]);
         let mut write = || self.dialect.write_events(choice, &part, self.generation.usage(), out);
         if part.prompt().len() > HEAVY_CHUNK { tokio::task::block_in_place(write) } else { write() }
+    }
+
+    /// Writes something that changes nothing for the client.
+    pub fn write_keep_alive(&mut self, out: &mut Vec<u8>) {
+        self.dialect.write_keep_alive(out);
     }
 
     /// Writes the end of a stream.

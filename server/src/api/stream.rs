@@ -1,17 +1,17 @@
 //! Server-sent events. hyper polls the engine through this body, with no task or queue between them: whatever is
 //! ready goes out in one write, and a client that does not read is simply not polled for.
-//!
-//! No comment is ever sent to keep a connection alive, as vLLM's benchmark client loses every event after one.
 
 use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::Either;
 use hyper::body::{Body, Frame};
 use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use serde::Serialize;
+use tokio::time::{Instant, Interval, interval_at};
 
 use super::job::Reply;
 use super::lazy::{Member, Merged};
@@ -20,12 +20,19 @@ use super::{Response, write_json};
 /// A frame ends once it has this much, so that a backlog cannot hold up the other streams.
 const FRAME: usize = 16 << 10;
 
-/// The body of a streamed reply. It holds the request until its last event is written.
-pub struct EventStream(Option<Box<Reply>>);
+/// The body of a streamed reply.
+pub struct EventStream {
+    /// It holds the request until its last event is written.
+    reply: Option<Box<Reply>>,
+    /// Ticks when nothing has been written for too long.
+    silence: Option<Interval>,
+}
 
 impl EventStream {
-    pub(super) fn response(reply: Reply) -> Response {
-        let mut response = Response::new(Either::Right(Self(Some(Box::new(reply)))));
+    /// A stream that is never silent for longer than `keep_alive`, unless that is zero.
+    pub(super) fn response(reply: Reply, keep_alive: Duration) -> Response {
+        let silence = (!keep_alive.is_zero()).then(|| interval_at(Instant::now() + keep_alive, keep_alive));
+        let mut response = Response::new(Either::Right(Self { reply: Some(Box::new(reply)), silence }));
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream; charset=utf-8"));
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
@@ -40,25 +47,34 @@ impl Body for EventStream {
     type Error = Infallible;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let Some(reply) = &mut self.0 else { return Poll::Ready(None) };
+        let Self { reply: running, silence } = &mut *self;
+        let Some(reply) = running else { return Poll::Ready(None) };
         let mut out = Vec::new();
         while out.len() < FRAME {
             match reply.poll_growth(context) {
-                Poll::Pending if out.is_empty() => return Poll::Pending,
+                Poll::Pending if out.is_empty() => {
+                    if silence.as_mut().is_none_or(|silence| silence.poll_tick(context).is_pending()) {
+                        return Poll::Pending;
+                    }
+                    reply.write_keep_alive(&mut out);
+                }
                 Poll::Pending => break,
                 Poll::Ready(Ok(Some(choice))) => reply.write_events(choice, &mut out),
                 Poll::Ready(end) => {
                     reply.write_end(end.map(drop), &mut out);
-                    self.0 = None;
+                    *running = None;
                     break;
                 }
             }
+        }
+        if let Some(silence) = silence {
+            silence.reset();
         }
         Poll::Ready(Some(Ok(Frame::data(out.into()))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.is_none()
+        self.reply.is_none()
     }
 }
 
@@ -68,6 +84,11 @@ pub fn write_event(out: &mut Vec<u8>, value: &impl Serialize) {
     out.extend_from_slice(b"data: ");
     write_json(out, value);
     out.extend_from_slice(b"\n\n");
+}
+
+/// Writes what is no event, but shows a client and a proxy that the server is there.
+pub fn write_comment(out: &mut Vec<u8>) {
+    out.extend_from_slice(b": keep-alive\n\n");
 }
 
 /// Writes an event that has a name, which is also its `type`, and the members of `body`.

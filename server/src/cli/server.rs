@@ -40,6 +40,10 @@ pub struct ServerArgs {
     /// End every stream with its usage, asked for or not
     #[arg(long)]
     pub enable_force_include_usage: bool,
+    /// Send something on every stream that has been silent this long; 0 never does [default: 10 for /v1/messages and
+    /// /v1/responses, else 0]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub sse_keep_alive_interval: Option<Duration>,
     /// Spell the tokens in log-probabilities as token_id:N, unless a request says otherwise
     #[arg(long)]
     pub return_tokens_as_token_ids: bool,

@@ -18,7 +18,8 @@ ours: [additional-config, allow-credentials, allowed-headers, allowed-local-medi
   num-gpu-blocks-override, override-generation-config, pipeline-parallel-size, pooler-config, port, quantization,
   reasoning-parser, return-tokens-as-token-ids, revision, runner, scheduling-policy, seed, served-model-name,
   shutdown-timeout, spec-method, spec-model, spec-tokens, speculative-config, ssl-ca-certs, ssl-cert-reqs, ssl-certfile,
-  ssl-ciphers, ssl-keyfile, tensor-parallel-size, tokenizer, tool-call-parser, trust-request-chat-template]
+  ssl-ciphers, ssl-keyfile, sse-keep-alive-interval, tensor-parallel-size, tokenizer, tool-call-parser,
+  trust-request-chat-template]
 
 # Ignoring one of these would change a result or open a door, so it ends the start. It is taken if it is neutral: a
 # switch that is off, or a value that is empty, None, or one of `unless`. Where a group has `members`, only these
@@ -217,8 +218,8 @@ harmless:
   - why: replies carry neither a fingerprint nor timings
     switches: [enable-per-request-metrics]
     values: [fingerprint-mode, fingerprint-value, per-request-spec-decode-metrics]
-  - why: a stream has an event for each new piece of text, and no others
-    values: [sse-keep-alive-interval, stream-interval]
+  - why: a stream has an event for each new piece of text
+    values: [stream-interval]
   - why: the routes and the page work under any prefix that a proxy strips
     values: [root-path]
   - why: --io-threads sets the number of HTTP threads

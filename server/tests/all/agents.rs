@@ -1,11 +1,13 @@
 //! `/v1/messages` and `/v1/responses`: they give the model the prompt that a chat would, and their streams add up to
 //! their whole replies.
 
+use std::io::{BufRead, BufReader};
+
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::parrot;
-use crate::support::{CHAT, Server, list, serve, with};
+use crate::support::{CHAT, COMPLETIONS, Server, endless, list, serve, wait_for, with};
 
 const MESSAGES: &str = "/v1/messages";
 const RESPONSES: &str = "/v1/responses";
@@ -44,7 +46,7 @@ fn events(server: &Server, path: &str, fields: Value) -> Vec<Value> {
         assert!(event["type"] == name["event: ".len()..] && !data.contains('\n'), "{name}");
         event
     };
-    text.split_terminator("\n\n").map(read).collect()
+    text.split_terminator("\n\n").filter(|event| !event.starts_with(':')).map(read).collect()
 }
 
 fn append(text: &mut Value, more: &Value) {
@@ -358,6 +360,30 @@ fn a_stream_that_fails_ends_with_its_error() {
     let failed = events(&server, RESPONSES, json!({"text": format, "stop": "2"}));
     let [.., error, last] = failed.as_slice() else { panic!("{failed:?}") };
     assert_eq!([&error["param"], &last["type"], &last["response"]["status"]], ["stop", "response.failed", "failed"]);
+}
+
+#[test]
+fn a_stream_is_kept_alive_while_it_waits_and_then_goes_on_as_usual() {
+    let server = Server::fixture("qwen3", "--max-num-seqs 1 --sse-keep-alive-interval 0.02");
+    let urgent = with(endless(), json!({"n": 9999, "priority": -1, "stream": false}));
+    let blocker = server.raw_post(COMPLETIONS, &urgent);
+    wait_for("the seat to be taken", || (server.metric("num_requests_running") > 0.0).then_some(()));
+    let fields = json!({"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2, "stream": true});
+    let waiting = [
+        (MESSAGES, "event: ping", "event: message_stop"),
+        (RESPONSES, "event: response.in_progress", "event: response.output_item.done"),
+        (CHAT, ": keep-alive", "data: [DONE]"),
+    ];
+    let streams = waiting.map(|(path, sign, end)| {
+        let stream = server.raw_post(path, &request(path, fields.clone()));
+        let mut lines = BufReader::new(stream).lines().map(Result::unwrap);
+        assert_eq!(lines.by_ref().filter(|line| line == sign).take(3).count(), 3, "{path}");
+        (lines, end)
+    });
+    drop(blocker);
+    for (mut lines, end) in streams {
+        assert!(lines.any(|line| line == end), "{end}");
+    }
 }
 
 #[test]

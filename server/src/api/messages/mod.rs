@@ -3,12 +3,14 @@
 mod input;
 mod output;
 
+use std::time::Duration;
+
 use hyper::StatusCode;
 use jumar::{Finish, Format, Request, Usage};
 use serde_json::{Value, json};
 
 use super::blocks::{self, Block, Cutter};
-use super::dialect::{Dialect, Heading, Outlet};
+use super::dialect::{AGENTS_KEEP_ALIVE, Dialect, Heading, Outlet};
 use super::fields::Fields;
 use super::job::Job;
 use super::part::Part;
@@ -74,6 +76,14 @@ impl Dialect for Messages {
         for change in self.follow(&part.delta) {
             self.write_change(change, out);
         }
+    }
+
+    fn keep_alive(&self) -> Duration {
+        AGENTS_KEEP_ALIVE
+    }
+
+    fn write_keep_alive(&mut self, out: &mut Vec<u8>) {
+        write_named(out, "ping", json!({}));
     }
 
     fn write_end(&mut self, outcome: Result<Usage>, out: &mut Vec<u8>) {

@@ -7,6 +7,8 @@ mod output;
 mod store;
 mod tools;
 
+use std::time::Duration;
+
 use hyper::StatusCode;
 use jumar::{Delta, Request, Truncation, Usage};
 use serde_json::{Value, json};
@@ -16,11 +18,12 @@ use self::input::Conversation;
 use self::item::Status;
 use self::output::Output;
 pub use self::store::Store;
-use super::dialect::{Dialect, Heading, Outlet};
+use super::dialect::{AGENTS_KEEP_ALIVE, Dialect, Heading, Outlet};
 use super::fields::Fields;
 use super::job::Job;
 use super::lazy::Member;
 use super::part::Part;
+use super::stream::write_comment;
 use super::{ApiError, Incoming, Response, Result, blocks, format, options};
 
 /// The engine's names for fields, with this API's.
@@ -88,6 +91,22 @@ impl Dialect for Responses {
     fn write_events(&mut self, _choice: usize, part: &Part, _usage: Usage, out: &mut Vec<u8>) {
         self.begin(out);
         self.output.add(&part.delta, self.reasoning, Some(Events { out, count: &mut self.events }));
+    }
+
+    fn keep_alive(&self) -> Duration {
+        AGENTS_KEEP_ALIVE
+    }
+
+    fn write_keep_alive(&mut self, out: &mut Vec<u8>) {
+        if self.events == 0 {
+            self.begin(out);
+        } else if self.output.is_empty() {
+            // Some clients wait for events, and do not notice a comment. Later on, this one would reset their items.
+            Events { out, count: &mut self.events }
+                .write("response.in_progress", Member("response", self.output.wire()));
+        } else {
+            write_comment(out);
+        }
     }
 
     fn write_end(&mut self, outcome: Result<Usage>, out: &mut Vec<u8>) {

@@ -95,6 +95,11 @@ impl Output {
         3 * repeated + input + self.toolbox.bytes()
     }
 
+    /// Whether it has no item yet.
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
     /// Adds what was generated, and tells of it if there is a stream.
     pub fn add(&mut self, delta: &Delta, shows_thoughts: bool, mut events: Option<Events>) {
         let speller = Speller { tokenizer: self.engine.tokenizer(), as_ids: false };
