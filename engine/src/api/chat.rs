@@ -22,6 +22,8 @@ pub struct Chat {
     pub stream_tool_calls: bool,
     /// Takes the thoughts out of the text, whatever the engine's [`ReasoningParser`](crate::ReasoningParser) is.
     pub separate_reasoning: bool,
+    /// The most tokens of a reply's thoughts. The model is then made to close them, and goes on to its answer.
+    pub thinking_budget: Option<usize>,
     /// Variables for the template, such as `enable_thinking`. They win over the engine's.
     pub template_arguments: Map<String, Value>,
     /// Changes to the sizes of its pictures, over the engine's [own](crate::LoadOptions::processor_overrides).

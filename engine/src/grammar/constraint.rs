@@ -10,17 +10,21 @@ use jumar_devices::sampling::Mask;
 use llguidance::Matcher;
 use llguidance::toktrie::{SimpleVob, TokEnv};
 
+use super::budget::Budgeted;
 use crate::TokenId;
 use crate::reply::tags::{CALL, TagScanner};
 use crate::reply::{Thoughts, ends_of_thoughts};
 
 /// A compiled grammar in its first state, which all its replies share.
 pub(crate) struct Grammar {
-    pub(super) matcher: Mutex<Matcher>,
+    /// None if only the length of the thoughts is bound.
+    pub(super) matcher: Option<Mutex<Matcher>>,
     pub(super) tokens: TokEnv,
     /// The token that opens thoughts.
     pub(super) think: Option<TokenId>,
     pub(super) thoughts: Thoughts,
+    /// The most tokens of the thoughts.
+    pub(super) budget: Option<usize>,
     pub(super) calls: bool,
     /// Its [`Source`](super::Source), in JSON.
     pub(super) text: String,
@@ -44,8 +48,14 @@ impl jumar_actors::grammar::Grammar for Grammar {
             Thoughts::Maybe => Phase::Opening,
             Thoughts::Begun => Phase::Thinking(TagScanner::default()),
         };
-        let matcher = self.matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone().into_cancellable();
-        Ok(Box::new(Guide { grammar: self, phase, matcher }))
+        let guide = self.matcher.as_ref().map(|first| -> Box<dyn Constraint> {
+            let matcher = first.lock().unwrap_or_else(PoisonError::into_inner).deep_clone().into_cancellable();
+            Box::new(Guide { grammar: self.clone(), phase, matcher })
+        });
+        Ok(match (guide, self.budget) {
+            (Some(guide), None) => guide,
+            (guide, budget) => Box::new(Budgeted::new(self, budget.unwrap_or(usize::MAX), guide)),
+        })
     }
 
     fn source(&self) -> &str {

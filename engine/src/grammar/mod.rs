@@ -2,6 +2,7 @@
 //!
 //! A grammar is compiled once for all who use it at a time, on a thread of its own so that the caller can give up on it.
 
+mod budget;
 mod compile;
 mod constraint;
 mod gbnf;
@@ -63,11 +64,15 @@ impl Grammars {
         let tokens = factory.tok_env().clone();
         let thoughts = source.thoughts;
         let calls = source.call_ends_thoughts();
-        let compile = move |abandoned: &Cancellation| compile::first_state(&source, &factory, abandoned);
-        let matcher =
-            self.workshop.run(text.len(), cancellation, compile)?.and_then(|matcher| matcher).map_err(refuse)?;
+        let budget = source.budget;
+        let mut matcher = None;
+        if source.answer.is_some() || source.calls.is_some() {
+            let compile = move |abandoned: &Cancellation| compile::first_state(&source, &factory, abandoned);
+            let compiled = self.workshop.run(text.len(), cancellation, compile)?.and_then(|matcher| matcher);
+            matcher = Some(Mutex::new(compiled.map_err(refuse)?));
+        }
         let think = self.tokenizer.id(tags::THINK).filter(|&token| (token as usize) < self.vocabulary);
-        Ok(self.live.share(Grammar { matcher: Mutex::new(matcher), tokens, think, thoughts, calls, text }))
+        Ok(self.live.share(Grammar { matcher, tokens, think, thoughts, budget, calls, text }))
     }
 
     /// The grammar whose source another host has sent.

@@ -9,13 +9,15 @@ use crate::reply::{CallStyle, Thoughts};
 use crate::schema::Schema;
 use crate::{Error, Format, Result, Tool};
 
-/// All that defines a constraint. After any thoughts, the reply is the answer or the calls.
+/// All that defines a constraint. After any thoughts, the reply is the answer or the calls, or with neither is free.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Source {
     pub answer: Option<Answer>,
     pub calls: Option<Calls>,
     /// Whether thoughts come first. They are free.
     pub thoughts: Thoughts,
+    /// The most tokens that they may have.
+    pub budget: Option<usize>,
 }
 
 impl Source {

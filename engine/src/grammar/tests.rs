@@ -27,11 +27,11 @@ fn compile(grammars: &Grammars, source: Source) -> Result<Arc<Grammar>> {
 }
 
 fn of_format(format: &Format, thoughts: Thoughts) -> Source {
-    Source { answer: Some(Answer::new(format, usize::MAX).unwrap()), calls: None, thoughts }
+    Source { answer: Some(Answer::new(format, usize::MAX).unwrap()), calls: None, thoughts, budget: None }
 }
 
 fn of_calls(tools: &[&Tool], style: CallStyle, several: bool) -> Source {
-    Source { answer: None, calls: Some(Calls::forced(tools, style, several)), thoughts: Thoughts::Maybe }
+    Source { answer: None, calls: Some(Calls::forced(tools, style, several)), thoughts: Thoughts::Maybe, budget: None }
 }
 
 /// Whether a model that wants to write `reply` and end is let to, by a constraint that was rebuilt from its source.
@@ -126,6 +126,45 @@ fn a_grammar_starts_after_the_thoughts() {
     let mut mask = compile(&grammars(Limits::default()), source).unwrap().start().unwrap().mask().unwrap();
     assert_eq!(mask.exception.take(), Some(THINK));
     assert!(!mask.may_allow(THINK), "thoughts open only as the model's first wish");
+}
+
+#[test]
+fn thoughts_end_at_their_budget_and_nothing_else_is_bound() {
+    let call = "<tool_call>\n{\"a\": \"long\"}</tool_call>";
+    for (thoughts, reply, expected) in [
+        (Thoughts::Maybe, "no thoughts, and <think> is text here".to_owned(), true),
+        (Thoughts::Maybe, "<think>a".into(), true),
+        (Thoughts::Maybe, "<think>ab</think>and a long answer".into(), true),
+        (Thoughts::Maybe, "\n<think>abc</think><think>in the answer".into(), true),
+        (Thoughts::Maybe, "\n<think>abcd</think>".into(), false),
+        (Thoughts::Maybe, "<think>abc".into(), false),
+        (Thoughts::Begun, "abc</think>x".into(), true),
+        (Thoughts::Begun, "ab<</think>x".into(), false),
+        (Thoughts::Begun, "abcd</think>x".into(), false),
+    ] {
+        let source = Source { answer: None, calls: None, thoughts, budget: Some(3) };
+        assert_eq!(allows(source, &reply), expected, "{reply:?}");
+    }
+    for (reply, expected) in [
+        (format!("{call}</think>"), true),
+        (format!("{call} and</think>"), false),
+        ("<tool_call> is a tag</think>".into(), false),
+    ] {
+        let source = Source { answer: None, calls: None, thoughts: Thoughts::Begun, budget: Some(12) };
+        assert_eq!(allows(source, &reply), expected, "{reply:?}");
+    }
+}
+
+#[test]
+fn a_grammar_follows_thoughts_that_its_budget_has_ended() {
+    let answer = || Source { budget: Some(2), ..of_format(&Format::Regex("yes".into()), Thoughts::Maybe) };
+    let replies = ["yes", "<think>ab</think>yes", "<think>abc</think>yes", "<think>ab</think>no"];
+    assert_eq!(replies.map(|reply| allows(answer(), reply)), [true, true, false, false]);
+
+    let f = Tool::new("f").parameters(json!({"properties": {"a": {"type": "string"}}}));
+    let calls = Source { budget: Some(12), ..of_calls(&[&f], CallStyle::Hermes, false) };
+    let call = "<tool_call>{\"name\": \"f\", \"arguments\": {\"a\": \"</tool_call> x\"}}</tool_call>";
+    assert!(allows(calls, &format!("<think>{call}")), "a forced call ends the thoughts by itself");
 }
 
 #[test]

@@ -31,14 +31,24 @@ impl Form {
 
 impl Preparer {
     pub(super) fn plain_form(&self, request: &Request) -> Result<Form> {
-        self.bind_format(request, Syntax::default(), None)
+        self.bind_format(request, Syntax::default(), None, None)
     }
 
-    pub(super) fn chat_form(&self, request: &Request, chat: &Chat, rendered: &Rendered) -> Result<Form> {
+    /// For replies of up to `max_tokens`.
+    pub(super) fn chat_form(
+        &self,
+        request: &Request,
+        chat: &Chat,
+        rendered: &Rendered,
+        max_tokens: usize,
+    ) -> Result<Form> {
         let forced = forced_tools(chat)?;
         self.templates.check_tools_are_shown(chat)?;
+        let thoughts = thoughts(chat, rendered);
+        // A budget costs a mask for every token, and agents send one that leaves no room for an answer to mean none.
+        let budget = chat.thinking_budget.filter(|&tokens| tokens < max_tokens.saturating_sub(1));
         let mut syntax = Syntax {
-            thoughts: self.thoughts(chat, rendered),
+            thoughts: if self.parses_thoughts(chat, rendered) { thoughts } else { Thoughts::Never },
             single_call: chat.single_tool_call,
             streams_calls: chat.stream_tool_calls,
             ..Syntax::default()
@@ -46,30 +56,48 @@ impl Preparer {
         let style = CallStyle::choose(self.tool_parser, rendered.call_style);
         if let Some(tools) = forced {
             let several = chat.tool_choice == ToolChoice::Required && !chat.single_tool_call;
-            return self.bind_calls(request, syntax, Calls::forced(&tools, style, several), &chat.tools);
+            return self.bind_calls(request, syntax, Calls::forced(&tools, style, several), &chat.tools, budget);
         }
         let mut calls = None;
         if !chat.tools.is_empty() && chat.tool_choice == ToolChoice::Auto {
             syntax.calls = Some(CallSyntax::new(style, &chat.tools));
             calls = Some(Calls::free(&chat.tools, style, !chat.single_tool_call));
         }
-        self.bind_format(request, syntax, calls)
+        if request.format.is_none() && budget.is_some() && thoughts != Thoughts::Never {
+            let source = Source { answer: None, calls: None, thoughts, budget };
+            let grammar = self.grammars.compile(source, "thinking_token_budget", &request.cancellation)?;
+            return Ok(Form { syntax, grammar: Some(grammar), check: None });
+        }
+        self.bind_format(request, syntax, calls, budget)
     }
 
     /// Binds a reply to the request's format, if it has one. The model may make `calls` in place of that answer.
-    fn bind_format(&self, request: &Request, syntax: Syntax, calls: Option<Calls>) -> Result<Form> {
+    fn bind_format(
+        &self,
+        request: &Request,
+        syntax: Syntax,
+        calls: Option<Calls>,
+        budget: Option<usize>,
+    ) -> Result<Form> {
         let Some(format) = &request.format else { return Ok(Form { syntax, ..Form::default() }) };
         let answer = Answer::new(format, self.limits.grammar_bytes)?;
         let check = answer.schema().map(|schema| Arc::new(Check::new(schema, self.limits.grammar_time)));
-        let source = Source { answer: Some(answer), calls, thoughts: syntax.thoughts };
+        let source = Source { answer: Some(answer), calls, thoughts: syntax.thoughts, budget };
         let grammar = self.grammars.compile(source, "response_format", &request.cancellation)?;
         Ok(Form { syntax: Syntax { bound: true, ..syntax }, grammar: Some(grammar), check })
     }
 
     /// A tool's schema never fails a request: if the schemas are too much, only the names are enforced.
-    fn bind_calls(&self, request: &Request, syntax: Syntax, calls: Calls, tools: &[Tool]) -> Result<Form> {
+    fn bind_calls(
+        &self,
+        request: &Request,
+        syntax: Syntax,
+        calls: Calls,
+        tools: &[Tool],
+        budget: Option<usize>,
+    ) -> Result<Form> {
         let compile = |calls| {
-            let source = Source { answer: None, calls: Some(calls), thoughts: syntax.thoughts };
+            let source = Source { answer: None, calls: Some(calls), thoughts: syntax.thoughts, budget };
             self.grammars.compile(source, "tools", &request.cancellation)
         };
         let names_only = calls.without_schemas();
@@ -83,23 +111,27 @@ impl Preparer {
         Ok(Form { syntax, grammar: Some(grammar), check: None })
     }
 
-    /// The end of the prompt decides: hybrid, thinking and instruct models differ only there and in their first token.
-    fn thoughts(&self, chat: &Chat, rendered: &Rendered) -> Thoughts {
-        let parsed = match self.reasoning_parser {
+    /// Whether a reply's thoughts are taken out of its text.
+    fn parses_thoughts(&self, chat: &Chat, rendered: &Rendered) -> bool {
+        match self.reasoning_parser {
             _ if chat.separate_reasoning => true,
             ReasoningParser::Auto => !chat.tools.is_empty() && rendered.knows_thoughts,
             ReasoningParser::Off => false,
             ReasoningParser::Qwen3 => true,
-        };
-        let prompt = rendered.text.trim_end();
-        let continued = chat.messages.last().filter(|_| chat.ending == ChatEnding::Continue);
-        match continued.map_or("", |message| message.content.trim()) {
-            _ if !parsed || prompt.ends_with(END_THINK) => Thoughts::Never,
-            _ if prompt.ends_with(THINK) => Thoughts::Begun,
-            "" => Thoughts::Maybe,
-            start if start.starts_with(THINK) && !start.contains(END_THINK) => Thoughts::Begun,
-            _ => Thoughts::Never,
         }
+    }
+}
+
+/// The end of the prompt decides: hybrid, thinking and instruct models differ only there and in their first token.
+fn thoughts(chat: &Chat, rendered: &Rendered) -> Thoughts {
+    let prompt = rendered.text.trim_end();
+    let continued = chat.messages.last().filter(|_| chat.ending == ChatEnding::Continue);
+    match continued.map_or("", |message| message.content.trim()) {
+        _ if prompt.ends_with(END_THINK) => Thoughts::Never,
+        _ if prompt.ends_with(THINK) => Thoughts::Begun,
+        "" => Thoughts::Maybe,
+        start if start.starts_with(THINK) && !start.contains(END_THINK) => Thoughts::Begun,
+        _ => Thoughts::Never,
     }
 }
 

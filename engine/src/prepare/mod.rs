@@ -211,7 +211,7 @@ impl Preparer {
         let mut memory = size_of::<Prepared>() + size_of_val(&*tokens) + pixels;
         let Form { syntax, grammar, check } = match (&prompt, &rendered) {
             (Prompt::Chat(chat), Some(rendered)) => {
-                self.chat_form(request, chat, rendered).inspect(|form| memory += form.size())?
+                self.chat_form(request, chat, rendered, max_tokens).inspect(|form| memory += form.size())?
             }
             _ => shared.plain_form.get_or_init(|| self.plain_form(request)).clone()?,
         };

@@ -10,7 +10,6 @@ use super::{ApiError, Incoming, Result, Service, format, transfer};
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("use_beam_search", "sample with n"),
     ("logprob_token_ids", "ask for the most likely tokens with logprobs"),
-    ("thinking_token_budget", "limit the reply with max_tokens, or turn thinking off with reasoning_effort"),
     ("repetition_detection", "use repetition_penalty"),
     ("vllm_xargs", "leave it out"),
     ("logits_processors", "use logit_bias or structured_outputs"),

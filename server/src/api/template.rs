@@ -2,12 +2,13 @@
 
 use jumar::{Chat, ChatEnding};
 
-use super::fields::Fields;
+use super::fields::{CountOrAll, Fields};
 use super::{Incoming, Result, media};
 
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
-/// Reads the template's variables and source, how the prompt ends, and how the messages' pictures are prepared.
+/// Reads the template's variables and source, how the prompt ends, how long the model may think, and how the messages'
+/// pictures are prepared.
 pub fn read(incoming: &Incoming, fields: &Fields, chat: &mut Chat) -> Result<()> {
     media::read(incoming, fields, chat)?;
     chat.template_arguments = fields.take_or_default("chat_template_kwargs")?;
@@ -16,6 +17,7 @@ pub fn read(incoming: &Incoming, fields: &Fields, chat: &mut Chat) -> Result<()>
         chat.template_arguments.insert("documents".to_owned(), documents);
     }
     read_effort(fields, "reasoning_effort", chat)?;
+    chat.thinking_budget = fields.take("thinking_token_budget")?.and_then(|CountOrAll(tokens)| tokens);
     chat.ending = match (fields.take("add_generation_prompt")?, fields.take("continue_final_message")?) {
         (Some(true), Some(true)) => {
             return Err(fields.invalid("continue_final_message", "contradicts add_generation_prompt"));

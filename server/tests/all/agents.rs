@@ -146,6 +146,25 @@ fn a_message_has_a_block_for_its_thoughts_its_text_and_each_call() {
 }
 
 #[test]
+fn thoughts_are_closed_at_their_budget_in_every_dialect() {
+    let (server, _model) = reciting(&CALLS[..5], "");
+    let within = |tokens: usize| message(&server, json!({"thinking": {"type": "enabled", "budget_tokens": tokens}}));
+    let cut = within(1);
+    assert_eq!([&cut[0][0]["thinking"], &cut[0][1]["text"], &cut[1]], ["I need", "Checking both.\n", "end_turn"]);
+    assert_eq!(within(2), message(&server, json!({})));
+    assert_eq!(within(0)[0], json!([cut[0][1]]));
+
+    let budget = json!({"thinking_token_budget": 1});
+    assert_eq!(response(&server, budget.clone())["output"][0]["content"][0]["text"], "I need");
+    let chat = server.post(CHAT, request(MESSAGES, budget.clone())).json();
+    assert_eq!(chat["choices"][0]["message"]["content"], "<think>\nI need </think>\n\nChecking both.\n");
+    assert_eq!(
+        server.post(COMPLETIONS, with(budget, json!({"prompt": "a"}))).error(400)["param"],
+        "thinking_token_budget"
+    );
+}
+
+#[test]
 fn a_response_calls_each_tool_in_the_manner_of_its_kind() {
     let (server, _model) = reciting(&CALLS, "");
     let tools = json!([

@@ -181,7 +181,7 @@ fn a_bad_field_is_named() {
     let valid = json!({"prompt": "a", "messages": [{"role": "user", "content": "hi"}]});
     let shared = r#"temperature -1|temperature "hot"|top_p 0|top_k -2|min_p 2|n 0|n 99999999999|presence_penalty 3|
         repetition_penalty 0|stop ""|stop [1]|logit_bias {"99999":1}|logit_bias {"a":1}|allowed_token_ids []|max_tokens 0|
-        max_tokens -1|seed 1.5|cache_salt ""|use_beam_search true|thinking_token_budget 5|best_of 3|truncation_side "up"|
+        max_tokens -1|seed 1.5|cache_salt ""|use_beam_search true|thinking_token_budget -2|best_of 3|truncation_side "up"|
         response_format {"type":"json_schema"}|response_format {"type":"structural_tag"}|structured_outputs {}|
         structured_outputs {"regex":"a","choice":["a"]}|stream_options {"include_usage":true}|prompt_logprobs 21"#;
     let chat = r#"messages "hi"|messages []|messages [{"content":"hi"}]|top_logprobs 2|tool_choice "required"|

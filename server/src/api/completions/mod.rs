@@ -28,6 +28,7 @@ impl Dialect for Completions {
     fn read(incoming: &Incoming, fields: &Fields) -> Result<Job> {
         let service = incoming.service;
         let heading = Heading::read(incoming, fields, "cmpl-")?;
+        options::refuse(fields, &[("thinking_token_budget", "only a chat has thoughts")])?;
         let mut request = options::request(incoming, fields)?;
         let delivery = Delivery::read(service, fields, &request, heading.stream)?;
         if *request.stopping.max_tokens.get_or_insert(MAX_TOKENS) == 0 && !delivery.echo {

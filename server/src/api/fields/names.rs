@@ -12,6 +12,7 @@ const NAMES: &[&str] = &[
     "background",
     "bad_words",
     "best_of",
+    "budget_tokens",
     "cache_salt",
     "call_id",
     "chat_template",

@@ -185,6 +185,7 @@ fn read_thinking(fields: &Fields, chat: &mut Chat) -> Result<()> {
         if let Some(is_on) = is_on {
             chat.template_arguments.entry("enable_thinking").or_insert(is_on.into());
         }
+        chat.thinking_budget = chat.thinking_budget.or(thinking.take("budget_tokens")?);
     }
     fields.take("output_config")?.map_or(Ok(()), |config| template::read_effort(&config, "effort", chat))
 }
