@@ -25,16 +25,30 @@ impl Turns {
         turn.tool_calls.extend(next.tool_calls);
     }
 
-    /// The conversation. A client gives results in the order in which its tools finished, and a template shows no ids,
-    /// so the results are put in the order of their calls.
+    /// How many turns it has.
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The conversation.
     pub fn into_chat(mut self) -> Chat {
-        for round in self.0.chunk_by_mut(|_, next| next.role == "tool") {
-            let [turn, results @ ..] = round else { continue };
-            let ids = turn.tool_calls.iter().map(|call| call.id.as_deref());
-            let places: HashMap<_, usize> = ids.zip(0..).collect();
-            results.sort_by_key(|result| places.get(&result.tool_call_id.as_deref()).copied().unwrap_or(usize::MAX));
-        }
+        order_results(&mut self.0);
         Chat::new(self.0)
+    }
+}
+
+/// Puts the results of tools in the order of their calls. A client gives them in the order in which its tools finished,
+/// and a template shows no ids. Unless each names one of the calls, their order is all that there is to go by.
+pub fn order_results(messages: &mut [Message]) {
+    for round in messages.chunk_by_mut(|_, next| next.role == "tool") {
+        let [turn, results @ ..] = round else { continue };
+        let calls = turn.tool_calls.iter().enumerate();
+        let places: HashMap<&str, usize> =
+            calls.filter_map(|(place, call)| Some((call.id.as_deref()?, place))).collect();
+        let place = |result: &Message| places.get(result.tool_call_id.as_deref()?).copied();
+        if places.len() == turn.tool_calls.len() && results.iter().all(|result| place(result).is_some()) {
+            results.sort_by_key(place);
+        }
     }
 }
 
@@ -42,5 +56,38 @@ impl Turns {
 fn end_line(text: &mut String, next: &str) {
     if !text.is_empty() && !next.is_empty() {
         text.push('\n');
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jumar::ToolCall;
+
+    use super::*;
+
+    /// Where each result stood before they were ordered. An empty id stands for none.
+    fn ordered(calls: &[&str], results: &[&str]) -> String {
+        let id = |id: &str| (!id.is_empty()).then(|| id.to_owned());
+        let mut messages = vec![Message::assistant("")];
+        for name in calls {
+            let mut call = ToolCall::new("f", "{}");
+            call.id = id(name);
+            messages[0].tool_calls.push(call);
+        }
+        for (place, name) in results.iter().enumerate() {
+            let mut result = Message::tool(place.to_string());
+            result.tool_call_id = id(name);
+            messages.push(result);
+        }
+        order_results(&mut messages);
+        messages.into_iter().map(|message| message.content).collect()
+    }
+
+    #[test]
+    fn results_are_moved_only_where_their_ids_leave_no_doubt() {
+        assert_eq!(ordered(&["a", "b", "c"], &["c", "a", "b"]), "120");
+        assert_eq!(ordered(&["a", "b"], &["", "b"]), "01");
+        assert_eq!(ordered(&["a", "b"], &["lost", "b"]), "01");
+        assert_eq!(ordered(&["a", "b", "a"], &["a", "b", "a"]), "012");
     }
 }

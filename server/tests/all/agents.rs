@@ -207,8 +207,8 @@ fn the_same_history_is_the_same_prompt_in_every_dialect() {
             {"role": "system", "content": "one\ntwo"},
             {"role": "user", "content": "go"},
             {"role": "assistant", "reasoning": "hm", "content": "so", "tool_calls": [call("x", 1), call("y", 2)]},
-            {"role": "tool", "content": "first"},
-            {"role": "tool", "content": "Error:\nsecond"},
+            {"role": "tool", "tool_call_id": "y", "content": "Error:\nsecond"},
+            {"role": "tool", "tool_call_id": "x", "content": "first"},
         ],
     });
     let chat = server.post(CHAT, with(chat, options.clone())).json();
@@ -304,6 +304,18 @@ fn formats_forced_calls_and_begun_replies_are_obeyed() {
     let count = &server.post("/tokenize", json!({"messages": begun, "continue_final_message": true})).json()["count"];
     assert_eq!(&server.post("/v1/messages/count_tokens", json!({"messages": begun})).json()["input_tokens"], count);
     assert_eq!(&response(&server, json!({"input": begun, "max_output_tokens": 1}))["usage"]["input_tokens"], count);
+}
+
+#[test]
+fn an_empty_turn_of_the_users_asks_for_a_new_reply() {
+    let server = Server::fixture("qwen3", "");
+    let turn = |role: &str, content: Value| json!({"role": role, "content": content});
+    let history =
+        |last| json!({"messages": [turn("user", json!("a")), turn("assistant", json!("b")), turn("user", last)]});
+    let expected = server.post("/tokenize", history(json!(""))).json()["count"].take();
+    for last in [json!(""), json!([])] {
+        assert_eq!(server.post("/v1/messages/count_tokens", history(last)).json()["input_tokens"], expected);
+    }
 }
 
 #[test]

@@ -4,11 +4,12 @@ use jumar::{Chat, Message, Tool, ToolCall, ToolChoice};
 
 use crate::api::content::{self, call, prose};
 use crate::api::fields::{Fields, FromJson, Json, Kind, Name};
-use crate::api::{Incoming, Result, template, tools};
+use crate::api::{Incoming, Result, template, tools, turns};
 
 /// Reads every field that goes into the chat template.
 pub fn chat(incoming: &Incoming, fields: &Fields) -> Result<Chat> {
     let mut chat = Chat::new(fields.require::<Vec<Message>>("messages")?);
+    turns::order_results(&mut chat.messages);
     chat.tools = fields.take_or_default("tools")?;
     chat.tool_choice = tool_choice(fields)?;
     chat.single_tool_call = fields.take("parallel_tool_calls")? == Some(false);

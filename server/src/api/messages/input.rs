@@ -58,6 +58,7 @@ impl History {
     /// Adds the content in `member`. Each result among its blocks becomes a turn, before the turn of the others.
     fn add(&mut self, role: &str, fields: &Fields, member: &str) -> Result<()> {
         let mut parts = Vec::new();
+        let earlier = self.turns.count();
         match fields.kind(member) {
             None if member == "system" => {}
             Some(Kind::List) => {
@@ -72,7 +73,8 @@ impl History {
             Content::Text(text) if role == "assistant" => !text.is_empty(),
             _ => true,
         });
-        if !parts.is_empty() {
+        // Without a user's turn, however empty, the model would go on with the assistant's turn before it.
+        if !parts.is_empty() || role == "user" && self.turns.count() == earlier {
             let mut message = Message::new(role, "");
             content::add_parts(parts, &mut message);
             self.turns.push(message);
