@@ -72,7 +72,8 @@ impl Embedder {
 }
 
 impl Preparer {
-    /// A request for each of `count` prompts. They are made one at a time, so that only their tokens add up.
+    /// A request for each of `prompts`, which stand for `count` texts or pairs of the caller's. They are made one at a
+    /// time, so that only their tokens add up.
     pub fn prepare_pooled(
         &self,
         count: usize,

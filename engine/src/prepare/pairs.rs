@@ -38,9 +38,8 @@ impl Preparer {
 
         let Pooler::Reranker { head, templated } = pooler else {
             let scoring = Scoring::Cosine { queries: queries.len() };
-            let count = queries.len() + documents.len();
             let prompts = queries.into_iter().map(Ok).chain(texts).map(|text| text.map(Prompt::Text));
-            return Ok((self.prepare_pooled(count, prompts, options)?, scoring));
+            return Ok((self.prepare_pooled(documents.len(), prompts, options)?, scoring));
         };
         let repeated: usize = queries.iter().cycle().take(documents.len()).map(String::len).sum();
         let limit = REPEATED_PROMPTS.saturating_mul(self.limits.prompt_bytes);

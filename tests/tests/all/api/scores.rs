@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use jumar::{Engine, EngineBuilder, LoadOptions, Request, ScoreRequest, Task};
+use jumar::{Engine, EngineBuilder, Limits, LoadOptions, Request, ScoreRequest, Task};
 use jumar_tests::fixtures;
 use serde_json::{Value, json};
 
@@ -58,7 +58,10 @@ fn a_template_writes_the_pair_and_a_long_document_can_be_cut() {
 
 #[test]
 fn an_embedding_model_scores_by_the_cosine() {
-    let engine = builder("embedding/qwen3", |_| {}).build().unwrap();
+    let mut limits = Limits::default();
+    limits.prompts = 2;
+    let engine = builder("embedding/qwen3", |_| {}).limits(limits).build().unwrap();
+    assert!(engine.score(ScoreRequest::new(QUERY, DOCUMENTS)).is_err_and(|error| error.to_string().contains("1 to 2")));
     let vectors = engine.embed([QUERY, DOCUMENTS[0]]).unwrap().wait().unwrap().vectors;
     let cosine: f32 = vectors[0].iter().zip(&vectors[1]).map(|(a, b)| a * b).sum();
     let found = scores(&engine, ScoreRequest::new(QUERY, [DOCUMENTS[0], QUERY]));
