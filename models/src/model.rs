@@ -1,5 +1,6 @@
 //! A model: its config, its generation defaults and its graph.
 
+mod draft_model;
 mod drafts;
 mod grafting;
 mod sight;

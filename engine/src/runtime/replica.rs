@@ -19,6 +19,9 @@ use super::switchboard::Switchboard;
 use super::trace::{self, Track};
 use crate::{Error, Result, SchedulingPolicy, Settings};
 
+/// Far more than any drafter gets right. Blocks, slots of state and series of metrics are set aside for each.
+const MAX_DRAFT_TOKENS: usize = 128;
+
 /// Refuses scheduling settings that cannot work, before the model is loaded.
 pub(super) fn check(settings: &Settings) -> Result<()> {
     let fault = match settings.scheduling.prompt_lookup {
@@ -29,6 +32,10 @@ pub(super) fn check(settings: &Settings) -> Result<()> {
         _ if settings.scheduling.drafts.is_some() && settings.scheduling.draft_tokens() == 0 => {
             "a draft must have at least 1 token".to_owned()
         }
+        _ if settings.scheduling.draft_tokens() > MAX_DRAFT_TOKENS => format!(
+            "num_speculative_tokens is {}, and must be at most {MAX_DRAFT_TOKENS}",
+            settings.scheduling.draft_tokens()
+        ),
         _ if settings.scheduling.max_waiting == 0 => "the limit on waiting requests must be at least 1".to_owned(),
         _ if settings.scheduling.max_chunk_tokens == Some(0) => {
             "a chunk of a prompt must have at least 1 token".to_owned()

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use jumar_devices::quantize::{Quantizer, Scheme};
 use jumar_devices::{Graph, TokenId, WeightSource};
 
-use super::grafting::{HeadGraph, graft};
+use super::draft_model::{DraftModel, differ_by_padding};
+use super::grafting::HeadGraph;
 use super::weights::scheme;
 use super::{Model, OpenOptions, Task};
 use crate::checkpoint::{Format, HeadFiles};
@@ -38,7 +39,7 @@ pub enum DraftSource<'a> {
 #[derive(Debug)]
 pub(super) enum Drafts {
     Head(DraftHead),
-    Model(Box<Model>),
+    Model(Box<DraftModel>),
 }
 
 #[derive(Debug)]
@@ -156,7 +157,7 @@ impl Model {
 
     fn draft_model(&self, name: &str, options: &OpenOptions) -> Result<Drafts> {
         let described = Model::open(name, &OpenOptions { config_only: true, dummy_weights: true, ..options.clone() })?;
-        if described.vocab_size() != self.vocab_size() {
+        if !differ_by_padding(described.vocab_size(), self.vocab_size()) {
             bail!(
                 "the draft model {name} has a `vocab_size` of {}, but the model's is {}; use one with the same tokens",
                 described.vocab_size(),
@@ -173,7 +174,7 @@ impl Model {
         if options.quantization.is_none() && model.format.is_none() {
             model.scheme = model.scheme.or(self.scheme);
         }
-        Ok(Drafts::Model(Box::new(model)))
+        Ok(Drafts::Model(Box::new(DraftModel::new(model, self.vocab_size())?)))
     }
 
     fn has_state(&self) -> bool {
@@ -203,10 +204,7 @@ impl Drafts {
     pub fn graft(&self, model: Graph) -> Graph {
         match self {
             Drafts::Head(head) => HeadGraph::new(&*head.network, &model).graft(model, head.tokens.clone()),
-            Drafts::Model(draft) => {
-                let graph = draft.network.blueprint_over(model.clone(), draft.ending()).graph;
-                graft(model, graph, None)
-            }
+            Drafts::Model(draft) => draft.graft(model),
         }
     }
 

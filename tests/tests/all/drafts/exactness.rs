@@ -8,6 +8,7 @@ use jumar_tests::fixtures;
 
 use super::builder;
 use crate::api::transfers::{both_roles, hand_over, replies, take_over};
+use crate::models::tensors::edit_tensors;
 
 fn likeliest(prompt: &[TokenId]) -> Request {
     let mut request = Request::new(prompt.to_vec()).max_tokens(24).logprobs(2);
@@ -101,6 +102,30 @@ fn eagle3_changes_no_bit() {
 #[test]
 fn a_draft_model_changes_no_bit_even_if_it_alone_is_quantised() {
     check_draft_model(|_| {}, SCHEDULES);
+}
+
+#[test]
+fn a_draft_model_may_pad_the_same_vocabulary_to_another_size() {
+    let model = fixtures::path("qwen3");
+    // The last two ids are beyond the smaller drafter's table.
+    let requests = [likeliest(&[5, 6, 7]), likeliest(&[5, 382, 383])];
+    for (tokens, shards) in [(382, 1), (382, 2), (387, 1), (387, 2)] {
+        let drafter = fixtures::copy("qwen3");
+        fixtures::edit_json(&drafter.path().join("config.json"), |config| config["vocab_size"] = tokens.into());
+        edit_tensors(drafter.path(), |tensors| {
+            for name in ["model.embed_tokens.weight", "lm_head.weight"] {
+                let table = tensors.get_mut(name).unwrap();
+                // In bf16, two such bytes are about 48. Rows of those would often be the likeliest.
+                table.data.resize(table.data.len() / table.shape[0] * tokens, 0x42);
+                table.shape[0] = tokens;
+            }
+        });
+        let ranks = |s: &mut Settings| (s.parallel.tensor_parallel, s.device.threads) = (shards, Some(shards));
+        let drafts = Drafts::new(DraftSource::Model(drafter.path().into()));
+        let [plain, drafting] = [None, Some(drafts)].map(|drafts| builder(&model, drafts, ranks).build().unwrap());
+        assert!(together(&drafting, &requests) == together(&plain, &requests), "{tokens} tokens over {shards} ranks");
+        assert!(counts(&drafting).1 > 0, "{tokens} tokens over {shards} ranks");
+    }
 }
 
 #[test]

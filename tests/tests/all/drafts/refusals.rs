@@ -59,6 +59,20 @@ fn a_draft_model_needs_the_same_tokens_and_no_recurrent_state() {
 }
 
 #[test]
+fn a_draft_of_any_kind_has_a_limit_on_its_tokens() {
+    let model = fixtures::path("qwen3");
+    let mut drafts = Drafts::new(DraftSource::Model(model.clone()));
+    drafts.draft_tokens = usize::MAX;
+    let mut lookup = PromptLookup::default();
+    lookup.draft_tokens = 129;
+    let looking_up = builder(&model, None, |settings| settings.scheduling.prompt_lookup = Some(lookup));
+    for builder in [builder(&model, Some(drafts), |_| {}), looking_up] {
+        let error = builder.build().unwrap_err().to_string();
+        assert!(error.contains("num_speculative_tokens") && error.contains("at most 128"), "{error}");
+    }
+}
+
+#[test]
 fn two_sources_of_drafts_are_refused() {
     let drafts = Some(Drafts::new(DraftSource::Mtp));
     let both =

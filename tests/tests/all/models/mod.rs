@@ -10,7 +10,7 @@ mod quantized;
 mod range;
 mod rerankers;
 mod served;
-mod tensors;
+pub(crate) mod tensors;
 mod tokenizers;
 mod vision;
 
