@@ -17,8 +17,6 @@ use crate::{ActivationType, AdapterInfo, AdapterSettings, Cluster, EngineBuilder
 const MAX_ACTIVE: usize = 1024;
 /// The bytes of a name, which every reply repeats.
 const MAX_NAME: usize = 256;
-/// The formats whose makers usually move scales between the norms and the matrices.
-const SMOOTHED: [&str; 2] = ["awq", "ascend"];
 
 pub(crate) struct Adapters {
     reader: AdapterReader,
@@ -70,12 +68,6 @@ impl Adapters {
         let Some(mut reader) = make_room(graph, model, &builder.settings)? else { return Ok(None) };
         let Settings { adapters: room, parallel, .. } = &builder.settings;
         reader.follow(weights)?;
-        if let Some(format) = model.format().filter(|format| SMOOTHED.contains(format)) {
-            tracing::warn!(
-                "Adapters are applied to the checkpoint as it is, and {format} checkpoints usually have rescaled \
-                 columns; an adapter that was trained on the unquantised model then fits only roughly"
-            );
-        }
         let adapters = Self {
             reader,
             hub: builder.load.for_model(),

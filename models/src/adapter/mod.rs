@@ -3,6 +3,7 @@
 //! Every tensor of an adapter is applied, or else the adapter is refused. An adapter speaks of the checkpoint as it is
 //! stored, so its factors follow whatever loading does to the model's own: views, and rescaled rows and columns.
 
+mod base;
 mod config;
 mod sites;
 
@@ -14,6 +15,8 @@ use jumar_devices::{Adapter, Change, DType, Digest, WeightSource};
 use ring::digest::{Context, SHA256};
 use serde_json::Value;
 
+pub(crate) use self::base::RECIPE;
+use self::base::Rescaled;
 use self::config::Config;
 use self::sites::Module;
 use crate::checkpoint::{Floats, Names};
@@ -46,6 +49,7 @@ pub struct AdapterOptions {
 pub struct AdapterReader {
     modules: BTreeMap<String, Module>,
     names: Names,
+    rescaled: Option<Rescaled>,
     max_rank: usize,
     dtype: DType,
 }
@@ -65,6 +69,7 @@ impl AdapterReader {
         Ok(Self {
             modules: sites::modules(&blueprint, options.modules.as_deref())?,
             names: model.names(),
+            rescaled: Rescaled::of(model),
             max_rank: options.max_rank,
             dtype: options.dtype.unwrap_or(usual),
         })
@@ -88,7 +93,11 @@ impl AdapterReader {
     pub fn read(&self, source: &str, hub: &OpenOptions) -> Result<Adapter> {
         let folder = hub::locate_adapter(source, hub)?;
         let config_path = folder.join(CONFIG);
-        let config = Config::read(Fields(&read_json(&config_path)?)).at(&config_path)?;
+        let json = read_json(&config_path)?;
+        let config = Config::read(Fields(&json)).at(&config_path)?;
+        if let Some(rescaled) = &self.rescaled {
+            rescaled.check(Fields(&json)).at(&config_path)?;
+        }
         check_files(&folder)?;
         let file = Floats::of_file(&folder, WEIGHTS)?;
         let path = &folder.join(WEIGHTS);

@@ -9,6 +9,7 @@ use std::path::Path;
 use super::download::make_parent;
 use super::retry::Retries;
 use super::{Hub, is_plain};
+use crate::adapter::RECIPE;
 use crate::checkpoint::shards;
 use crate::{Result, companions};
 
@@ -21,7 +22,8 @@ const TOKENIZER_PARTS: [&str; 3] = ["vocab.json", "merges.txt", "added_tokens.js
 /// The small files among the `names` of a listing.
 pub(super) fn among<'a>(names: &[&'a str]) -> Vec<&'a str> {
     let (_, index) = shards::candidates(names);
-    let describes_format = |name: &str| name.contains("quant") && name.ends_with(".json") && is_plain(name);
+    let describes_format =
+        |name: &str| name == RECIPE || name.contains("quant") && name.ends_with(".json") && is_plain(name);
     let is_wanted = |name: &&str| Some(*name) == index || describes_format(name) || companions::includes(name);
     let mut small: Vec<_> = names.iter().copied().filter(is_wanted).filter(|name| shards::stays_inside(name)).collect();
     // The expected files come last, since a folder that has them is taken to have the others.

@@ -163,6 +163,24 @@ fn an_adapter_follows_columns_that_are_balanced_for_four_bits() {
 }
 
 #[test]
+fn a_rescaled_checkpoint_takes_only_adapters_that_were_trained_on_it() {
+    let start = |model: &Path, adapter: &Path| builder(model, |_| {}).adapter("a", adapter).build();
+    let smoothed = fixtures::copy("qwen3");
+    let recipe = "stage:\n  modifiers:\n    SmoothQuantModifier: {smoothing_strength: 0.8}\n";
+    std::fs::write(smoothed.path().join("recipe.yaml"), recipe).unwrap();
+    let awq = fixtures::copy("quantized/awq-dense");
+    for (model, method) in [(&smoothed, "SmoothQuant"), (&awq, "AWQ")] {
+        let refusal = start(model.path(), &fixtures::path(ALL)).unwrap_err().to_string();
+        assert!(refusal.contains(method) && refusal.contains("base_model_name_or_path"), "{refusal}");
+    }
+    let own = fixtures::copy(ALL);
+    edit_json(&own.path().join("adapter_config.json"), |config| {
+        config["base_model_name_or_path"] = json!(smoothed.path())
+    });
+    assert!(start(smoothed.path(), own.path()).unwrap().has_adapter("a"));
+}
+
+#[test]
 fn no_bit_depends_on_company_chunks_threads_or_the_cache() {
     let choices = [None, Some(ALL), Some(PATTERNS)];
     for scheme in ["none", "w4a8"] {
