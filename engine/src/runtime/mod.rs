@@ -39,7 +39,7 @@ use self::rank::Assignment;
 use self::sizing::Capacity;
 use self::switchboard::{Order, Switchboard};
 use self::system::System;
-use self::transfer::Transfers;
+use self::transfer::{ModelId, Transfers};
 use crate::compile::Compiler;
 use crate::{Error, Result, Settings};
 
@@ -112,7 +112,7 @@ impl Runtime {
         };
         idle::warn(settings, capabilities, &ranks[0].whole);
         sizing::check_tiers(settings, topology.local_replicas.len())?;
-        let model_id = settings.transfer.as_ref().map(|_| transfer::model_id(graph, &*weights)).transpose()?;
+        let model_id = settings.transfer.as_ref().map(|_| ModelId::of(graph, &*weights)).transpose()?;
 
         let (board, mailboxes) = Switchboard::new(backend, topology, settings)?;
         if let Some(cluster) = &settings.parallel.cluster {
@@ -123,7 +123,7 @@ impl Runtime {
         let (system, capacity) = System::start(board.clone(), ranks, mailboxes)?;
         let balancer = Mutex::new(Balancer::new(capacity.replicas, capacity.block_size, settings.cache.prefix_caching));
         let transfers = settings.transfer.as_ref().zip(model_id).zip(board.dock.as_ref());
-        let transfers = transfers.map(|((settings, model_id), dock)| Transfers::new(settings, &model_id, dock));
+        let transfers = transfers.map(|((settings, model_id), dock)| Transfers::new(settings, model_id, dock));
         Ok(Self { board, system, capacity, balancer, transfers })
     }
 

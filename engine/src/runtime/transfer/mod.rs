@@ -4,6 +4,7 @@
 //! router passes that on to another engine, which fetches the bundle once it has given the request its blocks.
 
 mod dock;
+mod identity;
 mod notary;
 #[cfg(any(test, feature = "internals"))]
 pub(crate) mod rehearsal;
@@ -12,9 +13,10 @@ mod wire;
 use std::net::SocketAddr;
 
 use jumar_actors::Request;
-use jumar_devices::{Graph, Rank, StoreTypes, WeightSource};
+use jumar_devices::{Rank, StoreTypes};
 
 pub(super) use self::dock::Dock;
+pub(super) use self::identity::ModelId;
 use self::notary::Notary;
 pub(super) use self::wire::Bundle;
 use super::switchboard::Switchboard;
@@ -62,17 +64,6 @@ pub(crate) fn check(settings: &TransferSettings) -> Result<()> {
     Err(Error::Startup(fault))
 }
 
-/// The same text for engines that compute the same stores from the same prompt, however they split the model.
-pub(super) fn model_id(graph: &Graph, weights: &dyn WeightSource) -> Result<String> {
-    // The room for adapters changes no store, and a bundle's key names its own adapter.
-    let mut graph = Graph { adapters: None, ..graph.clone() };
-    // Nor does the bound on a picture's size: the key names the pixels as they were resized.
-    if let Some(tower) = &mut graph.tower {
-        tower.room = 0;
-    }
-    Ok(format!("{} {graph:?} {}", env!("CARGO_PKG_VERSION"), cluster::weights_fingerprint(&graph, weights)?))
-}
-
 /// Has every rank say where its bundles wait and what they are made of, if the engine has transfers.
 pub(super) fn enrol(board: &Switchboard, rank: Rank, types: StoreTypes) -> Result<()> {
     let Some(dock) = &board.dock else { return Ok(()) };
@@ -88,11 +79,12 @@ pub(super) fn enrol(board: &Switchboard, rank: Rank, types: StoreTypes) -> Resul
 }
 
 impl Transfers {
-    pub(super) fn new(settings: &TransferSettings, model_id: &str, dock: &Dock) -> Self {
+    pub(super) fn new(settings: &TransferSettings, model_id: ModelId, dock: &Dock) -> Self {
         let roster = dock.roster.get().expect("the ranks have enrolled");
-        let engine_id = cluster::digest(&format!("{model_id} {}", roster.types));
+        let engine_id = cluster::digest(&format!("{} {}", model_id.text, roster.types));
         let addresses = roster.addresses.clone();
-        Self { notary: Notary::new(settings.key.as_ref(), engine_id), addresses, takes_over: settings.takes_over }
+        let notary = Notary::new(settings.key.as_ref(), engine_id, model_id.sight);
+        Self { notary, addresses, takes_over: settings.takes_over }
     }
 }
 

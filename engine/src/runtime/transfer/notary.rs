@@ -18,11 +18,14 @@ pub(super) struct Notary {
     key: String,
     /// The same in every engine whose pages mean the same.
     engine_id: String,
+    /// The same in every engine that also makes the same of a picture.
+    sight_id: String,
 }
 
 impl Notary {
-    pub(super) fn new(key: Option<&Secret>, engine_id: String) -> Self {
-        Self { key: key.filter(|key| !key.is_blank()).map(|key| key.0.clone()).unwrap_or_default(), engine_id }
+    pub(super) fn new(key: Option<&Secret>, engine_id: String, sight_id: String) -> Self {
+        let key = key.filter(|key| !key.is_blank()).map(|key| key.0.clone()).unwrap_or_default();
+        Self { key, engine_id, sight_id }
     }
 
     /// A handover with a new secret, for bundles that will wait at `address`.
@@ -45,7 +48,8 @@ impl Notary {
         let tokens = Tokens::new(request.prompt.clone());
         let whole = keys(&tokens, &request.pictures, request.prompt.len(), 0..1);
         let prompt = whole.fold(request.terms.realm().digest(), |before, key| key.digest(before));
-        let parts = json!(["bundle", self.engine_id, handover.secret, prompt.0]).to_string();
+        let sight_id = (!request.pictures.is_empty()).then_some(&self.sight_id);
+        let parts = json!(["bundle", self.engine_id, sight_id, handover.secret, prompt.0]).to_string();
         BundleKey(derive(self.key.as_bytes(), &[parts.as_bytes()]))
     }
 
@@ -82,11 +86,12 @@ fn statement(Handover { host, port, engine_id, secret, signature: _ }: &Handover
 mod tests {
     use jumar_actors::Salt;
     use jumar_devices::sampling::Params;
+    use jumar_devices::{Digest, Picture, Placed};
 
     use super::*;
 
     fn notary(key: Option<&str>, engine_id: &str) -> Notary {
-        Notary::new(key.map(Secret::from).as_ref(), engine_id.to_owned())
+        Notary::new(key.map(Secret::from).as_ref(), engine_id.to_owned(), String::new())
     }
 
     fn request() -> Request {
@@ -148,5 +153,17 @@ mod tests {
             own.bundle_key(&handover, &salted),
         ];
         assert!(!others.contains(&key));
+    }
+
+    #[test]
+    fn towers_must_agree_only_for_a_prompt_with_pictures() {
+        let notaries = ["one", "other"].map(|tower| Notary::new(None, "model".into(), tower.into()));
+        let handover = notaries[0].issue("127.0.0.1:9".parse().unwrap());
+        let picture = Picture { digest: Digest([1; 32]), width: 1, height: 1, tile: 1, frames: Vec::new() };
+        let showing = Request { pictures: [Placed { position: 1, picture: picture.into() }].into(), ..request() };
+        let agree = |request: &Request| {
+            notaries[0].bundle_key(&handover, request) == notaries[1].bundle_key(&handover, request)
+        };
+        assert!(agree(&request()) && !agree(&showing));
     }
 }

@@ -6,8 +6,8 @@ use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use jumar::{
-    AdapterSettings, CacheType, Choice, Engine, Error, Format, Handover, ParallelSettings, Request, Settings, Stats,
-    Transfer, TransferSettings,
+    AdapterSettings, CacheType, Choice, Engine, Error, Format, Handover, LoadOptions, ParallelSettings, Request,
+    Settings, Stats, Transfer, TransferSettings,
 };
 use jumar_tests::fixtures::{self, Expected};
 
@@ -95,6 +95,23 @@ fn a_transfer_changes_no_bit_and_leaves_the_taker_one_token_of_the_prompt() {
             request(fixture, 3..30).temperature(1.0).seed(3).choices(2).format(Format::Regex("[a-z]{40}".into()));
         assert!(take_over(&taker, &several, hand_over(&giver, &several)) == replies(&giver, several));
         wait_for(&taker, |stats| stats.peer_hits == 90 + 26);
+    }
+}
+
+#[test]
+fn text_passes_between_an_engine_with_its_vision_tower_and_one_without() {
+    let [seeing, blind] = [false, true].map(|language_model_only| {
+        let mut load = LoadOptions::default();
+        load.language_model_only = language_model_only;
+        load.tokenizer = Some(fixtures::path("pictures"));
+        let builder = builder_at(&fixtures::path("vision/qwen3-vl"), |settings| settings.transfer = both_roles(None));
+        builder.load_options(load).build().unwrap()
+    });
+    assert!(seeing.info().sees_pictures && !blind.info().sees_pictures);
+    for (giver, taker, tokens) in [(&seeing, &blind, 0..20), (&blind, &seeing, 5..25)] {
+        let request = request(DENSE, tokens);
+        assert!(take_over(taker, &request, hand_over(giver, &request)) == replies(giver, request));
+        wait_for(taker, |stats| stats.peer_hits == 19);
     }
 }
 
