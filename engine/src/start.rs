@@ -12,7 +12,7 @@ use crate::grammar::Grammars;
 use crate::load::{name_of, with_drafts};
 use crate::pictures::{Supply, Viewer};
 use crate::prepare::{Defaults, Pooler, Preparer};
-use crate::runtime::{ClusterText, Runtime, cluster, transfer};
+use crate::runtime::{ClusterText, Runtime, cluster, leave_idle_cluster, transfer};
 use crate::text::{ChatTemplates, TokenizerFiles, return_free_memory};
 use crate::{
     Engine, EngineBuilder, EngineInfo, Error, Limits, Result, Task, TokenId, Tokenizer, combinations, rescale,
@@ -26,11 +26,10 @@ struct Text {
     end_tokens: Vec<TokenId>,
 }
 
-pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
+pub(crate) fn start(mut builder: EngineBuilder) -> Result<Engine> {
+    builder.settings.transfer.iter().try_for_each(transfer::check)?;
+    let model = open(&mut builder)?;
     let EngineBuilder { load, settings, limits, .. } = &builder;
-    cluster::check(&settings.parallel)?;
-    settings.transfer.iter().try_for_each(transfer::check)?;
-    let model = Model::open(name_of(&builder.model)?, &load.for_model())?;
     combinations::check(&model, settings)?;
     let model = with_drafts(model, settings.scheduling.drafts.as_ref(), &load.for_model())?;
     let supply = Supply::for_model(&model, &builder)?;
@@ -86,6 +85,21 @@ pub(crate) fn start(builder: EngineBuilder) -> Result<Engine> {
         next_seed: AtomicU64::new(seed),
     };
     Ok(Engine::new(runtime, preparer))
+}
+
+/// Opens the model, and settles and checks the host's cluster: before any download, unless the model decides on it.
+fn open(builder: &mut EngineBuilder) -> Result<Model> {
+    let parallel = &mut builder.settings.parallel;
+    let serves_own = parallel.cluster.as_ref().is_some_and(|cluster| cluster.serves_own);
+    if !serves_own {
+        cluster::check(parallel)?;
+    }
+    let model = Model::open(name_of(&builder.model)?, &builder.load.for_model())?;
+    if serves_own {
+        leave_idle_cluster(&model.graph(), parallel)?;
+        cluster::check(parallel)?;
+    }
+    Ok(model)
 }
 
 /// The runtime needs the tokenizer only among several hosts, so a lone host does not wait for it.

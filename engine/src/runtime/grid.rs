@@ -32,6 +32,21 @@ pub(crate) fn topology_for(graph: &Graph, parallel: &ParallelSettings) -> Result
     Ok(Topology { spread, ..grid })
 }
 
+/// Takes a host that serves its own replicas out of its cluster, if the model has no experts for the hosts to share.
+/// They would otherwise wait for one another at the start, and stop together, for nothing.
+pub(crate) fn leave_idle_cluster(graph: &Graph, parallel: &mut ParallelSettings) -> Result<()> {
+    let local_replicas = topology(parallel)?.local_replicas.len();
+    let has_experts = graph.nodes.iter().any(|node| node.routed);
+    if parallel.cluster.take_if(|cluster| cluster.serves_own && !has_experts).is_some() {
+        tracing::warn!(
+            "The flags of the link between hosts have no effect here: the model has no experts to share, so \
+             --data-parallel-rank makes this server independent"
+        );
+        parallel.data_parallel = local_replicas;
+    }
+    Ok(())
+}
+
 /// The grid, as far as the settings alone decide it.
 pub(crate) fn topology(parallel: &ParallelSettings) -> Result<Topology> {
     let row_slices = parallel.prefill_context_parallel;

@@ -34,7 +34,7 @@ use jumar_devices::{Backend, Graph, WeightSource};
 
 use self::balancer::Balancer;
 pub use self::doctor::{Diagnosis, doctor};
-pub(crate) use self::grid::{topology, topology_for};
+pub(crate) use self::grid::{leave_idle_cluster, topology, topology_for};
 use self::rank::Assignment;
 use self::sizing::Capacity;
 use self::switchboard::{Order, Switchboard};

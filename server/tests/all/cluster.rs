@@ -265,3 +265,12 @@ fn a_model_of_the_235bs_proportions_on_16_devices_in_two_processes_agrees_with_o
         assert_eq!(leader.metric_where("generation_tokens_total", replica), TOKENS as f64);
     }
 }
+
+#[test]
+fn a_server_with_a_rank_of_its_own_waits_for_no_other_if_its_model_has_no_experts() {
+    let port = free_port();
+    let flags = format!("-dp 2 --enable-expert-parallel --data-parallel-rank 1 --data-parallel-rpc-port {port}");
+    let server = Server::fixture("qwen3", &flags);
+    assert_eq!(server.post(COMPLETIONS, question("m")).json()["model"], "m");
+    assert!(server.process.log().contains("no experts to share"));
+}
