@@ -109,6 +109,11 @@ pub trait Footprint: Debug + Sync {
         0
     }
 
+    /// What the rank that samples sets aside for that, unless the host samples for it.
+    fn sampler_bytes(&self, _program: &Program) -> usize {
+        0
+    }
+
     /// The bytes that one token takes in all of `stores`.
     fn token_bytes(&self, stores: &[Store]) -> usize {
         stores.iter().filter(|store| store.paged().is_some()).map(|&store| self.store_bytes(store)).sum()

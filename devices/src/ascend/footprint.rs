@@ -3,6 +3,7 @@
 use super::family::Family;
 use super::needs::Usage;
 use super::pictures::Shelf;
+use super::sampling::Sampling;
 use super::weights::{Form, Piece, pieces};
 use crate::{Encoding, Footprint, Program, Role, State, Store, Tower, Weight};
 
@@ -40,6 +41,10 @@ impl Footprint for Family {
         super::recurrent::reserved_bytes(program, self)
             + super::adapters::bytes(program)
             + Shelf::scratch_bytes(program)
+    }
+
+    fn sampler_bytes(&self, program: &Program) -> usize {
+        Sampling::bytes_for(program)
     }
 
     fn shelf_bytes(&self, tower: &Tower) -> usize {

@@ -74,6 +74,8 @@ impl Fit<'_> {
             ]));
             all_pools.push(pools);
         }
+        let sampler = sizing::sampler_bytes(self.settings, self.whole, footprint);
+        lines.extend((sampler > 0).then(|| format!("Sampling: {} on the rank that samples.", bytes(sampler))));
         for (conversion, weights) in conversions {
             lines.push(format!("Converted in {}: {conversion}.", Vec::from_iter(weights).join(", ")));
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Cluster, Engine, ExecutionMode, LoadOptions, PlanOptions, PromptLookup, Result, Settings};
+use crate::{Cluster, Engine, ExecutionMode, LoadOptions, PlanOptions, PromptLookup, Result, Settings, Switch};
 
 const A2: Option<&str> = Some("Ascend910B3");
 
@@ -92,6 +92,17 @@ fn replicas_with_ports_of_their_own_cache_as_much_as_those_behind_one() {
     let sharing = over(2, Some(Cluster { first_replica: 1, serves_own: true, ..Cluster::new("127.0.0.1", 1) }));
     assert_eq!(sharing, over(2, None));
     assert!(sharing > 2 * over(1, None));
+}
+
+#[test]
+fn the_pool_leaves_an_npu_its_memory_for_sampling() {
+    let mut config = dense();
+    config["vocab_size"] = 151_936.into();
+    let sampling = |switch| plan(config.clone(), A2, |settings, _| settings.device.sampling = switch);
+    assert_says(sampling(Switch::Auto), "Sampling: 204.");
+    // That is 408 blocks of 128 tokens, of which each takes 4 KiB.
+    let lost = cached(sampling(Switch::Off)) - cached(sampling(Switch::Auto));
+    assert!((408 * 128..=409 * 128).contains(&lost), "{lost}");
 }
 
 #[test]

@@ -24,7 +24,7 @@ use super::model::Model;
 use super::watcher::{Slot, Waiter};
 use super::weights::Uploader;
 use crate::sampling::{Logits, Logprobs, Need, Params, SampleError, Sampled, Samplers, StepMasks};
-use crate::{Answer, DType, Result, SpanOutput, Step};
+use crate::{Answer, DType, Plan, Program, Result, SpanOutput, Step};
 
 /// Whole rows that are worth a thread of their own.
 const ROWS_PER_THREAD: usize = 8;
@@ -70,8 +70,13 @@ struct Row {
 impl Sampling {
     /// About how much device memory it takes.
     pub fn bytes(shared: &Shared, model: &Model) -> usize {
-        let logits = model.logits().filter(|_| shared.samples);
-        logits.map_or(0, |(logits, vocabulary)| Stages::bytes(vocabulary, logits.size(0)))
+        if shared.samples { Self::bytes_for(&model.program) } else { 0 }
+    }
+
+    /// The same on any device that samples.
+    pub fn bytes_for(program: &Program) -> usize {
+        let logits = program.plans.iter().find_map(Plan::logits);
+        logits.map_or(0, |logits| Stages::bytes(logits.vocabulary, program.max_extent.outputs))
     }
 
     /// Allocates for the model's [`logits`](Model::logits).

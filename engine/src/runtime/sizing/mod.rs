@@ -15,7 +15,7 @@ pub(crate) use self::capacity::{Capacity, layout};
 pub(crate) use self::pictures::{NO_ROOM_FOR_TOWER, affords_tower, shelf_bytes};
 pub(crate) use self::states::StateDemand;
 pub(crate) use self::tier::{check_tiers, describe_tier, tier_size};
-use crate::{CacheSettings, Error, Result, Settings};
+use crate::{CacheSettings, Error, Result, Settings, Switch};
 
 /// The pool's default share of a host's free memory. Other programs and the page cache need the rest.
 const HOST_SHARE: f64 = 0.4;
@@ -101,6 +101,11 @@ pub(crate) fn check_fit(weights: usize, program: &Program, memory: Memory, devic
     )))
 }
 
+/// What sampling takes on a stage's first rank. The other ranks' pools are no larger than that one's.
+pub(crate) fn sampler_bytes(settings: &Settings, program: &Program, footprint: &dyn Footprint) -> usize {
+    if settings.device.sampling == Switch::Off { 0 } else { footprint.sampler_bytes(program) }
+}
+
 /// What a rank's pools will have, once `weights` of that size have been loaded into `memory` as it is now.
 pub(crate) fn estimate(
     settings: &Settings,
@@ -111,7 +116,8 @@ pub(crate) fn estimate(
     device: &Capabilities,
 ) -> Result<Pools> {
     check_fit(weights, program, memory, device)?;
-    let taken = weights + program.arena_bytes() + device.footprint.scratch_bytes(program);
+    let scratch = device.footprint.scratch_bytes(program) + sampler_bytes(settings, program, device.footprint);
+    let taken = weights + program.arena_bytes() + scratch;
     pools(settings, program, block_size, context, Memory { free: memory.free.saturating_sub(taken), ..memory }, device)
 }
 
