@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use jumar_devices::{Role, Tensor};
+use safetensors::Dtype;
 
 use super::Names;
 use super::matrix::Matrix;
@@ -85,6 +86,13 @@ impl Fused {
 
     fn matrix(&self, store: &Store, [rows, columns]: [usize; 2]) -> Result<Matrix> {
         let stored = store.get(&self.name)?;
+        if !matches!(stored.dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
+            return Err(stored.error(format_args!(
+                "holds all of a layer's experts in {}, but Jumar reads fused experts only as floats of 16 or 32 bits; \
+                 serve the unquantised checkpoint with --quantization w8a8",
+                stored.dtype
+            )));
+        }
         if self.is_transposed(store, if self.parts == 2 { [rows, columns] } else { [columns, rows] }) {
             let stack = stored.stacked(self.expert, [columns, self.parts * rows])?;
             return Ok(stack.transposed().rows_from(self.part * rows, rows));

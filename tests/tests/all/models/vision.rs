@@ -8,6 +8,7 @@ use jumar_devices::{Encoding, Role, Topology};
 use jumar_models::OpenOptions;
 use jumar_tests::fixtures::{self, Expected};
 use jumar_tests::seeing::{Cuts, score};
+use safetensors::Dtype;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -114,6 +115,22 @@ fn a_tower_that_cannot_be_read_leaves_text_served_and_is_named() {
     assert!(reason(DENSE, overriding(json!({"mrope_interleaved": false}))).contains("mrope_interleaved"));
     assert!(reason("qwen3", OpenOptions::default()).contains("no vision tower"));
     assert!(reason("gguf/qwen3/model.gguf", OpenOptions::default()).contains("mmproj"));
+}
+
+#[test]
+fn fused_experts_in_fp8_are_refused_by_name() {
+    let folder = fixtures::copy("vision/qwen3-vl-moe-odd");
+    fixtures::edit_json(&folder.path().join("config.json"), |config| {
+        config.insert("quantization_config".into(), json!({"quant_method": "fp8", "weight_block_size": [128, 128]}));
+    });
+    edit_tensors(folder.path(), |tensors| {
+        for (_, experts) in tensors.iter_mut().filter(|(name, _)| name.contains(".experts.")) {
+            experts.dtype = Dtype::F8_E4M3;
+            experts.data.truncate(experts.shape.iter().product());
+        }
+    });
+    let refusal = open(folder.path(), &OpenOptions::default()).unwrap().weights().err().unwrap().to_string();
+    assert!(refusal.contains("fused experts") && refusal.contains("F8_E4M3"), "{refusal}");
 }
 
 #[test]
