@@ -40,6 +40,8 @@ fn is_data(content: Json) -> bool {
 pub enum Content {
     /// Some of what is said.
     Text(String),
+    /// A text that must not run into the next one, such as a title.
+    Line(String),
     /// A picture or a video.
     Media(Media),
     /// Some of the thoughts before that.
@@ -106,6 +108,7 @@ pub fn add_parts(parts: Vec<Content>, message: &mut Message) {
     for part in parts {
         match part {
             Content::Text(text) => said = said.text(std::mem::replace(&mut before_text, separator)).text(&text),
+            Content::Line(text) => said = said.text(std::mem::replace(&mut before_text, "\n")).text(&text),
             Content::Media(media) => said = said.attach(media),
             Content::Thoughts(text) => thoughts.push(text),
             Content::Call(call) if !has_calls => message.tool_calls.push(call),

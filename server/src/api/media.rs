@@ -92,7 +92,7 @@ struct Timing {
 impl Timing {
     fn read(options: Map<String, Value>) -> Result<Self> {
         let mut timing = Self::default();
-        for (kind, members) in options {
+        for (kind, members) in options.into_iter().filter(|(_, members)| !members.is_null()) {
             let members: Map<_, _> = typed(members, &kind, "an object")?;
             for (key, value) in members.into_iter().filter(|(_, value)| !value.is_null()) {
                 let name = format!("{kind:.40}.{key:.40}");

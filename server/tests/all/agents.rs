@@ -336,6 +336,9 @@ fn a_stored_response_is_continued_as_if_its_history_had_been_sent() {
     assert_eq!(second["usage"]["input_tokens"], sent);
     assert_eq!(tokens(json!({"input": [user(), {"id": first["output"][1]["id"]}, user()]})), sent);
 
+    let unchanged = tokens(json!({"input": [user(), first["output"][0], first["output"][1]]}));
+    assert_eq!(tokens(json!({"previous_response_id": id, "input": null})), unchanged);
+
     assert_eq!(server.send("DELETE", &path, &[], "").json()["deleted"], true);
     server.get(&path).error(404);
     assert_eq!(ask(json!({"previous_response_id": id})).error(404)["param"], "previous_response_id");

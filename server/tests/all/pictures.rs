@@ -105,6 +105,18 @@ fn a_tools_result_may_be_a_picture_in_every_dialect() {
 }
 
 #[test]
+fn an_error_and_a_title_keep_their_own_lines_beside_a_picture() {
+    let server = seeing("");
+    let picture = json!({"type": "image", "source": {"type": "base64", "data": base64("rgb.png")}});
+    let count = |is_error: bool, first: Value| {
+        let result = json!({"type": "tool_result", "is_error": is_error, "content": [first, picture]});
+        server.post("/v1/messages/count_tokens", json!({"messages": [{"role": "user", "content": [result]}]})).json()
+    };
+    let document = json!({"type": "document", "title": "Log", "source": {"type": "text", "data": "lost"}});
+    assert_eq!(count(true, document), count(false, json!({"type": "text", "text": "Error:\nLog\nlost"})));
+}
+
+#[test]
 fn a_video_is_a_list_of_frames_with_their_times() {
     let server = seeing(r#"--media-io-kwargs {"video":{"fps":0.5}} --limit-mm-per-prompt image=0,video=1"#);
     let times = |body: Value| -> Vec<String> {
@@ -118,7 +130,7 @@ fn a_video_is_a_list_of_frames_with_their_times() {
     let joined = asking(json!({"type": "video_url", "video_url": {"url": url}}));
     assert_eq!(scores(&server, listed.clone()), scores(&server, joined.clone()));
     assert_eq!(times(listed), ["1.0", "4.0"]);
-    let picked = json!({"media_io_kwargs": {"video": {"fps": 10, "frames_indices": [0, 30, 95], "duration": 10}}});
+    let picked = json!({"media_io_kwargs": {"image": null, "video": {"fps": 10, "frames_indices": [0, 30, 95], "duration": 10}}});
     assert_eq!(times(with(joined.clone(), picked)), ["1.5", "9.5"]);
 
     assert_refused(&server, with(joined, json!({"media_io_kwargs": {"video": {"backend": "a"}}})), "video.backend");

@@ -102,7 +102,7 @@ fn result(block: &Fields) -> Result<Message> {
     let mut parts = Vec::new();
     // A template has no other place for it.
     if block.take_or_default("is_error")? {
-        parts.push(Content::Text("Error:".to_owned()));
+        parts.push(Content::Line("Error:".to_owned()));
     }
     add_content(block, &mut parts)?;
     let mut message = Message::tool("");
@@ -129,7 +129,7 @@ fn add_content(block: &Fields, parts: &mut Vec<Content>) -> Result<()> {
 fn add_part(block: &Fields, parts: &mut Vec<Content>) -> Result<()> {
     let mut add_texts = |fields: &Fields, members: &[&str]| -> Result<()> {
         for member in members.iter().filter(|member| fields.peek(member).is_some()) {
-            parts.push(Content::Text(prose(fields, member)?));
+            parts.push(Content::Line(prose(fields, member)?));
         }
         Ok(())
     };

@@ -35,7 +35,11 @@ struct Reader<'a> {
 /// Reads every field that goes into the chat template.
 pub(super) fn conversation(incoming: &Incoming, fields: &Fields) -> Result<Conversation> {
     let store = &incoming.service.responses;
-    let input: Json = fields.require("input")?;
+    let input = match fields.peek("previous_response_id") {
+        // A request that goes on from another need not add to it.
+        Some(id) => fields.peek("input").unwrap_or(id.beside("[]")),
+        None => fields.require("input")?,
+    };
     let items = (fields.take("store")?.unwrap_or(true) && store.is_on()).then(Vec::new);
     let mut reader =
         Reader { incoming, input, turns: Turns::default(), toolbox: Toolbox::default(), items, is_unfinished: false };
@@ -53,7 +57,7 @@ pub(super) fn conversation(incoming: &Incoming, fields: &Fields) -> Result<Conve
         let message = format!(r#"{{"role": "user", "content": {}}}"#, input.text());
         reader.add_new(input.beside(&message), &|| "input".to_owned())?;
     } else {
-        for (index, item) in fields.require::<Vec<Json>>("input")?.into_iter().enumerate() {
+        for (index, item) in fields.take_or_default::<Vec<Json>>("input")?.into_iter().enumerate() {
             reader.add_new(item, &|| format!("input[{index}]"))?;
         }
     }
