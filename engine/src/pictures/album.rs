@@ -19,6 +19,8 @@ pub(crate) struct Album<'a> {
     viewer: &'a Viewer,
     ticket: Ticket<'a>,
     salt: Option<&'a str>,
+    /// Some of its files are not at hand.
+    fetches: bool,
     /// One for each of the prompt's pictures and videos.
     entries: Vec<Entry>,
     pads: Vec<Pad>,
@@ -67,6 +69,7 @@ impl<'a> Album<'a> {
             viewer,
             ticket,
             salt: request.cache_salt.as_deref(),
+            fetches: !rendered.media.iter().all(Media::is_at_hand),
             entries: Vec::new(),
             pads: rendered.pads.clone(),
         };
@@ -92,8 +95,9 @@ impl<'a> Album<'a> {
         let Viewer { supply, limits, .. } = self.viewer;
         let refusal = |problem| refusal(&name, problem, limits);
         let time = limits.fetch_time.saturating_sub(left.start.elapsed());
-        let file =
-            supply.sources.read(source, left.bytes, time, &mut |bytes| self.ticket.hold(bytes)).map_err(refusal)?;
+        let mut hold =
+            |bytes| if self.fetches { self.ticket.hold_while_fetching(bytes) } else { self.ticket.hold(bytes) };
+        let file = supply.sources.read(source, left.bytes, time, &mut hold).map_err(refusal)?;
         left.bytes -= file.len();
         let size @ [width, height] = pixels::measure(&file).map_err(refusal)?;
         let pixels = width.saturating_mul(height);

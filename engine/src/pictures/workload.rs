@@ -9,6 +9,8 @@ use crate::{Cancellation, Error, Result};
 
 /// The files and the resized pixels that they may hold together. One request that is alone may hold more.
 const MAX_BYTES: usize = 2 << 30;
+/// The part of that which files may fill while their requests wait for downloads, so that slow hosts leave room.
+const MAX_FETCHING_BYTES: usize = MAX_BYTES / 2;
 /// How soon a request that waits for its turn notices that it has been cancelled.
 const POLL: Duration = Duration::from_millis(250);
 
@@ -42,8 +44,17 @@ impl Workload {
 impl<'a> Ticket<'a> {
     /// Counts more bytes, unless there is no room for them or the request has been cancelled.
     pub fn hold(&mut self, bytes: usize) -> Result<()> {
+        self.hold_within(MAX_BYTES, bytes)
+    }
+
+    /// The same for the files of a request that has to fetch some.
+    pub fn hold_while_fetching(&mut self, bytes: usize) -> Result<()> {
+        self.hold_within(MAX_FETCHING_BYTES, bytes)
+    }
+
+    fn hold_within(&mut self, most: usize, bytes: usize) -> Result<()> {
         self.bytes += bytes;
-        if self.workload.bytes.fetch_add(bytes, Relaxed) + bytes > MAX_BYTES.max(self.bytes) {
+        if self.workload.bytes.fetch_add(bytes, Relaxed) + bytes > most.max(self.bytes) {
             return Err(busy());
         }
         self.cancellation.check()
@@ -88,6 +99,16 @@ mod tests {
         assert_eq!([tickets[0].hold(MAX_BYTES + 1), tickets[1].hold(1)], [Ok(()), Err(busy())]);
         tickets.clear();
         assert_eq!(workload.enter(&wanted).hold(1), Ok(()));
+    }
+
+    #[test]
+    fn downloads_leave_room_for_the_others() {
+        let workload = Workload::new(1);
+        let wanted = Cancellation::default();
+        let mut stalled = workload.enter(&wanted);
+        assert_eq!(stalled.hold_while_fetching(MAX_FETCHING_BYTES), Ok(()));
+        assert_eq!(workload.enter(&wanted).hold_while_fetching(1), Err(busy()));
+        assert_eq!(workload.enter(&wanted).hold(MAX_BYTES - MAX_FETCHING_BYTES), Ok(()));
     }
 
     #[test]
