@@ -101,6 +101,7 @@ pub trait Device {
 /// call blocks until its copy is done.
 ///
 /// Nothing orders it with the steps. So no step in flight may write a place that is exported, or use one that is imported.
+/// A step that has been answered is no longer in flight, even if the device still works on it.
 pub trait Mover: Send {
     /// The types in its pages.
     fn types(&self) -> StoreTypes;

@@ -99,7 +99,7 @@ impl Device for Npu {
     }
 
     fn mover(&mut self) -> Result<Box<dyn crate::Mover>> {
-        let Stage::Serving(driver) = &self.stage else { return Err(out_of_order("mover")) };
+        let Stage::Serving(driver) = &mut self.stage else { return Err(out_of_order("mover")) };
         Ok(Box::new(driver.mover()?))
     }
 

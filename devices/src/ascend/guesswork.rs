@@ -21,6 +21,8 @@ pub struct Guesswork {
     named: Fetch,
     /// For each span.
     pub promises: Vec<Promise>,
+    /// Recorded after the closing pass, if a mover may have to wait for that.
+    pub closed: Event,
 }
 
 /// The guesses that go with a span's answer.
@@ -51,6 +53,7 @@ impl Guesswork {
             drafted_rows: Vec::new(),
             named: Fetch::new(context)?,
             promises: Vec::new(),
+            closed: Event::new(context)?,
         })
     }
 

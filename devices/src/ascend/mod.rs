@@ -30,6 +30,7 @@ mod pictures;
 mod pooled;
 mod recurrent;
 mod sampling;
+mod settling;
 mod survey;
 mod suspects;
 mod watcher;

@@ -10,6 +10,7 @@ use super::blocks::Cut;
 use super::cann::{Address, Context, Pinned, Stream};
 use super::family::AttentionKind;
 use super::model::Model;
+use super::settling::Settling;
 use super::suspects::Suspects;
 use super::weights::Constant;
 use crate::{BlockId, Mover, Place, Result, StoreTypes};
@@ -18,6 +19,8 @@ pub struct NpuMover {
     stores: Stores,
     types: StoreTypes,
     suspects: Arc<Suspects>,
+    /// If the program has a drafter.
+    settling: Option<Arc<Settling>>,
     staging: Pinned,
     stream: Stream,
 }
@@ -47,6 +50,7 @@ impl NpuMover {
         halves: Vec<Constant>,
         (pools, layers): (Vec<Constant>, usize),
         suspects: Arc<Suspects>,
+        settling: Option<Arc<Settling>>,
     ) -> Result<Self> {
         let block_bytes = model.cut.parts * halves.iter().map(row_bytes).sum::<usize>();
         let slot_bytes = layers * pools.iter().map(row_bytes).sum::<usize>();
@@ -56,6 +60,7 @@ impl NpuMover {
             stores: Stores { halves, pools, layers, block_size, block_parts, tiled },
             types: StoreTypes::plain(model.dtype),
             suspects,
+            settling,
             staging: Pinned::new(context, block_bytes.max(slot_bytes))?,
             stream: Stream::new(context)?,
         })
@@ -63,6 +68,7 @@ impl NpuMover {
 
     /// Queues copies and waits for them. If that fails they may still run, so nothing is ever freed.
     fn cross(&mut self, copies: &[Crossing], queue: impl Fn(&Stream, Address, &mut [u8]) -> Result<()>) -> Result<()> {
+        self.settling.as_deref().map_or(Ok(()), Settling::wait)?;
         let context = self.stream.context();
         context.enter()?;
         let staging = self.staging.bytes_mut();

@@ -15,6 +15,7 @@ use super::guesswork::Guesswork;
 use super::model::Model;
 use super::pooled::Pooled;
 use super::sampling::Sampling;
+use super::settling::Settling;
 use super::suspects::Suspects;
 use super::{PATIENCE, Shared};
 use crate::sampling::{MaskInbox, SpanMasks, StepMasks};
@@ -64,6 +65,8 @@ pub struct Flight {
     /// On the rank that samples.
     pub logits: Option<Tensor>,
     pub timeline: Option<Timeline>,
+    /// If the rank has both a drafter and a mover.
+    pub settling: Option<Arc<Settling>>,
 }
 
 enum Errand {
@@ -209,17 +212,33 @@ impl Watch {
                     }
                 }
                 Errand::SeeThrough(flight) => {
-                    let output = health.clone().and_then(|()| self.output(&flight));
-                    match &output {
-                        Ok(_) => _ = self.hand_back.send(flight.slot),
-                        Err(error) => {
-                            context.abandon();
-                            health = Err(error.clone());
-                        }
-                    }
-                    (self.completion)(output);
+                    let output = health.and_then(|()| self.output(&flight));
+                    health = self.report(*flight, output);
                 }
             }
+        }
+    }
+
+    fn report(&self, Flight { slot, settling, .. }: Flight, output: Result<StepOutput>) -> Result<()> {
+        let health = output.as_ref().map(drop).map_err(Error::clone);
+        let Some((settling, guesswork)) = settling.zip(slot.guesswork.as_ref()).filter(|_| health.is_ok()) else {
+            self.release(slot, &health);
+            (self.completion)(output);
+            return health;
+        };
+        let health = settling.during(|| {
+            (self.completion)(output);
+            self.waiter.wait(&guesswork.closed)
+        });
+        self.release(slot, &health);
+        health
+    }
+
+    /// After a failure, copies may still use the slot.
+    fn release(&self, slot: Slot, health: &Result<()>) {
+        match health {
+            Ok(()) => _ = self.hand_back.send(slot),
+            Err(_) => self.waiter.idle.context().abandon(),
         }
     }
 

@@ -73,14 +73,6 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
         let options = cpu::Options { cache: cpu::automatic_cache(graph, weights)?, ..cpu_options(settings) };
         return Ok(Arc::new(Cpu::new(options, &topology)?));
     }
-    // The device would refuse this too, but only once the weights are loaded.
-    if graph.drafter.is_some() && settings.moves_pages() {
-        return Err(Error::Startup(
-            "on NPUs, drafts from a head or a draft model cannot be combined with --kv-offloading-size or \
-             --kv-transfer-config; remove --speculative-config, or use n-gram drafts"
-                .to_owned(),
-        ));
-    }
     // Two ranks show a collective's arguments as well as eight do.
     let few = Topology { shards: topology.shards.min(2), spread: topology.spread.min(2), ..Topology::SINGLE };
     let mut plain = settings.clone();
@@ -111,7 +103,16 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
                 })?;
             }
             let check = |settings: &Settings| conformance::check_generation(&*open(settings, &few)?, &few, &spec);
-            Ok(open(&fastest_that_pass(settings, check)?, &topology)?)
+            let settings = fastest_that_pass(settings, check)?;
+            // The drafter would write its part of a step's blocks only when the next step begins, which may be never.
+            if graph.drafter.is_some() && settings.moves_pages() && !ascend_options(&settings).chained {
+                return Err(Error::Startup(
+                    "on an NPU that does not chain its steps (--no-async-scheduling), drafts from a head or a draft \
+                     model cannot be combined with --kv-offloading-size or --kv-transfer-config"
+                        .to_owned(),
+                ));
+            }
+            Ok(open(&settings, &topology)?)
         }
         Some(Outcome { case, error, .. }) => Err(Error::Startup(format!(
             "{} failed its self-check in {case}: {}. Please report this with the output of `jumar doctor`",

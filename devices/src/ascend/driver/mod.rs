@@ -17,6 +17,7 @@ use super::model::Model;
 use super::mover::NpuMover;
 use super::recurrent::Recurrent;
 use super::sampling::Sampling;
+use super::settling::Settling;
 use super::watcher::{POLL, Watcher};
 use super::weights::{Cost, Uploader};
 use crate::{CacheSize, Command, Completion, Error, Group, Rank, Result, Shape, Step};
@@ -78,18 +79,16 @@ impl Driver {
     }
 
     /// A way into its stores, for another thread.
-    pub fn mover(&self) -> Result<NpuMover> {
+    pub fn mover(&mut self) -> Result<NpuMover> {
         if self.drafter.is_some() {
-            // A step is answered before the drafter has written its stores, and a mover waits for nothing.
-            return Err(Error::Unsupported(
-                "on NPUs, drafts from a head or a draft model cannot be combined with --kv-offloading-size or \
-                 --kv-transfer-config; use n-gram drafts"
-                    .into(),
-            ));
+            if !self.model().chained {
+                return Err(Error::Fault("a mover cannot wait for a closing pass that waits for the next step".into()));
+            }
+            self.resources.settling.get_or_insert_with(|| Arc::new(Settling::new()));
         }
-        let Resources { model, cache, recurrent, suspects, .. } = &self.resources;
+        let Resources { model, cache, recurrent, suspects, settling, .. } = &self.resources;
         let pools = recurrent.as_ref().map(Recurrent::pools).unwrap_or_default();
-        NpuMover::new(self.main().context(), model, cache.halves(), pools, suspects.clone())
+        NpuMover::new(self.main().context(), model, cache.halves(), pools, suspects.clone(), settling.clone())
     }
 
     /// Queues a command's work.
@@ -124,7 +123,8 @@ impl Driver {
 
     fn begin(&mut self, step: Arc<Step>, shape: Shape) -> Result<()> {
         self.resources.check(shape, &step)?;
-        // There is a slot for each step in flight. One more is made only if the watcher is late in handing one back.
+        // There is a slot for each step in flight. One more is made only if the watcher is late in handing one back,
+        // as it is while it keeps a mover waiting.
         let slot = self.watcher.take_slot().map_or_else(|| self.resources.new_slot(), Ok)?;
         let mut stepping = Box::new(Stepping::new(step, shape, slot));
         let outcome = stepping.upload(&mut self.resources, self.drafter.as_mut());

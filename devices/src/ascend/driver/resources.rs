@@ -19,6 +19,7 @@ use crate::ascend::ops::Launcher;
 use crate::ascend::pictures::{Shelf, Staged};
 use crate::ascend::pooled::Pooled;
 use crate::ascend::recurrent::{Recurrent, Sizes};
+use crate::ascend::settling::Settling;
 use crate::ascend::suspects::Suspects;
 use crate::ascend::watcher::Slot;
 use crate::ascend::weights::Uploader;
@@ -37,6 +38,8 @@ pub struct Resources {
     /// If the program has a tower.
     shelf: Option<Shelf>,
     pub suspects: Arc<Suspects>,
+    /// If the program has a drafter, and a mover has been made.
+    pub settling: Option<Arc<Settling>>,
     pub inputs: Inputs,
     feed: Feed,
     /// For each of the program's ropes.
@@ -78,6 +81,7 @@ impl Resources {
             adapters: Adapters::new(&model, uploader)?,
             shelf,
             suspects: shared.suspects(rank),
+            settling: None,
             inputs,
             feed: Feed::new(&model, uploader)?,
             angles,

@@ -111,15 +111,20 @@ impl Stepping {
             // What comes next needs the tokens, and overwrites the logits.
             sampled.as_ref().map_or(Ok(()), |sampled| main.wait(sampled).and_then(|()| main.reset(sampled)))
         };
-        match drafter.zip(guesswork.as_mut()) {
-            Some((drafter, work)) => drafter.close(resources, work, hand_over),
-            None => hand_over(resources),
-        }
+        let Some((drafter, work)) = drafter.zip(guesswork.as_mut()) else { return hand_over(resources) };
+        drafter.close(resources, work, hand_over)?;
+        if resources.settling.is_some() { resources.main().record(&work.closed) } else { Ok(()) }
     }
 
     pub fn into_flight(self, resources: &Resources) -> Flight {
         let logits = resources.logits(self.shape());
-        Flight { step: self.step, slot: self.slot, logits, timeline: self.timeline }
+        Flight {
+            step: self.step,
+            slot: self.slot,
+            logits,
+            timeline: self.timeline,
+            settling: resources.settling.clone(),
+        }
     }
 }
 

@@ -26,10 +26,6 @@ pub const FEATURES: [(&str, &[&str]); 15] = [
 /// Choices that an engine refuses together, and some words of its reason. "NPU" stands for any of them.
 pub const REFUSED: &[(&[&str], &str)] = &[
     (&["adapters", "prefill context"], "cannot be combined with --prefill-context-parallel-size"),
-    (&["draft head", "second tier", "NPU"], "cannot be combined with --kv-offloading-size"),
-    (&["draft model", "second tier", "NPU"], "cannot be combined with --kv-offloading-size"),
-    (&["draft head", "prefill apart", "NPU"], "--kv-transfer-config"),
-    (&["draft model", "prefill apart", "NPU"], "--kv-transfer-config"),
     (&["draft model", "stages", "NPU"], "a draft model with pipeline stages"),
     (&["310P", "decode context"], "gives no log-sum-exp"),
     (&["310P", "shared experts", "MoE"], "no operators for expert parallelism"),
