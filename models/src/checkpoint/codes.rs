@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::matrix::Matrix;
 use crate::Result;
+use crate::gguf::DOUBLED_FP4;
 
 pub(super) enum Codes {
     /// Stored as they are read.
@@ -12,6 +13,8 @@ pub(super) enum Codes {
     Packed(Matrix, Packing),
     /// Signed halves of bytes: an even row in the low halves, and the next row in the high ones.
     RowPairs(Matrix),
+    /// FP4 (e2m1), with an even column in the low half of each byte. Twice its value is a whole number of 5 bits.
+    DoubledFp4(Matrix),
     /// Floats that are whole numbers.
     Floats(Matrix),
 }
@@ -36,7 +39,11 @@ pub(super) enum Axis {
 
 impl Codes {
     pub fn matrix(&self) -> &Matrix {
-        let (Codes::Bytes(matrix) | Codes::Packed(matrix, _) | Codes::RowPairs(matrix) | Codes::Floats(matrix)) = self;
+        let (Codes::Bytes(matrix)
+        | Codes::Packed(matrix, _)
+        | Codes::RowPairs(matrix)
+        | Codes::DoubledFp4(matrix)
+        | Codes::Floats(matrix)) = self;
         matrix
     }
 
@@ -49,6 +56,7 @@ impl Codes {
         let (bytes, packing) = match self {
             Codes::Bytes(_) => return bytes(),
             Codes::RowPairs(_) => return Ok(from_row_pairs(&bytes()?, rows, columns.len())),
+            Codes::DoubledFp4(_) => return Ok(doubled_fp4(&bytes()?, word_columns.len(), columns)),
             Codes::Floats(matrix) => return whole_numbers(matrix, rows, columns),
             Codes::Packed(_, packing) => (bytes()?, packing),
         };
@@ -99,6 +107,7 @@ impl Codes {
         let packing = match self {
             Codes::Bytes(_) | Codes::Floats(_) => return (rows.clone(), columns.clone()),
             Codes::RowPairs(_) => return (rows.start / 2..rows.end.div_ceil(2), columns.clone()),
+            Codes::DoubledFp4(_) => return (rows.clone(), columns.start / 2..columns.end.div_ceil(2)),
             Codes::Packed(_, packing) => packing,
         };
         let words =
@@ -117,6 +126,16 @@ fn from_row_pairs(pairs: &[u8], rows: &Range<usize>, columns: usize) -> Vec<u8> 
         let pair = &pairs[(row / 2 - rows.start / 2) * columns..][..columns];
         let up = if row % 2 == 0 { 4 } else { 0 };
         codes.extend(pair.iter().map(|byte| ((byte << up).cast_signed() >> 4).cast_unsigned()));
+    }
+    codes
+}
+
+/// Each row of `pairs` has `width` bytes, and begins with the one that holds the first of `columns`.
+fn doubled_fp4(pairs: &[u8], width: usize, columns: &Range<usize>) -> Vec<u8> {
+    let mut codes = Vec::with_capacity(pairs.len() / width * columns.len());
+    for row in pairs.chunks(width) {
+        let halves = row.iter().flat_map(|byte| [byte & 0xf, byte >> 4]).skip(columns.start % 2).take(columns.len());
+        codes.extend(halves.map(|half| DOUBLED_FP4[usize::from(half)].cast_unsigned()));
     }
     codes
 }

@@ -70,12 +70,13 @@ impl Scales {
 
     fn read(&self, rows: &Range<usize>, groups: &Range<usize>) -> Result<Vec<f32>> {
         let blocks = self.block.covering(0, rows);
-        let mut grid: Vec<f32> = if self.grid.stored.dtype == Dtype::I64 {
+        let bytes = || self.grid.read(&blocks, groups);
+        let mut grid: Vec<f32> = match self.grid.stored.dtype {
             // Ascend's fp16 matmul wants each scale as the bits of an f32 in the low half of 64.
-            let bytes = self.grid.read(&blocks, groups)?;
-            bytes.as_chunks().0.iter().step_by(2).map(|&low| f32::from_le_bytes(low)).collect()
-        } else {
-            self.grid.numbers(&blocks, groups)?
+            Dtype::I64 => bytes()?.as_chunks().0.iter().step_by(2).map(|&low| f32::from_le_bytes(low)).collect(),
+            // The MX formats keep only the exponent of an f32. The least stands for 2^-127, as good as zero.
+            Dtype::U8 => bytes()?.into_iter().map(|exponent| f32::from_bits(u32::from(exponent) << 23)).collect(),
+            _ => self.grid.numbers(&blocks, groups)?,
         };
         for scale in &mut grid {
             *scale /= self.factor;

@@ -26,6 +26,7 @@ use crate::error::{At, bail};
 use crate::{Error, Result, text_file};
 pub(crate) use header::Header;
 pub(crate) use places::draft_layer;
+pub(crate) use types::DOUBLED_FP4;
 pub use vocabulary::{TokenKind, Vocabulary};
 pub(crate) use weights::Weights;
 

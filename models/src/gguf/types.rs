@@ -24,7 +24,7 @@ const RUN: usize = 256;
 /// Spaced more closely near zero, where most weights lie.
 static NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice the values of a 4-bit float (e2m1), which makes them integers.
-static DOUBLED_FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub(crate) static DOUBLED_FP4: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// A [`Type`] whose blocks of so many columns and bytes are read by `$decode`.
 macro_rules! quantized {

@@ -122,6 +122,12 @@ impl Model {
         let Location::Folder(folder) = hub::locate(name, options)? else {
             bail!("{name} is in GGUF, but Jumar reads an EAGLE-3 head only from safetensors");
         };
+        if self.format.as_ref().is_some_and(Format::is_rotated) {
+            tracing::warn!(
+                "QuaRot has rotated the model's hidden rows, and Jumar does not rotate the EAGLE-3 head to match, so \
+                 its drafts will seldom be right unless it was made for this checkpoint"
+            );
+        }
         let format = Format::detect(&folder, Fields(&config))?;
         let files = match HeadFiles::open(&folder) {
             Err(error) if options.wants_weights() => return Err(error),

@@ -41,6 +41,11 @@ trait Reader: Debug + Send + Sync {
     /// How a projection is quantised, as far as the settings alone tell.
     fn expect(&self, module: &str) -> Option<Description>;
 
+    /// Whether the hidden rows have been turned by a rotation that is folded into the weights.
+    fn is_rotated(&self) -> bool {
+        false
+    }
+
     /// Nothing if the module is not quantised.
     fn find(&self, module: &Module) -> Result<Option<Quantized>>;
 }
@@ -110,6 +115,10 @@ impl Format {
 
     pub fn bits(&self) -> u8 {
         self.0.bits()
+    }
+
+    pub fn is_rotated(&self) -> bool {
+        self.0.is_rotated()
     }
 
     /// The encoding that the settings lead one to expect of a projection, unless it is floats.

@@ -15,6 +15,9 @@ use crate::json::{Fields, Object};
 
 pub(super) const NAMES: &[&str] = &["ascend", "modelslim"];
 
+/// The numbers that share a scale in the microscaling (MX) schemes.
+const MX_BLOCK: Block = Block([1, 32]);
+
 #[derive(Debug)]
 pub(super) struct ModelSlim {
     /// Every module, with nothing for one in floats.
@@ -22,12 +25,15 @@ pub(super) struct ModelSlim {
     narrowest: Option<Scheme>,
     /// The groups of the schemes that can have any, as the description gives them.
     block: Block,
+    is_rotated: bool,
 }
 
 /// The narrowest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Scheme {
     W4A8,
+    MxFp4,
+    MxFp8,
     W8A16,
     Dynamic,
     Static,
@@ -56,17 +62,21 @@ impl ModelSlim {
                 // A mixed module has the tensors of both, and its dynamic form is the more precise.
                 Some("W8A8_DYNAMIC" | "W8A8_MIX") => Some(Scheme::Dynamic),
                 Some("W8A16") => Some(Scheme::W8A16),
-                Some("W4A8_DYNAMIC") => Some(Scheme::W4A8),
+                // The weights are the same, and no device rounds a matmul's inputs to 4 bits.
+                Some("W4A8_DYNAMIC" | "W4A4_DYNAMIC") => Some(Scheme::W4A8),
+                Some("W8A8_MXFP8") => Some(Scheme::MxFp8),
+                Some("W4A4_MXFP4") => Some(Scheme::MxFp4),
                 _ => bail!(
                     "`{tensor}` has the scheme {scheme}, which is not supported; of ModelSlim's schemes Jumar reads \
-                     W8A8, W8A8_DYNAMIC, W8A8_MIX, W8A16 and W4A8_DYNAMIC"
+                     W8A8, W8A8_DYNAMIC, W8A8_MIX, W8A16, W4A8_DYNAMIC, W4A4_DYNAMIC, W8A8_MXFP8 and W4A4_MXFP4"
                 ),
             };
             schemes.insert(module.to_owned(), scheme);
         }
         let group = description.get("group_size").and_then(|size| size.as_u64()).map_or(0, |size| size as usize);
         let block = if (1..=MAX_GROUP).contains(&group) { Block([1, group]) } else { Block::ROW };
-        Ok(Self { narrowest: schemes.values().flatten().min().copied(), schemes, block })
+        let is_rotated = description.get("optional").is_some_and(|optional| optional.get("quarot").is_some());
+        Ok(Self { narrowest: schemes.values().flatten().min().copied(), schemes, block, is_rotated })
     }
 }
 
@@ -74,6 +84,8 @@ impl Scheme {
     fn kind(self) -> Kind {
         match self {
             Scheme::W4A8 => Kind::Integer { bits: 4, input: InputScale::Dynamic },
+            Scheme::MxFp4 => Kind::Integer { bits: 5, input: InputScale::Float },
+            Scheme::MxFp8 => Kind::Fp8,
             Scheme::W8A16 => Kind::Integer { bits: 8, input: InputScale::Float },
             Scheme::Dynamic | Scheme::Static => Kind::Integer { bits: 8, input: InputScale::Dynamic },
         }
@@ -86,13 +98,21 @@ impl Reader for ModelSlim {
     }
 
     fn bits(&self) -> u8 {
-        if self.narrowest == Some(Scheme::W4A8) { 4 } else { 8 }
+        if matches!(self.narrowest, Some(Scheme::W4A8 | Scheme::MxFp4)) { 4 } else { 8 }
     }
 
     fn expect(&self, module: &str) -> Option<Description> {
         let scheme = self.schemes.get(module).copied().unwrap_or(self.narrowest)?;
-        let block = if matches!(scheme, Scheme::W4A8 | Scheme::W8A16) { self.block } else { Block::ROW };
+        let block = match scheme {
+            Scheme::W4A8 | Scheme::W8A16 => self.block,
+            Scheme::MxFp4 | Scheme::MxFp8 => MX_BLOCK,
+            Scheme::Dynamic | Scheme::Static => Block::ROW,
+        };
         Some(Description { kind: scheme.kind(), block, zero_points: false })
+    }
+
+    fn is_rotated(&self) -> bool {
+        self.is_rotated
     }
 
     fn find(&self, module: &Module) -> Result<Option<Quantized>> {
@@ -123,8 +143,26 @@ impl Reader for ModelSlim {
                 scales: two_levels(module)?,
                 zero_points: None,
             },
+            Scheme::MxFp8 => Quantized {
+                numbers: module.bytes(Dtype::F8_E4M3)?,
+                kind: scheme.kind(),
+                scales: exponents(module)?,
+                zero_points: None,
+            },
+            Scheme::MxFp4 => {
+                let [outputs, inputs] = module.shape;
+                let pairs = module.get("weight")?.matrix([outputs, inputs.div_ceil(2)])?.of(Dtype::U8)?;
+                let scales = Scales { factor: 2.0, ..exponents(module)? };
+                Quantized { numbers: Codes::DoubledFp4(pairs), kind: scheme.kind(), scales, zero_points: None }
+            }
         }))
     }
+}
+
+/// The scales of an MX scheme, which are powers of two.
+fn exponents(module: &Module) -> Result<Scales> {
+    let grid = module.get("weight_scale")?.matrix(MX_BLOCK.grid(module.shape))?.of(Dtype::U8)?;
+    Ok(Scales { grid, block: MX_BLOCK, factor: 1.0, of_rows: None })
 }
 
 /// Scales for each row, or for each of as many groups as the tensor's size implies.

@@ -136,7 +136,7 @@ fn a_scheme_that_we_do_not_compute_is_named() {
         let pointer = format!("/quantization_config{pointer}");
         refused(&format!("quantized/{name}"), &[word], |folder| set(&folder.join("config.json"), &pointer, value));
     }
-    for (key, value) in [("/model.layers.0.mlp.up_proj.weight", "W4A4_DYNAMIC"), ("/kv_cache_type", "C8")] {
+    for (key, value) in [("/model.layers.0.mlp.up_proj.weight", "W4A4_FLATQUANT_DYNAMIC"), ("/kv_cache_type", "C8")] {
         let change = |folder: &Path| set(&folder.join("quant_model_description.json"), key, json!(value));
         refused("quantized/modelslim-static-dense", &[value], change);
     }

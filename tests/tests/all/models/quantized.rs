@@ -55,7 +55,12 @@ fn weights_keep_their_own_width() {
     for name in fixtures::group("quantized").iter().filter(|name| !name.contains("mixed")) {
         let model = open(&fixtures::path(name), &OpenOptions::default()).unwrap();
         let source = model.weights().unwrap();
-        let bits = if name.contains('4') || name.contains("awq") { 4 } else { 8 };
+        let bits = match name {
+            // FP4 is kept as whole numbers, which take one more.
+            _ if name.contains("mxfp4") => 5,
+            _ if name.contains('4') || name.contains("awq") => 4,
+            _ => 8,
+        };
         for tensor in tensors(&model).iter().filter(|tensor| matches!(tensor.role, Role::Linear | Role::Expert)) {
             assert_eq!(source.encoding(tensor).unwrap().bits(), bits, "{name}: {}", tensor.name);
         }
