@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 ROOT = Path(__file__).resolve().parents[1]
 JUMAR = ROOT / "target/release/jumar"
@@ -63,6 +64,7 @@ def peak_gigabytes(pid: int) -> float:
 class Server:
     port: int
     process: subprocess.Popen[bytes]
+    output: IO[bytes]
     patience: float = PATIENCE
     start_seconds: float = 0.0
 
@@ -70,12 +72,16 @@ class Server:
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
+    def log(self) -> str:
+        descriptor = self.output.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
     def get(self, path: str) -> str:
         with DIRECT.open(self.url + path, timeout=self.patience) as answer:
             return answer.read().decode()
 
-    def post(self, path: str, body: dict[str, Any]) -> Any:
-        with self._send(path, body) as answer:
+    def post(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> Any:
+        with self._send(path, body, headers) as answer:
             return json.load(answer)
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
@@ -83,13 +89,14 @@ class Server:
         with self._send(path, {**body, "stream": True}) as answer:
             yield from (json.loads(line.removeprefix(b"data: ")) for line in answer if line.startswith(b"data: {"))
 
-    def _send(self, path: str, body: dict[str, Any]) -> Any:
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    def _send(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> Any:
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         return DIRECT.open(request, timeout=self.patience)
 
-    def metric(self, name: str) -> float:
+    def metric(self, name: str, prefix: str = "vllm") -> float:
         lines = self.get("/metrics").splitlines()
-        values = [float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{")]
+        values = [float(line.split()[-1]) for line in lines if line.startswith(f"{prefix}:{name}{{")]
         if not values:
             raise KeyError(name)
         return sum(values)
@@ -105,26 +112,34 @@ class Server:
 
 
 @contextmanager
-def running(command: list[str], port: int, health: str = "/health", patience: float = PATIENCE) -> Iterator[Server]:
-    """Runs a server until the block ends. If the block fails, the end of the server's log is printed."""
+def started(command: list[str], port: int, variables: dict[str, str] | None = None) -> Iterator[Server]:
+    """Runs a server until the block ends, and does not wait for it. `variables` are its whole environment."""
     with tempfile.TemporaryFile() as log:
-        start = time.monotonic()
         try:
-            server = Server(port, subprocess.Popen(command, stdout=log, stderr=log), patience)
+            server = Server(port, subprocess.Popen(command, stdout=log, stderr=log, env=variables), log)
         except OSError as error:
             sys.exit(f"cannot run {command[0]}: {error.strerror}. Build it first")
+        try:
+            yield server
+        finally:
+            server.process.kill()
+            server.process.wait()
+
+
+@contextmanager
+def running(command: list[str], port: int, health: str = "/health", patience: float = PATIENCE) -> Iterator[Server]:
+    """Runs a server until the block ends. If the block fails, the end of the server's log is printed."""
+    start = time.monotonic()
+    with started(command, port) as server:
+        server.patience = patience
         try:
             if not wait_for(lambda: server.answers(health), patience, pause=0.02):
                 raise TimeoutError(f"{command[0]} never answered {health}")
             server.start_seconds = time.monotonic() - start
             yield server
         except BaseException:
-            log.seek(0)
-            print(log.read()[-2000:].decode(errors="replace"), file=sys.stderr)
+            print(server.log()[-2000:], file=sys.stderr)
             raise
-        finally:
-            server.process.kill()
-            server.process.wait()
 
 
 @contextmanager
