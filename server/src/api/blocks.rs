@@ -41,7 +41,7 @@ pub struct Cutter {
     /// Whitespace that is part of a block only if more of that block follows.
     space: String,
     /// The model has opened its thoughts, even if they are blank.
-    has_thought: bool,
+    pub has_thought: bool,
     changes: Vec<Change>,
 }
 
@@ -52,7 +52,6 @@ impl Cutter {
         let ending = delta.tool_calls.iter().take_while(|piece| piece.name.is_none()).count();
         let (ending, later) = delta.tool_calls.split_at(ending);
         self.changes.extend(ending.iter().map(|piece| Change::Grow(piece.arguments.clone())));
-        self.has_thought |= !delta.reasoning.is_empty();
         if shows_thoughts {
             self.add_prose(Block::Thoughts, &delta.reasoning);
         }
@@ -133,7 +132,7 @@ mod tests {
     /// The blocks of a reply that comes in pieces of `size` characters.
     fn blocks(thoughts: &str, text: &str, size: usize) -> Vec<(Block, String)> {
         let pieces = |text: &str| Vec::from_iter(Vec::from_iter(text.chars()).chunks(size).map(String::from_iter));
-        let mut cutter = Cutter::default();
+        let mut cutter = Cutter { has_thought: !thoughts.is_empty(), ..Cutter::default() };
         let mut changes = Vec::new();
         let mut add = |reasoning, text, finish| {
             let mut delta = Delta::default();

@@ -51,6 +51,9 @@ pub(super) trait Dialect: Send + 'static {
         false
     }
 
+    /// Learns that the model is thinking. Thoughts without any text leave no other trace in a delta.
+    fn note_thought(&mut self) {}
+
     /// Takes what a choice has gained. What it adds to `part` comes back to be written.
     fn gather(&mut self, part: &mut Part, delta: Delta) {
         part.add(delta);

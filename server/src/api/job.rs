@@ -111,6 +111,9 @@ impl Reply {
     }
 
     fn add(&mut self, mut delta: Delta, is_thought: bool) -> Result<usize> {
+        if is_thought {
+            self.dialect.note_thought();
+        }
         if !self.dialect.shows_token(is_thought) {
             delta.tokens = Vec::new();
         }

@@ -69,6 +69,10 @@ impl Dialect for Messages {
         &self.heading
     }
 
+    fn note_thought(&mut self) {
+        self.cutter.has_thought = true;
+    }
+
     fn write_events(&mut self, _choice: usize, part: &Part, usage: Usage, out: &mut Vec<u8>) {
         if !std::mem::replace(&mut self.has_begun, true) {
             write_named(out, "message_start", json!({"message": self.message(Vec::new(), usage)}));

@@ -83,6 +83,10 @@ impl Dialect for Responses {
         true
     }
 
+    fn note_thought(&mut self) {
+        self.output.cutter.has_thought = true;
+    }
+
     fn gather(&mut self, part: &mut Part, delta: Delta) {
         // A delta at a time even for a whole reply, as only that tells which item a token belongs to.
         if self.output.heading.stream { part.add(delta) } else { self.output.add(&delta, self.reasoning, None) }

@@ -49,7 +49,7 @@ pub(super) struct Output {
     input: Option<Vec<Arc<str>>>,
     repeated: Vec<(&'static str, Box<RawValue>)>,
     toolbox: Toolbox,
-    cutter: Cutter,
+    pub cutter: Cutter,
     items: Vec<Item>,
     /// Scored tokens whose text has not come yet.
     tokens: Vec<Token>,
