@@ -8,7 +8,7 @@ mod tier;
 
 use indicatif::HumanBytes;
 use jumar_actors::blocks::Slots;
-use jumar_devices::{Capabilities, Footprint, Encoding, Memory, MemoryKind, Program, Tensor, Weight};
+use jumar_devices::{Capabilities, Encoding, Footprint, Memory, MemoryKind, Program, Tensor, Weight};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::capacity::{Capacity, layout};

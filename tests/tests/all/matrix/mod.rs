@@ -37,6 +37,8 @@ fn requests(case: &Case, engine: &Engine) -> Vec<Request> {
         let digits = 2 * engine.info().block_size - 4 - engine.tokenize(chat(0)).unwrap().len();
         let mut request = Request::new(chat(digits)).max_tokens(REPLY_TOKENS).logprobs(0).seed(index as u64);
         request = request.temperature(if case.has("seeded") { 0.8 } else { 0.0 });
+        // Among hundreds of tokens that are about as likely, rounding would change nearly every draw.
+        request.sampling.top_k = Some(3);
         request.stopping.ignore_eos = true;
         request.replica = Some(0);
         request.adapter = ADAPTERS.get(index % 4).filter(|_| case.has("adapters")).map(|&name| name.to_owned());
