@@ -189,13 +189,20 @@ class StandIn:
             shapes |= under("mtp", head | under("layers.0", self.layer(False)))
         return shapes
 
-    def write(self, folder: Path, weights: str) -> None:
+    def predictable(self) -> dict[str, Stored]:
+        """Tensors with which a token mostly decides the next, and a hybrid's MTP head guesses from it alone."""
+        outputs = ("o_proj.weight", "out_proj.weight", "down_proj.weight")
+        quiet = {name: floats(name, shape, 1 / 32) for name, shape in self.shapes().items() if name.endswith(outputs)}
+        embedding = [bfloat16(float(row == column)) for row in range(HIDDEN) for column in range(2 * HIDDEN)]
+        return quiet | {"mtp.fc.weight": ("BF16", [HIDDEN, 2 * HIDDEN], b"".join(embedding))}
+
+    def write(self, folder: Path, weights: str, replaced: dict[str, Stored] | None = None) -> None:
         tensors: dict[str, Stored] = {}
         description = {}
         for name, shape in self.shapes().items():
             description[name] = scheme_of(name, weights)
             tensors |= stored(name, shape, description[name])
-        save(folder, self.config(), tensors)
+        save(folder, self.config(), tensors | (replaced or {}))
         if weights != "floats":
             (folder / "quant_model_description.json").write_text(json.dumps(description))
         write_tokenizer(folder)
@@ -234,11 +241,15 @@ def drawn(name: str, count: int, values: list[bytes]) -> bytes:
     return b"".join(random.Random(name).choices(values, k=count))
 
 
-def floats(name: str, shape: list[int]) -> Stored:
-    """A vector is about 1, and a matrix keeps the size of what it multiplies."""
-    steps = [step / 8 for step in range(-12, 13)]
+def bfloat16(number: float) -> bytes:
+    return struct.pack("<f", number)[2:]
+
+
+def floats(name: str, shape: list[int], gain: float = 1) -> Stored:
+    """A vector is about 1, and a matrix changes the size of what it multiplies by about `gain`."""
+    steps = [gain * step / 8 for step in range(-12, 13)]
     numbers = [step / math.sqrt(math.prod(shape[1:])) if shape[1:] else 1 + step / 8 for step in steps]
-    return "BF16", shape, drawn(name, math.prod(shape), [struct.pack("<f", number)[2:] for number in numbers])
+    return "BF16", shape, drawn(name, math.prod(shape), [bfloat16(number) for number in numbers])
 
 
 def stored(name: str, shape: list[int], scheme: str) -> dict[str, Stored]:
