@@ -174,7 +174,12 @@ pub fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Err
 fn rewrite(mut words: Vec<OsString>, command: &clap::Command) -> Result<Vec<OsString>, String> {
     // vLLM's `api_server --model X` has no subcommand.
     let starts = |word: &OsString, prefix| word.to_string_lossy().starts_with(prefix);
-    if words.get(1).is_some_and(|word| starts(word, "-")) && words.iter().any(|word| starts(word, "--model")) {
+    let after_global_flag = match words.get(1) {
+        Some(word) if word == "--log-level" => words.get(3),
+        Some(word) if starts(word, "--log-level=") => words.get(2),
+        first => first,
+    };
+    if after_global_flag.is_some_and(|word| starts(word, "-")) && words.iter().any(|word| starts(word, "--model")) {
         words.insert(1, "serve".into());
     }
     let Some((at, subcommand)) = (1..words.len()).find_map(|at| Some((at, command.find_subcommand(&words[at])?)))

@@ -251,6 +251,14 @@ fn a_line_without_a_subcommand_serves() {
 }
 
 #[test]
+fn a_subcommand_after_the_log_level_is_not_taken_for_the_model() {
+    for start in ["--log-level debug serve", "--log-level=debug serve", "--log-level debug"] {
+        assert_eq!(serve_args(&format!("jumar {start} --model m")).unwrap().engine.model_name(), Some("m"), "{start}");
+    }
+    assert!(matches!(parse(words("jumar --log-level debug bench --model m")).unwrap().command, Command::Bench(_)));
+}
+
+#[test]
 fn the_vendors_line_for_a_prefill_server_gives_its_role_address_and_port() {
     let config = r#"{"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer", "kv_port": "30000",
         "engine_id": "0", "kv_connector_extra_config": {"prefill": {"dp_size": 2, "tp_size": 8}}}"#;
