@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use jumar::{Limits, LoadOptions, MediaOptions};
 use serde_json::Value;
 
@@ -17,7 +17,7 @@ pub struct MediaArgs {
     #[arg(long, value_name = "FOLDER")]
     allowed_local_media_path: Option<String>,
     /// The only hosts that pictures are fetched from, at any address [default: all hosts, at public addresses]
-    #[arg(long, value_name = "HOST", num_args = 1..)]
+    #[arg(long, value_name = "HOST", num_args = 1.., action = ArgAction::Set)]
     allowed_media_domains: Vec<String>,
     /// The most of each kind in a request, such as '{"image": 4, "video": 0}' [default: 999 of each]
     #[arg(long, value_name = "JSON", value_parser = counts)]

@@ -345,6 +345,13 @@ fn the_command_line_wins_over_a_config_file() {
 }
 
 #[test]
+fn no_list_on_the_command_line_adds_to_that_of_a_config_file() {
+    for arg in serve_flags() {
+        assert!(!matches!(arg.get_action(), clap::ArgAction::Append), "{}", arg.get_id());
+    }
+}
+
+#[test]
 fn a_config_file_has_the_spellings_of_a_command_line() {
     let text = "tensor: 2\ndisable-prefix-caching: true\ncompilation-config.cudagraph_mode: NONE\nhf-token: true\n\
                 served-model-name: []\nallowed-media-domains: [a, b]";
