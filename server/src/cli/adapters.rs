@@ -90,11 +90,8 @@ impl AdapterArgs {
         self.lora_modules.iter().fold(builder, |builder, module| builder.adapter(&module.name, &module.path))
     }
 
-    /// Refuses an adapter that has one of the `served` names of the model itself.
-    pub fn check_names(&self, served: &[String]) -> Result<(), String> {
-        match self.lora_modules.iter().find(|module| served.contains(&module.name)) {
-            Some(Module { name, .. }) => Err(format!("--lora-modules has {name:?}, which is the model's own name")),
-            None => Ok(()),
-        }
+    /// The names of the adapters to load.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.lora_modules.iter().map(|module| module.name.as_str())
     }
 }

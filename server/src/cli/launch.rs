@@ -24,9 +24,8 @@ pub struct EngineArgs {
     text: TextArgs,
     #[command(flatten)]
     settings: SettingsArgs,
-    /// The adapters.
     #[command(flatten)]
-    pub adapters: AdapterArgs,
+    adapters: AdapterArgs,
     #[command(flatten)]
     transfer: TransferArgs,
     #[command(flatten)]
@@ -56,6 +55,18 @@ impl EngineArgs {
     /// The model that was named, if one was.
     pub fn model_name(&self) -> Option<&str> {
         self.model.name().ok()
+    }
+
+    /// Refuses an adapter that no request could name, as the model itself is `served` under that name.
+    pub fn check_adapter_names(&self, served: &[String]) -> Result<(), String> {
+        let is_models = |name: &&str| match served {
+            [] => self.model_name() == Some(*name),
+            served => served.iter().any(|own| own == name),
+        };
+        match self.adapters.names().find(is_models) {
+            Some(name) => Err(format!("--lora-modules has {name:?}, which is the model's own name")),
+            None => Ok(()),
+        }
     }
 
     /// Puts the flags and the variables together. Hosts that have no key of their own use `api_key` among themselves.

@@ -259,6 +259,16 @@ fn a_subcommand_after_the_log_level_is_not_taken_for_the_model() {
 }
 
 #[test]
+fn an_adapter_may_not_have_the_name_that_the_model_is_served_under() {
+    let is_taken = |flags: &str| {
+        let args = serve_args(&format!("jumar serve m {flags}")).unwrap();
+        args.engine.check_adapter_names(&args.server.served_model_name).is_ok()
+    };
+    assert!(is_taken("--lora-modules a=b") && is_taken("--lora-modules m=b --served-model-name a"));
+    assert!(!is_taken("--lora-modules m=b") && !is_taken("--lora-modules a=b --served-model-name a"));
+}
+
+#[test]
 fn the_vendors_line_for_a_prefill_server_gives_its_role_address_and_port() {
     let config = r#"{"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer", "kv_port": "30000",
         "engine_id": "0", "kv_connector_extra_config": {"prefill": {"dp_size": 2, "tp_size": 8}}}"#;

@@ -30,7 +30,7 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
     match cli.command {
         Command::Serve(mut args) => {
             args.server.read_variables(environment)?;
-            args.engine.adapters.check_names(&args.server.served_model_name)?;
+            args.engine.check_adapter_names(&args.server.served_model_name)?;
             let api_key = args.server.api_key.first().map(String::as_str);
             serve::run(launch(&args.engine, environment, api_key)?, args.server)
         }
@@ -42,7 +42,7 @@ pub fn run(cli: Cli, environment: &Environment) -> Outcome {
             chat::run(&partner, &args)
         }
         Command::RunBatch(args) => {
-            args.engine.adapters.check_names(&args.server.served_model_name)?;
+            args.engine.check_adapter_names(&args.server.served_model_name)?;
             crate::batch::run(launch(&args.engine, environment, None)?, &args)
         }
         Command::Plan(args) => print(&launch(&args.engine, environment, None)?.builder.plan(&args.options())?),
