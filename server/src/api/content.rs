@@ -28,12 +28,23 @@ pub fn read_result(fields: &Fields, member: &str, message: &mut Message) -> Resu
 
 /// Whether a tool's result is JSON of its own, and neither a text nor parts.
 fn is_data(content: Json) -> bool {
-    let is_part = |item: &Fields| item.peek("type").or(item.peek("text")).is_some();
     match content.first_kind() {
         None => content.kind() != Kind::Text && content.text() != "[]",
         Some(Kind::Text) => false,
-        Some(_) => !Vec::<Fields>::from_json(content, &String::new).is_ok_and(|items| items.iter().any(is_part)),
+        Some(_) => !is_parts(content),
     }
+}
+
+/// Whether a list holds only objects, of which one has a type or a text. It keeps no value, so it counts none.
+fn is_parts(list: Json) -> bool {
+    let mut has_part = false;
+    let walked = list.each_item(&String::new, |item| {
+        item.each_member(&String::new, |key, value| {
+            has_part |= matches!(key, "type" | "text") && value.kind() != Kind::Null;
+            Ok(())
+        })
+    });
+    walked.is_ok() && has_part
 }
 
 /// A part of a message's content.
@@ -133,4 +144,30 @@ pub fn call(function: &Fields, arguments: &str) -> Result<ToolCall> {
     let mut call = ToolCall::new(function.take_or_default::<String>("name")?, arguments.unwrap_or_default());
     call.id = function.take("id")?;
     Ok(call)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::Budget;
+    use crate::api::fields::Allowance;
+
+    /// The text of a result that lists `item` so many times, and is followed by one more value, under a limit of 12.
+    fn result(item: &str, times: usize) -> Result<String> {
+        let hold = Budget::new(usize::MAX, usize::MAX).hold();
+        let allowance = Allowance::new(12, &hold);
+        let body = format!(r#"{{"content": [{}], "stop": ["a"]}}"#, vec![item; times].join(","));
+        let fields = Fields::parse(body.as_bytes(), 4, &allowance)?;
+        let mut message = Message::tool("");
+        read_result(&fields, "content", &mut message)?;
+        fields.require::<Vec<String>>("stop")?;
+        Ok(message.content)
+    }
+
+    #[test]
+    fn the_parts_of_a_result_count_once_towards_the_limit_on_values_and_its_data_never() {
+        assert_eq!(result(r#"{"text": "a"}"#, 4).unwrap(), "a\na\na\na");
+        assert!(result(r#"{"text": "a"}"#, 20).unwrap_err().to_string().starts_with("content"));
+        assert_eq!(result(r#"{"id": 1}"#, 20).unwrap().matches("id").count(), 20);
+    }
 }

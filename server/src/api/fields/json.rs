@@ -145,7 +145,7 @@ impl<'a> Json<'a> {
     }
 
     /// Gives each item of a list to `take`, one at a time.
-    pub(super) fn each_item(self, name: Name, mut take: impl FnMut(Self) -> Result<()>) -> Result<()> {
+    pub fn each_item(self, name: Name, mut take: impl FnMut(Self) -> Result<()>) -> Result<()> {
         if self.kind() != Kind::List {
             return Err(self.mistyped(name, "a list"));
         }
