@@ -43,7 +43,7 @@ struct Run<'a> {
 
 /// Runs the batch. A line that fails is no failure of the run.
 pub fn run(launch: LaunchLine, args: &BatchArgs) -> Outcome {
-    if launch.settings.parallel.cluster.as_ref().is_some_and(|cluster| !cluster.takes_requests()) {
+    if !launch.takes_requests() {
         return Err("only the leader runs a batch; start the other hosts with `jumar serve --headless`".into());
     }
     // Both files are checked before the minutes that loading can take.

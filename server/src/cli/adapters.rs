@@ -6,6 +6,7 @@ use clap::{ArgAction, Args};
 use jumar::{ActivationType, AdapterSettings, EngineBuilder, Settings};
 use serde::Deserialize;
 
+use super::notes::note_idle;
 use super::values::{count, one_of, set};
 
 const DTYPES: &[(&str, ActivationType)] =
@@ -80,9 +81,7 @@ impl AdapterArgs {
             ("--lora-dtype", self.lora_dtype.is_some()),
             ("--lora-target-modules", self.lora_target_modules.is_some()),
         ];
-        for (flag, _) in flags.into_iter().filter(|&(_, given)| given) {
-            notes.push(format!("{flag} has no effect here: there are no adapters without --enable-lora"));
-        }
+        note_idle(flags, "there are no adapters without --enable-lora", notes);
     }
 
     /// Gives `builder` the adapters to load.

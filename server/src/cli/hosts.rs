@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use jumar::{Cluster, ParallelSettings, Secret};
 
+use super::notes::note_idle;
 use super::values::{count, set, size, timeout};
 
 /// vLLM's default port for the link between hosts.
@@ -202,10 +203,4 @@ fn share(settings: &ParallelSettings, hosts: usize, host: usize) -> Option<(Rang
     let hosts_each = hosts / replicas;
     let fits = hosts.is_multiple_of(replicas) && stages.is_multiple_of(hosts_each);
     fits.then(|| (nth(host / hosts_each, 1), Some(nth(host % hosts_each, stages / hosts_each))))
-}
-
-fn note_idle<const N: usize>(flags: [(&str, bool); N], reason: &str, notes: &mut Vec<String>) {
-    for (flag, _) in flags.into_iter().filter(|&(_, given)| given) {
-        notes.push(format!("{flag} has no effect here: {reason}"));
-    }
 }

@@ -1,7 +1,7 @@
 //! Puts all the flags and variables that describe an engine together.
 
 use clap::Args;
-use jumar::{Engine, EngineBuilder, Settings};
+use jumar::{Cluster, Engine, EngineBuilder, Settings};
 
 use super::Environment;
 use super::adapters::AdapterArgs;
@@ -49,6 +49,13 @@ pub struct LaunchLine {
     pub builder: EngineBuilder,
     /// What became of each flag and variable that is not simply one of ours.
     pub notes: Notes,
+}
+
+impl LaunchLine {
+    /// Whether this host takes requests, or only works for a leader.
+    pub fn takes_requests(&self) -> bool {
+        self.settings.parallel.cluster.as_ref().is_none_or(Cluster::takes_requests)
+    }
 }
 
 impl EngineArgs {

@@ -10,6 +10,7 @@ mod hosts;
 mod launch;
 mod limits;
 mod media;
+mod members;
 mod model;
 mod notes;
 mod parallel;

@@ -6,6 +6,7 @@ use clap::Args;
 use jumar::LoadOptions;
 
 use super::Environment;
+use super::notes::note_idle;
 use super::pooling::TaskArgs;
 use super::values::{Object, object};
 
@@ -121,9 +122,7 @@ impl ModelArgs {
             ("--download-dir", self.hub.download_dir.is_some() && !downloads_tokenizer),
             ("--hf-token", self.hub.hf_token.is_some() && !downloads_tokenizer),
         ];
-        for (flag, _) in flags.into_iter().filter(|&(_, idle)| idle) {
-            notes.push(format!("{flag} has no effect here: the model is on this machine, and is not downloaded"));
-        }
+        note_idle(flags, "the model is on this machine, and is not downloaded", notes);
         Ok(())
     }
 }

@@ -3,9 +3,9 @@
 use jumar::{DraftSource, Drafts, PromptLookup, SchedulingSettings};
 use serde_json::Value;
 
+use super::members::count;
 use super::notes::Notes;
 use super::values::Object;
-use super::vllm::count;
 
 const METHODS: &str = "the methods are mtp, eagle3, draft_model and ngram";
 

@@ -6,9 +6,9 @@ use clap::Args;
 use jumar::{Settings, TransferSettings};
 use serde_json::Value;
 
-use super::Environment;
 use super::notes::Notes;
 use super::values::{self, Object, set, timeout};
+use super::{Environment, members};
 
 /// vLLM's connectors that move a prompt's cache from one server to another. Jumar's own protocol stands in for each.
 const CONNECTORS: &[&str] =
@@ -92,7 +92,7 @@ impl TransferArgs {
 
 /// Reads one member of `--kv-transfer-config`, and says so if it does not do what it does in vLLM.
 fn member(key: &str, value: &Value, transfer: &mut TransferSettings) -> Result<Option<&'static str>, String> {
-    let text = super::vllm::text(value);
+    let text = members::text(value);
     match (key, text.as_str()) {
         ("kv_connector", LAYERWISE) => {
             return Ok(Some("is pulled from here, not pushed: use a router that calls the prefill server first"));

@@ -6,6 +6,7 @@ use clap::Args;
 use jumar::{ExecutionMode, Settings, Switch, WeightLayout};
 use serde_json::Value;
 
+use super::members::{boolean, count, text};
 use super::notes::Notes;
 use super::settings::{LAYOUTS, MODES};
 use super::values::{self, Object, SWITCH, name_of, object};
@@ -216,17 +217,4 @@ fn where_it_pays(flag: &str, value: &Value, setting: &mut Switch) -> Translation
 fn switch(flag: &str, value: &Value, setting: &mut Switch) -> Translation {
     *setting = if boolean(value)? { Switch::On } else { Switch::Off };
     Ok(Some(format!("--{flag} {}", name_of(SWITCH, setting))))
-}
-
-/// Launch lines write `true`, `"True"` and `1` alike, so values are read as text.
-pub(super) fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
-}
-
-fn boolean(value: &Value) -> Result<bool, String> {
-    values::boolean(&text(value)).ok_or_else(|| format!("expected true or false, not {value}"))
-}
-
-pub(super) fn count(value: &Value) -> Result<usize, String> {
-    values::count(&text(value)).map_err(|_| format!("expected a whole number above 0, not {value}"))
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jumar::Cluster;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
@@ -27,7 +26,7 @@ pub fn run(launch: LaunchLine, args: ServerArgs) -> Outcome {
 
 async fn serve(launch: LaunchLine, args: ServerArgs) -> Outcome {
     let mut signals = Signals::new()?;
-    let serves = launch.settings.parallel.cluster.as_ref().is_none_or(Cluster::takes_requests);
+    let serves = launch.takes_requests();
     // A port that is taken, or a bad certificate, is reported before the minutes that loading can take.
     let tls = if serves { Tls::open(&args.tls)? } else { None };
     let socket = serves.then(|| Socket::bind(&args.host, args.port)).transpose()?;
