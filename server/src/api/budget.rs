@@ -55,7 +55,7 @@ impl Hold {
                 "the request and its reply need more than the {share} bytes that one may hold (--max-total-body-bytes); \
                  ask for less at once, or stream the reply"
             );
-            return Err(ApiError::new(StatusCode::BAD_REQUEST, message));
+            return Err(ApiError::bad_request(message));
         }
         self.bytes.set(own);
         let all = held.fetch_add(more, Relaxed) + more;

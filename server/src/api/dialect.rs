@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hyper::StatusCode;
+use hyper::header::{HeaderName, HeaderValue};
 use jumar::{Delta, Handover, Usage};
 use serde::Serialize;
 use serde_json::Value;
@@ -13,6 +13,8 @@ use super::part::Part;
 use super::stream::write_comment;
 use super::{ApiError, Hold, Incoming, Response, Result, held_json, transfer, unix_time};
 
+/// The header in which a client names its request, and gets that name back.
+pub const REQUEST_ID: &str = "x-request-id";
 /// The most bytes of an id that a client chooses.
 const MAX_ID: usize = 256;
 /// How often an agent hears of a stream that has nothing to say. Its first prompt can take minutes, and it would give up.
@@ -100,7 +102,7 @@ impl Outlet {
 /// What a reply has in every dialect.
 pub(super) struct Heading {
     /// The client's name for the request, or a random one.
-    pub request_id: String,
+    request_id: String,
     /// The name of the reply.
     pub id: String,
     /// The name of the model that writes it.
@@ -114,12 +116,12 @@ pub(super) struct Heading {
 impl Heading {
     /// The heading of a reply whose id is `prefix` and then the request's.
     pub fn read(incoming: &Incoming, fields: &Fields, prefix: &str) -> Result<Self> {
-        let header = incoming.headers.get("x-request-id");
+        let header = incoming.headers.get(REQUEST_ID);
         let from_header = header.map(|id| String::from_utf8_lossy(id.as_bytes()).into_owned());
         let request_id = from_header.or(fields.take("request_id")?).unwrap_or_else(random_id);
         if request_id.len() > MAX_ID {
             let message = format!("a request's id may have at most {MAX_ID} bytes");
-            return Err(ApiError::new(StatusCode::BAD_REQUEST, message).about("request_id"));
+            return Err(ApiError::bad_request(message).about("request_id"));
         }
         Ok(Self {
             id: format!("{prefix}{request_id}"),
@@ -128,6 +130,11 @@ impl Heading {
             created: unix_time(),
             stream: fields.take_or_default("stream")?,
         })
+    }
+
+    /// The header that names the request in its answer, if the name is fit for one.
+    pub fn header(&self) -> Option<(HeaderName, HeaderValue)> {
+        Some((HeaderName::from_static(REQUEST_ID), HeaderValue::from_str(&self.request_id).ok()?))
     }
 }
 

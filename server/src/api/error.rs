@@ -22,6 +22,11 @@ impl ApiError {
         Self { status, message: message.into(), param: None }
     }
 
+    /// 400.
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
     /// 503.
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
@@ -30,9 +35,9 @@ impl ApiError {
     /// 400 about `field`, which the message opens with. The body itself has no name.
     pub(super) fn invalid(field: &str, complaint: impl std::fmt::Display) -> Self {
         if field.is_empty() {
-            return Self::new(StatusCode::BAD_REQUEST, format!("the body {complaint}"));
+            return Self::bad_request(format!("the body {complaint}"));
         }
-        Self::new(StatusCode::BAD_REQUEST, format!("{field} {complaint}")).about(field)
+        Self::bad_request(format!("{field} {complaint}")).about(field)
     }
 
     pub(super) fn about(self, field: &str) -> Self {
@@ -93,7 +98,7 @@ impl From<jumar::Error> for ApiError {
     fn from(error: jumar::Error) -> Self {
         use jumar::Error;
         match error {
-            Error::InvalidRequest { field, message, .. } => Self::new(StatusCode::BAD_REQUEST, message).about(field),
+            Error::InvalidRequest { field, message, .. } => Self::bad_request(message).about(field),
             Error::Overloaded(message) => Self::new(StatusCode::TOO_MANY_REQUESTS, message),
             Error::Stopped(message) => Self::unavailable(message),
             error => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),

@@ -5,7 +5,6 @@ use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use futures_util::StreamExt;
-use hyper::header::{HeaderName, HeaderValue};
 use jumar::{Delta, Event, Generation, Prepared, Request, Token};
 
 use super::dialect::{Dialect, Outlet};
@@ -51,19 +50,18 @@ impl Job {
         let heading = dialect.heading();
         let is_streamed = heading.stream;
         let keep_alive = service.args.sse_keep_alive_interval.unwrap_or(dialect.keep_alive());
-        let header = HeaderValue::from_str(&heading.request_id).ok();
+        let header = heading.header();
         let sizes = prepared.iter().map(|one| (one.prompt_tokens().len(), one.max_tokens())).collect();
         let parts = vec![Part::default(); prepared.len() * choices];
         let scores = prepared.iter().map(|_| Weak::new()).collect();
 
         let generation = service.engine.submit(prepared)?;
         hold.run();
-        let log_as = (!service.args.disable_log_requests).then(|| heading.id.clone());
-        let tracker = service.metrics.track(log_as, arrived, sizes, choices);
+        let tracker = service.track(heading, arrived, sizes, choices);
         let reply = Reply { dialect, generation, tracker, choices, parts, scores, hold };
         let mut response =
             if is_streamed { EventStream::response(reply, keep_alive) } else { reply.into_whole().await? };
-        response.headers_mut().extend(header.map(|id| (HeaderName::from_static("x-request-id"), id)));
+        response.headers_mut().extend(header);
         Ok(response)
     }
 }

@@ -46,7 +46,7 @@ use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
 pub use budget::{Budget, Held, Hold};
-pub use dialect::random_id;
+pub use dialect::{REQUEST_ID, random_id};
 pub use error::ApiError;
 #[cfg(feature = "internals")]
 pub use lane::Lane;

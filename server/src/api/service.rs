@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::chat::ChatCompletions;
 use super::completions::Completions;
-use super::dialect::Dialect;
+use super::dialect::{Dialect, Heading};
 use super::error::excerpt;
 use super::fields::{Allowance, Fields};
 use super::job::Job;
@@ -21,7 +21,7 @@ use super::responses::{Responses, Store};
 use super::retrieval::{self, Pooling};
 use super::{ApiError, Budget, Held, Hold, Response, Result, adapters, tokenize, unix_time};
 use crate::cli::ServerArgs;
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, Tracker};
 
 /// While a body is understood, its text is also held as strings, as a template's variables and output, and as tokens.
 pub(super) const BODY_COPIES: usize = 6;
@@ -193,6 +193,18 @@ impl Service {
     fn unknown(&self, name: &str) -> ApiError {
         let message = format!("The model `{}` does not exist. This server has `{}`.", excerpt(name), self.name());
         ApiError::new(StatusCode::NOT_FOUND, message).about("model")
+    }
+
+    /// Starts to time a request that was just submitted, as [`Metrics::track`] says.
+    pub(super) fn track(
+        &self,
+        heading: &Heading,
+        arrived: Instant,
+        prompts: Vec<(usize, usize)>,
+        choices: usize,
+    ) -> Tracker {
+        let log_as = (!self.args.disable_log_requests).then(|| heading.id.clone());
+        self.metrics.track(log_as, arrived, prompts, choices)
     }
 
     /// Answers a request with a body. Dropping the future, or the answer, cancels the request.

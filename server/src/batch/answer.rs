@@ -9,9 +9,9 @@ use hyper::header::{HeaderName, HeaderValue};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::json;
 
-use super::input::{Line, invalid};
+use super::input::Line;
 use super::output::OPENING;
-use crate::api::{ApiError, Endpoint, Held, Service, random_id};
+use crate::api::{ApiError, Endpoint, Held, REQUEST_ID, Service, random_id};
 
 /// The first wait of a request for which the server had no room, in milliseconds. Each further one is twice as long.
 const FIRST_WAIT: u64 = 20;
@@ -70,12 +70,12 @@ async fn post(service: &Arc<Service>, endpoint: Endpoint, body: &str, id: &str) 
     let mut held = Held::new(service.budget.hold());
     held.extend(body.as_bytes())?;
     let id = HeaderValue::from_str(id).expect("an id is hexadecimal");
-    let headers = HeaderMap::from_iter([(HeaderName::from_static("x-request-id"), id)]);
+    let headers = HeaderMap::from_iter([(HeaderName::from_static(REQUEST_ID), id)]);
     match service.post(endpoint, headers, held).await?.into_body() {
         Either::Left(whole) => {
             let Ok(bytes) = whole.collect().await;
             Ok(bytes.to_bytes())
         }
-        Either::Right(_) => Err(invalid("stream must be false in a batch")),
+        Either::Right(_) => Err(ApiError::bad_request("stream must be false in a batch")),
     }
 }

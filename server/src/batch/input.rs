@@ -117,16 +117,16 @@ impl Line {
             return failed(leading_id(bytes), ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         let Ok(text) = str::from_utf8(content(bytes)) else {
-            return failed(leading_id(bytes), invalid("it is not UTF-8 text; save the file as UTF-8"));
+            return failed(leading_id(bytes), ApiError::bad_request("it is not UTF-8 text; save the file as UTF-8"));
         };
         if !text.starts_with('{') {
-            return failed(Value::Null, invalid("it is not a JSON object"));
+            return failed(Value::Null, ApiError::bad_request("it is not a JSON object"));
         }
         match serde_json::from_str::<Members>(text) {
             Ok(members) => Self { number, request: members.request(), custom_id: members.custom_id },
             Err(error) => {
                 let cause = error.to_string().replace(" at line 1 column", " at column");
-                failed(leading_id(bytes), invalid(format!("it is not valid JSON: {cause}")))
+                failed(leading_id(bytes), ApiError::bad_request(format!("it is not valid JSON: {cause}")))
             }
         }
     }
@@ -135,18 +135,21 @@ impl Line {
 impl Members<'_> {
     fn request(&self) -> Result<(Endpoint, String), ApiError> {
         if !self.custom_id.is_string() && !self.custom_id.is_number() {
-            return Err(invalid("custom_id must be a string"));
+            return Err(ApiError::bad_request("custom_id must be a string"));
         }
         if !self.method.is_null() && !self.method.as_str().is_some_and(|method| method.eq_ignore_ascii_case("POST")) {
-            return Err(invalid("method must be POST"));
+            return Err(ApiError::bad_request("method must be POST"));
         }
         // Lines run in no fixed order, so none may change what the others find.
         let is_taken = |endpoint: &Endpoint| !matches!(endpoint, Endpoint::LoadAdapter | Endpoint::UnloadAdapter);
         let endpoint = self.url.as_str().and_then(Endpoint::at).filter(is_taken).ok_or_else(|| {
             let taken = Endpoint::PATHS.iter().filter(|(_, endpoint)| is_taken(endpoint));
-            invalid(format!("url must be one of {}", Vec::from_iter(taken.map(|&(path, _)| path)).join(", ")))
+            ApiError::bad_request(format!(
+                "url must be one of {}",
+                Vec::from_iter(taken.map(|&(path, _)| path)).join(", ")
+            ))
         })?;
-        Ok((endpoint, self.body.ok_or_else(|| invalid("body is required"))?.get().to_owned()))
+        Ok((endpoint, self.body.ok_or_else(|| ApiError::bad_request("body is required"))?.get().to_owned()))
     }
 }
 
@@ -156,9 +159,4 @@ fn leading_id(line: &[u8]) -> Value {
     let rest = pieces.into_iter().try_fold(content(line), |rest, piece| rest.trim_ascii_start().strip_prefix(piece));
     let id = rest.and_then(|rest| String::deserialize(&mut serde_json::Deserializer::from_slice(rest)).ok());
     id.into()
-}
-
-/// The refusal of a line.
-pub fn invalid(message: impl Into<String>) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, message)
 }

@@ -18,7 +18,7 @@ use self::answer::{Answer, answer};
 use self::input::{Line, Lines};
 use self::output::Results;
 use self::progress::Progress;
-use crate::api::Service;
+use crate::api::{ApiError, Service};
 use crate::cli::{BatchArgs, LaunchLine};
 use crate::commands::Outcome;
 use crate::process::{Signals, on_runtime, shut_down};
@@ -150,7 +150,8 @@ impl Run<'_> {
         if !line.custom_id.is_null() {
             let id = line.custom_id.to_string();
             if let Some(first) = self.ids.get(&id) {
-                line.request = Err(input::invalid(format!("custom_id must be unique, and line {first} has the same")));
+                line.request =
+                    Err(ApiError::bad_request(format!("custom_id must be unique, and line {first} has the same")));
             } else {
                 let is_done = self.results.reuse(line.number, &id);
                 self.ids.insert(id, line.number);

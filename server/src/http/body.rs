@@ -12,7 +12,7 @@ pub async fn read(headers: &HeaderMap, mut body: Incoming, service: &Service) ->
     // A browser sends other types to any origin without asking it first.
     let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
     if !media_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
-        return Err(ApiError::new(StatusCode::BAD_REQUEST, "send the header `Content-Type: application/json`"));
+        return Err(ApiError::bad_request("send the header `Content-Type: application/json`"));
     }
     let limits = &service.args.limits;
     let most = limits.max_body_bytes;
@@ -25,7 +25,7 @@ pub async fn read(headers: &HeaderMap, mut body: Incoming, service: &Service) ->
             }
             match body.frame().await {
                 Some(Ok(frame)) => held.extend(frame.data_ref().map_or(&[], |data| data))?,
-                Some(Err(error)) => return Err(ApiError::new(StatusCode::BAD_REQUEST, error.to_string())),
+                Some(Err(error)) => return Err(ApiError::bad_request(error.to_string())),
                 None => return Ok(held),
             }
         }

@@ -5,7 +5,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -75,7 +74,7 @@ async fn shake_hands<'a>(stream: &'a mut TcpStream, tls: &Tls) -> Option<Box<Tls
     let mut first = [HANDSHAKE];
     stream.peek(&mut first).await.ok()?;
     if first != [HANDSHAKE] {
-        let error = ApiError::new(StatusCode::BAD_REQUEST, "this server speaks TLS; call it with https://");
+        let error = ApiError::bad_request("this server speaks TLS; call it with https://");
         timeout(PARTING, refuse(stream, &error)).await.ok();
         return None;
     }

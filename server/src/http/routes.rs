@@ -128,7 +128,7 @@ async fn route(service: &Arc<Service>, request: Request<Incoming>) -> Result<Res
         HttpRoute::StoredResponse => {
             let id = head.uri.path()[RESPONSE.len()..].trim_end_matches('/');
             if head.uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
-                return Err(ApiError::new(StatusCode::BAD_REQUEST, "a stored response cannot be streamed again"));
+                return Err(ApiError::bad_request("a stored response cannot be streamed again"));
             }
             if head.method == Method::DELETE {
                 service.responses.delete(id)?

@@ -7,8 +7,6 @@ mod json;
 mod names;
 mod types;
 
-use hyper::StatusCode;
-
 pub use self::json::{Allowance, Json, Kind};
 pub use self::types::{CountOrAll, FromJson, Name, Prose};
 use super::{ApiError, Result};
@@ -23,16 +21,16 @@ pub struct Fields<'a> {
 impl<'a> Fields<'a> {
     /// Reads a body.
     pub fn parse(body: &'a [u8], max_depth: usize, allowance: &'a Allowance<'a>) -> Result<Self> {
-        let refuse = |message: String| ApiError::new(StatusCode::BAD_REQUEST, message);
-        let text = str::from_utf8(body).map_err(|_| refuse("the body must be encoded as UTF-8".to_owned()))?;
+        let text = str::from_utf8(body).map_err(|_| ApiError::bad_request("the body must be encoded as UTF-8"))?;
         let text = text.trim_start_matches('\u{feff}');
         if json::extent(text).depth > max_depth {
-            return Err(refuse(format!("the JSON nests deeper than the limit of {max_depth} (--max-json-depth)")));
+            let message = format!("the JSON nests deeper than the limit of {max_depth} (--max-json-depth)");
+            return Err(ApiError::bad_request(message));
         }
-        let json =
-            Json::new(text, allowance).map_err(|error| refuse(format!("the body is not valid JSON: {error}")))?;
+        let json = Json::new(text, allowance)
+            .map_err(|error| ApiError::bad_request(format!("the body is not valid JSON: {error}")))?;
         if json.kind() != Kind::Object {
-            return Err(refuse("the body must be a JSON object".to_owned()));
+            return Err(ApiError::bad_request("the body must be a JSON object"));
         }
         Self::from_json(json, &String::new)
     }

@@ -6,7 +6,6 @@ mod scores;
 use std::time::Instant;
 
 use futures_util::future::BoxFuture;
-use hyper::header::{HeaderName, HeaderValue};
 use jumar::{PoolingOptions, Truncation, Usage};
 use serde::Serialize;
 
@@ -41,15 +40,13 @@ impl Pooling {
         let prompts: usize = lengths.iter().map(|tokens| PROMPT_BYTES + (tokens + row) * size_of::<f32>()).sum();
         hold.set(prompts + kept_bytes)?;
         hold.run();
-        let log_as = (!service.args.disable_log_requests).then(|| heading.id.clone());
-        let mut tracker =
-            service.metrics.track(log_as, arrived, lengths.iter().map(|&tokens| (tokens, 0)).collect(), 1);
+        let mut tracker = service.track(&heading, arrived, lengths.iter().map(|&tokens| (tokens, 0)).collect(), 1);
         let (usage, write) = outcome.await.inspect_err(|_| tracker.fail())?;
         tracker.finish_pooled(usage.cached_tokens);
 
-        let header = HeaderValue::from_str(&heading.request_id).ok();
+        let header = heading.header();
         let mut response = off_thread(move |_| write(&heading, hold)).await??;
-        response.headers_mut().extend(header.map(|id| (HeaderName::from_static("x-request-id"), id)));
+        response.headers_mut().extend(header);
         Ok(response)
     }
 }
@@ -82,13 +79,7 @@ fn use_activation(incoming: &Incoming, fields: &Fields) -> Result<Option<bool>> 
 
 /// The engine calls every text a prompt, and the client knows it as `field`.
 fn blaming(field: &str, error: jumar::Error) -> ApiError {
-    match &error {
-        jumar::Error::InvalidRequest { field: "prompt", message, .. } => {
-            let message = message.replacen("`prompt`", &format!("`{field}`"), 1);
-            ApiError::new(hyper::StatusCode::BAD_REQUEST, message).about(field)
-        }
-        _ => error.into(),
-    }
+    ApiError::from(error).renamed(&[("prompt", field)])
 }
 
 /// The reply of `/v1/embeddings` and of `/v1/score`.

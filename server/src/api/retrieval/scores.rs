@@ -7,7 +7,7 @@ use super::{Listing, Pooling, Tokens, Writer, blaming, pooling_options, use_acti
 use crate::api::dialect::Heading;
 use crate::api::fields::{Fields, FromJson, Json, Kind, Name};
 use crate::api::lazy::List;
-use crate::api::{Hold, Incoming, Response, Result, held_json};
+use crate::api::{ApiError, Hold, Incoming, Response, Result, held_json};
 
 /// The names under which vLLM's releases have taken the queries and the documents of `/v1/score`.
 const SIDES: [[&str; 2]; 4] =
@@ -88,7 +88,7 @@ pub fn rerank(incoming: &Incoming, fields: &Fields) -> Result<Pooling> {
 }
 
 fn request(incoming: &Incoming, fields: &Fields, [queries, documents]: [&str; 2]) -> Result<ScoreRequest> {
-    let limit = |name| Ok::<_, crate::api::ApiError>(fields.take::<usize>(name)?.filter(|&tokens| tokens > 0));
+    let limit = |name| Ok::<_, ApiError>(fields.take::<usize>(name)?.filter(|&tokens| tokens > 0));
     let mut request = ScoreRequest::new("", texts(fields, documents)?);
     request.queries = texts(fields, queries)?;
     request.max_query_tokens = limit("max_tokens_per_query")?;
