@@ -10,7 +10,8 @@ use jumar::{Delta, Event, Generation, Prepared, Request, Token};
 use super::dialect::{Dialect, Outlet};
 use super::part::{Part, delta_bytes, token_bytes};
 use super::stream::EventStream;
-use super::{Hold, Response, Result, Service, off_thread};
+use super::threads::off_thread;
+use super::{Hold, Response, Result, Service};
 use crate::metrics::Tracker;
 
 /// What the server and the engine keep for a choice while it waits.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use jumar::{Cancellation, Chat};
 use tokio::sync::Semaphore;
 
-use super::{Result, off_thread, on_own_thread};
+use super::Result;
+use super::threads::{off_thread, on_own_thread};
 
 /// A body of this size takes tens of milliseconds to tokenise, and far more memory than its own.
 const LARGE_BODY: usize = 256 << 10;

@@ -12,6 +12,7 @@ mod choices;
 mod completions;
 mod content;
 mod dialect;
+mod endpoint;
 mod error;
 mod fields;
 mod format;
@@ -21,6 +22,7 @@ mod lazy;
 mod logprobs;
 mod media;
 mod messages;
+mod models;
 mod options;
 mod part;
 mod responses;
@@ -28,6 +30,7 @@ mod retrieval;
 mod service;
 mod stream;
 mod template;
+mod threads;
 mod tokenize;
 mod tools;
 mod transfer;
@@ -38,66 +41,23 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
-use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
-use jumar::Cancellation;
 use serde::Serialize;
-use tokio::sync::oneshot;
-use tokio::task::AbortHandle;
 
 pub use budget::{Budget, Held, Hold};
 pub use dialect::{REQUEST_ID, random_id};
+pub use endpoint::Endpoint;
 pub use error::ApiError;
 #[cfg(feature = "internals")]
 pub use lane::Lane;
 pub use lane::PICTURE_THREADS;
 use service::Incoming;
-pub use service::{Endpoint, Service};
+pub use service::Service;
 
 /// An answer, whole or streamed.
 pub type Response = hyper::Response<Either<Full<Bytes>, stream::EventStream>>;
 
 type Result<T> = std::result::Result<T, ApiError>;
-
-/// Work that a client waits for. If the client leaves, work that has not begun never does, and work that has is told to
-/// end.
-#[derive(Default)]
-struct Wanted {
-    cancellation: Cancellation,
-    task: Option<AbortHandle>,
-}
-
-impl Drop for Wanted {
-    fn drop(&mut self) {
-        if let Some(task) = &self.task {
-            task.abort();
-        }
-        self.cancellation.cancel();
-    }
-}
-
-/// Runs `work` where it holds up no stream.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce(&Cancellation) -> T + Send + 'static) -> Result<T> {
-    let mut wanted = Wanted::default();
-    let told = wanted.cancellation.clone();
-    let task = tokio::task::spawn_blocking(move || work(&told));
-    wanted.task = Some(task.abort_handle());
-    task.await.map_err(|_| panicked())
-}
-
-/// The same for work that waits on another host, which must take none of the threads that all requests share.
-async fn on_own_thread<T: Send + 'static>(work: impl FnOnce(&Cancellation) -> T + Send + 'static) -> Result<T> {
-    let wanted = Wanted::default();
-    let told = wanted.cancellation.clone();
-    let (sender, outcome) = oneshot::channel();
-    let thread = std::thread::Builder::new().name("http-fetch".into()).spawn(move || drop(sender.send(work(&told))));
-    thread.map_err(|error| ApiError::unavailable(format!("no thread could be started: {error}")))?;
-    outcome.await.map_err(|_| panicked())
-}
-
-fn panicked() -> ApiError {
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the server failed; its log has the cause")
-}
 
 fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())

@@ -5,90 +5,24 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use hyper::{HeaderMap, StatusCode};
+use hyper::HeaderMap;
 use jumar::{Cancellation, Engine, Settings};
-use serde_json::{Value, json};
 
 use super::chat::ChatCompletions;
 use super::completions::Completions;
 use super::dialect::{Dialect, Heading};
-use super::error::excerpt;
 use super::fields::{Allowance, Fields};
 use super::job::Job;
 use super::lane::{Lane, Lanes};
 use super::messages::{self, Messages};
 use super::responses::{Responses, Store};
 use super::retrieval::{self, Pooling};
-use super::{ApiError, Budget, Held, Hold, Response, Result, adapters, tokenize, unix_time};
+use super::{Budget, Endpoint, Held, Hold, Response, Result, adapters, tokenize, unix_time};
 use crate::cli::ServerArgs;
 use crate::metrics::{Metrics, Tracker};
 
 /// While a body is understood, its text is also held as strings, as a template's variables and output, and as tokens.
 pub(super) const BODY_COPIES: usize = 6;
-
-/// A route that takes a JSON body.
-#[derive(Clone, Copy, Debug)]
-pub enum Endpoint {
-    /// `/v1/chat/completions`
-    Chat,
-    /// `/v1/completions`
-    Completions,
-    /// `/v1/messages`
-    Messages,
-    /// `/v1/messages/count_tokens`
-    CountTokens,
-    /// `/v1/responses`
-    Responses,
-    /// `/tokenize`
-    Tokenize,
-    /// `/detokenize`
-    Detokenize,
-    /// `/v1/embeddings`
-    Embeddings,
-    /// `/v1/score`
-    Score,
-    /// `/v1/rerank`
-    Rerank,
-    /// `/v1/load_lora_adapter`
-    LoadAdapter,
-    /// `/v1/unload_lora_adapter`
-    UnloadAdapter,
-}
-
-impl Endpoint {
-    /// Every path that takes a body. The server, a batch and the fuzzer all read this list.
-    pub const PATHS: &[(&str, Self)] = &[
-        ("/v1/chat/completions", Self::Chat),
-        ("/v1/completions", Self::Completions),
-        ("/v1/messages", Self::Messages),
-        ("/v1/messages/count_tokens", Self::CountTokens),
-        ("/v1/responses", Self::Responses),
-        ("/tokenize", Self::Tokenize),
-        ("/detokenize", Self::Detokenize),
-        ("/v1/embeddings", Self::Embeddings),
-        ("/v1/score", Self::Score),
-        ("/score", Self::Score),
-        ("/v1/rerank", Self::Rerank),
-        ("/v2/rerank", Self::Rerank),
-        ("/rerank", Self::Rerank),
-        ("/v1/load_lora_adapter", Self::LoadAdapter),
-        ("/v1/unload_lora_adapter", Self::UnloadAdapter),
-    ];
-
-    /// The one at `path`.
-    pub fn at(path: &str) -> Option<Self> {
-        Self::PATHS.iter().find(|(known, _)| *known == path.trim_end_matches('/')).map(|&(_, endpoint)| endpoint)
-    }
-
-    /// The body that tells its clients of an error.
-    pub fn error_body(self, error: &ApiError) -> Value {
-        match self {
-            Self::Messages | Self::CountTokens => Messages::error_body(error),
-            Self::Responses => Responses::error_body(error),
-            _ => error.body(),
-        }
-    }
-}
 
 /// What the routes share.
 pub struct Service {
@@ -102,7 +36,8 @@ pub struct Service {
     pub budget: Arc<Budget>,
     /// The responses that can be retrieved and continued.
     pub responses: Arc<Store>,
-    started: u64,
+    /// When it started, in seconds since 1970.
+    pub(super) started: u64,
     lanes: Lanes,
 }
 
@@ -154,45 +89,6 @@ impl Service {
     /// The model's name in replies and metrics.
     pub fn name(&self) -> &str {
         &self.args.served_model_name[0]
-    }
-
-    /// The answer to `/v1/models`.
-    pub fn models(&self) -> Value {
-        json!({"object": "list", "data": self.cards()})
-    }
-
-    /// The answer to `/v1/models/NAME`.
-    pub fn model(&self, name: &str) -> Result<Value> {
-        self.cards().into_iter().find(|card| card["id"] == name).ok_or_else(|| self.unknown(name))
-    }
-
-    /// One for each name of the model, and then one for each adapter.
-    fn cards(&self) -> Vec<Value> {
-        let info = self.engine.info();
-        let modalities: &[&str] = if info.sees_pictures { &["text", "image", "video"] } else { &["text"] };
-        let card = |name: &str, root: &str, parent: Option<&str>| {
-            json!({
-                "id": name, "object": "model", "created": self.started, "owned_by": "vllm", "root": root,
-                "parent": parent, "max_model_len": info.max_model_len, "permission": [], "input_modalities": modalities,
-            })
-        };
-        let own = self.args.served_model_name.iter().map(|name| card(name, &info.model, None));
-        let adapters = self.engine.adapters().into_iter();
-        own.chain(adapters.map(|adapter| card(&adapter.name, &adapter.source, Some(self.name())))).collect()
-    }
-
-    /// The adapter that a request names as its model, unless it names the model itself or nothing.
-    fn adapter(&self, fields: &Fields) -> Result<Option<String>> {
-        let is_other = |name: &String| !name.is_empty() && !self.args.served_model_name.contains(name);
-        match fields.take("model")?.filter(is_other) {
-            Some(name) if !self.engine.has_adapter(&name) => Err(self.unknown(&name)),
-            adapter => Ok(adapter),
-        }
-    }
-
-    fn unknown(&self, name: &str) -> ApiError {
-        let message = format!("The model `{}` does not exist. This server has `{}`.", excerpt(name), self.name());
-        ApiError::new(StatusCode::NOT_FOUND, message).about("model")
     }
 
     /// Starts to time a request that was just submitted, as [`Metrics::track`] says.

@@ -13,7 +13,8 @@ pub(super) use self::embeddings::embed;
 pub(super) use self::scores::{rerank, score};
 use super::dialect::Heading;
 use super::fields::Fields;
-use super::{ApiError, Hold, Incoming, Response, Result, Service, off_thread, options};
+use super::threads::off_thread;
+use super::{ApiError, Hold, Incoming, Response, Result, Service, options};
 use crate::cli::PoolerConfig;
 
 /// What the server and the engine keep for a prompt while it waits, beside its tokens and its row.
