@@ -54,7 +54,7 @@ impl Realm {
             context.update(&[u8::from(part.is_some())]);
             context.update(&part.unwrap_or_default());
         }
-        finish(context)
+        Digest::new(context.finish())
     }
 }
 
@@ -77,12 +77,8 @@ impl BlockKey {
         for part in [&b"block"[..], &before.0, &bytes] {
             context.update(part);
         }
-        finish(context)
+        Digest::new(context.finish())
     }
-}
-
-fn finish(context: Context) -> Digest {
-    Digest(context.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
 }
 
 #[cfg(test)]

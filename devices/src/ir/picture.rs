@@ -36,6 +36,13 @@ pub struct Placed {
     pub picture: Arc<Picture>,
 }
 
+impl Digest {
+    /// From the result of SHA-256, or of an HMAC over it.
+    pub fn new(hash: impl AsRef<[u8]>) -> Self {
+        Self(hash.as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    }
+}
+
 impl Picture {
     /// How many tokens of a prompt it takes.
     pub fn tokens(&self) -> usize {

@@ -225,7 +225,7 @@ fn digest<'a>(parts: impl Iterator<Item = &'a [u8]>) -> Digest {
         context.update(&(part.len() as u64).to_le_bytes());
         context.update(part);
     }
-    Digest(context.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    Digest::new(context.finish())
 }
 
 fn refusal(name: &str, problem: Problem, limits: &Limits) -> Error {

@@ -14,7 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use jumar_actors::{Salt, Terms};
 use jumar_devices::sampling::Params;
-use jumar_devices::{Adapter, Placed};
+use jumar_devices::{Adapter, Digest, Placed};
+use ring::digest::{SHA256, digest};
 
 pub(crate) use self::defaults::Defaults;
 pub(crate) use self::embedding::Pooler;
@@ -335,8 +336,7 @@ impl Shared {
 }
 
 fn salt(text: &str) -> Salt {
-    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
-    Salt(digest.as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    Salt(Digest::new(digest(&SHA256, text.as_bytes())).0)
 }
 
 /// Each token once, with the sum of its biases, so that a step's work is bounded by the vocabulary.

@@ -195,5 +195,5 @@ fn digest(dtype: DType, changes: &BTreeMap<Arc<str>, Change>) -> Digest {
             hasher.update(Vec::from_iter(factor.iter().map(|bits| bits.to_le_bytes())).as_flattened());
         }
     }
-    Digest(hasher.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    Digest::new(hasher.finish())
 }

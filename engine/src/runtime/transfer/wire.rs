@@ -54,7 +54,7 @@ pub(super) fn label(key: &BundleKey) -> Digest {
 
 pub(super) fn derive(key: &[u8], parts: &[&[u8]]) -> [u8; 32] {
     let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), &parts.concat());
-    tag.as_ref().try_into().expect("SHA-256 has 32 bytes")
+    Digest::new(tag).0
 }
 
 pub(super) fn random() -> [u8; 32] {
