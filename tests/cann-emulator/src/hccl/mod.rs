@@ -8,7 +8,6 @@ mod hub;
 mod wire;
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,7 +15,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 pub use self::config::Config;
 use self::wire::{Collective, Member, Request};
-use crate::abi::{self, Handle, Out, Status, array, count, lock};
+use crate::abi::{self, Handle, Out, Status, array, lock};
 use crate::error::{Error, Result, code};
 use crate::runtime::{self, Access, Current, Device, Kernel, Kind};
 use crate::settings::Family;
@@ -223,24 +222,6 @@ pub extern "C" fn HcclGetCommAsyncError(comm: Handle, result: Out<Status>) -> St
         *given(result)? = Communicator::get(comm)?.failure.get().map_or(0, |failure| failure.code);
         Ok(())
     })
-}
-
-/// A static description of one of HCCL's codes.
-#[unsafe(no_mangle)]
-pub extern "C" fn HcclGetErrorString(result: Status) -> *const c_char {
-    count("HcclGetErrorString");
-    let text: &CStr = match result {
-        0 => c"no error",
-        code::HCCL_PARAMETER => c"a parameter is wrong",
-        code::HCCL_POINTER => c"a pointer is empty",
-        code::HCCL_INTERNAL => c"an internal error",
-        code::HCCL_UNSUPPORTED => c"the feature is not supported",
-        code::HCCL_TIMEOUT => c"timed out",
-        code::HCCL_RUNTIME => c"a runtime call failed",
-        code::HCCL_REMOTE => c"a remote rank failed",
-        _ => c"unknown error",
-    };
-    text.as_ptr()
 }
 
 /// Queues a reduction of `count` elements, which every rank receives.

@@ -155,18 +155,6 @@ fn fill(current: &Current, address: usize, room: usize, value: i32, len: usize) 
     }))
 }
 
-/// Sets bytes at once, without waiting for any stream.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclrtMemset(address: usize, room: usize, value: i32, len: usize) -> Status {
-    entry("aclrtMemset", || {
-        let current = Current::get()?;
-        forbid_blocking_transfer()?;
-        let kernel = fill(&current, address, room, value, len)?;
-        refuse_race(&current, address, len, Access::Write)?;
-        (kernel.run)()
-    })
-}
-
 /// Queues setting bytes. CANN fills temporary host memory and copies from that, which a graph must not do.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtMemsetAsync(address: usize, room: usize, value: i32, len: usize, stream: Handle) -> Status {

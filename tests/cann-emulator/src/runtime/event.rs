@@ -179,13 +179,8 @@ fn synchronize(event: Handle, timeout_ms: i32) -> Result {
     device.wait(state, (timeout_ms, code::EVENT_TIMEOUT), passed)?.reached(mark).map(drop)
 }
 
-/// Waits for the event's latest record, and reports a task that failed on the device.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclrtSynchronizeEvent(event: Handle) -> Status {
-    entry("aclrtSynchronizeEvent", || synchronize(event, -1))
-}
-
-/// [`aclrtSynchronizeEvent`] for at most `timeout_ms`, or without limit for -1.
+/// Waits for the event's latest record, for at most `timeout_ms` or without limit for -1, and reports a task that
+/// failed on the device.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtSynchronizeEventWithTimeout(event: Handle, timeout_ms: i32) -> Status {
     entry("aclrtSynchronizeEventWithTimeout", || synchronize(event, timeout_ms))

@@ -110,18 +110,6 @@ pub extern "C" fn aclFinalize() -> Status {
     })
 }
 
-/// Does nothing that [`aclInit`] has not done.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnInit(_config_path: Text) -> Status {
-    entry("aclnnInit", || get().map(drop))
-}
-
-/// Leaves everything to [`aclFinalize`].
-#[unsafe(no_mangle)]
-pub extern "C" fn aclnnFinalize() -> Status {
-    entry("aclnnFinalize", || Ok(()))
-}
-
 /// The emulated SoC's name, valid for the life of the process, or NULL before [`aclInit`].
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtGetSocName() -> *const c_char {
@@ -186,46 +174,12 @@ pub extern "C" fn aclrtSetDevice(id: i32) -> Status {
     })
 }
 
-/// The device of this thread's context.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclrtGetDevice(id: Out<i32>) -> Status {
-    entry("aclrtGetDevice", || {
-        *out(id)? = Current::get()?.device.id as i32;
-        Ok(())
-    })
-}
-
 /// Undoes one [`aclrtSetDevice`]. The last one drops all that the device holds.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtResetDevice(id: i32) -> Status {
     entry("aclrtResetDevice", || {
         let machine = get()?;
         machine.release(machine.index(id.into())?)
-    })
-}
-
-/// Makes a context and binds this thread to it.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclrtCreateContext(context: Out<Handle>, id: i32) -> Status {
-    entry("aclrtCreateContext", || {
-        let context = out(context)?;
-        let device = get()?.acquire(id)?;
-        *context = Handle::fresh();
-        device.lock().add_stream(*context, *context);
-        Current { context: *context, device }.bind();
-        Ok(())
-    })
-}
-
-/// Destroys a context that [`aclrtCreateContext`] made.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclrtDestroyContext(context: Handle) -> Status {
-    entry("aclrtDestroyContext", || {
-        let machine = get()?;
-        let device = machine.owner(context)?;
-        require!(context != device.default_context, BAD_PARAMETER, "the default context goes with aclrtResetDevice");
-        device.lock().streams.retain(|_, stream| stream.context != context);
-        machine.release(device.id)
     })
 }
 

@@ -130,19 +130,6 @@ pub extern "C" fn aclrtCreateStream(stream: Out<Handle>) -> Status {
     entry("aclrtCreateStream", || create(stream))
 }
 
-/// [`aclrtCreateStream`]. The flags for fast launch and fast synchronise change nothing here.
-#[unsafe(no_mangle)]
-pub extern "C" fn aclrtCreateStreamWithConfig(stream: Out<Handle>, priority: u32, flags: u32) -> Status {
-    entry("aclrtCreateStreamWithConfig", || {
-        require!(
-            priority <= 7 && flags <= 3,
-            BAD_PARAMETER,
-            "priority {priority} or flags {flags:#x} are not emulated"
-        );
-        create(stream)
-    })
-}
-
 /// Waits for a stream's work, then destroys it.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtDestroyStream(stream: Handle) -> Status {
