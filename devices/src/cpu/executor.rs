@@ -11,6 +11,7 @@ use std::time::Instant;
 use super::adapters::Adapted;
 use super::arena::{self, Values};
 use super::attention::{Cache, Cell};
+use super::auto_cache::is_quantised;
 use super::crew::Crew;
 use super::memory::Mapping;
 use super::mover::CpuMover;
@@ -23,8 +24,8 @@ use super::weights::Weights;
 use super::workers::Pool;
 use crate::sampling::{MaskInbox, Samplers, StepMasks};
 use crate::{
-    CacheSize, CacheType, Element, Error, Extent, Factors, LogitRows, PlanId, Program, Result, SegmentId, Shape, Step,
-    StepOutput, TokenId, ValueId, WeightId, WeightSource,
+    CacheSize, CacheType, Element, Error, Extent, Factors, LogitRows, PlanId, Program, Purpose, Result, SegmentId,
+    Shape, Step, StepOutput, TokenId, ValueId, WeightId, WeightSource,
 };
 
 /// A step that is ready to run.
@@ -83,18 +84,17 @@ impl Executor {
     /// Maps the stores, and the room for prepared inputs, whose size depends on how the weights are encoded.
     pub(super) fn allocate(&mut self, size: CacheSize, cache: CacheType) -> Result<()> {
         let mut prepared = 0;
-        let mut quantised = false;
         for plan in &self.program.plans {
             for Factors { x, weight, .. } in plan.nodes.iter().filter_map(|node| node.op.factors()) {
                 let rows = plan.value(x).rows.count(self.program.max_extent);
                 prepared = prepared.max(rows * self.weights.matrix(weight).input_bytes());
-                // A drafter's weights must not decide how the model's keys and values are rounded.
-                let is_model = self.program.drafter.as_ref().is_none_or(|drafter| weight < drafter.first_weight);
-                quantised |= is_model && self.weights.matrix(weight).quantises_input();
             }
         }
         self.prepared = Mapping::huge(prepared)?;
         let level = self.crew.level;
+        let steps = self.program.plans.iter().filter(|plan| plan.purpose == Purpose::Step);
+        let encodings = |id| Ok(self.weights.matrix(id).encodings().collect());
+        let quantised = is_quantised(steps.flat_map(|plan| &plan.nodes), self.program.drafter.as_ref(), encodings)?;
         let cell = Cell::choose(cache, level, quantised);
         self.cache =
             Cache::new(&self.program.stores, (level, cell), self.block_size / self.program.spread.ranks, size.blocks)?

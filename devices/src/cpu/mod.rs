@@ -9,6 +9,7 @@
 mod adapters;
 mod arena;
 mod attention;
+mod auto_cache;
 mod crew;
 mod device;
 mod exchange;
@@ -35,7 +36,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::attention::Cell;
+pub use self::auto_cache::automatic_cache;
 use self::crew::Crew;
 use self::device::CpuDevice;
 use self::exchange::{Meeting, Seat};
@@ -44,8 +45,8 @@ use self::post::{Post, Postbox};
 use crate::host::cpus;
 use crate::simd::Level;
 use crate::{
-    Backend, CacheType, Capabilities, Device, Encoding, Error, Fusions, Graph, Group, MemoryKind, Parcel, Processor,
-    Rank, Rendezvous, Result, Topology, WeightSource,
+    Backend, CacheType, Capabilities, Device, Error, Fusions, Group, MemoryKind, Parcel, Processor, Rank, Rendezvous,
+    Result, Topology,
 };
 
 /// Above the CPUs of any host, and below where starting threads would exhaust one.
@@ -135,21 +136,6 @@ pub fn capabilities(cache: CacheType) -> Capabilities {
         // Enough for each expert of a large MoE to see some tens of rows for every time that it is read.
         step_tokens: 1024,
     }
-}
-
-/// What [`CacheType::Auto`] comes to for a whole model. A stage that went by its own weights might choose otherwise.
-pub fn automatic_cache(graph: &Graph, source: &dyn WeightSource) -> Result<CacheType> {
-    let mut quantised = false;
-    for factors in graph.nodes.iter().filter_map(|node| node.op.factors()) {
-        for part in &graph.weight(factors.weight).parts {
-            quantised |= matches!(source.encoding(part)?, Encoding::Integer { .. } | Encoding::Blocks(_));
-        }
-    }
-    Ok(match Cell::choose(CacheType::Auto, Level::chosen()?, quantised) {
-        Cell::F16 => CacheType::Float16,
-        Cell::I16 => CacheType::Int16,
-        Cell::I8 => CacheType::Int8,
-    })
 }
 
 impl Backend for Cpu {

@@ -185,9 +185,9 @@ impl Matrix {
         self.input_bytes
     }
 
-    /// Whether any part rounds its input to 8 bits.
-    pub fn quantises_input(&self) -> bool {
-        self.inputs.iter().any(|(layout, _)| matches!(layout.kind, Kind::Integer { .. }))
+    /// How each part was encoded in the checkpoint.
+    pub fn encodings(&self) -> impl Iterator<Item = Encoding> {
+        self.parts.iter().map(|part| part.encoding)
     }
 
     /// Turns one row of input into the [`Self::input_bytes`] that every part of every matrix multiplies by.
