@@ -23,7 +23,7 @@ mod transfer;
 pub use depot::Depot;
 pub use request::{Failure, Finish, Request, Salt, SequenceId, Submission, SubmissionId, Terms, Update};
 pub use routes::{BucketRoute, Demand, Launch, Routes};
-pub use stats::{DepotStats, ExternalStats, StateStats, Stats};
+pub use stats::{DepotStats, ExternalStats, SchedulerStats, StateStats, Stats};
 pub use transfer::{BundleKey, Claim, Page, Transfer};
 
 /// The time since the engine started.

@@ -1,18 +1,29 @@
-//! The figures that a scheduler keeps.
+//! The figures that a replica keeps.
 
 use serde::{Deserialize, Serialize};
 
-/// One replica's load now, and its totals since the start.
+/// One replica's load now, and its totals since the start. Each field has an owner, who reports it whole.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stats {
+    /// The sequences and the steps.
+    pub scheduler: SchedulerStats,
+    /// Blocks that live sequences hold.
+    pub used_blocks: usize,
+    /// The slots of recurrent state.
+    pub states: StateStats,
+    /// The second tier, and what was fetched from peers.
+    pub external: ExternalStats,
+    /// What waits for peers.
+    pub depot: DepotStats,
+}
+
+/// What a replica's scheduler counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SchedulerStats {
     /// Sequences that hold blocks.
     pub running: usize,
     /// Sequences in the queue.
     pub waiting: usize,
-    /// Blocks that live sequences hold.
-    pub used_blocks: usize,
-    /// Blocks in the pool.
-    pub total_blocks: usize,
     /// Steps run.
     pub steps: u64,
     /// Steps by their number of tokens: entry `i` counts those with at most `2^i` and more than half of that.
@@ -41,12 +52,6 @@ pub struct Stats {
     pub draft_tokens_by_position: Vec<u64>,
     /// Those of them that were right; as many entries.
     pub accepted_tokens_by_position: Vec<u64>,
-    /// The slots of recurrent state.
-    pub states: StateStats,
-    /// The second tier, and what was fetched from peers.
-    pub external: ExternalStats,
-    /// What waits for peers.
-    pub depot: DepotStats,
 }
 
 /// What a replica has got from beyond its devices.
@@ -94,7 +99,7 @@ pub struct StateStats {
     pub recomputed_tokens: u64,
 }
 
-impl Stats {
+impl SchedulerStats {
     pub(crate) fn count_step(&mut self, tokens: usize) {
         let bucket = (tokens.next_power_of_two().ilog2() as usize).min(self.steps_by_tokens.len() - 1);
         self.steps += 1;
@@ -122,7 +127,7 @@ mod tests {
 
     #[test]
     fn the_first_and_the_last_bucket_take_the_steps_beyond_them() {
-        let mut stats = Stats::default();
+        let mut stats = SchedulerStats::default();
         for tokens in [0, 1, 1 << 30] {
             stats.count_step(tokens);
         }

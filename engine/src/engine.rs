@@ -247,8 +247,8 @@ impl Engine {
 
     /// Each replica's load now, and its totals since the start.
     pub fn stats(&self) -> Vec<Stats> {
-        let slots = self.0.runtime.capacity().slots;
-        self.0.runtime.stats().into_iter().map(|counted| Stats::new(counted, slots)).collect()
+        let capacity = self.0.runtime.capacity();
+        self.0.runtime.stats().into_iter().map(|counted| Stats::new(counted, capacity.blocks, capacity.slots)).collect()
     }
 
     /// Says whether the engine still serves.

@@ -144,7 +144,7 @@ fn median_step(mode: ExecutionMode, prefill: usize) -> Duration {
     all.extend(requests(SEQUENCES..SEQUENCES + if prefill > 0 { STEPS } else { 0 }, 1));
     // A channel for each request, as a server has. They are read afterwards, as the callers' time is not the engine's.
     let tickets: Vec<_> = all.into_iter().map(|request| runtime.submit(vec![request], None).unwrap()).collect();
-    while runtime.stats()[0].generated_tokens == 0 || runtime.stats()[0].running > 0 {
+    while runtime.stats()[0].scheduler.generated_tokens == 0 || runtime.stats()[0].scheduler.running > 0 {
         std::thread::sleep(Duration::from_millis(100));
     }
     assert!(tickets.iter().all(|ticket| ticket.updates.iter().last().is_some_and(|(_, update)| update.is_final())));

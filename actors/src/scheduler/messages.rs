@@ -9,7 +9,7 @@ use jumar_devices::{SpanOutput, Step};
 use super::Intent;
 use crate::blocks::{self, Grant};
 use crate::grammar::{MaskJob, Masked};
-use crate::{Failure, Launch, SequenceId, Stats, Submission, SubmissionId, Time, Update};
+use crate::{Failure, Launch, SchedulerStats, SequenceId, Submission, SubmissionId, Time, Update};
 
 /// What the scheduler can be told.
 #[derive(Debug)]
@@ -61,7 +61,7 @@ pub enum Effect {
     /// Send [`Message::Alarm`] at this time.
     Alarm(Time),
     /// The figures have changed. Those of blocks and slots are the BlockManager's to fill in.
-    Report(Box<Stats>),
+    Report(Box<SchedulerStats>),
     /// Tell the callers.
     Notify(Vec<(SequenceId, Update)>),
     /// Stop the whole engine, for this reason.

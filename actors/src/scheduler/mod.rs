@@ -53,7 +53,7 @@ use self::sequence::Sequence;
 use self::thrift::Offer;
 pub use self::transfer::Packing;
 use crate::blocks::{self, Grant};
-use crate::{Demand, Failure, Machine, SequenceId, Stats, Time};
+use crate::{Demand, Failure, Machine, SchedulerStats, SequenceId, Time};
 
 /// A step waits for masks for at most one part in this many of a decode step's time, if anybody else is in it.
 const PATIENCE_PARTS: u32 = 8;
@@ -110,7 +110,7 @@ pub struct Scheduler {
     /// When the oldest step in flight, or else the proposed one, began to be waited for.
     waiting_since: Time,
     alarm_set: bool,
-    reported: Stats,
+    reported: SchedulerStats,
 }
 
 impl Scheduler {
@@ -127,7 +127,7 @@ impl Scheduler {
             pace: Pace::new(config.pacing.unwrap_or_default()),
             waiting_since: Time::ZERO,
             alarm_set: false,
-            reported: Stats::default(),
+            reported: SchedulerStats::default(),
             config,
         }
     }

@@ -19,7 +19,7 @@ use super::shelf::Shelf;
 use super::thrift::Thrift;
 use crate::blocks::{self, Admitted, Grant, Scope};
 use crate::grammar::Masked;
-use crate::{Failure, SequenceId, Stats, Submission, SubmissionId, Time, Update};
+use crate::{Failure, SchedulerStats, SequenceId, Submission, SubmissionId, Time, Update};
 
 pub(super) struct Queues {
     pub(super) running: BTreeMap<SequenceId, Sequence>,
@@ -41,7 +41,7 @@ pub(super) struct Queues {
     retired: u64,
     pub(super) shelf: Shelf,
     pub(super) thrift: Thrift,
-    pub(super) totals: Stats,
+    pub(super) totals: SchedulerStats,
     pub(super) outbox: Outbox,
 }
 
@@ -60,14 +60,19 @@ impl Queues {
             retired: 0,
             shelf: Shelf::new(shelf_rows),
             thrift: Thrift::default(),
-            totals: Stats::default(),
+            totals: SchedulerStats::default(),
             outbox: Outbox::default(),
         }
     }
 
-    pub(super) fn stats(&self) -> Stats {
+    pub(super) fn stats(&self) -> SchedulerStats {
         let encoded_pictures = self.shelf.encoded;
-        Stats { running: self.running.len(), waiting: self.line.waiting(), encoded_pictures, ..self.totals.clone() }
+        SchedulerStats {
+            running: self.running.len(),
+            waiting: self.line.waiting(),
+            encoded_pictures,
+            ..self.totals.clone()
+        }
     }
 
     /// The request of a sequence that is running or waiting.

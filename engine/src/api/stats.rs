@@ -1,7 +1,7 @@
 //! What an engine reports of its work.
 
 use jumar_actors::blocks::Slots;
-use jumar_actors::{DepotStats, ExternalStats, StateStats};
+use jumar_actors::{DepotStats, ExternalStats, SchedulerStats, StateStats};
 
 /// One replica's load now, and its totals since the start.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -81,13 +81,18 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub(crate) fn new(counted: jumar_actors::Stats, slots: Slots) -> Self {
+    pub(crate) fn new(counted: jumar_actors::Stats, total_blocks: usize, slots: Slots) -> Self {
         // Taken apart, so that a new counter cannot be forgotten here.
         let jumar_actors::Stats {
+            scheduler,
+            used_blocks,
+            states: StateStats { used_slots, snapshots, snapshots_taken, snapshots_evicted, recomputed_tokens },
+            external: ExternalStats { queries, tier_hits, peer_hits, failed_fetches, tier_bytes, saved_bytes },
+            depot: DepotStats { bytes, offered, fetched, dropped },
+        } = counted;
+        let SchedulerStats {
             running,
             waiting,
-            used_blocks,
-            total_blocks,
             steps,
             steps_by_tokens,
             step_tokens,
@@ -102,10 +107,7 @@ impl Stats {
             accepted_tokens,
             draft_tokens_by_position,
             accepted_tokens_by_position,
-            states: StateStats { used_slots, snapshots, snapshots_taken, snapshots_evicted, recomputed_tokens },
-            external: ExternalStats { queries, tier_hits, peer_hits, failed_fetches, tier_bytes, saved_bytes },
-            depot: DepotStats { bytes, offered, fetched, dropped },
-        } = counted;
+        } = scheduler;
         Self {
             running,
             waiting,

@@ -174,11 +174,7 @@ impl Runtime {
 
     /// By replica.
     pub fn stats(&self) -> Vec<Stats> {
-        let mut stats = self.board.stats();
-        for stats in &mut stats {
-            stats.total_blocks = self.capacity.blocks;
-        }
-        stats
+        self.board.stats()
     }
 
     /// Why the engine serves no more, if it has stopped.

@@ -93,13 +93,7 @@ pub(super) fn start(
                 let scheduler = board.scheduler(replica).expect("the replica is on this host").clone();
                 board.set_alarm(time, move || scheduler.send(Message::Alarm));
             }
-            Effect::Report(mut figures) => board.report(replica, |stats| {
-                figures.used_blocks = stats.used_blocks;
-                figures.states = stats.states;
-                figures.external = stats.external;
-                figures.depot = stats.depot;
-                *stats = *figures;
-            }),
+            Effect::Report(figures) => board.report(replica, |stats| stats.scheduler = *figures),
             Effect::Notify(updates) => board.notify(updates),
             Effect::Halt(reason) => board.stop(Err(reason)),
         });

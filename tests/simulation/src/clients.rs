@@ -1,6 +1,6 @@
 //! The callers. Each holds the engine to what its sequence would get alone, ended by exactly one final update.
 
-use jumar_actors::{Failure, Request, SequenceId, Stats, Update};
+use jumar_actors::{Failure, Request, SchedulerStats, SequenceId, Update};
 use jumar_devices::TokenId;
 
 use crate::model::{Layers, Solo, pooled};
@@ -146,7 +146,7 @@ impl<'a> Clients<'a> {
     }
 
     /// Holds a scheduler's figures to what its callers have seen.
-    pub fn check_stats(&self, replica: usize, stats: &Stats) {
+    pub fn check_stats(&self, replica: usize, stats: &SchedulerStats) {
         let own = || self.clients.iter().filter(|client| client.arrival.replica == replica && client.queued);
         let sum = |count: &dyn Fn(&Client) -> Option<usize>| own().filter_map(count).sum::<usize>() as u64;
         let looked_up = |client: &Client| {

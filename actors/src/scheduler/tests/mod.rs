@@ -34,7 +34,7 @@ struct Bench {
     /// Those that the device has been sent.
     masks: Vec<SpanMasks>,
     updates: Vec<(SequenceId, Update)>,
-    stats: Stats,
+    stats: SchedulerStats,
     states: StateStats,
     /// Alarms, intents and halts.
     others: Vec<Effect>,
@@ -101,7 +101,7 @@ impl Bench {
             jobs: VecDeque::new(),
             masks: Vec::new(),
             updates: Vec::new(),
-            stats: Stats::default(),
+            stats: SchedulerStats::default(),
             states: StateStats::default(),
             others: Vec::new(),
             next_id: 0,

@@ -197,7 +197,8 @@ fn the_totals_count_a_prompt_once_and_every_token_of_every_choice() {
     let mut bench = Bench::new(20, |_| {});
     bench.submit([Request { choices: 2, ..request(0..13, 3) }]);
     assert_eq!(bench.finish(), ["0..10", "10..13", "13..14 12..13", "14..15 13..14", "14..15"]);
-    let Stats { steps, step_tokens, prompt_tokens, generated_tokens, prefix_queries, prefix_hits, .. } = bench.stats;
+    let SchedulerStats { steps, step_tokens, prompt_tokens, generated_tokens, prefix_queries, prefix_hits, .. } =
+        bench.stats;
     assert_eq!([steps, step_tokens, prompt_tokens, generated_tokens], [5, 18, 13, 6]);
     assert_eq!([prefix_queries, prefix_hits], [26, 12]);
 }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use jumar_actors::blocks::{BlockKey, Census, Effect, Loaded, Message};
-use jumar_actors::{ExternalStats, SequenceId, Stats};
+use jumar_actors::{ExternalStats, SchedulerStats, SequenceId};
 use jumar_devices::{BlockId, Step};
 
 use self::slots::SlotLedger;
@@ -185,7 +185,7 @@ impl Ledger {
         });
     }
 
-    pub fn check_stats(&self, stats: &Stats) {
+    pub fn check_stats(&self, stats: &SchedulerStats) {
         assert_eq!((stats.steps, stats.step_tokens), (self.steps, self.step_tokens));
         assert_eq!(stats.steps_by_tokens.iter().sum::<u64>(), self.steps);
     }

@@ -6,7 +6,7 @@ use jumar::internals::scheduler_config;
 use jumar_actors::blocks::{self, BlockManager};
 use jumar_actors::scheduler::{Config, Effect, Message, PromptLookup, Scheduler, Source, Speculation};
 use jumar_actors::stream::{self, StreamJob};
-use jumar_actors::{Launch, Routes, Stats};
+use jumar_actors::{Launch, Routes, SchedulerStats};
 use jumar_devices::{Extent, Rank, Step, Stream};
 
 use super::{World, effects_of};
@@ -27,7 +27,7 @@ pub struct Replica {
     fairness: Fairness,
     tower: TowerLedger,
     /// As the scheduler last reported them.
-    stats: Stats,
+    stats: SchedulerStats,
 }
 
 impl Replica {
@@ -61,7 +61,7 @@ impl Replica {
                 .reaching_out(scenario.beyond.tier, PATIENCE),
             ledger: Ledger::new(scenario, speculation.is_some() || scenario.lapses > 0),
             tower: TowerLedger::default(),
-            stats: Stats::default(),
+            stats: SchedulerStats::default(),
         }
     }
 
