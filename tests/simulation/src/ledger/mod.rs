@@ -7,7 +7,7 @@ mod slots;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use jumar_actors::blocks::{BlockKey, Census, Effect, Loaded, Message};
+use jumar_actors::blocks::{BlockKey, Census, Effect, Grant, Loaded, Message};
 use jumar_actors::{ExternalStats, SchedulerStats, SequenceId};
 use jumar_devices::{BlockId, Step};
 
@@ -96,27 +96,20 @@ impl Ledger {
     }
 
     pub fn answered(&mut self, effect: &Effect) {
-        let grant = match effect {
-            Effect::Usage(blocks) => {
-                self.reported_usage = *blocks;
-                return;
-            }
-            Effect::States(states) => {
-                self.slots.reported = *states;
-                return;
-            }
-            Effect::External(external) => {
-                self.external = *external;
-                return;
-            }
+        match effect {
+            Effect::Grant(grant) => self.granted(grant),
+            Effect::Usage(blocks) => self.reported_usage = *blocks,
+            Effect::States(states) => self.slots.reported = *states,
+            Effect::External(external) => self.external = *external,
             Effect::Loaded(Loaded { sequence, reached: Some(reached) }) => {
                 self.leases.get_mut(sequence).expect("only a lease is loaded").scheduled = reached.position;
                 self.loaded_states += u64::from(reached.state.is_some());
-                return;
             }
-            Effect::Loaded(_) | Effect::Errand(_) => return,
-            Effect::Grant(grant) => grant,
-        };
+            Effect::Loaded(_) | Effect::Errand(_) => {}
+        }
+    }
+
+    pub fn granted(&mut self, grant: &Grant) {
         self.slots.granted(grant);
         for admitted in &grant.admitted {
             let table = admitted.table.clone();

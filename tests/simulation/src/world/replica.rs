@@ -177,7 +177,7 @@ impl World<'_> {
         let effects = effects_of(blocks, message, self.network.now);
         // A grant's places are taken when it is made, however late it is sent.
         if let Some(grant) = blocks.withheld().filter(|_| reserves) {
-            ledger.answered(&blocks::Effect::Grant(grant.clone()));
+            ledger.granted(grant);
         }
         for effect in effects.iter().filter(|effect| reserves || !matches!(effect, blocks::Effect::Grant(_))) {
             ledger.answered(effect);
