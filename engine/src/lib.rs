@@ -1,4 +1,4 @@
-//! Inference for Qwen3 dense and MoE models on Ascend NPUs and CPUs.
+//! Inference for Qwen's models on Ascend NPUs and CPUs.
 //!
 //! ```no_run
 //! use jumar::{Engine, Message, Request};

@@ -49,7 +49,7 @@ pub use tls::{CallerArgs, ClientCertificates, TlsArgs};
 pub use tools::{DoctorArgs, PlanArgs, QuantizeArgs};
 use vocabulary::Vocabulary;
 
-/// An inference server for Qwen3 dense and MoE models on Ascend NPUs and CPUs
+/// An inference server for Qwen's models on Ascend NPUs and CPUs
 #[derive(Debug, Parser)]
 #[command(name = "jumar", version, args_override_self = true, max_term_width = 120)]
 pub struct Cli {

@@ -158,7 +158,7 @@ struct ExecutionArgs {
     /// The batch sizes for which decode steps are recorded
     #[arg(long, alias = "cudagraph-capture-sizes", value_name = "N", value_parser = count, num_args = 1.., value_delimiter = ',', action = ArgAction::Set)]
     batch_buckets: Option<Vec<usize>>,
-    /// Norm Q and K on two streams
+    /// Use a second stream to norm K, and for a shared expert
     #[arg(long, value_name = "WHEN", value_parser = one_of(SWITCH))]
     multi_stream: Option<Switch>,
     /// Warm the next weights on a stream of their own in decode steps

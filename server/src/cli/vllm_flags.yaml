@@ -97,7 +97,7 @@ harmless:
   - why: no code from a checkpoint is ever run
     switches: [trust-remote-code]
     values: [code-revision, model-impl]
-  - why: tokenizer.json is always used
+  - why: the model's tokenizer is always loaded, and in one way
     switches: [skip-tokenizer-init]
     values: [tokenizer-mode]
   - why: the config of the checkpoint decides how it is quantised and how far it attends
@@ -203,7 +203,7 @@ harmless:
     lists: [sleep-preserve-parameter-names]
   - why: tool calls are always parsed when a request brings tools
     switches: [enable-auto-tool-choice]
-  - why: text parts are joined into a string
+  - why: text parts are joined into a string, unless the message has pictures
     values: [chat-template-content-format]
   - why: grammars run on llguidance, and --reasoning-parser says how thoughts are marked
     values: [reasoning-config, structured-outputs-config]
@@ -232,7 +232,7 @@ harmless:
   - why: --log-level, --disable-log-requests and --disable-log-stats shape the log
     switches: [aggregate-engine-logging, disable-uvicorn-access-log, enable-logging-iteration-details]
     values: [disable-access-log-for-endpoints, logging-config, uvicorn-log-level]
-  - why: /metrics always has the same series
+  - why: the model and its features decide which series /metrics has
     switches: [cudagraph-metrics, enable-mfu-metrics, kv-cache-metrics]
     values: [custom-histogram-buckets, kv-cache-metrics-sample, show-hidden-metrics-for-version]
   - why: --trace writes a trace

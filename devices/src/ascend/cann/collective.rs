@@ -83,7 +83,7 @@ impl Communicator {
             Error::Fault(format!(
                 "rank {rank} of {ranks} could not join the HCCL group {name}: {failure}. Between hosts, check \
                  HCCL_IF_IP, HCCL_SOCKET_IFNAME and the NPUs' own links. An Ascend 950 also needs the file \
-                 /etc/hccl_rootInfo.json, which a container must be given"
+                 /etc/hccl_rootinfo.json, which a container must be given"
             ))
         };
         let key = format!("hccl/{name}");
