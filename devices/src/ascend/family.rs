@@ -78,7 +78,7 @@ pub struct Family {
     /// Whether it has aclnnRecurrentGatedDeltaRule, with states of any type.
     pub delta_rule: bool,
     /// It has the gating operator, routing over a range of experts, and int8 in the common grouped matmul. Otherwise
-    /// the groups must cover all rows, and so every rank holds a slice of every expert.
+    /// the groups must cover all rows, even those whose expert is on another rank.
     pub full_moe: bool,
     /// The inputs of SwiGLU and of an int8 matmul must be a multiple of this wide.
     pub width_multiple: usize,

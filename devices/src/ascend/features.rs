@@ -97,6 +97,7 @@ impl Feature {
             }
             Self::Experts => symbols![Softmax, Cast, MoeInitRoutingV2, MoeTokenUnpermute],
             Self::ExpertRanges if family.full_moe => symbols![GeScalar, Mul, ClampMin],
+            Self::ExpertRanges => symbols![GeScalar, Mul, ClampMin, Adds, Muls, SWhere],
             Self::Tiles if family.tiles_on_device => symbols![MatmulWeightNz, NpuFormatCast],
             Self::Tiles => symbols![MatmulWeightNz],
             Self::TiledExperts => symbols![GroupedMatmulWeightNz],
@@ -107,7 +108,7 @@ impl Feature {
             Self::Spread => symbols![Softmax, Mul],
             Self::WeightOnly => symbols![WeightQuantBatchMatmulV2],
             Self::Fp8Blocks if family.matmuls.fp8_blocks => symbols![DynamicBlockQuant, QuantMatmulV5],
-            Self::Collectives | Self::VectorCollectives | Self::ExpertRanges | Self::Fp8Blocks => Vec::new(),
+            Self::Collectives | Self::VectorCollectives | Self::Fp8Blocks => Vec::new(),
         }
     }
 

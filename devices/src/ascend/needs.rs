@@ -181,11 +181,6 @@ impl Needs {
                  leave out --decode-context-parallel-size, and keep --prefill-context-parallel-size times \
                  --tensor-parallel-size to the model's number of KV heads"
             )
-        } else if self.some_experts && !family.full_moe {
-            format!(
-                "the Ascend {name} has no operators for expert parallelism: leave out --enable-expert-parallel, and \
-                 every expert is split over the tensor-parallel ranks"
-            )
         } else {
             return Ok(());
         };

@@ -83,12 +83,12 @@ pub enum Op {
     /// With `renormalise`, the chosen `weights` sum to one.
     Route { logits: ValueId, renormalise: bool, experts: ValueId, weights: ValueId },
     /// Copies each row of `x` to `out` once for every expert that it chose among `held`, sorted by expert.
-    /// `places` has the shape of `experts` and gives each choice's row of `out`, or -1 if it is not held here.
+    /// `places` has the shape of `experts` and gives each choice's row of `out`, or is negative if it is not held here.
     /// `counts` is one row with the number of rows of each held expert.
     Dispatch { x: ValueId, experts: ValueId, held: Range<usize>, out: ValueId, places: ValueId, counts: ValueId },
     /// `x · weightᵀ`, each run of `counts` rows with its own expert. The rows after the last run are unspecified.
     GroupedMatmul { x: ValueId, counts: ValueId, weight: WeightId, out: ValueId },
-    /// `out[t] = Σⱼ weights[t, j] · x[places[t, j]]`, in order of `j`, leaving out places of -1.
+    /// `out[t] = Σⱼ weights[t, j] · x[places[t, j]]`, in order of `j`, leaving out negative places.
     Combine { x: ValueId, places: ValueId, weights: ValueId, out: ValueId },
     /// An exchange among the ranks of `group`, all of which run it with the same shapes.
     Collective { kind: Collective, group: Group, x: ValueId, out: ValueId },

@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::Launcher;
 use crate::ascend::cann::operators::*;
 use crate::ascend::cann::{DataType, List, Scalar, Tensor};
+use crate::ascend::math::Math;
 use crate::ascend::weights::{Antiquant, Kernel};
 use crate::{Result, WeightId};
 
@@ -58,7 +59,6 @@ impl Launcher<'_> {
         counts: Tensor,
     ) -> Result<()> {
         const COUNTS: i64 = 1;
-        const RUNNING_TOTALS: i64 = 1;
         const UNQUANTISED: i64 = -1;
         if self.model.family.full_moe {
             let expanded_scale_out = self.queue.temporary(DataType::F32, &[places.size(0)])?;
@@ -78,13 +78,39 @@ impl Launcher<'_> {
                 ..Default::default()
             });
         }
-        let totals = self.queue.temporary(DataType::I32, &[held.len()])?;
-        let unused = self.queue.temporary(DataType::I32, &[held.len()])?;
+        if !self.model.needs.some_experts {
+            return self.dispatch_all(x, experts, out, places, counts);
+        }
+        // The groups must cover all rows, so the first expert also gets those of other ranks' experts, in vain.
+        let own = self.own_numbers(experts, held)?;
+        let is_held = self.queue.temporary(DataType::Bool, &own.shape())?;
+        let [taken, all_places] = [self.temporary_like(own)?, self.temporary_like(places)?];
+        self.queue.launch(GeScalar { this: own, other: Scalar(0), out: is_held })?;
+        self.queue.launch(ClampMin { this: own, clip_value_min: Scalar(0), out: taken })?;
+        self.dispatch_all(x, taken, out, all_places, counts)?;
+        self.queue.launch(SWhere { condition: is_held.flat(), this: all_places, other: own.flat(), out: places })
+    }
+
+    /// Each expert's number among the `held`, or a negative one if it is on another rank.
+    fn own_numbers(&mut self, experts: Tensor, held: &Range<usize>) -> Result<Tensor> {
+        let [shifted, negated] = [self.temporary_like(experts)?, self.temporary_like(experts)?];
+        let is_later = self.queue.temporary(DataType::Bool, &experts.shape())?;
+        self.queue.launch(Adds { this: experts, other: Scalar(held.start as i64), alpha: Scalar(-1), out: shifted })?;
+        self.queue.launch(Muls { this: shifted, other: Scalar(-1), out: negated })?;
+        self.queue.launch(GeScalar { this: experts, other: Scalar(held.end as i64), out: is_later })?;
+        Math::new(self.queue, self.model.family).choose(is_later, negated, shifted)
+    }
+
+    /// The 310P's operator, which knows no range of experts.
+    fn dispatch_all(&mut self, x: Tensor, experts: Tensor, out: Tensor, places: Tensor, counts: Tensor) -> Result<()> {
+        const RUNNING_TOTALS: i64 = 1;
+        let totals = self.queue.temporary(DataType::I32, &counts.shape())?;
+        let unused = self.temporary_like(totals)?;
         self.queue.launch(MoeInitRoutingV2 {
             x,
             expert_idx: experts,
             active_num: places.dims[0],
-            expert_num: held.len() as i64,
+            expert_num: counts.dims[0],
             expert_tokens_count_or_cumsum_flag: RUNNING_TOTALS,
             expanded_x_out: out,
             expanded_row_idx_out: places,
@@ -168,7 +194,7 @@ impl Launcher<'_> {
 
     pub(super) fn combine(&mut self, x: Tensor, mut places: Tensor, mut weights: Tensor, out: Tensor) -> Result<()> {
         if self.model.needs.some_experts {
-            // The operator would read before `x` for a place of -1. Those go to the first row, with a weight of zero.
+            // The operator would read before `x` for a negative place. Those go to the first row, with a weight of zero.
             let held = self.queue.temporary(DataType::Bool, &[places.size(0), places.size(1)])?;
             let held_weights = self.temporary_like(weights)?;
             let held_places = self.temporary_like(places)?;

@@ -173,8 +173,8 @@ impl<'a> Launcher<'a> {
         self.model.value(self.plan(), id, self.extent)
     }
 
-    fn temporary_like(&mut self, matrix: Tensor) -> Result<Tensor> {
-        self.queue.temporary(matrix.dtype, &[matrix.size(0), matrix.size(1)])
+    fn temporary_like(&mut self, tensor: Tensor) -> Result<Tensor> {
+        self.queue.temporary(tensor.dtype, &tensor.shape())
     }
 
     fn by_head(&self, x: Tensor, store: StoreId) -> Tensor {

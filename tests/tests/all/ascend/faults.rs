@@ -24,8 +24,6 @@ fn what_a_family_cannot_do_is_refused_with_the_way_out() {
         assert_refused("qwen3", |s| s.device.activation_type = ActivationType::BFloat16, &["no bfloat16", "float16"]);
         assert_refused("qwen3", |s| s.device.weight_layout = WeightLayout::Nd, &["NZ", "--weight-layout"]);
         assert_refused("qwen3", |s| s.cache.block_size = Some(32), &["--block-size", "64 or 128"]);
-        let experts = |s: &mut Settings| (s.parallel.tensor_parallel, s.parallel.expert_parallel) = (2, true);
-        assert_refused("qwen3-moe", experts, &["310P", "--enable-expert-parallel"]);
     });
     on(SOCS[0], || {
         assert_refused("forms/qwen3-yarn", |s| s.cache.max_model_len = None, &["head size is 32", "64 to 256"])

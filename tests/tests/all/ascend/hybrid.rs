@@ -53,7 +53,7 @@ fn a_hybrid_keeps_its_numbers_under_load(soc: &str) {
     let is_sharded = soc != SOCS[0];
     if is_sharded {
         settings.parallel.tensor_parallel = 2;
-        settings.parallel.expert_parallel = soc == SOCS[2];
+        settings.parallel.expert_parallel = soc != SOCS[1];
     }
     // A3 is A2 to the back end, so it takes the walked path.
     if soc == SOCS[1] {

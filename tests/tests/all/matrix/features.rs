@@ -28,8 +28,6 @@ pub const REFUSED: &[(&[&str], &str)] = &[
     (&["adapters", "prefill context"], "cannot be combined with --prefill-context-parallel-size"),
     (&["draft model", "stages", "NPU"], "a draft model with pipeline stages"),
     (&["310P", "decode context"], "gives no log-sum-exp"),
-    (&["310P", "shared experts", "MoE"], "no operators for expert parallelism"),
-    (&["310P", "shared experts", "hybrid MoE"], "no operators for expert parallelism"),
     // These families' fixtures have one KV head, so the ranks that are added share its positions.
     (&["310P", "prefill context", "hybrid"], "gives no log-sum-exp"),
     (&["310P", "prefill context", "hybrid MoE"], "gives no log-sum-exp"),
