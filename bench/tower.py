@@ -29,7 +29,7 @@ from harness import JUMAR, Server, launch, peak_gigabytes
 CONFIG = Path(__file__).resolve().parent / "models" / "vision"
 TOKENIZER = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "qwen3" / "tokenizer.json"
 MARKS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-TEMPLATE = "{% for part in messages[0].content %}<|vision_start|><|image_pad|><|vision_end|>{% endfor %}"
+TEMPLATE = "{{ messages[0].content if messages[0].content is string }}"
 PATCH, TILE = 16, 32
 
 
