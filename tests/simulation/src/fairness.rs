@@ -172,15 +172,16 @@ impl Fairness {
     }
 
     /// Only a short prompt passes an earlier submission that is as urgent and has had no turn. But a request without
-    /// an adapter may pass those that have one.
+    /// an adapter may pass a submission in which any has one.
     fn admit(&mut self, &Admitted { sequence: id, cached_tokens, overtook, loading, .. }: &Admitted) {
         self.overdue = 0;
         self.admissions += 1;
         self.overtakers += u64::from(overtook);
         let Some(&Sequence { submission, priority, adapter, .. }) = self.live.get(&id) else { return };
+        let has_adapter = |party| self.live.values().any(|one| one.party() == party && one.adapter.is_some());
         let is_ahead = |other: &Sequence| {
             let is_earlier = other.submission < submission && !self.touched.contains(&other.submission);
-            is_earlier && other.priority <= priority && (adapter.is_some() || other.adapter.is_none())
+            is_earlier && other.priority <= priority && (adapter.is_some() || !has_adapter(other.party()))
         };
         assert!(overtook || !self.live.values().any(is_ahead), "{id:?} jumped the queue");
         self.touched.insert(submission);
