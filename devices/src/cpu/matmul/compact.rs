@@ -14,14 +14,14 @@ use half::bf16;
 use super::layout::PanelLayout;
 use crate::Slab;
 
-/// The room that the table takes, which keeps the registers aligned.
-pub(super) const TABLE_BYTES: usize = REGISTER;
 /// Columns that share registers.
 pub(super) const COLUMNS: usize = 4;
-/// The size of a register, which only AVX2 has.
-pub(super) const REGISTER: usize = 32;
-const WIDTH: usize = 16;
 const SIGN: u8 = 0x80;
+
+/// The bytes of a register, for a panel that is two vectors wide. The table takes one too, which keeps the rest aligned.
+pub(super) const fn register_bytes(width: usize) -> usize {
+    2 * width
+}
 
 /// A weight whose upper byte is not in its panel's table.
 #[derive(Clone, Copy, Debug)]
@@ -42,13 +42,14 @@ impl PanelLayout {
         for (code, upper) in (0..).zip(table) {
             codes[usize::from(upper)] = Some(code);
         }
-        let (head, cells) = panel.split_at_mut(TABLE_BYTES);
+        let register = register_bytes(self.width);
+        let (head, cells) = panel.split_at_mut(register);
         head[..table.len()].copy_from_slice(&table);
 
         let mut strays = Vec::new();
         for (output, row) in weights.chunks_exact(self.columns).enumerate() {
-            let places = [0, 1].map(|column| place(column, output));
-            let turns = row.chunks(COLUMNS).zip(cells.as_chunks_mut::<{ 3 * REGISTER }>().0);
+            let places = [0, 1].map(|column| self.place(column, output));
+            let turns = row.chunks(COLUMNS).zip(cells.chunks_exact_mut(3 * register));
             for (first, (weights, turn)) in (0..).step_by(COLUMNS).zip(turns) {
                 for (column, &[lower, upper]) in weights.iter().enumerate() {
                     let Some(code): Option<u8> = codes[usize::from(upper)] else {
@@ -58,7 +59,7 @@ impl PanelLayout {
                         continue;
                     };
                     turn[places[column % 2]] |= code << (column / 2 * 4);
-                    turn[(1 + column / 2) * REGISTER + places[column % 2]] = lower;
+                    turn[(1 + column / 2) * register + places[column % 2]] = lower;
                 }
             }
         }
@@ -67,16 +68,23 @@ impl PanelLayout {
 
     /// The weights of one output of a panel.
     pub fn unpack_compact(&self, panel: &[u8], strays: &[Stray], output: usize, out: &mut [f32]) {
+        let register = register_bytes(self.width);
         for (column, out) in out.iter_mut().enumerate() {
-            let turn = &panel[TABLE_BYTES + column / COLUMNS * 3 * REGISTER..];
+            let turn = &panel[(1 + column / COLUMNS * 3) * register..];
             let half = column % COLUMNS / 2;
-            let code = turn[place(column, output)] >> (4 * half) & 0xf;
-            let lower = turn[(1 + half) * REGISTER + place(column, output)];
+            let code = turn[self.place(column, output)] >> (4 * half) & 0xf;
+            let lower = turn[(1 + half) * register + self.place(column, output)];
             *out = bf16::from_le_bytes([lower, panel[usize::from(code)]]).to_f32();
         }
         for stray in strays.iter().filter(|stray| usize::from(stray.output) == output) {
             out[stray.column as usize] = stray.weight.to_f32();
         }
+    }
+
+    /// Where a weight's byte lies in a register: so that unpacking bytes yields a column, in the order of plain bf16.
+    fn place(&self, column: usize, output: usize) -> usize {
+        let word = output % (self.width / 2) * 2 + output / (self.width / 2);
+        word / 8 * 16 + column % 2 * 8 + word % 8
     }
 }
 
@@ -87,12 +95,6 @@ pub(super) fn mend(strays: &[Stray], input: &[u8], sums: &mut [f32]) {
         sums[usize::from(stray.output)] +=
             stray.missing * f32::from_ne_bytes(input.as_chunks().0[stray.column as usize]);
     }
-}
-
-/// Where a weight's byte lies in a register: so that unpacking bytes yields a column, in the order of plain bf16.
-fn place(column: usize, output: usize) -> usize {
-    let word = output % (WIDTH / 2) * 2 + output / (WIDTH / 2);
-    word / 8 * 16 + column % 2 * 8 + word % 8
 }
 
 /// Eight magnitudes with either sign, the smallest first. If a panel has fewer, the least of all make up the number.

@@ -268,7 +268,8 @@ impl PanelLayout {
         let scaled_outputs = if kind.is_scaled() { width } else { 0 };
         let group_header_bytes = scaled_outputs * (scale_type.bytes() + shift_bytes);
         let run_bytes = if scale_type == ScaleType::Steps { 2 * group_header_bytes } else { 0 };
-        let head_bytes = if kind == Kind::Compact { compact::TABLE_BYTES } else { encoding.runs(columns) * run_bytes };
+        let head_bytes =
+            if kind == Kind::Compact { compact::register_bytes(width) } else { encoding.runs(columns) * run_bytes };
         let numbers_bytes = blocks * block * width * kind.weight_bits() / 8;
         Self {
             kind,

@@ -33,16 +33,6 @@ pub(super) trait Lanes: Vector {
     /// The low and the high bf16 of each lane.
     fn split_bf16(pairs: Self::Int) -> [Self; 2];
 
-    /// [`Self::split_bf16`] of a register in memory.
-    ///
-    /// # Safety
-    /// `from` is aligned for the register, and valid for reading it and the two bytes before it.
-    #[inline(always)]
-    unsafe fn read_bf16_pairs(from: *const u8) -> [Self; 2] {
-        // SAFETY: as the caller vouches.
-        Self::split_bf16(unsafe { Self::read_int(from) })
-    }
-
     /// Two vectors of FP8, each number 256 times too small.
     ///
     /// # Safety
@@ -84,8 +74,7 @@ pub(super) trait Widen {
     const KIND: Kind;
 
     /// # Safety
-    /// `from` is valid for one column of a panel. A column of [`Bf16`] must suit [`Lanes::read_bf16_pairs`], as those in
-    /// a matrix's memory do.
+    /// `from` is valid for one column of a panel.
     unsafe fn widen<V: Lanes>(from: *const u8) -> [V; 2];
 }
 
@@ -108,7 +97,7 @@ macro_rules! widen {
 widen! {
     F32(from) { [V::read(from.cast()), V::read(from.add(4 * V::LANES).cast())] }
     F16(from) { [V::read_f16(from.cast()), V::read_f16(from.add(2 * V::LANES).cast())] }
-    Bf16(from) { V::read_bf16_pairs(from) }
+    Bf16(from) { V::split_bf16(V::read_int(from)) }
     Fp8(from) { V::read_fp8(from) }
 }
 

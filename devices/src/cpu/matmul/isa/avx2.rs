@@ -3,11 +3,11 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::super::compact;
 use super::super::integers::{Coded, Integers};
 use super::super::layout::{BLOCK_UNIT, Kind};
 use super::super::step::Step;
 use super::super::steps::{F16, F32, Floats, Fp8, Lanes};
+use super::compact_step::{Compact, Interleave};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni};
 use super::{Kernel, Kernels, kernel, widening};
 use crate::simd::x86::Avx2;
@@ -19,8 +19,8 @@ pub(super) const PLAIN: Kernels = Kernels {
     f32: FLOATS,
     f16: kernel!(Floats<Avx2, F16>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]),
     bf16: Kernel {
-        widening: widening!(Compact, "avx2,fma,f16c", FLOATS),
-        ..kernel!(Compact, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1])
+        widening: widening!(Compact<Avx2>, "avx2,fma,f16c", FLOATS),
+        ..kernel!(Compact<Avx2>, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1])
     },
     fp8: kernel!(Fp8Pairs, "avx2,fma,f16c", [1 x 4, 2 x 2, 3 x 1, 4 x 1]),
     int8: kernel!(Integers<Quads<Avx2>, 8>, "avx2,fma,f16c", [1 x 4, 2 x 1, 3 x 1, 4 x 1]),
@@ -105,57 +105,10 @@ impl Instructions for Avx2 {
     }
 }
 
-/// See [`Kind::Compact`].
-struct Compact;
-
-impl Step for Compact {
-    type Vector = Avx2;
-    type Weights = [Avx2; 2];
-    type Sums = [Avx2; 2];
-
-    const KIND: Kind = Kind::Compact;
-    const COLUMNS: usize = 1;
-    const UNROLL: usize = compact::COLUMNS;
-
-    #[inline(always)]
-    fn start(_: i32) -> [Avx2; 2] {
-        [Avx2::zero(); 2]
-    }
-
-    #[inline(always)]
-    fn resume(sums: [Avx2; 2]) -> [Avx2; 2] {
-        sums
-    }
-
-    unsafe fn load(_: *const u8) -> [Avx2; 2] {
-        unreachable!("a column is nothing without its table")
-    }
-
-    #[inline(always)]
-    unsafe fn decode<const INDEX: usize>(from: *const u8, table: *const [u8; 16]) -> [Avx2; 2] {
-        // SAFETY: the caller vouches for the step and the table, and a turn's steps share their registers.
-        unsafe {
-            let turn = from.sub(INDEX * 3 * compact::REGISTER / compact::COLUMNS);
-            let upper = Avx2::look_up(&*table, Avx2::nibbles(Avx2::read_int(turn))[INDEX / 2]);
-            let lower = Avx2::read_int(turn.add((1 + INDEX / 2) * compact::REGISTER));
-            let is_even = INDEX.is_multiple_of(2);
-            Avx2::split_bf16(if is_even {
-                _mm256_unpacklo_epi8(lower, upper)
-            } else {
-                _mm256_unpackhi_epi8(lower, upper)
-            })
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn add(sums: [Avx2; 2], weights: [Avx2; 2], x: *const u8) -> [Avx2; 2] {
-        // SAFETY: passed on from the caller.
-        unsafe { Floats::<Avx2, F32>::add(sums, weights, x) }
-    }
-
-    #[inline(always)]
-    fn finish(sums: [Avx2; 2]) -> [Avx2; 2] {
-        sums
+impl Interleave for Avx2 {
+    intrinsics! {
+        fn punpcklbw(a: __m256i, b: __m256i) -> __m256i { _mm256_unpacklo_epi8(a, b) }
+        fn punpckhbw(a: __m256i, b: __m256i) -> __m256i { _mm256_unpackhi_epi8(a, b) }
     }
 }
 

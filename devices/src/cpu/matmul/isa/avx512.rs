@@ -6,8 +6,9 @@ use std::mem::transmute;
 
 use super::super::integers::{Coded, Integers};
 use super::super::layout::BLOCK_UNIT;
-use super::super::steps::{Bf16, F16, F32, Floats, Fp8, Lanes};
+use super::super::steps::{F16, F32, Floats, Fp8, Lanes};
 use super::bf16_pairs::{Bf16Instructions, Bf16Pairs};
+use super::compact_step::{Compact, Interleave};
 use super::x86_steps::{Instructions, Quads, Shorts, Vnni, VnniCells};
 use super::{Kernel, Kernels, kernel, widening};
 use crate::simd::intrinsics;
@@ -39,8 +40,8 @@ pub(super) const PLAIN: Kernels = Kernels {
         ..tiles!(six_by_two, 4, Floats<Avx512, F16>, "avx512bw,avx512dq,avx512vl")
     },
     bf16: Kernel {
-        widening: widening!(Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl", FLOATS),
-        ..tiles!(six_by_two, 4, Floats<Avx512, Bf16>, "avx512bw,avx512dq,avx512vl")
+        widening: widening!(Compact<Avx512>, "avx512bw,avx512dq,avx512vl", FLOATS),
+        ..tiles!(six_by_two, 4, Compact<Avx512>, "avx512bw,avx512dq,avx512vl")
     },
     fp8: tiles!(eight_rows, 4, Floats<Avx512, Fp8>, "avx512bw,avx512dq,avx512vl"),
     int8: tiles!(eight_rows, 4, Integers<Quads<Avx512>, 8>, "avx512bw,avx512dq,avx512vl"),
@@ -95,11 +96,6 @@ impl Lanes for Avx512 {
             let high = _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff));
             [Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs))), Self(_mm512_castsi512_ps(high))]
         }
-        unsafe fn read_bf16_pairs(from: *const u8) -> [Self; 2] {
-            // Read twice, the pairs are operands of the shift and the mask, and need no instruction to load them.
-            let read = || from.cast::<__m512i>().read_volatile();
-            [Self::split_bf16(read())[0], Self::split_bf16(read())[1]]
-        }
         unsafe fn read_fp8(from: *const u8) -> [Self; 2] {
             let shifted = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
             let halves = _mm512_and_si512(shifted, _mm512_set1_epi16(!0x4000));
@@ -138,6 +134,13 @@ impl Instructions for Avx512 {
         fn pdpbusd(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sum, unsigned, signed)
         }
+    }
+}
+
+impl Interleave for Avx512 {
+    intrinsics! {
+        fn punpcklbw(a: __m512i, b: __m512i) -> __m512i { _mm512_unpacklo_epi8(a, b) }
+        fn punpckhbw(a: __m512i, b: __m512i) -> __m512i { _mm512_unpackhi_epi8(a, b) }
     }
 }
 

@@ -6,6 +6,8 @@ mod avx2;
 mod avx512;
 #[cfg(any(test, target_arch = "x86_64", target_arch = "aarch64"))]
 mod bf16_pairs;
+#[cfg(target_arch = "x86_64")]
+mod compact_step;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
