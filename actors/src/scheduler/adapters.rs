@@ -1,7 +1,8 @@
 //! Keeps the running sequences to as many different adapters as a step may have.
 //!
 //! A sequence whose adapter finds no room waits, and so do all behind it that have any adapter. Otherwise newcomers
-//! could keep the present adapters in use for ever. Sequences without an adapter pass them.
+//! could keep the present adapters in use for ever. Sequences without an adapter pass them, but not those of their own
+//! party: the line placed each as if the earlier ones ran, so it could displace a sequence that then comes first again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,11 +20,16 @@ impl Queues {
             return;
         }
         let mut active: BTreeSet<Digest> = self.adapter_users().into_keys().collect();
-        waiting.retain(|&(_, id)| {
-            self.adapter_of(id).is_none_or(|adapter| {
+        let mut held = BTreeSet::new();
+        waiting.retain(|&(party, id)| {
+            let lacks_room = self.adapter_of(id).is_some_and(|adapter| {
                 active.insert(adapter);
-                active.len() <= config.max_adapters
-            })
+                active.len() > config.max_adapters
+            });
+            if lacks_room {
+                held.insert(party);
+            }
+            !held.contains(&party)
         });
     }
 

@@ -44,3 +44,12 @@ fn only_the_same_adapter_finds_a_cached_prefix() {
     }
     assert_eq!([1, 2, 3].map(|sequence| bench.heard(sequence).remove(0)), ["0 cached", "0 cached", "4 cached"]);
 }
+
+#[test]
+fn nobody_is_displaced_for_a_submission_that_waits_for_an_adapter() {
+    let mut bench = Bench::new(4, |config| config.max_adapters = 1);
+    bench.submit([adapted(1, 0..1, 3), request(0..2, 2)]);
+    bench.submit([adapted(2, 0..3, 1), request(0..13, 1)]);
+    assert_eq!(bench.finish(), ["0..1 0..2", "1..2 2..3", "2..3", "0..3", "0..10", "10..13"]);
+    assert_eq!(bench.stats.preemptions, 0);
+}
