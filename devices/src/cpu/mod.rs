@@ -16,6 +16,7 @@ mod exchange;
 mod executor;
 mod footprint;
 mod kernels;
+mod lines;
 pub mod matmul;
 pub mod memory;
 mod mover;

@@ -8,12 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use super::lines::CACHE_LINE;
 use crate::simd::prefetch;
 use crate::{SegmentId, WeightId};
 
 /// What a worker fetches between two looks at its barrier: about a third of a microsecond.
 const SLICE: usize = 4096;
-const CACHE_LINE: usize = 64;
 /// A layer asks for two or three weights.
 const LANES: usize = 4;
 

@@ -29,6 +29,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::memory::Mapping;
+use crate::cpu::lines::CACHE_LINE;
 use crate::simd::Level;
 use crate::{Encoding, Error, Result, Tensor, Weight, WeightSource};
 use compact::Stray;
@@ -39,8 +40,6 @@ pub use multiply::Product;
 
 /// Numbers that one task reads and packs, so that its slab is still in the L2 cache when it is packed.
 const SLAB_NUMBERS: usize = 64 << 10;
-
-const CACHE_LINE: usize = 64;
 
 /// A [`Weight`], packed: every part of every matrix.
 #[derive(Debug)]

@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::epilogue::{Epilogue, Finish, finish_tile};
 use super::stretch::{Scratch, Stretch};
 use super::tiling::{Tiling, pieces};
-use super::{CACHE_LINE, Matrix, Part};
+use super::{Matrix, Part};
+use crate::cpu::lines::CACHE_LINE;
 use crate::simd::{dispatch, prefetch};
 
 /// Which panels to multiply by.

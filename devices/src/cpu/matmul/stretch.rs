@@ -8,9 +8,10 @@ use std::ops::Range;
 use super::kernel::{Ahead, Panels, Tile};
 use super::layout::Kind;
 use super::tiling::{Piece, Tiling};
-use super::{CACHE_LINE, Matrix, Part, compact};
+use super::{Matrix, Part, compact};
 #[cfg(any(test, target_arch = "x86_64"))]
 use super::{step::Step, steps::Lanes};
+use crate::cpu::lines::aligned;
 use crate::simd::prefetch;
 
 /// How far a lone tile prefetches ahead of its own reads, over all its streams.
@@ -126,13 +127,6 @@ impl<'a> Stretch<'a> {
             }
         }
     }
-}
-
-/// `length` numbers of `buffer` that start a cache line. They keep their values while `length` is the same.
-fn aligned(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
-    buffer.resize(buffer.len().max(length + CACHE_LINE / 4), 0.0);
-    let start = buffer.as_ptr().addr().wrapping_neg() % CACHE_LINE / 4;
-    &mut buffer[start..][..length]
 }
 
 /// Copies some turns of a panel as f32.

@@ -13,6 +13,7 @@ use self::kernel::{BLOCK, Group, Scales, group};
 use super::arithmetic::run_in;
 use super::format::{Cell, Format, Side};
 use crate::cpu::arena::Values;
+use crate::cpu::lines::zeroed;
 use crate::cpu::shelf::Table;
 use crate::cpu::workers::Pool;
 use crate::simd::Level;
@@ -20,7 +21,6 @@ use crate::{CacheType, Heads, Result, ValueId};
 
 /// A value with a smaller scale counts as zeros of this scale, whose logarithm cannot push its patch out of the softmax.
 const LEAST_VALUE_SCALE: f32 = 1e-12;
-const CACHE_LINE: usize = 64;
 
 thread_local!(static SCRATCH: RefCell<[Vec<f32>; 3]> = RefCell::default());
 
@@ -166,12 +166,4 @@ impl PatchKeys {
         let values = self.values.rows(padded.start / depth..padded.end / depth);
         Group { width: self.heads.width, queries, keys: self.keys.rows(padded), values, scales }
     }
-}
-
-/// So many zeros in `buffer`, from the start of a cache line.
-fn zeroed(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
-    buffer.clear();
-    buffer.resize(length + CACHE_LINE / size_of::<f32>(), 0.0);
-    let skipped = buffer.as_ptr().align_offset(CACHE_LINE);
-    &mut buffer[skipped..][..length]
 }
