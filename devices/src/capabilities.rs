@@ -35,6 +35,8 @@ pub struct Capabilities {
     /// How many pieces all recordings of steps with prefill may have together, if bounded. See
     /// [`Op::cuts_recordings`](crate::Op::cuts_recordings).
     pub piece_budget: Option<usize>,
+    /// It can record steps even where the stores are [spread](crate::Spread).
+    pub records_spread: bool,
     /// A step may be queued before the one that samples its inputs has ended: see [`Span::pending`](crate::Span).
     pub chains_steps: bool,
     /// It has the operators for a vision tower.
@@ -48,6 +50,11 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    /// Whether it can record steps if so many ranks share the positions of each KV head.
+    pub fn records(&self, spread: usize) -> bool {
+        spread == 1 || self.records_spread
+    }
+
     /// Tokens in a block of these stores, unless the user says otherwise.
     pub fn block_size_for(&self, stores: &[Store]) -> usize {
         let widest = stores.iter().filter_map(|store| store.paged()).map(|heads| heads.width).max();

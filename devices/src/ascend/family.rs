@@ -243,6 +243,7 @@ impl Family {
             fixed_shapes: true,
             // A piece takes a stream for the main one, for the alternate one, and for each group.
             piece_budget: Some((self.streams - RESERVED_STREAMS) / (2 + groups)),
+            records_spread: self.attention != AttentionKind::Atb,
             chains_steps: true,
             sees_pictures: self.sees_pictures,
             block_size: 128,

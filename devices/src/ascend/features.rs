@@ -105,6 +105,9 @@ impl Feature {
             Self::Int8 => symbols![DynamicQuant, AscendQuantV3, QuantMatmulWeightNz, QuantMatmulV5],
             Self::Int8Experts if family.full_moe => symbols![DynamicQuant],
             Self::Int8Experts => symbols![QuantGroupedMatmulDequantWeightNZ],
+            Self::Spread if family.attention == AttentionKind::Atb => {
+                symbols![Softmax, Mul, BatchMatMul, Cast, GtTensor, SWhere, LogSoftmax, Amax, Muls, ReduceSum]
+            }
             Self::Spread => symbols![Softmax, Mul],
             Self::WeightOnly => symbols![WeightQuantBatchMatmulV2],
             Self::Fp8Blocks if family.matmuls.fp8_blocks => symbols![DynamicBlockQuant, QuantMatmulV5],

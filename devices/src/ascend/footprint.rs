@@ -1,6 +1,7 @@
 //! The sizes of weights and stores on an NPU.
 
-use super::family::Family;
+use super::attention::Composed;
+use super::family::{AttentionKind, Family};
 use super::needs::Usage;
 use super::pictures::Shelf;
 use super::sampling::Sampling;
@@ -38,9 +39,11 @@ impl Footprint for Family {
     }
 
     fn scratch_bytes(&self, program: &Program) -> usize {
+        let composes = self.attention == AttentionKind::Atb && program.spread.ranks > 1;
         super::recurrent::reserved_bytes(program, self)
             + super::adapters::bytes(program)
             + Shelf::scratch_bytes(program)
+            + if composes { Composed::scratch_bytes(program) } else { 0 }
     }
 
     fn sampler_bytes(&self, program: &Program) -> usize {

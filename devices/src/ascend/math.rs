@@ -52,6 +52,11 @@ impl<'a> Math<'a> {
         Ok(out)
     }
 
+    /// Does some `work` whose temporaries end with it.
+    pub fn briefly(&mut self, work: impl FnOnce(&mut Math) -> Result<()>) -> Result<()> {
+        self.queue.briefly(|queue| work(&mut Math::new(queue, self.family)))
+    }
+
     /// Writes `x` over `target`, whose type it takes.
     pub fn store(&mut self, x: Tensor, target: Tensor) -> Result<()> {
         self.queue.launch(InplaceCopy { self_ref: target, src: x })
@@ -83,6 +88,12 @@ impl<'a> Math<'a> {
     /// `a / b`, which the 310P does not have.
     pub fn div(&mut self, a: Tensor, b: Tensor) -> Result<Tensor> {
         self.compute(a.dtype, &common_shape(&[a, b]), |out| Div { this: a, other: b, out })
+    }
+
+    /// The product of each matrix of `a` with its counterpart in `b`, both in 16 bits.
+    pub fn matmuls(&mut self, a: Tensor, b: Tensor) -> Result<Tensor> {
+        let shape = with_columns(a, b.size(2));
+        self.compute(a.dtype, &shape, |out| BatchMatMul { this: a, mat2: b, out, cube_math_type: KEEP_DTYPE })
     }
 
     /// The larger of `a` and `b`.
@@ -141,6 +152,16 @@ impl<'a> Math<'a> {
     /// Its logarithm.
     pub fn log_softmax(&mut self, x: Tensor) -> Result<Tensor> {
         self.compute(x.dtype, &x.shape(), |out| LogSoftmax { this: x, dim: -1, out })
+    }
+
+    /// The log-sum-exp of each row, as a column: its largest number, less the logarithm of that one's share.
+    pub fn log_sum_exp(&mut self, x: Tensor) -> Result<Tensor> {
+        let largest = self.max(x)?;
+        let log_shares = self.log_softmax(x)?;
+        let log_share = self.max(log_shares)?;
+        let negated =
+            self.compute(x.dtype, &log_share.shape(), |out| Muls { this: log_share, other: Scalar(-1), out })?;
+        self.add(largest, negated)
     }
 
     /// The `count` largest numbers of each row, largest first, and their columns. Equal numbers come in any order.

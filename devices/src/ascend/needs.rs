@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 
 use super::cann::Install;
-use super::family::{AttentionKind, Family};
+use super::family::Family;
 use super::features::Feature;
 use super::recurrent::Sizes;
 use super::weights::Wide;
@@ -174,12 +174,6 @@ impl Needs {
             format!(
                 "attention on the Ascend {name} takes fewer than {} sequences: lower --max-num-seqs",
                 family.max_sequences
-            )
-        } else if program.spread.ranks > 1 && family.attention == AttentionKind::Atb {
-            format!(
-                "attention on the Ascend {name} gives no log-sum-exp, so ranks cannot share the positions of a KV head: \
-                 leave out --decode-context-parallel-size, and keep --prefill-context-parallel-size times \
-                 --tensor-parallel-size to the model's number of KV heads"
             )
         } else {
             return Ok(());

@@ -130,6 +130,7 @@ pub fn capabilities(cache: CacheType) -> Capabilities {
         side_streams_pay: false,
         fixed_shapes: false,
         piece_budget: None,
+        records_spread: true,
         chains_steps: true,
         sees_pictures: true,
         block_size: 32,

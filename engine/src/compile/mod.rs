@@ -81,7 +81,11 @@ impl<'a> Compiler<'a> {
         let draft = graph.subgraphs.iter().find(|subgraph| subgraph.purpose == Purpose::Draft);
         let pieces = |draft: &Subgraph| 1 + draft.nodes.iter().filter(|node| node.op.cuts_recordings()).count();
         let cuts = stages.most_cuts(&graph.nodes) + draft.map_or(0, pieces);
-        let routing = Routing::new(cuts, capabilities, topology.shards, settings)?;
+        let mut settings = settings.clone();
+        if !capabilities.records(topology.spread) {
+            settings.execution.mode = ExecutionMode::Eager;
+        }
+        let routing = Routing::new(cuts, capabilities, topology.shards, &settings)?;
         let fused = settings.execution.mode != ExecutionMode::Eager;
         Ok(Self {
             graph,

@@ -82,8 +82,11 @@ impl Review<'_> {
         let is_above = scheduling.max_chunk_tokens.is_some_and(|tokens| tokens >= rows);
         self.note(is_above, "--long-prefill-token-threshold", &format!("a step has at most {rows} tokens anyway"));
 
+        let is_forced_eager = execution.mode != ExecutionMode::Eager && !self.device.records(self.program.spread.ranks);
+        self.note(is_forced_eager, "--execution-mode", "with context parallelism, this NPU runs every step eagerly");
+
         let Some(buckets) = &execution.batch_buckets else { return };
-        if execution.mode == ExecutionMode::Eager {
+        if execution.mode == ExecutionMode::Eager || is_forced_eager {
             self.note(true, "--batch-buckets", "eager execution records no step");
         } else if !self.device.fixed_shapes {
             self.note(buckets.len() > 1, "--batch-buckets below the largest", "the CPU pads no step to a bucket");

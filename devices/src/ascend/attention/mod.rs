@@ -1,10 +1,13 @@
-//! Storing keys and values, and attending to them, in the two ways that the families have.
+//! Storing keys and values, and attending to them, in the ways that the families have.
 
+mod composed;
 mod fused;
+mod operations;
 mod paged;
 mod spread;
 mod version;
 
+pub use composed::Composed;
 pub use fused::Update;
 pub use version::Version;
 
@@ -20,6 +23,9 @@ use super::inputs::Inputs;
 use super::model::Model;
 use super::weights::Uploader;
 use crate::{Error, Result, Spread, Step, StoreId};
+
+/// The log-sum-exp of a row that comes before a rank's first position, so that its result weighs nothing.
+const UNSEEN: f32 = -1e30;
 
 /// Where a call is queued.
 pub struct Site<'a> {
@@ -81,14 +87,28 @@ pub trait Attention {
 
 /// The attention of the model's family.
 pub fn new(shared: &Shared, model: &Model, inputs: &Inputs, uploader: &mut Uploader) -> Result<Box<dyn Attention>> {
-    match (model.attention, shared.shim) {
-        (Some(version), _) if model.program.spread == Spread::NONE => {
-            Ok(Box::new(Fused::new(shared, version, uploader)?))
+    let is_spread = model.program.spread != Spread::NONE;
+    Ok(match (model.attention, shared.shim) {
+        (Some(version), _) if is_spread => {
+            Box::new(Stranded::new(Fused::new(shared, version, uploader)?, model, inputs, uploader)?)
         }
-        (Some(version), _) => {
-            Ok(Box::new(Stranded::new(Fused::new(shared, version, uploader)?, model, inputs, uploader)?))
-        }
-        (None, Some(shim)) => Ok(Box::new(Paged::new(shim, model, inputs, &uploader.context())?)),
-        (None, None) => Err(Error::Fault("the program attends, and has no KV cache".into())),
+        (Some(version), _) => Box::new(Fused::new(shared, version, uploader)?),
+        (None, Some(shim)) if is_spread => Box::new(Composed::new(shim, model, inputs, uploader)?),
+        (None, Some(shim)) => Box::new(Paged::new(shim, model, inputs, &uploader.context())?),
+        (None, None) => return Err(Error::Fault("the program attends, and has no KV cache".into())),
+    })
+}
+
+/// Queues the copy of `numbers` to the start of `target`, by way of `staging`.
+///
+/// # Safety
+/// As for [`Attention::begin`].
+unsafe fn upload(numbers: &[u32], staging: &mut Pinned, stream: &Stream, target: Tensor) -> Result<()> {
+    staging.reserve(size_of_val(numbers))?;
+    let staged = &mut staging.bytes_mut()[..size_of_val(numbers)];
+    for (place, number) in staged.as_chunks_mut().0.iter_mut().zip(numbers) {
+        *place = number.to_le_bytes();
     }
+    // SAFETY: the caller's promise.
+    unsafe { stream.upload(staged, target.address) }
 }

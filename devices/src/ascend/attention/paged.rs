@@ -3,26 +3,23 @@
 //! Decode reads its lengths on the device, so its graphs need no update. The other two take an additive NZ mask, which
 //! is built for each step and is only as large as that step needs.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
 use half::f16;
 
+use super::operations::Operations;
 use super::{Attend, Attention, Site};
-use crate::ascend::atb::{self, Kind, Operation, RawTensor, Shim};
+use crate::ascend::atb::{Kind, RawTensor, Shim};
 use crate::ascend::batch::Batch;
 use crate::ascend::cann::{Buffer, Context, DataType, Pinned, Stream, Tensor};
 use crate::ascend::inputs::{Inputs, Vector};
 use crate::ascend::model::Model;
 use crate::ascend::weights::Constant;
-use crate::{Access, Heads, Program, Resource, Result, Step, Store, StoreId};
+use crate::{Access, Heads, Program, Resource, Result, Step, StoreId};
 
 /// The operations and the current step's route.
 pub struct Paged {
-    /// For calls outside a graph: by [`Kind`], for each of the program's kinds of heads.
-    operations: Vec<(Heads, Vec<Operation>)>,
-    context: Rc<atb::Context>,
-    stores: Vec<Store>,
+    operations: Operations,
     /// A copy of the latest layer's keys and values for the uncached route, as their own memory is free once they are
     /// stored. None if a layer's attention is not the next thing that happens to the cache.
     fresh: Option<[Constant; 2]>,
@@ -38,49 +35,19 @@ impl Paged {
     pub fn new(shim: &'static Shim, model: &Model, inputs: &Inputs, device: &Arc<Context>) -> Result<Self> {
         let all_heads = Heads::distinct(&model.program.stores);
         let rows = model.program.max_extent.rows;
-        let context = atb::Context::new(shim, device)?;
-        let kinds = [Kind::Write, Kind::Decode, Kind::Mixed, Kind::Uncached];
-        let of_each_kind = |&heads: &Heads| {
-            Ok((heads, kinds.iter().map(|&kind| Operation::new(&context, kind, heads)).collect::<Result<_>>()?))
-        };
-        let operations = all_heads.iter().map(of_each_kind).collect::<Result<_>>()?;
         let widest = all_heads.iter().map(|heads| heads.kv * heads.width).max().unwrap_or(0);
         let copy = || Constant::new(device, DataType::F16, &[rows, widest], "a step's keys");
         let fresh = if attends_after_each_write(&model.program) { Some([copy()?, copy()?]) } else { None };
         let mask_bytes = 2 * rows.next_multiple_of(16) * inputs.max_length.next_multiple_of(16);
         let masks = Buffer::new(device, mask_bytes, "the attention mask")?;
         Ok(Self {
-            operations,
-            context,
-            stores: model.program.stores.clone(),
+            operations: Operations::new(shim, &model.program, device)?,
             fresh,
             masks,
             route: Kind::Decode,
             mask: Tensor::default(),
             queries: Vec::new(),
         })
-    }
-
-    fn heads(&self, store: StoreId) -> Heads {
-        self.stores[store.index()].paged().expect("attention has a paged store")
-    }
-
-    fn launch(
-        &self,
-        site: Site,
-        (kind, store): (Kind, StoreId),
-        inputs: &[RawTensor],
-        outputs: &[RawTensor],
-    ) -> Result<()> {
-        let heads = self.heads(store);
-        let Some(captured) = site.captured else {
-            let (_, operations) = self.operations.iter().find(|(own, _)| *own == heads).expect("all heads have some");
-            return operations[kind as usize].launch(site.queue, inputs, outputs);
-        };
-        let operation = Operation::new(&self.context, kind, heads)?;
-        let outcome = operation.launch(site.queue, inputs, outputs);
-        captured.operations.push(operation);
-        outcome
     }
 }
 
@@ -131,10 +98,8 @@ impl Attention for Paged {
         for (source, copy) in [k, v].iter().zip(self.fresh.iter().flatten()).filter(|_| maybe_uncached) {
             site.queue.stream.copy(source.address, copy.tensor.address, source.bytes())?;
         }
-        let cache = site.cache.store(store);
-        let [k, v, slots] = [k, v, site.inputs.vector(Vector::Slots, k.size(0))].map(RawTensor::device);
-        let [keys, values] = cache.map(RawTensor::tiled);
-        self.launch(site, (Kind::Write, store), &[k, v, keys, values, slots], &cache.map(RawTensor::tiled))
+        let slots = site.inputs.vector(Vector::Slots, k.size(0));
+        self.operations.write(site, [k, v], slots, store)
     }
 
     fn attend(&mut self, site: Site, call: Attend) -> Result<()> {
@@ -142,11 +107,11 @@ impl Attention for Paged {
         let q = RawTensor::device(call.q);
         let out = [RawTensor::device(call.out)];
         if let Some(fresh) = self.fresh.as_ref().filter(|_| route == Kind::Uncached) {
-            let heads = self.heads(call.store);
+            let heads = self.operations.heads(call.store);
             let dims = [call.q.size(0), heads.kv, heads.width];
             let [k, v] =
                 fresh.each_ref().map(|copy| RawTensor::device(Tensor::new(copy.tensor.address, DataType::F16, &dims)));
-            return self.launch(
+            return self.operations.launch(
                 site,
                 (route, call.store),
                 &[q, k, v, RawTensor::tiled(self.mask), RawTensor::host(&self.queries)],
@@ -157,11 +122,11 @@ impl Attention for Paged {
         let tables = RawTensor::device(site.inputs.tables(site.batch));
         let contexts = RawTensor::device(site.inputs.vector(Vector::Contexts, site.batch.sequences()));
         if route == Kind::Decode {
-            return self.launch(site, (route, call.store), &[q, keys, values, tables, contexts], &out);
+            return self.operations.launch(site, (route, call.store), &[q, keys, values, tables, contexts], &out);
         }
         let mask = RawTensor::tiled(self.mask);
         let queries = RawTensor::host(&self.queries);
-        self.launch(site, (route, call.store), &[q, keys, values, tables, contexts, mask, queries], &out)
+        self.operations.launch(site, (route, call.store), &[q, keys, values, tables, contexts, mask, queries], &out)
     }
 }
 

@@ -5,7 +5,7 @@
 //! their own, and the results are put back in order.
 
 use super::fused::{Call, Fused, Update};
-use super::{Attend, Attention, Site};
+use super::{Attend, Attention, Site, UNSEEN};
 use crate::ascend::batch::Batch;
 use crate::ascend::blocks::Cut;
 use crate::ascend::cann::{ALIGNMENT, DataType, GUARD_BYTES, Pinned, Stream, Tensor};
@@ -16,9 +16,6 @@ use crate::ascend::model::Model;
 use crate::ascend::weights::{Constant, Uploader};
 use crate::{BlockId, Error, Result, Shape, Spread, Step, StoreId};
 
-/// Added to the log-sum-exp of a row that comes before the rank's first position, so that its result weighs nothing.
-const UNSEEN: f32 = -1e30;
-
 /// What each step uploads, with four bytes for each row. The strands' block tables follow.
 #[derive(Clone, Copy)]
 enum List {
@@ -28,7 +25,7 @@ enum List {
     Order,
     /// Each row's place in that order.
     Places,
-    /// [`UNSEEN`] or zero.
+    /// What is added to its log-sum-exp: [`UNSEEN`] or zero.
     Biases,
 }
 
@@ -153,14 +150,10 @@ impl Attention for Stranded {
         self.strands = strands.len();
         let lengths = |length: fn(&Strand) -> usize| strands.iter().map(|strand| length(strand) as i32).collect();
         let own = Batch { queries: lengths(|it| it.rows.len()), contexts: lengths(|it| it.keys), ..batch.clone() };
-        let bytes: Vec<u8> = numbers.into_iter().flat_map(u32::to_le_bytes).collect();
-        staging.reserve(bytes.len())?;
         // SAFETY: the caller's promise.
         unsafe {
             self.fused.begin(step, &own, staging, stream)?;
-            let staged = &mut staging.bytes_mut()[..bytes.len()];
-            staged.copy_from_slice(&bytes);
-            stream.upload(staged, self.lists.tensor.address)
+            super::upload(&numbers, staging, stream, self.lists.tensor)
         }
     }
 

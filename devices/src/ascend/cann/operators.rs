@@ -20,6 +20,9 @@ pub const LARGEST_WORKSPACE_V4: &str = "aclnnFusedInferAttentionScoreV4GetMaxWor
 /// The same for V5.
 pub const LARGEST_WORKSPACE_V5: &str = "aclnnFusedInferAttentionScoreV5GetMaxWorkspaceSize";
 
+/// The `cube_math_type` of a matmul that computes in its inputs' type.
+pub const KEEP_DTYPE: i8 = 0;
+
 macro_rules! operators {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {
         /// Every operator symbol that may be looked up.

@@ -55,6 +55,14 @@ impl Queue {
         self.used = 0;
     }
 
+    /// Does some `work`, and then ends the life of the temporaries that it made.
+    pub fn briefly<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let used = self.used;
+        let outcome = work(self);
+        self.used = used;
+        outcome
+    }
+
     /// Scratch for the next launch alone.
     pub fn workspace(&mut self, bytes: usize) -> Result<Workspace> {
         if bytes == 0 {

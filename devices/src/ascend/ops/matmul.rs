@@ -92,7 +92,6 @@ impl Launcher<'_> {
     }
 
     pub(super) fn multiply_floats(&mut self, x: Tensor, weight: Tensor, out: Tensor) -> Result<()> {
-        const KEEP_DTYPE: i8 = 0;
         if weight.is_tiled() {
             self.queue.launch(MatmulWeightNz { this: x, mat2: weight, out, cube_math_type: KEEP_DTYPE })
         } else {

@@ -118,23 +118,17 @@ impl PatchAttention {
 
 /// `softmax(q kᵀ) v`, for one head and a few queries at a time.
 fn compose(math: &mut Math, [q, k, v]: [Tensor; 3], out: Tensor) -> Result<()> {
-    const KEEP_DTYPE: i8 = 0;
-    let keys = k.size(0);
-    let most = (MOST_SCORES / keys).clamp(1, q.size(0));
-    let all_scores = math.queue.temporary(q.dtype, &[most, keys])?;
-    let all_shares = math.queue.temporary(q.dtype, &[most, keys])?;
-    let all_mixes = math.queue.temporary(q.dtype, &[most, q.size(2)])?;
+    let most = (MOST_SCORES / k.size(0)).max(1);
     for head in 0..q.size(1) {
         let [q, k, v, out] = [q, k, v, out].map(|x| x.narrowed(1, head..head + 1).swapped(0, 1));
         for first in (0..q.size(1)).step_by(most) {
             let rows = first..q.size(1).min(first + most);
-            let [scores, shares, mixes] = [all_scores, all_shares, all_mixes]
-                .map(|all| Tensor::new(all.address, all.dtype, &[1, rows.len(), all.size(1)]));
-            let this = q.narrowed(1, rows.clone());
-            math.queue.launch(BatchMatMul { this, mat2: k.swapped(1, 2), out: scores, cube_math_type: KEEP_DTYPE })?;
-            math.queue.launch(Softmax { this: scores, dim: -1, out: shares })?;
-            math.queue.launch(BatchMatMul { this: shares, mat2: v, out: mixes, cube_math_type: KEEP_DTYPE })?;
-            math.store(mixes, out.narrowed(1, rows))?;
+            math.briefly(|math| {
+                let scores = math.matmuls(q.narrowed(1, rows.clone()), k.swapped(1, 2))?;
+                let shares = math.softmax(scores)?;
+                let mixes = math.matmuls(shares, v)?;
+                math.store(mixes, out.narrowed(1, rows))
+            })?;
         }
     }
     Ok(())

@@ -187,7 +187,6 @@ impl<'a> Algebra<'a> {
 
     /// The 310P rounds the factors to float16.
     pub fn matmul_into(&mut self, a: Tensor, b: Tensor, out: Tensor) -> Result<()> {
-        const KEEP_DTYPE: i8 = 0;
         const USE_FP16: i8 = 2;
         let cube_math_type = if self.family.full_math { KEEP_DTYPE } else { USE_FP16 };
         self.launch(BatchMatMul { this: a, mat2: b, out, cube_math_type })

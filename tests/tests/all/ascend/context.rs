@@ -3,10 +3,10 @@
 use jumar::Settings;
 use jumar_tests::emulator::{self, SOCS};
 
+use super::on_every_family;
 use super::serving::assert_numbers_under_load;
-use super::{on_every_family, start};
 
-on_every_family!(spread_positions_keep_the_numbers_or_are_refused, sliced_rows_keep_the_numbers);
+on_every_family!(spread_positions_keep_the_numbers, sliced_rows_keep_the_numbers);
 
 fn settings(tensor: usize, decode: usize, prefill: usize) -> Settings {
     let mut settings = emulator::settings();
@@ -16,12 +16,11 @@ fn settings(tensor: usize, decode: usize, prefill: usize) -> Settings {
     settings
 }
 
-fn spread_positions_keep_the_numbers_or_are_refused(soc: &str) {
-    if soc == SOCS[3] {
-        let refusal = start("qwen3", settings(4, 2, 1)).unwrap_err().to_string();
-        return assert!(refusal.contains("gives no log-sum-exp"), "{refusal}");
-    }
-    assert_numbers_under_load("qwen3", settings(4, 2, 1));
+fn spread_positions_keep_the_numbers(soc: &str) {
+    let mut settings = settings(4, 2, 1);
+    // The 310P has no smaller blocks.
+    settings.cache.block_size = (soc == SOCS[3]).then_some(64);
+    assert_numbers_under_load("qwen3", settings);
 }
 
 fn sliced_rows_keep_the_numbers(soc: &str) {

@@ -31,14 +31,15 @@ pub(super) fn assert_numbers_under_load(fixture: &str, mut settings: Settings) {
     let parallel = &settings.parallel;
     let is_spread =
         parallel.decode_context_parallel > 1 || parallel.tensor_parallel.min(parallel.prefill_context_parallel) > 1;
-    settings.cache.block_size = Some(if is_spread { 32 } else { 64 });
+    let spread = if is_spread { 2 } else { 1 };
+    let edge = *settings.cache.block_size.get_or_insert(64 / spread) * spread;
     settings.cache.blocks = Some(5);
     settings.cache.max_model_len = Some(310);
     let engine = start(fixture, settings).unwrap();
     let expected = Expected::of(fixture);
 
-    let prompts =
-        [(0, 60), (7, 58), (20, 100), (3, 1), (40, 55)].map(|(first, length)| &expected.prompt[first..][..length]);
+    let prompts = [(0, edge - 4), (7, edge - 6), (20, edge + 36), (3, 1), (40, edge - 9)]
+        .map(|(first, length)| &expected.prompt[first..][..length]);
     let requests = zip(prompts, [14, 12, 4, 22, 17])
         .map(|(prompt, tokens)| engine.prepare(greedy(prompt, tokens).logprobs(0)).unwrap());
     let choices = engine.submit(requests.collect::<Vec<_>>()).unwrap().wait().unwrap().choices;

@@ -27,12 +27,6 @@ pub const FEATURES: [(&str, &[&str]); 15] = [
 pub const REFUSED: &[(&[&str], &str)] = &[
     (&["adapters", "prefill context"], "cannot be combined with --prefill-context-parallel-size"),
     (&["draft model", "stages", "NPU"], "a draft model with pipeline stages"),
-    (&["310P", "decode context"], "gives no log-sum-exp"),
-    // These families' fixtures have one KV head, so the ranks that are added share its positions.
-    (&["310P", "prefill context", "hybrid"], "gives no log-sum-exp"),
-    (&["310P", "prefill context", "hybrid MoE"], "gives no log-sum-exp"),
-    (&["310P", "prefill context", "dense with pictures"], "gives no log-sum-exp"),
-    (&["310P", "prefill context", "hybrid with pictures"], "gives no log-sum-exp"),
 ];
 
 /// How many random cases compete for each place among those that are run.
