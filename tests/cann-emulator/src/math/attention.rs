@@ -1,6 +1,6 @@
 //! Grouped-query attention for one sequence at a time.
 
-use super::{add_scaled, dot, softmax};
+use super::{add_scaled, dot, softmax_and_log_sum, vectorised};
 
 #[derive(Clone, Copy)]
 pub struct Heads {
@@ -40,18 +40,35 @@ impl Heads {
             mask(row, &mut biases);
             for (head, query) in heads.chunks_mut(self.size).enumerate() {
                 let start = head / (self.query / self.kv) * self.size;
-                let score = |(key, bias): (&[f32], &f32)| dot(query, &key[start..][..self.size]) * self.scale + bias;
-                scores.clear();
-                scores.extend(keys.chunks(width).zip(&biases).map(score));
-                let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-                totals.push(largest + scores.iter().map(|score| (score - largest).exp()).sum::<f32>().ln());
-                softmax(&mut scores);
-                query.fill(0.0);
-                for (value, &weight) in values.chunks(width).zip(&scores) {
-                    add_scaled(query, weight, &value[start..][..self.size]);
-                }
+                let [keys, values] =
+                    [keys, values].map(|rows| rows.chunks(width).map(|row| &row[start..][..self.size]));
+                scores.clone_from(&biases);
+                totals.push(vectorised(
+                    #[inline(always)]
+                    || self.attend_head(query, keys, values, &mut scores),
+                ));
             }
         }
         totals
+    }
+
+    /// The same for one head of one query. `scores` come as the biases.
+    #[inline(always)]
+    fn attend_head<'a>(
+        &self,
+        query: &mut [f32],
+        keys: impl Iterator<Item = &'a [f32]>,
+        values: impl Iterator<Item = &'a [f32]>,
+        scores: &mut [f32],
+    ) -> f32 {
+        for (score, key) in scores.iter_mut().zip(keys) {
+            *score += dot(query, key) * self.scale;
+        }
+        let total = softmax_and_log_sum(scores);
+        query.fill(0.0);
+        for (&weight, value) in scores.iter().zip(values) {
+            add_scaled(query, weight, value);
+        }
+        total
     }
 }

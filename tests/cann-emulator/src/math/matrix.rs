@@ -1,12 +1,18 @@
 //! Matrices as they lie in memory, row-major or FRACTAL_NZ, and products with them.
 
+use std::iter::zip;
+
 use super::dtype::DType;
-use super::{add_scaled, dot};
+use super::{add_scaled, dots, vectorised};
 
 /// The rows of an NZ tile.
 pub const TILE_ROWS: usize = 16;
 /// The bytes in one row of an NZ tile.
 pub const TILE_BYTES: usize = 32;
+
+/// The sums of so many rows with so many weights fill AVX2's registers.
+const ROWS_AT_ONCE: usize = 3;
+const WEIGHTS_AT_ONCE: usize = 4;
 
 /// The storage shape of a row-major `[rows, columns]` in FRACTAL_NZ.
 pub fn nz_shape(rows: usize, columns: usize, dtype: DType) -> [usize; 4] {
@@ -82,16 +88,10 @@ impl Matrix<'_> {
 
     /// `x` times this matrix, or times its transpose.
     pub fn multiply(&self, x: &[f32], transposed: bool, adjust: Adjust) -> Vec<f32> {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") {
-            #[target_feature(enable = "avx2")]
-            fn wide(matrix: &Matrix, x: &[f32], transposed: bool, adjust: Adjust) -> Vec<f32> {
-                matrix.product(x, transposed, adjust)
-            }
-            // SAFETY: the feature was just detected.
-            return unsafe { wide(self, x, transposed, adjust) };
-        }
-        self.product(x, transposed, adjust)
+        vectorised(
+            #[inline(always)]
+            || self.product(x, transposed, adjust),
+        )
     }
 
     #[inline(always)]
@@ -110,13 +110,21 @@ impl Matrix<'_> {
                 rows.read(start + row, 0, values);
                 adjust(first + row, values);
             }
-            for (x, y) in x.chunks(inputs).zip(y.chunks_mut(outputs)) {
-                for (row, weights) in panel.chunks(self.columns).enumerate() {
-                    if transposed {
-                        y[first + row] = dot(x, weights);
+            if transposed {
+                for (x, y) in zip(x.chunks(ROWS_AT_ONCE * inputs), y.chunks_mut(ROWS_AT_ONCE * outputs)) {
+                    if x.len() == ROWS_AT_ONCE * inputs {
+                        multiply_panel::<ROWS_AT_ONCE>(x, panel, y, first);
                     } else {
-                        add_scaled(y, x[first + row], weights);
+                        for (x, y) in zip(x.chunks(inputs), y.chunks_mut(outputs)) {
+                            multiply_panel::<1>(x, panel, y, first);
+                        }
                     }
+                }
+                continue;
+            }
+            for (x, y) in zip(x.chunks(inputs), y.chunks_mut(outputs)) {
+                for (&x, weights) in zip(&x[first..], panel.chunks(self.columns)) {
+                    add_scaled(y, x, weights);
                 }
             }
         }
@@ -137,5 +145,22 @@ impl Matrix<'_> {
         }
         let storage = Storage::Rows(strips * tile_columns);
         Matrix { bytes: buffer.as_flattened(), dtype: self.dtype, rows: TILE_ROWS, columns: self.columns, storage }
+    }
+}
+
+/// Multiplies the `ROWS` rows of `x` with each row of `panel`, into the columns of `y` from `first` on.
+#[inline(always)]
+fn multiply_panel<const ROWS: usize>(x: &[f32], panel: &[f32], y: &mut [f32], first: usize) {
+    let (inputs, outputs) = (x.len() / ROWS, y.len() / ROWS);
+    let x: [_; ROWS] = std::array::from_fn(|row| &x[row * inputs..][..inputs]);
+    for (column, weights) in zip((first..).step_by(WEIGHTS_AT_ONCE), panel.chunks(WEIGHTS_AT_ONCE * inputs)) {
+        let count = weights.len() / inputs;
+        let weights: [_; WEIGHTS_AT_ONCE] =
+            std::array::from_fn(|row| &weights[row.min(count - 1) * inputs..][..inputs]);
+        for (y, products) in zip(y.chunks_mut(outputs), dots(x, weights)) {
+            for (y, product) in zip(&mut y[column..][..count], products) {
+                *y = product;
+            }
+        }
     }
 }
