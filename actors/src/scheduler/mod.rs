@@ -249,13 +249,12 @@ impl Scheduler {
         let running = self.queues.running.values();
         let streams = running.clone().any(Sequence::is_streaming) && !burst::is_burst(running);
         let is_paced = self.config.pacing.is_some() && (streams || self.lockstep.peers_stream(self.config.replica));
-        let has_company = self.queues.running.len() + self.queues.line.waiting() > 1;
         let occasion = Occasion {
             config: &self.config,
             number: round,
             now,
             pace: is_paced.then_some(&self.pace),
-            max_chunk: if has_company { self.config.max_chunk } else { usize::MAX },
+            max_chunk: self.max_chunk(),
             running: self.queues.running.len(),
             offer: self.offer(),
         };
@@ -282,6 +281,15 @@ impl Scheduler {
             effects.push(Effect::Announce(intent));
         }
         Phase::Proposed(batch)
+    }
+
+    /// The most rows of one prompt in the next step.
+    fn max_chunk(&self) -> usize {
+        let has_company = self.queues.running.len() + self.queues.line.waiting() > 1;
+        let given = if has_company { self.config.max_chunk } else { usize::MAX };
+        let prompts = self.queues.running.values().filter(|sequence| sequence.backlog() > 1);
+        let furthest = self.config.pacing.and(prompts.map(|prompt| prompt.scheduled).max());
+        furthest.map_or(given, |position| given.min(self.pace.longest_chunk(position)))
     }
 
     /// How long the next step may wait for masks.

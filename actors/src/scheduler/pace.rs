@@ -24,6 +24,10 @@ impl Default for Pacing {
 /// Where decode steps are slow, prefill may take this many of them. Every further step reads the weights once more,
 /// so cutting a prompt up then adds at most a tenth to its time.
 const DECODE_STEPS: u32 = 10;
+/// Where no stream runs, a newcomer still waits for the step in flight. So one prompt takes about this much of it,
+const LONGEST_CHUNK: Duration = Duration::from_secs(2);
+/// unless that is fewer rows than any device needs to work at its best.
+const EFFICIENT_ROWS: usize = 1024;
 /// The first guess at the position where a row's attention costs as much as its matmuls. By their operations alone
 /// Qwen's models reach it at 3,000 to 7,000, so the guess errs towards short steps.
 const EVEN_POSITION: f64 = 1024.0;
@@ -131,6 +135,11 @@ impl Pace {
         let first_row = self.seconds_per_row + seconds_per_pair * position as f64;
         let root = (first_row * first_row + 2.0 * seconds_per_pair * seconds).sqrt();
         (2.0 * seconds / (first_row + root)).round() as usize
+    }
+
+    /// The most rows that a prompt which stands at `position` gets in any step.
+    pub(super) fn longest_chunk(&self, position: usize) -> usize {
+        self.rows_within(LONGEST_CHUNK.as_secs_f64(), position).max(EFFICIENT_ROWS)
     }
 
     /// How much of the tower's effort takes `seconds`. However slow it is, it may have the least rows of a prompt that

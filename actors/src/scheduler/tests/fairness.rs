@@ -78,6 +78,22 @@ fn prefill_is_sized_by_time_only_while_a_stream_runs() {
 }
 
 #[test]
+fn a_lone_prompt_gets_two_seconds_of_each_step_once_the_pace_is_known() {
+    let mut bench = Bench::new(3000, |config| {
+        config.max_extent.rows = 4096;
+        config.pacing = Some(Pacing::default());
+    });
+    bench.submit([request(0..10_000, 1)]);
+    let rows = [(); 4].map(|()| {
+        let rows = bench.flights[0].tokens.len();
+        bench.now += Duration::from_micros(rows as u64 * 600);
+        bench.complete();
+        rows
+    });
+    assert!(rows[0] == 1024 && rows[1..].iter().all(|rows| (1100..=3400).contains(rows)), "{rows:?}");
+}
+
+#[test]
 fn short_prompts_that_arrive_together_get_full_steps_until_a_reply_is_under_way() {
     let rows = [0, 150].map(|later| {
         let mut bench = Bench::new(400, |config| {

@@ -65,7 +65,7 @@ fn scored(prompt: impl IntoIterator<Item = TokenId>) -> Request {
 impl Bench {
     /// Blocks of 4 tokens and steps of 10, one at a time.
     fn new(blocks: usize, change: impl FnOnce(&mut Config)) -> Self {
-        let route = vec![BucketRoute { max_rows: 100, plan: PlanId(0), row_multiple: 1, recorded: false }];
+        let route = vec![BucketRoute { max_rows: 4096, plan: PlanId(0), row_multiple: 1, recorded: false }];
         let mut config = Config {
             replica: 0,
             shards: 1,
