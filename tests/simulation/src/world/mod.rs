@@ -16,7 +16,7 @@ use crate::network::{Event, Link, Network};
 use crate::scenario::{Fault, Habit, STEP_TIMEOUT, Scenario};
 use crate::tally::Tally;
 
-/// A run takes some 2,000 events on average. One that passes this goes round in circles.
+/// A whole run takes some 2,000 events on average. One in which no sequence ends for so many goes round in circles.
 const MAX_EVENTS: u64 = 500_000;
 
 pub struct World<'a> {
@@ -31,6 +31,7 @@ pub struct World<'a> {
     external: External,
     /// Steps launched by all replicas.
     steps: u64,
+    events_since_an_end: u64,
     /// The scenario's fault, once it has struck.
     fault: Option<Fault>,
     tally: Tally,
@@ -54,6 +55,7 @@ impl<'a> World<'a> {
             external: External::new(&scenario.beyond, topology.replicas),
             routes,
             steps: 0,
+            events_since_an_end: 0,
             fault: None,
             tally: Tally::default(),
         }
@@ -88,10 +90,11 @@ impl<'a> World<'a> {
     }
 
     fn settle(&mut self, watch: &mut impl FnMut(Time, &Event)) {
-        let mut events = 0;
+        let mut events = 0u64;
         while let Some(event) = self.network.pop() {
             events += 1;
-            assert!(events < MAX_EVENTS, "the engine is busy, and gets nowhere");
+            self.events_since_an_end += 1;
+            assert!(self.events_since_an_end < MAX_EVENTS, "the engine is busy, and gets nowhere");
             watch(self.network.now, &event);
             match event {
                 Event::Scheduler(replica, message) => self.tell_scheduler(replica, message),

@@ -132,6 +132,9 @@ impl World<'_> {
             Effect::Report(stats) => self.replicas[replica].stats = *stats,
             Effect::Notify(updates) => {
                 for (id, update) in updates {
+                    if update.is_final() {
+                        self.events_since_an_end = 0;
+                    }
                     if let Some(failure) = self.clients.hear(id, update) {
                         self.network.post(Event::Cancel(id, failure));
                     }
