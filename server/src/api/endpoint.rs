@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::ApiError;
 use super::dialect::Dialect;
-use super::messages::Messages;
-use super::responses::Responses;
+use super::messages::{self, Messages};
+use super::responses::{self, Responses};
 
 /// A route that takes a JSON body.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +59,15 @@ impl Endpoint {
     /// The one at `path`.
     pub fn at(path: &str) -> Option<Self> {
         Self::PATHS.iter().find(|(known, _)| *known == path.trim_end_matches('/')).map(|&(_, endpoint)| endpoint)
+    }
+
+    /// An error that names fields as its clients do.
+    pub fn reworded(self, error: ApiError) -> ApiError {
+        match self {
+            Self::Messages | Self::CountTokens => error.renamed(messages::FIELDS),
+            Self::Responses => error.renamed(responses::FIELDS),
+            _ => error,
+        }
     }
 
     /// The body that tells its clients of an error.

@@ -31,7 +31,9 @@ pub struct Answer {
 pub async fn answer(service: Arc<Service>, Line { number, custom_id, request }: Line) -> Answer {
     let id = random_id();
     let outcome = match request {
-        Ok((endpoint, body)) => post_in_turn(&service, endpoint, &body, &id).await,
+        Ok((endpoint, body)) => {
+            post_in_turn(&service, endpoint, &body, &id).await.map_err(|error| endpoint.reworded(error))
+        }
         Err(error) => Err(error),
     };
     let (status, body, error) = match outcome {

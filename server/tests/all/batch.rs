@@ -106,7 +106,9 @@ fn a_call_that_the_model_spreads_over_lines_leaves_its_result_on_one() {
 
 #[test]
 fn a_bad_line_fails_alone_and_is_named() {
-    let bad: [(Vec<u8>, Value, &str); 9] = [
+    let message = json!({"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "stop_sequences": [""]});
+    let bad: [(Vec<u8>, Value, &str); 10] = [
+        (line("stop", "/v1/messages", message).into(), json!(["stop", 400]), "`stop_sequences`"),
         (b"{\"custom_id\": \"cut\", \"url\n".into(), json!(["cut", 400]), "not valid JSON"),
         (b"{\"custom_id\": \"gbk\", \"url\": \"\xb1\xb1\"}\n".into(), json!(["gbk", 400]), "UTF-8"),
         (b"# note\n".into(), json!([null, 400]), "not a JSON object"),

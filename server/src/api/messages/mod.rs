@@ -18,7 +18,7 @@ use super::stream::write_named;
 use super::{ApiError, Incoming, Response, Result, format, held_json, options};
 
 /// The engine's names for fields, with this API's.
-const FIELDS: &[(&str, &str)] = &[("stop", "stop_sequences"), ("response_format", "output_config.format")];
+pub(super) const FIELDS: &[(&str, &str)] = &[("stop", "stop_sequences"), ("response_format", "output_config.format")];
 
 /// Writes a message.
 pub(super) struct Messages {

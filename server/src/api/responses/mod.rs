@@ -27,7 +27,7 @@ use super::stream::write_comment;
 use super::{ApiError, Incoming, Response, Result, blocks, format, options};
 
 /// The engine's names for fields, with this API's.
-const FIELDS: &[(&str, &str)] =
+pub(super) const FIELDS: &[(&str, &str)] =
     &[("messages", "input"), ("max_tokens", "max_output_tokens"), ("response_format", "text.format")];
 
 /// Fields that need more of a server than its model, with what to use in their place.
