@@ -20,8 +20,10 @@ const DOWNLOADS_AT_ONCE: usize = 256;
 /// A kind of work on a body.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lane {
-    /// A body starts here, and is read again in another lane if it turns out to have pictures.
+    /// A small body starts here, and is read again in another lane if it turns out to be more work.
     Text,
+    /// It is large, or so is the stored conversation that it continues.
+    LargeText,
     /// It brings all its pictures with it, and they take long to decode.
     Pictures,
     /// Some of its pictures are elsewhere, and come when their hosts please.
@@ -31,6 +33,16 @@ pub enum Lane {
 }
 
 impl Lane {
+    /// The one for so many bytes of text.
+    pub(super) fn of_text(bytes: usize) -> Self {
+        if bytes < LARGE_BODY { Self::Text } else { Self::LargeText }
+    }
+
+    /// Whether pictures may be fetched and decoded in it.
+    pub(super) fn takes_pictures(self) -> bool {
+        matches!(self, Self::Pictures | Self::Downloads)
+    }
+
     /// The one for a chat.
     pub(super) fn of(chat: &Chat) -> Self {
         let mut attachments = chat.messages.iter().flat_map(|message| &message.attachments).peekable();
@@ -63,16 +75,15 @@ impl Lanes {
         }
     }
 
-    /// Runs `work` on a body of so many `bytes`. It holds no thread while it waits for its turn.
+    /// Runs `work` on a body. It holds no thread while it waits for its turn.
     pub async fn run<T: Send + 'static>(
         &self,
         lane: Lane,
-        bytes: usize,
         work: impl FnOnce(&Cancellation) -> T + Send + 'static,
     ) -> Result<T> {
         let turns = match lane {
-            Lane::Text if bytes < LARGE_BODY => return off_thread(work).await,
-            Lane::Text => &self.large_texts,
+            Lane::Text => return off_thread(work).await,
+            Lane::LargeText => &self.large_texts,
             Lane::Pictures => &self.pictures,
             Lane::Downloads => &self.downloads,
             Lane::Adapters => &self.adapters,
@@ -84,7 +95,7 @@ impl Lanes {
             work(cancellation)
         };
         match lane {
-            Lane::Text | Lane::Pictures => off_thread(work).await,
+            Lane::Text | Lane::LargeText | Lane::Pictures => off_thread(work).await,
             Lane::Downloads | Lane::Adapters => on_own_thread(work).await,
         }
     }

@@ -65,7 +65,7 @@ pub fn read(incoming: &Incoming, fields: &Fields, chat: &mut Chat) -> Result<()>
     if lane == Lane::Text {
         return Ok(());
     }
-    if incoming.lane.get() == Lane::Text {
+    if !incoming.lane.get().takes_pictures() {
         incoming.lane.set(lane);
         return Err(ApiError::invalid("messages", "has pictures, and is read again in their lane"));
     }

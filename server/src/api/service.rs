@@ -126,12 +126,15 @@ impl Service {
         headers: HeaderMap,
         body: Held,
     ) -> Result<Understood> {
+        let mut lane = match endpoint {
+            Endpoint::LoadAdapter => Lane::Adapters,
+            _ => Lane::of_text(body.bytes.len()),
+        };
         let mut request = (headers, body);
-        let mut lane = if matches!(endpoint, Endpoint::LoadAdapter) { Lane::Adapters } else { Lane::Text };
         loop {
             let service = Arc::clone(self);
             let (headers, body) = request;
-            let attempt = self.lanes.run(lane, body.bytes.len(), move |cancellation| {
+            let attempt = self.lanes.run(lane, move |cancellation| {
                 let needed = Cell::new(lane);
                 let understood = service.understand(endpoint, &headers, &body, &needed, cancellation);
                 if needed.get() == lane {

@@ -320,7 +320,7 @@ fn an_empty_turn_of_the_users_asks_for_a_new_reply() {
 
 #[test]
 fn a_stored_response_is_continued_as_if_its_history_had_been_sent() {
-    let (server, _model) = reciting(&CALLS[..5], "--response-store-bytes 1M");
+    let (server, _model) = reciting(&CALLS[..5], "--response-store-bytes 4M");
     let ask = |fields| server.post(RESPONSES, request(RESPONSES, fields));
     let first =
         events(&server, RESPONSES, json!({"instructions": "not carried over"})).pop().unwrap()["response"].take();
@@ -338,6 +338,11 @@ fn a_stored_response_is_continued_as_if_its_history_had_been_sent() {
 
     let unchanged = tokens(json!({"input": [user(), first["output"][0], first["output"][1]]}));
     assert_eq!(tokens(json!({"previous_response_id": id, "input": null})), unchanged);
+
+    // A history of this size moves the request that continues it to another lane.
+    let large = ask(json!({"input": [{"role": "user", "content": "hi", "id": "a".repeat(300_000)}]})).json();
+    let resent = tokens(json!({"input": [user(), large["output"][0], large["output"][1], user()]}));
+    assert_eq!(tokens(json!({"previous_response_id": large["id"]})), resent);
 
     assert_eq!(server.send("DELETE", &path, &[], "").json()["deleted"], true);
     server.get(&path).error(404);

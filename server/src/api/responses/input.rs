@@ -9,9 +9,10 @@ use super::tools::{INPUT, SEARCH, Toolbox, named_function};
 use crate::api::content::{self, prose};
 use crate::api::error::excerpt;
 use crate::api::fields::{Fields, FromJson, Json, Kind, Name, Prose};
+use crate::api::lane::Lane;
 use crate::api::service::BODY_COPIES;
 use crate::api::turns::Turns;
-use crate::api::{Incoming, Result, template};
+use crate::api::{ApiError, Incoming, Result, template};
 
 /// A request's conversation.
 pub(super) struct Conversation {
@@ -28,6 +29,7 @@ struct Reader<'a> {
     turns: Turns,
     toolbox: Toolbox,
     items: Option<Vec<Arc<str>>>,
+    stored_bytes: usize,
     /// The last item is a message of the assistant's that was cut short.
     is_unfinished: bool,
 }
@@ -41,8 +43,15 @@ pub(super) fn conversation(incoming: &Incoming, fields: &Fields) -> Result<Conve
         None => fields.require("input")?,
     };
     let items = (fields.take("store")?.unwrap_or(true) && store.is_on()).then(Vec::new);
-    let mut reader =
-        Reader { incoming, input, turns: Turns::default(), toolbox: Toolbox::default(), items, is_unfinished: false };
+    let mut reader = Reader {
+        incoming,
+        input,
+        turns: Turns::default(),
+        toolbox: Toolbox::default(),
+        items,
+        stored_bytes: 0,
+        is_unfinished: false,
+    };
     reader.toolbox.add(fields)?;
     if let Some(Prose(instructions)) = fields.take::<Prose>("instructions")?.filter(|text| !text.0.is_empty()) {
         reader.turns.push(Message::system(instructions));
@@ -89,6 +98,11 @@ impl Reader<'_> {
     }
 
     fn add_stored(&mut self, text: &Arc<str>, name: Name) -> Result<()> {
+        self.stored_bytes += text.len();
+        if self.incoming.lane.get() == Lane::Text && Lane::of_text(self.stored_bytes) == Lane::LargeText {
+            self.incoming.lane.set(Lane::LargeText);
+            return Err(ApiError::invalid("input", "continues a large conversation, and is read again in its lane"));
+        }
         self.incoming.hold.grow(text.len() * BODY_COPIES)?;
         if let Some(items) = &mut self.items {
             items.push(Arc::clone(text));
