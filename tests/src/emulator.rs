@@ -51,7 +51,10 @@ pub fn isolated(variables: &[(&str, &str)], body: impl FnOnce()) {
         return;
     }
     let test = std::thread::current().name().expect("a test runs on a thread with its name").to_owned();
-    let output = this_program(variables).args(["--exact", &test, "--nocapture"]).env(MARKER, &marker).output();
+    let output = this_program(variables)
+        .args(["--exact", &test, "--include-ignored", "--nocapture"])
+        .env(MARKER, &marker)
+        .output();
     let output = output.expect("the test binary starts again");
     let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(
