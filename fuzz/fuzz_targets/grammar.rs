@@ -4,8 +4,8 @@
 use jumar::{Format, Request};
 use jumar_fuzz::{engine, spell};
 
-const WORDS: [&str; 10] = ["root", "\nx ::= ", " x ", "\"a\"", "[^a-z]", "{1,3}", "\\x41", "\\u5317", "::=", "北"];
+const WORDS: [&str; 9] = ["root ::= ", "\nx ::= ", " x ", "\"a\"", "[^a-z]", "{1,3}", "\\x41", "\\u5317", "北"];
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    drop(engine().prepare(Request::new("a").format(Format::Grammar(format!("root ::= {}", spell(bytes, &WORDS))))));
+    drop(engine().prepare(Request::new("a").format(Format::Grammar(spell(bytes, &WORDS)))));
 });
