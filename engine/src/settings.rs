@@ -222,8 +222,8 @@ impl Default for CacheSettings {
 pub struct SchedulingSettings {
     /// The most sequences in a step.
     pub max_sequences: usize,
-    /// The most tokens in a step. By default the device chooses, and while streams run, a step takes only as much of a
-    /// prompt as it can compute in a short time.
+    /// The most tokens in a step. By default the device chooses, and a step takes only as much of a prompt as it can
+    /// compute in a short time, which is shorter still while streams run.
     pub max_step_tokens: Option<usize>,
     /// The most tokens of one prompt in a step, while there are other requests.
     pub max_chunk_tokens: Option<usize>,

@@ -325,12 +325,13 @@ impl Scheduler {
             *steps -= 1;
         }
         let flight = self.flights.pop_front().expect("a step that completes was launched");
-        if flight.sets_the_pace {
-            let time = pipeline::passage(now - flight.built, now - self.waiting_since, stages);
+        let time = pipeline::passage(now - flight.built, now - self.waiting_since, stages);
+        // A step that waited for another replica still shows that its own work takes no longer than that.
+        if flight.sets_the_pace || time.as_secs_f64() < self.pace.seconds(flight.prefill) {
             self.pace.record(flight.prefill, flight.decodes, time);
-            if self.config.speculation.is_some() && flight.decodes && flight.prefill.is_empty() {
-                self.queues.thrift.time_step(flight.shares.len(), flight.drafted(&self.config), time);
-            }
+        }
+        if flight.sets_the_pace && self.config.speculation.is_some() && flight.decodes && flight.prefill.is_empty() {
+            self.queues.thrift.time_step(flight.shares.len(), flight.drafted(&self.config), time);
         }
         self.queues.retire(flight.shares, flight.outputs, &self.config, now);
         self.waiting_since = now;

@@ -123,7 +123,7 @@ struct SchedulingArgs {
     /// The most sequences in a step [default: 256]
     #[arg(long, value_name = "N", value_parser = count)]
     max_num_seqs: Option<usize>,
-    /// The most tokens in a step [default: the device's choice, cut to a quarter of a second of prefill beside streams]
+    /// The most tokens in a step [default: the device's choice, cut by the time that its prefill takes]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     max_num_batched_tokens: Option<usize>,
     /// The most tokens of one prompt in a step, while there are other requests [default: 0, which sets no limit]

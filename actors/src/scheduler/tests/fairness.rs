@@ -131,6 +131,24 @@ fn prefill_is_sized_by_time_for_the_streams_of_a_replica_in_lockstep() {
 }
 
 #[test]
+fn a_replica_learns_its_pace_beside_one_whose_steps_are_larger() {
+    let mut bench = Bench::new(3000, |config| {
+        (config.lockstep_replicas, config.max_extent.rows) = (2, 4096);
+        config.pacing = Some(Pacing::default());
+    });
+    bench.submit([request(0..10_000, 1)]);
+    let rows = [1, 2].map(|round| {
+        let demand = Demand { rows: 4096, decode: false };
+        bench.tell(Message::Intent(Intent { replica: 1, round, demand, streams: false, encodes: false }));
+        let rows = bench.flights[0].tokens.len();
+        bench.now += Duration::from_millis(100);
+        bench.complete();
+        rows
+    });
+    assert_eq!(rows, [1024, 4096]);
+}
+
+#[test]
 fn no_step_is_queued_behind_a_long_one() {
     let mut bench = Bench::new(20, |config| {
         config.asynchronous = true;
