@@ -43,7 +43,7 @@ impl Footprint for Family {
         super::recurrent::reserved_bytes(program, self)
             + super::adapters::bytes(program)
             + Shelf::scratch_bytes(program)
-            + if composes { Composed::scratch_bytes(program) } else { 0 }
+            + if composes { Composed::scratch_for(program, 0) } else { 0 }
     }
 
     fn sampler_bytes(&self, program: &Program) -> usize {

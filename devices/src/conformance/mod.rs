@@ -179,13 +179,12 @@ fn check_rank(
     let mut device = rig(backend)?;
     let mut oracle = rig(reference)?;
 
-    let recorded = spec.recorded && backend.capabilities().records(topology.spread);
     let mut recordings = BTreeSet::new();
     let mut run = |plan: PlanId, step: &Step| -> Result<f32> {
         let decode = step.tokens.len() == step.spans.len();
-        let recording = recorded.then_some(Shape { plan, rows: bucket(step), decode });
+        let recording = spec.recorded.then_some(Shape { plan, rows: bucket(step), decode });
         let exact = step.tokens.len().next_multiple_of(device.program().plan(plan).row_multiple);
-        let rows = if recorded && backend.capabilities().fixed_shapes { bucket(step) } else { exact };
+        let rows = if spec.recorded && backend.capabilities().fixed_shapes { bucket(step) } else { exact };
         let shape = Shape { plan, rows, decode };
         if let Some(recording) = recording
             && recordings.insert(recording)

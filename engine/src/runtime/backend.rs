@@ -82,6 +82,7 @@ pub(super) fn open_checked(graph: &Graph, weights: &dyn WeightSource, settings: 
     let check = |spec: &Spec| conformance::check(&*open(&plain, &staged)?, &staged, spec);
     let mut spec = spec_for(graph, weights, &topology, settings)?;
     spec.tower_head_dim.take_if(|_| !backend.capabilities().sees_pictures);
+    spec.recorded &= backend.capabilities().records(topology.spread);
     let mut outcomes = check(&spec)?;
     if outcomes.iter().any(|outcome| matches!(outcome.error, Err(jumar_devices::Error::Recording(_)))) {
         // The engine copes with that by itself, and warns.

@@ -46,6 +46,7 @@ pub struct Composed {
     unseen: Constant,
     /// `width^-½` for each width of a head.
     scales: Vec<(usize, Constant)>,
+    scratch_bytes: usize,
     gatherings: Vec<Gathering>,
 }
 
@@ -87,14 +88,20 @@ impl Composed {
             columns: uploader.floats(&[columns.len()], &columns, "a constant")?,
             unseen: uploader.floats(&[1], &[UNSEEN], "a constant")?,
             scales,
+            scratch_bytes: Self::scratch_for(program, columns.len()),
             gatherings: Vec::new(),
         })
     }
 
-    /// About how large its temporaries get.
-    pub fn scratch_bytes(program: &Program) -> usize {
-        let widest = Heads::distinct(&program.stores).iter().map(|heads| heads.kv * heads.width).max().unwrap_or(0);
-        4 * MOST_KEYS * widest * FLOAT_BYTES + MOST_SCORES * SCORE_BYTES
+    /// A bound on its temporaries, if the rank holds at most so many `keys` of a sequence.
+    pub fn scratch_for(program: &Program, keys: usize) -> usize {
+        let keys = keys.max(MOST_KEYS);
+        let bytes = |heads: Heads| {
+            let gathered = 4 * keys * heads.kv * heads.width;
+            let rows = 2 * program.max_extent.rows * heads.query * heads.width;
+            (gathered + rows) * FLOAT_BYTES + MOST_SCORES.max(heads.query * keys) * SCORE_BYTES
+        };
+        Heads::distinct(&program.stores).into_iter().map(bytes).max().unwrap_or(0)
     }
 
     /// The blocks in which the rank holds something of each sequence. One that has none there is given one anyway.
@@ -205,6 +212,10 @@ impl Attention for Composed {
         }
         // SAFETY: the caller's promise.
         unsafe { super::upload(&numbers, staging, stream, self.lists.tensor) }
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
     }
 
     fn write(&mut self, site: Site, k: Tensor, v: Tensor, store: StoreId) -> Result<()> {

@@ -69,6 +69,11 @@ pub trait Attention {
     /// `staging` must be left alone until the stream has passed this point.
     unsafe fn begin(&mut self, step: &Step, batch: &Batch, staging: &mut Pinned, stream: &Stream) -> Result<()>;
 
+    /// The scratch that it needs for the longest sequence, if that grows with the length.
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
     /// Stores `k` and `v`, which are `[rows, heads, head size]`, in a store.
     fn write(&mut self, site: Site, k: Tensor, v: Tensor, store: StoreId) -> Result<()>;
 

@@ -91,8 +91,10 @@ impl Resources {
             updates: cann::Stream::new(context)?,
             queues: [Queue::new(context)?, Queue::new(context)?, Queue::new(context)?],
         };
-        // No recording runs the tower, so nothing else would make the scratch large enough before a step does.
-        resources.queues[Stream::Main as usize].workspace(Shelf::scratch_bytes(&resources.model.program))?;
+        // No recording runs the tower or composed attention, so nothing else would grow the scratch before a step does.
+        let for_attention = resources.attention.as_ref().map_or(0, |attention| attention.scratch_bytes());
+        let scratch = Shelf::scratch_bytes(&resources.model.program).max(for_attention);
+        resources.main_queue().workspace(scratch)?;
         resources.main().record(&resources.latest_step)?;
         Ok(resources)
     }

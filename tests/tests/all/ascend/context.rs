@@ -23,6 +23,11 @@ fn spread_positions_keep_the_numbers(soc: &str) {
     assert_numbers_under_load("qwen3", settings);
 }
 
+#[test]
+fn a_310p_that_cannot_record_still_spreads_positions() {
+    emulator::isolated(&[("SOC", SOCS[3]), ("FAIL_CAPTURE", "all")], || spread_positions_keep_the_numbers(SOCS[3]));
+}
+
 fn sliced_rows_keep_the_numbers(soc: &str) {
     // On A2, two ranks have each slice, and so each KV head's positions are spread as well.
     assert_numbers_under_load("qwen3-moe", settings(if soc == SOCS[0] { 2 } else { 1 }, 1, 2));
