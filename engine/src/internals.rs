@@ -3,7 +3,7 @@
 pub use crate::compile::Compiler;
 use crate::reply::Reply;
 pub use crate::runtime::Runtime;
-use crate::runtime::cluster::wire;
+use crate::runtime::cluster::{samples, wire};
 pub use crate::runtime::replica::scheduler_config;
 pub use crate::runtime::transfer::rehearsal::Rehearsal;
 use crate::{Choice, Event, Finish, Prepared, Result, Token, TokenId};
@@ -25,4 +25,14 @@ pub fn read_reply(request: &Prepared, tokens: &[TokenId]) -> Result<Choice> {
 /// Reads a control link's frames from `bytes` until one is bad, and counts them.
 pub fn decode_control_frames(mut bytes: &[u8]) -> usize {
     std::iter::from_fn(|| wire::read_frame(&mut bytes).ok()).count()
+}
+
+/// A frame of each kind, as it goes over a control link.
+pub fn sample_control_frames() -> Vec<Vec<u8>> {
+    let encode = |frame| {
+        let mut bytes = Vec::new();
+        wire::write_frame(&mut bytes, frame).expect("a vector takes any frame");
+        bytes
+    };
+    samples::frames().iter().map(encode).collect()
 }

@@ -11,6 +11,8 @@ mod handshake;
 pub(super) mod holding;
 mod link;
 mod portable;
+#[cfg(any(test, feature = "internals"))]
+pub(crate) mod samples;
 mod steps;
 pub(crate) mod wire;
 

@@ -70,7 +70,7 @@ pub(super) fn write(stream: &mut impl Write, message: &impl Serialize) -> io::Re
     write_counted(stream, |bytes| Ok(serde_json::to_writer(bytes, message)?))
 }
 
-pub(super) fn write_frame(stream: &mut impl Write, frame: &Frame) -> io::Result<()> {
+pub(crate) fn write_frame(stream: &mut impl Write, frame: &Frame) -> io::Result<()> {
     write(stream, frame)?;
     match frame {
         Frame::Rows(parcel) => write_counted(stream, |bytes| {
@@ -147,25 +147,12 @@ fn read_counted(stream: &mut impl Read, most_bytes: u64) -> io::Result<Vec<u8>> 
 
 #[cfg(test)]
 mod tests {
-    use jumar_actors::{Request, Submission, SubmissionId};
-    use jumar_devices::Placed;
-    use jumar_devices::sampling::Params;
-
+    use super::super::samples::{frames, showing};
     use super::*;
-
-    /// A prompt that shows a picture of one frame so many `times`.
-    fn showing(pixels: Vec<u8>, times: usize) -> Frame {
-        let picture = Picture { digest: Digest([9; 32]), width: 1, height: 1, tile: 1, frames: vec![pixels.into()] };
-        let picture = Arc::new(picture);
-        let pictures = (0..times).map(|position| Placed { position, picture: picture.clone() }).collect();
-        let request = Request { pictures, ..Request::plain(vec![5; times + 1], Params::default(), 1) };
-        Frame::Submit(1, Portable::new(Submission { id: SubmissionId(0), requests: vec![(SequenceId(0), request)] }))
-    }
 
     #[test]
     fn a_cut_frame_is_never_taken_for_a_whole_one() {
-        let parcel = Parcel { from: Rank::default(), to: Rank::default(), numbers: vec![0.1, f32::NAN, -0.0] };
-        for frame in [Frame::Notice("key".into(), vec![1, 2, 3]), Frame::Rows(parcel), showing(vec![1, 2, 3], 2)] {
+        for frame in frames() {
             let mut bytes = Vec::new();
             write_frame(&mut bytes, &frame).unwrap();
             assert_eq!(format!("{:?}", read_frame(&mut &bytes[..]).unwrap()), format!("{frame:?}"));
