@@ -1,6 +1,7 @@
 //! Grouped-query attention for one sequence at a time.
 
-use super::{add_scaled, dot, softmax_and_log_sum, vectorised};
+use super::products::products;
+use super::softmax_and_log_sum;
 
 #[derive(Clone, Copy)]
 pub struct Heads {
@@ -30,45 +31,37 @@ impl Heads {
         values: &[f32],
         mask: impl Fn(usize, &mut Vec<f32>),
     ) -> Vec<f32> {
+        let Self { size, scale, .. } = *self;
+        let (width, group) = (self.kv_width(), self.query / self.kv);
+        let length = keys.len() / width;
+        let keys_of = |head: usize| Vec::from_iter(keys.chunks(width).map(|key| &key[head * size..][..size]));
+        let keys = Vec::from_iter((0..self.kv).map(keys_of));
+        let column = |column: usize| Vec::from_iter(values.iter().copied().skip(column).step_by(width));
+        let columns = Vec::from_iter((0..width).map(column));
+        let columns = Vec::from_iter(columns.iter().map(Vec::as_slice));
+
         let mut totals = Vec::new();
-        let width = self.kv_width();
         let mut biases = Vec::new();
         let mut scores = Vec::new();
         for (row, heads) in queries.chunks_mut(self.query_width()).enumerate() {
             biases.clear();
-            biases.resize(keys.len() / width, 0.0);
+            biases.resize(length, 0.0);
             mask(row, &mut biases);
-            for (head, query) in heads.chunks_mut(self.size).enumerate() {
-                let start = head / (self.query / self.kv) * self.size;
-                let [keys, values] =
-                    [keys, values].map(|rows| rows.chunks(width).map(|row| &row[start..][..self.size]));
-                scores.clone_from(&biases);
-                totals.push(vectorised(
-                    #[inline(always)]
-                    || self.attend_head(query, keys, values, &mut scores),
-                ));
+            let seen = biases.len();
+            scores.resize(group * seen, 0.0);
+            for (head, queries) in heads.chunks_mut(group * size).enumerate() {
+                products(&Vec::from_iter(queries.chunks(size)), &keys[head][..seen], &mut scores, seen);
+                for member in 0..group {
+                    let scores = &mut scores[member * seen..][..seen];
+                    for (score, bias) in scores.iter_mut().zip(&biases) {
+                        *score = *score * scale + bias;
+                    }
+                    totals.push(softmax_and_log_sum(scores));
+                }
+                let shares = Vec::from_iter((0..group).map(|member| &scores[member * seen..][..seen]));
+                products(&shares, &columns[head * size..][..size], queries, size);
             }
         }
         totals
-    }
-
-    /// The same for one head of one query. `scores` come as the biases.
-    #[inline(always)]
-    fn attend_head<'a>(
-        &self,
-        query: &mut [f32],
-        keys: impl Iterator<Item = &'a [f32]>,
-        values: impl Iterator<Item = &'a [f32]>,
-        scores: &mut [f32],
-    ) -> f32 {
-        for (score, key) in scores.iter_mut().zip(keys) {
-            *score += dot(query, key) * self.scale;
-        }
-        let total = softmax_and_log_sum(scores);
-        query.fill(0.0);
-        for (&weight, value) in scores.iter().zip(values) {
-            add_scaled(query, weight, value);
-        }
-        total
     }
 }

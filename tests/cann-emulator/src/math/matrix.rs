@@ -2,17 +2,14 @@
 
 use std::iter::zip;
 
+use super::add_scaled;
 use super::dtype::DType;
-use super::{add_scaled, dots, vectorised};
+use super::products::{aligned, products, vectorised};
 
 /// The rows of an NZ tile.
 pub const TILE_ROWS: usize = 16;
 /// The bytes in one row of an NZ tile.
 pub const TILE_BYTES: usize = 32;
-
-/// The sums of so many rows with so many weights fill AVX2's registers.
-const ROWS_AT_ONCE: usize = 3;
-const WEIGHTS_AT_ONCE: usize = 4;
 
 /// The storage shape of a row-major `[rows, columns]` in FRACTAL_NZ.
 pub fn nz_shape(rows: usize, columns: usize, dtype: DType) -> [usize; 4] {
@@ -98,7 +95,11 @@ impl Matrix<'_> {
     fn product(&self, x: &[f32], transposed: bool, adjust: Adjust) -> Vec<f32> {
         let (inputs, outputs) = if transposed { (self.columns, self.rows) } else { (self.rows, self.columns) };
         let mut y = vec![0.0; x.len() / inputs * outputs];
-        let mut panel = vec![0.0; TILE_ROWS * self.columns];
+        let [mut x_room, mut panel_room] = [Vec::new(), Vec::new()];
+        let x_copy = aligned(&mut x_room, x.len());
+        x_copy.copy_from_slice(x);
+        let x_rows = Vec::from_iter(x_copy.chunks(inputs));
+        let panel = aligned(&mut panel_room, TILE_ROWS * self.columns);
         let mut untiled = Vec::new();
         for first in (0..self.rows).step_by(TILE_ROWS) {
             let panel = &mut panel[..TILE_ROWS.min(self.rows - first) * self.columns];
@@ -111,15 +112,12 @@ impl Matrix<'_> {
                 adjust(first + row, values);
             }
             if transposed {
-                for (x, y) in zip(x.chunks(ROWS_AT_ONCE * inputs), y.chunks_mut(ROWS_AT_ONCE * outputs)) {
-                    if x.len() == ROWS_AT_ONCE * inputs {
-                        multiply_panel::<ROWS_AT_ONCE>(x, panel, y, first);
-                    } else {
-                        for (x, y) in zip(x.chunks(inputs), y.chunks_mut(outputs)) {
-                            multiply_panel::<1>(x, panel, y, first);
-                        }
-                    }
-                }
+                products(
+                    &x_rows,
+                    &Vec::from_iter(panel.chunks(inputs)),
+                    y.get_mut(first..).unwrap_or_default(),
+                    outputs,
+                );
                 continue;
             }
             for (x, y) in zip(x.chunks(inputs), y.chunks_mut(outputs)) {
@@ -145,22 +143,5 @@ impl Matrix<'_> {
         }
         let storage = Storage::Rows(strips * tile_columns);
         Matrix { bytes: buffer.as_flattened(), dtype: self.dtype, rows: TILE_ROWS, columns: self.columns, storage }
-    }
-}
-
-/// Multiplies the `ROWS` rows of `x` with each row of `panel`, into the columns of `y` from `first` on.
-#[inline(always)]
-fn multiply_panel<const ROWS: usize>(x: &[f32], panel: &[f32], y: &mut [f32], first: usize) {
-    let (inputs, outputs) = (x.len() / ROWS, y.len() / ROWS);
-    let x: [_; ROWS] = std::array::from_fn(|row| &x[row * inputs..][..inputs]);
-    for (column, weights) in zip((first..).step_by(WEIGHTS_AT_ONCE), panel.chunks(WEIGHTS_AT_ONCE * inputs)) {
-        let count = weights.len() / inputs;
-        let weights: [_; WEIGHTS_AT_ONCE] =
-            std::array::from_fn(|row| &weights[row.min(count - 1) * inputs..][..inputs]);
-        for (y, products) in zip(y.chunks_mut(outputs), dots(x, weights)) {
-            for (y, product) in zip(&mut y[column..][..count], products) {
-                *y = product;
-            }
-        }
     }
 }

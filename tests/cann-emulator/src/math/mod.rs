@@ -3,53 +3,9 @@
 pub mod attention;
 pub mod dtype;
 pub mod matrix;
+mod products;
 
 use std::cmp::Ordering;
-use std::iter::zip;
-
-/// Does `work` with the host's wider vectors, as far as it is inlined.
-#[inline(always)]
-pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
-        #[target_feature(enable = "avx2,fma")]
-        fn wide<T>(work: impl FnOnce() -> T) -> T {
-            work()
-        }
-        // SAFETY: the features were just detected.
-        return unsafe { wide(work) };
-    }
-    work()
-}
-
-/// The dot product of each of `left` with each of `right`, which share their loads. None depends on its neighbours.
-#[inline(always)]
-pub fn dots<const L: usize, const R: usize>(left: [&[f32]; L], right: [&[f32]; R]) -> [[f32; R]; L] {
-    const LANES: usize = 8;
-    let whole = left[0].len() / LANES;
-    let left_lanes = left.map(|row| &row.as_chunks::<LANES>().0[..whole]);
-    let right_lanes = right.map(|row| &row.as_chunks::<LANES>().0[..whole]);
-    let mut sums = [[[0.0; LANES]; R]; L];
-    for at in 0..whole {
-        for (sums, left) in zip(&mut sums, left_lanes) {
-            for (sums, right) in zip(sums, right_lanes) {
-                for lane in 0..LANES {
-                    sums[lane] = left[at][lane].mul_add(right[at][lane], sums[lane]);
-                }
-            }
-        }
-    }
-    let mut totals = [[0.0; R]; L];
-    for ((totals, sums), left) in zip(zip(&mut totals, sums), left) {
-        for ((total, [a, b, c, d, e, f, g, h]), right) in zip(zip(totals, sums), right) {
-            *total = ((a + e) + (c + g)) + ((b + f) + (d + h));
-            for at in whole * LANES..left.len() {
-                *total += left[at] * right[at];
-            }
-        }
-    }
-    totals
-}
 
 #[inline(always)]
 pub fn dot(left: &[f32], right: &[f32]) -> f32 {
@@ -79,7 +35,6 @@ pub fn softmax(row: &mut [f32]) {
 }
 
 /// Also gives the log-sum-exp of what the row held.
-#[inline(always)]
 pub fn softmax_and_log_sum(row: &mut [f32]) -> f32 {
     let max = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     for value in row.iter_mut() {
