@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::operations::Operations;
-use super::{Attend, Attention, Site, UNSEEN};
+use super::{Attend, Attention, Site, UNSEEN, own_slots};
 use crate::ascend::atb::Shim;
 use crate::ascend::batch::Batch;
 use crate::ascend::blocks::Cut;
@@ -26,8 +26,6 @@ const MOST_KEYS: usize = 32 << 10;
 const MOST_SCORES: usize = 2 << 20;
 /// A score is held twice in 16 bits and four times in 32, beside its flag.
 const SCORE_BYTES: usize = 2 * FLOAT_BYTES + 4 * size_of::<f32>() + 1;
-/// The numbers in a row of an NZ tile.
-const TILE: usize = 16;
 
 /// The constants, and the current step's gatherings.
 pub struct Composed {
@@ -46,7 +44,6 @@ pub struct Composed {
     unseen: Constant,
     /// `width^-½` for each width of a head.
     scales: Vec<(usize, Constant)>,
-    scratch_bytes: usize,
     gatherings: Vec<Gathering>,
 }
 
@@ -88,7 +85,6 @@ impl Composed {
             columns: uploader.floats(&[columns.len()], &columns, "a constant")?,
             unseen: uploader.floats(&[1], &[UNSEEN], "a constant")?,
             scales,
-            scratch_bytes: Self::scratch_for(program, columns.len()),
             gatherings: Vec::new(),
         })
     }
@@ -115,12 +111,8 @@ impl Composed {
 
     /// The lists, end to end.
     fn numbers(&self, step: &Step, rows: usize, tables: &[Vec<usize>]) -> Vec<u32> {
-        let mut numbers = vec![0; 2 * self.stride];
-        let mut slots = self.spread.slots(step, self.cut.block_size);
-        for (row, slot) in numbers[..rows].iter_mut().enumerate() {
-            // The rows of other ranks go where padding does.
-            *slot = slots.next().flatten().unwrap_or(self.padding * self.cut.own_size + row) as u32;
-        }
+        let mut numbers = Vec::from_iter(own_slots(step, self.spread, self.cut, self.padding).take(rows));
+        numbers.resize(2 * self.stride, 0);
         for (seen, position) in numbers[self.stride..].iter_mut().zip(step.positions()) {
             *seen = (self.spread.held(position + 1) as f32).to_bits();
         }
@@ -195,7 +187,7 @@ fn gatherings(rows: &[i32], tables: &[Vec<usize>], most_blocks: usize) -> Vec<Ga
 /// One head of some NZ `blocks`, which are `[blocks, heads * width / 16, block size, 16]`, as
 /// `[sequences, keys, width]`.
 fn untile(math: &mut Math, blocks: Tensor, head: usize, width: usize, sequences: usize) -> Result<Tensor> {
-    let strips = width / TILE;
+    let strips = width / blocks.dtype.tile_columns();
     let own = blocks.narrowed(1, head * strips..(head + 1) * strips).swapped(1, 2);
     let rows = math.queue.temporary(own.dtype, &own.shape())?;
     math.store(own, rows)?;
@@ -214,8 +206,8 @@ impl Attention for Composed {
         unsafe { super::upload(&numbers, staging, stream, self.lists.tensor) }
     }
 
-    fn scratch_bytes(&self) -> usize {
-        self.scratch_bytes
+    fn scratch_bytes(&self, program: &Program) -> usize {
+        Self::scratch_for(program, self.columns.tensor.elements())
     }
 
     fn write(&mut self, site: Site, k: Tensor, v: Tensor, store: StoreId) -> Result<()> {
@@ -227,7 +219,8 @@ impl Attention for Composed {
         let group = q.size(1) / kv;
         let seen = self.lists.tensor.narrowed(0, self.stride..2 * self.stride);
         let seen = Tensor::new(seen.address, DataType::F32, &[q.size(0), 1, 1]);
-        let tiled = |half: Tensor| half.reshaped(&[half.size(0), kv * width / TILE, self.cut.own_size, TILE]);
+        let tile = q.dtype.tile_columns();
+        let tiled = |half: Tensor| half.reshaped(&[half.size(0), kv * width / tile, self.cut.own_size, tile]);
         let [all_keys, all_values] = site.cache.store(store).map(tiled);
 
         let mut math = Math::new(site.queue, self.family);

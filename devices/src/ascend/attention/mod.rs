@@ -17,12 +17,13 @@ use self::spread::Stranded;
 use super::Shared;
 use super::atb::Operation;
 use super::batch::Batch;
+use super::blocks::Cut;
 use super::cache::Cache;
 use super::cann::{Pinned, Queue, Stream, Tensor};
 use super::inputs::Inputs;
 use super::model::Model;
 use super::weights::Uploader;
-use crate::{Error, Result, Spread, Step, StoreId};
+use crate::{Error, Program, Result, Spread, Step, StoreId};
 
 /// The log-sum-exp of a row that comes before a rank's first position, so that its result weighs nothing.
 const UNSEEN: f32 = -1e30;
@@ -70,7 +71,7 @@ pub trait Attention {
     unsafe fn begin(&mut self, step: &Step, batch: &Batch, staging: &mut Pinned, stream: &Stream) -> Result<()>;
 
     /// The scratch that it needs for the longest sequence, if that grows with the length.
-    fn scratch_bytes(&self) -> usize {
+    fn scratch_bytes(&self, _program: &Program) -> usize {
         0
     }
 
@@ -102,6 +103,12 @@ pub fn new(shared: &Shared, model: &Model, inputs: &Inputs, uploader: &mut Uploa
         (None, Some(shim)) => Box::new(Paged::new(shim, model, inputs, &uploader.context())?),
         (None, None) => return Err(Error::Fault("the program attends, and has no KV cache".into())),
     })
+}
+
+/// Each row's slot in spread stores, without end. Padding and other ranks' rows go to the blocks from `padding` on.
+fn own_slots(step: &Step, spread: Spread, cut: Cut, padding: usize) -> impl Iterator<Item = u32> {
+    let slots = spread.slots(step, cut.block_size).chain(std::iter::repeat(None));
+    slots.enumerate().map(move |(row, slot)| slot.unwrap_or(padding * cut.own_size + row) as u32)
 }
 
 /// Queues the copy of `numbers` to the start of `target`, by way of `staging`.

@@ -5,7 +5,7 @@
 //! their own, and the results are put back in order.
 
 use super::fused::{Call, Fused, Update};
-use super::{Attend, Attention, Site, UNSEEN};
+use super::{Attend, Attention, Site, UNSEEN, own_slots};
 use crate::ascend::batch::Batch;
 use crate::ascend::blocks::Cut;
 use crate::ascend::cann::{ALIGNMENT, DataType, GUARD_BYTES, Pinned, Stream, Tensor};
@@ -117,22 +117,21 @@ impl Stranded {
 
     /// The lists and the tables, end to end.
     fn numbers(&self, step: &Step, strands: &[Strand]) -> Vec<u32> {
-        let Cut { block_size, own_size, .. } = self.cut;
         let mut numbers = vec![0; LISTS * self.stride + strands.len() * self.table_width];
         let (lists, tables) = numbers.split_at_mut(LISTS * self.stride);
         let mut put = |list: List, index: usize, number: u32| lists[list as usize * self.stride + index] = number;
 
-        let mut slots = self.spread.slots(step, block_size);
-        for (place, &row) in strands.iter().flat_map(|strand| &strand.rows).enumerate() {
+        let slots = own_slots(step, self.spread, self.cut, self.padding);
+        for ((place, &row), slot) in strands.iter().flat_map(|strand| &strand.rows).enumerate().zip(slots) {
             put(List::Order, place, row as u32);
             put(List::Places, row, place as u32);
-            put(List::Slots, place, slots.next().flatten().unwrap_or(self.padding * own_size + place) as u32);
+            put(List::Slots, place, slot);
         }
         for (row, _) in step.positions().enumerate().filter(|&(_, position)| position < self.spread.place) {
             put(List::Biases, row, UNSEEN.to_bits());
         }
         for (strand, table) in strands.iter().zip(tables.chunks_mut(self.table_width)) {
-            for (index, block) in table.iter_mut().enumerate().take(strand.keys.div_ceil(own_size)) {
+            for (index, block) in table.iter_mut().enumerate().take(strand.keys.div_ceil(self.cut.own_size)) {
                 *block = strand.table.map_or(self.padding + index, |table| table[index].index()) as u32;
             }
         }

@@ -92,8 +92,9 @@ impl Resources {
             queues: [Queue::new(context)?, Queue::new(context)?, Queue::new(context)?],
         };
         // No recording runs the tower or composed attention, so nothing else would grow the scratch before a step does.
-        let for_attention = resources.attention.as_ref().map_or(0, |attention| attention.scratch_bytes());
-        let scratch = Shelf::scratch_bytes(&resources.model.program).max(for_attention);
+        let program = &resources.model.program;
+        let for_attention = resources.attention.as_ref().map_or(0, |attention| attention.scratch_bytes(program));
+        let scratch = Shelf::scratch_bytes(program).max(for_attention);
         resources.main_queue().workspace(scratch)?;
         resources.main().record(&resources.latest_step)?;
         Ok(resources)
